@@ -1,0 +1,42 @@
+"""RoPE, the KV write and paged attention."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from enfilade.kernels.layouts import Batch
+from enfilade.kernels.reference.dense import rms_norm
+
+
+def rope_store(
+    qkv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
+) -> Tensor:
+    _, _, kv_heads, page_size, head_size = cache.shape
+    heads = qkv.view(len(qkv), -1, head_size)
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    cos, sin = rotation[batch.positions, None].chunk(2, dim=-1)
+
+    def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
+        x = x.float() if norm is None else rms_norm(x.float(), norm, eps)
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(qkv.dtype)
+
+    cache[batch.slots // page_size, :, :, batch.slots % page_size] = torch.stack([rotate(k, k_norm), v], dim=1)
+    return rotate(q, q_norm)
+
+
+def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    page_size = cache.shape[3]
+    out = torch.zeros_like(q)
+    columns = (batch.plan.rows, batch.plan.offsets[:-1], batch.first, batch.counts)
+    for row, offset, first, count in zip(*(column.tolist() for column in columns), strict=True):
+        if count == 0:
+            continue
+        end = first + count
+        pages = cache.index_select(0, batch.page_table[row, : -(-end // page_size)])
+        k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :end].float()
+        visible = torch.ones(count, end, dtype=torch.bool, device=q.device).tril(first) if count > 1 else None
+        queries = q[offset : offset + count].transpose(0, 1)[None].float()
+        mixed = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
+        out[offset : offset + count] = mixed[0].transpose(0, 1)
+    return out.flatten(1)
