@@ -1,0 +1,37 @@
+# `make demo`, `make test`, `make test-full`, `make test-gpu` and `make lint`. Each first installs into .venv what it
+# needs. To use an environment of your own instead, pass PYTHON=python3.
+VENV := .venv
+PYTHON ?= $(VENV)/bin/python
+READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.installed)
+# Installed first, so that you can choose the build: TORCH='torch --index-url ...'.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test test-full test-gpu lint
+
+demo: $(READY)
+	$(PYTHON) -m enfilade.launch generate HuggingFaceTB/SmolLM2-135M-Instruct --pp 2 --share-gpus \
+		--speculative-config '{"method": "ngram", "num_speculative_tokens": 4}' \
+		--chat --prompt 'Explain in three sentences why the sky is blue.' --temperature 0 --max-tokens 96
+
+test: $(READY)
+	CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -m 'not full and not gpu' $(ARGS)
+
+test-full: $(READY)
+	CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -m 'full and not gpu' $(ARGS)
+
+test-gpu: $(READY)
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA card")'
+	$(PYTHON) -m pytest -m 'not gpu' tests/kernels $(ARGS)
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+lint: $(READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(dir $(shell command -v $(PYTHON)))lint-imports --no-logo --no-cache
+
+$(VENV)/.installed: pyproject.toml
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet $(TORCH)
+	$(PYTHON) -m pip install --quiet --editable '.[dev]'
+	touch $@

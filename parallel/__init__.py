@@ -1,0 +1,1 @@
+"""Ranks and what passes between them. Nothing here knows a model."""

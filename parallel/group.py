@@ -1,0 +1,145 @@
+"""A group of ranks as the driver sees it, and the group of one that lives in the driver's own process.
+
+Each rank holds one worker, and runs the driver's commands on it in order. Arguments, replies and events are plain data.
+"""
+
+import pkgutil
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from enfilade.parallel.errors import RankFailure
+
+Emit = Callable[[str, Any], None]
+"""How a worker tells the driver of an event: its kind, and its data."""
+
+
+class WorkerSpec(NamedTuple):
+    """Each rank builds `import_path(config, rank, rendezvous, emit)`."""
+
+    import_path: str
+    config: Any
+
+    def build(self, rank: int, rendezvous: str, emit: Emit) -> Any:
+        return pkgutil.resolve_name(self.import_path)(self.config, rank, rendezvous, emit)
+
+
+def run_command(worker: Any, command: tuple[str, Any, bool], emit: Emit) -> None:
+    method, arguments, wants_reply = command
+    reply = getattr(worker, method)(*arguments)
+    if wants_reply:
+        emit("reply", reply)
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line."""
+    return f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+class RankGroup(ABC):
+    """`on_event(rank, kind, data)` and `on_failure` are called from the group's own threads."""
+
+    def __init__(
+        self, size: int, on_event: Callable[[int, str, Any], None], on_failure: Callable[[RankFailure], None]
+    ) -> None:
+        self.size = size
+        self.failure: RankFailure | None = None
+        self._on_event, self._on_failure = on_event, on_failure
+        self._replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._calling, self._failing = threading.Lock(), threading.Lock()
+        self._closed = threading.Event()
+
+    @abstractmethod
+    def start(self, spec: WorkerSpec) -> None:
+        """Start the ranks. They build their workers before they run the first command."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the ranks, whatever state they are in."""
+
+    @abstractmethod
+    def _broadcast(self, command: tuple[str, Any, bool]) -> None: ...
+
+    def cast(self, method: str, *arguments: Any) -> None:
+        """Run a worker method on every rank, without waiting."""
+        self._broadcast((method, arguments, False))
+
+    def call(self, method: str, *arguments: Any, timeout: float = float("inf")) -> list[Any]:
+        """Run a worker method on every rank, and return the replies in rank order."""
+        with self._calling:
+            self._broadcast((method, arguments, True))
+            replies: dict[int, Any] = {}
+            deadline = time.monotonic() + timeout
+            while missing := [rank for rank in range(self.size) if rank not in replies]:
+                if time.monotonic() > deadline:
+                    self.fail(RankFailure(missing[0], f"did not finish `{method}` in {timeout:g} s"))
+                if self.failure or self._closed.is_set():
+                    raise self.failure or RankFailure(missing[0], "was shut down")
+                try:
+                    rank, reply = self._replies.get(timeout=0.1)
+                except queue.Empty:
+                    continue
+                replies[rank] = reply
+            return [replies[rank] for rank in range(self.size)]
+
+    def slowest(self) -> int:
+        """The rank that has finished the fewest commands."""
+        return 0
+
+    def fail(self, failure: RankFailure) -> None:
+        """Mark the group as broken. The first cause is the one reported."""
+        with self._failing:
+            if self.failure or self._closed.is_set():
+                return
+            self.failure = failure
+        self._on_failure(failure)
+
+    def _deliver(self, rank: int, kind: str, data: Any) -> None:
+        if kind == "reply":
+            self._replies.put((rank, data))
+        else:
+            self._on_event(rank, kind, data)
+
+
+class LocalRank(RankGroup):
+    """One rank on a thread of this process: no Ray and no sockets."""
+
+    def __init__(self, on_event: Callable[[int, str, Any], None], on_failure: Callable[[RankFailure], None]) -> None:
+        super().__init__(1, on_event, on_failure)
+        self._commands: queue.SimpleQueue[tuple[str, Any, bool] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def start(self, spec: WorkerSpec) -> None:
+        self._thread = threading.Thread(target=self._serve, args=(spec,), name="enfilade-rank", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._commands.put(None)
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(1 if self.failure else 60)
+
+    def _broadcast(self, command: tuple[str, Any, bool]) -> None:
+        self._commands.put(command)
+
+    def _emit(self, kind: str, data: Any) -> None:
+        if self._closed.is_set() and threading.current_thread() is self._thread:
+            raise InterruptedError("the group is closed")  # Cuts a long load short.
+        self._deliver(0, kind, data)
+
+    def _serve(self, spec: WorkerSpec) -> None:
+        worker = None
+        try:
+            worker = spec.build(0, "", self._emit)
+            while (command := self._commands.get()) and not self._closed.is_set():
+                run_command(worker, command, self._emit)
+        except Exception as error:
+            failure = RankFailure(0, describe(error))
+            failure.__cause__ = error
+            self.fail(failure)
+        finally:
+            if worker is not None:
+                worker.close()

@@ -1,0 +1,83 @@
+"""Layers whose weights are cut across a stage's shards. Each reads only its own slice of the checkpoint."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from enfilade.kernels import ops
+from enfilade.parallel.collectives import Mesh
+
+
+class Weights(Protocol):
+    """Where tensors come from: a checkpoint, a random generator, or a check that reads nothing."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
+        """The tensor `name`, whose whole shape is `shape`, cut to `part` along `dim`."""
+
+
+class Projection(NamedTuple):
+    """A checkpoint's linear layer, its number of outputs, and the outputs that this shard computes."""
+
+    name: str
+    outputs: int
+    part: range
+
+
+class ColumnLinear:
+    """Projections of one input, fused into one product. Each shard computes some of the outputs."""
+
+    def __init__(self, weights: Weights, inputs: int, projections: Sequence[Projection], bias: bool) -> None:
+        self.weight = torch.cat([weights.read(f"{p.name}.weight", (p.outputs, inputs), p.part) for p in projections])
+        self.bias = (
+            torch.cat([weights.read(f"{p.name}.bias", (p.outputs,), p.part) for p in projections]) if bias else None
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
+
+    def gated(self, x: Tensor) -> Tensor:
+        """`silu(first projection) * second projection`"""
+        return ops.gated_linear(x, self.weight, self.bias)
+
+
+class RowLinear:
+    """A projection of an input that is cut across the shards. Every shard gets the whole sum."""
+
+    def __init__(
+        self, weights: Weights, mesh: Mesh, name: str, shape: tuple[int, int], part: range, bias: bool
+    ) -> None:
+        self.mesh = mesh
+        self.weight = weights.read(f"{name}.weight", shape, part, dim=1)
+        self.bias = weights.read(f"{name}.bias", shape[:1]) if bias and mesh.place.shard == 0 else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.mesh.all_reduce(ops.linear(x, self.weight, self.bias))
+
+
+class VocabTable:
+    """An embedding or a head, cut by token id into equal shards. The last is padded with zeros."""
+
+    def __init__(self, weights: Weights, mesh: Mesh, name: str, vocab_size: int, hidden_size: int) -> None:
+        self.mesh, self.vocab_size = mesh, vocab_size
+        size = -(-vocab_size // mesh.place.tp)
+        self.first_id = size * mesh.place.shard
+        part = range(min(self.first_id, vocab_size), min(self.first_id + size, vocab_size))
+        weight = weights.read(f"{name}.weight", (vocab_size, hidden_size), part)
+        self.weight = weight if len(part) == size else F.pad(weight, (0, 0, 0, size - len(part)))
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """The float32 vectors of `ids`."""
+        return self.mesh.all_reduce(ops.embed(ids, self.weight, self.first_id))
+
+    def logits(self, x: Tensor, out: Tensor) -> Tensor:
+        """Fill the float32 `out` with logits over the whole vocabulary, the same on every shard."""
+        if self.mesh.place.tp == 1:
+            return ops.linear(x, self.weight, out=out)
+        own = ops.linear(x, self.weight, out=out.new_empty(len(x), len(self.weight)))
+        return out.copy_(self.mesh.all_gather(own).transpose(0, 1).flatten(1)[:, : self.vocab_size])

@@ -1,0 +1,91 @@
+"""A private Ray for this process: on loopback, behind a token, and gone when the process is."""
+
+import atexit
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from enfilade.parallel.errors import EnfiladeError
+
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes Ray use loopback. It is read when Ray is imported.
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # A stray call must never start a Ray with the default settings.
+    "RAY_AUTH_MODE": "token",
+}
+_START_TIMEOUT = 120
+_lock = threading.Lock()
+
+
+def connect_ray() -> Any:
+    """The `ray` module, connected: to the program's own Ray if it has one, or else to a new private one."""
+    with _lock:
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+            return sys.modules["ray"]
+        home = _make_home()
+        os.environ.update(_SETTINGS, RAY_AUTH_TOKEN_PATH=str(home / "token"))
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        keeper = _start_head(home, port)
+        atexit.register(_stop_head, keeper)
+        try:
+            import ray
+
+            _await_head(keeper, home)
+            ray.init(address=f"127.0.0.1:{port}", logging_level=logging.ERROR, log_to_driver=False)
+        except BaseException:
+            _stop_head(keeper)
+            raise
+        return ray
+
+
+def _make_home() -> Path:
+    # Ray makes Unix sockets under this folder, and their paths must be short.
+    home = Path(tempfile.mkdtemp(prefix="enfilade-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp"))
+    # Without this file in its HOME, a head asks the cloud metadata addresses about its host.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / "token").touch(mode=0o600)
+    (home / "token").write_text(secrets.token_hex(32))
+    return home
+
+
+def _start_head(home: Path, port: int) -> subprocess.Popen[bytes]:
+    head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
+    head += [f"--port={port}", f"--temp-dir={home}", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
+    head += ["--num-cpus=0", f"--object-store-memory={80 * 2**20}"]
+    head += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+    # A private HOME hides packages that were installed for the user, so the import path goes along.
+    env = os.environ | {"HOME": str(home), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    env |= {"RAY_memory_monitor_refresh_ms": "0"}  # Ray would end ranks when the machine's memory is nearly full.
+    env.pop("RAY_ADDRESS", None)
+    with (home / "head.log").open("wb") as log:
+        keeper = [sys.executable, "-m", "enfilade.parallel.keeper", str(home), *head]
+        return subprocess.Popen(keeper, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+
+
+def _await_head(keeper: subprocess.Popen[bytes], home: Path) -> None:
+    deadline = time.monotonic() + _START_TIMEOUT
+    while not (home / "ray_current_cluster").exists():
+        if keeper.poll() is not None or time.monotonic() > deadline:
+            last_words = (home / "head.log").read_text(errors="replace").strip().rpartition("\n")[2]
+            raise EnfiladeError(f"Ray did not start: {last_words or 'it timed out'}")
+        time.sleep(0.05)
+
+
+def _stop_head(keeper: subprocess.Popen[bytes]) -> None:
+    assert keeper.stdin is not None
+    if not keeper.stdin.closed:
+        if "ray" in sys.modules and hasattr(sys.modules["ray"], "shutdown"):
+            sys.modules["ray"].shutdown()
+        # A byte, not only the end of the file: a forked child of this process may hold the pipe open.
+        keeper.communicate(b"\n")

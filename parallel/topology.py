@@ -1,0 +1,76 @@
+"""Which rank holds which layers, heads and columns."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from enfilade.parallel.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Place:
+    """One rank's seat in a grid of `pp` stages by `tp` shards. A stage's ranks are neighbours."""
+
+    pp: int = 1
+    tp: int = 1
+    rank: int = 0
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tp
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.tp
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.pp - 1
+
+    def layers(self, count: int) -> range:
+        """This stage's layers. Spare ones avoid the last stage, which samples, and then the first, which embeds."""
+        if self.pp > count:
+            raise ConfigError(f"{self.pp} pipeline stages need at least as many layers, and the model has {count}")
+        sizes = [count // self.pp] * self.pp
+        for spare in range(count % self.pp):
+            sizes[-2 - spare] += 1
+        return range(sum(sizes[: self.stage]), sum(sizes[: self.stage + 1]))
+
+    def columns(self, count: int) -> range:
+        """This shard's part of a dimension that may be cut anywhere. Cuts fall on multiples of 16 where they can."""
+        if self.tp > count:
+            raise ConfigError(f"a dimension of {count} cannot be cut into {self.tp} tensor-parallel shards")
+        unit = 16 if count % 16 == 0 and count >= 16 * self.tp else 1
+        return scaled(split(count // unit, self.tp)[self.shard], unit)
+
+    def heads(self, query_heads: int, kv_heads: int) -> tuple[range, range]:
+        """This shard's query heads, and the KV heads that they read.
+
+        With fewer KV heads than shards, several shards copy one KV head and divide its query heads.
+        """
+        if self.tp > query_heads:
+            raise ConfigError(
+                f"{self.tp} tensor-parallel shards need at least as many attention heads, and the model has "
+                f"{query_heads}"
+            )
+        group = query_heads // kv_heads
+        if self.tp <= kv_heads:
+            kv = split(kv_heads, self.tp)[self.shard]
+            return scaled(kv, group), kv
+        head, sharers = next((i, part) for i, part in enumerate(split(self.tp, kv_heads)) if self.shard in part)
+        own = split(group, len(sharers))[self.shard - sharers.start]
+        return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
+
+
+def split(count: int, parts: int) -> list[range]:
+    """Cut `range(count)` into parts whose sizes differ by one at most."""
+    sizes = (count // parts + (part < count % parts) for part in range(parts))
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def scaled(part: range, factor: int) -> range:
+    """The columns of `part`, when each of its items is `factor` columns wide."""
+    return range(part.start * factor, part.stop * factor)

@@ -1,0 +1,102 @@
+"""Finds a checkpoint's folder, on disk or on the hub, and reads its configuration."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.config import ModelInfo
+from enfilade.runtime.errors import ConfigError, InvalidRequest
+from enfilade.runtime.sampling.params import SamplingParams
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_INDEX = "model.safetensors.index.json"
+_MAX_JSON_BYTES = 64 * 2**20
+_check = Checks(ConfigError)
+
+
+def locate(name: str, revision: str | None = None, marker: str = "config.json") -> Path:
+    """The folder with a model's small files. One that is cached, as `marker` shows, is used without the network."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.exists():
+        raise ConfigError(f"{name} is a file; give the folder that holds {marker}")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise ConfigError(f"there is no folder {name}")
+    with contextlib.suppress(Exception):
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = [try_to_load_from_cache(name, file, revision=revision) for file in (marker, "tokenizer_config.json")]
+        if all(isinstance(path, str) for path in cached):
+            return Path(str(cached[0])).parent
+    return _download(name, revision, _SMALL_FILES)
+
+
+def download_weights(name: str, folder: Path) -> None:
+    """Fetch the weights that a hub model's folder lacks."""
+    if not Path(name).expanduser().is_dir():
+        wanted = [path.name for path in weight_files(folder)] or ["model.safetensors"]
+        if missing := [file for file in wanted if not (folder / file).exists()]:
+            _download(name, folder.name, missing)  # The folder is named after its commit.
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / _INDEX).exists():
+        files = read_json(folder / _INDEX).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+            raise ConfigError(f"{folder / _INDEX} has no weight_map from tensor names to files")
+        return [folder / file for file in sorted(set(files.values()))]
+    single = folder / "model.safetensors"
+    return [single] if single.exists() else sorted(folder.glob("*.safetensors"))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {_MAX_JSON_BYTES >> 20} MiB")
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
+    folder = locate(name, revision)
+    raw = read_json(folder / "config.json")
+    generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    architectures = raw.get("architectures")
+    if not (isinstance(architectures, list) and architectures and isinstance(architectures[0], str)):
+        architectures = [f"{str(raw.get('model_type', 'unnamed')).capitalize()}ForCausalLM"]
+    vocab_size = _check.integer("config.json's vocab_size", raw.get("vocab_size"), 1)
+    eos: list[int] = []
+    for source in (raw, generation):
+        if (ids := source.get("eos_token_id")) is not None:
+            eos += _check.ids("eos_token_id", ids if isinstance(ids, list) else [ids])
+    eos_token_ids = tuple(token for token in dict.fromkeys(eos) if token < vocab_size)
+    return ModelInfo(folder, raw, architectures[0], vocab_size, eos_token_ids, _default_sampling(generation))
+
+
+def _default_sampling(generation: dict[str, Any]) -> dict[str, Any]:
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    defaults = {name: generation[name] for name in names if generation.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequest as error:
+        raise ConfigError(f"generation_config.json: {error}") from None
+    return defaults
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ConfigError(f"{name} is not a folder, and the hub did not supply it: {cause}") from error

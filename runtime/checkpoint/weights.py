@@ -1,0 +1,94 @@
+"""The three sources of weights: safetensors files, a random generator, and a survey that reads nothing."""
+
+import math
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from enfilade.runtime.checkpoint.folder import weight_files
+from enfilade.runtime.errors import ConfigError
+
+
+class TensorFiles:
+    """A folder's safetensors files, mapped and not yet read."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files: dict[str, Any] = {}
+        if not (paths := weight_files(folder)):
+            raise ConfigError(f"{folder} has no .safetensors file; load_format dummy runs without weights")
+        for path in paths:
+            try:
+                file = safe_open(path, "pt")
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(f"cannot read {path}: {error if path.exists() else 'it is missing'}") from None
+            self._files |= dict.fromkeys(file.keys(), file)
+        self.names = set(self._files)
+
+    def find(self, name: str, shape: tuple[int, ...]) -> Any:
+        """A handle that reads the tensor's slices when it is indexed."""
+        if name not in self._files:
+            raise ConfigError(f"the checkpoint has no tensor {name}")
+        tensor = self._files[name].get_slice(name)
+        if tuple(tensor.get_shape()) != shape:
+            raise ConfigError(f"{name} has the shape {tensor.get_shape()}, but config.json implies {list(shape)}")
+        if tensor.get_dtype() not in ("BF16", "F16", "F32", "F64"):
+            raise ConfigError(f"{name} is stored as {tensor.get_dtype()}; quantised checkpoints are not supported")
+        return tensor
+
+
+class Survey:
+    """Counts what a model would read, and checks it against `files` if there are any."""
+
+    device = torch.device("meta")
+
+    def __init__(self, dtype: torch.dtype, files: TensorFiles | None = None) -> None:
+        self.dtype, self._files = dtype, files
+        self.names: set[str] = set()
+        self.bytes = 0
+
+    def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
+        if self._files:
+            self._files.find(name, shape)
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)[_index(part, dim)]
+        self.names.add(name)
+        self.bytes += tensor.nbytes
+        return tensor
+
+
+class Loader:
+    """Reads slices from `files`. With none it makes random weights, the same in every layout on one kind of device."""
+
+    def __init__(
+        self,
+        files: TensorFiles | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int,
+        on_read: Callable[[int], None],
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self._files, self._seed, self._on_read = files, seed, on_read
+
+    def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
+        whole = self._files.find(name, shape) if self._files else self._random(name, shape)
+        if part is not None and not part:
+            return torch.empty((*shape[:dim], 0, *shape[dim + 1 :]), dtype=self.dtype, device=self.device)
+        tensor = whole[_index(part, dim)].to(self.device, self.dtype, copy=True).contiguous()
+        self._on_read(tensor.nbytes)
+        return tensor
+
+    def _random(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        noise = torch.randn(shape, generator=generator, device=self.device)
+        if len(shape) > 1:
+            return noise.div_(math.sqrt(shape[-1]))
+        return noise.mul_(0.1).add_(0 if name.endswith("bias") else 1)
+
+
+def _index(part: range | None, dim: int) -> tuple[slice, ...]:
+    return (slice(None),) * dim + (slice(None) if part is None else slice(part.start, part.stop),)

@@ -1,0 +1,58 @@
+"""Checks of values that users type. Each returns the value as a plain Python type, or raises an error that names it."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+
+@dataclass(frozen=True)
+class Checks:
+    error: type[Exception]
+
+    def refuse(self, name: str, wanted: str, value: Any) -> NoReturn:
+        raise self.error(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+
+    def integer(self, name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+            self.refuse(name, f"an integer from {low} to {high}", value)
+        return int(value)
+
+    def real(self, name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
+        """A finite number from `low` (or above it) to `high`."""
+        is_number = not isinstance(value, bool) and isinstance(value, numbers.Real)
+        if not is_number or not low <= value <= min(high, 1e38) or (above and value == low):
+            upper = f" and at most {high:g}" if high < math.inf else ""
+            self.refuse(name, f"a number {'above' if above else 'of at least'} {low:g}{upper}", value)
+        return float(value)
+
+    def switch(self, name: str, value: Any) -> bool:
+        if not isinstance(value, bool):
+            self.refuse(name, "true or false", value)
+        return value
+
+    def choice(self, name: str, value: Any, choices: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            self.refuse(name, f"one of {', '.join(choices)}", value)
+        return value
+
+    def ids(self, name: str, values: Any, vocab_size: int = 2**31) -> list[int]:
+        """A list of token ids. Tuples, arrays and tensors will do."""
+        ids = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(ids, list | tuple | range):
+            self.refuse(name, "a list of token ids", values)
+        if all(type(token) is int and 0 <= token < vocab_size for token in ids):
+            return list(ids)
+        return [self.integer(f"each id in {name}", token, 0, vocab_size - 1) for token in ids]
+
+    def known(self, kind: str, names: Iterable[Any], known: Collection[str]) -> None:
+        """Refuse the first name that is not known, and suggest the nearest that is."""
+        for name in names:
+            if name not in known:
+                near = difflib.get_close_matches(str(name)[:100], known, n=1, cutoff=0.75)
+                raise self.error(
+                    f"unknown {kind} {reprlib.repr(name)}" + (f"; did you mean {near[0]}?" if near else "")
+                )

@@ -1,0 +1,58 @@
+"""The engine's resolved, frozen configuration. The driver makes it once, and every rank gets a copy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from enfilade.parallel.topology import Place
+from enfilade.runtime.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What the engine needs to know of any checkpoint. A model class reads the rest from `raw`."""
+
+    folder: Path
+    raw: Mapping[str, Any]
+    """config.json"""
+    architecture: str
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    default_sampling: Mapping[str, Any]
+    """The sampling fields that generation_config.json sets."""
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    method: str
+    num_speculative_tokens: int
+    settings: Mapping[str, Any]
+    """The keys that belong to the method."""
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """`max_model_len` and `max_num_seqs` are upper bounds: `Engine.capacity` says what fitted in memory."""
+
+    options: EngineOptions
+    model: ModelInfo
+    speculative: SpeculativeConfig | None
+    device: str
+    ranks_per_gpu: int
+    """Zero on the CPU."""
+    dtype: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+    @property
+    def num_ranks(self) -> int:
+        return self.options.pipeline_parallel_size * self.options.tensor_parallel_size
+
+    @property
+    def max_drafts(self) -> int:
+        return self.speculative.num_speculative_tokens if self.speculative else 0
+
+    def place(self, rank: int) -> Place:
+        return Place(self.options.pipeline_parallel_size, self.options.tensor_parallel_size, rank)

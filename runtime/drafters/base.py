@@ -1,0 +1,40 @@
+"""What a drafter owes the runner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+from torch import Tensor
+
+from enfilade.kernels.layouts import Rows
+from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.layers import Weights
+from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.models.base import Pass, Stateful
+
+
+class Drafter(Stateful, ABC):
+    """Every rank builds one. Its methods run inside the round's graph, so they must never wait for the device.
+
+    Its `carried` tensors start as zeros on the first stage.
+    """
+
+    settings: Collection[str] = ()
+    """The keys that it reads from the speculative config."""
+    taps: Collection[int] = ()
+    """The target's layers whose output it reads."""
+
+    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
+        self.max_drafts = config.max_drafts
+
+    def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
+        """Called on whichever stage holds a tapped layer, to fold its output into `step.carried`."""
+
+    def absorb(self, step: Pass) -> None:
+        """Called on the last stage in every step, after the commit, to write the drafter's context."""
+
+    @abstractmethod
+    def propose(self, step: Pass, rows: Rows, row_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Drafts [sequences, K] for the positions from each row's length on, and how many of them count.
+
+        Called on the last stage after `absorb`, for the sampled sequences. Every shard must propose the same.
+        """

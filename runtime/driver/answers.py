@@ -1,0 +1,82 @@
+"""Makes a sequence's confirmed tokens into the pieces that its caller sees. Stop strings are found here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.driver.detokenizer import Detokenizer, StopStrings
+from enfilade.runtime.driver.requests import Request
+from enfilade.runtime.driver.scheduler import Seq
+from enfilade.runtime.errors import EnfiladeError, GenerationError
+from enfilade.runtime.results import Output, TokenLogprobs
+from enfilade.runtime.steps import Outcome
+
+Sink = Callable[[Output], object]
+"""Receives a request's pieces, on the engine's thread. It must not block."""
+
+
+class Answer:
+    def __init__(self, request: Request, index: int, seq: Seq, tokenizer: Tokenizer | None, sink: Sink) -> None:
+        self.request_id, self.seq, self.sink = request.request_id, seq, sink
+        self._index, self._params, self._count = index, request.params, 0
+        self._stops = StopStrings(request.params.stop or (), request.params.include_stop_str_in_output)
+        self._text = None
+        if tokenizer and (request.params.detokenize or request.params.stop):
+            skipped = tokenizer.special_ids if request.params.skip_special_tokens else ()
+            self._text = Detokenizer(tokenizer.decode, seq.tokens, skipped)
+
+    def advance(self, outcome: Outcome, scores: list[Any] | None) -> Output:
+        """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""
+        seq, piece = self.seq, self._piece()
+        piece.token_ids, piece.finish_reason = outcome.tokens, outcome.finish
+        if outcome.finish == "stop":
+            piece.stop_reason = outcome.tokens[-1]
+        if self._text:
+            self._add_text(piece, self._text)
+        if piece.finish_reason == "error":
+            piece.error = GenerationError(
+                f"the model's logits at position {len(seq.tokens)} are not finite, or no token is allowed there; "
+                "in float16, try bfloat16 or float32"
+            )
+        if scores is not None:
+            piece.logprobs = _logprobs(piece.token_ids, scores)
+        if self._count == 0 and self._params.prompt_logprobs is not None:
+            piece.prompt_logprobs = [TokenLogprobs(seq.tokens[0], None, {})]
+            piece.prompt_logprobs += _logprobs(seq.tokens[1:], seq.prompt_scores)
+            seq.prompt_scores = []
+        self._count += len(piece.token_ids)
+        piece.draft_tokens = outcome.drafts
+        piece.accepted_tokens = min(len(piece.token_ids), max(len(outcome.tokens) - 1, 0))
+        return piece
+
+    def end(self, error: EnfiladeError | None) -> Output:
+        """The last piece of an answer that was aborted, or whose engine failed."""
+        piece = self._piece()
+        piece.finish_reason, piece.error = "error" if error else "abort", error
+        if self._text and self._params.detokenize:
+            piece.text = self._stops.flush() + self._text.flush()
+        return piece
+
+    def _piece(self) -> Output:
+        return Output(self.request_id, self._index, self.seq.params.prompt_length, self.seq.cached_tokens or 0)
+
+    def _add_text(self, piece: Output, text: Detokenizer) -> None:
+        hide_last = piece.finish_reason == "stop" and not self._params.include_stop_str_in_output
+        for count, token in enumerate(piece.token_ids[:-1] if hide_last else piece.token_ids, 1):
+            shown, stop = self._stops.push(text.push(token), self._count + count > self._params.min_tokens)
+            piece.text += shown
+            if stop is not None:
+                piece.token_ids, piece.finish_reason, piece.stop_reason = piece.token_ids[:count], "stop", stop
+                break
+        else:
+            if piece.finish_reason:
+                piece.text += self._stops.flush() + text.flush()
+        if not self._params.detokenize:
+            piece.text = ""
+
+
+def _logprobs(tokens: Sequence[int], scores: list[Any]) -> list[TokenLogprobs]:
+    return [
+        TokenLogprobs(token, own, dict(zip(ids, values, strict=True)))
+        for token, (own, ids, values) in zip(tokens, scores, strict=False)
+    ]

@@ -1,0 +1,219 @@
+"""The engine: one thread that owns the scheduler, between callers on any thread and the ranks."""
+
+import atexit
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+from enfilade.parallel.group import WorkerSpec
+from enfilade.runtime.checkpoint.tokenizer import load_tokenizer
+from enfilade.runtime.driver.answers import Answer, Sink
+from enfilade.runtime.driver.requests import Request, make_seqs
+from enfilade.runtime.driver.scheduler import Scheduler, Seq
+from enfilade.runtime.driver.startup import LoadingBar, bring_up, make_ranks
+from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
+from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.resolve import resolve
+from enfilade.runtime.results import Output
+from enfilade.runtime.steps import StepResult
+
+_log = logging.getLogger("enfilade")
+_TICK = 0.25
+
+
+class Stats(NamedTuple):
+    """The first three are gauges. The rest count from the start."""
+
+    running: int
+    waiting: int
+    used_pages: int
+    steps: int
+    preemptions: int
+    prefix_cache_queries: int
+    """In tokens, like the hits."""
+    prefix_cache_hits: int
+    generated_tokens: int
+    draft_tokens: int
+    accepted_tokens: int
+
+
+class Engine:
+    """Starts its ranks when it is made, and holds them until `close`. Every method is safe on any thread."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.config = config = resolve(options)
+        self.failure: EnfiladeError | None = None
+        """Why the engine serves no more, once it does not."""
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._open: dict[str, list[Answer]] = {}  # Under the lock, like the count.
+        self._open_count = 0
+        self._answers: dict[Seq, Answer] = {}  # The engine thread's own.
+        self._generated = self._drafted = self._accepted = 0
+        self._bar = LoadingBar(options.show_progress)
+        self.ranks = make_ranks(config, self._on_event, self._stop)
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                tokenizer = pool.submit(load_tokenizer, config)  # Its imports take as long as Ray's start.
+                self.ranks.start(WorkerSpec(options.worker_cls, config))
+            self.tokenizer = tokenizer.result()
+            self.capacity = bring_up(config, self.ranks, self._bar)
+        except BaseException:
+            self.ranks.close()
+            raise
+        self._scheduler = Scheduler(self.capacity, options.pipeline_parallel_size, config.max_drafts)
+        self._thread = threading.Thread(target=self._serve, name="enfilade-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # After Ray's hooks, so that it runs before them.
+
+    def submit(self, requests: Sequence[Request], sink: Sink, *, bounded: bool = True) -> list[list[int]]:
+        """Queue all the requests, or raise and queue none. Returns their prompts' ids.
+
+        `sink` gets each answer's pieces in order, and the last has a `finish_reason`, whatever happens to the engine.
+        With `bounded`, a queue that would pass `max_queued_requests` raises `QueueFull`.
+        """
+        groups: dict[str, list[Answer]] = {}
+        for number, request in enumerate(requests):
+            try:
+                seqs = make_seqs(request, self.config, self.capacity.max_model_len, self.tokenizer)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"prompt {number}: {error}" if len(requests) > 1 else str(error)) from None
+            if request.request_id in groups:
+                raise InvalidRequest(f"the request id {request.request_id!r} is used twice")
+            groups[request.request_id] = [Answer(request, i, seq, self.tokenizer, sink) for i, seq in enumerate(seqs)]
+        answers = [answer for group in groups.values() for answer in group]
+        prompts = [list(group[0].seq.tokens) for group in groups.values()]
+        limit = self.config.options.max_queued_requests
+        with self._lock:
+            if self.failure:
+                raise self.failure.with_traceback(None)
+            if taken := [request_id for request_id in groups if request_id in self._open]:
+                raise InvalidRequest(f"the request id {taken[0]!r} is in use")
+            if bounded and self._open_count + len(answers) > self.capacity.max_num_seqs + limit:
+                raise QueueFull(f"the queue is full: {self.capacity.max_num_seqs} requests may run, and {limit} wait")
+            self._open |= groups
+            self._open_count += len(answers)
+            self._inbox.put(partial(self._add, answers))
+        return prompts
+
+    def check(self, request: Request) -> None:
+        """Raise `InvalidRequest` if `submit` would for this request alone."""
+        make_seqs(request, self.config, self.capacity.max_model_len, self.tokenizer)
+
+    def abort(self, request_id: str) -> None:
+        """End a request's answers with the reason "abort". An unknown id is ignored."""
+        with self._lock:
+            if request_id in self._open:
+                self._inbox.put(partial(self._end, list(self._open[request_id]), None))
+
+    def reset_prefix_cache(self) -> None:
+        """Requests submitted after this find nothing that was cached before it."""
+        self._inbox.put(self._scheduler.reset_prefix_cache)
+
+    def stats(self) -> Stats:
+        s = self._scheduler
+        gauges = len(s.running), max(0, self._open_count - len(s.running)), s.pool.size - s.pool.free
+        counts = s.last_step, s.preemptions, s.cache_queries, s.cache_hits
+        return Stats(*gauges, *counts, self._generated, self._drafted, self._accepted)
+
+    def close(self) -> None:
+        """Fail what is still running, and end the ranks."""
+        self._stop(EngineClosed("the engine is shut down"))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def close_soon(self) -> None:
+        """Like `close`, but it takes no lock and does not wait, so a finalizer or a signal handler may call it."""
+        self._inbox.put(self.close)
+
+    def _on_event(self, rank: int, kind: str, data: Any) -> None:
+        if kind == "result":
+            self._inbox.put(partial(self._confirm, StepResult(*data)))
+        elif kind == "error":
+            self.ranks.fail(RankFailure(rank, data))
+        else:
+            self._bar.on_event(rank, kind, data)
+
+    def _stop(self, cause: EnfiladeError) -> None:
+        with self._lock:
+            self.failure = self.failure or cause
+        self._inbox.put(lambda: None)
+
+    def _serve(self) -> None:
+        try:
+            self._loop()
+        except Exception as error:
+            _log.exception("The engine's thread failed")
+            self._stop(EngineClosed(f"the engine failed: {type(error).__name__}: {error}"))
+        if isinstance(self.failure, RankFailure):
+            _log.error("The engine has stopped: %s", self.failure)
+            _log.debug("The rank's error", exc_info=self.failure.__cause__)
+        with self._lock:
+            answers = [answer for group in self._open.values() for answer in group]
+        self._answers = {answer.seq: answer for answer in answers}
+        self._end(answers, self.failure)
+        self.ranks.close()
+        atexit.unregister(self.close)
+
+    def _loop(self) -> None:
+        scheduler, settled, waited = self._scheduler, 0, 0.0
+        while not self.failure:
+            oldest, since = scheduler.in_flight and scheduler.in_flight[0], time.monotonic()
+            try:
+                self._inbox.get(timeout=_TICK)()
+                for _ in range(self._inbox.qsize()):
+                    self._inbox.get_nowait()()
+            except queue.Empty:
+                pass
+            # A long gap counts as one tick, so that a driver that was suspended blames no rank.
+            stuck = oldest and scheduler.in_flight and scheduler.in_flight[0] is oldest
+            waited = waited + min(time.monotonic() - since, _TICK) if stuck else 0.0
+            if waited > self.config.options.step_timeout:
+                self.ranks.fail(RankFailure(self.ranks.slowest(), f"is stuck: a step has taken {waited:.0f} s"))
+            while step := scheduler.schedule():
+                self.ranks.cast("step", step)
+            if not scheduler.in_flight and settled < scheduler.last_step:
+                settled = scheduler.last_step
+                self.ranks.cast("settle", settled)
+
+    def _add(self, answers: list[Answer]) -> None:
+        for answer in answers:
+            self._answers[answer.seq] = answer
+            self._scheduler.add(answer.seq)
+
+    def _confirm(self, result: StepResult) -> None:
+        for seq, outcome, scores in self._scheduler.confirm(result):
+            answer = self._answers[seq]
+            try:
+                piece = answer.advance(outcome, scores)
+            except Exception as error:
+                piece = answer.end(GenerationError(f"the answer could not be decoded: {error}"))
+            self._generated += len(piece.token_ids)
+            self._drafted += piece.draft_tokens
+            self._accepted += piece.accepted_tokens
+            self._deliver(answer, piece)
+
+    def _end(self, answers: list[Answer], error: EnfiladeError | None) -> None:
+        for answer in answers:
+            if answer.seq in self._answers:
+                self._deliver(answer, answer.end(error))
+
+    def _deliver(self, answer: Answer, piece: Output) -> None:
+        if piece.finish_reason:
+            self._scheduler.remove(answer.seq)
+            del self._answers[answer.seq]
+            with self._lock:
+                self._open_count -= 1
+                self._open[answer.request_id].remove(answer)
+                if not self._open[answer.request_id]:
+                    del self._open[answer.request_id]
+        try:
+            answer.sink(piece)
+        except Exception:
+            _log.debug("A sink raised, so its request is aborted", exc_info=True)
+            self.abort(answer.request_id)

@@ -1,0 +1,109 @@
+"""A request, and its checks against the engine that will serve it."""
+
+import secrets
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.driver.scheduler import Seq
+from enfilade.runtime.errors import InvalidRequest
+from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.steps import RowParams
+
+MAX_ID_LENGTH = 1024
+MAX_LOGPROB_VALUES = 2**25
+"""Over a whole request: its answers, their positions, and the top tokens of each."""
+_check = Checks(InvalidRequest)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str | Sequence[int]
+    params: SamplingParams = field(default_factory=SamplingParams)
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    speculate: bool = True
+    """False runs this request without drafts."""
+    script: Sequence[int] = ()
+    """A continuation of the prompt, which the `script` drafter proposes."""
+    forced: bool = False
+    """Emit the script, whatever the model would pick. With `logprobs`, this scores it in decode steps."""
+    single_token: bool = False
+    """Verify drafts, but reject them all."""
+
+
+def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokenizer: Tokenizer | None) -> list[Seq]:
+    """A sequence for each of the request's answers, or an `InvalidRequest`."""
+    params, vocab_size = request.params, config.model.vocab_size
+    if not isinstance(params, SamplingParams):
+        _check.refuse("params", "SamplingParams", params)
+    if not isinstance(request.request_id, str) or not 0 < len(request.request_id) <= MAX_ID_LENGTH:
+        _check.refuse("request_id", f"a string of 1 to {MAX_ID_LENGTH} characters", request.request_id)
+    if params.stop and tokenizer is None:
+        raise InvalidRequest("stop strings need a tokenizer, and the model has none")
+    prompt = _prompt_ids(request, max_model_len, vocab_size, tokenizer)
+    room = min(params.max_tokens or max_model_len, max_model_len - len(prompt))
+    if params.min_tokens > room:
+        raise InvalidRequest(f"min_tokens is {params.min_tokens}, but the context has room for {room} more tokens")
+    logprobs, prompt_logprobs = (_top(name, params, config) for name in ("logprobs", "prompt_logprobs"))
+    if params.n * ((logprobs or 0) * room + (prompt_logprobs or 0) * len(prompt)) > MAX_LOGPROB_VALUES:
+        raise InvalidRequest(f"the request may produce more than {MAX_LOGPROB_VALUES} logprobs; ask for fewer")
+
+    stop_ids = _check.ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    if not params.ignore_eos:
+        stop_ids += config.model.eos_token_ids
+    bias = params.logit_bias or {}
+    row = RowParams(
+        prompt_length=len(prompt),
+        limit=len(prompt) + room,
+        min_length=len(prompt) + params.min_tokens,
+        temperature=params.temperature if params.temperature >= 1e-5 else 0.0,
+        top_k=max(params.top_k, 0),
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        stop_ids=stop_ids,
+        bias_ids=_check.ids("logit_bias", list(bias), vocab_size),
+        bias_values=list(bias.values()),
+        speculate=bool(request.speculate),
+        forced=bool(request.forced),
+        single=bool(request.single_token),
+    )
+    script = _check.ids("script", request.script, vocab_size)[:room]
+    # A request with no seed gets one too, so that a preemption does not change its answer.
+    seed = secrets.randbits(64) if params.seed is None else params.seed
+    seeds = [(seed + index + 2**63) % 2**64 - 2**63 for index in range(params.n)]
+    return [Seq(list(prompt), row._replace(seed=seed), script, logprobs, prompt_logprobs) for seed in seeds]
+
+
+def _prompt_ids(request: Request, max_model_len: int, vocab_size: int, tokenizer: Tokenizer | None) -> list[int]:
+    prompt, kept = request.prompt, request.params.truncate_prompt_tokens
+    longest = max(2**20, 32 * max_model_len)  # Refused before the work of tokenising or checking it.
+    if isinstance(prompt, str | list | tuple) and len(prompt) > longest:
+        raise InvalidRequest(f"the prompt's length is {len(prompt)}, and no more than {longest} is ever read")
+    if isinstance(prompt, str):
+        if tokenizer is None:
+            raise InvalidRequest("the model has no tokenizer, so a prompt must be a list of token ids")
+        prompt = tokenizer.encode(prompt)
+    ids = _check.ids("the prompt", prompt, vocab_size)
+    if kept is not None:
+        ids = ids[-(max_model_len - 1 if kept == -1 else kept) :]
+    if not ids:
+        raise InvalidRequest("the prompt is empty")
+    if len(ids) >= max_model_len:
+        raise InvalidRequest(f"the prompt has {len(ids)} tokens, which leaves no room in a context of {max_model_len}")
+    return ids
+
+
+def _top(name: str, params: SamplingParams, config: EngineConfig) -> int | None:
+    asked, allowed, vocab_size = getattr(params, name), config.options.max_logprobs, config.model.vocab_size
+    if asked is None:
+        return None
+    count = vocab_size if asked == -1 else min(asked, vocab_size)
+    if count > allowed >= 0:
+        raise InvalidRequest(f"{name} is {asked}, and this engine's max_logprobs is {allowed}")
+    return count

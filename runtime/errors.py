@@ -1,0 +1,34 @@
+"""Every error that Enfilade raises on purpose."""
+
+from typing import Any
+
+from enfilade.parallel.errors import ConfigError, EnfiladeError, RankFailure
+
+__all__ = [
+    "ConfigError",
+    "EnfiladeError",
+    "EngineClosed",
+    "GenerationError",
+    "InvalidRequest",
+    "QueueFull",
+    "RankFailure",
+]
+
+
+class InvalidRequest(EnfiladeError, ValueError):
+    """A request that can never be served as it stands."""
+
+
+class QueueFull(EnfiladeError, RuntimeError):
+    """Too many requests are waiting. Try again later."""
+
+
+class EngineClosed(EnfiladeError, RuntimeError):
+    """The engine has stopped."""
+
+
+class GenerationError(EnfiladeError, RuntimeError):
+    """One request failed while it ran. The engine and the other requests are unharmed."""
+
+    results: list[Any] | None = None
+    """From `LLM.generate`: the results of all its prompts, the failed ones included."""

@@ -1,0 +1,13 @@
+"""The model families, by the architecture that config.json names."""
+
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.models.base import Model
+from enfilade.runtime.models.llama import Llama, Qwen3
+
+MODELS: dict[str, type[Model]] = {"LlamaForCausalLM": Llama, "Qwen3ForCausalLM": Qwen3}
+
+
+def model_class(architecture: str) -> type[Model]:
+    if architecture not in MODELS:
+        raise ConfigError(f"the architecture {architecture!r} is not supported; these are: {', '.join(MODELS)}")
+    return MODELS[architecture]

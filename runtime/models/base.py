@@ -1,0 +1,77 @@
+"""What a model owes the runner. It declares its state and what it passes between stages; the runner does the rest."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from enfilade.kernels.layouts import Batch
+from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.layers import Weights
+from enfilade.runtime.config import EngineConfig, ModelInfo
+
+
+class Spec(NamedTuple):
+    """One item of a tensor whose first dimension the runner chooses: a token, a page or a row."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def zeros(self, count: int, device: torch.device) -> Tensor:
+        return torch.zeros(count, *self.shape, dtype=self.dtype, device=device)
+
+
+class Pass(NamedTuple):
+    """One step's trip through one stage."""
+
+    batch: Batch
+    carried: dict[str, Tensor]
+    """What the stage before left, by name. What is here at the end goes to the next stage."""
+    state: Mapping[str, Tensor]
+    """The paged and per-row tensors, by name."""
+
+
+Taps = Mapping[int, Callable[[Pass, int, Tensor], None]]
+"""By layer, a function to call with the layer's number and the residual stream after it."""
+
+
+class Stateful:
+    """The declarations that models and drafters share. Names must differ between the two."""
+
+    carried: Mapping[str, Spec] = {}
+    """For each token, what passes from stage to stage."""
+    paged_state: Mapping[str, Spec] = {}
+    """For each page. It grows with the sequence, is shared between equal prefixes, and rolls back with the length."""
+    row_state: Mapping[str, Spec] = {}
+    """For each row. It is zeroed when the row gets a new owner."""
+
+
+class Model(Stateful, ABC):
+    """The layers of one stage and one shard."""
+
+    @abstractmethod
+    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def max_positions(cls, model: ModelInfo) -> int:
+        """The longest sequence that the checkpoint allows."""
+
+    @abstractmethod
+    def ignores(self, name: str) -> bool:
+        """Whether a tensor that no stage reads is harmless in a checkpoint."""
+
+    @abstractmethod
+    def forward(self, step: Pass, taps: Taps) -> Tensor | None:
+        """Run this stage's layers. The last stage returns the input of `logits` for every token."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
+        """Fill `out`, float32 [tokens, vocabulary], the same on every shard."""

@@ -1,0 +1,166 @@
+"""Llama, and Qwen3, which is Llama with a norm on each query and key head.
+
+The residual stream is float32. Each sublayer returns an update, and the next norm adds it to the stream as it reads.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from enfilade.kernels import ops
+from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.layers import ColumnLinear, Projection, RowLinear, VocabTable, Weights
+from enfilade.parallel.topology import scaled
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.config import EngineConfig, ModelInfo
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.models.base import Model, Pass, Spec, Taps
+from enfilade.runtime.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class Geometry:
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    eps: float
+    attention_bias: bool
+    mlp_bias: bool
+    head_norms: bool
+    tied: bool
+
+    @classmethod
+    def from_config(cls, raw: Mapping[str, Any], head_norms: bool, head_size: int | None) -> "Geometry":
+        check = Checks(ConfigError)
+
+        def size(name: str, default: int | None = None, high: int = 2**20) -> int:
+            return check.integer(f"config.json's {name}", default if raw.get(name) is None else raw[name], 1, high)
+
+        check.choice("config.json's hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
+        if raw.get("quantization_config"):
+            raise ConfigError("config.json has a quantization_config; quantised checkpoints are not supported")
+        kinds = raw.get("layer_types")
+        if "sliding_attention" in kinds if isinstance(kinds, list) else raw.get("use_sliding_window"):
+            raise ConfigError("config.json asks for sliding-window attention, which is not supported")
+        hidden, heads = size("hidden_size"), size("num_attention_heads")
+        geometry = cls(
+            layers=size("num_hidden_layers", high=1024),
+            hidden=hidden,
+            intermediate=size("intermediate_size"),
+            heads=heads,
+            kv_heads=size("num_key_value_heads", heads),
+            head_size=size("head_dim", head_size or hidden // heads, high=256),
+            eps=check.real("config.json's rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0),
+            attention_bias=bool(raw.get("attention_bias")),
+            mlp_bias=bool(raw.get("mlp_bias")),
+            head_norms=head_norms,
+            tied=bool(raw.get("tie_word_embeddings")),
+        )
+        if heads % geometry.kv_heads:
+            raise ConfigError(f"config.json's {heads} attention heads do not divide among {geometry.kv_heads} KV heads")
+        if geometry.head_size % 2:
+            check.refuse("config.json's head_dim", "even", geometry.head_size)
+        return geometry
+
+
+class Attention:
+    def __init__(self, name: str, g: Geometry, rotation: Tensor, mesh: Mesh, weights: Weights) -> None:
+        self.name, self.rotation, self.eps, self.scale = name, rotation, g.eps, g.head_size**-0.5
+        q, kv = (scaled(heads, g.head_size) for heads in mesh.place.heads(g.heads, g.kv_heads))
+        projections = [Projection(f"{name}.q_proj", g.heads * g.head_size, q)]
+        projections += [Projection(f"{name}.{part}_proj", g.kv_heads * g.head_size, kv) for part in "kv"]
+        self.qkv = ColumnLinear(weights, g.hidden, projections, g.attention_bias)
+        self.out = RowLinear(weights, mesh, f"{name}.o_proj", (g.hidden, g.heads * g.head_size), q, g.attention_bias)
+        self.q_norm, self.k_norm = (
+            weights.read(f"{name}.{part}_norm.weight", (g.head_size,)) if g.head_norms else None for part in "qk"
+        )
+
+    def __call__(self, x: Tensor, step: Pass) -> Tensor:
+        cache = step.state[self.name]
+        q = ops.rope_store(self.qkv(x), cache, step.batch, self.rotation, self.q_norm, self.k_norm, self.eps)
+        return self.out(ops.attend(q, cache, step.batch, self.scale))
+
+
+class Mlp:
+    def __init__(self, name: str, g: Geometry, mesh: Mesh, weights: Weights) -> None:
+        part = mesh.place.columns(g.intermediate)
+        projections = [Projection(f"{name}.{kind}_proj", g.intermediate, part) for kind in ("gate", "up")]
+        self.up = ColumnLinear(weights, g.hidden, projections, g.mlp_bias)
+        self.down = RowLinear(weights, mesh, f"{name}.down_proj", (g.hidden, g.intermediate), part, g.mlp_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up.gated(x))
+
+
+class Layer:
+    def __init__(self, name: str, g: Geometry, rotation: Tensor, mesh: Mesh, weights: Weights) -> None:
+        self.eps = g.eps
+        self.attention_norm = weights.read(f"{name}.input_layernorm.weight", (g.hidden,))
+        self.attention = Attention(f"{name}.self_attn", g, rotation, mesh, weights)
+        self.mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight", (g.hidden,))
+        self.mlp = Mlp(f"{name}.mlp", g, mesh, weights)
+
+    def __call__(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor:
+        update = self.attention(ops.add_norm(residual, update, self.attention_norm, self.eps), step)
+        return self.mlp(ops.add_norm(residual, update, self.mlp_norm, self.eps))
+
+
+class Llama(Model):
+    head_norms = False
+    default_head_size: int | None = None
+
+    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
+        self.geometry = g = Geometry.from_config(config.model.raw, self.head_norms, self.default_head_size)
+        self.place = place = mesh.place
+        rotation = Rope.from_config(config.model.raw).table(config.max_model_len, g.head_size, weights.device)
+
+        def table(name: str) -> VocabTable:
+            return VocabTable(weights, mesh, name, config.model.vocab_size, g.hidden)
+
+        if place.is_first:
+            self.embedding = table("model.embed_tokens")
+        self.layers = {i: Layer(f"model.layers.{i}", g, rotation, mesh, weights) for i in place.layers(g.layers)}
+        if place.is_last:
+            self.norm = weights.read("model.norm.weight", (g.hidden,))
+            tied_here = g.tied and place.is_first
+            self.head = self.embedding if tied_here else table("model.embed_tokens" if g.tied else "lm_head")
+
+        _, kv_heads = place.heads(g.heads, g.kv_heads)
+        page = Spec((2, len(kv_heads), config.options.block_size, g.head_size), weights.dtype)
+        self.paged_state = {layer.attention.name: page for layer in self.layers.values()}
+        self.carried = {"residual": Spec((g.hidden,), torch.float32)}
+
+    @classmethod
+    def max_positions(cls, model: ModelInfo) -> int:
+        return Rope.from_config(model.raw).max_positions
+
+    def ignores(self, name: str) -> bool:
+        return not name.startswith("model.layers.") or name.endswith("rotary_emb.inv_freq")
+
+    def forward(self, step: Pass, taps: Taps) -> Tensor | None:
+        if self.place.is_first:
+            step.carried["residual"] = self.embedding.embed(step.batch.ids)
+        residual, update = step.carried["residual"], None
+        for number, layer in self.layers.items():
+            update = layer(residual, update, step)
+            if number in taps:
+                taps[number](step, number, residual + update)
+        if self.place.is_last:
+            return ops.add_norm(residual, update, self.norm, self.geometry.eps)
+        assert update is not None
+        residual += update
+        return None
+
+    def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
+        return self.head.logits(hidden, out)
+
+
+class Qwen3(Llama):
+    head_norms = True
+    default_head_size = 128

@@ -1,0 +1,121 @@
+"""The engine's options. `LLM`'s keywords and `launch`'s flags are both made from this one class."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import ConfigError
+
+ALIASES = {"pp": "pipeline_parallel_size", "tp": "tensor_parallel_size"}
+DTYPES = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "fp16": "float16",
+    "float32": "float32",
+    "float": "float32",
+    "fp32": "float32",
+}
+_check = Checks(ConfigError)
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """What the user asked for. None leaves the choice to the engine."""
+
+    model: str = field(metadata={"help": "A model's name on the Hugging Face hub, or a folder."})
+    revision: str | None = _option(None, "The hub branch, tag or commit.")
+    tokenizer: str | None = _option(None, "Take the tokenizer from another name or folder.")
+    dtype: str = _option("auto", "bfloat16, float16 or float32. auto is 16 bits on a GPU and float32 on the CPU.")
+    load_format: str = _option("auto", "auto or safetensors read the weights; dummy makes random ones.")
+    seed: int = _option(0, "Seeds dummy weights.")
+    max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer. Default: the model's.")
+
+    pipeline_parallel_size: int = _option(1, "Pipeline stages.")
+    tensor_parallel_size: int = _option(1, "Shards in each stage.")
+    device: str = _option("auto", "cuda or cpu. auto is cuda if there is a card.")
+    share_gpus: bool = _option(False, "Let ranks share cards when there are too few. Slow: for trying a layout.")
+
+    max_num_seqs: int | None = _option(None, "Requests that run at once. Default: 256, or fewer if memory is short.")
+    max_num_batched_tokens: int | None = _option(None, "Tokens in one step. Default: 8192, or 2048 on the CPU.")
+    max_queued_requests: int = _option(4096, "Requests that may wait to run. More are refused.")
+    max_logprobs: int = _option(20, "The most top logprobs that a request may ask for. -1 is no limit.")
+    speculative_config: Mapping[str, Any] | str | None = _option(
+        None, 'The drafter, as JSON: {"method": "ngram", "num_speculative_tokens": 4}.'
+    )
+    enable_prefix_caching: bool = _option(True, "Reuse the KV of prompts that start alike.")
+    enforce_eager: bool = _option(False, "Run without CUDA graphs.")
+
+    gpu_memory_utilization: float = _option(0.9, "The fraction of each card that the engine may fill.")
+    kv_cache_memory_bytes: int | None = _option(None, "Size the KV pool of each rank in bytes, not from free memory.")
+    num_gpu_blocks_override: int | None = _option(None, "Size the KV pool in pages.")
+    block_size: int = _option(16, "Tokens in a page of KV: a power of two, up to 64.")
+
+    rank_timeout: float = _option(8.0, "Seconds without a heartbeat after which a rank counts as dead.")
+    step_timeout: float = _option(300.0, "Seconds after which a step counts as hung.")
+    show_progress: bool = _option(True, "Show a progress bar while weights load.")
+    worker_cls: str = _option("enfilade.runtime.rank.worker:Worker", "The class that each rank runs, as module:name.")
+
+    @classmethod
+    def from_keywords(cls, model: str | os.PathLike[str], **options: Any) -> "EngineOptions":
+        """Like the constructor, but with the short names `pp` and `tp`, and a clear error for an unknown option."""
+        _check.known("option", options, [option.name for option in fields(cls)] + list(ALIASES))
+        for short, name in ALIASES.items():
+            if short in options and options.setdefault(name, options[short]) != options.pop(short):
+                raise ConfigError(f"{short} and {name} are one option, and they differ")
+        return cls(model, **options)  # type: ignore[arg-type]
+
+    def __post_init__(self) -> None:
+        def keep(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        for name in ("model", "revision", "tokenizer", "worker_cls"):
+            value = getattr(self, name)
+            if isinstance(value, os.PathLike):
+                keep(name, os.fspath(value))
+            elif not (isinstance(value, str) and value) and (value is not None or name in ("model", "worker_cls")):
+                _check.refuse(name, "a name", value)
+        keep("dtype", DTYPES[_check.choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)])
+        _check.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        _check.choice("device", self.device, ("auto", "cuda", "cpu"))
+        for name in ("share_gpus", "enable_prefix_caching", "enforce_eager", "show_progress"):
+            _check.switch(name, getattr(self, name))
+        for name, low, high in (
+            ("seed", 0, 2**63 - 1),
+            ("pipeline_parallel_size", 1, 1024),
+            ("tensor_parallel_size", 1, 1024),
+            ("max_queued_requests", 0, 2**31 - 1),
+            ("max_logprobs", -1, 2**31 - 1),
+            ("block_size", 1, 64),
+        ):
+            keep(name, _check.integer(name, getattr(self, name), low, high))
+        for name, low, high in (
+            ("max_model_len", 2, 2**30),
+            ("max_num_seqs", 1, 2**16),
+            ("max_num_batched_tokens", 1, 2**20),
+            ("kv_cache_memory_bytes", 1, 2**50),
+            ("num_gpu_blocks_override", 1, 2**24),
+        ):
+            if getattr(self, name) is not None:
+                keep(name, _check.integer(name, getattr(self, name), low, high))
+        if self.block_size & (self.block_size - 1):
+            _check.refuse("block_size", "a power of two", self.block_size)
+        _check.real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        _check.real("rank_timeout", self.rank_timeout, 1)
+        _check.real("step_timeout", self.step_timeout, 0, above=True)
+        if isinstance(self.speculative_config, str):
+            try:
+                keep("speculative_config", json.loads(self.speculative_config))
+            except (ValueError, RecursionError) as error:
+                raise ConfigError(f"speculative_config is not JSON: {error}") from None
+        if self.speculative_config is not None and not isinstance(self.speculative_config, Mapping):
+            _check.refuse("speculative_config", "a JSON object", self.speculative_config)

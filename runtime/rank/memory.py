@@ -1,0 +1,30 @@
+"""How much memory a rank has for rows and pages."""
+
+from collections.abc import Callable
+
+import psutil
+import torch
+
+from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.sampling import logprobs
+
+_UNTRACKED = 2**30
+"""Kept free on a card for what PyTorch does not count: the context, NCCL's buffers, kernels and graphs."""
+_CPU_POOL = 4 * 2**30
+
+
+def spare_bytes(config: EngineConfig, device: torch.device, largest_step: Callable[[], None]) -> int:
+    """The bytes left once the weights are in, and the largest step has room to run."""
+    if device.type == "cpu":
+        return min(_CPU_POOL, psutil.virtual_memory().available // 2) // config.num_ranks
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    largest_step()
+    torch.cuda.synchronize()
+    # Twice, because graphs have a pool of their own. Scoring holds three copies of a slice's logits.
+    scratch = 2 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+    scratch += 3 * logprobs.SLICE * config.model.vocab_size * 4
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    allowed = int(total * config.options.gpu_memory_utilization) // config.ranks_per_gpu - torch.cuda.memory_reserved()
+    return min(allowed, free // config.ranks_per_gpu) - scratch - _UNTRACKED

@@ -1,0 +1,93 @@
+"""The device's work in one step on one stage. Prefill, plain decoding and verification are all this one function."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from enfilade.kernels import ops
+from enfilade.kernels.layouts import NUM_DRAFTS, Plan
+from enfilade.parallel.topology import Place
+from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.models.base import Pass
+from enfilade.runtime.rank.rows import RowTable
+from enfilade.runtime.rank.stage import Stage
+from enfilade.runtime.rank.staging import upload
+from enfilade.runtime.steps import Chunk
+
+
+class Layout(NamedTuple):
+    """A step's plan, and which of its tokens need logits: None is all of them."""
+
+    plan: Plan
+    sampled_tokens: Tensor | None
+
+
+class Products(NamedTuple):
+    """What a step leaves. The last stage has `hidden`, and `logits` and `commit` if anything was sampled."""
+
+    carried: dict[str, Tensor]
+    hidden: Tensor | None = None
+    logits: Tensor | None = None
+    commit: Tensor | None = None
+
+
+def lay_out(rounds: Sequence[int], width: int, chunks: Sequence[Chunk], sampled: int, device: torch.device) -> Layout:
+    rows = [*rounds, *(chunk.row for chunk in chunks)]
+    offsets = list(accumulate([width] * len(rounds) + [chunk.size for chunk in chunks], initial=0))
+    starts = [0] * len(rounds) + [chunk.start for chunk in chunks]
+    # Logits come `width` to a sequence. A chunk needs only its last token's, and repeats it to fill the rest.
+    tokens = list(range(len(rounds) * width)) if chunks else []
+    tokens += [end - 1 for end in offsets[len(rounds) + 1 : sampled + 1] for _ in range(width)]
+    columns = (rows, offsets, starts, tokens)
+    *tables, sampled_tokens = upload(rows + offsets + starts + tokens, device).split([len(c) for c in columns])
+    longest = max((chunk.size for chunk in chunks), default=0)
+    plan = Plan(tables[0], tables[1], tables[2], offsets[-1], len(rounds), sampled, width, longest)
+    return Layout(plan, sampled_tokens if chunks else None)
+
+
+class Round:
+    """Owns a rank's rows, state and scratch."""
+
+    def __init__(
+        self, config: EngineConfig, place: Place, stage: Stage, rows: int, pages: int, device: torch.device
+    ) -> None:
+        self.stage, self.device, self._place, self._page_size = stage, device, place, config.options.block_size
+        self.table = RowTable(config, rows, place.is_last, device)
+        self.state = {name: spec.zeros(rows + 1, device) for name, spec in stage.row_state.items()}
+        for name, spec in stage.paged_state.items():
+            self.state[name] = torch.empty(pages + 1, *spec.shape, dtype=spec.dtype, device=device)
+        self._taps = dict.fromkeys(stage.drafter.taps, stage.drafter.tap) if stage.drafter else {}
+        # One buffer for every graph's logits, which would otherwise each keep their own.
+        positions = rows * (config.max_drafts + 1) if place.is_last else 0
+        self._logits = torch.empty(positions, config.model.vocab_size, device=device)
+
+    def run(self, layout: Layout, carried: dict[str, Tensor]) -> Products:
+        """Never waits for the device, so it can be captured."""
+        plan, rows, drafter = layout.plan, self.table.rows, self.stage.drafter
+        step = Pass(ops.prepare(rows, plan, self._page_size), dict(carried), self.state)
+        if drafter and self._place.is_first:
+            step.carried.update({name: s.zeros(plan.num_tokens, self.device) for name, s in drafter.carried.items()})
+        hidden = self.stage.model.forward(step, self._taps)
+        if hidden is None:
+            return Products(step.carried)
+        if plan.num_sampled == 0:
+            if drafter:
+                drafter.absorb(step)
+            return Products({}, hidden)
+
+        sampled = hidden if layout.sampled_tokens is None else hidden.index_select(0, layout.sampled_tokens)
+        logits = self.stage.model.logits(sampled, self._logits[: len(sampled)]).view(plan.num_sampled, plan.width, -1)
+        picks = ops.sample(logits, rows, self.table.sampling, step.batch)
+        commit = ops.verify(picks, rows, self.table.sampling, step.batch)
+        ops.apply_commit(rows, commit)
+        if drafter:
+            row_ids = plan.rows[: plan.num_sampled]
+            drafter.absorb(step)
+            drafts, counts = drafter.propose(step, rows, row_ids)
+            commit[:, -drafts.shape[1] :] = drafts
+            torch.mul(counts, self.table.speculate.index_select(0, row_ids), out=commit[:, NUM_DRAFTS])
+            ops.apply_commit(rows, commit)
+        return Products({}, hidden, logits, commit)

@@ -1,0 +1,32 @@
+"""A rank's share of the model and the drafter, with what the two declare taken together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.layers import Weights
+from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.drafters import drafter_class
+from enfilade.runtime.drafters.base import Drafter
+from enfilade.runtime.models import model_class
+from enfilade.runtime.models.base import Model, Spec
+
+
+@dataclass(frozen=True)
+class Stage:
+    model: Model
+    drafter: Drafter | None
+    carried: Mapping[str, Spec]
+    paged_state: Mapping[str, Spec]
+    row_state: Mapping[str, Spec]
+
+    @classmethod
+    def build(cls, config: EngineConfig, mesh: Mesh, weights: Weights) -> "Stage":
+        model = model_class(config.model.architecture)(config, mesh, weights)
+        drafter = drafter_class(config.speculative.method)(config, mesh, weights) if config.speculative else None
+        owners = [model, drafter] if drafter else [model]
+        declared = [
+            {name: spec for owner in owners for name, spec in getattr(owner, kind).items()}
+            for kind in ("carried", "paged_state", "row_state")
+        ]
+        return cls(model, drafter, *declared)

@@ -1,0 +1,151 @@
+"""A rank: it loads its slice, reports its memory, and then runs the driver's steps in order."""
+
+import gc
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from enfilade.kernels import ops
+from enfilade.kernels.layouts import SPARE_ROW, commit_width
+from enfilade.parallel.collectives import Mesh, connect
+from enfilade.parallel.group import Emit, describe
+from enfilade.parallel.pipeline import Pipeline
+from enfilade.runtime.checkpoint.weights import Loader, Survey, TensorFiles
+from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.rank.graphs import Graphs
+from enfilade.runtime.rank.memory import spare_bytes
+from enfilade.runtime.rank.reports import Reporter, score_prompts
+from enfilade.runtime.rank.round import Products, Round, lay_out
+from enfilade.runtime.rank.rows import RowTable
+from enfilade.runtime.rank.stage import Stage
+from enfilade.runtime.steps import Admission, Chunk, RowParams, Step
+
+
+class Worker:
+    """The driver calls `load`, `measure` and `start` once each, and then `step`."""
+
+    def __init__(self, config: EngineConfig, rank: int, rendezvous: str, emit: Emit) -> None:
+        self.config, self.place, self.emit = config, config.place(rank), emit
+        self.device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
+        self.reporter: Reporter | None = None
+        if config.device == "cuda":
+            torch.cuda.set_device(self.device)
+        elif config.num_ranks > 1:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            torch.set_num_threads(max(1, cores // config.num_ranks))
+        torch.set_grad_enabled(False)
+        self.mesh = connect(self.place, self.device, rendezvous)
+
+    def load(self) -> str:
+        """Read this rank's weights, and describe the rank."""
+        config, dtype = self.config, getattr(torch, self.config.dtype)
+        survey = Survey(dtype)
+        Stage.build(config, Mesh(self.place), survey)
+        self.emit("to load", survey.bytes)
+        files = None if config.options.load_format == "dummy" else TensorFiles(config.model.folder)
+        loader = Loader(files, self.device, dtype, config.options.seed, lambda size: self.emit("loaded", size))
+        self.stage = Stage.build(config, self.mesh, loader)
+        name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
+        return f"{name}, {ops.route_name(self.device)} kernels, {survey.bytes / 2**30:.2f} GiB of weights"
+
+    def measure(self) -> tuple[int, int, int, bool]:
+        """Spare bytes, the bytes of a row and of a page, and whether there is per-row state."""
+        config, stage = self.config, self.stage
+        trial = Round(config, self.place, stage, 1, 0, self.device)
+        spare = spare_bytes(config, self.device, lambda: self._rehearse(trial, 0, 1, config.max_num_batched_tokens))
+        row = RowTable.bytes_per_row(config, self.place.is_last) + sum(s.bytes for s in stage.row_state.values())
+        if self.place.is_last:
+            # Under TP the logits are gathered, which takes up to three more copies, in the graphs' pool and outside it.
+            row += (config.max_drafts + 1) * config.model.vocab_size * 4 * (7 if self.place.tp > 1 else 1)
+        return spare, row, sum(spec.bytes for spec in stage.paged_state.values()), bool(stage.row_state)
+
+    def start(self, rows: int, pages: int) -> int:
+        """Allocate the state, compile and capture, and return the number of graphs."""
+        self.round = Round(self.config, self.place, self.stage, rows, pages, self.device)
+        self.graphs = Graphs(self.config, self.round, rows, receives=not self.place.is_first)
+        self.pipeline = Pipeline(self.mesh, self.device)
+        if self.device.type == "cuda":
+            self._warm_up(rows)
+            self.graphs.capture()
+        if self.place.is_last and self.place.shard == 0:
+            self.reporter = Reporter(self.emit, self.device, lambda error: self.emit("error", describe(error)))
+        return len(self.graphs)
+
+    def step(self, message: Sequence[Any]) -> None:
+        """Queue one step on the device."""
+        step = Step(*message)
+        step = step._replace(chunks=[Chunk(*chunk) for chunk in step.chunks])
+        padded = None if step.chunks else self.graphs.padded(step.rounds, step.width)
+        carried = {}
+        if not self.place.is_first:
+            tokens = len(padded or step.rounds) * step.width + sum(chunk.size for chunk in step.chunks)
+            for name, spec in self.stage.carried.items():
+                carried[name] = self.pipeline.receive((tokens, *spec.shape), spec.dtype)
+        self.settle(step.needs)
+        self._update_rows(step)
+        if padded:
+            products = self.graphs.run(padded, step.width, carried)
+        else:
+            layout = lay_out(step.rounds, step.width, step.chunks, step.num_sampled, self.device)
+            products = self.round.run(layout, carried)
+        if self.place.is_last:
+            self._conclude(step, products)
+        else:
+            self._pass_on(step, products, len(padded) if padded else step.num_sampled)
+
+    def settle(self, step: int) -> None:
+        """Apply the commits of all steps up to `step`."""
+        for commit in self.pipeline.settle(step):
+            ops.apply_commit(self.round.table.rows, commit)
+
+    def close(self) -> None:
+        """Give the memory back. Only a rank in the driver's process outlives its engine."""
+        if self.reporter:
+            self.reporter.close()
+        on_gpu = self.device.type == "cuda"
+        vars(self).clear()
+        gc.collect()
+        if on_gpu:
+            torch.cuda.empty_cache()
+
+    def _update_rows(self, step: Step) -> None:
+        if step.admissions:
+            admissions = [Admission._make([*head, RowParams(*params)]) for *head, params in step.admissions]
+            row_ids = self.round.table.admit(admissions)
+            for name in self.stage.row_state:
+                self.round.state[name].index_fill_(0, row_ids, 0)
+        self.round.table.add_pages(step.pages)
+
+    def _pass_on(self, step: Step, products: Products, sampled: int) -> None:
+        # Copies, because the next step may overwrite a graph's buffers before the transfer has read them.
+        self.pipeline.send(step.id, (products.carried[name].clone() for name in self.stage.carried))
+        if sampled:
+            width = commit_width(self.round.table.rows.drafts.shape[1])
+            self.pipeline.share_commit(step.id, torch.empty(sampled, width, dtype=torch.int32, device=self.device))
+
+    def _conclude(self, step: Step, products: Products) -> None:
+        if products.commit is not None and self.place.pp > 1:
+            self.pipeline.share_commit(step.id, products.commit.clone())
+        prompt_scores = []
+        if step.prompt_logprobs:
+            assert products.hidden is not None
+            rows, vocab_size = self.round.table.rows, self.config.model.vocab_size
+            prompt_scores = score_prompts(step, products.hidden, self.stage.model, rows, vocab_size)
+        if self.reporter:
+            self.reporter.report(step, products, prompt_scores)
+
+    def _warm_up(self, rows: int) -> None:
+        """Compile the kernels of the steps that run outside graphs, so that no request waits for that."""
+        budget = self.config.max_num_batched_tokens
+        for size in (1, 2, 4, 8, 16, 32, 64, 256):
+            self._rehearse(self.round, 0, 1, min(size, budget))
+            for width in {1, self.config.max_drafts + 1}:
+                self._rehearse(self.round, min(size, rows - 1, budget // width), width, 1)
+
+    def _rehearse(self, runner: Round, rounds: int, width: int, chunk: int) -> None:
+        """Run the real round on the spare row, where it changes nothing."""
+        layout = lay_out([SPARE_ROW] * rounds, width, [Chunk(SPARE_ROW, 0, chunk)], rounds + 1, self.device)
+        specs = {} if self.place.is_first else self.stage.carried
+        runner.run(layout, {name: spec.zeros(layout.plan.num_tokens, self.device) for name, spec in specs.items()})

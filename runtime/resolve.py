@@ -1,0 +1,85 @@
+"""From options to a configuration. All that can be refused without starting a rank is refused here."""
+
+import pkgutil
+
+import torch
+
+from enfilade.parallel.collectives import Mesh
+from enfilade.runtime.checkpoint.folder import download_weights, read_model_info
+from enfilade.runtime.checkpoint.weights import Survey, TensorFiles
+from enfilade.runtime.config import EngineConfig, ModelInfo
+from enfilade.runtime.drafters import parse_speculative_config
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.models import model_class
+from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.rank.stage import Stage
+
+
+def resolve(options: EngineOptions) -> EngineConfig:
+    speculative = parse_speculative_config(options.speculative_config)
+    device, ranks_per_gpu = _devices(options)
+    model = read_model_info(options.model, options.revision)
+    longest = model_class(model.architecture).max_positions(model)
+    if options.max_model_len and options.max_model_len > longest:
+        raise ConfigError(f"max_model_len is {options.max_model_len}, but the model has {longest} positions")
+    try:
+        pkgutil.resolve_name(options.worker_cls)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"worker_cls cannot be imported: {error}") from None
+    config = EngineConfig(
+        options=options,
+        model=model,
+        speculative=speculative,
+        device=device,
+        ranks_per_gpu=ranks_per_gpu,
+        dtype=_dtype(options.dtype, model, device),
+        max_model_len=options.max_model_len or longest,
+        max_num_seqs=options.max_num_seqs or 256,
+        max_num_batched_tokens=options.max_num_batched_tokens or (8192 if device == "cuda" else 2048),
+    )
+    if config.max_num_batched_tokens <= config.max_drafts:
+        raise ConfigError(
+            f"max_num_batched_tokens is {config.max_num_batched_tokens}, too few for a round of "
+            f"{config.max_drafts} drafts and their anchor"
+        )
+    _rehearse(config, None)  # The layout is checked before a long download.
+    if options.load_format != "dummy":
+        download_weights(options.model, model.folder)
+        _rehearse(config, TensorFiles(model.folder))
+    return config
+
+
+def _devices(options: EngineOptions) -> tuple[str, int]:
+    cards = torch.cuda.device_count() if options.device != "cpu" and torch.cuda.is_available() else 0
+    ranks = options.pipeline_parallel_size * options.tensor_parallel_size
+    if not cards:
+        if options.device == "cuda":
+            raise ConfigError("device is cuda, but PyTorch finds no CUDA card")
+        return "cpu", 0
+    if ranks > cards and not options.share_gpus:
+        raise ConfigError(
+            f"PP {options.pipeline_parallel_size} x TP {options.tensor_parallel_size} needs {ranks} GPUs, and this "
+            f"machine has {cards}; share_gpus lets ranks share them, slowly"
+        )
+    return "cuda", -(-ranks // cards)
+
+
+def _dtype(asked: str, model: ModelInfo, device: str) -> str:
+    if device == "cpu":
+        return "float32" if asked == "auto" else asked
+    has_bf16 = torch.cuda.get_device_capability()[0] >= 8
+    if asked == "bfloat16" and not has_bf16:
+        raise ConfigError(f"{torch.cuda.get_device_name()} has no bfloat16; use float16")
+    if asked != "auto":
+        return asked
+    stored = model.raw.get("dtype") or model.raw.get("torch_dtype")
+    return "bfloat16" if has_bf16 and stored != "float16" else "float16"
+
+
+def _rehearse(config: EngineConfig, files: TensorFiles | None) -> None:
+    """Build each stage from tensors with no data, which checks the layout and every name and shape."""
+    survey = Survey(getattr(torch, config.dtype), files)
+    for rank in range(0, config.num_ranks, config.options.tensor_parallel_size):
+        stage = Stage.build(config, Mesh(config.place(rank)), survey)
+    if files and (unread := [name for name in files.names - survey.names if not stage.model.ignores(name)]):
+        raise ConfigError(f"the checkpoint has a tensor {min(unread)} that its config.json has no use for")

@@ -1,0 +1,60 @@
+"""What comes out of the engine."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from enfilade.runtime.errors import EnfiladeError
+
+
+class TokenLogprobs(NamedTuple):
+    token_id: int
+    logprob: float | None
+    """None for the prompt's first token."""
+    top: dict[int, float]
+    """The likeliest tokens at its position, best first."""
+
+
+@dataclass(slots=True)
+class Output:
+    """One answer, or in a stream what one round added to it."""
+
+    request_id: str
+    index: int
+    """Which of the request's `n` answers this is."""
+    prompt_tokens: int
+    cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
+    token_ids: list[int] = field(default_factory=list)
+    """A stop id is the last of these, and is not in the text."""
+    text: str = ""
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """In a stream, only the first piece has these."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    finish_reason: str | None = None
+    """"stop", "length", "abort" or "error". In a stream, only the last piece has one."""
+    stop_reason: int | str | None = None
+    """The stop id or string that was met."""
+    error: EnfiladeError | None = None
+
+    def extend(self, piece: "Output") -> None:
+        """Append the next piece of the same answer."""
+        self.token_ids += piece.token_ids
+        self.text += piece.text
+        if piece.logprobs is not None:
+            self.logprobs = self.logprobs or []
+            self.logprobs += piece.logprobs
+        self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
+        self.draft_tokens += piece.draft_tokens
+        self.accepted_tokens += piece.accepted_tokens
+        self.cached_tokens, self.finish_reason = piece.cached_tokens, piece.finish_reason
+        self.stop_reason, self.error = piece.stop_reason, piece.error
+
+
+@dataclass(slots=True)
+class Result(Output):
+    """A prompt's first answer, with all `n` of them in `outputs`."""
+
+    prompt_token_ids: list[int] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)

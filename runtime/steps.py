@@ -1,0 +1,86 @@
+"""What the driver and the ranks say to each other. All of it is plain data: msgpack turns the tuples into lists."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class RowParams(NamedTuple):
+    """The part of a request that the device needs, apart from its tokens."""
+
+    prompt_length: int
+    limit: int
+    """The length, prompt included, at which the row finishes."""
+    min_length: int = 0
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    stop_ids: Sequence[int] = ()
+    bias_ids: Sequence[int] = ()
+    bias_values: Sequence[float] = ()
+    speculate: bool = True
+    forced: bool = False
+    single: bool = False
+
+
+class Admission(NamedTuple):
+    """A row gets a new owner. After a preemption, `tokens` includes the answer so far."""
+
+    row: int
+    generation: int
+    tokens: list[int]
+    script: Sequence[int]
+    params: RowParams
+
+
+class Chunk(NamedTuple):
+    """Part of a prefill."""
+
+    row: int
+    start: int
+    size: int
+
+
+class Step(NamedTuple):
+    """One pass through all stages. Its sequences are its rounds, then its chunks."""
+
+    id: int
+    needs: int
+    """The last earlier step whose commit a stage must apply first."""
+    admissions: list[Admission]
+    pages: list[tuple[int, int, int]]
+    """(row, place in its page table, page)"""
+    width: int
+    """Token slots in each round: the anchor and the drafts."""
+    rounds: list[int]
+    """Their rows."""
+    chunks: list[Chunk]
+    num_sampled: int
+    """All the rounds, and the leading chunks that reach the end of their rows."""
+    logprobs: list[tuple[int, int]]
+    """(sequence, top logprobs wanted)"""
+    prompt_logprobs: list[tuple[int, int, int]]
+    """(sequence, positions to score, top logprobs wanted)"""
+
+
+class Outcome(NamedTuple):
+    """What a step did to a sampled sequence."""
+
+    tokens: list[int]
+    finish: str | None
+    """None, "stop", "length" or "error"."""
+    drafts: int
+    """How many were verified."""
+
+
+class StepResult(NamedTuple):
+    id: int
+    outcomes: list[Outcome]
+    logprobs: list[Any]
+    """For each entry of `Step.logprobs`, a `(logprob, top ids, top logprobs)` for each new token."""
+    prompt_logprobs: list[Any]
+    """The same for `Step.prompt_logprobs`."""
