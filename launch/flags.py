@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
+from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.options import EngineOptions
 
@@ -17,11 +19,16 @@ _SHORT = {
     "speculative_config": ("-sc",),
 }
 _PANEL = "Engine"
+_LEVELS = "debug", "info", "warning", "error"
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace the command's first parameter, `options: EngineOptions`, by MODEL and a flag for each option."""
+    """Replace the command's first parameter, `options: EngineOptions`, by MODEL and a flag for each option.
+
+    A parameter of the command's own that is named like an option is the flag for both. None is the option's default.
+    """
     model, *rest = fields(EngineOptions)
+    own = dict(list(inspect.signature(command).parameters.items())[1:])
 
     def parameter(name: str, kind: Any, info: Any, default: Any) -> inspect.Parameter:
         return inspect.Parameter(
@@ -29,9 +36,11 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         )
 
     parameters = [parameter("model", str | None, typer.Argument(metavar="MODEL", help=model.metadata["help"]), None)]
-    parameters += [own.replace(kind=own.KEYWORD_ONLY) for own in inspect.signature(command).parameters.values()][1:]
+    parameters += [each.replace(kind=each.KEYWORD_ONLY) for each in own.values()]
+    level = typer.Option(help=f"What goes to standard error: {', '.join(_LEVELS)}. debug shows tracebacks.")
+    parameters.append(parameter("log_level", str, level, "info"))
     parameters.append(parameter("model_flag", str | None, typer.Option("--model", hidden=True), None))
-    for option in rest:
+    for option in (option for option in rest if option.name not in own):
         flag = "--" + option.name.replace("_", "-")
         names = [f"{flag}/--no-{flag[2:]}"] if option.type is bool else [flag, *_SHORT.get(option.name, ())]
         info = typer.Option(*names, help=option.metadata["help"], rich_help_panel=_PANEL)
@@ -39,12 +48,14 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         parameters.append(parameter(option.name, kind, info, option.default))
 
     @functools.wraps(command)
-    def run(*, model: str | None, model_flag: str | None, **arguments: Any) -> None:
+    def run(*, model: str | None, model_flag: str | None, log_level: str, **arguments: Any) -> None:
+        Checks(ConfigError).choice("--log-level", log_level.lower(), _LEVELS)
+        logging.getLogger("enfilade").setLevel(log_level.upper())
         if bool(model) == bool(model_flag):
             raise ConfigError("give one model: a name on the hub, or a folder")
-        chosen = {option.name: arguments.pop(option.name) for option in rest}
-        command(EngineOptions(model or model_flag or "", **chosen), **arguments)
+        chosen = {option.name: arguments[option.name] for option in rest if arguments[option.name] is not None}
+        command(EngineOptions(model or model_flag or "", **chosen), **{name: arguments[name] for name in own})
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {own.name: own.annotation for own in parameters}
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run

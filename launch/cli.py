@@ -1,0 +1,75 @@
+"""The `launch` command. It imports no PyTorch until a command needs it, so that `--help` is quick."""
+
+import logging
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from enfilade.launch.console import log_to_stderr
+from enfilade.launch.generate import generate
+from enfilade.launch.serve import serve
+from enfilade.launch.signals import StopSignals
+from enfilade.launch.vllm_flags import translate
+from enfilade.runtime.errors import ConfigError, EnfiladeError, InvalidRequest
+
+_log = logging.getLogger("enfilade")
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(serve)
+app.command()(generate)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"enfilade {version('enfilade')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _launch(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Enfilade: a multi-GPU LLM inference runtime."""
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit code. An error that the user can act on is logged in one line."""
+    group: Any = typer.main.get_command(app)
+    try:
+        if arguments and (command := group.commands.get(arguments[0])):
+            options = [option for option in command.params if option.param_type_name == "option"]
+            flags = {flag: not option.is_flag for option in options for flag in option.opts + option.secondary_opts}
+            arguments = [arguments[0], *translate(arguments[1:], flags | {"-h": False, "--help": False})]
+        return group.main(arguments or ["--help"], prog_name="launch", standalone_mode=False) or 0
+    except EnfiladeError as error:
+        _report(str(error))
+        return 2 if isinstance(error, ConfigError | InvalidRequest) else 1
+    except OSError as error:
+        _report(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        return 1
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # The class of usage errors has moved between releases of typer.
+            raise
+        _report(error.format_message())
+        return 2
+
+
+def _report(cause: str) -> None:
+    _log.error("%s", cause, exc_info=_log.isEnabledFor(logging.DEBUG))
+
+
+def main() -> None:
+    log_to_stderr()
+    signals = StopSignals()
+    try:
+        code = run(sys.argv[1:])
+        code = signals.exit_code() or code
+    except BaseException:  # An interrupt can surface as any error, such as that of a half-imported module.
+        if not (code := signals.exit_code() or 0):
+            raise
+    sys.exit(code)

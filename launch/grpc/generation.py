@@ -1,0 +1,111 @@
+"""The messages of `Generate`, to and from the engine's own types."""
+
+import uuid
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from smg_grpc_proto import vllm_engine_pb2 as pb
+
+from enfilade.runtime.driver.requests import Request
+from enfilade.runtime.errors import InvalidRequest
+from enfilade.runtime.results import Output, TokenLogprobs
+from enfilade.runtime.sampling.params import SamplingParams
+
+# The protocol gains fields often. Listing what is understood makes a new one an error, not a silent no-op.
+_REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
+_SAME_MEANING = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "max_tokens",
+    "min_tokens",
+    "stop",
+    "stop_token_ids",
+    "skip_special_tokens",
+    "ignore_eos",
+    "n",
+    "logprobs",
+    "prompt_logprobs",
+    "seed",
+    "include_stop_str_in_output",
+    "logit_bias",
+    "truncate_prompt_tokens",
+}
+# One shapes text, which is not returned, and the other a constraint, which is refused.
+_NO_EFFECT = {"spaces_between_special_tokens", "grammar_from_first_token"}
+
+
+def to_request(message: Any) -> Request:
+    """The request that a `GenerateRequest` means, or an `InvalidRequest`."""
+    _refuse_others(message, _REQUEST_FIELDS)
+    if not message.WhichOneof("input"):
+        raise InvalidRequest("the request has no prompt: set tokenized or text")
+    prompt = message.text if message.HasField("text") else list(message.tokenized.input_ids)
+    return Request(prompt, _to_params(message.sampling_params), message.request_id or uuid.uuid4().hex)
+
+
+def _to_params(message: Any) -> SamplingParams:
+    constraint = message.WhichOneof("constraint")
+    if constraint and getattr(message, constraint) is not False:
+        raise InvalidRequest(f"{constraint} is not supported: there is no constrained decoding")
+    _refuse_others(message, _SAME_MEANING | _NO_EFFECT)
+    # `ListFields` has an optional field whenever it is present, and any other only when it is not zero. So
+    # temperature 0 is a value, while top_p 0 falls back to the default.
+    given = {field.name: value for field, value in message.ListFields() if field.name in _SAME_MEANING}
+    given |= {
+        "stop": list(message.stop),
+        "stop_token_ids": list(message.stop_token_ids),
+        "logit_bias": dict(message.logit_bias) or None,
+        "top_k": min(message.top_k, 2**31 - 1),  # -1, for off, in an unsigned field.
+    }
+    unset: dict[str, Any] = {"max_tokens": None, "skip_special_tokens": False}
+    return SamplingParams(detokenize=False, **unset | given)
+
+
+def _refuse_others(message: Any, understood: Collection[str]) -> None:
+    """A field that is present but empty, such as data_parallel_rank 0, asks for nothing."""
+    for field, value in message.ListFields():
+        if field.name not in understood and (value.ByteSize() if hasattr(value, "ByteSize") else value):
+            raise InvalidRequest(f"{field.name} is not supported")
+
+
+def to_chunk(piece: Output) -> Any:
+    return pb.GenerateResponse(chunk=pb.GenerateStreamChunk(token_ids=piece.token_ids, **_shared(piece)))
+
+
+def to_complete(answer: Output) -> Any:
+    complete = pb.GenerateComplete(
+        output_ids=answer.token_ids,
+        finish_reason=answer.finish_reason,
+        matched_token_id=answer.stop_reason if isinstance(answer.stop_reason, int) else None,
+        matched_stop_str=answer.stop_reason if isinstance(answer.stop_reason, str) else None,
+        spec_accepted_tokens=answer.accepted_tokens,
+        spec_draft_tokens=answer.draft_tokens,
+        **_shared(answer),
+    )
+    return pb.GenerateResponse(complete=complete)
+
+
+def _shared(output: Output) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "index": output.index,
+        "prompt_tokens": output.prompt_tokens,
+        "completion_tokens": len(output.token_ids),
+        "cached_tokens": output.cached_tokens,
+    }
+    if output.logprobs is not None:
+        values = [entry.logprob for entry in output.logprobs]
+        fields["output_logprobs"] = pb.OutputLogProbs(token_logprobs=values, **_tokens_and_tops(output.logprobs))
+    if output.prompt_logprobs is not None:
+        values = [pb.InputTokenLogProb(value=entry.logprob) for entry in output.prompt_logprobs]
+        fields["input_logprobs"] = pb.InputLogProbs(token_logprobs=values, **_tokens_and_tops(output.prompt_logprobs))
+    return fields
+
+
+def _tokens_and_tops(entries: Sequence[TokenLogprobs]) -> dict[str, Any]:
+    tops = [pb.TopLogProbs(token_ids=list(entry.top), values=list(entry.top.values())) for entry in entries]
+    return {"token_ids": [entry.token_id for entry in entries], "top_logprobs": tops}

@@ -1,0 +1,113 @@
+"""What the service says about its model and its load."""
+
+import hashlib
+import io
+import json
+import time
+import zipfile
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from smg_grpc_proto import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated import common_pb2
+
+from enfilade.runtime.driver.engine import Engine
+
+_PIECE_BYTES = 2**16
+_MODEL_FILES = "config.json", "generation_config.json"
+_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+
+
+def model_info(engine: Engine, served_model_name: str | None) -> Any:
+    model, name, tokenizer = engine.config.model, engine.config.options.model, engine.tokenizer
+
+    def special(key: str) -> int:
+        candidates = model.raw.get(key), tokenizer and getattr(tokenizer.hf, key, None)
+        return next((token for token in candidates if type(token) is int and 0 <= token < model.vocab_size), -1)
+
+    return pb.GetModelInfoResponse(
+        model_path=name,
+        served_model_name=served_model_name or name,
+        tokenizer_path=str(tokenizer.folder) if tokenizer else "",
+        is_generation=True,
+        max_context_length=engine.capacity.max_model_len,
+        max_req_input_len=engine.capacity.max_model_len - 1,
+        vocab_size=model.vocab_size,
+        model_type=str(model.raw.get("model_type", "")),
+        architectures=[model.architecture],
+        eos_token_ids=model.eos_token_ids,
+        pad_token_id=special("pad_token_id"),
+        bos_token_id=special("bos_token_id"),
+        default_sampling_params_json=json.dumps(dict(model.default_sampling)),
+    )
+
+
+def server_info(engine: Engine, uptime: float, last_request: float) -> Any:
+    stats = engine.stats()
+    return pb.GetServerInfoResponse(
+        server_type="enfilade-grpc",
+        active_requests=stats.running + stats.waiting,
+        uptime_seconds=uptime,
+        last_receive_timestamp=last_request,
+        data_parallel_size=1,
+        max_num_seqs=engine.capacity.max_num_seqs,
+        block_size=engine.capacity.page_size,
+        model_dtype=f"torch.{engine.config.dtype}",
+        kv_cache_dtype="auto",
+    )
+
+
+class LoadMeter:
+    """Throughput is the mean since an earlier reading, at least a second old."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._version = engine, version("enfilade")
+        self._since, self._tokens, self._throughput = time.monotonic(), engine.stats().generated_tokens, 0.0
+
+    def read(self) -> Any:
+        stats, capacity, now = self._engine.stats(), self._engine.capacity, time.monotonic()
+        if now - self._since >= 1:
+            self._throughput = (stats.generated_tokens - self._tokens) / (now - self._since)
+            self._since, self._tokens = now, stats.generated_tokens
+        usage = stats.used_pages / capacity.num_pages
+        load = pb.SchedulerLoad(
+            num_running_reqs=stats.running,
+            num_waiting_reqs=stats.waiting,
+            num_total_reqs=stats.running + stats.waiting,
+            num_used_tokens=stats.used_pages * capacity.page_size,
+            max_total_num_tokens=capacity.num_pages * capacity.page_size,
+            token_usage=usage,
+            utilization=usage,
+            gen_throughput=self._throughput,
+            cache_hit_rate=stats.prefix_cache_hits / max(stats.prefix_cache_queries, 1),
+            max_running_requests=capacity.max_num_seqs,
+        )
+        timestamp = datetime.now(UTC).isoformat()
+        return pb.GetLoadsResponse(timestamp=timestamp, version=self._version, dp_rank_count=1, loads=[load])
+
+
+def tokenizer_chunks(tokenizer_folder: Path, model_folder: Path) -> list[Any]:
+    """One zip, in pieces. The same files give the same digest, on any server."""
+    paths = [tokenizer_folder / name for name in _TOKENIZER_FILES] + [model_folder / name for name in _MODEL_FILES]
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in filter(Path.is_file, paths):
+            archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+    data = buffer.getvalue()
+    starts = range(0, len(data), _PIECE_BYTES)
+    chunks = [common_pb2.GetTokenizerChunk(data=data[start : start + _PIECE_BYTES]) for start in starts]
+    chunks[-1].sha256 = hashlib.sha256(data).hexdigest()
+    return chunks
