@@ -1,0 +1,48 @@
+"""Times transformers' eager decoding: its default attention, its growing cache, and no compilation."""
+
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import torch
+
+from enfilade.launch.gate.reference import load_transformers, release_memory
+from enfilade.parallel.group import describe
+from enfilade.runtime.config import EngineConfig
+
+_MOST_STEPS = 32
+
+
+def time_transformers(
+    config: EngineConfig, batches: Sequence[int], context: int, output_len: int
+) -> tuple[dict[int, dict[str, float]], str | None]:
+    """Timings by batch size, and why some are absent. A failure here must not cost the engine's results."""
+    timings, failure, steps = {}, None, min(output_len - 1, _MOST_STEPS)
+    try:
+        model = load_transformers(config, config.dtype, config.device)
+        for batch in sorted(batches):
+            prompts = torch.randint(config.model.vocab_size, (batch, context), device=config.device)
+            _decode(model, prompts, steps)  # At every length that is timed, since attention may plan for each.
+            arrivals = _decode(model, prompts, steps)
+            step = median(after - before for before, after in pairwise(arrivals))
+            timings[batch] = {"step_ms": 1e3 * step, "first_token_ms": 1e3 * arrivals[0]}
+    except Exception as error:
+        failure = f"Not every batch was timed in transformers, which {describe(error)}"
+    model = None
+    release_memory(config.device)
+    return timings, failure
+
+
+@torch.no_grad()
+def _decode(model: Any, ids: torch.Tensor, steps: int) -> list[float]:
+    """The seconds after which the first token, and each of `steps` more, was on the host."""
+    ids[0, 0].item()  # Waits for the device.
+    arrivals, cache, start = [], None, time.perf_counter()
+    for _ in range(steps + 1):
+        out = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        ids, cache = out.logits.argmax(-1), out.past_key_values
+        ids.tolist()
+        arrivals.append(time.perf_counter() - start)
+    return arrivals

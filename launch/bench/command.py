@@ -1,0 +1,48 @@
+"""The `launch bench` command."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from enfilade.launch.flags import with_engine_options
+from enfilade.launch.gate.output import check_writable, write_atomically
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.options import EngineOptions
+
+_BATCH = typer.Option(metavar="N,N,...", help="The batch sizes to time.")
+_CONTEXT = typer.Option(help="Tokens in each prompt. Default: 4096, or as many as fit.")
+_OUTPUT = typer.Option(help="Tokens to decode with the whole batch running.")
+_TRANSFORMERS = typer.Option("--transformers", help="Also time transformers' eager decoding.")
+_JSON = typer.Option("--json", metavar="FILE", help="Also write the results to FILE.")
+_check = Checks(ConfigError)
+
+
+@with_engine_options
+def bench(
+    options: EngineOptions,
+    batch_sizes: Annotated[str, _BATCH] = "1",
+    context_len: Annotated[int | None, _CONTEXT] = None,
+    output_len: Annotated[int, _OUTPUT] = 128,
+    transformers: Annotated[bool, _TRANSFORMERS] = False,
+    json_file: Annotated[Path | None, _JSON] = None,
+) -> None:
+    """Time decode steps, and compare them with the time that reading their bytes must take."""
+    try:
+        batches = [_check.integer("a batch size", int(size), 1, 2**16) for size in batch_sizes.split(",")]
+    except ValueError:
+        _check.refuse("--batch-sizes", "numbers from 1 to 65536 with commas between them", batch_sizes)
+    if context_len is not None:
+        _check.integer("--context-len", context_len, 1)
+    if json_file:
+        check_writable(json_file)
+
+    from enfilade.launch.bench.report import render
+    from enfilade.launch.bench.run import run_bench
+
+    report = run_bench(options, list(dict.fromkeys(batches)), context_len, output_len, transformers)
+    print(render(report))
+    if json_file:
+        write_atomically(json_file, json.dumps(report, indent=2) + "\n")

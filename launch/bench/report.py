@@ -1,0 +1,43 @@
+"""The bench's report as text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from enfilade.launch.gate.output import table
+
+_COLUMNS = (
+    ("batch", "batch_size", "d"),
+    ("step ms", "step_ms", ".3f"),
+    ("floor ms", "floor_ms", ".3f"),
+    ("ratio", "ratio", ".2f"),
+    ("tokens/step", "tokens_per_step", ".2f"),
+    ("first token ms", "first_token_ms", ".1f"),
+    ("decode tok/s", "decode_tokens_per_s", ".0f"),
+    ("overall tok/s", "overall_tokens_per_s", ".0f"),
+)
+
+
+def render(report: Mapping[str, Any]) -> str:
+    options, results = report["options"], report["results"]
+    layout = f"PP {options['pipeline_parallel_size']} x TP {options['tensor_parallel_size']}"
+    weights = " with random weights" if options["load_format"] == "dummy" else ""
+    ours = [[format(result[key], spec) for _, key, spec in _COLUMNS] for result in results]
+    parts = [
+        f"{options['model']}{weights}: {options['dtype']}, {layout}, {report['device']}\n"
+        f"Prompts of {report['context_len']} tokens, answers of {report['output_len']}. "
+        f"Copy bandwidth: {report['copy_bytes_per_s'] / 1e9:.0f} GB/s, read plus written.",
+        table([[title for title, _, _ in _COLUMNS], *ours]),
+    ]
+    if theirs := [_baseline_line(result) for result in results if result["transformers"]]:
+        titles = ["batch", "step ms", "over ours", "first token ms"]
+        parts.append(
+            f"transformers {report['versions']['transformers']}, eager, one device:\n{table([titles, *theirs])}"
+        )
+    if report["notes"]:
+        parts.append("\n".join(f"Note: {note}" for note in report["notes"]))
+    return "\n\n".join(parts)
+
+
+def _baseline_line(result: Mapping[str, Any]) -> list[str]:
+    step, first = result["transformers"]["step_ms"], result["transformers"]["first_token_ms"]
+    return [str(result["batch_size"]), f"{step:.3f}", f"{step / result['step_ms']:.1f}", f"{first:.1f}"]

@@ -1,0 +1,91 @@
+"""One run of the bench: the bandwidth, the engine at each batch size, and then the baseline."""
+
+import platform
+import random
+from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+
+from enfilade.launch.bench.baseline import time_transformers
+from enfilade.launch.bench.floor import copy_bandwidth, step_bytes
+from enfilade.launch.bench.timing import run_batch, summarise
+from enfilade.launch.bench.workload import check_capacity, fit_context, head_start
+from enfilade.launch.gate.output import progress
+from enfilade.launch.gate.reference import device_name, release_memory
+from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.llm import LLM
+from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.resolve import resolve
+
+FORMAT, VERSION = "enfilade-bench", 1
+_WARM_UP_TOKENS = 16
+
+
+def run_bench(
+    options: EngineOptions, batches: Sequence[int], context_len: int | None, output_len: int, transformers: bool
+) -> dict[str, Any]:
+    """The report, as it is written to JSON."""
+    config, largest = resolve(options), max(batches)
+    fit_context(config, config.max_model_len, largest, context_len, output_len)  # Refuses before the ranks load.
+    bandwidth = copy_bandwidth(config.device)
+    release_memory(config.device)
+    with LLM(**vars(options)) as llm:
+        capacity = llm.engine.capacity
+        context = fit_context(config, capacity.max_model_len, largest, context_len, output_len)
+        check_capacity(capacity, largest, context + output_len + head_start(config, largest, context))
+        results = [_measure(llm.engine, batch, context, output_len, bandwidth) for batch in batches]
+    notes = caveats(config)
+    if transformers:
+        progress(options.show_progress, "Timing transformers")
+        timings, failure = time_transformers(config, batches, context, output_len)
+        results = [result | {"transformers": timings.get(result["batch_size"])} for result in results]
+        notes += [failure] if failure else []
+    resolved = {name: getattr(capacity, name) for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens")}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "device": device_name(config.device),
+        "versions": _versions(),
+        "options": vars(options) | resolved | {"dtype": config.dtype, "device": config.device},
+        "context_len": context,
+        "output_len": output_len,
+        "copy_bytes_per_s": bandwidth,
+        "results": results,
+        "notes": notes,
+    }
+
+
+def caveats(config: EngineConfig) -> list[str]:
+    notes = []
+    if config.ranks_per_gpu > 1:
+        notes.append("Ranks take turns on a shared GPU, so these times mean nothing.")
+    if config.device == "cpu" and config.num_ranks > 1:
+        notes.append("CPU ranks share one memory, and the floor assumes that each has its own.")
+    if config.speculative:
+        notes.append("A step is a round of drafts. Tokens a step on random prompts say nothing about real text.")
+    return notes
+
+
+def _measure(engine: Engine, batch: int, context: int, output_len: int, bandwidth: float) -> dict[str, Any]:
+    progress(engine.config.options.show_progress, f"Timing a batch of {batch}")
+    generator, lead = random.Random(batch), head_start(engine.config, batch, context)
+    run_batch(engine, batch, context, lead + min(output_len, _WARM_UP_TOKENS), generator)
+    timing = summarise(run_batch(engine, batch, context, lead + output_len, generator), context)
+    read = step_bytes(engine.config, batch, timing.mean_context)
+    floor_ms = 1e3 * sum(read) / bandwidth
+    floor = {"weight_bytes": read.weights, "cache_bytes": read.cache, "floor_ms": floor_ms}
+    return {"batch_size": batch, **timing._asdict(), **floor, "ratio": timing.step_ms / floor_ms, "transformers": None}
+
+
+def _versions() -> dict[str, str | None]:
+    def installed(package: str) -> str | None:
+        try:
+            return version(package)
+        except PackageNotFoundError:
+            return None
+
+    packages = {package: installed(package) for package in ("enfilade", "torch", "triton", "transformers")}
+    return packages | {"cuda": torch.version.cuda, "python": platform.python_version()}

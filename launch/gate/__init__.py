@@ -1,0 +1,1 @@
+"""`launch gate`: is this model right on this hardware and layout?"""
