@@ -1,0 +1,146 @@
+"""Time each op, and the whole step, at Qwen3-4B's shapes in bfloat16: `python -m enfilade.kernels.benchmark`."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from enfilade.kernels import ops
+from enfilade.kernels.layouts import Plan, Rows, Sampling
+
+HIDDEN, INTERMEDIATE, LAYERS, HEADS, KV_HEADS, SIZE, VOCABULARY = 2560, 9728, 36, 32, 8, 128, 151936
+PAGE, MAX_LENGTH, DRAFTS, EPS = 16, 32768, 15, 1e-6
+PRODUCTS = {
+    "qkv": ((HEADS + 2 * KV_HEADS) * SIZE, HIDDEN),
+    "o": (HIDDEN, HEADS * SIZE),
+    "gated": (2 * INTERMEDIATE, HIDDEN),
+    "down": (HIDDEN, INTERMEDIATE),
+}
+# Sequences, tokens for each, context. More tokens than a round can hold make a prefill chunk.
+WORKLOADS = [(1, 1, 4096), (1, 5, 4096), (1, 16, 4096), (8, 1, 4096), (32, 1, 1024), (64, 1, 1024), (256, 1, 512)]
+WORKLOADS += [(1, 4096, 4096)]
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cuda").normal_(std=scale)
+
+
+def microseconds(calls: list[Callable[[], Any]], repeats: int = 9) -> float:
+    """The median time of one call, from replays of a graph that holds them all."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
+
+
+class Step:
+    """One workload. Each layer has weights and a cache of its own, so that a pass over them finds nothing in L2."""
+
+    def __init__(self, layers: list[dict[str, Tensor]], head: Tensor, sequences: int, width: int, context: int) -> None:
+        ints = partial(torch.tensor, dtype=torch.int32, device="cuda")
+        count, pages, is_round = sequences + 1, context // PAGE + 2, width <= DRAFTS + 1
+        tokens = torch.randint(VOCABULARY, (count, MAX_LENGTH), dtype=torch.int32, device="cuda")
+        table = tokens.new_zeros(count, MAX_LENGTH // PAGE)
+        table[1:, :pages] = torch.randperm(sequences * pages).view(sequences, pages) + 1
+        columns = ints([[value] * count for value in (context + 1, MAX_LENGTH, 0, DRAFTS, 0, 0)])
+        self.rows = Rows(tokens, table, tokens[:, :DRAFTS].clone(), *columns)
+        marks = tokens.new_zeros(count, VOCABULARY)
+        reals = ints([[value] * count for value in (0, 1, 0, 1, 0, 0)]).float()
+        self.sampling = Sampling(marks, marks.float(), tokens[:, 0].long(), *reals, *tokens.new_zeros(5, count))
+        where = ints(range(1, count)), ints(range(count)) * width, ints([context - width] * sequences)
+        shape = (sequences, sequences, width, 0) if is_round else (0, sequences, 1, width)
+        self.plan = Plan(*where, sequences * width, *shape)
+        self.layers, self.head, self.rotation = layers, head, random(context + PAGE, SIZE, dtype=torch.float32)
+        self.caches = [random(sequences * pages + 1, 2, KV_HEADS, PAGE, SIZE) for _ in layers]
+        self.cache_bytes = sequences * context * 2 * KV_HEADS * SIZE * head.element_size()
+        self.logits = random(sequences, self.plan.width, VOCABULARY, dtype=torch.float32, scale=3)
+
+    def run(self) -> None:
+        batch = ops.prepare(self.rows, self.plan, PAGE)
+        residual, x = ops.embed(batch.ids, self.head, 0), None
+        for layer, cache in zip(self.layers, self.caches, strict=True):
+            x = ops.linear(ops.add_norm(residual, x, layer["norm"], EPS), layer["qkv"])
+            x = ops.rope_store(x, cache, batch, self.rotation, layer["head_norm"], layer["head_norm"], EPS)
+            x = ops.linear(ops.attend(x, cache, batch, SIZE**-0.5), layer["o"])
+            x = ops.gated_linear(ops.add_norm(residual, x, layer["norm"], EPS), layer["gated"])
+            x = ops.linear(x, layer["down"])
+        logits = self.logits.flatten(0, 1)
+        ops.linear(ops.add_norm(residual, x, layer["norm"], EPS)[-len(logits) :], self.head, out=logits)
+        commit = ops.verify(ops.sample(self.logits, self.rows, self.sampling, batch), self.rows, self.sampling, batch)
+        # Commit to a copy of the lengths and counts, so that every replay does the same work.
+        idle = torch.empty_like(self.rows.length)
+        ops.apply_commit(self.rows._replace(length=idle, num_drafts=idle, finish=idle), commit)
+
+    def cases(self) -> Iterator[tuple[str, list[Callable[[], Any]], int]]:
+        """Each thing to time: its name, the calls to average over, and the bytes that one must read."""
+        rows, sampling, tokens, norm = self.rows, self.sampling, self.plan.num_tokens, self.layers[0]["norm"]
+        batch, x = ops.prepare(rows, self.plan, PAGE), random(tokens, HIDDEN)
+        qkv, q = random(tokens, PRODUCTS["qkv"][0]), random(tokens, HEADS, SIZE)
+        picks, logits = ops.sample(self.logits, rows, sampling, batch), self.logits.flatten(0, 1).clone()
+        commit = ops.verify(picks, rows, sampling, batch)
+        for name, (_, columns) in PRODUCTS.items():
+            product = partial(ops.gated_linear if name == "gated" else ops.linear, random(tokens, columns))
+            yield name, [partial(product, layer[name]) for layer in self.layers], self.layers[0][name].nbytes
+        yield "head", [partial(ops.linear, x[: len(logits)], self.head, out=logits)] * 4, self.head.nbytes
+        yield "attend", [partial(ops.attend, q, cache, batch, SIZE**-0.5) for cache in self.caches], self.cache_bytes
+        for call in (
+            partial(ops.prepare, rows, self.plan, PAGE),
+            partial(ops.embed, batch.ids, self.head, 0),
+            partial(ops.add_norm, x.float(), x, norm, EPS),
+            partial(ops.rope_store, qkv, self.caches[0], batch, self.rotation, norm[:SIZE], norm[:SIZE], EPS),
+            partial(ops.verify, picks, rows, sampling, batch),
+            partial(ops.apply_commit, Rows(*(field.clone() for field in rows)), commit),
+            partial(ops.ngram_draft, rows, self.plan.rows, 2, 4),
+        ):
+            yield call.func.__name__, [call] * 20, 0
+        for name, settings in {
+            "greedy": {},
+            "temperature": {"temperature": 1.0},
+            "top-p": {"temperature": 1.0, "top_p": 0.9},
+            "top-k and top-p": {"temperature": 1.0, "top_p": 0.9, "top_k": 20},
+        }.items():
+            fields = {key: torch.full_like(getattr(sampling, key), value) for key, value in settings.items()}
+            seeded = (sampling._replace(**fields, seed=sampling.seed + i) for i in range(20))
+            yield f"sample, {name}", [partial(ops.sample, self.logits, rows, each, batch) for each in seeded], 0
+        layer_bytes = sum(weight.nbytes for weight in self.layers[0].values()) + self.cache_bytes
+        yield "whole step", [self.run], len(self.layers) * layer_bytes + self.head.nbytes
+
+
+def make_layer() -> dict[str, Tensor]:
+    weights = {name: random(*shape, scale=0.02) for name, shape in PRODUCTS.items()}
+    return weights | {"norm": random(HIDDEN), "head_norm": random(SIZE)}
+
+
+def main() -> None:
+    layers, head = [make_layer() for _ in range(LAYERS)], random(VOCABULARY, HIDDEN, scale=0.02)
+    source, target = random(2, 2**30)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
+    for event in events:
+        target.copy_(source)
+        event.record()
+    torch.cuda.synchronize()
+    rate = 2 * source.nbytes / statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3
+    table: dict[str, str] = {}
+    for workload in WORKLOADS:
+        for name, calls, size in Step(layers, head, *workload).cases():
+            time = microseconds(calls)
+            cell = f"{time:.1f} ({time * rate / size:.2f})" if size else f"{time:.1f}"
+            table[name] = table.get(name, "") + f"{cell:>17}"
+    print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
+    print("sequences x tokens @ KV" + "".join("{}x{}@{}".format(*workload).rjust(17) for workload in WORKLOADS))
+    for name, cells in table.items():
+        print(f"{name:<23}{cells}")
+
+
+if __name__ == "__main__":
+    main()

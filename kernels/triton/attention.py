@@ -1,0 +1,238 @@
+"""Causal attention over the paged cache.
+
+A *line* is one query head of one token. The lines that share a KV head are packed, token by token, into the rows of a
+tile, so keys and values are read once for the whole group and all of a round's drafts. Scores are in base 2.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from enfilade.kernels.layouts import Batch
+from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, power_of_two
+
+# The running maximum starts finite, so that a line which has seen no key yet gives zeros and not NaN.
+LOWEST = tl.constexpr(-1e30)
+SHORT_CHUNK = 64
+"""A few chunks of up to this many tokens have too few tiles to fill the card, so they are split as rounds are."""
+MAX_SHARES = 64
+FEW_SEQUENCES = 4
+"""So few sequences have many parts each, and their latency counts for more than their traffic."""
+
+
+class Tiles(NamedTuple):
+    lines: int
+    keys: int
+    warps: int
+    stages: int
+    per_processor: int = 1
+    """How many programs a split aims to give each multiprocessor."""
+
+
+def _tiles(sequences: int, lines: int, q: Tensor, split: bool) -> Tiles:
+    narrow = q.shape[2] <= 128
+    if q.dtype == torch.float32:
+        return Tiles(16, 32 if narrow else 16, 4, 2, 2)
+    if split and lines <= 16:
+        return Tiles(16, 64 if narrow else 32, 4 if sequences <= 32 else 2, 3, 3)
+    if not narrow:
+        return Tiles(64, 32, 4, 3)
+    return Tiles(64, 64, 4, 5) if split else Tiles(128, 64, 4, 2)
+
+
+@triton.jit
+def _absorb(
+    state: tl.tuple, queries: tl.tensor, positions: tl.tensor, keys: tl.tensor, pages: tl.tensor, begin: tl.tensor,
+    end: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Fold the keys in [begin, end) into a running softmax. Unless MASKED, they are whole tiles that all lines see."""
+    mixed, top, total = state
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    for start in range(begin, end, KEYS):
+        at = start + tl.arange(0, KEYS)
+        if MASKED:
+            page = tl.load(pages + at // PAGE, at < end, 0)
+            written = (at < end)[:, None] & (dims < SIZE)
+        else:
+            page = tl.load(pages + at // PAGE)
+            written = dims < SIZE
+        source = keys + (page.to(tl.int64) * PAGE_STRIDE + at % PAGE * SIZE)[:, None] + dims
+        k = tl.load(source, written, 0.0)
+        v = tl.load(source + KV_HEADS * PAGE * SIZE, written, 0.0)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(at[None, :] <= positions[:, None], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * decay + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+        top = new_top
+    return mixed, top, total
+
+
+@triton.jit
+def _nothing(LINES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+    return tl.zeros((LINES, DIMS), tl.float32), tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
+
+
+@triton.jit
+def _places(
+    offset: tl.tensor, head: tl.tensor, lines: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Where the lines of one sequence and KV head start, in the queries or the output."""
+    return ((((offset + lines // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + lines % GROUP) * SIZE)[:, None]
+
+
+@kernel("q", "cache", "out")
+def _attend_whole(
+    q: tl.tensor, cache: tl.tensor, out: tl.tensor, page_table: tl.tensor, rows: tl.tensor, offsets: tl.tensor,
+    firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor, first_sequence: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one tile of lines through all its keys. The last tiles have the most, so they go first."""
+    head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
+    first_line = (tl.num_programs(1) - 1 - tl.program_id(1)) * LINES
+    lines, dims = first_line + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
+    await_inputs(PDL)
+    offset, first, count = tl.load(offsets + sequence), tl.load(firsts + sequence), tl.load(counts + sequence)
+    slots = tl.load(offsets + sequence + 1) - offset
+    pages = page_table + tl.load(rows + sequence).to(tl.int64) * max_pages
+    if first_line < slots * GROUP:
+        places = _places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
+        real = (lines < count * GROUP)[:, None]
+        queries = tl.load(q + places, real & (dims < SIZE), 0.0)
+        keys, positions = cache + head * PAGE * SIZE, first + lines // GROUP
+        end = first + tl.minimum(count, (first_line + LINES - 1) // GROUP + 1)
+        common = tl.minimum(first + first_line // GROUP, end) // KEYS * KEYS
+        state = _nothing(LINES, DIMS)
+        state = _absorb(
+            state, queries, positions, keys, pages, 0, common, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS, False
+        )
+        mixed, _, total = _absorb(
+            state, queries, positions, keys, pages, common, end, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS, True
+        )
+        result = tl.where(real, mixed / tl.maximum(total, 1e-30)[:, None], 0.0)
+        tl.store(out + places, result, (lines < slots * GROUP)[:, None] & (dims < SIZE))
+
+
+@kernel("q", "cache", "means", "masses")
+def _attend_part(
+    q: tl.tensor, cache: tl.tensor, means: tl.tensor, masses: tl.tensor, bounds: tl.tensor, page_table: tl.tensor,
+    rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor,
+    first_sequence: tl.tensor, sequences: tl.tensor, shares: tl.tensor, max_lines: tl.tensor, scale: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    DIMS: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one tile of lines through one part of their keys, and leaves the mean and log mass of the part.
+
+    No part is much longer than 1 / `shares` of all the batch's keys. So there are fewer than `shares + sequences`,
+    and a fixed grid stays evenly loaded whatever the lengths are.
+    """
+    head, tile, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    lines, dims = tile * LINES + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
+    i = tl.arange(0, SEQUENCES)
+    await_inputs(PDL)
+    every, inside = first_sequence + i, i < sequences
+    steps = tl.cdiv(tl.load(firsts + every, inside, 0) + tl.load(counts + every, inside, 0), KEYS)
+    parts = tl.cdiv(steps, tl.maximum(tl.cdiv(tl.sum(steps), shares), 1))
+    past = tl.cumsum(parts)
+    if head + tile + part == 0:
+        tl.store(bounds + 2 * i, past - parts, inside)
+        tl.store(bounds + 2 * i + 1, past, inside)
+    # One reduction finds this part's sequence, how many parts that has, and which of them this is.
+    mine = (past - parts <= part) & (part < past)
+    found = tl.sum(tl.where(mine, i << 16 | parts << 8 | (part - past + parts), 0))
+    if found != 0:
+        sequence, pieces, piece = first_sequence + (found >> 16), found >> 8 & 255, found & 255
+        offset, first, count = tl.load(offsets + sequence), tl.load(firsts + sequence), tl.load(counts + sequence)
+        pages = page_table + tl.load(rows + sequence).to(tl.int64) * max_pages
+        real = lines < count * GROUP
+        places = _places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
+        queries = tl.load(q + places, real[:, None] & (dims < SIZE), 0.0)
+        length = tl.cdiv(first + count, KEYS)
+        begin = length * piece // pieces * KEYS
+        end = tl.minimum(length * (piece + 1) // pieces * KEYS, first + count)
+        end = tl.where(tile * LINES < count * GROUP, end, begin)
+        mixed, top, total = _absorb(
+            _nothing(LINES, DIMS), queries, first + lines // GROUP, cache + head * PAGE * SIZE, pages, begin, end,
+            scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS, True,
+        )  # fmt: skip
+        total = tl.maximum(total, 1e-30)
+        at = (part * KV_HEADS + head).to(tl.int64) * max_lines + lines
+        tl.store(masses + at, top + tl.log2(total), real)
+        tl.store(means + at[:, None] * SIZE + dims, mixed / total[:, None], real[:, None] & (dims < SIZE))
+
+
+@kernel("means", "masses", "out")
+def _combine(
+    means: tl.tensor, masses: tl.tensor, bounds: tl.tensor, out: tl.tensor, offsets: tl.tensor, counts: tl.tensor,
+    first_sequence: tl.tensor, max_lines: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    DIMS: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Average the parts' means by their masses."""
+    head, i = tl.program_id(0), tl.program_id(2)
+    lines, dims = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
+    await_inputs(PDL)
+    begin, end = tl.load(bounds + 2 * i), tl.load(bounds + 2 * i + 1)
+    offset, count = tl.load(offsets + first_sequence + i), tl.load(counts + first_sequence + i)
+    slots = tl.load(offsets + first_sequence + i + 1) - offset
+    mixed, top, total = _nothing(LINES, DIMS)
+    for start in range(begin, end, PARTS):
+        parts = start + tl.arange(0, PARTS)[:, None]
+        at = (parts * KV_HEADS + head).to(tl.int64) * max_lines + lines[None, :]
+        real = (parts < end) & (lines < count * GROUP)[None, :]
+        mass = tl.load(masses + at, real, -float("inf"))
+        mean = tl.load(means + at[:, :, None] * SIZE + dims[None], real[:, :, None] & (dims < SIZE)[None], 0.0)
+        new_top = tl.maximum(top, tl.max(mass, 0))
+        weights, decay = tl.exp2(mass - new_top[None, :]), tl.exp2(top - new_top)
+        total = total * decay + tl.sum(weights, 0)
+        mixed = mixed * decay[:, None] + tl.sum(weights[:, :, None] * mean, 0)
+        top = new_top
+    places = _places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
+    tl.store(out + places, mixed / tl.maximum(total, 1e-30)[:, None], (lines < slots * GROUP)[:, None] & (dims < SIZE))
+
+
+def _attend(q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, longest: int) -> None:
+    _, _, kv_heads, page_size, size = cache.shape
+    group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 16)
+    table, plan, lines = batch.page_table, batch.plan, longest * group
+    split = sequences.start < plan.num_rounds or (longest <= SHORT_CHUNK and count <= FEW_SEQUENCES)
+    tiles = _tiles(count, lines, q, split)
+    num_tiles = cdiv(lines, tiles.lines)
+    where = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
+    shape = (kv_heads, group, size, page_size, cache.stride(0), dims, tiles.lines, tiles.keys)
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    if not split:
+        launch(_attend_whole, (kv_heads, num_tiles, count), q, cache, out, *where, scale, *shape, **options)
+        return
+
+    shares = min(cdiv(tiles.per_processor * card(q.device).processors, kv_heads * num_tiles), MAX_SHARES)
+    parts = shares + count - 1
+    means = q.new_empty(parts, kv_heads, lines, size, dtype=torch.float32)
+    masses, bounds = means.new_empty(parts, kv_heads, lines), table.new_empty(count, 2)
+    launch(
+        _attend_part, (kv_heads, num_tiles, parts), q, cache, means, masses, bounds, *where, count, shares, lines,
+        scale, *shape, 32 if count <= 32 else max(power_of_two(count), 256), **options,
+    )  # fmt: skip
+    block_parts, block_lines, warps = (MAX_SHARES, 1, 2) if count <= FEW_SEQUENCES else (4, 4, 1)
+    launch(
+        _combine, (kv_heads, cdiv(lines, block_lines), count), means, masses, bounds, out, plan.offsets, batch.counts,
+        sequences.start, lines, kv_heads, group, size, dims, block_parts, block_lines, num_warps=warps, num_stages=1,
+    )  # fmt: skip
+
+
+def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    q, plan = q.contiguous(), batch.plan
+    out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
+    rounds, chunks = range(plan.num_rounds), range(plan.num_rounds, plan.rows.shape[0])
+    for sequences, longest in (rounds, plan.width), (chunks, plan.max_chunk):
+        if sequences and longest:
+            _attend(q, cache, out, batch, scale * math.log2(math.e), sequences, longest)
+    return out

@@ -1,0 +1,65 @@
+"""How kernels are declared and launched.
+
+From Hopper on, launches are programmatically dependent (PDL): a kernel starts while earlier ones still run. So on every
+path it waits for them before it stores anything, and before it loads anything but the model's weights.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Card(NamedTuple):
+    processors: int
+    shared_bytes: int
+    pdl: bool
+
+
+@cache
+def card(device: torch.device) -> Card:
+    if device.type != "cuda":  # Triton's interpreter
+        return Card(processors=8, shared_bytes=2**16, pdl=False)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+
+
+def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit`, specialised on the alignment of the named arguments only, so that no other value recompiles it."""
+
+    def declare(function: Callable[..., None]) -> Any:
+        parameters = inspect.signature(function).parameters.values()
+        loose = [p.name for p in parameters if p.annotation is not tl.constexpr and p.name not in aligned]
+        return triton.jit(function, do_not_specialize=loose, do_not_specialize_on_alignment=loose)
+
+    return declare
+
+
+def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run a kernel on the current device and stream. Its first argument is a tensor, and its last is `PDL`."""
+    pdl = card(args[0].device).pdl
+    function[grid](*args, PDL=pdl, launch_pdl=pdl, **options)
+
+
+# Triton's own versions of these two cost microseconds a call on the host.
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Let the next kernel start, then wait until every earlier one has finished."""
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -1,0 +1,226 @@
+"""From logits to the target's pick at each position, with no sort and no copy of the logits.
+
+The first pass spreads the vocabulary over many programs, and finds the pick as if there were no filter. The second
+keeps that pick if the filters do; if not, it draws again among the higher scores. The noise is the same each time, so
+this ends at the argmax of what the filters keep. It reads only those groups of tokens whose maxima can matter.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from enfilade.kernels.layouts import Batch, Rows, Sampling
+from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.scores import INF, gumbel_noise, load_scores
+
+BLOCK = tl.constexpr(2048)
+"""Tokens for each program of the first pass."""
+GROUP = tl.constexpr(128)
+SWEEP = tl.constexpr(32)
+"""Groups that the second pass reads at a time."""
+
+
+@triton.jit
+def _argmax(values: tl.tensor, ids: tl.tensor) -> tl.tuple:
+    best = tl.max(values)
+    return best, tl.min(tl.where(values == best, ids, 2**31 - 1))
+
+
+@triton.jit
+def _flip(bits: tl.tensor) -> tl.tensor:
+    """Between the bits of floats and integers that are in the same order."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _shortlist(maxima: tl.tensor, cut: tl.tensor, above: tl.tensor, shortlist: tl.tensor) -> tl.tensor:
+    """List the groups with a score that reaches `cut` and exceeds `above`, and count them."""
+    wanted = ((maxima >= cut) & (maxima > above)).to(tl.int32)
+    # The list passes between threads: none may still be reading the last one, or start on this one early.
+    tl.debug_barrier()
+    tl.store(shortlist + tl.cumsum(wanted) - 1, tl.arange(0, maxima.shape[0]), wanted != 0)
+    tl.debug_barrier()
+    return tl.sum(wanted)
+
+
+@triton.jit
+def _listed(start: tl.tensor, listed: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr) -> tl.tuple:
+    """The ids and scores of some of the listed groups."""
+    shortlist, source, penalties = context
+    lanes = tl.arange(0, SWEEP * GROUP)
+    i = start + lanes // GROUP
+    ids = tl.load(shortlist + i, i < listed, 0) * GROUP + lanes % GROUP
+    return ids, load_scores(ids, (i < listed) & (ids < VOCABULARY), source, penalties)
+
+
+@triton.jit
+def _top_k_cut(
+    maxima: tl.tensor, cut: tl.tensor, top: tl.tensor, k: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """Raise `cut` as far as leaves k tokens, by bisection: first on the groups' maxima, which is cheap, then on all."""
+    for exact in tl.static_range(2):
+        if exact:
+            listed = _shortlist(maxima, cut, -INF, context[0])
+        low = _flip(cut.to(tl.int32, bitcast=True)).to(tl.int64)
+        high = _flip(top.to(tl.int32, bitcast=True)).to(tl.int64) + 1
+        while high - low > 1:
+            middle = (low + high) >> 1
+            probe = _flip(middle.to(tl.int32)).to(tl.float32, bitcast=True)
+            if exact:
+                tally = tl.zeros((SWEEP * GROUP,), tl.int32)
+                for start in range(0, listed, SWEEP):
+                    tally += (_listed(start, listed, context, VOCABULARY)[1] >= probe).to(tl.int32)
+                count = tl.sum(tally)
+            else:
+                count = tl.sum((maxima >= probe).to(tl.int32))
+            low = tl.where(count >= k, middle, low)
+            high = tl.where(count <= k, middle, high)
+        cut = _flip(low.to(tl.int32)).to(tl.float32, bitcast=True)
+    return cut
+
+
+@triton.jit
+def _mass(
+    maxima: tl.tensor, cut: tl.tensor, above: tl.tensor, top: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """The weight, relative to `top`, of the scores that reach `cut` and exceed `above`."""
+    listed = _shortlist(maxima, cut, above, context[0])
+    weights = tl.zeros((SWEEP * GROUP,), tl.float32)
+    for start in range(0, listed, SWEEP):
+        scores = _listed(start, listed, context, VOCABULARY)[1]
+        weights += tl.where((scores >= cut) & (scores > above), tl.exp(scores - top), 0.0)
+    return tl.sum(weights)
+
+
+@triton.jit
+def _draw(
+    groups: tl.tuple, cut: tl.tensor, above: tl.tensor, seed: tl.tensor, position: tl.tensor, context: tl.tuple,
+    VOCABULARY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The pick among the scores that reach `cut` and exceed `above`."""
+    maxima, winners, noisy_winners = groups
+    # A group's winner that qualifies rules out every group whose winner it beats.
+    to_beat = tl.max(tl.where((winners >= cut) & (winners > above), noisy_winners, -INF))
+    listed = _shortlist(tl.where(noisy_winners >= to_beat, maxima, -INF), cut, above, context[0])
+    best, best_ids = tl.full((SWEEP * GROUP,), -INF, tl.float32), tl.zeros((SWEEP * GROUP,), tl.int32)
+    for start in range(0, listed, SWEEP):
+        ids, scores = _listed(start, listed, context, VOCABULARY)
+        noisy = tl.where((scores >= cut) & (scores > above), scores + gumbel_noise(seed, position, ids), -INF)
+        best, best_ids = tl.maximum(best, noisy), tl.where(noisy > best, ids, best_ids)
+    return _argmax(best, best_ids)[1]
+
+
+@triton.jit
+def _score(token: tl.tensor, context: tl.tuple) -> tl.tensor:
+    ids = token + tl.arange(0, 1)
+    return tl.max(load_scores(ids, ids >= 0, context[1], context[2]))
+
+
+@kernel("logits", "by_block", "by_group", "marks", "bias")
+def _sample(
+    logits: tl.tensor, allowed: tl.tensor, picks: tl.tensor, by_block: tl.tensor, by_group: tl.tensor,
+    shortlists: tl.tensor, rows: tl.tensor, depths: tl.tensor, lengths: tl.tensor, drafts: tl.tensor, marks: tl.tensor,
+    bias: tl.tensor, seeds: tl.tensor, temperatures: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor,
+    repetition: tl.tensor, frequency: tl.tensor, presence: tl.tensor, top_ks: tl.tensor, min_lengths: tl.tensor,
+    adjusted: tl.tensor, masked: tl.tensor, width: tl.tensor, max_drafts: tl.tensor, VOCABULARY: tl.constexpr,
+    BLOCKS: tl.constexpr, FIRST_PASS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Both passes, as they read the same settings. BLOCKS is the first pass's programs, rounded up to a power of 2."""
+    GROUPS: tl.constexpr = BLOCKS * BLOCK // GROUP
+    WORDS: tl.constexpr = (VOCABULARY + 31) // 32
+    slot = tl.program_id(0).to(tl.int64)
+    i, j = tl.program_id(0) // width, tl.program_id(0) % width
+    by_block += slot * 4 * BLOCKS
+    by_group += slot * 3 * GROUPS
+    await_inputs(PDL)
+    row, sampled = tl.load(rows + i).to(tl.int64), j < tl.load(depths + i)
+    position, seed, temperature = tl.load(lengths + row) + j, tl.load(seeds + row), tl.load(temperatures + row)
+    min_p, top_k, top_p = tl.load(min_ps + row), tl.load(top_ks + row), tl.load(top_ps + row)
+    has_top_k = (top_k > 0) & (top_k < VOCABULARY)
+    filtered = (temperature > 0) & ((min_p > 0) | has_top_k | (top_p < 1))
+    is_adjusted = tl.load(adjusted + row) != 0
+    source = (logits + slot * VOCABULARY, allowed + slot * WORDS, masked != 0, is_adjusted, temperature)
+    penalties = (
+        marks + row * VOCABULARY, bias + row * VOCABULARY, drafts + row * max_drafts, j, tl.load(repetition + row),
+        tl.load(frequency + row), tl.load(presence + row), position < tl.load(min_lengths + row),
+    )  # fmt: skip
+
+    if FIRST_PASS:
+        if sampled:
+            block = tl.program_id(1)
+            ids = block * BLOCK + tl.arange(0, BLOCK)
+            scores = load_scores(ids, ids < VOCABULARY, source, penalties)
+            noisy = scores
+            if temperature > 0:
+                noisy += gumbel_noise(seed, position, ids)
+            if filtered:
+                grouped, noisy_grouped = scores.reshape(BLOCK // GROUP, GROUP), noisy.reshape(BLOCK // GROUP, GROUP)
+                maxima, noisy_winners = tl.max(grouped, 1), tl.max(noisy_grouped, 1)
+                winners = tl.max(tl.where(noisy_grouped == noisy_winners[:, None], grouped, -INF), 1)
+                top, at = tl.max(maxima), by_group + block * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
+                tl.store(at, maxima)
+                tl.store(at + GROUPS, winners)
+                tl.store(at + 2 * GROUPS, noisy_winners)
+                tl.store(by_block + 2 * BLOCKS + block, top)
+                tl.store(by_block + 3 * BLOCKS + block, tl.sum(tl.where(scores > -INF, tl.exp(scores - top), 0.0)))
+            best, token = _argmax(noisy, ids)
+            tl.store(by_block + block, best)
+            tl.store(by_block + BLOCKS + block, token.to(tl.float32))
+    else:
+        blocks = tl.arange(0, BLOCKS)
+        used = sampled & (blocks * BLOCK < VOCABULARY)
+        best, token = _argmax(
+            tl.load(by_block + blocks, used, -INF), tl.load(by_block + BLOCKS + blocks, used, 0.0).to(tl.int32)
+        )
+        if tl.abs(best) == INF:
+            token = -1
+        elif filtered:
+            context = (shortlists + slot * GROUPS, source, penalties)
+            at, real = by_group + tl.arange(0, GROUPS), tl.arange(0, GROUPS) * GROUP < VOCABULARY
+            maxima = tl.load(at, real, -INF)
+            groups = (maxima, tl.load(at + GROUPS, real, -INF), tl.load(at + 2 * GROUPS, real, -INF))
+            tops = tl.load(by_block + 2 * BLOCKS + blocks, used, -INF)
+            top = tl.max(tops)
+            mass = tl.sum(tl.load(by_block + 3 * BLOCKS + blocks, used, 0.0) * tl.exp(tops - top))
+            cut = tl.minimum(top + tl.log(min_p), top)
+            if has_top_k:
+                cut = _top_k_cut(maxima, cut, top, top_k, context, VOCABULARY)
+            if (top_p < 1) & (cut > -INF):
+                mass = _mass(maxima, cut, -INF, top, context, VOCABULARY)
+            score = _score(token, context)
+            while score < top:
+                kept = score >= cut
+                if kept & (top_p < 1):
+                    kept = _mass(maxima, cut, score, top, context, VOCABULARY) < top_p * mass
+                if kept:
+                    score = top
+                else:
+                    token = _draw(groups, cut, score, seed, position, context, VOCABULARY)
+                    # Each draw is higher than the last. Should that ever fail, stop rather than spin.
+                    higher = _score(token, context)
+                    score = tl.where(higher > score, higher, top)
+        tl.store(picks + slot, token)
+
+
+def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None) -> Tensor:
+    sampled, width, vocabulary = logits.shape
+    slots, blocks = sampled * width, cdiv(vocabulary, BLOCK.value)
+    padded = power_of_two(blocks)
+    picks = logits.new_empty(sampled, width, dtype=torch.int32)
+    # For each block: its best noisy score and that token, then its highest score and its mass relative to that.
+    by_block = logits.new_empty(slots, 4, padded)
+    # For each group: its highest score, then the score of its winner after noise, without and with that noise.
+    by_group = logits.new_empty(slots, 3, padded * BLOCK.value // GROUP.value)
+    shortlists = picks.new_empty(slots, by_group.shape[2])
+    args = (
+        logits.contiguous(), picks if allowed is None else allowed.contiguous(), picks, by_block, by_group,
+        shortlists, batch.plan.rows, batch.depth, rows.length, rows.drafts, sampling.marks, sampling.bias,
+        sampling.seed, sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty,
+        sampling.frequency_penalty, sampling.presence_penalty, sampling.top_k, sampling.min_length, sampling.adjusted,
+        int(allowed is not None), width, rows.drafts.shape[1], vocabulary, padded,
+    )  # fmt: skip
+    # With no fused multiply-adds, a score has the same bits wherever it is computed.
+    launch(_sample, (slots, blocks), *args, FIRST_PASS=True, num_warps=8, enable_fp_fusion=False)
+    launch(_sample, (slots,), *args, FIRST_PASS=False, num_warps=16, enable_fp_fusion=False)
+    return picks

@@ -1,0 +1,76 @@
+"""Compile every kernel for a GPU that need not be there: `python -m tests.kernels.compile_offline 90 bfloat16 128`.
+
+The arguments are the capability, the type and the head size. Prints a line of JSON for each variant.
+It needs a process of its own, in which Triton is not the interpreter.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from enfilade.kernels import reference
+from enfilade.kernels import triton as tuned
+from enfilade.kernels.triton import attention, launching, products
+from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling
+
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+def compile_only(capability):
+    """Turn launches into compilations, and return the list that gathers them."""
+    target, compiled, run = GPUTarget("cuda", capability, 32), [], triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+    )
+    triton.runtime.driver.set_active(driver)
+    card = launching.Card(132, SHARED_BYTES[capability], capability >= 90)
+    launching.card = attention.card = products.card = lambda _: card
+    triton.JITFunction.run = lambda self, *args, **options: compiled.append(
+        run(self, *args, **options | {"warmup": True})
+    )
+    return compiled
+
+
+def call_every_op(dtype, size):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(*shape, dtype=dtype, device=DEVICE)
+
+    rows = make_rows([200] * 4, max_drafts=15)
+    sampling, cache = make_sampling(rows, 151936), empty(1, 2, 8, 16, size)
+    for plan in make_plan([1], 16), make_plan([1, 2, 3, 0, 0], 1, [(4, 0, 200)]):
+        batch = reference.prepare(rows, plan, 16)
+        qkv, rotation = empty(plan.num_tokens, 48 * size), empty(1, size, dtype=torch.float32)
+        tuned.attend(tuned.rope_store(qkv, cache, batch, rotation, empty(size), empty(size), 0.1), cache, batch, 0.1)
+    for count in 1, 16, 64:
+        tuned.linear(empty(count, 4096), empty(2560, 4096), None, None)
+        tuned.gated_linear(empty(count, 2560), empty(19456, 2560), None)
+    tuned.prepare(rows, plan, 16)
+    tuned.add_norm(tuned.embed(batch.ids, empty(9, 2560), 0), empty(plan.num_tokens, 2560), empty(2560), 0.1)
+    picks = tuned.sample(empty(3, 1, 151936, dtype=torch.float32), rows, sampling, batch, None)
+    tuned.apply_commit(rows, tuned.verify(picks, rows, sampling, batch))
+    tuned.ngram_draft(rows, plan.rows, 2, 4)
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    before, wait, _ = ptx.partition("griddepcontrol.wait")
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "waits": bool(wait),
+        "loads_first": bool(re.search(r"\bld\.global|\bcp\.async", before)),
+        "stores_first": bool(re.search(r"\b(st|atom|red)\.global", before)),
+        "tf32": ".tf32" in ptx,
+    }
+
+
+if __name__ == "__main__":
+    kernels = compile_only(int(sys.argv[1]))
+    call_every_op(getattr(torch, sys.argv[2]), int(sys.argv[3]))
+    for kernel in dict.fromkeys(kernels):
+        print(json.dumps(describe(kernel)))

@@ -1,0 +1,82 @@
+"""Triton's lookups, norms and products against the references."""
+
+import pytest
+import torch
+
+from enfilade.kernels import reference
+from enfilade.kernels import triton as tuned
+from tests.kernels.scenes import DTYPES, assert_rows_close, ints, randn
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embed(dtype):
+    weight, ids = randn(9, 1100, dtype=dtype), ints([0, 4, 5, 13, 14, 7])
+    assert torch.equal(tuned.embed(ids, weight, 5), reference.embed(ids, weight, 5))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("hidden", "updated"), [(37, True), (2560, True), (2560, False)])
+def test_add_norm(dtype, hidden, updated):
+    residual, weight = randn(6, hidden)[::2], randn(hidden, dtype=dtype)
+    update, expected_residual = randn(3, hidden, dtype=dtype) if updated else None, residual.clone()
+    expected = reference.add_norm(expected_residual, update, weight, 0.1)
+    assert_rows_close(tuned.add_norm(residual, update, weight, 0.1), expected)
+    assert torch.equal(residual, expected_residual)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "columns", "biased"),
+    [
+        (1, 13, 1111, True),
+        (1, 6, 24, False),
+        (5, 37, 1111, True),
+        (2, 70, 48, True),
+        (17, 66, 40, False),
+        (65, 21, 40, True),
+        on_gpu(1, 6144, 2560, False),
+        on_gpu(1, 2560, 9728, False),
+        on_gpu(16, 2560, 9728, False),
+        on_gpu(5, 9728, 2560, False),
+        on_gpu(33, 9728, 2560, True),
+        on_gpu(64, 2560, 4096, False),
+        on_gpu(1000, 9728, 2560, False),
+    ],
+)
+def test_products(dtype, rows, outputs, columns, biased):
+    x, weight = randn(rows, columns, dtype=dtype), randn(2 * outputs, columns, dtype=dtype, scale=columns**-0.5)
+    bias = randn(2 * outputs, dtype=dtype) if biased else None
+    expected = reference.gated_linear(x.double(), weight.double(), bias.double() if biased else None)
+    assert_rows_close(tuned.gated_linear(x, weight, bias), expected)
+
+    weight, bias = weight[outputs:], bias[outputs:] if biased else None
+    expected = reference.linear(x.double(), weight.double(), bias.double() if biased else None, None)
+    assert_rows_close(tuned.linear(x, weight, bias, None), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "columns"), [(1, 13, 64), (3, 13, 1024), on_gpu(300, 1001, 64), on_gpu(5, 151936, 2560)]
+)
+def test_float32_logits_are_not_rounded_and_stay_inside_their_buffer(dtype, rows, outputs, columns):
+    x, weight = randn(rows, columns, dtype=dtype), randn(outputs, columns, dtype=dtype)
+    bias, buffer = randn(outputs, dtype=dtype), randn(rows + 2, outputs).fill_(torch.nan)
+    tuned.linear(x, weight, bias, buffer[1:-1])
+    assert_rows_close(buffer[1:-1], reference.linear(x.double(), weight.double(), bias.double(), None))
+    assert buffer[[0, -1]].isnan().all()
+
+
+def test_a_strided_weight_is_refused():
+    with pytest.raises(ValueError, match="contiguous"):
+        tuned.linear(randn(1, 8), randn(4, 16)[:, :8], None, None)
+
+
+def test_no_rows():
+    x, weight = randn(0, 24), randn(10, 24)
+    assert tuned.add_norm(x, None, weight[0], 0.1).shape == (0, 24)
+    assert tuned.linear(x, weight, None, None).shape == (0, 10)
+    assert tuned.gated_linear(x, weight, None).shape == (0, 5)
