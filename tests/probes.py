@@ -1,0 +1,82 @@
+"""A worker and a drafter that let tests see into ranks. Ranks import this module, so it must stay light."""
+
+import os
+import sys
+import threading
+
+import torch
+
+from enfilade.runtime.drafters.script import ScriptDrafter
+from enfilade.runtime.rank.worker import Worker
+
+CYCLE = -1
+PROBE = {"worker_cls": "tests.probes:ProbeWorker", "show_progress": False}
+ORACLE = {"speculative_config": {"method": "tests.probes:OracleDrafter", "num_speculative_tokens": 7}}
+
+
+class OracleDrafter(ScriptDrafter):
+    """Proposes the request's script, wrong from one place on. With `CYCLE` the place moves with the row's length."""
+
+    def __init__(self, config, mesh, weights):
+        super().__init__(config, mesh, weights)
+        self.vocab_size = config.model.vocab_size
+        self.wrong_from = torch.full((), CYCLE, device=weights.device)
+
+    def propose(self, step, rows, row_ids):
+        drafts, counts = super().propose(step, rows, row_ids)
+        cycling = (rows.length[row_ids] * 5 + rows.length[row_ids] // 8)[:, None] % 8
+        wrong_from = torch.where(self.wrong_from == CYCLE, cycling, self.wrong_from)
+        wrong = torch.arange(self.max_drafts, device=drafts.device) >= wrong_from
+        return (drafts + wrong) % self.vocab_size, counts
+
+
+class ProbeWorker(Worker):
+    def start(self, *arguments):
+        self.seen = None
+        return super().start(*arguments)
+
+    def pid(self):
+        return os.getpid()
+
+    def imported(self, module):
+        return module in sys.modules
+
+    def wrong_from(self, place):
+        self.stage.drafter.wrong_from.fill_(place)
+
+    def hang(self, rank):
+        if rank == self.place.rank:
+            threading.Event().wait()
+
+    def throw(self, rank):
+        if rank == self.place.rank:
+            raise ZeroDivisionError("planted")
+
+    def poison(self):
+        """Fill all that an idle engine with an empty prefix cache must never read."""
+        self.round._logits.fill_(torch.nan)
+        for name in self.stage.paged_state:
+            self.round.state[name].fill_(torch.nan)
+        for buffer in self.graphs._carried.values():
+            buffer.fill_(torch.nan)
+
+    def watch(self):
+        """Return what each round found in its row since the last call, and start again."""
+        seen, self.seen = self.seen, []
+        return seen
+
+    def _update_rows(self, step):
+        super()._update_rows(step)
+        if self.seen is not None:
+            rows = self.round.table.rows
+            for row in step.rounds:
+                length, drafts = int(rows.length[row]), rows.drafts[row, : rows.num_drafts[row]].tolist()
+                if not rows.finish[row]:
+                    self.seen.append([rows.tokens[row, :length].tolist(), drafts])
+
+
+class DiesLoading(Worker):
+    def load(self):
+        if self.place.rank == 1:
+            os._exit(9)
+        return super().load()

@@ -1,0 +1,123 @@
+"""Options and requests that must be refused, and how memory is divided."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from enfilade import LLM, ConfigError, InvalidRequest, Request, SamplingParams
+from enfilade.runtime.driver.startup import fit
+from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.resolve import resolve
+
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"pp": 6}, "6 pipeline stages .* has 5"),
+        ({"tp": 7}, "7 tensor-parallel shards .* has 6"),
+        ({"pp": 0}, "pipeline_parallel_size must be an integer from 1"),
+        ({"pp": 2, "pipeline_parallel_size": 3}, "one option"),
+        ({"max_num_seq": 4}, "did you mean max_num_seqs"),
+        ({"dtype": "int4"}, "dtype must be one of"),
+        ({"block_size": 12}, "power of two"),
+        ({"gpu_memory_utilization": 90}, "at most 1"),
+        ({"enforce_eager": "no"}, "true or false"),
+        ({"max_model_len": 513}, "has 512 positions"),
+        ({"max_model_len": 100, "num_gpu_blocks_override": 2}, "holds 32 tokens"),
+        ({"kv_cache_memory_bytes": 10}, "no memory is left"),
+        ({"worker_cls": "nowhere:Worker"}, "cannot be imported"),
+        ({"speculative_config": "{method: ngram}"}, "not JSON"),
+        ({"speculative_config": "[" * 100_000}, "not JSON"),
+        ({"speculative_config": {"method": "medusa"}}, "medusa"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 0}}, "from 1 to"),
+        ({"speculative_config": {"method": "ngram", "prompt_lookup": 3}}, "unknown speculative_config key"),
+        ({"speculative_config": {"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 3}}, "more than"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}, "max_num_batched_tokens": 4}, "few"),
+    ],
+)
+def test_bad_options_name_their_cause(tiny_qwen3, options, cause):
+    with pytest.raises(ConfigError, match=cause):
+        LLM(tiny_qwen3, device="cpu", show_progress=False, **options)
+
+
+def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
+    with pytest.raises(ConfigError, match="there is no folder"):
+        LLM(tmp_path / "absent")
+
+
+def test_more_ranks_than_cards_says_how_many_of_each(tiny_qwen3, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    with pytest.raises(ConfigError, match="needs 6 GPUs, and this machine has 4"):
+        LLM(tiny_qwen3, pp=3, tp=2)
+
+
+def test_rows_come_before_pages_and_the_tightest_rank_decides(tiny_qwen3):
+    config = resolve(EngineOptions(tiny_qwen3, device="cpu"))
+    budgets = [(10_000, 10, 50, False), (10_000, 100, 100, False)]
+    capacity = fit(config, budgets)
+    assert (capacity.max_num_seqs, capacity.num_pages, capacity.max_model_len) == (50, 48, 512)
+    asked = dataclasses.replace(config, options=EngineOptions(tiny_qwen3, max_num_seqs=90))
+    capacity = fit(asked, budgets)
+    assert (capacity.max_num_seqs, capacity.num_pages, capacity.max_model_len) == (90, 8, 129)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": -1},
+        {"temperature": NAN},
+        {"temperature": "1"},
+        {"temperature": 10**400},
+        {"top_p": 0},
+        {"top_k": 1.5},
+        {"min_p": 2},
+        {"n": 0},
+        {"n": True},
+        {"max_tokens": 0},
+        {"min_tokens": 17},
+        {"repetition_penalty": 0},
+        {"frequency_penalty": 3},
+        {"seed": 2**64},
+        {"stop": [""]},
+        {"stop": ["x"] * 65},
+        {"stop_token_ids": [-1]},
+        {"logit_bias": {1: NAN}},
+        {"logit_bias": {"one": 1}},
+        {"logit_bias": [1]},
+        {"ignore_eos": 1},
+        {"truncate_prompt_tokens": 0},
+        {"temprature": 1},
+    ],
+    ids=lambda fields: repr(fields)[:40],
+)
+def test_bad_sampling_fields_are_named(fields):
+    with pytest.raises(InvalidRequest, match=next(iter(fields))):
+        SamplingParams.from_mapping(fields)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "cause"),
+    [
+        ("", {}, "empty"),
+        ([], {}, "empty"),
+        ([1, 301], {}, "from 0 to 300, not 301"),
+        ([1, 2.5], {}, "not 2.5"),
+        (None, {}, "list of token ids"),
+        ([1] * 512, {}, "512 tokens"),
+        ("x" * (2**20 + 1), {}, "no more than"),
+        ("a\ud800", {}, "not valid Unicode"),
+        ([1], {"logprobs": 21}, "max_logprobs is 20"),
+        ([1], {"logit_bias": {301: 1}}, "logit_bias"),
+        ([1], {"stop_token_ids": [301]}, "stop_token_ids"),
+        ([1] * 500, {"min_tokens": 13}, "room for 12"),
+    ],
+    ids=range(12),
+)
+def test_a_bad_request_is_refused_and_queues_nothing(plain, prompt, fields, cause):
+    with pytest.raises(InvalidRequest, match=f"prompt 1: .*{cause}"):
+        plain.run([Request([1]), Request(prompt, SamplingParams(**fields))])
+    assert plain.engine.stats()[:2] == (0, 0)

@@ -1,0 +1,201 @@
+"""The scheduler against fake ranks that keep real pages, so that a lost or wrongly shared page changes a token."""
+
+import random
+import zlib
+from collections import Counter, deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from enfilade.runtime.driver.scheduler import Capacity, Scheduler, Seq
+from enfilade.runtime.steps import Outcome, RowParams, StepResult
+
+STOP = 0
+
+
+def next_token(context):
+    """Few values, so that prefixes collide often. One in 24 is the stop id."""
+    value = zlib.crc32(bytes(context)) % 24
+    return STOP if value == 0 else 1 + value % 2
+
+
+def answer(prompt, limit):
+    tokens = list(prompt)
+    while len(tokens) < limit and (len(tokens) == len(prompt) or tokens[-1] != STOP):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class FakeRanks:
+    """A slot holds the whole prefix that its KV was computed from, and every read checks that."""
+
+    def __init__(self, capacity, rng):
+        self.capacity, self.rng = capacity, rng
+        self.rows, self.tables, self.slots, self.last_commit = {}, {}, {}, {}
+
+    def run(self, step):
+        for row, _, tokens, _, params in step.admissions:
+            assert 1 <= row <= self.capacity.max_num_seqs
+            self.rows[row], self.tables[row] = {"tokens": list(tokens), "params": params, "finish": None}, {}
+        for row, place, page in step.pages:
+            assert 1 <= page <= self.capacity.num_pages
+            self.tables[row][place] = page
+        used = step.rounds + [chunk.row for chunk in step.chunks]
+        assert len(set(used)) == len(used)
+        assert (
+            0 < len(step.rounds) * step.width + sum(c.size for c in step.chunks) <= self.capacity.max_num_batched_tokens
+        )
+        outcomes = [self.verify(row, step) for row in step.rounds]
+        for row, start, size in step.chunks:
+            tokens = self.rows[row]["tokens"]
+            self.compute(row, tokens[: start + size], start)
+            assert (start + size == len(tokens)) == (len(outcomes) < step.num_sampled)
+            if start + size == len(tokens):
+                outcomes.append(self.commit(row, [], step))
+        scored = [
+            [step.chunks[i - len(step.rounds)].start + j for j in range(count)] for i, count, _ in step.prompt_logprobs
+        ]
+        return StepResult(step.id, outcomes, [], scored)
+
+    def verify(self, row, step):
+        assert step.needs >= self.last_commit[row], "an earlier stage would start from a stale length"
+        state = self.rows[row]
+        if state["finish"]:
+            return Outcome([], state["finish"], 0)
+        tokens, drafts = state["tokens"], []
+        for _ in range(min(step.width - 1, state["params"].limit - len(tokens) - 1)):
+            drafts.append(next_token(tokens + drafts) if self.rng.random() < 0.7 else 3)
+        self.compute(row, tokens + drafts, len(tokens) - 1)
+        return self.commit(row, drafts, step)
+
+    def compute(self, row, tokens, start):
+        size = self.capacity.page_size
+        for position in range(len(tokens)):
+            slot = self.tables[row][position // size], position % size
+            if position >= start:
+                self.slots[slot] = tokens[: position + 1]
+            assert self.slots[slot] == tokens[: position + 1]
+
+    def commit(self, row, drafts, step):
+        state, new = self.rows[row], []
+        self.last_commit[row] = step.id
+        for draft in [*drafts, None]:
+            new.append(next_token(state["tokens"]))
+            state["tokens"].append(new[-1])
+            at_limit = len(state["tokens"]) >= state["params"].limit
+            state["finish"] = "stop" if new[-1] == STOP else "length" if at_limit else None
+            if state["finish"] or new[-1] != draft:
+                break
+        return Outcome(new, state["finish"], len(drafts))
+
+
+def check_books(scheduler):
+    pool = scheduler.pool
+    held = Counter(page for seq in scheduler.running for page in seq.pages)
+    assert {page: count for page, count in enumerate(pool._holders) if count} == held
+    assert sorted([*held, *pool._empty, *pool._idle]) == list(range(1, pool.size + 1))
+    rows = [seq.row for seq in scheduler.running] + scheduler._rows
+    assert sorted(rows) == list(range(1, scheduler.capacity.max_num_seqs + 1))
+
+
+def play(seed, stages, drafts, page_size, spare_pages, rows, budget, caching):
+    rng, longest = random.Random(seed), 40
+    capacity = Capacity(
+        longest, rows, budget + drafts, -(-(longest - 1) // page_size) + spare_pages, page_size, caching
+    )
+    scheduler, ranks = Scheduler(capacity, stages, drafts), FakeRanks(capacity, rng)
+    stems = [rng.choices((1, 2), k=30) for _ in range(2)]
+    arrivals, wanted, results = deque(), {}, deque()
+    for _ in range(rng.randint(1, 16)):
+        prompt = rng.choice(stems)[: rng.randint(0, 30)] + rng.choices((1, 2), k=rng.randint(1, 4))
+        params = RowParams(len(prompt), rng.randint(len(prompt) + 1, longest), speculate=rng.random() < 0.7)
+        arrivals.append(Seq(list(prompt), params, prompt_logprobs=0 if rng.random() < 0.2 else None))
+        wanted[arrivals[-1]] = answer(prompt, params.limit)
+    scoring = {seq for seq in arrivals if seq.prompt_logprobs is not None}
+
+    for _ in range(20_000):
+        if not wanted and not results:
+            break
+        event = rng.random()
+        if arrivals and (event < 0.2 or not results):
+            scheduler.add(arrivals.popleft())
+        elif event < 0.21 and (present := [*scheduler.running, *scheduler.waiting]):
+            del wanted[aborted := rng.choice(present)]
+            scheduler.remove(aborted)
+        elif event < 0.22:
+            scheduler.reset_prefix_cache()
+        elif results:
+            for seq, outcome, _ in scheduler.confirm(results.popleft()):
+                if seq in scoring:
+                    scoring.remove(seq)
+                    assert seq.prompt_scores == list(range(seq.params.prompt_length - 1))
+                if outcome.finish:
+                    assert seq.tokens == wanted.pop(seq)
+        while step := scheduler.schedule():
+            results.append(ranks.run(step))
+        assert len(results) <= stages + 1
+        assert results or not (scheduler.running or scheduler.waiting), "work is left, and nothing would wake it"
+        check_books(scheduler)
+    assert not wanted, "a request never ended"
+    assert scheduler.pool.free == capacity.num_pages
+    return scheduler
+
+
+@settings(max_examples=300)
+@given(
+    seed=st.integers(0, 2**32),
+    stages=st.integers(1, 4),
+    drafts=st.sampled_from([0, 1, 4]),
+    page_size=st.sampled_from([1, 4, 16]),
+    spare_pages=st.sampled_from([0, 1, 5, 200]),
+    rows=st.integers(1, 8),
+    budget=st.sampled_from([1, 7, 32, 500]),
+    caching=st.booleans(),
+)
+def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(**case):
+    play(**case)
+
+
+def test_the_random_play_reaches_preemption_and_cache_hits():
+    runs = [play(seed, 2, 4, 4, 1, 8, 32, True) for seed in range(20)]
+    assert sum(run.preemptions for run in runs) > 10
+    assert sum(run.cache_hits for run in runs) > 100
+
+
+def steps_of(scheduler, count):
+    """Keep the pipeline full, for ranks that accept no draft."""
+    steps = []
+    while len(steps) < count:
+        while step := scheduler.schedule():
+            steps.append(step)
+        step = scheduler.in_flight[0][0]
+        scheduler.confirm(StepResult(step.id, [Outcome([1], None, 0)] * step.num_sampled, [], []))
+    return steps
+
+
+@pytest.mark.parametrize(("stages", "requests"), [(2, 2), (2, 3), (3, 7), (4, 8)])
+def test_stages_work_on_different_microbatches(stages, requests):
+    scheduler = Scheduler(Capacity(200, 16, 100, 400, 4, True), stages, 0)
+    for i in range(requests):
+        scheduler.add(Seq([i], RowParams(1, 200)))
+    steps = steps_of(scheduler, 12 * stages)[2 * stages : 12 * stages]
+    assert all(step.needs <= step.id - stages for step in steps)
+    assert set(Counter(row for step in steps for row in step.rounds).values()) == {10}
+
+
+def test_requests_with_one_prompt_prefill_it_once():
+    scheduler = Scheduler(Capacity(200, 16, 1000, 400, 4, True), 1, 0)
+    for _ in range(4):
+        scheduler.add(Seq(list(range(41)), RowParams(41, 200)))
+    assert sum(chunk.size for step in steps_of(scheduler, 6) for chunk in step.chunks) == 41 + 3
+
+
+def test_the_pages_of_a_row_that_overflowed_leave_the_cache():
+    scheduler = Scheduler(Capacity(200, 4, 8, 40, 4, True), 1, 0)
+    scheduler.add(Seq(list(range(20)), RowParams(20, 30)))
+    while step := scheduler.schedule():
+        scheduler.confirm(StepResult(step.id, [Outcome([], "error", 0)] * step.num_sampled, [], []))
+    scheduler.add(again := Seq(list(range(20)), RowParams(20, 30)))
+    scheduler.schedule()
+    assert again.cached_tokens == 0
