@@ -33,12 +33,12 @@ class Tiles(NamedTuple):
     """How many programs a split aims to give each multiprocessor."""
 
 
-def _tiles(sequences: int, lines: int, q: Tensor, split: bool) -> Tiles:
+def _tiles(lines: int, q: Tensor, split: bool, few: bool) -> Tiles:
     narrow = q.shape[2] <= 128
     if q.dtype == torch.float32:
         return Tiles(16, 32 if narrow else 16, 4, 2, 2)
     if split and lines <= 16:
-        return Tiles(16, 64 if narrow else 32, 4 if sequences <= 32 else 2, 3, 3)
+        return Tiles(16, 64 if narrow else 32, 4 if few else 2, 3, 3)
     if not narrow:
         return Tiles(64, 32, 4, 3)
     return Tiles(64, 64, 4, 5) if split else Tiles(128, 64, 4, 2)
@@ -202,9 +202,9 @@ def _combine(
 def _attend(q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, longest: int) -> None:
     _, _, kv_heads, page_size, size = cache.shape
     group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 16)
-    table, plan, lines = batch.page_table, batch.plan, longest * group
-    split = sequences.start < plan.num_rounds or (longest <= SHORT_CHUNK and count <= FEW_SEQUENCES)
-    tiles = _tiles(count, lines, q, split)
+    table, plan, lines, few = batch.page_table, batch.plan, longest * group, count <= FEW_SEQUENCES
+    split = sequences.start < plan.num_rounds or (longest <= SHORT_CHUNK and few)
+    tiles = _tiles(lines, q, split, few)
     num_tiles = cdiv(lines, tiles.lines)
     where = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
     shape = (kv_heads, group, size, page_size, cache.stride(0), dims, tiles.lines, tiles.keys)
@@ -219,9 +219,9 @@ def _attend(q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, s
     masses, bounds = means.new_empty(parts, kv_heads, lines), table.new_empty(count, 2)
     launch(
         _attend_part, (kv_heads, num_tiles, parts), q, cache, means, masses, bounds, *where, count, shares, lines,
-        scale, *shape, 32 if count <= 32 else max(power_of_two(count), 256), **options,
+        scale, *shape, 32 if few else max(power_of_two(count), 256), **options,
     )  # fmt: skip
-    block_parts, block_lines, warps = (MAX_SHARES, 1, 2) if count <= FEW_SEQUENCES else (4, 4, 1)
+    block_parts, block_lines, warps = (MAX_SHARES, 1, 2) if few else (4, 4, 1)
     launch(
         _combine, (kv_heads, cdiv(lines, block_lines), count), means, masses, bounds, out, plan.offsets, batch.counts,
         sequences.start, lines, kv_heads, group, size, dims, block_parts, block_lines, num_warps=warps, num_stages=1,

@@ -75,7 +75,7 @@ def _one_row(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, outputs: tl.tensor, COLUMNS: tl.constexpr,
     GATED: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Many small programs with no shared memory, which wait for `x` with their first tile of the weight in hand."""
+    """Many small programs, which wait for `x` with their first tile of the weight in hand."""
     starts = weight + _lines(outputs, LINES, GATED).to(tl.int64)[:, None] * COLUMNS
     sums = tl.zeros((LINES, STEP), tl.float32)
     for first in tl.static_range(0, COLUMNS, STEP):

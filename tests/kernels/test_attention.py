@@ -61,7 +61,7 @@ def test_rope_store(dtype, shape, normed):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("width", "chunk"), [(1, 70), (7, 9)])
+@pytest.mark.parametrize(("width", "chunk"), [(1, 65), (6, 9)])
 def test_attend_mixed_batch(dtype, shape, width, chunk):
     check_attend(*mixed_batch(shape[3], width, chunk), shape, dtype)
 

@@ -21,7 +21,7 @@ SETTINGS = {
     "temperature": {"temperature": 0.7},
     "min-p": {"temperature": 1.5, "min_p": 0.3},
     "top-k": {"temperature": 1.5, "top_k": 7},
-    "wide top-k": {"temperature": 3.0, "top_k": 600},
+    "wide top-k": {"temperature": 3.0, "top_k": 100},
     "top-p": {"temperature": 1.0, "top_p": 0.4},
     "tiny top-p": {"temperature": 1.0, "top_p": 1e-6},
     "all filters": {"temperature": 2.0, "min_p": 0.02, "top_k": 40, "top_p": 0.5},

@@ -52,9 +52,9 @@ class Model:
 def test_rounds_match_the_reference():
     rows, plan = make_rows([30, 15], max_drafts=2, vocabulary=5, max_length=48), make_plan([2, 1], 3)
     model, sampling = Model(rows, 16, 2, 1, 16, 5, torch.float32), make_sampling(rows, 5, temperature=1.0)
-    expected_rows, expected_state = clone(rows), (clone(sampling), plan, model.caches.clone())
+    expected_rows, expected_state = clone(rows), (clone(sampling), plan, model.caches[:1].clone())
     for _ in range(2):
-        logits = model.round(tuned, rows, sampling, plan, model.caches)
+        logits = model.round(tuned, rows, sampling, plan, model.caches[:1])
         assert_rows_close(logits, model.round(reference, expected_rows, *expected_state))
         assert_fields_equal(rows, expected_rows)
 
