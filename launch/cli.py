@@ -4,42 +4,46 @@ import logging
 import sys
 from typing import Annotated, Any
 
-import typer
-
 from enfilade.launch.console import log_to_stderr
-from enfilade.launch.generate import generate
-from enfilade.launch.serve import serve
 from enfilade.launch.signals import StopSignals
 from enfilade.launch.vllm_flags import translate
 from enfilade.runtime.errors import ConfigError, EnfiladeError, InvalidRequest
 
 _log = logging.getLogger("enfilade")
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(serve)
-app.command()(generate)
 
+def _commands() -> Any:
+    """The imports wait until here, where an interrupt is already taken care of."""
+    import typer
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
+    from enfilade.launch.bench.command import bench
+    from enfilade.launch.gate.command import gate
+    from enfilade.launch.generate import generate
+    from enfilade.launch.serve import serve
 
-        print(f"enfilade {version('enfilade')}")
-        raise typer.Exit
+    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
+    def show_version(wanted: bool) -> None:
+        if wanted:
+            from importlib.metadata import version
 
-@app.callback()
-def _launch(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Enfilade: a multi-GPU LLM inference runtime."""
+            print(f"enfilade {version('enfilade')}")
+            raise typer.Exit
+
+    flag = typer.Option("--version", callback=show_version, is_eager=True, help="Show the version and exit.")
+
+    @app.callback()
+    def launch(version: Annotated[bool, flag] = False) -> None:
+        """Enfilade: a multi-GPU LLM inference runtime."""
+
+    for command in (serve, generate, gate, bench):
+        app.command()(command)
+    return typer.main.get_command(app)
 
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code. An error that the user can act on is logged in one line."""
-    group: Any = typer.main.get_command(app)
+    group = _commands()
     try:
         if arguments and (command := group.commands.get(arguments[0])):
             options = [option for option in command.params if option.param_type_name == "option"]
