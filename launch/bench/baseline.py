@@ -1,5 +1,6 @@
 """Times transformers' eager decoding: its default attention, its growing cache, and no compilation."""
 
+import inspect
 import time
 from collections.abc import Sequence
 from itertools import pairwise
@@ -38,11 +39,14 @@ def time_transformers(
 @torch.no_grad()
 def _decode(model: Any, ids: torch.Tensor, steps: int) -> list[float]:
     """The seconds after which the first token, and each of `steps` more, was on the host."""
+    from transformers import DynamicCache
+
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # The older.
+    cache = {keyword: DynamicCache(config=model.config)}
     ids[0, 0].item()  # Waits for the device.
-    arrivals, cache, start = [], None, time.perf_counter()
+    arrivals, start = [], time.perf_counter()
     for _ in range(steps + 1):
-        out = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = out.logits.argmax(-1), out.past_key_values
+        ids = model(input_ids=ids, use_cache=True, logits_to_keep=1, **cache).logits.argmax(-1)
         ids.tolist()
         arrivals.append(time.perf_counter() - start)
     return arrivals
