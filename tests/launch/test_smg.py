@@ -1,0 +1,73 @@
+"""The SMG gateway, unchanged, turns the server into an OpenAI endpoint."""
+
+import http.client
+import importlib.util
+import json
+import socket
+from contextlib import closing, suppress
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests import oracle
+from tests.checkpoints import SMOL
+from tests.launch.children import Child
+from tests.launch.clients import NGRAM, serving
+
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.skipif(not importlib.util.find_spec("smg"), reason="needs the gateway: pip install smg"),
+]
+CHAT = [{"role": "user", "content": "Repeat this exactly: the quick brown fox jumps over the lazy dog."}]
+
+
+def free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        return first.getsockname()[1], second.getsockname()[1]
+
+
+def test_chat_through_the_gateway(tmp_path):
+    port, metrics_port = free_ports()
+
+    def call(path, body=None):
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
+            connection.request("POST" if body else "GET", path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def chat(**fields):
+        body = {"model": "smol", "messages": CHAT, "temperature": 0, "max_tokens": 16} | fields
+        return call("/v1/chat/completions", json.dumps(body))
+
+    def ready():
+        with suppress(ConnectionError):
+            return call("/readiness")[0] == 200
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
+    ids = oracle.greedy(SMOL, prompt, 16)
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+
+    with serving(SMOL, "smol", speculative_config=NGRAM, max_num_seqs=4, max_model_len=256) as client:
+        flags = "--host", "127.0.0.1", "--port", port, "--worker-urls", f"grpc://{client.address}"
+        flags += "--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port
+        with closing(Child(tmp_path, *flags, module="smg.launch_router")) as gateway:
+            gateway.until(ready)
+            status, body = chat(logprobs=True, top_logprobs=2)
+            assert status == 200, body
+            (choice,), usage = json.loads(body)["choices"], json.loads(body)["usage"]
+            assert choice["message"]["content"] == text
+            assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), len(ids))
+            table = oracle.logprobs(SMOL, prompt + ids)[len(prompt) - 1 : -1]
+            logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            assert logprobs == pytest.approx(table.amax(-1).tolist(), abs=1e-3)
+
+            _, body = chat(stream=True, stream_options={"include_usage": True})
+            events = [json.loads(line[5:]) for line in body.splitlines() if line.startswith("data: {")]
+            deltas = [choice["delta"].get("content") or "" for event in events for choice in event["choices"]]
+            assert "".join(deltas) == text and events[-1]["usage"]["completion_tokens"] == len(ids)
+
+            status, body = chat(response_format={"type": "json_object"})
+            assert status == 400 and "json_schema is not supported" in body
+            client.engine.close()
+            assert chat()[0] == 503
