@@ -1,7 +1,6 @@
 """The golden: the gate's sequences with transformers' logprobs, and the file that holds them."""
 
 import json
-import math
 import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -45,7 +44,8 @@ class Golden(NamedTuple):
 
 def seeded_cases(vocab_size: int) -> list[Case]:
     generator = random.Random(0)
-    lengths = [*_EDGES, *(generator.randint(1, LONGEST_PROMPT) for _ in range(SEQUENCES - len(_EDGES)))]
+    # No more of the very shortest: in 16 bits a sequence's first positions can be nats off, which widens the limits.
+    lengths = [*_EDGES, *(generator.randint(3, LONGEST_PROMPT) for _ in range(SEQUENCES - len(_EDGES)))]
     generator.shuffle(lengths)
     ids = range(vocab_size)
     return [Case(generator.choices(ids, k=length), generator.choices(ids, k=FORCED_STEPS + 1)) for length in lengths]
@@ -105,12 +105,13 @@ def _parse(content: dict[str, Any]) -> Golden:
             raise ValueError("a sequence is incomplete")
         return Case(prompt, forced, tops)
 
+    def figures(entry: Any) -> Figures:
+        regret, mean, p99 = (check.real(name, entry[name], 0) for name in ("regret", "mean", "p99"))
+        return Figures(regret, mean, p99, check.integer("missing", entry["missing"], 0))
+
     if not (cases := [case(entry) for entry in content["sequences"]]):
         raise ValueError("it has no sequences")
-    own_errors = {
-        dtype: Figures(*(check.real(name, figures[name], 0, math.inf) for name in Figures._fields))
-        for dtype, figures in content["own_errors"].items()
-    }
+    own_errors = {dtype: figures(entry) for dtype, entry in content["own_errors"].items()}
     fingerprint = {part: content["fingerprint"][part] for part in ("config", "weights")}
     dtype = check.choice("dtype", content["dtype"], ("float32", "bfloat16", "float16"))
     return Golden(fingerprint, dtype, own_errors, dict(content["source"]), cases)

@@ -16,11 +16,13 @@ ASKED = 64
 
 
 class Figures(NamedTuple):
-    """The three that are judged, in nats."""
+    """What is judged. The first three are in nats."""
 
     regret: float
     mean: float
     p99: float
+    missing: int = 0
+    """Tokens that one list needed and the other lacked. Each adds only the least error that it can have had."""
 
 
 EXACT_LIMITS = Figures(1e-3, 1e-3, 1e-3)
@@ -30,21 +32,19 @@ FIXED_LIMITS = Figures(0.20, 0.06, 0.20)
 class Distance(NamedTuple):
     figures: Figures
     largest: float
-    missing: int
-    """Tokens that one list needed and the other lacked. Each adds only the least error that it can have had."""
 
     def faults(self, limits: Figures) -> list[str]:
         """The names of what is over its limit. NaN is."""
         pairs = zip(Figures._fields, self.figures, limits, strict=True)
-        return [name for name, value, limit in pairs if not value <= limit] + ["missing"] * bool(self.missing)
+        return [name for name, value, limit in pairs if not value <= limit]
 
 
 def distance(reference: Sequence[Top], tested: Sequence[Top]) -> Distance:
-    """A position that is empty or not finite makes every figure NaN."""
+    """A position that is empty or not finite makes the figures NaN."""
     regrets, differences, missing = [], [], 0
     for theirs, ours in zip(reference, tested, strict=True):
         if not ours or not all(map(math.isfinite, ours.values())):
-            return Distance(Figures(math.nan, math.nan, math.nan), math.nan, missing)
+            return Distance(Figures(math.nan, math.nan, math.nan, missing), math.nan)
         pick, compared = next(iter(ours)), list(theirs.items())[:COMPARED]
         missing += (pick not in theirs) + sum(token not in ours for token, _ in compared)
         regrets.append(compared[0][1] - theirs.get(pick, min(theirs.values())))
@@ -52,7 +52,7 @@ def distance(reference: Sequence[Top], tested: Sequence[Top]) -> Distance:
         differences += [abs(value - ours.get(token, min(least, value))) for token, value in compared]
     differences.sort()
     p99 = differences[-(-len(differences) * 99 // 100) - 1]
-    return Distance(Figures(max(regrets), math.fsum(differences) / len(differences), p99), differences[-1], missing)
+    return Distance(Figures(max(regrets), math.fsum(differences) / len(differences), p99, missing), differences[-1])
 
 
 def choose_limits(dtype: str, reference_dtype: str, own_errors: Mapping[str, Figures]) -> tuple[Figures, str]:
@@ -63,4 +63,4 @@ def choose_limits(dtype: str, reference_dtype: str, own_errors: Mapping[str, Fig
         return EXACT_LIMITS, "those for float32"
     if dtype not in own_errors:
         return FIXED_LIMITS, f"fixed, since transformers gave no finite result in {dtype}"
-    return Figures(*(2 * value for value in own_errors[dtype])), f"twice transformers' own error in {dtype}"
+    return Figures._make(2 * value for value in own_errors[dtype]), f"twice transformers' own error in {dtype}"

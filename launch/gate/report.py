@@ -29,12 +29,15 @@ class Report(NamedTuple):
         return [verdict.name for verdict in self.verdicts if verdict.faults]
 
 
+def _cells(figures: Figures) -> list[str]:
+    return [f"{figures.regret:.6f}", f"{figures.mean:.6f}", f"{figures.p99:.6f}", str(figures.missing)]
+
+
 def render(report: Report) -> str:
-    lines = [["pass", "positions", *Figures._fields, "max", "missing", "result"]]
-    for name, positions, (figures, largest, missing), faults, _ in report.verdicts:
-        cells = [f"{value:.6f}" for value in (*figures, largest)]
-        lines.append([name, str(positions), *cells, str(missing), "FAIL" if faults else "ok"])
-    lines.append(["limit", "", *(f"{limit:.6f}" for limit in report.limits), "", "0", ""])
+    lines = [["pass", "positions", *Figures._fields, "max", "result"]]
+    for name, positions, (figures, largest), faults, _ in report.verdicts:
+        lines.append([name, str(positions), *_cells(figures), f"{largest:.6f}", "FAIL" if faults else "ok"])
+    lines.append(["limit", "", *_cells(report.limits), "", ""])
     remarks = [f"Note: '{own.name}' {own.note}." for own in report.verdicts if own.note]
     remarks += [f"'{own.name}' failed: {', '.join(own.faults)}." for own in report.verdicts if own.faults]
     return "\n".join(
