@@ -21,7 +21,7 @@ test-full: $(READY)
 
 test-gpu: $(READY)
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA card")'
-	$(PYTHON) -m pytest -m 'not gpu' tests/kernels $(ARGS)
+	$(PYTHON) -m pytest -m 'not gpu and not full' tests/kernels $(ARGS)
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
 lint: $(READY)

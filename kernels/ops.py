@@ -101,3 +101,74 @@ def ngram_draft(rows: Rows, row_ids: Tensor, shortest: int, longest: int) -> tup
     A continuation that runs into the row's end repeats.
     """
     return _route(row_ids.device).ngram_draft(rows, row_ids, shortest, longest)
+
+
+def store_context(
+    kv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, k_norm: Tensor, eps: float, window: int
+) -> None:
+    """Norm and rotate a drafter's context keys, and store them with their values. Padding tokens store nothing.
+
+    `kv` is [tokens, 2 * KV heads * head size]. With a `window` of zero, `cache` is paged, as for `rope_store`.
+    Otherwise it is [rows, 2, KV heads, ring size, head size]: position p is at p modulo the ring size, which may be any
+    number, and of a chunk that is longer only the end is stored.
+    """
+    _route(kv.device).store_context(kv, cache, batch, rotation, k_norm, eps, window)
+
+
+def attend_block(
+    qkv: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    row_ids: Tensor,
+    rotation: Tensor,
+    q_norm: Tensor,
+    k_norm: Tensor,
+    eps: float,
+    window: int,
+    causal: bool,
+) -> Tensor:
+    """Attention of each row's block, which starts at its anchor, over the context before the anchor and the block.
+
+    `qkv` is [sequences * block size, (heads + 2 * KV heads) * head size], not yet normed or rotated, and is not stored.
+    `cache` is as `store_context` left it, and may hold NaN elsewhere. Position p sees position k if |p - k| < `window`
+    (zero is no window) and, if `causal`, k <= p. The scale is 1 / sqrt(head size). Finished rows give zeros.
+    """
+    return _route(qkv.device).attend_block(qkv, cache, rows, row_ids, rotation, q_norm, k_norm, eps, window, causal)
+
+
+def convolve_block(x: Tensor, base: Tensor, deltas: Tensor, size: int) -> Tensor:
+    """DFlash2's dynamic convolution inside blocks of `size` tokens, in x's type, which may be float32.
+
+    `out[j, c]` is the sum over taps t of `(base[t, c] + deltas[j, t, c // group size]) * x[j - t, c]`, with zeros
+    before the block. `deltas` is [tokens, taps, groups], and may have any stride between tokens.
+    """
+    return _route(x.device).convolve_block(x, base, deltas, size)
+
+
+def top_candidates(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` highest logits of each line, best first, and their places. Ties go to the lower place.
+
+    `logits` is float32 [lines, vocabulary], with any stride between lines, and `count` is 64 at most. NaN counts as
+    -inf. An entry that is -inf, as those past the end of a short vocabulary are, has the place 0.
+    """
+    return _route(logits.device).top_candidates(logits, count)
+
+
+def walk_candidates(
+    values: Tensor,
+    ids: Tensor,
+    gates: Tensor,
+    predecessors: Tensor,
+    successors: Tensor,
+    rows: Rows,
+    sampling: Sampling,
+    row_ids: Tensor,
+) -> Tensor:
+    """DFlash2's path through the candidates, left to right from each row's anchor, as [sequences, K].
+
+    `values` and `ids` are [sequences, K, candidates], `gates` [sequences, K, rank], and the codebooks [vocabulary,
+    rank]. After token a, candidate b scores its value plus the sum of `predecessors[a] * gate * successors[b]`. A row
+    with a temperature divides by it and adds `sample`'s noise for that position. NaN counts as -inf, ties go to the
+    first candidate, and finished rows give zeros.
+    """
+    return _route(ids.device).walk_candidates(values, ids, gates, predecessors, successors, rows, sampling, row_ids)

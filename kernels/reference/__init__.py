@@ -2,6 +2,13 @@
 
 from enfilade.kernels.reference.attention import attend, rope_store
 from enfilade.kernels.reference.dense import add_norm, embed, gated_linear, linear
+from enfilade.kernels.reference.drafting import (
+    attend_block,
+    convolve_block,
+    store_context,
+    top_candidates,
+    walk_candidates,
+)
 from enfilade.kernels.reference.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.reference.sampling import sample
 
@@ -9,6 +16,8 @@ __all__ = [
     "add_norm",
     "apply_commit",
     "attend",
+    "attend_block",
+    "convolve_block",
     "embed",
     "gated_linear",
     "linear",
@@ -16,5 +25,8 @@ __all__ = [
     "prepare",
     "rope_store",
     "sample",
+    "store_context",
+    "top_candidates",
     "verify",
+    "walk_candidates",
 ]

@@ -8,21 +8,22 @@ from enfilade.kernels.layouts import Batch
 from enfilade.kernels.reference.dense import rms_norm
 
 
+def rotate(heads: Tensor, angles: Tensor, norm: Tensor | None, eps: float) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    a, b = (heads.float() if norm is None else rms_norm(heads.float(), norm, eps)).chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(heads.dtype)
+
+
 def rope_store(
     qkv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
 ) -> Tensor:
     _, _, kv_heads, page_size, head_size = cache.shape
     heads = qkv.view(len(qkv), -1, head_size)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    cos, sin = rotation[batch.positions, None].chunk(2, dim=-1)
-
-    def rotate(x: Tensor, norm: Tensor | None) -> Tensor:
-        x = x.float() if norm is None else rms_norm(x.float(), norm, eps)
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(qkv.dtype)
-
-    cache[batch.slots // page_size, :, :, batch.slots % page_size] = torch.stack([rotate(k, k_norm), v], dim=1)
-    return rotate(q, q_norm)
+    angles = rotation[batch.positions]
+    entries = torch.stack([rotate(k, angles, k_norm, eps), v], dim=1)
+    cache[batch.slots // page_size, :, :, batch.slots % page_size] = entries
+    return rotate(q, angles, q_norm, eps)
 
 
 def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:

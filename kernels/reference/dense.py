@@ -22,6 +22,8 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    if out is not None and (x.dtype, out.dtype) == (torch.float16, torch.float32):  # The sum may pass float16's range.
+        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
     product = F.linear(x, weight, bias)
     return product if out is None else out.copy_(product)
 

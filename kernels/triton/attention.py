@@ -8,10 +8,10 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from enfilade.kernels.layouts import Batch
 from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, power_of_two
 

@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait

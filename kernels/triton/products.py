@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
-from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, power_of_two
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, power_of_two
 
 MAX_ROWS = 64
 

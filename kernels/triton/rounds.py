@@ -1,8 +1,8 @@
 """The bookkeeping of a round: lay out its tokens, verify, commit and draft. Each program takes one sequence."""
 
+import triton.language as tl
 from torch import Tensor
 
-import triton.language as tl
 from enfilade.kernels import layouts
 from enfilade.kernels.layouts import Batch, Plan, Rows, Sampling, commit_width
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two

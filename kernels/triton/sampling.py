@@ -6,10 +6,10 @@ this ends at the argmax of what the filters keep. It reads only those groups of 
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from enfilade.kernels.layouts import Batch, Rows, Sampling
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.scores import INF, gumbel_noise, load_scores

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+
 from enfilade.kernels import layouts
 from enfilade.kernels.reference import sampling as reference
 

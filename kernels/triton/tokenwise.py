@@ -1,10 +1,10 @@
 """Ops that treat each token alone: the lookup, the residual norm, and RoPE with the KV write."""
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from enfilade.kernels.layouts import Batch
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 
