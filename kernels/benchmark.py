@@ -22,6 +22,12 @@ PRODUCTS = {
 # Sequences, tokens for each, context. More tokens than a round can hold make a prefill chunk.
 WORKLOADS = [(1, 1, 4096), (1, 5, 4096), (1, 16, 4096), (8, 1, 4096), (32, 1, 1024), (64, 1, 1024), (256, 1, 512)]
 WORKLOADS += [(1, 4096, 4096)]
+# The same for a drafter, whose tokens are its block. It gets more layers than a real one, to outgrow L2.
+DRAFTING = [(1, 16, 4096), (8, 16, 4096), (64, 16, 1024), (1, 8, 4096), (8, 8, 4096), (64, 8, 4096)]
+DRAFT_LAYERS, WINDOW, CANDIDATES, RANK = 16, 2048, 16, 256
+
+Cases = Iterator[tuple[str, list[Callable[[], Any]], int]]
+"""Each thing to time: its name, the calls to average over, and the bytes that one must read."""
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0) -> Tensor:
@@ -81,8 +87,7 @@ class Step:
         idle = torch.empty_like(self.rows.length)
         ops.apply_commit(self.rows._replace(length=idle, num_drafts=idle, finish=idle), commit)
 
-    def cases(self) -> Iterator[tuple[str, list[Callable[[], Any]], int]]:
-        """Each thing to time: its name, the calls to average over, and the bytes that one must read."""
+    def cases(self) -> Cases:
         rows, sampling, tokens, norm = self.rows, self.sampling, self.plan.num_tokens, self.layers[0]["norm"]
         batch, x = ops.prepare(rows, self.plan, PAGE), random(tokens, HIDDEN)
         qkv, q = random(tokens, PRODUCTS["qkv"][0]), random(tokens, HEADS, SIZE)
@@ -115,31 +120,64 @@ class Step:
         layer_bytes = sum(weight.nbytes for weight in self.layers[0].values()) + self.cache_bytes
         yield "whole step", [self.run], len(self.layers) * layer_bytes + self.head.nbytes
 
+    def drafting_cases(self) -> Cases:
+        rows, row_ids, block, tokens = self.rows, self.plan.rows, self.plan.width, self.plan.num_tokens
+        batch, norm, context = ops.prepare(rows, self.plan, PAGE), self.layers[0]["head_norm"], int(rows.length[1]) - 1
+        qkv, kv = random(tokens, PRODUCTS["qkv"][0]), random(tokens, 2 * KV_HEADS * SIZE)
+        rings = [random(len(rows.length), 2, KV_HEADS, WINDOW + DRAFTS, SIZE) for _ in self.caches]
+        for name, caches, window in ("pages", self.caches, 0), ("ring", rings, WINDOW):
+            args = (rows, row_ids, self.rotation, norm, norm, EPS, window, False)
+            size = self.cache_bytes * min(window or context, context) // context
+            yield f"attend_block, {name}", [partial(ops.attend_block, qkv, cache, *args) for cache in caches], size
+            store = partial(ops.store_context, kv, caches[0], batch, self.rotation, norm, EPS, window)
+            yield f"store_context, {name}", [store] * 20, 0
+        logits, books = self.logits[:, 1:].flatten(0, 1), random(8, VOCABULARY, RANK)
+        values, ids = (x.view(len(row_ids), block - 1, -1) for x in ops.top_candidates(logits, CANDIDATES))
+        gates, warm = random(len(row_ids), block - 1, RANK), self.sampling.temperature + 1
+        sampling = self.sampling._replace(temperature=warm)
+        for call in (
+            partial(ops.convolve_block, random(tokens, HIDDEN), random(2, HIDDEN), random(tokens, 2, 160), block),
+            partial(ops.top_candidates, logits, CANDIDATES),
+            partial(ops.walk_candidates, values, ids, gates, books[0], books[1], rows, sampling, row_ids),
+        ):
+            yield call.func.__name__, [call] * 20, 0
+        bias = partial(ops.linear, random(len(row_ids), RANK), out=logits[: len(row_ids)])
+        yield "Markov bias", [partial(bias, book) for book in books], books[0].nbytes
+
 
 def make_layer() -> dict[str, Tensor]:
     weights = {name: random(*shape, scale=0.02) for name, shape in PRODUCTS.items()}
     return weights | {"norm": random(HIDDEN), "head_norm": random(SIZE)}
 
 
-def main() -> None:
-    layers, head = [make_layer() for _ in range(LAYERS)], random(VOCABULARY, HIDDEN, scale=0.02)
+def copy_rate() -> float:
+    """Bytes read and written in a microsecond."""
     source, target = random(2, 2**30)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
     for event in events:
         target.copy_(source)
         event.record()
     torch.cuda.synchronize()
-    rate = 2 * source.nbytes / statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3
+    return 2 * source.nbytes / statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3
+
+
+def report(workloads: list[tuple[int, int, int]], cases: Callable[..., Cases], rate: float) -> None:
     table: dict[str, str] = {}
-    for workload in WORKLOADS:
-        for name, calls, size in Step(layers, head, *workload).cases():
+    for workload in workloads:
+        for name, calls, size in cases(*workload):
             time = microseconds(calls)
             cell = f"{time:.1f} ({time * rate / size:.2f})" if size else f"{time:.1f}"
             table[name] = table.get(name, "") + f"{cell:>17}"
-    print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
-    print("sequences x tokens @ KV" + "".join("{}x{}@{}".format(*workload).rjust(17) for workload in WORKLOADS))
+    print("sequences x tokens @ KV" + "".join("{}x{}@{}".format(*workload).rjust(17) for workload in workloads))
     for name, cells in table.items():
         print(f"{name:<23}{cells}")
+
+
+def main() -> None:
+    layers, head, rate = [make_layer() for _ in range(LAYERS)], random(VOCABULARY, HIDDEN, scale=0.02), copy_rate()
+    print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
+    report(WORKLOADS, lambda *workload: Step(layers, head, *workload).cases(), rate)
+    report(DRAFTING, lambda *workload: Step(layers[:DRAFT_LAYERS], head, *workload).drafting_cases(), rate)
 
 
 if __name__ == "__main__":

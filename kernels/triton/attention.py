@@ -33,7 +33,7 @@ class Tiles(NamedTuple):
     """How many programs a split aims to give each multiprocessor."""
 
 
-def _tiles(lines: int, q: Tensor, split: bool, few: bool) -> Tiles:
+def choose_tiles(lines: int, q: Tensor, split: bool, few: bool) -> Tiles:
     narrow = q.shape[2] <= 128
     if q.dtype == torch.float32:
         return Tiles(16, 32 if narrow else 16, 4, 2, 2)
@@ -45,28 +45,34 @@ def _tiles(lines: int, q: Tensor, split: bool, few: bool) -> Tiles:
 
 
 @triton.jit
-def _absorb(
-    state: tl.tuple, queries: tl.tensor, positions: tl.tensor, keys: tl.tensor, pages: tl.tensor, begin: tl.tensor,
-    end: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+def absorb(
+    state: tl.tuple, queries: tl.tensor, earliest: tl.tensor, latest: tl.tensor, keys: tl.tensor, pages: tl.tensor,
+    begin: tl.tensor, end: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Fold the keys in [begin, end) into a running softmax. Unless MASKED, they are whole tiles that all lines see."""
+    """Fold the keys in [begin, end) into a running softmax. With no `pages`, they lie in a ring of one page.
+
+    A line sees the positions from its `earliest`, if any, to its `latest`. With no `latest`, the keys are whole tiles.
+    """
     mixed, top, total = state
     dims = tl.arange(0, queries.shape[1])[None, :]
     for start in range(begin, end, KEYS):
         at = start + tl.arange(0, KEYS)
-        if MASKED:
-            page = tl.load(pages + at // PAGE, at < end, 0)
-            written = (at < end)[:, None] & (dims < SIZE)
-        else:
+        if pages is None:
+            page = tl.zeros_like(at)
+        elif latest is None:
             page = tl.load(pages + at // PAGE)
-            written = dims < SIZE
+        else:
+            page = tl.load(pages + at // PAGE, at < end, 0)
+        written = dims < SIZE if latest is None else (at < end)[:, None] & (dims < SIZE)
         source = keys + (page.to(tl.int64) * PAGE_STRIDE + at % PAGE * SIZE)[:, None] + dims
         k = tl.load(source, written, 0.0)
         v = tl.load(source + KV_HEADS * PAGE * SIZE, written, 0.0)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
-        if MASKED:
-            scores = tl.where(at[None, :] <= positions[:, None], scores, -float("inf"))
+        if latest is not None:
+            scores = tl.where(at[None, :] <= latest[:, None], scores, -float("inf"))
+        if earliest is not None:
+            scores = tl.where(at[None, :] >= earliest[:, None], scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
         total = total * decay + tl.sum(weights, 1)
@@ -76,12 +82,12 @@ def _absorb(
 
 
 @triton.jit
-def _nothing(LINES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+def nothing(LINES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
     return tl.zeros((LINES, DIMS), tl.float32), tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
 
 
 @triton.jit
-def _places(
+def line_places(
     offset: tl.tensor, head: tl.tensor, lines: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -105,21 +111,53 @@ def _attend_whole(
     slots = tl.load(offsets + sequence + 1) - offset
     pages = page_table + tl.load(rows + sequence).to(tl.int64) * max_pages
     if first_line < slots * GROUP:
-        places = _places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
+        places = line_places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
         real = (lines < count * GROUP)[:, None]
         queries = tl.load(q + places, real & (dims < SIZE), 0.0)
         keys, positions = cache + head * PAGE * SIZE, first + lines // GROUP
         end = first + tl.minimum(count, (first_line + LINES - 1) // GROUP + 1)
         common = tl.minimum(first + first_line // GROUP, end) // KEYS * KEYS
-        state = _nothing(LINES, DIMS)
-        state = _absorb(
-            state, queries, positions, keys, pages, 0, common, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS, False
+        state = nothing(LINES, DIMS)
+        state = absorb(
+            state, queries, None, None, keys, pages, 0, common, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS
         )
-        mixed, _, total = _absorb(
-            state, queries, positions, keys, pages, common, end, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS, True
+        mixed, _, total = absorb(
+            state, queries, None, positions, keys, pages, common, end, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS
         )
         result = tl.where(real, mixed / tl.maximum(total, 1e-30)[:, None], 0.0)
         tl.store(out + places, result, (lines < slots * GROUP)[:, None] & (dims < SIZE))
+
+
+@triton.jit
+def find_part(steps: tl.tensor, inside: tl.tensor, shares: tl.tensor, bounds: tl.tensor) -> tl.tuple:
+    """Cut each sequence's steps into parts. Return this program's sequence, its number of parts, and which this is.
+
+    No part is much longer than 1 / `shares` of all the batch's steps. So there are fewer than `shares + sequences`,
+    and a fixed grid stays evenly loaded whatever the lengths are. A program that is left over gets zeros.
+    """
+    i, part = tl.arange(0, steps.shape[0]), tl.program_id(2)
+    parts = tl.cdiv(steps, tl.maximum(tl.cdiv(tl.sum(steps), shares), 1))
+    past = tl.cumsum(parts)
+    if tl.program_id(0) + tl.program_id(1) + part == 0:
+        tl.store(bounds + 2 * i, past - parts, inside)
+        tl.store(bounds + 2 * i + 1, past, inside)
+    # One reduction finds all three.
+    mine = (past - parts <= part) & (part < past)
+    found = tl.sum(tl.where(mine, i << 16 | parts << 8 | (part - past + parts), 0))
+    return found >> 16, found >> 8 & 255, found & 255
+
+
+@triton.jit
+def store_part(
+    state: tl.tuple, means: tl.tensor, masses: tl.tensor, lines: tl.tensor, real: tl.tensor, max_lines: tl.tensor,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Leave the mean and the log mass of this program's part."""
+    mixed, top, total = state
+    total, dims = tl.maximum(total, 1e-30), tl.arange(0, mixed.shape[1])[None, :]
+    at = (tl.program_id(2) * KV_HEADS + tl.program_id(0)).to(tl.int64) * max_lines + lines
+    tl.store(masses + at, top + tl.log2(total), real)
+    tl.store(means + at[:, None] * SIZE + dims, mixed / total[:, None], real[:, None] & (dims < SIZE))
 
 
 @kernel("q", "cache", "means", "masses")
@@ -130,44 +168,30 @@ def _attend_part(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     DIMS: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile of lines through one part of their keys, and leaves the mean and log mass of the part.
-
-    No part is much longer than 1 / `shares` of all the batch's keys. So there are fewer than `shares + sequences`,
-    and a fixed grid stays evenly loaded whatever the lengths are.
-    """
-    head, tile, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    """A program takes one tile of lines through one part of their keys."""
+    head, tile = tl.program_id(0), tl.program_id(1)
     lines, dims = tile * LINES + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
     i = tl.arange(0, SEQUENCES)
     await_inputs(PDL)
     every, inside = first_sequence + i, i < sequences
     steps = tl.cdiv(tl.load(firsts + every, inside, 0) + tl.load(counts + every, inside, 0), KEYS)
-    parts = tl.cdiv(steps, tl.maximum(tl.cdiv(tl.sum(steps), shares), 1))
-    past = tl.cumsum(parts)
-    if head + tile + part == 0:
-        tl.store(bounds + 2 * i, past - parts, inside)
-        tl.store(bounds + 2 * i + 1, past, inside)
-    # One reduction finds this part's sequence, how many parts that has, and which of them this is.
-    mine = (past - parts <= part) & (part < past)
-    found = tl.sum(tl.where(mine, i << 16 | parts << 8 | (part - past + parts), 0))
-    if found != 0:
-        sequence, pieces, piece = first_sequence + (found >> 16), found >> 8 & 255, found & 255
+    found, pieces, piece = find_part(steps, inside, shares, bounds)
+    if pieces != 0:
+        sequence = first_sequence + found
         offset, first, count = tl.load(offsets + sequence), tl.load(firsts + sequence), tl.load(counts + sequence)
         pages = page_table + tl.load(rows + sequence).to(tl.int64) * max_pages
         real = lines < count * GROUP
-        places = _places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
+        places = line_places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
         queries = tl.load(q + places, real[:, None] & (dims < SIZE), 0.0)
         length = tl.cdiv(first + count, KEYS)
         begin = length * piece // pieces * KEYS
         end = tl.minimum(length * (piece + 1) // pieces * KEYS, first + count)
         end = tl.where(tile * LINES < count * GROUP, end, begin)
-        mixed, top, total = _absorb(
-            _nothing(LINES, DIMS), queries, first + lines // GROUP, cache + head * PAGE * SIZE, pages, begin, end,
-            scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS, True,
+        state = absorb(
+            nothing(LINES, DIMS), queries, None, first + lines // GROUP, cache + head * PAGE * SIZE, pages, begin, end,
+            scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS,
         )  # fmt: skip
-        total = tl.maximum(total, 1e-30)
-        at = (part * KV_HEADS + head).to(tl.int64) * max_lines + lines
-        tl.store(masses + at, top + tl.log2(total), real)
-        tl.store(means + at[:, None] * SIZE + dims, mixed / total[:, None], real[:, None] & (dims < SIZE))
+        store_part(state, means, masses, lines, real, max_lines, KV_HEADS, SIZE)
 
 
 @kernel("means", "masses", "out")
@@ -183,7 +207,7 @@ def _combine(
     begin, end = tl.load(bounds + 2 * i), tl.load(bounds + 2 * i + 1)
     offset, count = tl.load(offsets + first_sequence + i), tl.load(counts + first_sequence + i)
     slots = tl.load(offsets + first_sequence + i + 1) - offset
-    mixed, top, total = _nothing(LINES, DIMS)
+    mixed, top, total = nothing(LINES, DIMS)
     for start in range(begin, end, PARTS):
         parts = start + tl.arange(0, PARTS)[:, None]
         at = (parts * KV_HEADS + head).to(tl.int64) * max_lines + lines[None, :]
@@ -195,8 +219,30 @@ def _combine(
         total = total * decay + tl.sum(weights, 0)
         mixed = mixed * decay[:, None] + tl.sum(weights[:, :, None] * mean, 0)
         top = new_top
-    places = _places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
+    places = line_places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
     tl.store(out + places, mixed / tl.maximum(total, 1e-30)[:, None], (lines < slots * GROUP)[:, None] & (dims < SIZE))
+
+
+class Split:
+    """The grid and the scratch of a kernel that takes the keys in parts."""
+
+    def __init__(self, q: Tensor, kv_heads: int, sequences: int, lines: int, tiles: Tiles) -> None:
+        num_tiles, self.few = cdiv(lines, tiles.lines), sequences <= FEW_SEQUENCES
+        self.shares = min(cdiv(tiles.per_processor * card(q.device).processors, kv_heads * num_tiles), MAX_SHARES)
+        self.padded_sequences = 32 if self.few else max(power_of_two(sequences), 256)
+        parts = self.shares + sequences - 1
+        self.grid = (kv_heads, num_tiles, parts)
+        means = q.new_empty(parts, kv_heads, lines, q.shape[2], dtype=torch.float32)
+        self.scratch = means, means.new_empty(parts, kv_heads, lines), q.new_empty(sequences, 2, dtype=torch.int32)
+
+    def combine(self, out: Tensor, offsets: Tensor, counts: Tensor, first_sequence: int) -> None:
+        (_, kv_heads, lines, size), sequences = self.scratch[0].shape, self.scratch[2].shape[0]
+        block_parts, block_lines, warps = (MAX_SHARES, 1, 2) if self.few else (4, 4, 1)
+        launch(
+            _combine, (kv_heads, cdiv(lines, block_lines), sequences), *self.scratch, out, offsets, counts,
+            first_sequence, lines, kv_heads, out.shape[1] // (kv_heads * size), size, max(power_of_two(size), 16),
+            block_parts, block_lines, num_warps=warps, num_stages=1,
+        )  # fmt: skip
 
 
 def _attend(q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, longest: int) -> None:
@@ -204,28 +250,21 @@ def _attend(q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, s
     group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 16)
     table, plan, lines, few = batch.page_table, batch.plan, longest * group, count <= FEW_SEQUENCES
     split = sequences.start < plan.num_rounds or (longest <= SHORT_CHUNK and few)
-    tiles = _tiles(lines, q, split, few)
-    num_tiles = cdiv(lines, tiles.lines)
+    tiles = choose_tiles(lines, q, split, few)
     where = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
     shape = (kv_heads, group, size, page_size, cache.stride(0), dims, tiles.lines, tiles.keys)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     if not split:
-        launch(_attend_whole, (kv_heads, num_tiles, count), q, cache, out, *where, scale, *shape, **options)
+        grid = (kv_heads, cdiv(lines, tiles.lines), count)
+        launch(_attend_whole, grid, q, cache, out, *where, scale, *shape, **options)
         return
 
-    shares = min(cdiv(tiles.per_processor * card(q.device).processors, kv_heads * num_tiles), MAX_SHARES)
-    parts = shares + count - 1
-    means = q.new_empty(parts, kv_heads, lines, size, dtype=torch.float32)
-    masses, bounds = means.new_empty(parts, kv_heads, lines), table.new_empty(count, 2)
+    parts = Split(q, kv_heads, count, lines, tiles)
     launch(
-        _attend_part, (kv_heads, num_tiles, parts), q, cache, means, masses, bounds, *where, count, shares, lines,
-        scale, *shape, 32 if few else max(power_of_two(count), 256), **options,
+        _attend_part, parts.grid, q, cache, *parts.scratch, *where, count, parts.shares, lines, scale, *shape,
+        parts.padded_sequences, **options,
     )  # fmt: skip
-    block_parts, block_lines, warps = (MAX_SHARES, 1, 2) if few else (4, 4, 1)
-    launch(
-        _combine, (kv_heads, cdiv(lines, block_lines), count), means, masses, bounds, out, plan.offsets, batch.counts,
-        sequences.start, lines, kv_heads, group, size, dims, block_parts, block_lines, num_warps=warps, num_stages=1,
-    )  # fmt: skip
+    parts.combine(out, plan.offsets, batch.counts, sequences.start)
 
 
 def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import Batch, Rows, Sampling
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
-from enfilade.kernels.triton.scores import INF, gumbel_noise, load_scores
+from enfilade.kernels.triton.scores import INF, flip, gumbel_noise, load_scores
 
 BLOCK = tl.constexpr(2048)
 """Tokens for each program of the first pass."""
@@ -25,12 +25,6 @@ SWEEP = tl.constexpr(32)
 def _argmax(values: tl.tensor, ids: tl.tensor) -> tl.tuple:
     best = tl.max(values)
     return best, tl.min(tl.where(values == best, ids, 2**31 - 1))
-
-
-@triton.jit
-def _flip(bits: tl.tensor) -> tl.tensor:
-    """Between the bits of floats and integers that are in the same order."""
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
@@ -62,11 +56,11 @@ def _top_k_cut(
     for exact in tl.static_range(2):
         if exact:
             listed = _shortlist(maxima, cut, -INF, context[0])
-        low = _flip(cut.to(tl.int32, bitcast=True)).to(tl.int64)
-        high = _flip(top.to(tl.int32, bitcast=True)).to(tl.int64) + 1
+        low = flip(cut.to(tl.int32, bitcast=True)).to(tl.int64)
+        high = flip(top.to(tl.int32, bitcast=True)).to(tl.int64) + 1
         while high - low > 1:
             middle = (low + high) >> 1
-            probe = _flip(middle.to(tl.int32)).to(tl.float32, bitcast=True)
+            probe = flip(middle.to(tl.int32)).to(tl.float32, bitcast=True)
             if exact:
                 tally = tl.zeros((SWEEP * GROUP,), tl.int32)
                 for start in range(0, listed, SWEEP):
@@ -76,7 +70,7 @@ def _top_k_cut(
                 count = tl.sum((maxima >= probe).to(tl.int32))
             low = tl.where(count >= k, middle, low)
             high = tl.where(count <= k, middle, high)
-        cut = _flip(low.to(tl.int32)).to(tl.float32, bitcast=True)
+        cut = flip(low.to(tl.int32)).to(tl.float32, bitcast=True)
     return cut
 
 

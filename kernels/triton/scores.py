@@ -15,6 +15,12 @@ INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
+def flip(bits: tl.tensor) -> tl.tensor:
+    """Between the bits of floats and integers that are in the same order."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 30)) * MIX_A
     x = (x ^ (x >> 27)) * MIX_B

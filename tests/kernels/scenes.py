@@ -5,13 +5,17 @@ from itertools import accumulate
 import pytest
 import torch
 
-from enfilade.kernels.layouts import SPARE_ROW, STOPPED, Plan, Rows, Sampling
+from enfilade.kernels.layouts import LIVE, SPARE_ROW, STOPPED, Plan, Rows, Sampling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Triton's interpreter has no bfloat16 arithmetic.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 # Relative error of a whole row. That of float32 is far below what tf32 would give (3e-4).
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def randn(*shape, dtype=torch.float32, scale=1.0):
@@ -54,6 +58,11 @@ def make_rows(lengths, max_drafts=4, page_size=16, vocabulary=50, max_length=Non
     return rows
 
 
+def make_row_ids(values):
+    """A misaligned view, as in serving."""
+    return ints([-1, *values])[1:]
+
+
 def make_plan(rounds=(), width=1, chunks=(), sampled_chunks=0):
     """Rounds are rows, and chunks (row, start, size). The tensors are misaligned views of one buffer, as in serving."""
     rows, sizes = [*rounds, *(c[0] for c in chunks)], [width] * len(rounds) + [c[2] for c in chunks]
@@ -83,6 +92,18 @@ def make_cache(rows, batch, kv_heads, page_size, size, dtype):
     for row, end in zip(batch.plan.rows.tolist(), (batch.first + batch.counts).tolist(), strict=True):
         at = torch.arange(end, device=DEVICE)
         cache[rows.page_table[row, at // page_size], :, :, at % page_size] = randn(end, 2, kv_heads, size, dtype=dtype)
+    return cache
+
+
+def make_context(rows, kv_heads, size, page_size, window, dtype):
+    """Pages, or under a window rings of `page_size`: random where a live row's block can see, and NaN elsewhere."""
+    count = len(rows.length) + 2 if window else rows.page_table.numel() + 1
+    cache = torch.full((count, 2, 2, kv_heads, page_size, size), torch.nan, dtype=dtype, device=DEVICE)[:, 1]
+    for row in (rows.finish == LIVE).nonzero().flatten().tolist():
+        anchor = int(rows.length[row]) - 1
+        at = torch.arange(max(anchor - window + 1, 0) if window else 0, anchor, device=DEVICE)
+        pages = torch.full_like(at, row) if window else rows.page_table[row, at // page_size]
+        cache[pages, :, :, at % page_size] = randn(len(at), 2, kv_heads, size, dtype=dtype)
     return cache
 
 

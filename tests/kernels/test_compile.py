@@ -9,6 +9,8 @@ import pytest
 
 from tests.kernels.compile_offline import SHARED_BYTES
 
+READ_WEIGHTS_FIRST = {"_one_row", "_add_norm", "_rope_store", "_store_context", "_rotate_block", "_convolve_block"}
+
 
 @pytest.mark.full
 @pytest.mark.parametrize(
@@ -20,11 +22,12 @@ def test_kernels_compile(capability, dtype, head_size, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert len({kernel["name"] for kernel in kernels}) == 14
+    assert len({kernel["name"] for kernel in kernels}) == 22
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert kernel["waits"] == (capability >= 90), kernel
         assert not kernel["tf32"], kernel
         if capability >= 90:
-            reads_weights_first = kernel["name"] in ("_one_row", "_add_norm", "_rope_store")
-            assert (kernel["loads_first"], kernel["stores_first"]) == (reads_weights_first, False), kernel
+            assert (kernel["loads_first"], kernel["stores_first"]) == (kernel["name"] in READ_WEIGHTS_FIRST, False), (
+                kernel
+            )

@@ -5,11 +5,7 @@ import torch
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
-from tests.kernels.scenes import DTYPES, assert_rows_close, ints, randn
-
-
-def on_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
+from tests.kernels.scenes import DTYPES, assert_rows_close, ints, on_gpu, randn
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -26,6 +22,14 @@ def test_add_norm(dtype, hidden, updated):
     expected = reference.add_norm(expected_residual, update, weight, 0.1)
     assert_rows_close(tuned.add_norm(residual, update, weight, 0.1), expected)
     assert torch.equal(residual, expected_residual)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_add_norm_takes_a_float32_update_past_the_range_of_float16(dtype):
+    residual, update, weight = randn(3, 2560), randn(3, 2560, scale=1e6), randn(2560, dtype=dtype)
+    total = residual + update
+    assert_rows_close(tuned.add_norm(residual, update, weight, 0.1), reference.add_norm(total, None, weight, 0.1))
+    assert torch.equal(residual, total)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -68,6 +72,18 @@ def test_float32_logits_are_not_rounded_and_stay_inside_their_buffer(dtype, rows
     tuned.linear(x, weight, bias, buffer[1:-1])
     assert_rows_close(buffer[1:-1], reference.linear(x.double(), weight.double(), bias.double(), None))
     assert buffer[[0, -1]].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "columns"),
+    [(1, 13, 256), (7, 13, 1024), on_gpu(16, 2560, 9728), on_gpu(128, 2560, 4096)]
+    + [on_gpu(rows, 151936, 256) for rows in (1, 8, 64, 65)],
+)
+def test_float32_products_pass_the_range_of_float16(dtype, rows, outputs, columns):
+    x, weight = randn(rows, columns, dtype=dtype, scale=300), randn(outputs, columns, dtype=dtype, scale=300)
+    actual = tuned.linear(x, weight, None, randn(rows, outputs))
+    assert_rows_close(actual, x.double() @ weight.double().T)
 
 
 def test_a_strided_weight_is_refused():

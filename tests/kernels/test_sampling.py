@@ -68,6 +68,14 @@ def test_penalties_count_the_drafts_before_a_position():
     check(logits, adjusted=1, repetition_penalty=1.2, frequency_penalty=0.2, presence_penalty=0.1)
 
 
+def test_a_drafter_samples_as_many_positions_as_a_row_has_drafts():
+    rows, logits = make_rows([9, 20, 5], max_drafts=4, vocabulary=5), randn(3, 4, 5, scale=0.3)
+    sampling = make_sampling(rows, 5, temperature=0.2, adjusted=1, frequency_penalty=0.4)
+    batch = reference.prepare(rows, make_plan([3, 1, 2], 5), 16)
+    args = (logits, rows, sampling, batch._replace(depth=torch.full_like(batch.depth, 4)), None)
+    assert tuned.sample(*args).tolist() == reference.sample(*args).tolist()
+
+
 @pytest.mark.parametrize("name", ["greedy", "all filters"])
 def test_logits_that_are_not_finite(name):
     logits = randn(4, 3, 2501)

@@ -1,0 +1,186 @@
+"""Triton's ops for block drafters against the references."""
+
+import pytest
+import torch
+
+from enfilade.kernels import ops, reference
+from enfilade.kernels import triton as tuned
+from enfilade.kernels.layouts import SPARE_ROW, STOPPED
+from tests.kernels.scenes import (
+    DEVICE,
+    DTYPES,
+    assert_rows_close,
+    make_context,
+    make_plan,
+    make_rotation,
+    make_row_ids,
+    make_rows,
+    make_sampling,
+    on_gpu,
+    randint,
+    randn,
+)
+
+# The interpreter computes with NumPy, which warns of NaN and infinities.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def check_store_context(rows, plan, kv_heads, size, page_size, window, dtype):
+    batch, count = reference.prepare(rows, plan, 4), max(rows.page_table.numel(), len(rows.length)) + 1
+    pools = randn(count, 1, 2, kv_heads, page_size, size, dtype=dtype).repeat(1, 2, 1, 1, 1, 1)
+    kv = randn(plan.num_tokens, 2 * kv_heads * size, dtype=dtype)
+    args = (batch, make_rotation(60, size), randn(size, dtype=dtype), 0.1, window)
+    tuned.store_context(kv, pools[:, 0], *args)
+    reference.store_context(kv, pools[:, 1], *args)
+    assert_rows_close(pools[:, 0], pools[:, 1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("kv_heads", "size"), [(3, 24), on_gpu(8, 128)])
+@pytest.mark.parametrize(("window", "page_size"), [(0, 4), (3, 5)])
+def test_store_context(dtype, kv_heads, size, window, page_size):
+    """Rounds that are whole, short of drafts and padding; chunks that outrun the ring, are finished, and are first."""
+    rows = make_rows([50, 9, 40, 30, 9], 2, page_size=4)
+    rows.num_drafts[2], rows.finish[4] = 1, STOPPED
+    plan = make_plan([1, 2, 0], 3, [(3, 28, 12), (4, 2, 2), (5, 0, 2)], sampled_chunks=1)
+    check_store_context(rows, plan, kv_heads, size, page_size, window, dtype)
+
+
+@pytest.mark.gpu
+def test_store_context_finds_the_rings_of_many_sequences():
+    rows = make_rows((randint(50, 600) + 1).tolist(), 2, page_size=4)
+    check_store_context(rows, make_plan(range(600, 0, -1), 3), 3, 24, 5, 3, torch.bfloat16)
+
+
+def check_attend_block(lengths, row_ids, shape, block, window, causal, dtype):
+    """The last row has finished, at a length for which the rotation has no line."""
+    kv_heads, group, size, page_size = shape
+    rows = make_rows([*lengths, 1], page_size=16 if window else page_size)
+    rows.length[SPARE_ROW], rows.length[-1], rows.finish[-1] = 0, 2**30, STOPPED
+    cache = make_context(rows, kv_heads, size, page_size, window, dtype)
+    qkv, norms = randn(len(row_ids) * block, (group + 2) * kv_heads * size, dtype=dtype), randn(2, size, dtype=dtype)
+    args = (qkv, cache, rows, make_row_ids(row_ids), make_rotation(max(lengths) + block, size), *norms, 0.1)
+    actual = tuned.attend_block(*args, window, causal)
+    assert_rows_close(actual, reference.attend_block(*args, window, causal))
+    return actual, args
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    # The shape is KV heads, group, head size, and page or ring size.
+    ("shape", "block", "window", "causal"),
+    [
+        ((1, 3, 16, 4), 2, 0, False),
+        ((2, 1, 24, 5), 4, 3, False),
+        on_gpu((1, 2, 16, 77), 7, 70, True),
+        on_gpu((8, 4, 128, 16), 16, 0, True),
+        on_gpu((8, 4, 128, 2055), 8, 2048, False),
+        on_gpu((2, 7, 96, 131), 32, 20, False),
+        on_gpu((1, 8, 256, 1), 9, 0, False),
+    ],
+)
+def test_attend_block(dtype, shape, block, window, causal):
+    check_attend_block([150, 1, 65], [3, 0, 1, 4, 2], shape, block, window, causal, dtype)
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "page_size", "causal"),
+    [(129, 0, 1, False), (300, 130, 133, True), (9, 1, 1, False), (9, 50, 51, False)],
+)
+def test_attend_block_of_one_sequence(length, window, page_size, causal):
+    """At 129, the last part holds only the block."""
+    check_attend_block([length], [1], (1, 1, 16, page_size), 7, window, causal, torch.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sequences", "longest"), [(1, 20000), (64, 4097)])
+@pytest.mark.parametrize(("block", "window", "page_size"), [(16, 0, 16), (8, 2048, 2055)])
+def test_attend_block_long_and_skewed(sequences, longest, block, window, page_size):
+    lengths, shape = [longest, *(randint(longest // 4, sequences - 1) + 1).tolist()], (8, 4, 128, page_size)
+    actual, args = check_attend_block(lengths, range(1, sequences + 1), shape, block, window, False, torch.bfloat16)
+    assert torch.equal(tuned.attend_block(*args, window, False), actual)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("widened", [False, True])
+@pytest.mark.parametrize(("size", "taps", "channels", "groups"), [(2, 3, 600, 50), on_gpu(8, 2, 2560, 160)])
+def test_convolve_block(dtype, widened, size, taps, channels, groups):
+    """The first block's NaN must stay there."""
+    x = randn(3 * size, channels, scale=1e6) if widened else randn(3 * size, channels, dtype=dtype)
+    x[:size] = torch.nan
+    args = (x, randn(2, taps, channels, dtype=dtype)[1], randn(3 * size, 2, taps, groups, dtype=dtype)[:, 1], size)
+    actual = tuned.convolve_block(*args)
+    assert actual.dtype == x.dtype
+    assert_rows_close(actual[size:], reference.convolve_block(*args)[size:])
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "count"),
+    [(0, 3), (5, 16), (300, 1), (4501, 7), on_gpu(151936, 16), on_gpu(248320, 64)],
+)
+def test_top_candidates(vocabulary, count):
+    logits = randn(7, vocabulary + 16)[:, :vocabulary]
+    logits[1] = logits[1].round()
+    logits[2] *= 0  # Zeros of both signs
+    logits[3] = torch.arange(vocabulary, device=DEVICE) - vocabulary
+    logits[4, ::3], logits[4, 1::2000] = torch.nan, torch.inf
+    logits[5, :-2], logits[6] = -torch.inf, torch.nan
+    for actual, expected in zip(*(route.top_candidates(logits, count) for route in (tuned, reference)), strict=True):
+        assert actual.dtype == expected.dtype
+        assert actual.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("sequences", "depth", "count", "rank", "vocabulary"),
+    [(4, 5, 5, 70, 50), on_gpu(24, 7, 16, 256, 151936), on_gpu(4, 31, 64, 40, 1000)],
+)
+def test_walk_candidates(dtype, sequences, depth, count, rank, vocabulary):
+    """Small integers make every sum exact, and ties common. Every other row has a temperature."""
+    rows = make_rows((randint(50, sequences) + 1).tolist(), vocabulary=vocabulary)
+    rows.length[SPARE_ROW], sampling = 0, make_sampling(rows, 1)
+    sampling.temperature[::2] = 3.3
+    shape = (sequences + 1, depth)
+    values, ids = randn(*shape, count).round(), randint(vocabulary, *shape, count)
+    values[:2, 1, ::2], values[:2, 2], values[2:4, 1, 2:] = torch.nan, -torch.inf, torch.inf
+    gates, books = randn(*shape, rank, scale=0.5).round().to(dtype), randn(2, vocabulary, rank, scale=0.6).round()
+    args = (values, ids, gates, *books.to(dtype), rows, sampling, make_row_ids(range(sequences, -1, -1)))
+    assert tuned.walk_candidates(*args).tolist() == reference.walk_candidates(*args).tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sequences", [1, 8])
+@pytest.mark.parametrize(("block", "window", "page_size"), [(16, 0, 16), (8, 2048, 2055)])
+def test_one_graph_drafts_at_every_length(sequences, block, window, page_size, monkeypatch):
+    """Replays overlap their kernels. They must give the very bits of launches that each wait for the device."""
+
+    def half(*shape, scale=1.0):
+        return randn(*shape, dtype=torch.bfloat16, scale=scale)
+
+    rows, plan = make_rows([1] * sequences, max_length=4200), make_plan(range(1, sequences + 1), 3)
+    sampling, tokens, rotation = make_sampling(rows, 1, temperature=1.0), sequences * block, make_rotation(4200, 128)
+    cache = half(sequences + 1 if window else rows.page_table.numel() + 1, 2, 8, page_size, 128)
+    kv, qkv, norm, base = half(plan.num_tokens, 2048), half(tokens, 6144), half(128), half(2, 4096)
+    deltas, gates, books = half(tokens, 2, 256), half(sequences, block, 256, scale=0.1), half(2, 4096, 256)
+
+    def draft(cache):
+        ops.store_context(kv, cache, ops.prepare(rows, plan, 16), rotation, norm, 1e-6, window)
+        x = ops.attend_block(qkv, cache, ahead, plan.rows, rotation, norm, norm, 1e-6, window, False)
+        x = ops.convolve_block(x, base, deltas, block)
+        values, ids = (y.view(sequences, block, 16) for y in ops.top_candidates(x.float(), 16))
+        return x, ids, ops.walk_candidates(values, ids, gates, *books, ahead, sampling, plan.rows)
+
+    ahead = rows._replace(length=rows.length + 2)
+    draft(cache)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = draft(cache)
+    route = ops._route
+    monkeypatch.setattr(ops, "_route", lambda device: torch.cuda.synchronize() or route(device))
+    for length in [4096, 1, 63, 700] * 3:
+        rows.length[1:] = length // torch.arange(1, sequences + 1) + 1
+        ahead.length[:], rows.finish[-1] = rows.length + 2, length == 63
+        expected = draft(cache.clone())
+        graph.replay()
+        assert all(map(torch.equal, results, expected))
+        kv.normal_()
