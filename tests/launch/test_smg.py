@@ -60,7 +60,8 @@ def test_chat_through_the_gateway(tmp_path):
             assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), len(ids))
             table = oracle.logprobs(SMOL, prompt + ids)[len(prompt) - 1 : -1]
             logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-            assert logprobs == pytest.approx(table.amax(-1).tolist(), abs=1e-3)
+            shown = len(ids) - (ids[-1] == tokenizer.eos_token_id)  # The gateway drops the stop token's.
+            assert logprobs == pytest.approx(table.amax(-1).tolist()[:shown], abs=1e-3)
 
             _, body = chat(stream=True, stream_options={"include_usage": True})
             events = [json.loads(line[5:]) for line in body.splitlines() if line.startswith("data: {")]
