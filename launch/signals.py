@@ -21,8 +21,6 @@ class StopSignals:
         self._heard = threading.Event()
         self._number = 0
         self._raised = False
-        # Ray's native handler takes SIGTERM for a crash: it prints a stack, and aborts the process 3 s later.
-        os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
         # Python writes each signal's number to this pipe, even after `ray.init` has put in a handler of its own.
         self._pipe, writer = os.pipe()
         os.set_blocking(writer, False)

@@ -17,6 +17,8 @@ from enfilade.parallel.errors import EnfiladeError
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # Or a head with statistics off still reports that they are off.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would turn the program's SIGTERM into a stack dump and an abort.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes Ray use loopback. It is read when Ray is imported.
     "RAY_ENABLE_AUTO_CONNECT": "0",  # A stray call must never start a Ray with the default settings.
     "RAY_AUTH_MODE": "token",
@@ -33,10 +35,8 @@ def connect_ray() -> Any:
         home = _make_home()
         os.environ.update(_SETTINGS, RAY_AUTH_TOKEN_PATH=str(home / "token"))
         os.environ.pop("RAY_AUTH_TOKEN", None)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        keeper = _start_head(home, port)
+        port, client_port = _free_ports()
+        keeper = _start_head(home, port, client_port)
         atexit.register(_stop_head, keeper)
         try:
             import ray
@@ -59,10 +59,17 @@ def _make_home() -> Path:
     return home
 
 
-def _start_head(home: Path, port: int) -> subprocess.Popen[bytes]:
+def _free_ports() -> tuple[int, int]:
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        return one.getsockname()[1], other.getsockname()[1]
+
+
+def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[bytes]:
     head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
     head += [f"--port={port}", f"--temp-dir={home}", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
     head += ["--num-cpus=0", f"--object-store-memory={80 * 2**20}"]
+    # No fixed ports, so that it can run beside another Ray. Its client server is unused, but cannot be turned off.
+    head += [f"--ray-client-server-port={client_port}"]
     head += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
     # A private HOME hides packages that were installed for the user, so the import path goes along.
     env = os.environ | {"HOME": str(home), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
