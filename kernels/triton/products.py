@@ -27,7 +27,8 @@ class Tiles(NamedTuple):
 def _tiles(block_rows: int, weight: Tensor) -> Tiles:
     (lines, columns), size = weight.shape, weight.element_size()
     if block_rows == 1:
-        return Tiles(2, 2048, 2) if columns > 8192 else Tiles(4, min(power_of_two(columns), 1024), 2)
+        step = min(power_of_two(columns), 1024)
+        return Tiles(2, 2048, 2) if columns > 8192 else Tiles(min(4096 // step, 16), step, 2)
     processors, shared_bytes, _ = card(weight.device)
     if lines <= 128 * processors:
         tile, step, stages = 64, 256 // size, 5 if block_rows == 16 else 4
