@@ -23,6 +23,8 @@ from tests.kernels.scenes import (
 
 # The interpreter computes with NumPy, which warns of NaN and infinities.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+# For cases that take the interpreter seconds
+DTYPES_SLOW = [torch.float32, on_gpu(torch.float16), on_gpu(torch.bfloat16)]
 
 
 def check_store_context(rows, plan, kv_heads, size, page_size, window, dtype):
@@ -35,7 +37,7 @@ def check_store_context(rows, plan, kv_heads, size, page_size, window, dtype):
     assert_rows_close(pools[:, 0], pools[:, 1])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES_SLOW)
 @pytest.mark.parametrize(("kv_heads", "size"), [(3, 24), on_gpu(8, 128)])
 @pytest.mark.parametrize(("window", "page_size"), [(0, 4), (3, 5)])
 def test_store_context(dtype, kv_heads, size, window, page_size):
@@ -65,7 +67,7 @@ def check_attend_block(lengths, row_ids, shape, block, window, causal, dtype):
     return actual, args
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES_SLOW)
 @pytest.mark.parametrize(
     # The shape is KV heads, group, head size, and page or ring size.
     ("shape", "block", "window", "causal"),
@@ -85,7 +87,7 @@ def test_attend_block(dtype, shape, block, window, causal):
 
 @pytest.mark.parametrize(
     ("length", "window", "page_size", "causal"),
-    [(129, 0, 1, False), (300, 130, 133, True), (9, 1, 1, False), (9, 50, 51, False)],
+    [(129, 0, 1, False), (300, 130, 133, True), on_gpu(9, 1, 1, False), (9, 50, 51, False)],
 )
 def test_attend_block_of_one_sequence(length, window, page_size, causal):
     """At 129, the last part holds only the block."""
