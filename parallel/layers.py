@@ -20,6 +20,12 @@ class Weights(Protocol):
     def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
         """The tensor `name`, whose whole shape is `shape`, cut to `part` along `dim`."""
 
+    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A whole table of indices, as int64."""
+
+    def has(self, name: str) -> bool:
+        """Whether there is a tensor that a checkpoint need not have."""
+
 
 class Projection(NamedTuple):
     """A checkpoint's linear layer, its number of outputs, and the outputs that this shard computes."""
@@ -56,8 +62,9 @@ class RowLinear:
         self.weight = weights.read(f"{name}.weight", shape, part, dim=1)
         self.bias = weights.read(f"{name}.bias", shape[:1]) if bias and mesh.place.shard == 0 else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.mesh.all_reduce(ops.linear(x, self.weight, self.bias))
+    def __call__(self, x: Tensor, float32: bool = False) -> Tensor:
+        out = x.new_empty(len(x), len(self.weight), dtype=torch.float32) if float32 else None
+        return self.mesh.all_reduce(ops.linear(x, self.weight, self.bias, out))
 
 
 class VocabTable:
@@ -69,11 +76,16 @@ class VocabTable:
         self.first_id = size * mesh.place.shard
         part = range(min(self.first_id, vocab_size), min(self.first_id + size, vocab_size))
         weight = weights.read(f"{name}.weight", (vocab_size, hidden_size), part)
+        self._own_ids = len(part)
         self.weight = weight if len(part) == size else F.pad(weight, (0, 0, 0, size - len(part)))
 
     def embed(self, ids: Tensor) -> Tensor:
         """The float32 vectors of `ids`."""
         return self.mesh.all_reduce(ops.embed(ids, self.weight, self.first_id))
+
+    def own_logits(self, x: Tensor, out: Tensor) -> Tensor:
+        """The logits of this shard's ids, from `first_id` on. `out` is float32, and as wide as the padded shard."""
+        return ops.linear(x, self.weight, out=out)[:, : self._own_ids]
 
     def logits(self, x: Tensor, out: Tensor) -> Tensor:
         """Fill the float32 `out` with logits over the whole vocabulary, the same on every shard."""

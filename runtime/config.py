@@ -1,7 +1,7 @@
 """The engine's resolved, frozen configuration. The driver makes it once, and every rank gets a copy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,18 @@ class ModelInfo:
 class SpeculativeConfig:
     method: str
     num_speculative_tokens: int
+    automatic: bool
+    """Whether the engine picks the length. `num_speculative_tokens` is then the longest."""
     settings: Mapping[str, Any]
     """The keys that belong to the method."""
+    folder: Path | None = None
+    """The drafter's checkpoint, if it has one. Its tensors are read under the prefix `drafter.`."""
+    raw: Mapping[str, Any] = field(default_factory=dict)
+    """That checkpoint's config.json."""
+
+    @property
+    def name(self) -> str:
+        return self.settings.get("model", self.method)
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,19 @@ class EngineConfig:
     @property
     def max_drafts(self) -> int:
         return self.speculative.num_speculative_tokens if self.speculative else 0
+
+    @property
+    def draft_lengths(self) -> tuple[int, ...]:
+        """The lengths that the scheduler chooses from. Each has its own graphs."""
+        if self.speculative and self.speculative.automatic and not self.options.force_single_token_verify:
+            return (*(length for length in (0, 1, 3, 7) if length < self.max_drafts), self.max_drafts)
+        return (self.max_drafts,)
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        """The checkpoints, by the prefix of their tensors' names."""
+        drafter = self.speculative.folder if self.speculative else None
+        return {"": self.model.folder} | ({"drafter.": drafter} if drafter else {})
 
     def place(self, rank: int) -> Place:
         return Place(self.options.pipeline_parallel_size, self.options.tensor_parallel_size, rank)

@@ -50,14 +50,19 @@ class EngineOptions:
     max_queued_requests: int = _option(4096, "Requests that may wait to run. More are refused.")
     max_logprobs: int = _option(20, "The most top logprobs that a request may ask for. -1 is no limit.")
     speculative_config: Mapping[str, Any] | str | None = _option(
-        None, 'The drafter, as JSON: {"method": "ngram", "num_speculative_tokens": 4}.'
+        None, 'The drafter, as JSON: {"method": "dflash", "model": ...} or {"method": "ngram"}.'
     )
+    force_single_token_verify: bool = _option(False, "Run whole rounds but commit one token, to measure their cost.")
+    trace_rounds: str | None = _option(None, "Append a JSON line for each request in each round to this file.")
     enable_prefix_caching: bool = _option(True, "Reuse the KV of prompts that start alike.")
     enforce_eager: bool = _option(False, "Run without CUDA graphs.")
 
     gpu_memory_utilization: float = _option(0.9, "The fraction of each card that the engine may fill.")
     kv_cache_memory_bytes: int | None = _option(None, "Size the KV pool of each rank in bytes, not from free memory.")
     num_gpu_blocks_override: int | None = _option(None, "Size the KV pool in pages.")
+    prefix_checkpoint_bytes: int | None = _option(
+        None, "Memory on each rank for the prefix cache's copies of per-row state. Default: a tenth of what is spare."
+    )
     block_size: int = _option(16, "Tokens in a page of KV: a power of two, up to 64.")
 
     rank_timeout: float = _option(8.0, "Seconds without a heartbeat after which a rank counts as dead.")
@@ -78,7 +83,7 @@ class EngineOptions:
         def keep(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        for name in ("model", "revision", "tokenizer", "worker_cls"):
+        for name in ("model", "revision", "tokenizer", "trace_rounds", "worker_cls"):
             value = getattr(self, name)
             if isinstance(value, os.PathLike):
                 keep(name, os.fspath(value))
@@ -87,7 +92,13 @@ class EngineOptions:
         keep("dtype", DTYPES[_check.choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)])
         _check.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         _check.choice("device", self.device, ("auto", "cuda", "cpu"))
-        for name in ("share_gpus", "enable_prefix_caching", "enforce_eager", "show_progress"):
+        for name in (
+            "share_gpus",
+            "enable_prefix_caching",
+            "enforce_eager",
+            "show_progress",
+            "force_single_token_verify",
+        ):
             _check.switch(name, getattr(self, name))
         for name, low, high in (
             ("seed", 0, 2**63 - 1),
@@ -103,6 +114,7 @@ class EngineOptions:
             ("max_num_seqs", 1, 2**16),
             ("max_num_batched_tokens", 1, 2**20),
             ("kv_cache_memory_bytes", 1, 2**50),
+            ("prefix_checkpoint_bytes", 0, 2**50),
             ("num_gpu_blocks_override", 1, 2**24),
         ):
             if getattr(self, name) is not None:

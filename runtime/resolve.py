@@ -16,9 +16,9 @@ from enfilade.runtime.rank.stage import Stage
 
 
 def resolve(options: EngineOptions) -> EngineConfig:
-    speculative = parse_speculative_config(options.speculative_config)
     device, ranks_per_gpu = _devices(options)
     model = read_model_info(options.model, options.revision)
+    speculative = parse_speculative_config(options, model)
     longest = model_class(model.architecture).max_positions(model)
     if options.max_model_len and options.max_model_len > longest:
         raise ConfigError(f"max_model_len is {options.max_model_len}, but the model has {longest} positions")
@@ -45,7 +45,9 @@ def resolve(options: EngineOptions) -> EngineConfig:
     _rehearse(config, None)  # The layout is checked before a long download.
     if options.load_format != "dummy":
         download_weights(options.model, model.folder)
-        _rehearse(config, TensorFiles(model.folder))
+        if speculative and speculative.folder:
+            download_weights(speculative.name, speculative.folder)
+        _rehearse(config, TensorFiles(config.folders))
     return config
 
 
@@ -81,5 +83,5 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> None:
     survey = Survey(getattr(torch, config.dtype), files)
     for rank in range(0, config.num_ranks, config.options.tensor_parallel_size):
         stage = Stage.build(config, Mesh(config.place(rank)), survey)
-    if files and (unread := [name for name in files.names - survey.names if not stage.model.ignores(name)]):
+    if files and (unread := [name for name in files.names - survey.names if not stage.ignores(name)]):
         raise ConfigError(f"the checkpoint has a tensor {min(unread)} that its config.json has no use for")

@@ -4,6 +4,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
+class Budget(NamedTuple):
+    """A rank's memory, in bytes."""
+
+    spare: int
+    row: int
+    page: int
+    row_state: int
+    """The part of a row that a checkpoint copies."""
+
+
 class RowParams(NamedTuple):
     """The part of a request that the device needs, apart from its tokens."""
 
@@ -34,6 +44,10 @@ class Admission(NamedTuple):
     generation: int
     tokens: list[int]
     script: Sequence[int]
+    checkpoint: int
+    """The spare row to take per-row state from. With zero, that state starts as zeros."""
+    page_copy: tuple[int, int] | None
+    """(from, to), for a checkpoint inside a page."""
     params: RowParams
 
 
@@ -51,11 +65,15 @@ class Step(NamedTuple):
     id: int
     needs: int
     """The last earlier step whose commit a stage must apply first."""
+    saves: list[tuple[int, int]]
+    """(row, checkpoint): copies of per-row state, made before the admissions."""
     admissions: list[Admission]
     pages: list[tuple[int, int, int]]
     """(row, place in its page table, page)"""
     width: int
     """Token slots in each round: the anchor and the drafts."""
+    drafts: bool
+    """Whether the step drafts for the next round. The drafter's context is written either way."""
     rounds: list[int]
     """Their rows."""
     chunks: list[Chunk]
@@ -73,8 +91,10 @@ class Outcome(NamedTuple):
     tokens: list[int]
     finish: str | None
     """None, "stop", "length" or "error"."""
-    drafts: int
-    """How many were verified."""
+    verified: int
+    """How many drafts."""
+    proposal: Sequence[int] = ()
+    """The drafts for the next round."""
 
 
 class StepResult(NamedTuple):

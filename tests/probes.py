@@ -17,13 +17,13 @@ ORACLE = {"speculative_config": {"method": "tests.probes:OracleDrafter", "num_sp
 class OracleDrafter(ScriptDrafter):
     """Proposes the request's script, wrong from one place on. With `CYCLE` the place moves with the row's length."""
 
-    def __init__(self, config, mesh, weights):
-        super().__init__(config, mesh, weights)
+    def __init__(self, config, mesh, weights, target):
+        super().__init__(config, mesh, weights, target)
         self.vocab_size = config.model.vocab_size
         self.wrong_from = torch.full((), CYCLE, device=weights.device)
 
-    def propose(self, step, rows, row_ids):
-        drafts, counts = super().propose(step, rows, row_ids)
+    def propose(self, step, rows, sampling, row_ids):
+        drafts, counts = super().propose(step, rows, sampling, row_ids)
         cycling = (rows.length[row_ids] * 5 + rows.length[row_ids] // 8)[:, None] % 8
         wrong_from = torch.where(self.wrong_from == CYCLE, cycling, self.wrong_from)
         wrong = torch.arange(self.max_drafts, device=drafts.device) >= wrong_from
@@ -55,7 +55,7 @@ class ProbeWorker(Worker):
     def poison(self):
         """Fill all that an idle engine with an empty prefix cache must never read."""
         self.round._logits.fill_(torch.nan)
-        for name in self.stage.paged_state:
+        for name in (*self.stage.paged_state, *self.stage.scratch):
             self.round.state[name].fill_(torch.nan)
         for buffer in self.graphs._carried.values():
             buffer.fill_(torch.nan)
@@ -65,8 +65,8 @@ class ProbeWorker(Worker):
         seen, self.seen = self.seen, []
         return seen
 
-    def _update_rows(self, step):
-        super()._update_rows(step)
+    def update_rows(self, step):
+        super().update_rows(step)
         if self.seen is not None:
             rows = self.round.table.rows
             for row in step.rounds:

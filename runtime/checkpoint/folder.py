@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +11,26 @@ from enfilade.runtime.config import ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
 from enfilade.runtime.sampling.params import SamplingParams
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "mask_embedding.pt"]
+_MARKERS = ("config.json", "tokenizer_config.json")
 _INDEX = "model.safetensors.index.json"
 _MAX_JSON_BYTES = 64 * 2**20
 _check = Checks(ConfigError)
 
 
-def locate(name: str, revision: str | None = None, marker: str = "config.json") -> Path:
-    """The folder with a model's small files. One that is cached, as `marker` shows, is used without the network."""
+def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MARKERS) -> Path:
+    """The folder with a model's small files. One that is cached, as `markers` show, is used without the network."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder.resolve()
     if folder.exists():
-        raise ConfigError(f"{name} is a file; give the folder that holds {marker}")
+        raise ConfigError(f"{name} is a file; give the folder that holds {markers[0]}")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ConfigError(f"there is no folder {name}")
     with contextlib.suppress(Exception):
         from huggingface_hub import try_to_load_from_cache
 
-        cached = [try_to_load_from_cache(name, file, revision=revision) for file in (marker, "tokenizer_config.json")]
+        cached = [try_to_load_from_cache(name, file, revision=revision) for file in markers]
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0])).parent
     return _download(name, revision, _SMALL_FILES)

@@ -48,6 +48,6 @@ class Tokenizer:
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     """The model's tokenizer, or None if its folder has none."""
     if config.options.tokenizer:
-        return Tokenizer(locate(config.options.tokenizer, marker="tokenizer_config.json"))
+        return Tokenizer(locate(config.options.tokenizer, markers=["tokenizer_config.json"]))
     files = ("tokenizer.json", "tokenizer.model", "vocab.json")
     return Tokenizer(config.model.folder) if any((config.model.folder / file).exists() for file in files) else None

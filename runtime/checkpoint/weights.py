@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +13,35 @@ from torch import Tensor
 from enfilade.runtime.checkpoint.folder import weight_files
 from enfilade.runtime.errors import ConfigError
 
+_REALS, _INTEGERS = ("BF16", "F16", "F32", "F64"), ("I32", "I64")
+
 
 class TensorFiles:
-    """A folder's safetensors files, mapped and not yet read."""
+    """The safetensors files of some folders, mapped and not yet read. Each folder's names get its prefix."""
 
-    def __init__(self, folder: Path) -> None:
-        self._files: dict[str, Any] = {}
-        if not (paths := weight_files(folder)):
-            raise ConfigError(f"{folder} has no .safetensors file; load_format dummy runs without weights")
-        for path in paths:
-            try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(f"cannot read {path}: {error if path.exists() else 'it is missing'}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+    def __init__(self, folders: Mapping[str, Path]) -> None:
+        self._files: dict[str, tuple[Any, str]] = {}
+        for prefix, folder in folders.items():
+            if not (paths := weight_files(folder)):
+                raise ConfigError(f"{folder} has no .safetensors file; load_format dummy runs without weights")
+            for path in paths:
+                try:
+                    file = safe_open(path, "pt")
+                except (OSError, SafetensorError) as error:
+                    raise ConfigError(f"cannot read {path}: {error if path.exists() else 'it is missing'}") from None
+                self._files |= {prefix + name: (file, name) for name in file.keys()}  # noqa: SIM118
         self.names = set(self._files)
 
-    def find(self, name: str, shape: tuple[int, ...]) -> Any:
+    def find(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = _REALS) -> Any:
         """A handle that reads the tensor's slices when it is indexed."""
         if name not in self._files:
             raise ConfigError(f"the checkpoint has no tensor {name}")
-        tensor = self._files[name].get_slice(name)
+        file, stored_name = self._files[name]
+        tensor = file.get_slice(stored_name)
         if tuple(tensor.get_shape()) != shape:
             raise ConfigError(f"{name} has the shape {tensor.get_shape()}, but config.json implies {list(shape)}")
-        if tensor.get_dtype() not in ("BF16", "F16", "F32", "F64"):
-            raise ConfigError(f"{name} is stored as {tensor.get_dtype()}; quantised checkpoints are not supported")
+        if tensor.get_dtype() not in kinds:
+            raise ConfigError(f"{name} is stored as {tensor.get_dtype()}, and only {', '.join(kinds)} are supported")
         return tensor
 
 
@@ -58,6 +62,15 @@ class Survey:
         self.names.add(name)
         self.bytes += tensor.nbytes
         return tensor
+
+    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self._files:
+            self._files.find(name, shape, _INTEGERS)
+        self.names.add(name)
+        return torch.empty(shape, dtype=torch.int64, device=self.device)
+
+    def has(self, name: str) -> bool:
+        return self._files is not None and name in self._files.names
 
 
 class Loader:
@@ -81,6 +94,13 @@ class Loader:
         tensor = whole[_index(part, dim)].to(self.device, self.dtype, copy=True).contiguous()
         self._on_read(tensor.nbytes)
         return tensor
+
+    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        stored = self._files.find(name, shape, _INTEGERS)[:] if self._files else torch.zeros(shape)
+        return stored.to(self.device, torch.int64)
+
+    def has(self, name: str) -> bool:
+        return self._files is not None and name in self._files.names
 
     def _random(self, name: str, shape: tuple[int, ...]) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))

@@ -1,18 +1,26 @@
 """The drafters, by the `method` of a speculative config. A method may also be a class of your own, as module:name."""
 
+import os
 import pkgutil
-from collections.abc import Mapping
 from typing import Any
 
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import SpeculativeConfig
+from enfilade.runtime.config import ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.base import Drafter
+from enfilade.runtime.drafters.block.drafter import BlockDrafter
 from enfilade.runtime.drafters.ngram import NgramDrafter
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.options import EngineOptions
 
-DRAFTERS: dict[str, type[Drafter]] = {"ngram": NgramDrafter, "script": ScriptDrafter}
-MAX_DRAFTS = 16
+# Which block drafter it is, its checkpoint says.
+DRAFTERS: dict[str, type[Drafter]] = {
+    "ngram": NgramDrafter,
+    "dflash": BlockDrafter,
+    "dflash2": BlockDrafter,
+    "dspark": BlockDrafter,
+    "script": ScriptDrafter,
+}
 _check = Checks(ConfigError)
 
 
@@ -28,13 +36,20 @@ def drafter_class(method: Any) -> type[Drafter]:
     return found
 
 
-def parse_speculative_config(raw: Any) -> SpeculativeConfig | None:
-    if raw is None:
+def parse_speculative_config(options: EngineOptions, target: ModelInfo) -> SpeculativeConfig | None:
+    if options.speculative_config is None:
+        if options.force_single_token_verify:
+            raise ConfigError("force_single_token_verify needs a speculative_config")
         return None
-    assert isinstance(raw, Mapping)
-    settings = dict(raw)
-    method = settings.pop("method", None)
+    assert not isinstance(options.speculative_config, str)
+    settings = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in options.speculative_config.items()
+        if value is not None
+    }
+    method = settings.pop("method", "dflash" if "model" in settings else None)
     drafter = drafter_class(method)
     _check.known("speculative_config key", settings, ("num_speculative_tokens", *drafter.settings))
-    count = _check.integer("num_speculative_tokens", settings.pop("num_speculative_tokens", 4), 1, MAX_DRAFTS)
-    return SpeculativeConfig(method, count, settings)
+    automatic = "num_speculative_tokens" not in settings
+    count = _check.integer("num_speculative_tokens", settings.pop("num_speculative_tokens", 7), 1, drafter.max_count)
+    return drafter.configure(SpeculativeConfig(method, count, automatic, settings), target)

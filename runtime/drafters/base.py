@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from enfilade.kernels.layouts import Rows
+from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.layers import Weights
-from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.models.base import Pass, Stateful
+from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
+from enfilade.runtime.models.base import Model, Pass, Stateful
 
 
 class Drafter(Stateful, ABC):
@@ -23,7 +23,15 @@ class Drafter(Stateful, ABC):
     taps: Collection[int] = ()
     """The target's layers whose output it reads."""
 
-    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
+    max_count = 16
+    """The most drafts in a round."""
+
+    @classmethod
+    def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
+        """In the driver, before any rank starts: check the settings, and fill in what a checkpoint decides."""
+        return config
+
+    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
         self.max_drafts = config.max_drafts
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
@@ -33,8 +41,9 @@ class Drafter(Stateful, ABC):
         """Called on the last stage in every step, after the commit, to write the drafter's context."""
 
     @abstractmethod
-    def propose(self, step: Pass, rows: Rows, row_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Drafts [sequences, K] for the positions from each row's length on, and how many of them count.
 
-        Called on the last stage after `absorb`, for the sampled sequences. Every shard must propose the same.
+        Called on the last stage after `absorb`, for the sampled sequences, in the steps that draft. Every shard
+        must propose the same.
         """

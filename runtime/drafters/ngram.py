@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import Rows
+from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.layers import Weights
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.models.base import Pass
+from enfilade.runtime.models.base import Model, Pass
 
 MAX_LOOKUP = 32
 
@@ -18,8 +18,8 @@ MAX_LOOKUP = 32
 class NgramDrafter(Drafter):
     settings = ("prompt_lookup_min", "prompt_lookup_max")
 
-    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
-        super().__init__(config, mesh, weights)
+    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
+        super().__init__(config, mesh, weights, target)
         assert config.speculative is not None
         settings, check = config.speculative.settings, Checks(ConfigError)
         given = {name: check.integer(name, value, 1, MAX_LOOKUP) for name, value in settings.items()}
@@ -28,5 +28,5 @@ class NgramDrafter(Drafter):
         if self.shortest > self.longest:
             raise ConfigError(f"prompt_lookup_min is {self.shortest}, more than prompt_lookup_max, {self.longest}")
 
-    def propose(self, step: Pass, rows: Rows, row_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
         return ops.ngram_draft(rows, row_ids, self.shortest, self.longest)

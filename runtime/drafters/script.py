@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from enfilade.kernels.layouts import Rows
+from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.models.base import Pass
 
 
 class ScriptDrafter(Drafter):
-    def propose(self, step: Pass, rows: Rows, row_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
         length = rows.length[row_ids]
         positions = length[:, None] + torch.arange(self.max_drafts, device=length.device)
         drafts = rows.tokens[row_ids[:, None], positions.clamp(max=rows.tokens.shape[1] - 1)]

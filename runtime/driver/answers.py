@@ -6,10 +6,10 @@ from typing import Any
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.driver.detokenizer import Detokenizer, StopStrings
 from enfilade.runtime.driver.requests import Request
-from enfilade.runtime.driver.scheduler import Seq
+from enfilade.runtime.driver.seqs import Progress, Seq
+from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.errors import EnfiladeError, GenerationError
 from enfilade.runtime.results import Output, TokenLogprobs
-from enfilade.runtime.steps import Outcome
 
 Sink = Callable[[Output], object]
 """Receives a request's pieces, on the engine's thread. It must not block."""
@@ -25,12 +25,12 @@ class Answer:
             skipped = tokenizer.special_ids if request.params.skip_special_tokens else ()
             self._text = Detokenizer(tokenizer.decode, seq.tokens, skipped)
 
-    def advance(self, outcome: Outcome, scores: list[Any] | None) -> Output:
+    def advance(self, progress: Progress) -> Output:
         """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""
         seq, piece = self.seq, self._piece()
-        piece.token_ids, piece.finish_reason = outcome.tokens, outcome.finish
-        if outcome.finish == "stop":
-            piece.stop_reason = outcome.tokens[-1]
+        piece.token_ids, piece.finish_reason = progress.tokens, progress.finish
+        if progress.finish == "stop":
+            piece.stop_reason = progress.tokens[-1]
         if self._text:
             self._add_text(piece, self._text)
         if piece.finish_reason == "error":
@@ -38,16 +38,22 @@ class Answer:
                 f"the model's logits at position {len(seq.tokens)} are not finite, or no token is allowed there; "
                 "in float16, try bfloat16 or float32"
             )
-        if scores is not None:
-            piece.logprobs = _logprobs(piece.token_ids, scores)
+        if progress.scores is not None:
+            piece.logprobs = _logprobs(piece.token_ids, progress.scores)
         if self._count == 0 and self._params.prompt_logprobs is not None:
             piece.prompt_logprobs = [TokenLogprobs(seq.tokens[0], None, {})]
             piece.prompt_logprobs += _logprobs(seq.tokens[1:], seq.prompt_scores)
             seq.prompt_scores = []
         self._count += len(piece.token_ids)
-        piece.draft_tokens = outcome.drafts
-        piece.accepted_tokens = min(len(piece.token_ids), max(len(outcome.tokens) - 1, 0))
+        piece.draft_tokens = len(progress.drafts or ())
+        piece.accepted_tokens = min(len(piece.token_ids), progress.accepted)
         return piece
+
+    def trace(self, progress: Progress, trace: RoundTrace) -> None:
+        if progress.drafts is not None:
+            anchor = len(self.seq.tokens) - len(progress.tokens) - 1
+            index = self._index if self._params.n > 1 else None
+            trace.write(self.request_id, index, anchor, progress.drafts, progress.accepted)
 
     def end(self, error: EnfiladeError | None) -> Output:
         """The last piece of an answer that was aborted, or whose engine failed."""

@@ -12,10 +12,14 @@ from typing import Any, NamedTuple
 
 from enfilade.parallel.group import WorkerSpec
 from enfilade.runtime.checkpoint.tokenizer import load_tokenizer
+from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
+from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.requests import Request, make_seqs
-from enfilade.runtime.driver.scheduler import Scheduler, Seq
+from enfilade.runtime.driver.scheduler import Scheduler
+from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.driver.startup import LoadingBar, bring_up, make_ranks
+from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import resolve
@@ -40,6 +44,10 @@ class Stats(NamedTuple):
     generated_tokens: int
     draft_tokens: int
     accepted_tokens: int
+    drafts_by_position: tuple[int, ...]
+    accepted_by_position: tuple[int, ...]
+    draft_length: int
+    """The present one, which is a gauge too."""
 
 
 class Engine:
@@ -54,7 +62,8 @@ class Engine:
         self._open: dict[str, list[Answer]] = {}  # Under the lock, like the count.
         self._open_count = 0
         self._answers: dict[Seq, Answer] = {}  # The engine thread's own.
-        self._generated = self._drafted = self._accepted = 0
+        self._generated = 0
+        self._trace = RoundTrace(options.trace_rounds)
         self._bar = LoadingBar(options.show_progress)
         self.ranks = make_ranks(config, self._on_event, self._stop)
         try:
@@ -65,8 +74,12 @@ class Engine:
             self.capacity = bring_up(config, self.ranks, self._bar)
         except BaseException:
             self.ranks.close()
+            self._trace.close()
             raise
-        self._scheduler = Scheduler(self.capacity, options.pipeline_parallel_size, config.max_drafts)
+        stages, drafter = options.pipeline_parallel_size, config.speculative
+        acceptance = Acceptance(config.max_drafts, drafter.name if drafter else "")
+        length = DraftLength(config.draft_lengths, acceptance, stages, 0.2 if drafter and drafter.folder else 0.02)
+        self._scheduler = Scheduler(self.capacity, stages, length, acceptance)
         self._thread = threading.Thread(target=self._serve, name="enfilade-engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # After Ray's hooks, so that it runs before them.
@@ -113,13 +126,15 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         """Requests submitted after this find nothing that was cached before it."""
-        self._inbox.put(self._scheduler.reset_prefix_cache)
+        self._inbox.put(self._scheduler.cache.clear)
 
     def stats(self) -> Stats:
         s = self._scheduler
         gauges = len(s.running), max(0, self._open_count - len(s.running)), s.pool.size - s.pool.free
         counts = s.last_step, s.preemptions, s.cache_queries, s.cache_hits
-        return Stats(*gauges, *counts, self._generated, self._drafted, self._accepted)
+        verified, accepted = tuple(s.acceptance.verified), tuple(s.acceptance.accepted)
+        drafts = sum(verified), sum(accepted), verified, accepted, s.draft_length.length
+        return Stats(*gauges, *counts, self._generated, *drafts)
 
     def close(self) -> None:
         """Fail what is still running, and end the ranks."""
@@ -158,6 +173,8 @@ class Engine:
         self._answers = {answer.seq: answer for answer in answers}
         self._end(answers, self.failure)
         self.ranks.close()
+        self._trace.close()
+        self._scheduler.acceptance.log()
         atexit.unregister(self.close)
 
     def _loop(self) -> None:
@@ -187,15 +204,14 @@ class Engine:
             self._scheduler.add(answer.seq)
 
     def _confirm(self, result: StepResult) -> None:
-        for seq, outcome, scores in self._scheduler.confirm(result):
-            answer = self._answers[seq]
+        for progress in self._scheduler.confirm(result):
+            answer = self._answers[progress.seq]
+            answer.trace(progress, self._trace)
             try:
-                piece = answer.advance(outcome, scores)
+                piece = answer.advance(progress)
             except Exception as error:
                 piece = answer.end(GenerationError(f"the answer could not be decoded: {error}"))
             self._generated += len(piece.token_ids)
-            self._drafted += piece.draft_tokens
-            self._accepted += piece.accepted_tokens
             self._deliver(answer, piece)
 
     def _end(self, answers: list[Answer], error: EnfiladeError | None) -> None:

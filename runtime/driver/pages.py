@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and, through its parent's key, all those before it."""
+    """Names a page by its tokens and, through its parent's key, all those before it."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
@@ -62,7 +62,7 @@ class PagePool:
                     self._empty.append(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a held page, full and confirmed, to later requests."""
+        """Offer a held page, which is confirmed and will not be written again, to later requests."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.driver.scheduler import Seq
+from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.sampling.params import SamplingParams
 from enfilade.runtime.steps import RowParams
@@ -71,7 +71,7 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
         bias_values=list(bias.values()),
         speculate=bool(request.speculate),
         forced=bool(request.forced),
-        single=bool(request.single_token),
+        single=bool(request.single_token) or config.options.force_single_token_verify,
     )
     script = _check.ids("script", request.script, vocab_size)[:room]
     # A request with no seed gets one too, so that a preemption does not change its answer.

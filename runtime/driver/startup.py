@@ -11,8 +11,9 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeE
 from enfilade.parallel.actors import RayRanks
 from enfilade.parallel.group import LocalRank, RankGroup
 from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.driver.scheduler import Capacity
+from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.errors import ConfigError, RankFailure
+from enfilade.runtime.steps import Budget
 
 _log = logging.getLogger("enfilade")
 _PHASE_TIMEOUT = 3600
@@ -54,8 +55,10 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacit
     for rank, description in enumerate(descriptions):
         place = config.place(rank)
         _log.info("Rank %d is stage %d, shard %d: %s, %s", rank, place.stage, place.shard, description, config.dtype)
-    capacity = fit(config, ranks.call("measure", timeout=_PHASE_TIMEOUT))
-    graphs = ranks.call("start", capacity.max_num_seqs, capacity.num_pages, timeout=_PHASE_TIMEOUT)
+    capacity = fit(config, [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)])
+    graphs = ranks.call(
+        "start", capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints, timeout=_PHASE_TIMEOUT
+    )
     tokens = capacity.num_pages * capacity.page_size
     _log.info("Ready: KV for %d tokens, %d requests at once, %d CUDA graphs", tokens, capacity.max_num_seqs, graphs[0])
     if isinstance(ranks, RayRanks):
@@ -63,18 +66,26 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacit
     return capacity
 
 
-def fit(config: EngineConfig, budgets: list[tuple[int, int, int, bool]]) -> Capacity:
-    """Rows are budgeted first, and by default take half of the spare memory at most. Pages get the rest."""
+def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
+    """Rows are budgeted first, and by default take half of the spare memory at most. Then checkpoints, then pages."""
     options, size = config.options, config.options.block_size
     rows = options.max_num_seqs or max(
         1, min(config.max_num_seqs, *(spare // 2 // row for spare, row, _, _ in budgets))
     )
+    stateful = [budget for budget in budgets if budget.row_state]
+    checkpoints = 0
+    if stateful and options.enable_prefix_caching:
+        allowed = options.prefix_checkpoint_bytes
+        checkpoints = min((b.spare // 10 if allowed is None else allowed) // b.row_state for b in stateful)
+        checkpoints = max(0, min(checkpoints, 4096))
+        if not checkpoints:
+            _log.warning("There is no room for a checkpoint of per-row state, so the prefix cache is off")
     if options.num_gpu_blocks_override:
         pages = options.num_gpu_blocks_override
     elif options.kv_cache_memory_bytes:
         pages = min(options.kv_cache_memory_bytes // page for _, _, page, _ in budgets)
     else:
-        pages = min((spare - (rows + 1) * row) // page - 1 for spare, row, page, _ in budgets)
+        pages = min((b.spare - (rows + 1) * b.row - checkpoints * b.row_state) // b.page - 1 for b in budgets)
         pages = min(pages, 4 * rows * -(-config.max_model_len // size), 2**24)  # A tiny model needs no more.
     if pages < 1:
         raise ConfigError(
@@ -86,6 +97,7 @@ def fit(config: EngineConfig, budgets: list[tuple[int, int, int, bool]]) -> Capa
         if options.max_model_len:
             raise ConfigError(f"max_model_len is {options.max_model_len}, but the KV cache holds {pages * size} tokens")
         _log.warning("The KV cache holds less than the model's context, so max_model_len is %d", longest)
-    # A prefix hit skips the steps that would have built per-row state.
-    caching = options.enable_prefix_caching and not any(has_row_state for *_, has_row_state in budgets)
-    return Capacity(min(config.max_model_len, longest), rows, config.max_num_batched_tokens, pages, size, caching)
+    caching = options.enable_prefix_caching and (checkpoints > 0 or not stateful)
+    return Capacity(
+        min(config.max_model_len, longest), rows, config.max_num_batched_tokens, pages, size, caching, checkpoints
+    )

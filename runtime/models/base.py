@@ -10,7 +10,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import Batch
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
+from enfilade.parallel.layers import VocabTable, Weights
 from enfilade.runtime.config import EngineConfig, ModelInfo
 
 
@@ -35,11 +35,11 @@ class Pass(NamedTuple):
     carried: dict[str, Tensor]
     """What the stage before left, by name. What is here at the end goes to the next stage."""
     state: Mapping[str, Tensor]
-    """The paged and per-row tensors, by name."""
+    """The paged and per-row tensors and the scratch, by name."""
 
 
 Taps = Mapping[int, Callable[[Pass, int, Tensor], None]]
-"""By layer, a function to call with the layer's number and the residual stream after it."""
+"""By layer, a function to call with the layer's number and the residual stream after it. -1 is the embedding."""
 
 
 class Stateful:
@@ -50,11 +50,20 @@ class Stateful:
     paged_state: Mapping[str, Spec] = {}
     """For each page. It grows with the sequence, is shared between equal prefixes, and rolls back with the length."""
     row_state: Mapping[str, Spec] = {}
-    """For each row. It is zeroed when the row gets a new owner."""
+    """For each row. A new owner finds zeros, or a prefix checkpoint. A row that has finished must not write it."""
+    scratch: Mapping[str, Spec] = {}
+    """For each sampled sequence. It is allocated once, and holds nothing from step to step."""
+
+    def ignores(self, name: str) -> bool:
+        """Whether a tensor that no stage reads is harmless in its checkpoint."""
+        return False
 
 
 class Model(Stateful, ABC):
     """The layers of one stage and one shard."""
+
+    head: VocabTable
+    """On the last stage."""
 
     @abstractmethod
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None: ...
@@ -64,9 +73,18 @@ class Model(Stateful, ABC):
     def max_positions(cls, model: ModelInfo) -> int:
         """The longest sequence that the checkpoint allows."""
 
+    @classmethod
     @abstractmethod
-    def ignores(self, name: str) -> bool:
-        """Whether a tensor that no stage reads is harmless in a checkpoint."""
+    def depth_and_width(cls, model: ModelInfo) -> tuple[int, int]:
+        """The number of layers, and the width of the features that a drafter taps."""
+
+    @abstractmethod
+    def holds(self, layer: int) -> bool:
+        """Whether this stage runs a layer. -1 is the embedding."""
+
+    @abstractmethod
+    def input_table(self, weights: Weights) -> VocabTable:
+        """The embedding, for a drafter. A stage that has no copy reads one."""
 
     @abstractmethod
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:

@@ -45,9 +45,6 @@ class Geometry:
         check.choice("config.json's hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
         if raw.get("quantization_config"):
             raise ConfigError("config.json has a quantization_config; quantised checkpoints are not supported")
-        kinds = raw.get("layer_types")
-        if "sliding_attention" in kinds if isinstance(kinds, list) else raw.get("use_sliding_window"):
-            raise ConfigError("config.json asks for sliding-window attention, which is not supported")
         hidden, heads = size("hidden_size"), size("num_attention_heads")
         geometry = cls(
             layers=size("num_hidden_layers", high=1024),
@@ -118,6 +115,9 @@ class Llama(Model):
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
         self.geometry = g = Geometry.from_config(config.model.raw, self.head_norms, self.default_head_size)
         self.place = place = mesh.place
+        kinds = config.model.raw.get("layer_types")
+        if "sliding_attention" in kinds if isinstance(kinds, list) else config.model.raw.get("use_sliding_window"):
+            raise ConfigError("config.json asks for sliding-window attention, which is not supported")
         rotation = Rope.from_config(config.model.raw).table(config.max_model_len, g.head_size, weights.device)
 
         def table(name: str) -> VocabTable:
@@ -140,12 +140,27 @@ class Llama(Model):
     def max_positions(cls, model: ModelInfo) -> int:
         return Rope.from_config(model.raw).max_positions
 
+    @classmethod
+    def depth_and_width(cls, model: ModelInfo) -> tuple[int, int]:
+        g = Geometry.from_config(model.raw, cls.head_norms, cls.default_head_size)
+        return g.layers, g.hidden
+
+    def holds(self, layer: int) -> bool:
+        return self.place.is_first if layer == -1 else layer in self.layers
+
+    def input_table(self, weights: Weights) -> VocabTable:
+        if self.place.is_first or self.geometry.tied:
+            return self.embedding if self.place.is_first else self.head
+        return VocabTable(weights, self.head.mesh, "model.embed_tokens", self.head.vocab_size, self.geometry.hidden)
+
     def ignores(self, name: str) -> bool:
         return not name.startswith("model.layers.") or name.endswith("rotary_emb.inv_freq")
 
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:
         if self.place.is_first:
             step.carried["residual"] = self.embedding.embed(step.batch.ids)
+            if -1 in taps:
+                taps[-1](step, -1, step.carried["residual"])
         residual, update = step.carried["residual"], None
         for number, layer in self.layers.items():
             update = layer(residual, update, step)

@@ -10,7 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from enfilade.kernels.layouts import AT_LIMIT, COUNT, FINISH, HEADER, LIVE, NOT_FINITE, STOPPED, VERIFIED, Rows
+from enfilade.kernels.layouts import (
+    AT_LIMIT,
+    COUNT,
+    FINISH,
+    HEADER,
+    LIVE,
+    NOT_FINITE,
+    NUM_DRAFTS,
+    STOPPED,
+    VERIFIED,
+    Rows,
+)
 from enfilade.parallel.group import Emit
 from enfilade.runtime.models.base import Model
 from enfilade.runtime.rank.round import Products
@@ -59,6 +70,12 @@ def _score_commits(step: Step, products: Products) -> dict[int, list[Tensor]]:
     return {top: score(top) for top in {top for _, top in step.logprobs}}
 
 
+def _outcome(line: list[int]) -> Outcome:
+    drafts = (len(line) + HEADER + 1) // 2
+    tokens, proposal = line[HEADER : HEADER + line[COUNT]], line[drafts : drafts + line[NUM_DRAFTS]]
+    return Outcome(tokens, _FINISH[line[FINISH]], line[VERIFIED], proposal)
+
+
 class Reporter:
     def __init__(self, emit: Emit, device: torch.device, on_error: Callable[[Exception], None]) -> None:
         self._emit, self._device, self._on_error = emit, device, on_error
@@ -93,9 +110,7 @@ class Reporter:
     def _result(pending: _Pending) -> StepResult:
         step = pending.step
         lines = [] if pending.commit is None else pending.commit.tolist()[: step.num_sampled]
-        outcomes = [
-            Outcome(line[HEADER : HEADER + line[COUNT]], _FINISH[line[FINISH]], line[VERIFIED]) for line in lines
-        ]
+        outcomes = [_outcome(line) for line in lines]
         scored, taken = [], dict.fromkeys(pending.scores, 0)
         for sequence, top in step.logprobs:
             span = slice(taken[top], taken[top] + len(outcomes[sequence].tokens))

@@ -1,6 +1,6 @@
 """The device's work in one step on one stage. Prefill, plain decoding and verification are all this one function."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,14 +15,15 @@ from enfilade.runtime.models.base import Pass
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.staging import upload
-from enfilade.runtime.steps import Chunk
+from enfilade.runtime.steps import Admission, Chunk, RowParams, Step
 
 
 class Layout(NamedTuple):
-    """A step's plan, and which of its tokens need logits: None is all of them."""
+    """A step's plan, which of its tokens need logits (None is all of them), and whether it drafts."""
 
     plan: Plan
     sampled_tokens: Tensor | None
+    drafts: bool
 
 
 class Products(NamedTuple):
@@ -34,7 +35,9 @@ class Products(NamedTuple):
     commit: Tensor | None = None
 
 
-def lay_out(rounds: Sequence[int], width: int, chunks: Sequence[Chunk], sampled: int, device: torch.device) -> Layout:
+def lay_out(
+    rounds: Sequence[int], width: int, chunks: Sequence[Chunk], sampled: int, drafts: bool, device: torch.device
+) -> Layout:
     rows = [*rounds, *(chunk.row for chunk in chunks)]
     offsets = list(accumulate([width] * len(rounds) + [chunk.size for chunk in chunks], initial=0))
     starts = [0] * len(rounds) + [chunk.start for chunk in chunks]
@@ -45,24 +48,50 @@ def lay_out(rounds: Sequence[int], width: int, chunks: Sequence[Chunk], sampled:
     *tables, sampled_tokens = upload(rows + offsets + starts + tokens, device).split([len(c) for c in columns])
     longest = max((chunk.size for chunk in chunks), default=0)
     plan = Plan(tables[0], tables[1], tables[2], offsets[-1], len(rounds), sampled, width, longest)
-    return Layout(plan, sampled_tokens if chunks else None)
+    return Layout(plan, sampled_tokens if chunks else None, drafts)
 
 
 class Round:
     """Owns a rank's rows, state and scratch."""
 
     def __init__(
-        self, config: EngineConfig, place: Place, stage: Stage, rows: int, pages: int, device: torch.device
+        self,
+        config: EngineConfig,
+        place: Place,
+        stage: Stage,
+        rows: int,
+        pages: int,
+        checkpoints: int,
+        device: torch.device,
     ) -> None:
         self.stage, self.device, self._place, self._page_size = stage, device, place, config.options.block_size
         self.table = RowTable(config, rows, place.is_last, device)
-        self.state = {name: spec.zeros(rows + 1, device) for name, spec in stage.row_state.items()}
+        self.state = {name: spec.zeros(rows + 1 + checkpoints, device) for name, spec in stage.row_state.items()}
+        self.state |= {name: spec.zeros(rows, device) for name, spec in stage.scratch.items()}
         for name, spec in stage.paged_state.items():
             self.state[name] = torch.empty(pages + 1, *spec.shape, dtype=spec.dtype, device=device)
         self._taps = dict.fromkeys(stage.drafter.taps, stage.drafter.tap) if stage.drafter else {}
         # One buffer for every graph's logits, which would otherwise each keep their own.
         positions = rows * (config.max_drafts + 1) if place.is_last else 0
         self._logits = torch.empty(positions, config.model.vocab_size, device=device)
+
+    def update(self, step: Step) -> None:
+        """Apply a step's deltas. The order matters: a row or a page may be read and then given away in one step."""
+        for row, checkpoint in step.saves:
+            self._copy(self.stage.row_state, row, checkpoint)
+        if step.admissions:
+            admissions = [Admission._make([*head, RowParams(*params)]) for *head, params in step.admissions]
+            self.table.admit(admissions)
+            for admission in admissions:
+                # With no checkpoint this copies the spare row, which is finished and so holds zeros.
+                self._copy(self.stage.row_state, admission.checkpoint, admission.row)
+                if admission.page_copy:
+                    self._copy(self.stage.paged_state, *admission.page_copy)
+        self.table.add_pages(step.pages)
+
+    def _copy(self, names: Iterable[str], source: int, target: int) -> None:
+        for name in names:
+            self.state[name][target] = self.state[name][source]
 
     def run(self, layout: Layout, carried: dict[str, Tensor]) -> Products:
         """Never waits for the device, so it can be captured."""
@@ -84,9 +113,10 @@ class Round:
         commit = ops.verify(picks, rows, self.table.sampling, step.batch)
         ops.apply_commit(rows, commit)
         if drafter:
-            row_ids = plan.rows[: plan.num_sampled]
             drafter.absorb(step)
-            drafts, counts = drafter.propose(step, rows, row_ids)
+        if drafter and layout.drafts:
+            row_ids = plan.rows[: plan.num_sampled]
+            drafts, counts = drafter.propose(step, rows, self.table.sampling, row_ids)
             commit[:, -drafts.shape[1] :] = drafts
             torch.mul(counts, self.table.speculate.index_select(0, row_ids), out=commit[:, NUM_DRAFTS])
             ops.apply_commit(rows, commit)

@@ -46,18 +46,17 @@ class RowTable:
         table = RowTable(config, 0, samples, torch.device("meta"))
         return sum(tensor.nbytes for tensor in (*table.rows, *(table.sampling if samples else ())))
 
-    def admit(self, admissions: Sequence[Admission]) -> torch.Tensor:
-        """Overwrite rows for their new owners, and return the rows' numbers on the device."""
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        """Overwrite rows for their new owners."""
         row_ids = upload([admission.row for admission in admissions], self._device, np.int64)
         progress = []
-        for row, generation, tokens, script, params in admissions:
+        for row, generation, tokens, script, *_, params in admissions:
             known = [*tokens, *script]
             self.rows.tokens[row, : len(known)].copy_(staged(known, self._device), non_blocking=True)
             progress.append((len(tokens), params.limit, len(known), 0, LIVE, generation))
         self._progress[:, row_ids] = upload(progress, self._device).T
         if self._samples:
             self._admit_sampling(admissions, row_ids)
-        return row_ids
 
     def add_pages(self, pages: Sequence[tuple[int, int, int]]) -> None:
         width = self.rows.page_table.shape[1]
@@ -71,7 +70,7 @@ class RowTable:
         sampling.adjusted[row_ids] = upload([_is_adjusted(params) for params in all_params], device)
         marks: Counter[int] = Counter()
         bias: dict[int, float] = {}
-        for row, _, tokens, _, params in admissions:
+        for row, _, tokens, *_, params in admissions:
             base = row * sampling.marks.shape[1]
             marks.update({base + token: IS_STOP for token in params.stop_ids})
             if _is_adjusted(params):

@@ -19,14 +19,18 @@ class Stage:
     carried: Mapping[str, Spec]
     paged_state: Mapping[str, Spec]
     row_state: Mapping[str, Spec]
+    scratch: Mapping[str, Spec]
 
     @classmethod
     def build(cls, config: EngineConfig, mesh: Mesh, weights: Weights) -> "Stage":
         model = model_class(config.model.architecture)(config, mesh, weights)
-        drafter = drafter_class(config.speculative.method)(config, mesh, weights) if config.speculative else None
+        drafter = drafter_class(config.speculative.method)(config, mesh, weights, model) if config.speculative else None
         owners = [model, drafter] if drafter else [model]
         declared = [
             {name: spec for owner in owners for name, spec in getattr(owner, kind).items()}
-            for kind in ("carried", "paged_state", "row_state")
+            for kind in ("carried", "paged_state", "row_state", "scratch")
         ]
         return cls(model, drafter, *declared)
+
+    def ignores(self, name: str) -> bool:
+        return (self.drafter if self.drafter and name.startswith("drafter.") else self.model).ignores(name)

@@ -20,7 +20,7 @@ from enfilade.runtime.rank.reports import Reporter, score_prompts
 from enfilade.runtime.rank.round import Products, Round, lay_out
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.steps import Admission, Chunk, RowParams, Step
+from enfilade.runtime.steps import Budget, Chunk, Step
 
 
 class Worker:
@@ -41,30 +41,32 @@ class Worker:
     def load(self) -> str:
         """Read this rank's weights, and describe the rank."""
         config, dtype = self.config, getattr(torch, self.config.dtype)
-        survey = Survey(dtype)
+        files = None if config.options.load_format == "dummy" else TensorFiles(config.folders)
+        survey = Survey(dtype, files)
         Stage.build(config, Mesh(self.place), survey)
         self.emit("to load", survey.bytes)
-        files = None if config.options.load_format == "dummy" else TensorFiles(config.model.folder)
         loader = Loader(files, self.device, dtype, config.options.seed, lambda size: self.emit("loaded", size))
         self.stage = Stage.build(config, self.mesh, loader)
         name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
         return f"{name}, {ops.route_name(self.device)} kernels, {survey.bytes / 2**30:.2f} GiB of weights"
 
-    def measure(self) -> tuple[int, int, int, bool]:
-        """Spare bytes, the bytes of a row and of a page, and whether there is per-row state."""
+    def measure(self) -> Budget:
         config, stage = self.config, self.stage
-        trial = Round(config, self.place, stage, 1, 0, self.device)
+        trial = Round(config, self.place, stage, 1, 0, 0, self.device)
         spare = spare_bytes(config, self.device, lambda: self._rehearse(trial, 0, 1, config.max_num_batched_tokens))
-        row = RowTable.bytes_per_row(config, self.place.is_last) + sum(s.bytes for s in stage.row_state.values())
+        page, state, scratch = (
+            sum(s.bytes for s in d.values()) for d in (stage.paged_state, stage.row_state, stage.scratch)
+        )
+        row = RowTable.bytes_per_row(config, self.place.is_last) + state + scratch
         if self.place.is_last:
             # Under TP the logits are gathered, which takes up to three more copies, in the graphs' pool and outside it.
             row += (config.max_drafts + 1) * config.model.vocab_size * 4 * (7 if self.place.tp > 1 else 1)
-        return spare, row, sum(spec.bytes for spec in stage.paged_state.values()), bool(stage.row_state)
+        return Budget(spare, row, page, state)
 
-    def start(self, rows: int, pages: int) -> int:
+    def start(self, rows: int, pages: int, checkpoints: int) -> int:
         """Allocate the state, compile and capture, and return the number of graphs."""
-        self.round = Round(self.config, self.place, self.stage, rows, pages, self.device)
-        self.graphs = Graphs(self.config, self.round, rows, receives=not self.place.is_first)
+        self.round = Round(self.config, self.place, self.stage, rows, pages, checkpoints, self.device)
+        self.graphs = Graphs(self.config, self.round, rows, self.place)
         self.pipeline = Pipeline(self.mesh, self.device)
         if self.device.type == "cuda":
             self._warm_up(rows)
@@ -84,16 +86,19 @@ class Worker:
             for name, spec in self.stage.carried.items():
                 carried[name] = self.pipeline.receive((tokens, *spec.shape), spec.dtype)
         self.settle(step.needs)
-        self._update_rows(step)
+        self.update_rows(step)
         if padded:
-            products = self.graphs.run(padded, step.width, carried)
+            products = self.graphs.run(padded, step.width, step.drafts, carried)
         else:
-            layout = lay_out(step.rounds, step.width, step.chunks, step.num_sampled, self.device)
+            layout = lay_out(step.rounds, step.width, step.chunks, step.num_sampled, step.drafts, self.device)
             products = self.round.run(layout, carried)
         if self.place.is_last:
             self._conclude(step, products)
         else:
             self._pass_on(step, products, len(padded) if padded else step.num_sampled)
+
+    def update_rows(self, step: Step) -> None:
+        self.round.update(step)
 
     def settle(self, step: int) -> None:
         """Apply the commits of all steps up to `step`."""
@@ -109,14 +114,6 @@ class Worker:
         gc.collect()
         if on_gpu:
             torch.cuda.empty_cache()
-
-    def _update_rows(self, step: Step) -> None:
-        if step.admissions:
-            admissions = [Admission._make([*head, RowParams(*params)]) for *head, params in step.admissions]
-            row_ids = self.round.table.admit(admissions)
-            for name in self.stage.row_state:
-                self.round.state[name].index_fill_(0, row_ids, 0)
-        self.round.table.add_pages(step.pages)
 
     def _pass_on(self, step: Step, products: Products, sampled: int) -> None:
         # Copies, because the next step may overwrite a graph's buffers before the transfer has read them.
@@ -141,11 +138,11 @@ class Worker:
         budget = self.config.max_num_batched_tokens
         for size in (1, 2, 4, 8, 16, 32, 64, 256):
             self._rehearse(self.round, 0, 1, min(size, budget))
-            for width in {1, self.config.max_drafts + 1}:
+            for width in sorted({1, *(length + 1 for length in self.config.draft_lengths)}):
                 self._rehearse(self.round, min(size, rows - 1, budget // width), width, 1)
 
     def _rehearse(self, runner: Round, rounds: int, width: int, chunk: int) -> None:
         """Run the real round on the spare row, where it changes nothing."""
-        layout = lay_out([SPARE_ROW] * rounds, width, [Chunk(SPARE_ROW, 0, chunk)], rounds + 1, self.device)
+        layout = lay_out([SPARE_ROW] * rounds, width, [Chunk(SPARE_ROW, 0, chunk)], rounds + 1, True, self.device)
         specs = {} if self.place.is_first else self.stage.carried
         runner.run(layout, {name: spec.zeros(layout.plan.num_tokens, self.device) for name, spec in specs.items()})

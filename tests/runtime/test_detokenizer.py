@@ -11,9 +11,9 @@ from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.driver.answers import Answer
 from enfilade.runtime.driver.detokenizer import Detokenizer, StopStrings
 from enfilade.runtime.driver.requests import Request
-from enfilade.runtime.driver.scheduler import Seq
+from enfilade.runtime.driver.seqs import Progress, Seq
 from enfilade.runtime.sampling.params import SamplingParams
-from enfilade.runtime.steps import Outcome, RowParams
+from enfilade.runtime.steps import RowParams
 from tests.checkpoints import SMOL
 
 TEXT = "部屋の扉が一列に並ぶ 👩‍👩‍👧 — naïve 𠮷野家 \ufffd 🇫🇷 done."
@@ -34,7 +34,7 @@ def test_streaming_never_splits_a_character(smol, group):
     ids = smol.encode(TEXT)
     answer = Answer(Request("", SamplingParams()), 0, Seq(smol.encode("Say:"), RowParams(2, 999)), smol, print)
     pieces = [
-        answer.advance(Outcome(ids[i : i + group], "length" if i + group >= len(ids) else None, 0), None).text
+        answer.advance(Progress(answer.seq, ids[i : i + group], "length" if i + group >= len(ids) else None)).text
         for i in range(0, len(ids), group)
     ]
     assert "".join(pieces) == TEXT

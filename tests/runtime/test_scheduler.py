@@ -3,15 +3,24 @@
 import random
 import zlib
 from collections import Counter, deque
+from itertools import accumulate
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from enfilade.runtime.driver.scheduler import Capacity, Scheduler, Seq
+from enfilade.runtime.driver.acceptance import Acceptance
+from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.scheduler import Scheduler
+from enfilade.runtime.driver.seqs import Capacity, Seq
 from enfilade.runtime.steps import Outcome, RowParams, StepResult
 
 STOP = 0
+
+
+def make_scheduler(capacity, stages, lengths=(0,), **settings):
+    acceptance = Acceptance(lengths[-1])
+    return Scheduler(capacity, stages, DraftLength(lengths, acceptance, stages, **settings), acceptance)
 
 
 def next_token(context):
@@ -28,14 +37,23 @@ def answer(prompt, limit):
 
 
 class FakeRanks:
-    """A slot holds the whole prefix that its KV was computed from, and every read checks that."""
+    """A slot holds the whole prefix that its KV was computed from, a row's state is its prefix, and reads check both."""
 
     def __init__(self, capacity, rng):
         self.capacity, self.rng = capacity, rng
         self.rows, self.tables, self.slots, self.last_commit = {}, {}, {}, {}
+        self.states, self.page_copies = {0: []}, 0
 
     def run(self, step):
-        for row, _, tokens, _, params in step.admissions:
+        first_spare = self.capacity.max_num_seqs + 1
+        for row, checkpoint in step.saves:
+            assert first_spare <= checkpoint < first_spare + self.capacity.num_checkpoints
+            self.states[checkpoint] = self.states[row]
+        for row, _, tokens, _, checkpoint, page_copy, params in step.admissions:
+            self.states[row] = self.states[checkpoint]
+            self.page_copies += bool(page_copy)
+            for place in range(self.capacity.page_size if page_copy else 0):
+                self.slots[page_copy[1], place] = self.slots.get((page_copy[0], place))
             assert 1 <= row <= self.capacity.max_num_seqs
             self.rows[row], self.tables[row] = {"tokens": list(tokens), "params": params, "finish": None}, {}
         for row, place, page in step.pages:
@@ -63,14 +81,15 @@ class FakeRanks:
         state = self.rows[row]
         if state["finish"]:
             return Outcome([], state["finish"], 0)
-        tokens, drafts = state["tokens"], []
-        for _ in range(min(step.width - 1, state["params"].limit - len(tokens) - 1)):
-            drafts.append(next_token(tokens + drafts) if self.rng.random() < 0.7 else 3)
+        tokens = state["tokens"]
+        drafts = state["drafts"][: min(step.width - 1, state["params"].limit - len(tokens) - 1)]
         self.compute(row, tokens + drafts, len(tokens) - 1)
         return self.commit(row, drafts, step)
 
     def compute(self, row, tokens, start):
         size = self.capacity.page_size
+        assert self.states[row] == tokens[:start] or not self.capacity.num_checkpoints
+        self.states[row] = list(tokens)
         for position in range(len(tokens)):
             slot = self.tables[row][position // size], position % size
             if position >= start:
@@ -87,7 +106,10 @@ class FakeRanks:
             state["finish"] = "stop" if new[-1] == STOP else "length" if at_limit else None
             if state["finish"] or new[-1] != draft:
                 break
-        return Outcome(new, state["finish"], len(drafts))
+        self.states[row], state["drafts"] = state["tokens"][:-1], []
+        for _ in range(4 if step.drafts and state["params"].speculate else 0):
+            state["drafts"].append(next_token(state["tokens"] + state["drafts"]) if self.rng.random() < 0.7 else 3)
+        return Outcome(new, state["finish"], len(drafts), state["drafts"])
 
 
 def check_books(scheduler):
@@ -99,16 +121,18 @@ def check_books(scheduler):
     assert sorted(rows) == list(range(1, scheduler.capacity.max_num_seqs + 1))
 
 
-def play(seed, stages, drafts, page_size, spare_pages, rows, budget, caching):
+def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, checkpoints):
     rng, longest = random.Random(seed), 40
-    capacity = Capacity(
-        longest, rows, budget + drafts, -(-(longest - 1) // page_size) + spare_pages, page_size, caching
-    )
-    scheduler, ranks = Scheduler(capacity, stages, drafts), FakeRanks(capacity, rng)
+    pages = -(-(longest - 1) // page_size) + spare_pages
+    capacity = Capacity(longest, rows, budget + lengths[-1], pages, page_size, caching, checkpoints * caching)
+    ticks = accumulate(iter(rng.random, None))
+    scheduler, ranks = make_scheduler(capacity, stages, lengths, clock=ticks.__next__), FakeRanks(capacity, rng)
     stems = [rng.choices((1, 2), k=30) for _ in range(2)]
     arrivals, wanted, results = deque(), {}, deque()
     for _ in range(rng.randint(1, 16)):
         prompt = rng.choice(stems)[: rng.randint(0, 30)] + rng.choices((1, 2), k=rng.randint(1, 4))
+        if wanted and rng.random() < 0.3:  # The next turn of a conversation.
+            prompt = [*rng.choice(list(wanted.values())), 2][: longest - 1]
         params = RowParams(len(prompt), rng.randint(len(prompt) + 1, longest), speculate=rng.random() < 0.7)
         arrivals.append(Seq(list(prompt), params, prompt_logprobs=0 if rng.random() < 0.2 else None))
         wanted[arrivals[-1]] = answer(prompt, params.limit)
@@ -124,13 +148,14 @@ def play(seed, stages, drafts, page_size, spare_pages, rows, budget, caching):
             del wanted[aborted := rng.choice(present)]
             scheduler.remove(aborted)
         elif event < 0.22:
-            scheduler.reset_prefix_cache()
+            scheduler.cache.clear()
         elif results:
-            for seq, outcome, _ in scheduler.confirm(results.popleft()):
+            for seq, tokens, finish, _, drafts, accepted in scheduler.confirm(results.popleft()):
+                assert accepted >= len(tokens) - 1 and list(drafts or ())[:accepted] == tokens[:accepted]
                 if seq in scoring:
                     scoring.remove(seq)
                     assert seq.prompt_scores == list(range(seq.params.prompt_length - 1))
-                if outcome.finish:
+                if finish:
                     assert seq.tokens == wanted.pop(seq)
         while step := scheduler.schedule():
             results.append(ranks.run(step))
@@ -139,14 +164,15 @@ def play(seed, stages, drafts, page_size, spare_pages, rows, budget, caching):
         check_books(scheduler)
     assert not wanted, "a request never ended"
     assert scheduler.pool.free == capacity.num_pages
-    return scheduler
+    return scheduler, ranks
 
 
 @settings(max_examples=300)
 @given(
     seed=st.integers(0, 2**32),
     stages=st.integers(1, 4),
-    drafts=st.sampled_from([0, 1, 4]),
+    lengths=st.sampled_from([(0,), (1,), (4,), (0, 1, 4)]),
+    checkpoints=st.sampled_from([0, 1, 3, 50]),
     page_size=st.sampled_from([1, 4, 16]),
     spare_pages=st.sampled_from([0, 1, 5, 200]),
     rows=st.integers(1, 8),
@@ -158,9 +184,11 @@ def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(**case):
 
 
 def test_the_random_play_reaches_preemption_and_cache_hits():
-    runs = [play(seed, 2, 4, 4, 1, 8, 32, True) for seed in range(20)]
-    assert sum(run.preemptions for run in runs) > 10
-    assert sum(run.cache_hits for run in runs) > 100
+    for checkpoints in (0, 6):
+        runs = [play(seed, 2, (4,), 4, 5, 8, 32, True, checkpoints) for seed in range(30)]
+        assert sum(scheduler.preemptions for scheduler, _ in runs) > 10
+        assert sum(scheduler.cache_hits for scheduler, _ in runs) > 100
+        assert (sum(ranks.page_copies for _, ranks in runs) > 3) == (checkpoints > 0)
 
 
 def steps_of(scheduler, count):
@@ -176,7 +204,7 @@ def steps_of(scheduler, count):
 
 @pytest.mark.parametrize(("stages", "requests"), [(2, 2), (2, 3), (3, 7), (4, 8)])
 def test_stages_work_on_different_microbatches(stages, requests):
-    scheduler = Scheduler(Capacity(200, 16, 100, 400, 4, True), stages, 0)
+    scheduler = make_scheduler(Capacity(200, 16, 100, 400, 4, True), stages)
     for i in range(requests):
         scheduler.add(Seq([i], RowParams(1, 200)))
     steps = steps_of(scheduler, 12 * stages)[2 * stages : 12 * stages]
@@ -185,14 +213,14 @@ def test_stages_work_on_different_microbatches(stages, requests):
 
 
 def test_requests_with_one_prompt_prefill_it_once():
-    scheduler = Scheduler(Capacity(200, 16, 1000, 400, 4, True), 1, 0)
+    scheduler = make_scheduler(Capacity(200, 16, 1000, 400, 4, True), 1)
     for _ in range(4):
         scheduler.add(Seq(list(range(41)), RowParams(41, 200)))
     assert sum(chunk.size for step in steps_of(scheduler, 6) for chunk in step.chunks) == 41 + 3
 
 
 def test_the_pages_of_a_row_that_overflowed_leave_the_cache():
-    scheduler = Scheduler(Capacity(200, 4, 8, 40, 4, True), 1, 0)
+    scheduler = make_scheduler(Capacity(200, 4, 8, 40, 4, True), 1)
     scheduler.add(Seq(list(range(20)), RowParams(20, 30)))
     while step := scheduler.schedule():
         scheduler.confirm(StepResult(step.id, [Outcome([], "error", 0)] * step.num_sampled, [], []))

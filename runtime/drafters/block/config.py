@@ -1,0 +1,261 @@
+"""The published config.json schemas (Z Lab's, DeepSpec's, SpecForge's and speculators'), read into one form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.models.llama import Geometry
+from enfilade.runtime.models.rope import Rope
+
+MAX_BLOCK = 32
+_check = Checks(ConfigError)
+_ARCHITECTURES = ("DFlashDraftModel", "DFlash2DraftModel", "Qwen3DSparkModel", "DSparkDraftModel")
+# Keys that other engines implement and this one does not, with the values at which they do nothing.
+_INERT: dict[str, tuple[Any, ...]] = {
+    "attention_mode": ("gqa", "mha"),
+    "attention_sink_bias": (False,),
+    "attn_logit_softcapping": (),
+    "draft_ffn_type": ("dense", "mlp"),
+    "is_neox_style": (True,),
+    "no_rope_layers": ([],),
+    "num_experts": (0,),
+    "pure_draft_prefix_len": (0,),
+    "rope_interleaved": (False,),
+    "shift_label": (False,),
+    "swa_window_size": (),
+    "use_swa": (False,),
+}
+_NESTED_KEYS = (
+    *("block_size", "mask_token_id", "target_layer_ids", "causal", "projector_type", "num_target_layers"),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
+    *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
+    *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
+    *("confidence_head_alpha", "num_anchors", *_INERT),
+)
+
+
+@dataclass(frozen=True)
+class SelectorConfig:
+    """What makes a drafter DFlash2."""
+
+    conv_taps: int
+    conv_group: int
+    rank: int
+    candidates: int
+
+
+@dataclass(frozen=True)
+class MarkovConfig:
+    """What makes a drafter DSpark."""
+
+    rank: int
+    kind: str
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    geometry: Geometry
+    rope: Rope
+    windows: tuple[int, ...]
+    """For each layer. Zero is full attention."""
+    causal: tuple[bool, ...]
+    block_size: int
+    anchor_first: bool
+    """Whether the anchor's own row predicts the first draft. If not, it is dropped, and row j predicts draft j."""
+    mask_id: int
+    taps: tuple[int, ...]
+    """The target's layers, from 0, after which features are taken. -1 is the embedding."""
+    draft_vocab_size: int
+    own_tables: bool
+    """Whether an embedding or head in the checkpoint is the drafter's own, and not a copy of the target's."""
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float | None
+    selector: SelectorConfig | None
+    markov: MarkovConfig | None
+    confidence_inputs: int
+    """The width of the confidence head's input, or zero if there is none."""
+
+    @property
+    def max_drafts(self) -> int:
+        return self.block_size - (not self.anchor_first)
+
+
+class _Keys:
+    """Looks a key up in `dflash_config`, and then at the top level."""
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        self.nested = _object("dflash_config", raw.get("dflash_config") or {})
+        _check.known("key in the drafter's dflash_config,", self.nested, _NESTED_KEYS)
+        self._values = {
+            name: value for source in (raw, self.nested) for name, value in source.items() if value is not None
+        }
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._values.get(name, default)
+
+    def integer(self, name: str, low: int, high: int, default: int | None = None) -> int:
+        return _check.integer(f"the drafter's {name}", self.get(name, default), low, high)
+
+    def switch(self, name: str, default: bool) -> bool:
+        return _check.switch(f"the drafter's {name}", self.get(name, default))
+
+    def positive(self, name: str) -> float:
+        return _check.real(f"the drafter's {name}", self.get(name, 1), 0, above=True)
+
+
+def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_size: int) -> BlockConfig:
+    """Read a drafter's config.json, and check it against a target with these dimensions."""
+    keys = _Keys(raw)
+    family, body = _family(raw), raw
+    speculators = "speculators_model_type" in raw
+    if speculators:
+        body = _object("transformer_layer_config", raw.get("transformer_layer_config"))
+    _refuse_other_networks(keys, body, family)
+    try:
+        geometry, rope = Geometry.from_config(body, head_norms=True, head_size=None), Rope.from_config(body)
+    except ConfigError as error:
+        raise ConfigError(f"the drafter's {error}") from None
+    for name, own, targets in (
+        ("hidden_size", geometry.hidden, hidden),
+        ("target_hidden_size", keys.get("target_hidden_size", hidden), hidden),
+        ("vocab_size", body.get("vocab_size"), vocab_size),
+        ("num_target_layers", keys.get("num_target_layers", layers), layers),
+    ):
+        if own != targets:
+            raise ConfigError(f"the drafter is for another target: its {name} is {own}, and the target's is {targets}")
+
+    block_size, windows = keys.integer("block_size", 2, MAX_BLOCK, 16), _windows(body, geometry.layers)
+    selector = _selector(keys, hidden) if family == "dflash2" else None
+    markov = _markov(keys) if family == "dspark" else None
+    draft_vocab_size = keys.integer("draft_vocab_size", 1, vocab_size, vocab_size)
+    if selector and draft_vocab_size < vocab_size:
+        raise ConfigError("a DFlash2 drafter with a reduced draft_vocab_size is not supported")
+    return BlockConfig(
+        geometry=geometry,
+        rope=rope,
+        windows=windows,
+        causal=tuple(_is_causal(keys, family, speculators, window) for window in windows),
+        block_size=block_size,
+        anchor_first=_samples_from_anchor(keys, family, block_size) if speculators else family == "dspark",
+        mask_id=keys.integer("mask_token_id", 0, vocab_size - 1),
+        taps=_taps(keys, speculators, layers, geometry.layers),
+        draft_vocab_size=draft_vocab_size,
+        own_tables=speculators,
+        embedding_scale=keys.positive("input_embedding_scale"),
+        logit_scale=keys.positive("output_multiplier"),
+        logit_cap=keys.positive("final_logit_softcapping") if keys.get("final_logit_softcapping") else None,
+        selector=selector,
+        markov=markov,
+        confidence_inputs=_confidence_inputs(keys, hidden, markov) if family == "dspark" else 0,
+    )
+
+
+def _object(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        _check.refuse(f"the drafter's {name}", "an object", value)
+    return value
+
+
+def _family(raw: Mapping[str, Any]) -> str:
+    if "speculators_model_type" in raw:  # First, because that schema reuses the others' architecture names.
+        families = ("dflash", "dflash2", "dspark")
+        return _check.choice("the drafter's speculators_model_type", raw["speculators_model_type"], families)
+    names = raw.get("architectures")
+    name = _check.choice(
+        "the drafter's architecture", names[0] if isinstance(names, list) and names else names, _ARCHITECTURES
+    )
+    return "dflash2" if "DFlash2" in name else "dspark" if "DSpark" in name else "dflash"
+
+
+def _refuse_other_networks(keys: _Keys, body: Mapping[str, Any], family: str) -> None:
+    _check.choice("the drafter's model_type", body.get("model_type", "qwen3"), ("qwen3", "llama"))
+    inert = _INERT | {"projector_type": (family,)}
+    if family != "dflash2":
+        inert |= {"selector_rank": (0,), "conv_kernel_size": (0,)}
+    if family != "dspark":
+        inert |= {"markov_rank": (0,), "enable_confidence_head": (False,)}
+    for name, harmless in inert.items():
+        value = keys.get(name, body.get(name))
+        if value is not None and value not in harmless:
+            raise ConfigError(f"the drafter's {name} is {value!r}, which is not supported in a {family} drafter")
+
+
+def _windows(body: Mapping[str, Any], layers: int) -> tuple[int, ...]:
+    enabled = body.get("use_sliding_window", body.get("model_type") == "llama")
+    kinds = body.get("layer_types")
+    if kinds is None:
+        full = _check.integer("the drafter's max_window_layers", body.get("max_window_layers", 28), 0)
+        slides = enabled and body.get("sliding_window")
+        kinds = ["sliding_attention" if slides and i >= full else "full_attention" for i in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        _check.refuse("the drafter's layer_types", f"a list of {layers}", kinds)
+    for kind in kinds:
+        _check.choice("each of the drafter's layer_types", kind, ("full_attention", "sliding_attention"))
+    if "sliding_attention" not in kinds:
+        return (0,) * layers
+    if not enabled:
+        raise ConfigError("the drafter has sliding_attention layers, but its use_sliding_window is not true")
+    window = _check.integer("the drafter's sliding_window", body.get("sliding_window"), 1)
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+
+
+def _is_causal(keys: _Keys, family: str, speculators: bool, window: int) -> bool:
+    if speculators:
+        return window > 0 and not keys.switch("sliding_window_non_causal", family == "dflash2")
+    return keys.switch("is_causal", keys.switch("causal", window > 0))
+
+
+def _samples_from_anchor(keys: _Keys, family: str, block_size: int) -> bool:
+    """Engines disagree on the default, and a wrong layout fails in silence, so the draft count is a second witness."""
+    try:
+        count = keys.get("speculators_config")["proposal_methods"][0]["speculative_tokens"]
+    except (KeyError, IndexError, TypeError):
+        count = None
+    if keys.get("sample_from_anchor") is None and family == "dspark" and count not in (block_size, block_size - 1):
+        raise ConfigError(
+            "the drafter's config.json does not say whether it samples from the anchor: set sample_from_anchor"
+        )
+    anchor_first = keys.switch("sample_from_anchor", family == "dspark" and count == block_size)
+    if count == block_size and not anchor_first:
+        raise ConfigError(
+            f"the drafter's speculative_tokens is {count}, which its block gives only with sample_from_anchor"
+        )
+    return anchor_first
+
+
+def _taps(keys: _Keys, speculators: bool, target_layers: int, layers: int) -> tuple[int, ...]:
+    name, shift = ("aux_hidden_state_layer_ids", 1) if speculators else ("target_layer_ids", 0)
+    ids = keys.get(name)
+    if ids is None and not speculators:
+        spread = (round(1 + i * (target_layers - 4) / max(layers - 1, 1)) for i in range(layers))
+        ids = [target_layers // 2] if layers == 1 else list(spread)
+    if not isinstance(ids, list) or not 0 < len(ids) <= 64:
+        _check.refuse(f"the drafter's {name}", "a list of 1 to 64 layers", ids)
+    # Not the last layer: trainers disagree on whether its features have had the final norm.
+    label = f"each of the drafter's {name}, for a target of {target_layers} layers,"
+    return tuple(_check.integer(label, layer, shift - 1, target_layers - 2 + shift) - shift for layer in ids)
+
+
+def _selector(keys: _Keys, hidden: int) -> SelectorConfig:
+    group = keys.integer("conv_group_size", 1, hidden)
+    if hidden % group:
+        _check.refuse("the drafter's conv_group_size", f"a divisor of {hidden}", group)
+    taps, rank = keys.integer("conv_kernel_size", 1, 8), keys.integer("selector_rank", 1, 4096)
+    return SelectorConfig(taps, group, rank, keys.integer("selector_top_k", 1, 64))
+
+
+def _markov(keys: _Keys) -> MarkovConfig | None:
+    kind = _check.choice(
+        "the drafter's markov_head_type", keys.get("markov_head_type", "vanilla"), ("vanilla", "gated", "rnn")
+    )
+    rank = keys.integer("markov_rank", 0, 4096, 0)
+    return MarkovConfig(rank, kind) if rank else None
+
+
+def _confidence_inputs(keys: _Keys, hidden: int, markov: MarkovConfig | None) -> int:
+    if not keys.switch("enable_confidence_head", bool(keys.get("confidence_head_alpha"))):
+        return 0
+    return hidden + (markov.rank if markov and keys.switch("confidence_head_with_markov", False) else 0)

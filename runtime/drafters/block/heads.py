@@ -1,0 +1,134 @@
+"""From a block's hidden states to drafts: each row alone (DFlash), by a selector (DFlash2), or in a chain (DSpark).
+
+All three draw with the noise that the target will use at the same position, so a good draft is the target's own pick.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from enfilade.kernels import ops
+from enfilade.kernels.layouts import Sampling
+from enfilade.parallel.layers import VocabTable, Weights
+from enfilade.runtime.drafters.block.backbone import Blocks
+from enfilade.runtime.drafters.block.config import BlockConfig
+from enfilade.runtime.models.base import Pass, Spec
+
+
+class Head:
+    """DFlash's head. `hidden` is [sequences, K, hidden size], and the drafts are [sequences, K]."""
+
+    def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
+        self.block, self.table = block, table
+        self.scratch = {"drafter.logits": Spec((drafts, block.draft_vocab_size), torch.float32)}
+        self.target_ids: Tensor | None = None
+        if block.draft_vocab_size < vocab_size:
+            offsets = weights.read_integers("drafter.d2t", (block.draft_vocab_size,))
+            self.target_ids = (offsets + torch.arange(len(offsets), device=weights.device)).clamp(0, vocab_size - 1)
+            self.scratch["drafter.widened"] = Spec((drafts, vocab_size), torch.float32)
+
+    def __call__(self, hidden: Tensor, anchors: Tensor, step: Pass, blocks: Blocks, sampling: Sampling) -> Tensor:
+        return self._draw(self._logits(hidden, blocks), step, blocks, sampling)
+
+    def _logits(self, hidden: Tensor, blocks: Blocks) -> Tensor:
+        lines = hidden.flatten(0, 1)
+        logits = self.table.logits(lines, blocks.state["drafter.logits"].flatten(0, 1)[: len(lines)])
+        return self._shaped(logits).view(*hidden.shape[:2], -1)
+
+    def _shaped(self, logits: Tensor) -> Tensor:
+        if self.block.logit_scale != 1:
+            logits.mul_(self.block.logit_scale)
+        if cap := self.block.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits
+
+    def _draw(self, logits: Tensor, step: Pass, blocks: Blocks, sampling: Sampling) -> Tensor:
+        """The target's sampler, with the row's own settings, at the positions from the row's length on."""
+        count, width, _ = logits.shape
+        if self.target_ids is not None:
+            widened = blocks.state["drafter.widened"].flatten(0, 1)[: count * width].view(count, width, -1)
+            logits = widened.fill_(-torch.inf).index_copy_(2, self.target_ids, logits)
+        batch = step.batch._replace(depth=torch.full_like(blocks.row_ids, width))
+        return ops.sample(logits, blocks.rows, sampling, batch).clamp_(min=0)
+
+
+class SelectorHead(Head):
+    """DFlash2's: the best few tokens of each row, and a path through them that scores each pair of neighbours."""
+
+    def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
+        super().__init__(block, table, vocab_size, drafts, weights)
+        assert block.selector is not None
+        name, rank, self.candidates = "drafter.candidate_selector", block.selector.rank, block.selector.candidates
+        self.projection = weights.read(f"{name}.hidden_projection.weight", (rank, block.geometry.hidden))
+        self.codebooks = [
+            weights.read(f"{book}.weight" if weights.has(f"{book}.weight") else book, (vocab_size, rank))
+            for book in (f"{name}.predecessor_codebook", f"{name}.successor_codebook")
+        ]
+        self.scratch = {"drafter.logits": Spec((drafts, len(table.weight)), torch.float32)}
+
+    def __call__(self, hidden: Tensor, anchors: Tensor, step: Pass, blocks: Blocks, sampling: Sampling) -> Tensor:
+        lines, mesh = hidden.flatten(0, 1), self.table.mesh
+        logits = self.table.own_logits(lines, blocks.state["drafter.logits"].flatten(0, 1)[: len(lines)])
+        values, ids = ops.top_candidates(self._shaped(logits), self.candidates)
+        if mesh.place.tp > 1:
+            # One gather for both. Shards hold rising ids, so ties in the merge still go to the lower id.
+            gathered = mesh.all_gather(torch.stack([values.view(torch.int32), ids + self.table.first_id]))
+            bits, all_ids = gathered.permute(1, 2, 0, 3).flatten(2)
+            values, places = ops.top_candidates(bits.view(torch.float32), self.candidates)
+            ids = all_ids.gather(1, places.long())
+        values, ids, gates = (x.view(*hidden.shape[:2], -1) for x in (values, ids, ops.linear(lines, self.projection)))
+        predecessors, successors = self.codebooks
+        return ops.walk_candidates(values, ids, gates, predecessors, successors, blocks.rows, sampling, blocks.row_ids)
+
+
+class MarkovHead(Head):
+    """DSpark's: each draft biases the next one's logits. Every shard holds all of it, so the chain needs no traffic."""
+
+    def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
+        super().__init__(block, table, vocab_size, drafts, weights)
+        assert block.markov is not None
+        name, rank, hidden, self.kind = (
+            "drafter.markov_head",
+            block.markov.rank,
+            block.geometry.hidden,
+            block.markov.kind,
+        )
+        self.embedding = weights.read(f"{name}.markov_w1.weight", (vocab_size, rank))
+        self.projection = weights.read(f"{name}.markov_w2.weight", (block.draft_vocab_size, rank))
+        mixers = {"gated": ("gate_proj", (rank, hidden + rank)), "rnn": ("joint_proj", (3 * rank, 2 * rank + hidden))}
+        if self.kind in mixers:
+            part, shape = mixers[self.kind]
+            self.mixer = weights.read(f"{name}.{part}.weight", shape), weights.read(f"{name}.{part}.bias", shape[:1])
+        self.scratch["drafter.bias"] = Spec((block.draft_vocab_size,), torch.float32)
+
+    def __call__(self, hidden: Tensor, anchors: Tensor, step: Pass, blocks: Blocks, sampling: Sampling) -> Tensor:
+        hidden = hidden.transpose(0, 1).contiguous()
+        lengths = blocks.rows.length + torch.arange(len(hidden), dtype=torch.int32, device=hidden.device)[:, None]
+        bias, tokens = blocks.state["drafter.bias"][: len(anchors)], [anchors]
+        memory = hidden.new_zeros(len(anchors), self.embedding.shape[1])
+        for states, logits, length in zip(hidden, self._logits(hidden, blocks), lengths, strict=True):
+            latent = self.embedding.index_select(0, tokens[-1])
+            if self.kind == "gated":
+                latent = latent * ops.linear(torch.cat([states, latent], 1), *self.mixer).sigmoid()
+            elif self.kind == "rnn":
+                gate, candidate, output = ops.linear(torch.cat([memory, latent, states], 1), *self.mixer).chunk(3, 1)
+                memory, latent = torch.lerp(candidate.tanh(), memory, gate.sigmoid()), output.tanh()
+            logits += ops.linear(latent, self.projection, out=bias)
+            ahead = blocks._replace(rows=blocks.rows._replace(length=length))
+            tokens.append(self._draw(logits[:, None], step, ahead, sampling)[:, 0])
+        return torch.stack(tokens[1:], dim=1)
+
+
+class Confidence:
+    """DSpark's estimate that a draft is accepted, given that those before it are."""
+
+    def __init__(self, block: BlockConfig, head: Head, weights: Weights) -> None:
+        self.weight = weights.read("drafter.confidence_head.proj.weight", (1, block.confidence_inputs)).float()
+        self.bias = weights.read("drafter.confidence_head.proj.bias", (1,)).float()
+        reads_markov = block.confidence_inputs > block.geometry.hidden
+        self.embedding = head.embedding if reads_markov and isinstance(head, MarkovHead) else None
+
+    def __call__(self, hidden: Tensor, anchors: Tensor, drafts: Tensor) -> Tensor:
+        if self.embedding is not None:
+            hidden = torch.cat([hidden, self.embedding[torch.cat([anchors[:, None], drafts[:, :-1]], 1)]], 2)
+        return F.linear(hidden.float(), self.weight, self.bias)[..., 0].sigmoid()
