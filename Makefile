@@ -5,6 +5,8 @@ PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.installed)
 # Installed first, so that you can choose the build: TORCH='torch --index-url ...'.
 TORCH ?= torch==2.13.0
+# The drafters' own implementations, which the tests compare with. Their pinned dependencies are not needed.
+ORACLES := dflash==0.1.0 specforge==0.2.0
 
 .PHONY: demo test test-full test-gpu lint
 
@@ -34,4 +36,5 @@ $(VENV)/.installed: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet $(TORCH)
 	$(PYTHON) -m pip install --quiet --editable '.[dev]'
+	$(PYTHON) -m pip install --quiet --no-deps $(ORACLES)
 	touch $@

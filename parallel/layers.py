@@ -76,7 +76,7 @@ class VocabTable:
         self.first_id = size * mesh.place.shard
         part = range(min(self.first_id, vocab_size), min(self.first_id + size, vocab_size))
         weight = weights.read(f"{name}.weight", (vocab_size, hidden_size), part)
-        self._own_ids = len(part)
+        self._own_ids, self.own_bytes = len(part), weight.nbytes
         self.weight = weight if len(part) == size else F.pad(weight, (0, 0, 0, size - len(part)))
 
     def embed(self, ids: Tensor) -> Tensor:

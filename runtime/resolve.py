@@ -83,5 +83,5 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> None:
     survey = Survey(getattr(torch, config.dtype), files)
     for rank in range(0, config.num_ranks, config.options.tensor_parallel_size):
         stage = Stage.build(config, Mesh(config.place(rank)), survey)
-    if files and (unread := [name for name in files.names - survey.names if not stage.ignores(name)]):
+    if files and (unread := [name for name in files.names - set(survey.sizes) if not stage.ignores(name)]):
         raise ConfigError(f"the checkpoint has a tensor {min(unread)} that its config.json has no use for")

@@ -58,3 +58,23 @@ class Result(Output):
 
     prompt_token_ids: list[int] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class PositionCounts:
+    """How many drafts were verified, and how many accepted, at each position of a round."""
+
+    verified: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+
+    def add(self, verified: int, accepted: int) -> None:
+        """Count one round."""
+        for position in range(verified):
+            if position == len(self.verified):
+                self.accepted.append(0)
+                self.verified.append(0)
+            self.verified[position] += 1
+            self.accepted[position] += position < accepted
+
+    def shares(self) -> list[float]:
+        return [accepted / verified for verified, accepted in zip(self.verified, self.accepted, strict=True)]

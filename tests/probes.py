@@ -3,9 +3,11 @@
 import os
 import sys
 import threading
+from unittest import mock
 
 import torch
 
+from enfilade.kernels import ops
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.rank.worker import Worker
 
@@ -60,6 +62,20 @@ class ProbeWorker(Worker):
         for buffer in self.graphs._carried.values():
             buffer.fill_(torch.nan)
 
+    def watch_features(self):
+        """Like `watch`, for the drafter's feature sum as it is before its norm. Only the last stage has it."""
+        if not self.place.is_last:
+            return None
+        backbone, seen = self.stage.drafter.backbone, getattr(self, "features", [])
+        self.features = []
+
+        def store(features, step):
+            self.features.extend(features.tolist())
+            type(backbone).store(backbone, features, step)
+
+        backbone.store = store
+        return seen
+
     def watch(self):
         """Return what each round found in its row since the last call, and start again."""
         seen, self.seen = self.seen, []
@@ -73,6 +89,22 @@ class ProbeWorker(Worker):
                 length, drafts = int(rows.length[row]), rows.drafts[row, : rows.num_drafts[row]].tolist()
                 if not rows.finish[row]:
                     self.seen.append([rows.tokens[row, :length].tolist(), drafts])
+
+
+class LenientVerifier(Worker):
+    """A planted bias: about one first draft in four is accepted, whatever the target picked."""
+
+    def step(self, message):
+        verify = ops.verify
+
+        def lenient(picks, rows, sampling, batch):
+            row_ids = batch.plan.rows[: len(picks)]
+            lucky = ((sampling.seed[row_ids] + rows.length[row_ids]) % 4 == 0) & (batch.depth[: len(picks)] > 1)
+            picks[:, 0] = torch.where(lucky, rows.drafts[row_ids, 0], picks[:, 0])
+            return verify(picks, rows, sampling, batch)
+
+        with mock.patch.object(ops, "verify", lenient):
+            super().step(message)
 
 
 class DiesLoading(Worker):

@@ -1,17 +1,17 @@
 """The byte floor: the bytes that a step must read, and the speed at which the device can move them."""
 
 import time
-from dataclasses import replace
 from typing import NamedTuple
 
 import psutil
 import torch
 
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import VocabTable
 from enfilade.runtime.checkpoint.weights import Survey
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.rank.stage import Stage
+
+_TABLES = ("embed_tokens.weight", "lm_head.weight", "markov_w1.weight", "_codebook")
 
 
 class StepBytes(NamedTuple):
@@ -36,23 +36,15 @@ def step_bytes(config: EngineConfig, batch: int, context: float) -> StepBytes:
 
 def _rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> StepBytes:
     mesh, dtype = Mesh(config.place(rank)), getattr(torch, config.dtype)
-    whole, target = Survey(dtype), Survey(dtype)
-    stage = Stage.build(config, mesh, whole)
-    Stage.build(replace(config, speculative=None), mesh, target)
-    # A vocabulary table is only looked up, except as the head. A drafter that has weights reads the head again.
-    tables = _table_bytes(stage.model)
-    weights = whole.bytes - sum(tables) - (sum(_table_bytes(stage.drafter)) if stage.drafter else 0)
-    if mesh.place.is_last:
-        weights += max(tables) * (2 if whole.bytes > target.bytes else 1)
+    survey = Survey(dtype)
+    stage = Stage.build(config, mesh, survey)
+    # A vocabulary table is only looked up, except as a head. A drafter may read the target's head a second time.
+    heads = [owner.head for owner in (stage.model, stage.drafter) if owner and hasattr(owner, "head")]
+    weights = survey.bytes - sum(size for name, size in survey.sizes.items() if name.endswith(_TABLES))
+    weights += sum(head.own_bytes for head in heads)
     per_token = sum(spec.bytes for spec in stage.paged_state.values()) / config.options.block_size
     per_row = sum(spec.bytes for spec in stage.row_state.values())
     return StepBytes(weights, round(rows * (context * per_token + per_row)))
-
-
-def _table_bytes(owner: object) -> list[int]:
-    """The size of each distinct vocabulary table, without the padding of the last shard."""
-    tables = {value for value in vars(owner).values() if isinstance(value, VocabTable)}
-    return [table.weight[: max(table.vocab_size - table.first_id, 0)].nbytes for table in tables]
 
 
 def copy_bandwidth(device: str) -> float:

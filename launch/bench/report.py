@@ -28,6 +28,8 @@ def render(report: Mapping[str, Any]) -> str:
         f"Copy bandwidth: {report['copy_bytes_per_s'] / 1e9:.0f} GB/s, read plus written.",
         table([[title for title, _, _ in _COLUMNS], *ours]),
     ]
+    if drafted := [_acceptance_line(result) for result in results if result["accepted_by_position"]]:
+        parts.append(table([["batch", "steps with drafts", "accepted, by position"], *drafted]))
     if theirs := [_baseline_line(result) for result in results if result["transformers"]]:
         titles = ["batch", "step ms", "over ours", "first token ms"]
         parts.append(
@@ -36,6 +38,11 @@ def render(report: Mapping[str, Any]) -> str:
     if report["notes"]:
         parts.append("\n".join(f"Note: {note}" for note in report["notes"]))
     return "\n\n".join(parts)
+
+
+def _acceptance_line(result: Mapping[str, Any]) -> list[str]:
+    shares = " ".join(f"{share:.2f}" for share in result["accepted_by_position"])
+    return [str(result["batch_size"]), f"{result['drafting_share']:.0%}", shares]
 
 
 def _baseline_line(result: Mapping[str, Any]) -> list[str]:

@@ -3,6 +3,7 @@
 import platform
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -74,7 +75,9 @@ def _measure(engine: Engine, batch: int, context: int, output_len: int, bandwidt
     generator, lead = random.Random(batch), head_start(engine.config, batch, context)
     run_batch(engine, batch, context, lead + min(output_len, _WARM_UP_TOKENS), generator)
     timing = summarise(run_batch(engine, batch, context, lead + output_len, generator), context)
-    read = step_bytes(engine.config, batch, timing.mean_context)
+    # The floor is the median step's. With an automatic length, that may be one that runs no drafter.
+    config = engine.config if timing.drafting_share >= 0.5 else replace(engine.config, speculative=None)
+    read = step_bytes(config, batch, timing.mean_context)
     floor_ms = 1e3 * sum(read) / bandwidth
     floor = {"weight_bytes": read.weights, "cache_bytes": read.cache, "floor_ms": floor_ms}
     return {"batch_size": batch, **timing._asdict(), **floor, "ratio": timing.step_ms / floor_ms, "transformers": None}

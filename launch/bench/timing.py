@@ -11,7 +11,7 @@ from typing import NamedTuple
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.results import Output
+from enfilade.runtime.results import Output, PositionCounts
 from enfilade.runtime.sampling.params import SamplingParams
 
 
@@ -20,6 +20,9 @@ class Arrival(NamedTuple):
     """Since the batch was submitted."""
     tokens: int
     """How many of its answer's tokens the row has by now."""
+    drafts: int = 0
+    """How many this round verified."""
+    accepted: int = 0
 
 
 class Timing(NamedTuple):
@@ -31,6 +34,9 @@ class Timing(NamedTuple):
     first_token_ms: float
     decode_tokens_per_s: float
     overall_tokens_per_s: float
+    drafting_share: float
+    """Of the timed steps, those that verified drafts."""
+    accepted_by_position: list[float]
 
 
 def run_batch(
@@ -45,7 +51,8 @@ def run_batch(
 
     def sink(piece: Output) -> None:
         row = rows[piece.request_id]
-        row.append(Arrival(time.perf_counter() - start, (row[-1].tokens if row else 0) + len(piece.token_ids)))
+        tokens = (row[-1].tokens if row else 0) + len(piece.token_ids)
+        row.append(Arrival(time.perf_counter() - start, tokens, piece.draft_tokens, piece.accepted_tokens))
         if piece.finish_reason:
             ended.put(piece)
 
@@ -66,6 +73,9 @@ def summarise(rows: Sequence[Sequence[Arrival]], context: int) -> Timing:
         raise ConfigError(f"the {len(rows)} rows never decoded together; raise --output-len")
     seconds = [b.seconds - a.seconds for a, b in steps]
     tokens_per_step = fmean(b.tokens - a.tokens for a, b in steps)
+    counts = PositionCounts()
+    for _, arrival in steps:
+        counts.add(arrival.drafts, arrival.accepted)
     return Timing(
         step_ms=1e3 * median(seconds),
         mean_step_ms=1e3 * fmean(seconds),
@@ -75,4 +85,6 @@ def summarise(rows: Sequence[Sequence[Arrival]], context: int) -> Timing:
         first_token_ms=1e3 * median(row[0].seconds for row in rows),
         decode_tokens_per_s=len(rows) * tokens_per_step / fmean(seconds),
         overall_tokens_per_s=sum(row[-1].tokens for row in rows) / max(row[-1].seconds for row in rows),
+        drafting_share=fmean(b.drafts > 0 for _, b in steps),
+        accepted_by_position=counts.shares(),
     )

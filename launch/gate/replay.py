@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from enfilade.launch.gate.fingerprint import fingerprint
 from enfilade.launch.gate.golden import FORCED_STEPS, LONGEST_PROMPT, Case, Golden
@@ -11,6 +11,7 @@ from enfilade.launch.gate.judge import ASKED, Figures, Top, choose_limits, dista
 from enfilade.launch.gate.output import progress
 from enfilade.launch.gate.reference import device_name
 from enfilade.launch.gate.report import Report, Verdict
+from enfilade.runtime.checkpoint.folder import read_model_info
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.driver.requests import Request
@@ -38,9 +39,16 @@ class _Pass(NamedTuple):
 
 def gate_config(options: EngineOptions) -> EngineConfig:
     """The user's configuration, with the changes that a replay needs. It keeps the user's number of drafts."""
-    asked = parse_speculative_config(options.speculative_config)
+    asked = options.speculative_config and parse_speculative_config(
+        options, read_model_info(options.model, options.revision)
+    )
     script = {"method": "script", "num_speculative_tokens": asked.num_speculative_tokens if asked else _DRAFTS}
-    config = resolve(replace(options, speculative_config=script, enable_prefix_caching=False, max_logprobs=ASKED))
+    changes: dict[str, Any] = {
+        "enable_prefix_caching": False,
+        "force_single_token_verify": False,
+        "max_logprobs": ASKED,
+    }
+    config = resolve(replace(options, speculative_config=script, **changes))
     _check_context(config.max_model_len)
     return config
 

@@ -8,7 +8,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import InvalidRequest
-from enfilade.runtime.results import Output, TokenLogprobs
+from enfilade.runtime.results import Output, PositionCounts, TokenLogprobs
 from enfilade.runtime.sampling.params import SamplingParams
 
 # The protocol gains fields often. Listing what is understood makes a new one an error, not a silent no-op.
@@ -88,6 +88,12 @@ def to_complete(answer: Output) -> Any:
         **_shared(answer),
     )
     return pb.GenerateResponse(complete=complete)
+
+
+def to_trailers(counts: PositionCounts) -> tuple[tuple[str, str], ...]:
+    """The messages have fields for the totals only, so the counts by position go in the call's trailing metadata."""
+    columns = {"spec-draft-tokens-by-position": counts.verified, "spec-accepted-tokens-by-position": counts.accepted}
+    return tuple((key, ",".join(map(str, column))) for key, column in columns.items() if column)
 
 
 def _shared(output: Output) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from smg_grpc_proto import vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import common_pb2
 
 from enfilade.launch.console import one_line
-from enfilade.launch.grpc.generation import to_chunk, to_complete, to_request
+from enfilade.launch.grpc.generation import to_chunk, to_complete, to_request, to_trailers
 from enfilade.launch.grpc.info import LoadMeter, model_info, server_info, tokenizer_chunks
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.streams import stream_request
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, InvalidRequest, QueueFull, RankFailure
-from enfilade.runtime.results import Output
+from enfilade.runtime.results import Output, PositionCounts
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["VllmEngine"].full_name
 _LOADING = "the model is loading"
@@ -52,16 +52,19 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         engine = await self._loaded(context)
         self._last_request = time.time()
         answers: dict[int, Output] = {}
+        counts = PositionCounts()
         try:
             # A cancelled call or a missed deadline cancels this task, and leaving the stream aborts the request.
             async with aclosing(stream_request(engine, to_request(request))) as pieces:
                 async for piece in pieces:
+                    counts.add(piece.draft_tokens, piece.accepted_tokens)
                     if request.stream and piece.token_ids:
                         await context.write(to_chunk(piece))
                     if answers.setdefault(piece.index, piece) is not piece:
                         answers[piece.index].extend(piece)
                     if piece.finish_reason:
                         await context.write(to_complete(answers.pop(piece.index)))
+            context.set_trailing_metadata(to_trailers(counts))
         except EnfiladeError as error:
             await _refuse(context, _STATUS.get(type(error), StatusCode.INTERNAL), str(error))
 

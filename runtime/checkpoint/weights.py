@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -52,21 +53,24 @@ class Survey:
 
     def __init__(self, dtype: torch.dtype, files: TensorFiles | None = None) -> None:
         self.dtype, self._files = dtype, files
-        self.names: set[str] = set()
-        self.bytes = 0
+        self.sizes: Counter[str] = Counter()
+        """The bytes read of each tensor."""
+
+    @property
+    def bytes(self) -> int:
+        return self.sizes.total()
 
     def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
         if self._files:
             self._files.find(name, shape)
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)[_index(part, dim)]
-        self.names.add(name)
-        self.bytes += tensor.nbytes
+        self.sizes[name] += tensor.nbytes
         return tensor
 
     def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if self._files:
             self._files.find(name, shape, _INTEGERS)
-        self.names.add(name)
+        self.sizes[name] = 0
         return torch.empty(shape, dtype=torch.int64, device=self.device)
 
     def has(self, name: str) -> bool:

@@ -10,6 +10,7 @@ from itertools import accumulate
 from operator import mul
 
 from enfilade.runtime.driver.seqs import Progress, Seq
+from enfilade.runtime.results import PositionCounts
 
 _log = logging.getLogger("enfilade")
 _MEMORY = 0.99
@@ -20,11 +21,10 @@ _JUDGED_AFTER, _NEAR_ZERO = 100, 0.03
 
 class Acceptance:
     def __init__(self, max_drafts: int, name: str = "") -> None:
-        self.verified, self.accepted = [0] * max_drafts, [0] * max_drafts
-        """By position, from the start."""
+        self.totals, self._unlogged = PositionCounts(), PositionCounts()
         self._tried, self._hit = [0.0] * max_drafts, [0.0] * max_drafts
         self._name, self._judged, self._judged_hits = name, 0, 0
-        self._logged_at, self._logged = time.monotonic(), ([0] * max_drafts, [0] * max_drafts)
+        self._logged_at = time.monotonic()
 
     def expected_tokens(self) -> list[float]:
         """For each draft length from zero, the tokens that a round gives. An unseen position is like the one before."""
@@ -39,9 +39,9 @@ class Acceptance:
             return
         self._tried, self._hit = ([count * _MEMORY for count in counts] for counts in (self._tried, self._hit))
         for seq, tokens, _, _, drafts, accepted in progress:
-            for position in range(len(drafts or ())):
-                self.verified[position] += 1
-                self.accepted[position] += position < accepted
+            if drafts:
+                self.totals.add(len(drafts), accepted)
+                self._unlogged.add(len(drafts), accepted)
             self._score(seq, tokens)
         if time.monotonic() > self._logged_at + _LOG_SECONDS:
             self.log()
@@ -53,10 +53,9 @@ class Acceptance:
 
     def log(self) -> None:
         """The share of drafts accepted at each position, since the last such line."""
-        counts = zip(self.verified, self.accepted, *self._logged, strict=True)
-        if shares := [f"{(hits - old_hits) / (n - old):.2f}" for n, hits, old, old_hits in counts if n > old]:
-            _log.info("Drafts accepted, by position: %s", " ".join(shares))
-        self._logged_at, self._logged = time.monotonic(), (list(self.verified), list(self.accepted))
+        if shares := self._unlogged.shares():
+            _log.info("Drafts accepted, by position: %s", " ".join(f"{share:.2f}" for share in shares))
+        self._logged_at, self._unlogged = time.monotonic(), PositionCounts()
 
     def _score(self, seq: Seq, tokens: list[int]) -> None:
         for token in tokens:

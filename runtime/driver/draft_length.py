@@ -13,6 +13,8 @@ _PROBE_EVERY = 32
 """At length zero the drafter still runs once in this many steps, so that its acceptance stays known."""
 _EXPIRY = 2048
 """Steps after which a cost is measured afresh, since contexts grow."""
+_HOLD = 4
+"""Trips through the pipeline between two choices."""
 _STICKINESS = 1.03
 _FREE_TOKENS = 256
 """About how many tokens a step takes before arithmetic costs as much as reading the weights."""
@@ -46,7 +48,7 @@ class DraftLength:
 
     def choose(self, step_id: int, load: int) -> int:
         """The length for a step, when a microbatch has `load` rows. A choice is held long enough to be measured."""
-        if len(self.lengths) > 1 and step_id >= self._decided + 4 * self._stages:
+        if len(self.lengths) > 1 and step_id >= self._decided + _HOLD * self._stages:
             self._decided, tokens = step_id, self._acceptance.expected_tokens()
             costs = self._estimates(step_id, load)
             self.length = max(

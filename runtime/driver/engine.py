@@ -131,10 +131,23 @@ class Engine:
     def stats(self) -> Stats:
         s = self._scheduler
         gauges = len(s.running), max(0, self._open_count - len(s.running)), s.pool.size - s.pool.free
-        counts = s.last_step, s.preemptions, s.cache_queries, s.cache_hits
-        verified, accepted = tuple(s.acceptance.verified), tuple(s.acceptance.accepted)
-        drafts = sum(verified), sum(accepted), verified, accepted, s.draft_length.length
-        return Stats(*gauges, *counts, self._generated, *drafts)
+        verified, accepted = tuple(s.acceptance.totals.verified), tuple(s.acceptance.totals.accepted)
+        counts = (
+            s.last_step,
+            s.preemptions,
+            s.cache_queries,
+            s.cache_hits,
+            self._generated,
+            sum(verified),
+            sum(accepted),
+        )
+        return Stats(
+            *gauges,
+            *counts,
+            drafts_by_position=verified,
+            accepted_by_position=accepted,
+            draft_length=s.draft_length.length,
+        )
 
     def close(self) -> None:
         """Fail what is still running, and end the ranks."""

@@ -87,7 +87,7 @@ class PrefixCache:
                 seq.published += 1
 
     def checkpoint(self, seq: Seq, position: int) -> None:
-        """Save the row's state, which the steps so far leave at `position`. It is found once its pages are published."""
+        """Save the row's state, which the steps so far leave at `position`. A hit also needs the pages."""
         if not self._capacity.num_checkpoints:
             return
         parent, key = self._cut_keys(seq, position)

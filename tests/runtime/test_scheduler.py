@@ -37,7 +37,7 @@ def answer(prompt, limit):
 
 
 class FakeRanks:
-    """A slot holds the whole prefix that its KV was computed from, a row's state is its prefix, and reads check both."""
+    """A KV slot and a row's state each hold the whole prefix that they came from, and every read checks that."""
 
     def __init__(self, capacity, rng):
         self.capacity, self.rng = capacity, rng

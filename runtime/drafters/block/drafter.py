@@ -21,7 +21,7 @@ from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.block.backbone import Backbone, Blocks
 from enfilade.runtime.drafters.block.config import BlockConfig, read_block_config
-from enfilade.runtime.drafters.block.heads import Confidence, Head, MarkovHead, SelectorHead
+from enfilade.runtime.drafters.block.pickers import Confidence, MarkovPicker, Picker, SelectorPicker
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import Model, Pass, Spec
@@ -77,15 +77,15 @@ class BlockDrafter(Drafter):
             self.embedding = VocabTable(weights, mesh, "drafter.embed_tokens", vocab_size, hidden)
         else:
             self.embedding = target.input_table(weights)
-        table = target.head
+        self.head = target.head
         if block.draft_vocab_size < vocab_size or (block.own_tables and weights.has("drafter.lm_head.weight")):
-            table = VocabTable(weights, mesh, "drafter.lm_head", block.draft_vocab_size, hidden)
-        head = SelectorHead if block.selector else MarkovHead if block.markov else Head
-        self.head = head(block, table, vocab_size, self.max_drafts, weights)
-        self.confidence = Confidence(block, self.head, weights) if block.confidence_inputs else None
+            self.head = VocabTable(weights, mesh, "drafter.lm_head", block.draft_vocab_size, hidden)
+        picker = SelectorPicker if block.selector else MarkovPicker if block.markov else Picker
+        self.picker = picker(block, self.head, vocab_size, self.max_drafts, weights)
+        self.confidence = Confidence(block, self.picker, weights) if block.confidence_inputs else None
         self.threshold = config.speculative.settings.get("confidence_threshold", 0)
         self.paged_state, self.row_state = self.backbone.paged_state, self.backbone.row_state
-        self.scratch = self.head.scratch
+        self.scratch = self.picker.scratch
 
     def ignores(self, name: str) -> bool:
         """Frozen copies of the target's tensors, and what only training reads."""
@@ -114,7 +114,7 @@ class BlockDrafter(Drafter):
         # Fewer drafts come from the whole block too: without causal attention a shorter one would change every row.
         first = 0 if block.anchor_first else 1
         hidden = self.backbone(residual, blocks).view(*ids.shape, -1)[:, first : first + self.max_drafts].contiguous()
-        drafts = self.head(hidden, anchors, step, blocks, sampling)
+        drafts = self.picker(hidden, anchors, step, blocks, sampling)
 
         counts = (block.rope.max_positions - length).clamp_(0, self.max_drafts)
         if self.confidence and self.threshold:

@@ -15,8 +15,8 @@ from enfilade.runtime.drafters.block.config import BlockConfig
 from enfilade.runtime.models.base import Pass, Spec
 
 
-class Head:
-    """DFlash's head. `hidden` is [sequences, K, hidden size], and the drafts are [sequences, K]."""
+class Picker:
+    """DFlash's. `hidden` is [sequences, K, hidden size], and the drafts are [sequences, K]."""
 
     def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
         self.block, self.table = block, table
@@ -52,7 +52,7 @@ class Head:
         return ops.sample(logits, blocks.rows, sampling, batch).clamp_(min=0)
 
 
-class SelectorHead(Head):
+class SelectorPicker(Picker):
     """DFlash2's: the best few tokens of each row, and a path through them that scores each pair of neighbours."""
 
     def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
@@ -81,7 +81,7 @@ class SelectorHead(Head):
         return ops.walk_candidates(values, ids, gates, predecessors, successors, blocks.rows, sampling, blocks.row_ids)
 
 
-class MarkovHead(Head):
+class MarkovPicker(Picker):
     """DSpark's: each draft biases the next one's logits. Every shard holds all of it, so the chain needs no traffic."""
 
     def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
@@ -122,11 +122,11 @@ class MarkovHead(Head):
 class Confidence:
     """DSpark's estimate that a draft is accepted, given that those before it are."""
 
-    def __init__(self, block: BlockConfig, head: Head, weights: Weights) -> None:
+    def __init__(self, block: BlockConfig, picker: Picker, weights: Weights) -> None:
         self.weight = weights.read("drafter.confidence_head.proj.weight", (1, block.confidence_inputs)).float()
         self.bias = weights.read("drafter.confidence_head.proj.bias", (1,)).float()
         reads_markov = block.confidence_inputs > block.geometry.hidden
-        self.embedding = head.embedding if reads_markov and isinstance(head, MarkovHead) else None
+        self.embedding = picker.embedding if reads_markov and isinstance(picker, MarkovPicker) else None
 
     def __call__(self, hidden: Tensor, anchors: Tensor, drafts: Tensor) -> Tensor:
         if self.embedding is not None:

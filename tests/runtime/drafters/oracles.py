@@ -1,0 +1,83 @@
+"""The drafters' own implementations, as oracles: Z Lab's `dflash` and SpecForge's DSpark, on transformers' target."""
+
+import warnings
+
+import pytest
+import torch
+
+from enfilade import Request
+from tests.checkpoints import randomise
+from tests.oracle import reference_model
+from tests.runtime.drafters.tiny import save
+from tests.runtime.helpers import greedy_params
+
+_MISSING = "needs `pip install --no-deps dflash==0.1.0 specforge==0.2.0`, which `make test` runs"
+
+
+def build(config):
+    from transformers import Qwen3Config
+
+    name = config["architectures"][0]
+    with warnings.catch_warnings(action="ignore"):
+        module = pytest.importorskip(
+            "specforge.modeling.draft.dspark" if "DSpark" in name else "dflash.model", reason=_MISSING
+        )
+    settings = {key: value for key, value in config.items() if key != "model_type"}
+    return getattr(module, name)(Qwen3Config(**settings, attn_implementation="sdpa")).float().eval()
+
+
+class Oracle:
+    """A drafter with every parameter randomised. It keeps nothing: each proposal is computed from the tokens."""
+
+    def __init__(self, config, target):
+        self.config, self.model, self.target = config, build(config), reference_model(target)
+        randomise(self.model, seed=1)
+        for name, parameter in self.model.named_parameters():
+            # So that these heads weigh about as much as the logits that they adjust.
+            parameter.data *= 4 if "codebook" in name else 3 if "markov_w2" in name or "confidence" in name else 1
+        self.embedding, self.head = self.target.get_input_embeddings(), self.target.lm_head
+
+    def tensors(self):
+        return {name.replace("codebook.weight", "codebook"): t for name, t in self.model.state_dict().items()}
+
+    def save(self, folder):
+        return save(folder, self.config, self.tensors())
+
+    @torch.no_grad()
+    def taps(self, ids):
+        states = self.target(torch.tensor([ids]), output_hidden_states=True).hidden_states
+        return torch.cat([states[layer + 1] for layer in self.model.target_layer_ids], dim=-1)
+
+    @torch.no_grad()
+    def hidden(self, tokens):
+        size, scale = self.model.block_size, self.config["dflash_config"].get("input_embedding_scale", 1)
+        block = torch.tensor([tokens[-1:] + [self.model.mask_token_id] * (size - 1)])
+        positions = torch.arange(len(tokens) - 1 + size)[None]
+        embedded = self.embedding(block) * scale
+        return self.model(position_ids=positions, noise_embedding=embedded, target_hidden=self.taps(tokens[:-1]))
+
+    @torch.no_grad()
+    def propose(self, tokens):
+        hidden, anchor, name = self.hidden(tokens), torch.tensor(tokens[-1:]), self.config["architectures"][0]
+        if "DSpark" in name:
+            chain = self.model.markov_head.sample_block_tokens
+            return chain(self.head(hidden), first_prev_token_ids=anchor, hidden_states=hidden)[0][0].tolist()
+        if "DFlash2" in name:
+            return self.model.propose(hidden[:, 1:], anchor, self.head, 0.0)[0][0].tolist()
+        return self.model.compute_logits(hidden[0, 1:], self.head).argmax(-1).tolist()
+
+    def play(self, prompt, rounds, drafts=None):
+        """A request, and the rounds that it must have.
+
+        A random drafter has nothing accepted, and would leave most of the round untested. So the answer is forced, and
+        follows each of the oracle's proposals for a different distance.
+        """
+        tokens, wanted = [*prompt, 3], []
+        for number in range(rounds):
+            proposal = self.propose(tokens)[:drafts]
+            accepted = (len(proposal), 0, 2, 1, len(proposal), 3)[number % 6] % (len(proposal) + 1)
+            wanted.append((len(tokens) - 1, proposal, accepted))
+            tokens += [*proposal[:accepted], ([*proposal, 0][accepted] + 1) % 256]
+        script = tokens[len(prompt) :]
+        # Room after the script, so that the limit shortens none of these rounds.
+        return Request(prompt, greedy_params(len(script) + 8), script=script, forced=True), wanted

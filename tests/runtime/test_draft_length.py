@@ -1,0 +1,96 @@
+"""The choice of draft length, against a simulated pipeline with a clock of its own."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from enfilade.runtime.driver.acceptance import Acceptance
+from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.scheduler import Scheduler
+from enfilade.runtime.driver.seqs import Capacity, Seq
+from enfilade.runtime.steps import Outcome, RowParams, StepResult
+
+LENGTHS = (0, 1, 3, 7, 15)
+
+
+def like_a_gpu(rows, width, drafts):
+    """Milliseconds: reading the weights or the arithmetic, whichever is longer, then the KV, then the drafter."""
+    return max(3.0, 0.015 * rows * width) + 0.05 * rows, (max(0.8, 0.05 * rows) if drafts else 0.1)
+
+
+def like_a_cpu(rows, width, drafts):
+    return 20 + 4.0 * rows * width, (5 + 6.0 * rows if drafts else 1)
+
+
+class Simulation:
+    """Every right token is 1, and each draft is right with the probability `rate`."""
+
+    def __init__(self, cost, stages, rows, lengths=LENGTHS):
+        self.cost, self.free_at, self.now, self.rng = cost, [0.0] * stages, 0.0, random.Random(0)
+        acceptance = Acceptance(LENGTHS[-1])
+        length = DraftLength(lengths, acceptance, stages, 0.2, lambda: self.now)
+        self.scheduler = Scheduler(Capacity(10**6, 256, 8192, 10**5, 64, False), stages, length, acceptance)
+        self.pending, self.drafts, self.done_at = deque(), {}, {}
+        self.add(rows)
+
+    def add(self, rows):
+        for _ in range(rows):
+            self.scheduler.add(Seq([1], RowParams(1, 10**6)))
+
+    def run(self, steps, rate):
+        """Tokens a millisecond, and the commonest draft length."""
+        start, tokens, widths = self.now, 0, Counter()
+        for _ in range(steps):
+            while step := self.scheduler.schedule():
+                self.pending.append(self._execute(step, rate))
+                widths[step.width] += 1
+            self.now, result = self.pending.popleft()
+            tokens += sum(len(progress.tokens) for progress in self.scheduler.confirm(result))
+        return tokens / (self.now - start), widths.most_common(1)[0][0] - 1
+
+    def _execute(self, step, rate):
+        rows, outcomes = step.rounds + [chunk.row for chunk in step.chunks], []
+        layers, drafter = self.cost(len(rows), step.width, step.drafts)
+        time = max(self.now, self.done_at.get(step.needs, 0))
+        for stage, free_at in enumerate(self.free_at):
+            own = layers / len(self.free_at) + (drafter if stage == len(self.free_at) - 1 else 0)
+            time = self.free_at[stage] = max(time, free_at) + own * self.rng.uniform(0.97, 1.03)
+        self.done_at[step.id] = time
+        for row in rows:
+            verified = self.drafts.get(row, [])[: step.width - 1]
+            self.drafts[row] = [int(self.rng.random() < rate) for _ in range(LENGTHS[-1] * step.drafts)]
+            outcomes.append(Outcome([1] * ([*verified, 0].index(0) + 1), None, len(verified), self.drafts[row]))
+        return time, StepResult(step.id, outcomes, [], [])
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize(("cost", "rows"), [(like_a_gpu, 1), (like_a_gpu, 16), (like_a_gpu, 64), (like_a_cpu, 4)])
+@pytest.mark.parametrize("rate", [0.0, 0.5, 0.85])
+def test_it_comes_close_to_the_best_fixed_length(stages, cost, rows, rate):
+    steps = 2400 // min(rows, 8)
+
+    def speed(lengths, steps):
+        simulation = Simulation(cost, stages, rows, lengths)
+        simulation.run(100 * stages if len(lengths) > 1 else 10, rate)
+        return simulation.run(steps, rate)[0]
+
+    best = max(speed((length,), steps // 2) for length in LENGTHS)
+    assert speed(LENGTHS, steps) > 0.9 * best
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_it_goes_down_to_zero_and_back_up(stages):
+    simulation = Simulation(like_a_gpu, stages, 2)
+    assert simulation.run(400, 0.9)[1] >= 7
+    simulation.run(500, 0.0)
+    assert simulation.run(200, 0.0)[1] == 0
+    simulation.run(300, 0.9)
+    assert simulation.run(200, 0.9)[1] >= 7
+
+
+def test_it_shortens_under_load():
+    simulation = Simulation(like_a_gpu, 1, 1)
+    assert simulation.run(300, 0.6)[1] >= 7
+    simulation.add(200)
+    assert simulation.run(150, 0.6)[1] <= 1
