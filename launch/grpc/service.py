@@ -36,6 +36,8 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
 
     def __init__(self) -> None:
         self._engine: Engine | None = None
+        # Calls that have had no piece yet, and whether they were aborted: the engine may not have known of them then.
+        self._starting: dict[str, bool] = {}
         self._started, self._last_request = time.monotonic(), 0.0
 
     def attach(self, engine: Engine, served_model_name: str | None) -> None:
@@ -53,10 +55,13 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         self._last_request = time.time()
         answers: dict[int, Output] = {}
         counts = PositionCounts()
+        self._starting.setdefault(request.request_id, False)
         try:
             # A cancelled call or a missed deadline cancels this task, and leaving the stream aborts the request.
             async with aclosing(stream_request(engine, to_request(request))) as pieces:
                 async for piece in pieces:
+                    if self._starting.pop(request.request_id, False):
+                        engine.abort(request.request_id)
                     counts.add(piece.draft_tokens, piece.accepted_tokens)
                     if request.stream and piece.token_ids:
                         await context.write(to_chunk(piece))
@@ -67,11 +72,15 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             context.set_trailing_metadata(to_trailers(counts))
         except EnfiladeError as error:
             await _refuse(context, _STATUS.get(type(error), StatusCode.INTERNAL), str(error))
+        finally:
+            self._starting.pop(request.request_id, None)
 
     async def Abort(self, request: Any, context: Any) -> Any:
         if self._engine:
             for request_id in request.request_ids:
                 self._engine.abort(request_id)
+                if request_id in self._starting:
+                    self._starting[request_id] = True
         return pb.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
