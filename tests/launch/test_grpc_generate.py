@@ -162,6 +162,15 @@ def test_abort_ends_the_named_request_only(client):
     other.cancel()
 
 
+def test_an_abort_that_comes_while_the_prompt_is_tokenised_is_heard(client, monkeypatch):
+    def encode(text):
+        client.stub.Abort(pb.AbortRequest(request_ids=["early"]))
+        return PROMPT
+
+    monkeypatch.setattr(client.engine.tokenizer, "encode", encode)
+    assert client.complete("text", request_id="early", ignore_eos=True, max_tokens=2000).finish_reason == "abort"
+
+
 def test_an_id_in_use_is_refused_in_plain_text_and_harms_nobody(client):
     request_id = "\x1b[2J\nforged " + "😀" * 1000
     call = client.endless(request_id=request_id)
