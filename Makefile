@@ -7,6 +7,8 @@ READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.installed)
 TORCH ?= torch==2.13.0
 # The drafters' own implementations, which the tests compare with. Their pinned dependencies are not needed.
 ORACLES := dflash==0.1.0 specforge==0.2.0
+# Most tests are one busy thread, so two files run at a time.
+ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-full test-gpu lint
 
@@ -16,10 +18,10 @@ demo: $(READY)
 		--chat --prompt 'Explain in three sentences why the sky is blue.' --temperature 0 --max-tokens 96
 
 test: $(READY)
-	CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -m 'not full and not gpu' $(ARGS)
+	$(ON_CPU) -m 'not full and not gpu' $(ARGS)
 
 test-full: $(READY)
-	CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest -m 'full and not gpu' $(ARGS)
+	$(ON_CPU) -m 'full and not gpu' $(ARGS)
 
 test-gpu: $(READY)
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA card")'

@@ -11,7 +11,7 @@ import typer
 
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.options import SIZES, EngineOptions
 
 _SHORT = {
     "pipeline_parallel_size": ("--pp", "-pp"),
@@ -44,7 +44,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         flag = "--" + option.name.replace("_", "-")
         names = [f"{flag}/--no-{flag[2:]}"] if option.type is bool else [flag, *_SHORT.get(option.name, ())]
         info = typer.Option(*names, help=option.metadata["help"], rich_help_panel=_PANEL)
-        kind = str | None if option.name == "speculative_config" else option.type
+        kind = str | None if option.name in ("speculative_config", *SIZES) else option.type
         parameters.append(parameter(option.name, kind, info, option.default))
 
     @functools.wraps(command)

@@ -4,22 +4,13 @@ import difflib
 from collections.abc import Mapping, Sequence
 
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.options import HARMLESS
 
 # Flags that ask for what happens anyway, with the values for which that is so. A switch has none.
 _HARMLESS: dict[str, tuple[str, ...]] = {
-    "--async-scheduling": (),
-    "--disable-log-requests": (),
-    "--disable-log-stats": (),
-    "--enable-chunked-prefill": (),
-    "--grpc": (),
-    "--no-enable-log-requests": (),
-    "--trust-remote-code": (),  # A permission that is never used.
-    "--data-parallel-size": ("1",),
-    "-dp": ("1",),
-    "--distributed-executor-backend": ("ray", "mp"),
-    "--kv-cache-dtype": ("auto",),
-    "--tokenizer-mode": ("auto",),
-}
+    "--" + name.replace("_", "-"): () if values[0] is True else tuple(map(str, values))
+    for name, values in HARMLESS.items()
+} | {"--grpc": (), "--no-enable-log-requests": (), "-dp": ("1",)}
 _INSTEAD = {
     "--port": "--grpc-port",
     "--spec-method": "--speculative-config",

@@ -9,15 +9,18 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from enfilade.parallel.channel import DriverEnd, RankEnd, Ticket
-from enfilade.parallel.errors import RankFailure
+from enfilade.parallel.errors import ConfigError, RankFailure
 from enfilade.parallel.group import RankGroup, WorkerSpec, describe, run_command
 from enfilade.parallel.local_ray import connect_ray
+from enfilade.parallel.rank_logs import RankLog, print_to
 
 _BEAT = 0.25
 _START_TIMEOUT = 300
+_GPU_TIMEOUT = 20
 # Ray's processes have a private HOME, and may be older than the engine, so ranks are given these afresh.
 _FORWARDED = ("HOME", "NCCL_", "GLOO_", "HF_", "TRITON_", "TORCH_", "PYTORCH_")
 
@@ -26,8 +29,16 @@ class RankActor:
     """The process of one rank."""
 
     def serve(
-        self, spec: WorkerSpec, rank: int, ticket: Ticket, rendezvous: str, env: dict[str, str], path: list[str]
+        self,
+        spec: WorkerSpec,
+        rank: int,
+        ticket: Ticket,
+        rendezvous: str,
+        log: Path,
+        env: dict[str, str],
+        path: list[str],
     ) -> None:
+        print_to(log)
         os.environ.update(env)
         sys.path += [entry for entry in path if entry not in sys.path]
         channel, finished = RankEnd(ticket), 0
@@ -64,6 +75,7 @@ class RayRanks(RankGroup):
         self._channel = DriverEnd()
         self._folder = tempfile.mkdtemp(prefix="enfilade-")
         self._silence, self._finished = [0.0] * size, [0] * size
+        self._logs = [RankLog(rank, self._folder) for rank in range(size)]
         self._ray: Any = None
         self._actors: list[Any] = []
         self._threads: list[threading.Thread] = []
@@ -76,11 +88,14 @@ class RayRanks(RankGroup):
             ray.get_runtime_context().get_node_id(), soft=False
         )
         gpus = math.floor(1000 / self._ranks_per_gpu) / 1000 if self._ranks_per_gpu else 0
+        self._await_gpus(gpus * self.size)
         actor_class = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=here)(RankActor)
         rendezvous = os.path.join(self._folder, "rendezvous")
         self._actors = [actor_class.remote() for _ in range(self.size)]
         runs = [
-            actor.serve.remote(spec, rank, self._channel.ticket, rendezvous, self._environment(rank), sys.path)
+            actor.serve.remote(
+                spec, rank, self._channel.ticket, rendezvous, self._logs[rank].path, self._environment(rank), sys.path
+            )
             for rank, actor in enumerate(self._actors)
         ]
         for target, arguments in ((self._listen, ()), (self._watch, (runs,))):
@@ -108,10 +123,20 @@ class RayRanks(RankGroup):
                 for actor in self._actors:
                     self._ray.kill(actor)
             self._channel.close()
+            for log in self._logs:
+                log.relay()
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _broadcast(self, command: tuple[str, Any, bool]) -> None:
         self._channel.send(command)
+
+    def _await_gpus(self, wanted: float) -> None:
+        """The cards of an engine that has just closed take a moment to come free."""
+        deadline = time.monotonic() + _GPU_TIMEOUT
+        while wanted and (free := self._ray.available_resources().get("GPU", 0)) < wanted - 1e-6:
+            if time.monotonic() > deadline:
+                raise ConfigError(f"the ranks need {wanted:g} GPUs, and Ray has {free:g} free")
+            time.sleep(0.1)
 
     def _environment(self, rank: int) -> dict[str, str]:
         env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -133,6 +158,8 @@ class RayRanks(RankGroup):
 
     def _watch(self, runs: list[Any]) -> None:
         while not self.failure and not self._closed.wait(_BEAT):
+            for log in self._logs:
+                log.relay()
             if not self._ray.is_initialized():
                 self.fail(RankFailure(0, "died: Ray was shut down"))
             elif self._ray.wait(runs, timeout=0)[0]:

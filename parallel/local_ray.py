@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -24,6 +25,7 @@ _SETTINGS = {
     "RAY_AUTH_MODE": "token",
 }
 _START_TIMEOUT = 120
+_log = logging.getLogger("enfilade")
 _lock = threading.Lock()
 
 
@@ -42,11 +44,23 @@ def connect_ray() -> Any:
             import ray
 
             _await_head(keeper, home)
-            ray.init(address=f"127.0.0.1:{port}", logging_level=logging.ERROR, log_to_driver=False)
+            _join(ray, port)
         except BaseException:
             _stop_head(keeper)
             raise
         return ray
+
+
+def _join(ray: Any, port: int) -> None:
+    """Connect, and leave the program its standard output and its SIGTERM handler."""
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # The program may have imported Ray before the settings.
+    ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: _log.debug("Ray says: %s", data["lines"])
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address=f"127.0.0.1:{port}", logging_level=logging.ERROR, log_to_driver=False)
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _make_home() -> Path:
@@ -74,7 +88,8 @@ def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[byt
     # A private HOME hides packages that were installed for the user, so the import path goes along.
     env = os.environ | {"HOME": str(home), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     env |= {"RAY_memory_monitor_refresh_ms": "0"}  # Ray would end ranks when the machine's memory is nearly full.
-    env.pop("RAY_ADDRESS", None)
+    for name in ("RAY_ADDRESS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"):  # A rank must see its own card only.
+        env.pop(name, None)
     with (home / "head.log").open("wb") as log:
         keeper = [sys.executable, "-m", "enfilade.parallel.keeper", str(home), *head]
         return subprocess.Popen(keeper, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)

@@ -20,6 +20,13 @@ from enfilade.runtime.sampling.params import SamplingParams
 Prompt = str | Sequence[int]
 
 
+def _unwrapped(prompt: Any) -> Any:
+    """vLLM's programs also write a prompt as a dict of one key."""
+    if isinstance(prompt, dict) and list(prompt) in (["prompt"], ["prompt_token_ids"]):
+        return next(iter(prompt.values()))
+    return prompt
+
+
 class LLM:
     """A model on its ranks. `options` are the fields of `EngineOptions`, and `pp` and `tp`.
 
@@ -34,23 +41,26 @@ class LLM:
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: object = None,
     ) -> list[Result]:
         """A result for each prompt, in order. A prompt is a text or a list of ids.
 
-        `sampling_params` is one for all or one for each; None takes the model's generation_config.json.
+        `sampling_params` is one for all or one for each; None takes the model's generation_config.json. vLLM's
+        `use_tqdm` is accepted, and does nothing.
         """
         if hasattr(prompts, "tolist"):
             prompts = prompts.tolist()
-        if isinstance(prompts, bytes | dict) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, bytes) or not isinstance(prompts, Iterable):
             raise InvalidRequest(f"prompts must be texts or lists of token ids, not {type(prompts).__name__}")
-        batch: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        batch: list[Any] = [prompts] if isinstance(prompts, str | dict) else list(prompts)
         if batch and isinstance(batch[0], Integral):
             batch = [batch]
         params = self.default_params() if sampling_params is None else sampling_params
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):
             raise InvalidRequest(f"there are {len(batch)} prompts and {len(each)} sampling params")
-        return self.run([Request(prompt, own) for prompt, own in zip(batch, each, strict=True)])
+        return self.run([Request(_unwrapped(prompt), own) for prompt, own in zip(batch, each, strict=True)])
 
     def run(self, requests: Sequence[Request]) -> list[Result]:
         """Like `generate`, for whole `Request`s. They reach the scheduler together."""
@@ -70,13 +80,14 @@ class LLM:
             errors = [error for request in requests for _ in range(request.params.n) if (error := ended.get().error)]
         except BaseException:
             for request in requests:
-                self.engine.abort(request.request_id)
+                self.engine.abort(request.request_id, sink)
             raise
         results = []
         for request, prompt in zip(requests, prompts, strict=True):
             outputs = [answers[request.request_id, index] for index in range(request.params.n)]
             first = {field.name: getattr(outputs[0], field.name) for field in fields(Output)}
-            results.append(Result(**first, prompt_token_ids=prompt, outputs=outputs))
+            text = request.prompt if isinstance(request.prompt, str) else None
+            results.append(Result(**first, prompt=text, prompt_token_ids=prompt, outputs=outputs))
         if errors:
             if isinstance(errors[0], GenerationError):
                 errors[0].results = results

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -21,11 +22,34 @@ DTYPES = {
     "float": "float32",
     "fp32": "float32",
 }
+HARMLESS: dict[str, tuple[Any, ...]] = {
+    "async_scheduling": (True,),
+    "data_parallel_size": (1,),
+    "disable_log_requests": (True, False),
+    "disable_log_stats": (True, False),
+    "distributed_executor_backend": ("ray", "mp"),
+    "enable_chunked_prefill": (True,),
+    "kv_cache_dtype": ("auto",),
+    "tokenizer_mode": ("auto",),
+    "trust_remote_code": (True, False),  # A permission that is never used.
+}
+"""vLLM's options that ask for what happens anyway, with the values for which that is so."""
+SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "prefix_checkpoint_bytes")
+"""These may be written as vLLM allows: 8k is 8000, 8K is 8192, and auto or -1 is the default."""
 _check = Checks(ConfigError)
 
 
 def _option(default: Any, text: str) -> Any:
     return field(default=default, metadata={"help": text})
+
+
+def _size(value: Any) -> Any:
+    if isinstance(value, str | int) and value in ("auto", "-1", -1):
+        return None
+    if not (isinstance(value, str) and (match := re.fullmatch(r"(\d{1,15})|(\d{1,9}(?:\.\d+)?)([kmgKMG])", value))):
+        return value
+    digits, number, unit = match.groups()
+    return int(digits or round(float(number) * (1024 if unit.isupper() else 1000) ** ("kmg".index(unit.lower()) + 1)))
 
 
 @dataclass(frozen=True)
@@ -73,6 +97,9 @@ class EngineOptions:
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], **options: Any) -> "EngineOptions":
         """Like the constructor, but with the short names `pp` and `tp`, and a clear error for an unknown option."""
+        for name in HARMLESS.keys() & options.keys():
+            if (value := options.pop(name)) is not None and value not in HARMLESS[name]:
+                _check.refuse(name, " or ".join(map(str, HARMLESS[name])), value)
         _check.known("option", options, [option.name for option in fields(cls)] + list(ALIASES))
         for short, name in ALIASES.items():
             if short in options and options.setdefault(name, options[short]) != options.pop(short):
@@ -89,6 +116,8 @@ class EngineOptions:
                 keep(name, os.fspath(value))
             elif not (isinstance(value, str) and value) and (value is not None or name in ("model", "worker_cls")):
                 _check.refuse(name, "a name", value)
+        for name in SIZES:
+            keep(name, _size(getattr(self, name)))
         keep("dtype", DTYPES[_check.choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)])
         _check.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         _check.choice("device", self.device, ("auto", "cuda", "cpu"))
@@ -101,7 +130,7 @@ class EngineOptions:
         ):
             _check.switch(name, getattr(self, name))
         for name, low, high in (
-            ("seed", 0, 2**63 - 1),
+            ("seed", -(2**63), 2**64 - 1),
             ("pipeline_parallel_size", 1, 1024),
             ("tensor_parallel_size", 1, 1024),
             ("max_queued_requests", 0, 2**31 - 1),

@@ -2,6 +2,7 @@
 
 import pkgutil
 
+import psutil
 import torch
 
 from enfilade.parallel.collectives import Mesh
@@ -42,8 +43,9 @@ def resolve(options: EngineOptions) -> EngineConfig:
             f"max_num_batched_tokens is {config.max_num_batched_tokens}, too few for a round of "
             f"{config.max_drafts} drafts and their anchor"
         )
-    _rehearse(config, None)  # The layout is checked before a long download.
+    stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
     if options.load_format != "dummy":
+        _check_fit(config, stage_bytes)
         download_weights(options.model, model.folder)
         if speculative and speculative.folder:
             download_weights(speculative.name, speculative.folder)
@@ -78,10 +80,32 @@ def _dtype(asked: str, model: ModelInfo, device: str) -> str:
     return "bfloat16" if has_bf16 and stored != "float16" else "float16"
 
 
-def _rehearse(config: EngineConfig, files: TensorFiles | None) -> None:
-    """Build each stage from tensors with no data, which checks the layout and every name and shape."""
-    survey = Survey(getattr(torch, config.dtype), files)
+def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
+    """Build each stage from tensors with no data, which checks the layout and every name and shape.
+
+    Returns the bytes of each stage's largest shard.
+    """
+    read: set[str] = set()
+    sizes = []
     for rank in range(0, config.num_ranks, config.options.tensor_parallel_size):
+        survey = Survey(getattr(torch, config.dtype), files)
         stage = Stage.build(config, Mesh(config.place(rank)), survey)
-    if files and (unread := [name for name in files.names - set(survey.sizes) if not stage.ignores(name)]):
+        read.update(survey.sizes)
+        sizes.append(survey.bytes)
+    if files and (unread := [name for name in files.names - read if not stage.ignores(name)]):
         raise ConfigError(f"the checkpoint has a tensor {min(unread)} that its config.json has no use for")
+    return sizes
+
+
+def _check_fit(config: EngineConfig, stage_bytes: list[int]) -> None:
+    if config.device == "cuda":
+        needed, place = max(stage_bytes) * config.ranks_per_gpu, "on one card"
+        present = torch.cuda.get_device_properties(0).total_memory * config.options.gpu_memory_utilization
+        advice = "raise tensor_parallel_size, pipeline_parallel_size or gpu_memory_utilization"
+    else:
+        needed, place = sum(stage_bytes) * config.options.tensor_parallel_size, "of memory"
+        present, advice = psutil.virtual_memory().total, "use a smaller dtype or model"
+    if needed > present:
+        raise ConfigError(
+            f"the weights need {needed / 2**30:.1f} GiB {place}, and there are {present / 2**30:.1f}; {advice}"
+        )

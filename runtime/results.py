@@ -56,6 +56,8 @@ class Output:
 class Result(Output):
     """A prompt's first answer, with all `n` of them in `outputs`."""
 
+    prompt: str | None = None
+    """None if it was given as ids."""
     prompt_token_ids: list[int] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
 

@@ -9,6 +9,7 @@ import torch
 
 from enfilade.kernels import ops
 from enfilade.runtime.drafters.script import ScriptDrafter
+from enfilade.runtime.models.base import Spec
 from enfilade.runtime.rank.worker import Worker
 
 CYCLE = -1
@@ -32,6 +33,21 @@ class OracleDrafter(ScriptDrafter):
         return (drafts + wrong) % self.vocab_size, counts
 
 
+class LedgerDrafter(ScriptDrafter):
+    """Has per-row state on every stage: the sum of the ids that the row has prefilled, which it cannot recompute."""
+
+    taps = range(4)
+
+    def __init__(self, config, mesh, weights, target):
+        super().__init__(config, mesh, weights, target)
+        self.row_state = {"ledger": Spec((4,), torch.int64)}
+
+    def tap(self, step, layer, residual):
+        plan = step.batch.plan
+        for i in range(plan.num_rounds, len(plan.rows)):
+            step.state["ledger"][plan.rows[i], layer] += step.batch.ids[plan.offsets[i] : plan.offsets[i + 1]].sum()
+
+
 class ProbeWorker(Worker):
     def start(self, *arguments):
         self.seen = None
@@ -45,6 +61,9 @@ class ProbeWorker(Worker):
 
     def wrong_from(self, place):
         self.stage.drafter.wrong_from.fill_(place)
+
+    def ledger(self):
+        return self.round.state["ledger"][1].tolist()
 
     def hang(self, rank):
         if rank == self.place.rank:
@@ -110,5 +129,6 @@ class LenientVerifier(Worker):
 class DiesLoading(Worker):
     def load(self):
         if self.place.rank == 1:
+            os.write(2, b"last words\n")
             os._exit(9)
         return super().load()

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
@@ -13,13 +15,14 @@ from enfilade.runtime.sampling.params import SamplingParams
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "mask_embedding.pt"]
 _MARKERS = ("config.json", "tokenizer_config.json")
+_GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 _MAX_JSON_BYTES = 64 * 2**20
 _check = Checks(ConfigError)
 
 
 def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MARKERS) -> Path:
-    """The folder with a model's small files. One that is cached, as `markers` show, is used without the network."""
+    """The folder with a model's small files. One that is cached with its weights and `markers` needs no network."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder.resolve()
@@ -27,13 +30,26 @@ def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MAR
         raise ConfigError(f"{name} is a file; give the folder that holds {markers[0]}")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ConfigError(f"there is no folder {name}")
-    with contextlib.suppress(Exception):
-        from huggingface_hub import try_to_load_from_cache
+    if cached := _whole_in_cache(name, revision, markers):
+        return cached
+    folder = _download(name, revision, _SMALL_FILES)
+    if not (folder / _GENERATION).exists():
+        with contextlib.suppress(Exception):
+            huggingface_hub.hf_hub_download(name, _GENERATION, revision=revision)  # The cache notes that there is none.
+    return folder
 
-        cached = [try_to_load_from_cache(name, file, revision=revision) for file in markers]
-        if all(isinstance(path, str) for path in cached):
-            return Path(str(cached[0])).parent
-    return _download(name, revision, _SMALL_FILES)
+
+def _whole_in_cache(name: str, revision: str | None, markers: Sequence[str]) -> Path | None:
+    """Another program may have fetched only a part, such as the tokenizer."""
+    with contextlib.suppress(Exception):
+        files = (_GENERATION, *markers)
+        generation, *found = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in files)
+        if generation is not None and all(isinstance(path, str) for path in found):
+            folder = Path(str(found[0])).parent
+            weights = weight_files(folder)
+            has_index = (folder / _INDEX).exists() or weights == [folder / "model.safetensors"]
+            return folder if has_index and all(path.exists() for path in weights) else None
+    return None
 
 
 def download_weights(name: str, folder: Path) -> None:
@@ -71,7 +87,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
     folder = locate(name, revision)
     raw = read_json(folder / "config.json")
-    generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+    generation = read_json(path) if (path := folder / _GENERATION).exists() else {}
     architectures = raw.get("architectures")
     if not (isinstance(architectures, list) and architectures and isinstance(architectures[0], str)):
         architectures = [f"{str(raw.get('model_type', 'unnamed')).capitalize()}ForCausalLM"]
@@ -95,10 +111,8 @@ def _default_sampling(generation: dict[str, Any]) -> dict[str, Any]:
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ConfigError(f"{name} is not a folder, and the hub did not supply it: {cause}") from error

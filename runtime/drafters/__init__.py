@@ -47,6 +47,8 @@ def parse_speculative_config(options: EngineOptions, target: ModelInfo) -> Specu
         for name, value in options.speculative_config.items()
         if value is not None
     }
+    if settings.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling.
+        settings.setdefault("method", settings.pop("model").strip("[]"))
     method = settings.pop("method", "dflash" if "model" in settings else None)
     drafter = drafter_class(method)
     _check.known("speculative_config key", settings, ("num_speculative_tokens", *drafter.settings))

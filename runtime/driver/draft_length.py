@@ -7,12 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from enfilade.runtime.driver.acceptance import Acceptance
+from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.steps import Step
 
 _PROBE_EVERY = 32
 """At length zero the drafter still runs once in this many steps, so that its acceptance stays known."""
 _EXPIRY = 2048
-"""Steps after which a cost is measured afresh, since contexts grow."""
+"""Steps after which a cost is measured afresh."""
+_DRIFT = 1.25
+"""A cost that moves by this factor, as when contexts grow, outdates the other lengths' costs."""
+_PATIENCE = 16
+"""Steps for which prefills may keep a length from being measured. Then they wait for a few."""
 _HOLD = 4
 """Trips through the pipeline between two choices."""
 _STICKINESS = 1.03
@@ -26,6 +31,7 @@ class _Cost:
 
     samples: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     step: int = 0
+    first: float = 0.0
 
 
 class DraftLength:
@@ -41,19 +47,22 @@ class DraftLength:
     ) -> None:
         self.lengths, self.length = lengths, lengths[-1]
         self._acceptance, self._stages, self._drafter_cost, self._clock = acceptance, stages, drafter_cost, clock
-        self._costs: dict[tuple[int, int], _Cost] = {}
+        self._costs: dict[int, dict[int, _Cost]] = {}  # By the bucket of the load, then by length.
         self._planned: dict[int, tuple[int, int]] = {}
         self._streak: deque[tuple[tuple[int, int], float]] = deque(maxlen=stages + 1)
-        self._decided = self._drafted = -_PROBE_EVERY
+        self._decided = self._drafted = -(2**31)
+        self._load = self._unmeasured = 0
 
-    def choose(self, step_id: int, load: int) -> int:
-        """The length for a step, when a microbatch has `load` rows. A choice is held long enough to be measured."""
+    def choose(self, step_id: int, decoding: Sequence[Seq]) -> int:
+        """The length for a step. A choice is held long enough to be measured."""
+        self._load = len(decoding)
         if len(self.lengths) > 1 and step_id >= self._decided + _HOLD * self._stages:
-            self._decided, tokens = step_id, self._acceptance.expected_tokens()
-            costs = self._estimates(step_id, load)
-            self.length = max(
-                self.lengths, key=lambda n: tokens[n] / costs[n] * (_STICKINESS if n == self.length else 1)
-            )
+            # Every row pays for the width, whether or not it can accept a draft.
+            share = sum(seq.params.speculate and not seq.params.single for seq in decoding) / len(decoding)
+            tokens, costs = self._acceptance.expected_tokens(), self._estimates(step_id)
+            speeds = {length: (1 + share * (tokens[length] - 1)) / costs[length] for length in self.lengths}
+            speeds[self.length] *= _STICKINESS
+            self._decided, self.length = step_id, max(speeds, key=speeds.__getitem__)
         return self.length
 
     def drafts(self, step_id: int) -> bool:
@@ -62,41 +71,51 @@ class DraftLength:
         self._drafted = step_id if due else self._drafted
         return due
 
-    def planned(self, step: Step, load: int) -> None:
-        """Only a step of nothing but rounds at the chosen length says what that length costs."""
-        if (
-            len(self.lengths) > 1
-            and not step.chunks
-            and (step.width - 1, step.drafts) == (self.length, self.length > 0)
-        ):
-            self._planned[step.id] = load, self.length
+    def wants_quiet(self) -> bool:
+        """Whether prefills should wait. On a busy server no step would otherwise say what a round costs."""
+        return self._unmeasured > _PATIENCE
+
+    def planned(self, step: Step) -> None:
+        """Only a step of nothing but rounds at the chosen length is measured."""
+        if len(self.lengths) == 1 or not step.rounds:
+            return
+        if not step.chunks and (step.width - 1, step.drafts) == (self.length, self.length > 0):
+            self._planned[step.id] = self._load, self.length
+        given_up = self._unmeasured > _PATIENCE + 3 * self._stages + 4
+        self._unmeasured = 0 if given_up or self.length in self._known(step.id) else self._unmeasured + 1
 
     def confirmed(self, step_id: int) -> None:
         """The time between results, over one trip through the pipeline, includes every stage and the host."""
-        plan = self._planned.pop(step_id, None)
-        if plan is None:
+        if step_id not in self._planned:
             self._streak.clear()
             return
-        key = _bucket(plan[0]), plan[1]
+        load, length = self._planned.pop(step_id)
+        key = self._bucket(load), length
         if self._streak and self._streak[-1][0] != key:
             self._streak.clear()
         self._streak.append((key, self._clock()))
         if len(self._streak) > self._stages:
-            cost = self._costs.setdefault(key, _Cost())
-            if step_id > cost.step + _EXPIRY:
-                cost.samples.clear()
-            cost.samples.append((self._streak[-1][1] - self._streak[0][1]) / self._shape(*plan))
-            cost.step = step_id
+            self._record(step_id, load, length, self._streak[-1][1] - self._streak[0][1])
 
-    def _estimates(self, step_id: int, load: int) -> dict[int, float]:
-        shapes = {length: self._shape(load, length) for length in self.lengths}
-        known = {
-            length: statistics.median(cost.samples) * shapes[length]
-            for length in self.lengths
-            if (cost := self._costs.get((_bucket(load), length)))
-            and len(cost.samples) >= 3
-            and step_id <= cost.step + _EXPIRY
-        }
+    def _record(self, step_id: int, load: int, length: int, seconds: float) -> None:
+        costs = self._costs.setdefault(self._bucket(load), {})
+        if length not in costs or step_id > costs[length].step + _EXPIRY:
+            costs[length] = _Cost()
+        cost = costs[length]
+        cost.samples.append(seconds / self._shape(load, length))
+        cost.step, median = step_id, statistics.median(cost.samples)
+        if len(cost.samples) <= 3:
+            cost.first = median
+        elif not cost.first / _DRIFT <= median <= cost.first * _DRIFT:
+            cost.first, self._costs[self._bucket(load)] = median, {length: cost}
+
+    def _known(self, step_id: int) -> dict[int, _Cost]:
+        costs = self._costs.get(self._bucket(self._load), {})
+        return {n: cost for n, cost in costs.items() if len(cost.samples) >= 3 and step_id <= cost.step + _EXPIRY}
+
+    def _estimates(self, step_id: int) -> dict[int, float]:
+        shapes = {length: self._shape(self._load, length) for length in self.lengths}
+        known = {length: statistics.median(c.samples) * shapes[length] for length, c in self._known(step_id).items()}
         if not known:
             return shapes
 
@@ -109,9 +128,10 @@ class DraftLength:
         return {length: max(estimate(length), 1e-9) for length in self.lengths}
 
     def _shape(self, load: int, length: int) -> float:
-        drafting = self._drafter_cost * (1 + load * self.lengths[-1] / _FREE_TOKENS) if length else 0
-        return 1 + load * (length + 1) / _FREE_TOKENS + drafting
+        rows = -(-load // self._stages)
+        drafting = self._drafter_cost * (1 + rows * self.lengths[-1] / _FREE_TOKENS) if length else 0
+        return 1 + rows * (length + 1) / _FREE_TOKENS + drafting
 
-
-def _bucket(load: int) -> int:
-    return (load - 1).bit_length()
+    def _bucket(self, load: int) -> int:
+        """Loads within a factor of two share their costs, once there are enough rows to fill the pipeline."""
+        return load if load <= self._stages else self._stages + ((load - 1) // self._stages).bit_length()

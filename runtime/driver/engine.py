@@ -102,6 +102,8 @@ class Engine:
         answers = [answer for group in groups.values() for answer in group]
         prompts = [list(group[0].seq.tokens) for group in groups.values()]
         limit = self.config.options.max_queued_requests
+        if bounded and len(answers) > (most := self.capacity.max_num_seqs + limit):
+            raise InvalidRequest(f"{len(answers)} answers are asked for, and the engine never holds more than {most}")
         with self._lock:
             if self.failure:
                 raise self.failure.with_traceback(None)
@@ -118,10 +120,13 @@ class Engine:
         """Raise `InvalidRequest` if `submit` would for this request alone."""
         make_seqs(request, self.config, self.capacity.max_model_len, self.tokenizer)
 
-    def abort(self, request_id: str) -> None:
-        """End a request's answers with the reason "abort". An unknown id is ignored."""
+    def abort(self, request_id: str, sink: Sink | None = None) -> None:
+        """End a request's answers with the reason "abort". An unknown id is ignored.
+
+        With `sink`, only if the request was submitted with it: the id may have ended and been used again.
+        """
         with self._lock:
-            if request_id in self._open:
+            if request_id in self._open and sink in (None, self._open[request_id][0].sink):
                 self._inbox.put(partial(self._end, list(self._open[request_id]), None))
 
     def reset_prefix_cache(self) -> None:
@@ -245,4 +250,4 @@ class Engine:
             answer.sink(piece)
         except Exception:
             _log.debug("A sink raised, so its request is aborted", exc_info=True)
-            self.abort(answer.request_id)
+            self.abort(answer.request_id, answer.sink)

@@ -49,10 +49,11 @@ class Scheduler:
             return None
         step_id, preemptions = self.last_step + 1, self.preemptions
         pages: list[tuple[int, int, int]] = []
-        rounds, width, load = self._pick_rounds(step_id)
+        quiet = self.draft_length.wants_quiet()
+        rounds, width = self._pick_rounds(step_id, quiet)
         rounds = [seq for seq in rounds if seq in self.running and self._reserve(seq, width, pages)]
         width = width if rounds else 1
-        budget = self.capacity.max_num_batched_tokens - len(rounds) * width
+        budget = 0 if quiet and rounds else self.capacity.max_num_batched_tokens - len(rounds) * width
 
         prefills = [seq for seq in self.running if seq.prefilled < seq.prefill_end]
         room = budget - sum(seq.prefill_end - seq.prefilled for seq in prefills)
@@ -82,7 +83,7 @@ class Scheduler:
             seq.rounds, seq.last_round, seq.drafted = seq.rounds + 1, step_id, step.drafts and seq.params.speculate
             seq.reach += width if i < len(rounds) else 1
         self.last_step = step_id
-        self.draft_length.planned(step, load)
+        self.draft_length.planned(step)
         self.in_flight.append((step, [(seq, seq.generation) for seq in seqs]))
         return step
 
@@ -126,25 +127,24 @@ class Scheduler:
             self.remove(seq)
         return Progress(seq, outcome.tokens, outcome.finish, scores, drafts if is_round else None, accepted)
 
-    def _pick_rounds(self, step_id: int) -> tuple[list[Seq], int, int]:
-        """One stage's share of the decoding rows, oldest request first; their width; and the size of a full share."""
+    def _pick_rounds(self, step_id: int, quiet: bool) -> tuple[list[Seq], int]:
+        """One stage's share of the decoding rows, oldest request first, and their width."""
         decoding = [seq for seq in self.running if seq.prefilled == seq.prefill_end]
         ready = [seq for seq in decoding if len(seq.tokens) + seq.rounds < seq.params.limit]
-        load = -(-len(decoding) // self._stages)
         if not ready:
-            return [], 1, load
+            return [], 1
         # A row whose last round is still in the pipeline holds up the whole step. It runs only if nothing else can.
         rested = step_id - self._stages
-        if len(decoding) == len(self.running):
+        if quiet or len(decoding) == len(self.running):
             rested = max(rested, min(seq.last_round for seq in ready))
         ready = [seq for seq in ready if seq.last_round <= rested]
-        length = self.draft_length.choose(step_id, load)
+        length = self.draft_length.choose(step_id, decoding)
         width = length + 1 if any(seq.drafted for seq in ready) else 1
-        share = min(load, self.capacity.max_num_batched_tokens // width)
+        share = min(-(-len(decoding) // self._stages), self.capacity.max_num_batched_tokens // width)
         if len(ready) > share:
             chosen = set(sorted(ready, key=lambda seq: seq.last_round)[:share])
             ready = [seq for seq in ready if seq in chosen]
-        return ready, width, load
+        return ready, width
 
     def _cut_chunks(self, prefills: list[Seq], budget: int) -> dict[Seq, Chunk]:
         """Share out the step's remaining tokens, oldest first. In the result, the chunks that are sampled lead."""

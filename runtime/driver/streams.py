@@ -13,14 +13,15 @@ async def stream_request(engine: Engine, request: Request) -> AsyncGenerator[Out
     loop = asyncio.get_running_loop()
     pieces: asyncio.Queue[Output] = asyncio.Queue()
 
-    def abort_if_queued(submitted: asyncio.Future[object]) -> None:
+    def abort_if_queued(submitted: asyncio.Future[list[list[int]]]) -> None:
         if not submitted.cancelled() and submitted.exception() is None:
-            engine.abort(request.request_id)
+            engine.abort(request.request_id, sink)
 
-    def submit() -> object:
-        return engine.submit([request], lambda piece: loop.call_soon_threadsafe(pieces.put_nowait, piece))
+    def sink(piece: Output) -> None:
+        loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
-    submitted = loop.run_in_executor(None, submit)  # Tokenising a long prompt would hold up other streams.
+    # On another thread, since tokenising a long prompt would hold up other streams.
+    submitted = loop.run_in_executor(None, engine.submit, [request], sink)
     unfinished = -1
     try:
         await asyncio.shield(submitted)

@@ -115,6 +115,7 @@ class Llama(Model):
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
         self.geometry = g = Geometry.from_config(config.model.raw, self.head_norms, self.default_head_size)
         self.place = place = mesh.place
+        self.tied = g.tied and not weights.has("lm_head.weight")  # A stored head wins, as it does in transformers.
         kinds = config.model.raw.get("layer_types")
         if "sliding_attention" in kinds if isinstance(kinds, list) else config.model.raw.get("use_sliding_window"):
             raise ConfigError("config.json asks for sliding-window attention, which is not supported")
@@ -128,8 +129,8 @@ class Llama(Model):
         self.layers = {i: Layer(f"model.layers.{i}", g, rotation, mesh, weights) for i in place.layers(g.layers)}
         if place.is_last:
             self.norm = weights.read("model.norm.weight", (g.hidden,))
-            tied_here = g.tied and place.is_first
-            self.head = self.embedding if tied_here else table("model.embed_tokens" if g.tied else "lm_head")
+            tied_here = self.tied and place.is_first
+            self.head = self.embedding if tied_here else table("model.embed_tokens" if self.tied else "lm_head")
 
         _, kv_heads = place.heads(g.heads, g.kv_heads)
         page = Spec((2, len(kv_heads), config.options.block_size, g.head_size), weights.dtype)
@@ -149,7 +150,7 @@ class Llama(Model):
         return self.place.is_first if layer == -1 else layer in self.layers
 
     def input_table(self, weights: Weights) -> VocabTable:
-        if self.place.is_first or self.geometry.tied:
+        if self.place.is_first or self.tied:
             return self.embedding if self.place.is_first else self.head
         return VocabTable(weights, self.head.mesh, "model.embed_tokens", self.head.vocab_size, self.geometry.hidden)
 

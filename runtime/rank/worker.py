@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from enfilade.parallel.pipeline import Pipeline
 from enfilade.runtime.checkpoint.weights import Loader, Survey, TensorFiles
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.rank.graphs import Graphs
-from enfilade.runtime.rank.memory import spare_bytes
+from enfilade.runtime.rank.memory import spare_bytes, working_bytes
 from enfilade.runtime.rank.reports import Reporter, score_prompts
 from enfilade.runtime.rank.round import Products, Round, lay_out
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Budget, Chunk, Step
+
+_TRIAL_ROWS = 16
 
 
 class Worker:
@@ -51,17 +54,17 @@ class Worker:
         return f"{name}, {ops.route_name(self.device)} kernels, {survey.bytes / 2**30:.2f} GiB of weights"
 
     def measure(self) -> Budget:
-        config, stage = self.config, self.stage
-        trial = Round(config, self.place, stage, 1, 0, 0, self.device)
-        spare = spare_bytes(config, self.device, lambda: self._rehearse(trial, 0, 1, config.max_num_batched_tokens))
-        page, state, scratch = (
-            sum(s.bytes for s in d.values()) for d in (stage.paged_state, stage.row_state, stage.scratch)
-        )
-        row = RowTable.bytes_per_row(config, self.place.is_last) + state + scratch
-        if self.place.is_last:
-            # Under TP the logits are gathered, which takes up to three more copies, in the graphs' pool and outside it.
-            row += (config.max_drafts + 1) * config.model.vocab_size * 4 * (7 if self.place.tp > 1 else 1)
-        return Budget(spare, row, page, state)
+        """A step's activations grow with its tokens. A drafter's, and gathered logits, grow with its rows."""
+        config, stage, width = self.config, self.stage, self.config.max_drafts + 1
+        trial = Round(config, self.place, stage, _TRIAL_ROWS, 0, 0, self.device)
+        for_tokens = working_bytes(self.device, partial(self._rehearse, trial, 0, 1, config.max_num_batched_tokens))
+        for_rows = working_bytes(self.device, partial(self._rehearse, trial, _TRIAL_ROWS - 1, width, 1))
+        del trial
+        declared = stage.paged_state, stage.row_state, stage.scratch
+        page, state, scratch = (sum(spec.bytes for spec in specs.values()) for specs in declared)
+        logits = width * config.model.vocab_size * 4 if self.place.is_last else 0
+        row = RowTable.bytes_per_row(config, self.place.is_last) + state + scratch + logits + for_rows // _TRIAL_ROWS
+        return Budget(spare_bytes(config, self.device) - for_tokens, row, page, state)
 
     def start(self, rows: int, pages: int, checkpoints: int) -> int:
         """Allocate the state, compile and capture, and return the number of graphs."""

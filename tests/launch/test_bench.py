@@ -28,9 +28,9 @@ TABLE_BYTES = TINY["vocab_size"] * TINY["hidden_size"] * 4
 
 
 class WeightyDrafter(ScriptDrafter):
-    def __init__(self, config, mesh, weights):
-        super().__init__(config, mesh, weights)
-        self.weight = weights.read("drafter.weight", (10, 10))
+    def __init__(self, config, mesh, weights, target):
+        super().__init__(config, mesh, weights, target)
+        self.weight, self.head = weights.read("drafter.weight", (10, 10)), target.head
         self.row_state = {"ring": Spec((25,), torch.float32)}
 
 
@@ -97,13 +97,21 @@ def test_a_drafter_with_weights_reads_them_and_the_head_again(shapes):
     assert drafted == (plain.weights + 400 + TABLE_BYTES, plain.cache + 2 * 100)
 
 
+def test_the_floor_of_a_dflash_round_has_the_drafters_published_size():
+    plain = step_bytes(configure(QWEN3_4B, dtype="bfloat16"), 1, 4096)
+    speculative = {"method": "dflash", "model": QWEN3_4B.with_name("qwen3-4b-dflash")}
+    drafted = step_bytes(configure(QWEN3_4B, dtype="bfloat16", speculative_config=speculative), 1, 4096)
+    assert drafted.weights - plain.weights == 2 * (537_427_200 + 151936 * 2560)
+    assert drafted.cache * 36 == plain.cache * (36 + 5)
+
+
 def test_bandwidth_counts_bytes_read_and_written(monkeypatch):
     monkeypatch.setattr(floor.time, "perf_counter", count().__next__)  # Each copy takes a second.
     assert copy_bandwidth("cpu") == 2 * 2**29
 
 
 def test_only_steps_with_every_row_decoding_are_timed():
-    early = [Arrival(*pair) for pair in [(1, 1), (6, 2), (10, 3), (11, 5), (12, 7), (16, 9)]]
+    early = [Arrival(*pair) for pair in [(1, 1), (6, 2), (10, 3), (11, 5, 2, 1), (12, 7, 1, 1), (16, 9, 1, 0)]]
     late = [Arrival(*pair) for pair in [(10, 1), (11, 3), (12, 5), (16, 7), (16.5, 8), (18, 9)]]
     assert summarise([early, late], 100)._asdict() == {
         "step_ms": 1000,
@@ -114,6 +122,8 @@ def test_only_steps_with_every_row_decoding_are_timed():
         "first_token_ms": 5500,
         "decode_tokens_per_s": 2,
         "overall_tokens_per_s": 1,
+        "drafting_share": 0.5,
+        "accepted_by_position": [2 / 3, 0],
     }
     with pytest.raises(ConfigError, match="never decoded together"):
         summarise([early[:2], late], 100)

@@ -34,14 +34,17 @@ class Simulation:
         self.pending, self.drafts, self.done_at = deque(), {}, {}
         self.add(rows)
 
-    def add(self, rows):
+    def add(self, rows, speculate=True):
         for _ in range(rows):
-            self.scheduler.add(Seq([1], RowParams(1, 10**6)))
+            self.scheduler.add(Seq([1], RowParams(1, 10**6, speculate=speculate)))
 
-    def run(self, steps, rate):
-        """Tokens a millisecond, and the commonest draft length."""
+    def run(self, steps, rate, arrival_every=0):
+        """Tokens a millisecond, and the commonest draft length. An arrival replaces the oldest request."""
         start, tokens, widths = self.now, 0, Counter()
-        for _ in range(steps):
+        for number in range(steps):
+            if arrival_every and number % arrival_every == 0 and not self.scheduler.waiting:
+                self.scheduler.remove(next(iter(self.scheduler.running)))
+                self.add(1)
             while step := self.scheduler.schedule():
                 self.pending.append(self._execute(step, rate))
                 widths[step.width] += 1
@@ -57,9 +60,12 @@ class Simulation:
             own = layers / len(self.free_at) + (drafter if stage == len(self.free_at) - 1 else 0)
             time = self.free_at[stage] = max(time, free_at) + own * self.rng.uniform(0.97, 1.03)
         self.done_at[step.id] = time
+        speculates = {seq.row: seq.params.speculate for seq in self.scheduler.running}
         for row in rows:
-            verified = self.drafts.get(row, [])[: step.width - 1]
-            self.drafts[row] = [int(self.rng.random() < rate) for _ in range(LENGTHS[-1] * step.drafts)]
+            verified = self.drafts[row][: step.width - 1] if row in step.rounds else []
+            self.drafts[row] = [
+                int(self.rng.random() < rate) for _ in range(LENGTHS[-1] * step.drafts * speculates[row])
+            ]
             outcomes.append(Outcome([1] * ([*verified, 0].index(0) + 1), None, len(verified), self.drafts[row]))
         return time, StepResult(step.id, outcomes, [], [])
 
@@ -94,3 +100,40 @@ def test_it_shortens_under_load():
     assert simulation.run(300, 0.6)[1] >= 7
     simulation.add(200)
     assert simulation.run(150, 0.6)[1] <= 1
+
+
+@pytest.mark.parametrize(("cost", "stages", "rows"), [(like_a_cpu, 1, 4), (like_a_cpu, 4, 16), (like_a_gpu, 1, 64)])
+def test_it_learns_on_a_server_where_prompts_never_stop_coming(cost, stages, rows):
+    def speed(lengths):
+        simulation = Simulation(cost, stages, rows, lengths)
+        simulation.run(10, 0.5)
+        simulation.run(400 if len(lengths) > 1 else 10, 0.5, arrival_every=2)
+        return simulation.run(400, 0.5, arrival_every=2)[0]
+
+    assert speed(LENGTHS) > 0.9 * max(speed((length,)) for length in LENGTHS)
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_costs_measured_with_an_empty_pipeline_do_not_hold_it_back_when_full(stages):
+    simulation = Simulation(like_a_gpu, stages, 1)
+    simulation.run(300, 0.0)
+    simulation.run(500, 0.9)
+    simulation.add(stages - 1)
+    simulation.run(100, 0.9)
+    simulation.run(500, 0.0)
+    assert simulation.run(100, 0.0)[1] == 0
+
+
+def test_costs_from_long_contexts_do_not_outlive_them():
+    simulation = Simulation(lambda *step: [3 * ms for ms in like_a_gpu(*step)], 1, 1)
+    simulation.run(300, 0.0)
+    simulation.run(400, 0.9)
+    simulation.cost = like_a_gpu
+    simulation.run(500, 0.0)
+    assert simulation.run(100, 0.0)[1] == 0
+
+
+def test_one_drafting_row_does_not_widen_a_batch_of_plain_ones():
+    simulation = Simulation(like_a_gpu, 1, 1)
+    simulation.add(63, speculate=False)
+    assert simulation.run(200, 0.9)[1] == 0

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from enfilade import LLM, EngineClosed, InvalidRequest, QueueFull, Request, SamplingParams
+from enfilade.runtime.driver.streams import stream_request
 from tests.oracle import random_ids
 from tests.probes import CYCLE, ORACLE, PROBE
 from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, ids_of, wait_until, with_oracle
@@ -65,6 +66,8 @@ def test_a_full_queue_and_a_used_id_are_refused(cramped):
     engine.submit(requests, lambda piece: release.wait())
     with pytest.raises(QueueFull, match="8 requests may run, and 200 wait"):
         engine.submit([Request([1])], print)
+    with pytest.raises(InvalidRequest, match="never holds more than 208"):
+        engine.submit([Request([1], SamplingParams(n=209))], print)
     with pytest.raises(InvalidRequest, match="'q0' is in use"):
         engine.submit(requests[:1], print)
     for request in requests:
@@ -140,6 +143,8 @@ def test_prompts_come_in_many_forms(plain):
     for prompts in ("A room", ["A room"], ids, (tuple(ids),), np.array([ids]), iter([ids]), [np.array(ids)]):
         (result,) = plain.generate(prompts, greedy_params(5))
         assert (result.token_ids, result.text, result.prompt_token_ids) == (wanted.token_ids, wanted.text, ids)
+    wrapped = plain.generate([{"prompt": "A room"}, {"prompt_token_ids": ids}], greedy_params(5), use_tqdm=False)
+    assert [(r.prompt, r.token_ids) for r in wrapped] == [("A room", wanted.token_ids), (None, wanted.token_ids)]
     assert plain.generate([]) == []
     (cut,) = plain.generate([[9] * 600 + ids], greedy_params(5, truncate_prompt_tokens=len(ids)))
     assert cut.token_ids == wanted.token_ids
@@ -165,6 +170,18 @@ def test_async_streams_join_to_the_whole_and_cancel_cleanly(plain):
     assert isinstance(cancelled, asyncio.CancelledError)
     assert plain.engine.stats().generated_tokens - before < 400
     assert streams == [(result.text, result.token_ids) for result in plain.generate(["one", "two"], params)]
+
+
+def test_leaving_a_stream_late_does_not_abort_the_next_user_of_its_id(plain):
+    async def main():
+        first = stream_request(plain.engine, Request([1], greedy_params(3), "reused"))
+        await anext(first)
+        wait_until(lambda: plain.engine.stats()[:2] == (0, 0))
+        second = Stream(plain, Request([1], greedy_params(40), "reused"))
+        await first.aclose()
+        return second.drain()[-1].finish_reason
+
+    assert asyncio.run(main()) == "length"
 
 
 def test_closing_ends_open_requests_and_refuses_new_ones(tiny_qwen3):

@@ -89,9 +89,20 @@ def test_a_lost_rank_is_named_and_nothing_hangs(ranks):
     wait_until(lambda: not any(process.is_running() for process in processes))
 
 
-def test_a_rank_that_dies_while_loading_is_named(tiny_qwen3):
+def test_a_rank_that_dies_while_loading_is_named_with_its_last_words(tiny_qwen3, caplog):
     with pytest.raises(RankFailure, match="rank 1 died"):
         LLM(tiny_qwen3, pp=2, worker_cls="tests.probes:DiesLoading", show_progress=False)
+    assert "Rank 1 printed: last words" in caplog.text
+
+
+@pytest.mark.full
+def test_a_checkpoint_is_cut_at_one_position_on_every_stage(tiny_qwen3):
+    speculative, stem = {"method": "tests.probes:LedgerDrafter", "num_speculative_tokens": 1}, random_ids(0, 60)
+    with LLM(tiny_qwen3, pp=2, max_num_seqs=1, speculative_config=speculative, **PROBE) as llm:
+        for prompt, cached in ((stem, 0), (random_ids(1, 30), 0), ([*stem[:55], 1, 2], 48)):
+            assert llm.generate([prompt], greedy_params(1))[0].cached_tokens == cached
+            total = sum(prompt)
+            assert llm.engine.ranks.call("ledger") == [[total] * 3 + [0], [0, 0, 0, total]]
 
 
 def test_shards_share_one_kv_head_and_a_hung_one_is_named(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from enfilade import LLM, ConfigError, GenerationError, InvalidRequest
+from enfilade.runtime.checkpoint.folder import locate
 from tests import oracle
 from tests.checkpoints import EOS, write_tiny
 from tests.runtime.helpers import greedy_params
@@ -86,6 +87,34 @@ def test_the_old_spelling_of_a_config_means_the_same(tmp_path):
     text = json.dumps(json.loads((old / "config.json").read_text()), indent=1)
     (old / "config.json").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     assert_matches_transformers(old, reference=new)
+
+
+def test_a_stored_head_wins_over_a_config_that_ties_it(copy):
+    edit_json(copy / "config.json", tie_word_embeddings=True)
+    assert_matches_transformers(copy)
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(copy):
+    edit_json(copy / "config.json", hidden_size=2**16, intermediate_size=2**20, num_hidden_layers=20)
+    with pytest.raises(ConfigError, match=r"the weights need .* GiB"):
+        LLM(copy)
+
+
+def test_a_model_that_is_only_partly_cached_is_completed(copy, monkeypatch):
+    downloads = []
+
+    def cached(name, file, revision):
+        return str(copy / file) if (copy / file).exists() else None
+
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: None)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: downloads.append(name) or copy)
+    assert locate("a/whole") == copy
+    for file in ("generation_config.json", "model.safetensors"):
+        (copy / file).rename(copy / "aside")
+        locate(f"without/{file}")
+        (copy / "aside").rename(copy / file)
+    assert downloads == ["without/generation_config.json", "without/model.safetensors"]
 
 
 def test_a_checkpoint_in_several_files(tiny_qwen3, tmp_path):

@@ -44,6 +44,16 @@ def test_bad_options_name_their_cause(tiny_qwen3, options, cause):
         LLM(tiny_qwen3, device="cpu", show_progress=False, **options)
 
 
+def test_vllms_spellings_are_understood(tiny_qwen3):
+    sizes = {"max_model_len": -1, "max_num_batched_tokens": "2K", "kv_cache_memory_bytes": "1.5m"}
+    habits = {"trust_remote_code": True, "kv_cache_dtype": "auto", "speculative_config": {"model": "[ngram]"}}
+    config = resolve(EngineOptions.from_keywords(tiny_qwen3, **sizes, **habits))
+    assert (config.max_model_len, config.max_num_batched_tokens, config.speculative.method) == (512, 2048, "ngram")
+    assert config.options.kv_cache_memory_bytes == 1_500_000
+    with pytest.raises(ConfigError, match="kv_cache_dtype must be auto"):
+        LLM(tiny_qwen3, kv_cache_dtype="fp8")
+
+
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(ConfigError, match="there is no folder"):
         LLM(tmp_path / "absent")

@@ -27,8 +27,12 @@ _INERT: dict[str, tuple[Any, ...]] = {
     "swa_window_size": (),
     "use_swa": (False,),
 }
+# The places for the taps, and how much higher than the layer's own number each counts.
+_TAP_KEYS = {"target_layer_ids": 0, "aux_hidden_state_layer_ids": 1, "eagle_aux_hidden_state_layer_ids": 1}
+_WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")
 _NESTED_KEYS = (
     *("block_size", "mask_token_id", "target_layer_ids", "causal", "projector_type", "num_target_layers"),
+    *("sample_from_anchor", "dspark_bonus_anchor"),
     *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
     *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
     *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
@@ -113,6 +117,11 @@ def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_si
     speculators = "speculators_model_type" in raw
     if speculators:
         body = _object("transformer_layer_config", raw.get("transformer_layer_config"))
+        for name in _WINDOW_KEYS:
+            if raw.get(name) is not None and raw[name] != body.get(name):
+                raise ConfigError(
+                    f"the drafter's {name} is not the same at the top level and in transformer_layer_config"
+                )
     _refuse_other_networks(keys, body, family)
     try:
         geometry, rope = Geometry.from_config(body, head_norms=True, head_size=None), Rope.from_config(body)
@@ -139,7 +148,7 @@ def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_si
         windows=windows,
         causal=tuple(_is_causal(keys, family, speculators, window) for window in windows),
         block_size=block_size,
-        anchor_first=_samples_from_anchor(keys, family, block_size) if speculators else family == "dspark",
+        anchor_first=_samples_from_anchor(keys, family, speculators, block_size),
         mask_id=keys.integer("mask_token_id", 0, vocab_size - 1),
         taps=_taps(keys, speculators, layers, geometry.layers),
         draft_vocab_size=draft_vocab_size,
@@ -203,40 +212,41 @@ def _windows(body: Mapping[str, Any], layers: int) -> tuple[int, ...]:
 
 
 def _is_causal(keys: _Keys, family: str, speculators: bool, window: int) -> bool:
-    if speculators:
-        return window > 0 and not keys.switch("sliding_window_non_causal", family == "dflash2")
-    return keys.switch("is_causal", keys.switch("causal", window > 0))
+    default = window > 0 and not keys.switch("sliding_window_non_causal", speculators and family == "dflash2")
+    return keys.switch("is_causal", keys.switch("causal", default))
 
 
-def _samples_from_anchor(keys: _Keys, family: str, block_size: int) -> bool:
-    """Engines disagree on the default, and a wrong layout fails in silence, so the draft count is a second witness."""
-    try:
-        count = keys.get("speculators_config")["proposal_methods"][0]["speculative_tokens"]
-    except (KeyError, IndexError, TypeError):
-        count = None
-    if keys.get("sample_from_anchor") is None and family == "dspark" and count not in (block_size, block_size - 1):
-        raise ConfigError(
-            "the drafter's config.json does not say whether it samples from the anchor: set sample_from_anchor"
-        )
-    anchor_first = keys.switch("sample_from_anchor", family == "dspark" and count == block_size)
-    if count == block_size and not anchor_first:
-        raise ConfigError(
-            f"the drafter's speculative_tokens is {count}, which its block gives only with sample_from_anchor"
-        )
-    return anchor_first
+def _samples_from_anchor(keys: _Keys, family: str, speculators: bool, block_size: int) -> bool:
+    """Engines disagree on speculators' DSpark, and a wrong layout fails in silence, so the draft count is a witness."""
+    default = family == "dspark" and not keys.switch("dspark_bonus_anchor", False)
+    if default and speculators:
+        try:
+            count = keys.get("speculators_config")["proposal_methods"][0]["speculative_tokens"]
+        except (KeyError, IndexError, TypeError):
+            count = None
+        stated, default = keys.get("sample_from_anchor"), count == block_size
+        if stated is None and count not in (block_size, block_size - 1):
+            raise ConfigError("the drafter's config.json does not give its block's layout: set sample_from_anchor")
+        if stated is False and count == block_size:
+            raise ConfigError(f"the drafter's block gives its {count} speculative_tokens only with sample_from_anchor")
+    return keys.switch("sample_from_anchor", default)
 
 
 def _taps(keys: _Keys, speculators: bool, target_layers: int, layers: int) -> tuple[int, ...]:
-    name, shift = ("aux_hidden_state_layer_ids", 1) if speculators else ("target_layer_ids", 0)
-    ids = keys.get(name)
-    if ids is None and not speculators:
-        spread = (round(1 + i * (target_layers - 4) / max(layers - 1, 1)) for i in range(layers))
-        ids = [target_layers // 2] if layers == 1 else list(spread)
-    if not isinstance(ids, list) or not 0 < len(ids) <= 64:
-        _check.refuse(f"the drafter's {name}", "a list of 1 to 64 layers", ids)
-    # Not the last layer: trainers disagree on whether its features have had the final norm.
-    label = f"each of the drafter's {name}, for a target of {target_layers} layers,"
-    return tuple(_check.integer(label, layer, shift - 1, target_layers - 2 + shift) - shift for layer in ids)
+    def read(name: str, ids: Any, shift: int) -> tuple[int, ...]:
+        if not isinstance(ids, list) or not 0 < len(ids) <= 64:
+            _check.refuse(f"the drafter's {name}", "a list of 1 to 64 layers", ids)
+        # Not the last layer: trainers disagree on whether its features have had the final norm.
+        label = f"each of the drafter's {name}, for a target of {target_layers} layers,"
+        return tuple(_check.integer(label, layer, shift - 1, target_layers - 2 + shift) - shift for layer in ids)
+
+    found = {name: read(name, keys.get(name), shift) for name, shift in _TAP_KEYS.items() if keys.get(name) is not None}
+    if len(set(found.values())) > 1:
+        raise ConfigError(f"the drafter's {' and '.join(found)} name different layers")
+    if found or speculators:
+        return next(iter(found.values()), ()) or read("aux_hidden_state_layer_ids", None, 1)
+    spread = [round(1 + i * (target_layers - 4) / max(layers - 1, 1)) for i in range(layers)]
+    return read("default taps", [target_layers // 2] if layers == 1 else spread, 0)
 
 
 def _selector(keys: _Keys, hidden: int) -> SelectorConfig:

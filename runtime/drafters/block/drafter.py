@@ -109,7 +109,7 @@ class BlockDrafter(Drafter):
         residual = self.embedding.embed(ids.flatten())
         if block.embedding_scale != 1:
             residual *= block.embedding_scale
-        # The sampler's penalties count a row's earlier drafts, which are not drawn yet. The mask id stands in.
+        # A draft's penalties count the committed tokens only. The mask id stands in for the drafts before it.
         blocks = Blocks(rows._replace(drafts=torch.full_like(rows.drafts, block.mask_id)), row_ids, step.state)
         # Fewer drafts come from the whole block too: without causal attention a shorter one would change every row.
         first = 0 if block.anchor_first else 1

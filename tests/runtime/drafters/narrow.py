@@ -7,7 +7,7 @@ VOCABULARY = 20
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2}
 SETTINGS = [
     {"temperature": 0},
-    {"temperature": 0, "min_tokens": 20, "stop_token_ids": [3, 4], **PENALTIES},
+    {"temperature": 0, "min_tokens": 9, "stop_token_ids": [3, 4], **PENALTIES},
     {"temperature": 4.0},
     {"temperature": 3.0, "top_k": 12, "top_p": 0.95, "min_p": 0.02, "logit_bias": {5: 2.0}, **PENALTIES},
 ]

@@ -12,6 +12,8 @@ from tests.runtime.drafters.tiny import save
 from tests.runtime.helpers import greedy_params
 
 _MISSING = "needs `pip install --no-deps dflash==0.1.0 specforge==0.2.0`, which `make test` runs"
+# Sharp attention makes a proposal depend on each position, and the heads then weigh about as much as the logits.
+_GAINS = {"q_norm": 4, "codebook": 4, "markov_w1": 4, "markov_w2": 2}
 
 
 def build(config):
@@ -33,8 +35,7 @@ class Oracle:
         self.config, self.model, self.target = config, build(config), reference_model(target)
         randomise(self.model, seed=1)
         for name, parameter in self.model.named_parameters():
-            # So that these heads weigh about as much as the logits that they adjust.
-            parameter.data *= 4 if "codebook" in name else 3 if "markov_w2" in name or "confidence" in name else 1
+            parameter.data *= next((gain for part, gain in _GAINS.items() if part in name), 1)
         self.embedding, self.head = self.target.get_input_embeddings(), self.target.lm_head
 
     def tensors(self):
@@ -65,6 +66,21 @@ class Oracle:
         if "DFlash2" in name:
             return self.model.propose(hidden[:, 1:], anchor, self.head, 0.0)[0][0].tolist()
         return self.model.compute_logits(hidden[0, 1:], self.head).argmax(-1).tolist()
+
+    @torch.no_grad()
+    def scores(self, tokens, drafts):
+        """The logits that each of the drafts is drawn from, given those before it."""
+        hidden, previous, name = self.hidden(tokens), tokens[-1:] + drafts[:-1], self.config["architectures"][0]
+        if "DSpark" in name:
+            chain = self.model.markov_head.apply_block_logits
+            return chain(self.head(hidden), token_ids=torch.tensor([previous]), hidden_states=hidden)[0]
+        if "DFlash2" not in name:
+            return self.head(hidden[0, 1:])
+        scores = torch.zeros(len(drafts), self.config["vocab_size"])
+        for j, token in enumerate(previous):
+            _, ids, odds = self.model.propose(hidden[:, j + 1 : j + 2], torch.tensor([token]), self.head, 1.0)
+            scores[j, ids.flatten()] = odds.flatten()
+        return scores.log()
 
     def play(self, prompt, rounds, drafts=None):
         """A request, and the rounds that it must have.

@@ -44,6 +44,29 @@ def speculators(**keys):
     return config | {"mask_token_id": 1, "aux_hidden_state_layer_ids": [1]} | keys
 
 
+EARLY = {"speculators_model_type": "dflash", "speculators_config": {"proposal_methods": [{"speculative_tokens": 4}]}}
+UNTAPPED = {"target_layer_ids": None}
+
+
+@pytest.mark.parametrize(
+    ("config", "field", "value"),
+    [
+        (tiny_config("dspark", sample_from_anchor=False), "anchor_first", False),
+        (tiny_config("dspark", dspark_bonus_anchor=True), "anchor_first", False),
+        (tiny_config("dflash", {"sample_from_anchor": True}), "anchor_first", True),
+        (speculators(**EARLY), "anchor_first", False),
+        (tiny_config("dflash", UNTAPPED, target_layer_ids=[2, 3]), "taps", (2, 3)),
+        (tiny_config("dflash", UNTAPPED, aux_hidden_state_layer_ids=[3, 4]), "taps", (2, 3)),
+        (tiny_config("dflash", UNTAPPED, eagle_aux_hidden_state_layer_ids=[3, 4]), "taps", (2, 3)),
+        (tiny_config("dflash", sliding_window_non_causal=True), "causal", (False, False)),
+        (tiny_config("dflash", {"causal": True}), "causal", (True, True)),
+    ],
+    ids=range(9),
+)
+def test_a_key_counts_in_whichever_schema_it_stands(config, field, value):
+    assert getattr(read_block_config(config, 5, 56, 301), field) == value
+
+
 REFUSED = {
     "its hidden_size is 64": tiny_config("dflash", hidden_size=64),
     "its vocab_size is 300": tiny_config("dflash", vocab_size=300),
@@ -64,6 +87,8 @@ REFUSED = {
     "use_sliding_window": tiny_config("dflash", use_sliding_window=False),
     "layer_types": tiny_config("dflash", layer_types=["full_attention"]),
     "drafter's config.json's hidden_act": tiny_config("dflash", hidden_act="gelu"),
+    "name different layers": tiny_config("dflash", aux_hidden_state_layer_ids=[3, 0, 1]),
+    "sliding_window is not the same": speculators(sample_from_anchor=True, sliding_window=8),
     "set sample_from_anchor": speculators(),
     "only with sample_from_anchor": speculators(
         sample_from_anchor=False, speculators_config={"proposal_methods": [{"speculative_tokens": 4}]}

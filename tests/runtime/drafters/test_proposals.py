@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from enfilade.kernels.reference.sampling import gumbel_noise
 from tests.checkpoints import VOCAB_SIZE, write_tiny
 from tests.oracle import random_ids
 from tests.runtime.drafters.oracles import Oracle
@@ -211,19 +212,38 @@ def test_preemption_keeps_the_proposals(tiny_qwen3, tmp_path):
 
 
 @pytest.mark.parametrize("with_markov", [True, False])
-def test_drafts_end_before_the_first_that_dspark_doubts(tiny_qwen3, tmp_path, with_markov):
+def test_drafts_end_before_the_first_that_dspark_doubts(plain, tiny_qwen3, tmp_path, with_markov):
     oracle = Oracle(tiny_config("dspark", {"confidence_head_with_markov": with_markov}), tiny_qwen3)
-    with Traced(tiny_qwen3, oracle.save(tmp_path), tmp_path / "trace", 7, {"confidence_threshold": 0.3}) as llm:
+
+    def judged(tokens):
+        proposal = oracle.propose(tokens)
+        previous = torch.tensor([tokens[-1:] + proposal[:-1]])
+        return proposal, oracle.model.predict_confidence(oracle.hidden(tokens), prev_token_ids=previous)[0].sigmoid()
+
+    text = PROMPT + plain.generate([PROMPT], greedy_params(30))[0].token_ids
+    lowest = sorted(judged(text[: len(PROMPT) + end])[1].min().item() for end in range(1, 11))
+    threshold = (lowest[4] + lowest[5]) / 2
+    with Traced(tiny_qwen3, oracle.save(tmp_path), tmp_path / "trace", 7, {"confidence_threshold": threshold}) as llm:
         (result,) = llm.generate([PROMPT], greedy_params(30))
     counts = set()
     for position, drafts, _ in llm.rounds(result)[:20]:
-        tokens = (PROMPT + result.token_ids)[: position + 1]
-        proposal = oracle.propose(tokens)
-        previous = torch.tensor([tokens[-1:] + proposal[:-1]])
-        confidence = oracle.model.predict_confidence(oracle.hidden(tokens), prev_token_ids=previous)[0].sigmoid()
-        assert drafts == proposal[: int((confidence >= 0.3).cumprod(0).sum())]
+        proposal, confidence = judged((PROMPT + result.token_ids)[: position + 1])
+        assert drafts == proposal[: int((confidence >= threshold).cumprod(0).sum())]
         counts.add(len(drafts))
     assert len(counts) > 1
+
+
+@pytest.mark.parametrize("kind", DRAFTS)
+def test_sampled_proposals_are_the_oracles_scores_plus_the_targets_noise(tiny_qwen3, tmp_path, kind):
+    oracle, temperature, seed = Oracle(tiny_config(kind), tiny_qwen3), 1.5, 9
+    with Traced(tiny_qwen3, oracle.save(tmp_path), tmp_path / "trace", DRAFTS[kind]) as llm:
+        (result,) = llm.generate([PROMPT], greedy_params(20, temperature=temperature, seed=seed))
+    for position, drafts, _ in llm.rounds(result)[:6]:
+        tokens = (PROMPT + result.token_ids)[: position + 1]
+        assert len(drafts) == DRAFTS[kind]
+        for j, scores in enumerate(oracle.scores(tokens, drafts)):
+            noise = gumbel_noise(torch.tensor(seed), position + 1 + j, torch.arange(VOCAB_SIZE))
+            assert drafts[j] == (scores / temperature + noise).argmax()
 
 
 def test_drafting_stops_at_the_end_of_the_drafters_positions(plain, tiny_qwen3, tmp_path):
