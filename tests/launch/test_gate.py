@@ -172,6 +172,7 @@ def smol_golden():
 
 
 @pytest.mark.full
+@pytest.mark.timeout(3600)  # About 2,000 steps of SmolLM2 on one core.
 def test_smol_passes_in_float32(smol_golden):
     report = judge(SMOL, smol_golden)
     assert report.limits == EXACT_LIMITS and not report.failed
