@@ -116,10 +116,6 @@ class Engine:
             self._inbox.put(partial(self._add, answers))
         return prompts
 
-    def check(self, request: Request) -> None:
-        """Raise `InvalidRequest` if `submit` would for this request alone."""
-        make_seqs(request, self.config, self.capacity.max_model_len, self.tokenizer)
-
     def abort(self, request_id: str, sink: Sink | None = None) -> None:
         """End a request's answers with the reason "abort". An unknown id is ignored.
 
