@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from enfilade.kernels.formats import Matrix, Stack
+
 SPARE_ROW = 0
 """Padding sequences point at this row. It is always finished."""
 SPARE_PAGE = 0
@@ -95,6 +97,8 @@ class Plan(NamedTuple):
     width: int
     max_chunk: int
     """The longest prefill chunk, or zero."""
+    max_end: int = 2**30
+    """No prefill chunk reaches this position."""
 
 
 class Batch(NamedTuple):
@@ -115,3 +119,101 @@ class Batch(NamedTuple):
     """[tokens]. Padding is 0."""
     slots: Tensor
     """[tokens]: page * page size + place in the page. Padding is the spare page's first slot."""
+
+
+class Tokens(NamedTuple):
+    """A batch, token by token, for the ops that keep rings. A sequence's tokens are neighbours, in order.
+
+    A ring is [rows, size, ...], with position p at p modulo its size, which may be any number.
+    """
+
+    rows: Tensor
+    """[tokens]. Padding is the spare row, and has zeros in the other fields."""
+    positions: Tensor
+    before: Tensor
+    """[tokens]: how many tokens of its sequence come before it in this step."""
+    after: Tensor
+    direct: int
+    """The tokens in the slots below this may enter a ring at once, since it has room for them beside its window."""
+
+
+class Entries(NamedTuple):
+    """A paged cache of compressed keys. Entry j stands for `ratio` tokens, and is made at the last of them."""
+
+    cache: Tensor
+    """[pages, page size / ratio, a key]"""
+    page_table: Tensor
+    ratio: int
+
+
+class Compressor(NamedTuple):
+    ape: Tensor
+    """[ratio, width]: added to the scores. The width is the key's size, or twice that where groups overlap."""
+    norm: Tensor
+    """[size], in the activations' type."""
+    eps: float
+    indexes: bool
+    """Whether it makes index keys."""
+
+
+class Hyper(NamedTuple):
+    """The hyper-connection before a sublayer, or before a head. With n streams, m is n (n + 2), or n for a head."""
+
+    fn: Tensor
+    """[m, n * hidden]"""
+    base: Tensor
+    """[m]"""
+    scale: Tensor
+    """[3], or [1] for a head."""
+    norm: Tensor
+    """[hidden], in the activations' type."""
+    eps: float
+    """The norms'."""
+    gate_eps: float
+    iterations: int
+
+
+class Update(NamedTuple):
+    """A sublayer's output, which has yet to enter the streams."""
+
+    values: Tensor
+    """[tokens, hidden], in the activations' type or float32."""
+    gates: Tensor
+    """[tokens, n + 1, n]: how much of stream i goes to stream j. The last line is for `values`."""
+
+
+class Router(NamedTuple):
+    weight: Tensor
+    """[experts, hidden], in the activations' type."""
+    top_k: int
+    softmax: bool
+    """Scores are the softmax of the logits, or else the square roots of their softplus."""
+    normalise: bool
+    """Whether the chosen scores are divided by their sum."""
+    scale: float = 1.0
+    bias: Tensor | None = None
+    """[experts]: added to the scores for the choice only."""
+    table: Tensor | None = None
+    """int64 [vocabulary, top k]: the experts of each token id, in place of a choice."""
+
+
+class Routes(NamedTuple):
+    experts: Tensor
+    """[tokens, top k]"""
+    weights: Tensor
+
+
+class Experts(NamedTuple):
+    """A rank's experts. The rows of a W13 are the gate's, then the up projection's."""
+
+    w13: Stack
+    """[experts here, 2 * width, hidden]"""
+    w2: Stack
+    """[experts here, hidden, width]"""
+    first: int
+    """The number of the first expert here."""
+    total: int
+    limit: float
+    """The gate is clamped to at most this, and the up projection to plus or minus this. It may be infinite."""
+    shared: tuple[Matrix, Matrix] | None = None
+    """W13 and W2 of an expert that every token takes with the weight 1. Its width may differ."""

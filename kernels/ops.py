@@ -10,7 +10,21 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from enfilade.kernels.layouts import Batch, Plan, Rows, Sampling
+from enfilade.kernels.formats import Matrix
+from enfilade.kernels.layouts import (
+    Batch,
+    Compressor,
+    Entries,
+    Experts,
+    Hyper,
+    Plan,
+    Router,
+    Routes,
+    Rows,
+    Sampling,
+    Tokens,
+    Update,
+)
 
 
 def route_name(device: torch.device) -> str:
@@ -172,3 +186,118 @@ def walk_candidates(
     first candidate, and finished rows give zeros.
     """
     return _route(ids.device).walk_candidates(values, ids, gates, predecessors, successors, rows, sampling, row_ids)
+
+
+def project(x: Tensor, weight: Matrix, groups: int = 1, float32: bool = False) -> Tensor:
+    """`x @ weight.T` for a weight that may be packed, in x's type or in float32. Activations are not quantised.
+
+    With `groups`, x's columns and the weight's rows are each cut into that many parts, and part g meets part g.
+    """
+    return _route(x.device).project(x, weight, groups, float32)
+
+
+def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
+    """`project` of x's RMS norm, which is rounded to x's type. `x` may have any stride between tokens."""
+    return _route(x.device).norm_project(x, norm, eps, weight)
+
+
+def route(x: Tensor, router: Router, ids: Tensor) -> Routes:
+    """Each token's experts and their weights, from float32 logits: best first, with ties to the lower number.
+
+    A router with a table looks up `ids`, and keeps the table's order. Even a token of NaN gets experts that exist.
+    """
+    return _route(x.device).route(x, router, ids)
+
+
+def mix_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+    """The weighted sum of each token's experts that are here, plus the shared one, in x's type.
+
+    An expert is `w2 @ (silu(gate) * up)`, and its hidden values are rounded to x's type. The sum is float32, in the
+    order of the routes. A token may name an expert twice.
+    """
+    return _route(x.device).mix_experts(x, routes, experts)
+
+
+def mix_streams(streams: Tensor, update: Update | None, hyper: Hyper) -> tuple[Tensor, Tensor]:
+    """`spread` an update, then collapse the streams into the next sublayer's normed input.
+
+    Also returns the gates for that sublayer's update. A head has none, and returns instead the float32 input of its
+    norm. Only the norm's result is rounded.
+    """
+    return _route(streams.device).mix_streams(streams, update, hyper)
+
+
+def spread(streams: Tensor, update: Update) -> None:
+    """Mix the streams, float32 [tokens, n, hidden], with each other and with the update, in place."""
+    _route(streams.device).spread(streams, update)
+
+
+def locate(batch: Batch) -> Tokens:
+    """The batch token by token. The rounds' tokens are the direct ones."""
+    return _route(batch.ids.device).locate(batch)
+
+
+def store_window(
+    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, rotation: Tensor
+) -> tuple[Tensor | None, Tensor]:
+    """Norm and rotate queries and keys, and put the direct tokens' keys in the ring. Returns queries and keys.
+
+    `q` is [tokens, heads * size] and `kv` [tokens, size], each with any stride between tokens. The queries come back as
+    [tokens, heads, size], and their norm has no gain. The keys come back in the ring's format. Of a sequence that is
+    longer than the ring only the end is stored. `rotation` is float32 [positions, 64]: the cosines, then the sines, of
+    the angles by which the last 64 channels turn, in adjacent pairs.
+    """
+    return _route(kv.device).store_window(q, kv, norm, eps, ring, tokens, rotation)
+
+
+def extend_ring(ring: Tensor, values: Tensor, tokens: Tokens) -> None:
+    """Store the values of the tokens that are not direct, once nothing needs what they replace."""
+    if tokens.direct < len(values):
+        _route(ring.device).extend_ring(ring, values, tokens)
+
+
+def compress(
+    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, rotation: Tensor
+) -> None:
+    """Write the entries that these tokens complete, and keep the tokens in the ring `tail`.
+
+    `projected` is float32 [tokens, 2 * width], with any stride between tokens: values, then scores. `tail` holds the
+    same. An entry pools its tokens' values by a softmax for each channel. Where groups overlap it takes the first half
+    of the channels from the group before, and the second half from its own. It is then normed, and rotated as its first
+    token. A packed index key also passes through the Hadamard matrix.
+    """
+    _route(projected.device).compress(projected, compressor, tail, entries, tokens, rotation)
+
+
+def choose_entries(
+    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
+) -> Tensor:
+    """The `count` best of the entries that each token sees, in rising order and then -1, as [tokens, count].
+
+    `q` is [tokens, heads * size] and `weights` float32 [tokens, heads], each with any stride between tokens. Queries
+    are rotated, and then rounded as the cache's keys were. An entry scores the sum over heads of `weight * relu(query .
+    key)`. Ties go to the earlier entry. Padding sees none. Even with NaN scores, only entries that are seen come back.
+    """
+    return _route(q.device).choose_entries(q, weights, entries, count, batch, tokens, rotation)
+
+
+def attend_sparse(
+    q: Tensor,
+    keys: Tensor,
+    ring: Tensor,
+    window: int,
+    sinks: Tensor,
+    tokens: Tokens,
+    rotation: Tensor,
+    entries: Entries | None = None,
+    chosen: Tensor | None = None,
+    block: bool = False,
+) -> Tensor:
+    """One softmax over a token's window, its entries and its head's sink, as [tokens, heads * size].
+
+    `q` and `keys` are from `store_window`, and earlier keys are in the ring. A key is also its own value, and the
+    result is rotated back. The entries are those `chosen`, or else all that are complete. In a `block`, each token sees
+    the whole block and the `window` positions before it. The scale is 1 / sqrt(size). Padding gives zeros. What no
+    token of a sequence sees may hold anything, NaN included.
+    """
+    return _route(q.device).attend_sparse(q, keys, ring, window, sinks, tokens, rotation, entries, chosen, block)

@@ -1,7 +1,7 @@
 """Every op in plain PyTorch: the definition that tuned kernels are tested against, and the CPU path."""
 
 from enfilade.kernels.reference.attention import attend, rope_store
-from enfilade.kernels.reference.dense import add_norm, embed, gated_linear, linear
+from enfilade.kernels.reference.dense import add_norm, embed, gated_linear, linear, norm_project, project
 from enfilade.kernels.reference.drafting import (
     attend_block,
     convolve_block,
@@ -9,23 +9,38 @@ from enfilade.kernels.reference.drafting import (
     top_candidates,
     walk_candidates,
 )
+from enfilade.kernels.reference.experts import mix_experts, route
 from enfilade.kernels.reference.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.reference.sampling import sample
+from enfilade.kernels.reference.sparse import attend_sparse, choose_entries, compress, extend_ring, locate, store_window
+from enfilade.kernels.reference.streams import mix_streams, spread
 
 __all__ = [
     "add_norm",
     "apply_commit",
     "attend",
     "attend_block",
+    "attend_sparse",
+    "choose_entries",
+    "compress",
     "convolve_block",
     "embed",
+    "extend_ring",
     "gated_linear",
     "linear",
+    "locate",
+    "mix_experts",
+    "mix_streams",
     "ngram_draft",
+    "norm_project",
     "prepare",
+    "project",
     "rope_store",
+    "route",
     "sample",
+    "spread",
     "store_context",
+    "store_window",
     "top_candidates",
     "verify",
     "walk_candidates",

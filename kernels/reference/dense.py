@@ -4,9 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from enfilade.kernels.formats import Matrix
+from enfilade.kernels.reference.packing import unpack_matrix
+
+
+def rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    return rms(x, eps) * weight
 
 
 def embed(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
@@ -31,3 +38,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     gate, up = F.linear(x, weight, bias).float().chunk(2, dim=-1)
     return (F.silu(gate) * up).to(x.dtype)
+
+
+def project(x: Tensor, weight: Matrix, groups: int, float32: bool) -> Tensor:
+    parts = zip(x.float().chunk(groups, dim=1), unpack_matrix(weight).chunk(groups), strict=True)
+    return torch.cat([F.linear(*part) for part in parts], dim=1).to(torch.float32 if float32 else x.dtype)
+
+
+def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
+    return project(rms_norm(x.float(), norm, eps).to(x.dtype), weight, 1, False)
