@@ -201,7 +201,7 @@ def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
     return _route(x.device).norm_project(x, norm, eps, weight)
 
 
-def route(x: Tensor, router: Router, ids: Tensor) -> Routes:
+def route(x: Tensor, router: Router, ids: Tensor | None = None) -> Routes:
     """Each token's experts and their weights, from float32 logits: best first, with ties to the lower number.
 
     A router with a table looks up `ids`, and keeps the table's order. Even a token of NaN gets experts that exist.

@@ -16,6 +16,8 @@ from enfilade.runtime.options import SIZES, EngineOptions
 _SHORT = {
     "pipeline_parallel_size": ("--pp", "-pp"),
     "tensor_parallel_size": ("--tp", "-tp"),
+    "expert_parallel_size": ("--ep",),
+    "enable_expert_parallel": ("-ep",),
     "speculative_config": ("-sc",),
 }
 _PANEL = "Engine"
@@ -42,7 +44,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     parameters.append(parameter("model_flag", str | None, typer.Option("--model", hidden=True), None))
     for option in (option for option in rest if option.name not in own):
         flag = "--" + option.name.replace("_", "-")
-        names = [f"{flag}/--no-{flag[2:]}"] if option.type is bool else [flag, *_SHORT.get(option.name, ())]
+        names = [f"{flag}/--no-{flag[2:]}" if option.type is bool else flag, *_SHORT.get(option.name, ())]
         info = typer.Option(*names, help=option.metadata["help"], rich_help_panel=_PANEL)
         kind = str | None if option.name in ("speculative_config", *SIZES) else option.type
         parameters.append(parameter(option.name, kind, info, option.default))

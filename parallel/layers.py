@@ -1,7 +1,7 @@
 """Layers whose weights are cut across a stage's shards. Each reads only its own slice of the checkpoint."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,9 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.parallel.collectives import Mesh
+
+Kind = Literal["activations", "float32", "fp8", "fp8 scales", "fp4", "fp4 scales"]
+"""What a tensor is read as. The first two are converted; the others are bytes, as they are stored."""
 
 
 class Weights(Protocol):
@@ -20,8 +23,13 @@ class Weights(Protocol):
     def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
         """The tensor `name`, whose whole shape is `shape`, cut to `part` along `dim`."""
 
-    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A whole table of indices, as int64."""
+    def read_stack(
+        self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
+    ) -> Tensor:
+        """Tensors of one shape, each cut as by `read`, stacked."""
+
+    def read_integers(self, name: str, shape: tuple[int, ...], below: int | None = None) -> Tensor:
+        """A whole table of indices, as int64. With `below`, they are checked to be from 0 up to that."""
 
     def has(self, name: str) -> bool:
         """Whether there is a tensor that a checkpoint need not have."""

@@ -1,4 +1,4 @@
-"""Which rank holds which layers, heads and columns."""
+"""Which rank holds which layers, heads, columns and experts."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -8,11 +8,15 @@ from enfilade.parallel.errors import ConfigError
 
 @dataclass(frozen=True)
 class Place:
-    """One rank's seat in a grid of `pp` stages by `tp` shards. A stage's ranks are neighbours."""
+    """One rank's seat in a grid of `pp` stages by `tp` shards. A stage's ranks are neighbours.
+
+    They form `ep` groups. A group owns some of the experts, and its shards divide the width of each.
+    """
 
     pp: int = 1
     tp: int = 1
     rank: int = 0
+    ep: int = 1
 
     @property
     def stage(self) -> int:
@@ -45,6 +49,22 @@ class Place:
             raise ConfigError(f"a dimension of {count} cannot be cut into {self.tp} tensor-parallel shards")
         unit = 16 if count % 16 == 0 and count >= 16 * self.tp else 1
         return scaled(split(count // unit, self.tp)[self.shard], unit)
+
+    def experts(self, count: int) -> range:
+        if self.ep > count:
+            raise ConfigError(f"{self.ep} expert groups need at least as many experts, and the model has {count}")
+        return split(count, self.ep)[self.shard // (self.tp // self.ep)]
+
+    @property
+    def in_group(self) -> "Place":
+        """This rank's seat among the shards of its expert group."""
+        return Place(1, self.tp // self.ep, self.shard % (self.tp // self.ep))
+
+    def blocks(self, count: int, size: int, what: str) -> range:
+        """This shard's equal part of a dimension that may be cut only between blocks of `size`."""
+        if count % (size * self.tp):
+            raise ConfigError(f"{what} ({count}) cannot be cut into {self.tp} equal shards of whole blocks of {size}")
+        return scaled(range(self.shard, self.shard + 1), count // self.tp)
 
     def heads(self, query_heads: int, kv_heads: int) -> tuple[range, range]:
         """This shard's query heads, and the KV heads that they read.

@@ -78,4 +78,5 @@ class EngineConfig:
         return {"": self.model.folder} | ({"drafter.": drafter} if drafter else {})
 
     def place(self, rank: int) -> Place:
-        return Place(self.options.pipeline_parallel_size, self.options.tensor_parallel_size, rank)
+        options = self.options
+        return Place(options.pipeline_parallel_size, options.tensor_parallel_size, rank, options.expert_groups)

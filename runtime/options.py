@@ -10,7 +10,7 @@ from typing import Any
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 
-ALIASES = {"pp": "pipeline_parallel_size", "tp": "tensor_parallel_size"}
+ALIASES = {"pp": "pipeline_parallel_size", "tp": "tensor_parallel_size", "ep": "expert_parallel_size"}
 DTYPES = {
     "auto": "auto",
     "bfloat16": "bfloat16",
@@ -29,8 +29,7 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "disable_log_stats": (True, False),
     "distributed_executor_backend": ("ray", "mp"),
     "enable_chunked_prefill": (True,),
-    "kv_cache_dtype": ("auto",),
-    "tokenizer_mode": ("auto",),
+    "tokenizer_mode": ("auto", "deepseek_v4"),
     "trust_remote_code": (True, False),  # A permission that is never used.
 }
 """vLLM's options that ask for what happens anyway, with the values for which that is so."""
@@ -39,8 +38,8 @@ SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "pr
 _check = Checks(ConfigError)
 
 
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+def _option(default: Any, text: str, kw_only: bool = False) -> Any:
+    return field(default=default, metadata={"help": text}, kw_only=kw_only)
 
 
 def _size(value: Any) -> Any:
@@ -66,6 +65,10 @@ class EngineOptions:
 
     pipeline_parallel_size: int = _option(1, "Pipeline stages.")
     tensor_parallel_size: int = _option(1, "Shards in each stage.")
+    expert_parallel_size: int | None = _option(
+        None, "Groups among which a stage's shards divide the experts. It divides TP. Default: 1.", kw_only=True
+    )
+    enable_expert_parallel: bool = _option(False, "Make each shard an expert group of its own.", kw_only=True)
     device: str = _option("auto", "cuda or cpu. auto is cuda if there is a card.")
     share_gpus: bool = _option(False, "Let ranks share cards when there are too few. Slow: for trying a layout.")
 
@@ -87,7 +90,10 @@ class EngineOptions:
     prefix_checkpoint_bytes: int | None = _option(
         None, "Memory on each rank for the prefix cache's copies of per-row state. Default: a tenth of what is spare."
     )
-    block_size: int = _option(16, "Tokens in a page of KV: a power of two, up to 64.")
+    block_size: int = _option(16, "Tokens in a page of KV: a power of two, up to 256. DeepSeek-V4 takes 128 at least.")
+    kv_cache_dtype: str = _option(
+        "auto", "auto is the model's own cache format. unquantized turns DeepSeek-V4's rounding off.", kw_only=True
+    )
 
     rank_timeout: float = _option(8.0, "Seconds without a heartbeat after which a rank counts as dead.")
     step_timeout: float = _option(300.0, "Seconds after which a step counts as hung.")
@@ -96,7 +102,7 @@ class EngineOptions:
 
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], **options: Any) -> "EngineOptions":
-        """Like the constructor, but with the short names `pp` and `tp`, and a clear error for an unknown option."""
+        """Like the constructor, but with the short names `pp`, `tp` and `ep`, and clear errors for unknown options."""
         for name in HARMLESS.keys() & options.keys():
             if (value := options.pop(name)) is not None and value not in HARMLESS[name]:
                 _check.refuse(name, " or ".join(map(str, HARMLESS[name])), value)
@@ -105,6 +111,10 @@ class EngineOptions:
             if short in options and options.setdefault(name, options[short]) != options.pop(short):
                 raise ConfigError(f"{short} and {name} are one option, and they differ")
         return cls(model, **options)  # type: ignore[arg-type]
+
+    @property
+    def expert_groups(self) -> int:
+        return self.expert_parallel_size or (self.tensor_parallel_size if self.enable_expert_parallel else 1)
 
     def __post_init__(self) -> None:
         def keep(name: str, value: Any) -> None:
@@ -120,8 +130,11 @@ class EngineOptions:
             keep(name, _size(getattr(self, name)))
         keep("dtype", DTYPES[_check.choice("dtype", str(self.dtype).removeprefix("torch."), DTYPES)])
         _check.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        cache = "auto" if self.kv_cache_dtype is None else self.kv_cache_dtype
+        keep("kv_cache_dtype", _check.choice("kv_cache_dtype", cache, ("auto", "unquantized", "fp8", "fp8_ds_mla")))
         _check.choice("device", self.device, ("auto", "cuda", "cpu"))
         for name in (
+            "enable_expert_parallel",
             "share_gpus",
             "enable_prefix_caching",
             "enforce_eager",
@@ -135,10 +148,11 @@ class EngineOptions:
             ("tensor_parallel_size", 1, 1024),
             ("max_queued_requests", 0, 2**31 - 1),
             ("max_logprobs", -1, 2**31 - 1),
-            ("block_size", 1, 64),
+            ("block_size", 1, 256),
         ):
             keep(name, _check.integer(name, getattr(self, name), low, high))
         for name, low, high in (
+            ("expert_parallel_size", 1, 1024),
             ("max_model_len", 2, 2**30),
             ("max_num_seqs", 1, 2**16),
             ("max_num_batched_tokens", 1, 2**20),
@@ -148,6 +162,9 @@ class EngineOptions:
         ):
             if getattr(self, name) is not None:
                 keep(name, _check.integer(name, getattr(self, name), low, high))
+        if self.tensor_parallel_size % self.expert_groups:
+            wanted = f"a divisor of tensor_parallel_size ({self.tensor_parallel_size})"
+            _check.refuse("expert_parallel_size", wanted, self.expert_parallel_size)
         if self.block_size & (self.block_size - 1):
             _check.refuse("block_size", "a power of two", self.block_size)
         _check.real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)

@@ -1,6 +1,7 @@
 """From options to a configuration. All that can be refused without starting a rank is refused here."""
 
 import pkgutil
+from dataclasses import replace
 
 import psutil
 import torch
@@ -19,8 +20,27 @@ from enfilade.runtime.rank.stage import Stage
 def resolve(options: EngineOptions) -> EngineConfig:
     device, ranks_per_gpu = _devices(options)
     model = read_model_info(options.model, options.revision)
+    config = configure(options, model, device, ranks_per_gpu, _dtype(options.dtype, model, device))
+    stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
+    if options.load_format != "dummy":
+        _check_fit(config, stage_bytes)
+        download_weights(options.model, model.folder)
+        if config.speculative and config.speculative.folder:
+            download_weights(config.speculative.name, config.speculative.folder)
+        _rehearse(config, TensorFiles(config.folders))
+    return config
+
+
+def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_gpu: int, dtype: str) -> EngineConfig:
+    """The part that needs neither the devices nor the weights."""
+    family = model_class(model.architecture)
+    if options.expert_groups > 1 and not family.has_experts:
+        raise ConfigError(f"expert parallelism needs a model with experts, and {model.architecture} has none")
+    if options.kv_cache_dtype.startswith("fp8") and not family.packs_cache:
+        raise ConfigError(f"kv_cache_dtype must be auto for {model.architecture}, not {options.kv_cache_dtype}")
+    options = replace(options, block_size=max(options.block_size, family.smallest_page))
     speculative = parse_speculative_config(options, model)
-    longest = model_class(model.architecture).max_positions(model)
+    longest = family.max_positions(model)
     if options.max_model_len and options.max_model_len > longest:
         raise ConfigError(f"max_model_len is {options.max_model_len}, but the model has {longest} positions")
     try:
@@ -33,7 +53,7 @@ def resolve(options: EngineOptions) -> EngineConfig:
         speculative=speculative,
         device=device,
         ranks_per_gpu=ranks_per_gpu,
-        dtype=_dtype(options.dtype, model, device),
+        dtype=dtype,
         max_model_len=options.max_model_len or longest,
         max_num_seqs=options.max_num_seqs or 256,
         max_num_batched_tokens=options.max_num_batched_tokens or (8192 if device == "cuda" else 2048),
@@ -43,13 +63,6 @@ def resolve(options: EngineOptions) -> EngineConfig:
             f"max_num_batched_tokens is {config.max_num_batched_tokens}, too few for a round of "
             f"{config.max_drafts} drafts and their anchor"
         )
-    stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
-    if options.load_format != "dummy":
-        _check_fit(config, stage_bytes)
-        download_weights(options.model, model.folder)
-        if speculative and speculative.folder:
-            download_weights(speculative.name, speculative.folder)
-        _rehearse(config, TensorFiles(config.folders))
     return config
 
 
@@ -86,12 +99,12 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
     Returns the bytes of each stage's largest shard.
     """
     read: set[str] = set()
-    sizes = []
-    for rank in range(0, config.num_ranks, config.options.tensor_parallel_size):
+    sizes = [0] * config.options.pipeline_parallel_size
+    for place in map(config.place, range(0, config.num_ranks, config.place(0).in_group.tp)):
         survey = Survey(getattr(torch, config.dtype), files)
-        stage = Stage.build(config, Mesh(config.place(rank)), survey)
+        stage = Stage.build(config, Mesh(place), survey)
         read.update(survey.sizes)
-        sizes.append(survey.bytes)
+        sizes[place.stage] = max(sizes[place.stage], survey.bytes)
     if files and (unread := [name for name in files.names - read if not stage.ignores(name)]):
         raise ConfigError(f"the checkpoint has a tensor {min(unread)} that its config.json has no use for")
     return sizes

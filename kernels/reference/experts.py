@@ -9,7 +9,7 @@ from enfilade.kernels.layouts import Experts, Router, Routes
 from enfilade.kernels.reference.packing import unpack_fp4, unpack_matrix
 
 
-def route(x: Tensor, router: Router, ids: Tensor) -> Routes:
+def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
     logits = F.linear(x.float(), router.weight.float())
     scores = logits.softmax(1) if router.softmax else F.softplus(logits).sqrt()
     if router.table is not None:

@@ -66,7 +66,7 @@ def server_info(engine: Engine, uptime: float, last_request: float) -> Any:
         max_num_seqs=engine.capacity.max_num_seqs,
         block_size=engine.capacity.page_size,
         model_dtype=f"torch.{engine.config.dtype}",
-        kv_cache_dtype="auto",
+        kv_cache_dtype=engine.config.options.kv_cache_dtype,
     )
 
 

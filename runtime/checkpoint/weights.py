@@ -2,8 +2,9 @@
 
 import math
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK
+from enfilade.parallel.layers import Kind
 from enfilade.runtime.checkpoint.folder import weight_files
 from enfilade.runtime.errors import ConfigError
 
 _REALS, _INTEGERS = ("BF16", "F16", "F32", "F64"), ("I32", "I64")
+_PACKED: dict[Kind, tuple[str, ...]] = {
+    "fp8": ("F8_E4M3",),
+    "fp4": ("I8", "U8"),
+    "fp8 scales": ("F8_E8M0", "U8"),
+    "fp4 scales": ("F8_E8M0", "U8"),
+}
 
 
 class TensorFiles:
@@ -46,38 +55,68 @@ class TensorFiles:
         return tensor
 
 
-class Survey:
+class _Source(ABC):
+    device: torch.device
+
+    def __init__(self, dtype: torch.dtype, files: TensorFiles | None) -> None:
+        self.dtype, self._files = dtype, files
+
+    @abstractmethod
+    def read_stack(
+        self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
+    ) -> Tensor: ...
+
+    def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
+        return self.read_stack([name], "activations", shape, part, dim)[0]
+
+    def has(self, name: str) -> bool:
+        return self._files is not None and name in self._files.names
+
+    def _empty(self, count: int, kind: Kind, shape: tuple[int, ...], part: range | None, dim: int) -> Tensor:
+        cut = shape if part is None else (*shape[:dim], len(part), *shape[dim + 1 :])
+        dtype = torch.uint8 if kind in _PACKED else torch.float32 if kind == "float32" else self.dtype
+        return torch.empty(count, *cut, dtype=dtype, device=self.device)
+
+
+class Survey(_Source):
     """Counts what a model would read, and checks it against `files` if there are any."""
 
     device = torch.device("meta")
 
     def __init__(self, dtype: torch.dtype, files: TensorFiles | None = None) -> None:
-        self.dtype, self._files = dtype, files
+        super().__init__(dtype, files)
         self.sizes: Counter[str] = Counter()
         """The bytes read of each tensor."""
+        self.whole_sizes: dict[str, int] = {}
+        """The bytes of each tensor before it is cut."""
 
     @property
     def bytes(self) -> int:
         return self.sizes.total()
 
-    def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
+    def read_stack(
+        self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
+    ) -> Tensor:
+        stack = self._empty(len(names), kind, shape, part, dim)
+        size, whole = stack.nbytes // len(names), math.prod(shape) * stack.itemsize
+        for name in names:
+            if self._files:
+                self._files.find(name, shape, _PACKED.get(kind, _REALS))
+            self.sizes[name] += size
+            self.whole_sizes[name] = whole
+        return stack
+
+    def read_integers(self, name: str, shape: tuple[int, ...], below: int | None = None) -> Tensor:
         if self._files:
-            self._files.find(name, shape)
-        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)[_index(part, dim)]
-        self.sizes[name] += tensor.nbytes
-        return tensor
-
-    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if self._files:
-            self._files.find(name, shape, _INTEGERS)
-        self.sizes[name] = 0
-        return torch.empty(shape, dtype=torch.int64, device=self.device)
-
-    def has(self, name: str) -> bool:
-        return self._files is not None and name in self._files.names
+            stored = self._files.find(name, shape, _INTEGERS)
+            if below is not None and ((stored[:] < 0) | (stored[:] >= below)).any():
+                raise ConfigError(f"{name} holds a number that is not from 0 to {below - 1}")
+        table = torch.empty(shape, dtype=torch.int64, device=self.device)
+        self.sizes[name] = self.whole_sizes[name] = table.nbytes
+        return table
 
 
-class Loader:
+class Loader(_Source):
     """Reads slices from `files`. With none it makes random weights, the same in every layout on one kind of device."""
 
     def __init__(
@@ -88,31 +127,47 @@ class Loader:
         seed: int,
         on_read: Callable[[int], None],
     ) -> None:
-        self.device, self.dtype = device, dtype
-        self._files, self._seed, self._on_read = files, seed, on_read
+        super().__init__(dtype, files)
+        self.device, self._seed, self._on_read = device, seed, on_read
+        self._generator = torch.Generator(device)
 
-    def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
-        whole = self._files.find(name, shape) if self._files else self._random(name, shape)
-        if part is not None and not part:
-            return torch.empty((*shape[:dim], 0, *shape[dim + 1 :]), dtype=self.dtype, device=self.device)
-        tensor = whole[_index(part, dim)].to(self.device, self.dtype, copy=True).contiguous()
-        self._on_read(tensor.nbytes)
-        return tensor
+    def read_stack(
+        self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
+    ) -> Tensor:
+        stack = self._empty(len(names), kind, shape, part, dim)
+        index = (slice(None),) * dim + (slice(None) if part is None else slice(part.start, part.stop),)
+        for name, target in zip(names, stack, strict=True) if stack.numel() else ():
+            if self._files:
+                piece = self._files.find(name, shape, _PACKED.get(kind, _REALS))[index]
+            else:
+                piece = self._random(name, kind, shape)[index]
+            target.copy_(piece.view(torch.uint8) if kind in _PACKED else piece)
+        self._on_read(stack.nbytes)
+        return stack
 
-    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        stored = self._files.find(name, shape, _INTEGERS)[:] if self._files else torch.zeros(shape)
-        return stored.to(self.device, torch.int64)
+    def read_integers(self, name: str, shape: tuple[int, ...], below: int | None = None) -> Tensor:
+        if self._files:
+            table = self._files.find(name, shape, _INTEGERS)[:].to(self.device, torch.int64)
+        else:  # Neighbours differ, as the experts of one token do.
+            starts = torch.randint(below or 1, (*shape[:-1], 1), generator=self._seeded(name), device=self.device)
+            table = (starts + torch.arange(shape[-1], device=self.device) * 37) % (below or 1)
+        self._on_read(table.nbytes)
+        return table
 
-    def has(self, name: str) -> bool:
-        return self._files is not None and name in self._files.names
+    def _seeded(self, name: str) -> torch.Generator:
+        return self._generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
 
-    def _random(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
-        noise = torch.randn(shape, generator=generator, device=self.device)
+    def _random(self, name: str, kind: Kind, shape: tuple[int, ...]) -> Tensor:
+        """A matrix roughly keeps the size of its input."""
+        draw: dict[str, Any] = {"size": shape, "generator": self._seeded(name), "device": self.device}
+        if kind == "fp4":
+            return torch.randint(256, dtype=torch.uint8, **draw)
+        if kind == "fp8":
+            return torch.randn(**draw).mul_(64).clamp_(-448, 448).to(torch.float8_e4m3fn)
+        if kind in _PACKED:
+            deviation, group = (64, FP8_BLOCK) if kind == "fp8 scales" else (3, FP4_GROUP)
+            middle = 127 - round(math.log2(deviation * math.sqrt(shape[-1] * group)))
+            return torch.randint(middle - 1, middle + 1, dtype=torch.uint8, **draw)
         if len(shape) > 1:
-            return noise.div_(math.sqrt(shape[-1]))
-        return noise.mul_(0.1).add_(0 if name.endswith("bias") else 1)
-
-
-def _index(part: range | None, dim: int) -> tuple[slice, ...]:
-    return (slice(None),) * dim + (slice(None) if part is None else slice(part.start, part.stop),)
+            return torch.randn(**draw).div_(math.sqrt(shape[-1]))
+        return torch.randn(**draw).mul_(0.1).add_(0 if name.endswith("bias") else 1)

@@ -8,6 +8,9 @@ from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.block.drafter import BlockDrafter
+from enfilade.runtime.drafters.deepseek.base import own_method
+from enfilade.runtime.drafters.deepseek.dspark import DSparkHead
+from enfilade.runtime.drafters.deepseek.mtp import MtpHead
 from enfilade.runtime.drafters.ngram import NgramDrafter
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.errors import ConfigError
@@ -19,12 +22,16 @@ DRAFTERS: dict[str, type[Drafter]] = {
     "dflash": BlockDrafter,
     "dflash2": BlockDrafter,
     "dspark": BlockDrafter,
+    "mtp": MtpHead,
     "script": ScriptDrafter,
 }
 _check = Checks(ConfigError)
 
 
-def drafter_class(method: Any) -> type[Drafter]:
+def drafter_class(method: Any, own: bool = False) -> type[Drafter]:
+    """With `own`, DSpark is the head inside the target's checkpoint."""
+    if own and method == "dspark":
+        return DSparkHead
     if not (isinstance(method, str) and ":" in method):
         return DRAFTERS[_check.choice("speculative_config's method", method, DRAFTERS)]
     try:
@@ -49,8 +56,12 @@ def parse_speculative_config(options: EngineOptions, target: ModelInfo) -> Specu
     }
     if settings.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling.
         settings.setdefault("method", settings.pop("model").strip("[]"))
-    method = settings.pop("method", "dflash" if "model" in settings else None)
-    drafter = drafter_class(method)
+    if settings.get("method") == "deepseek_mtp":  # Likewise.
+        settings["method"] = "mtp"
+    if settings.get("model") == options.model and own_method(target):
+        del settings["model"]
+    method = settings.pop("method", "dflash" if "model" in settings else own_method(target))
+    drafter = drafter_class(method, "model" not in settings and own_method(target) is not None)
     _check.known("speculative_config key", settings, ("num_speculative_tokens", *drafter.settings))
     automatic = "num_speculative_tokens" not in settings
     count = _check.integer("num_speculative_tokens", settings.pop("num_speculative_tokens", 7), 1, drafter.max_count)

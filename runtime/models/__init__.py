@@ -2,9 +2,16 @@
 
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Model
+from enfilade.runtime.models.deepseek.model import DeepSeekV4
 from enfilade.runtime.models.llama import Llama, Qwen3
+from enfilade.runtime.models.qwen3_moe import Qwen3Moe
 
-MODELS: dict[str, type[Model]] = {"LlamaForCausalLM": Llama, "Qwen3ForCausalLM": Qwen3}
+MODELS: dict[str, type[Model]] = {
+    "LlamaForCausalLM": Llama,
+    "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
+    "DeepseekV4ForCausalLM": DeepSeekV4,
+}
 
 
 def model_class(architecture: str) -> type[Model]:

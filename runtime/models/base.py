@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from enfilade.kernels.layouts import Batch
+from enfilade.kernels.layouts import Batch, Rows
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.layers import VocabTable, Weights
 from enfilade.runtime.config import EngineConfig, ModelInfo
@@ -36,6 +36,8 @@ class Pass(NamedTuple):
     """What the stage before left, by name. What is here at the end goes to the next stage."""
     state: Mapping[str, Tensor]
     """The paged and per-row tensors and the scratch, by name."""
+    rows: Rows | None = None
+    """The runner always gives these. By the time of a drafter's `absorb`, they show the step's commit."""
 
 
 Taps = Mapping[int, Callable[[Pass, int, Tensor], None]]
@@ -58,12 +60,22 @@ class Stateful:
         """Whether a tensor that no stage reads is harmless in its checkpoint."""
         return False
 
+    def cache_bytes(self, context: float, page_size: int) -> float:
+        """What a step reads of one row's state, for the byte floor."""
+        paged, per_row = (sum(spec.bytes for spec in specs.values()) for specs in (self.paged_state, self.row_state))
+        return paged * context / page_size + per_row
+
 
 class Model(Stateful, ABC):
     """The layers of one stage and one shard."""
 
     head: VocabTable
     """On the last stage."""
+    has_experts = False
+    packs_cache = False
+    """Whether its cache is quantised unless `kv_cache_dtype` says otherwise."""
+    smallest_page = 1
+    """`block_size` is raised to this."""
 
     @abstractmethod
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None: ...

@@ -3,7 +3,7 @@
 The residual stream is float32. Each sublayer returns an update, and the next norm adds it to the stream as it reads.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,12 +96,20 @@ class Mlp:
 
 
 class Layer:
-    def __init__(self, name: str, g: Geometry, rotation: Tensor, mesh: Mesh, weights: Weights) -> None:
+    def __init__(
+        self,
+        name: str,
+        g: Geometry,
+        rotation: Tensor,
+        mesh: Mesh,
+        weights: Weights,
+        mlp: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         self.eps = g.eps
         self.attention_norm = weights.read(f"{name}.input_layernorm.weight", (g.hidden,))
         self.attention = Attention(f"{name}.self_attn", g, rotation, mesh, weights)
         self.mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight", (g.hidden,))
-        self.mlp = Mlp(f"{name}.mlp", g, mesh, weights)
+        self.mlp = mlp or Mlp(f"{name}.mlp", g, mesh, weights)
 
     def __call__(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor:
         update = self.attention(ops.add_norm(residual, update, self.attention_norm, self.eps), step)
@@ -126,7 +134,10 @@ class Llama(Model):
 
         if place.is_first:
             self.embedding = table("model.embed_tokens")
-        self.layers = {i: Layer(f"model.layers.{i}", g, rotation, mesh, weights) for i in place.layers(g.layers)}
+        self.layers = {
+            i: Layer(f"model.layers.{i}", g, rotation, mesh, weights, self.experts(i, config.model, mesh, weights))
+            for i in place.layers(g.layers)
+        }
         if place.is_last:
             self.norm = weights.read("model.norm.weight", (g.hidden,))
             tied_here = self.tied and place.is_first
@@ -136,6 +147,10 @@ class Llama(Model):
         page = Spec((2, len(kv_heads), config.options.block_size, g.head_size), weights.dtype)
         self.paged_state = {layer.attention.name: page for layer in self.layers.values()}
         self.carried = {"residual": Spec((g.hidden,), torch.float32)}
+
+    def experts(self, layer: int, model: ModelInfo, mesh: Mesh, weights: Weights) -> Callable[[Tensor], Tensor] | None:
+        """What a layer has in place of its MLP."""
+        return None
 
     @classmethod
     def max_positions(cls, model: ModelInfo) -> int:
@@ -179,4 +194,4 @@ class Llama(Model):
 
 class Qwen3(Llama):
     head_norms = True
-    default_head_size = 128
+    default_head_size: int | None = 128

@@ -47,7 +47,8 @@ def lay_out(
     columns = (rows, offsets, starts, tokens)
     *tables, sampled_tokens = upload(rows + offsets + starts + tokens, device).split([len(c) for c in columns])
     longest = max((chunk.size for chunk in chunks), default=0)
-    plan = Plan(tables[0], tables[1], tables[2], offsets[-1], len(rounds), sampled, width, longest)
+    end = max((chunk.start + chunk.size for chunk in chunks), default=0)
+    plan = Plan(tables[0], tables[1], tables[2], offsets[-1], len(rounds), sampled, width, longest, end)
     return Layout(plan, sampled_tokens if chunks else None, drafts)
 
 
@@ -96,7 +97,7 @@ class Round:
     def run(self, layout: Layout, carried: dict[str, Tensor]) -> Products:
         """Never waits for the device, so it can be captured."""
         plan, rows, drafter = layout.plan, self.table.rows, self.stage.drafter
-        step = Pass(ops.prepare(rows, plan, self._page_size), dict(carried), self.state)
+        step = Pass(ops.prepare(rows, plan, self._page_size), dict(carried), self.state, rows)
         if drafter and self._place.is_first:
             step.carried.update({name: s.zeros(plan.num_tokens, self.device) for name, s in drafter.carried.items()})
         hidden = self.stage.model.forward(step, self._taps)

@@ -8,6 +8,7 @@ from enfilade.parallel.layers import Weights
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.drafters import drafter_class
 from enfilade.runtime.drafters.base import Drafter
+from enfilade.runtime.drafters.deepseek.base import own_method
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import Model, Spec
 
@@ -24,7 +25,10 @@ class Stage:
     @classmethod
     def build(cls, config: EngineConfig, mesh: Mesh, weights: Weights) -> "Stage":
         model = model_class(config.model.architecture)(config, mesh, weights)
-        drafter = drafter_class(config.speculative.method)(config, mesh, weights, model) if config.speculative else None
+        drafter = None
+        if speculative := config.speculative:
+            own = speculative.folder is None and own_method(config.model) is not None
+            drafter = drafter_class(speculative.method, own)(config, mesh, weights, model)
         owners = [model, drafter] if drafter else [model]
         declared = [
             {name: spec for owner in owners for name, spec in getattr(owner, kind).items()}

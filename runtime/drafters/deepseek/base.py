@@ -1,0 +1,81 @@
+"""What the two draft heads share. They are layers of the trunk's kind under `mtp.`, and sit on the last stage."""
+
+from abc import ABC
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from enfilade.kernels import ops
+from enfilade.kernels.layouts import LIVE, Rows, Sampling, Tokens
+from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.layers import Weights
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
+from enfilade.runtime.drafters.base import Drafter
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.models import model_class
+from enfilade.runtime.models.base import Model, Pass, Spec
+from enfilade.runtime.models.deepseek.model import DeepSeekV4
+from enfilade.runtime.models.deepseek.parts import Parts
+
+_check = Checks(ConfigError)
+
+
+def own_method(target: ModelInfo) -> str | None:
+    """The method of the head that a checkpoint holds. Both releases claim one MTP layer, so DSpark's keys decide."""
+    if not issubclass(model_class(target.architecture), DeepSeekV4):
+        return None
+    return "dspark" if "dspark_block_size" in target.raw else "mtp"
+
+
+class DraftHead(Drafter, ABC):
+    settings: Collection[str] = ("draft_sample_method",)
+
+    @classmethod
+    def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
+        if (own := own_method(target)) != config.method:
+            instead = f'its draft head is {{"method": "{own}"}}' if own else f"{target.architecture} has no draft head"
+            raise ConfigError(f"the checkpoint has no {config.method} head; {instead}")
+        # Drafts are drawn with the target's own noise either way.
+        drawing = config.settings.get("draft_sample_method", "greedy")
+        _check.choice("draft_sample_method", drawing, ("greedy", "probabilistic"))
+        return config
+
+    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
+        super().__init__(config, mesh, weights, target)
+        assert isinstance(target, DeepSeekV4)
+        self.parts, self.geometry = Parts(config, mesh, weights), target.geometry
+        self.parts.rotations, self.row_state = target.rotations, self.parts.row_state
+        if mesh.place.is_last:
+            self.embedding, self.head = target.input_table(weights), target.head
+
+    def _declare_logits(self, positions: int) -> None:
+        self.scratch = {"drafter.logits": Spec((positions, self.geometry.vocab_size), torch.float32)}
+
+    def _logits(self, hidden: Tensor, step: Pass) -> Tensor:
+        return self.head.logits(hidden, step.state["drafter.logits"].flatten(0, 1)[: len(hidden)])
+
+
+class Drafting:
+    """The rows that draft in one step."""
+
+    def __init__(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor, drafts: int) -> None:
+        self._rows, self._sampling, self._ids = rows, sampling, row_ids
+        self._batch = step.batch._replace(depth=torch.ones_like(row_ids))
+        self._lengths = rows.length + torch.arange(drafts, dtype=torch.int32, device=row_ids.device)[:, None]
+        self.live = (rows.finish.index_select(0, row_ids) == LIVE).to(torch.int32)
+        self.anchor_positions = (rows.length.index_select(0, row_ids) - 1).clamp_(min=0)
+        self.anchors = rows.tokens[row_ids, self.anchor_positions]
+
+    def tokens(self, first: Tensor, size: int, direct: bool) -> Tokens:
+        """`size` tokens for each row, from the positions `first` on. Finished rows are padding."""
+        before = torch.arange(size, dtype=torch.int32, device=first.device)
+        fields = torch.broadcast_tensors(self._ids[:, None], first[:, None] + before, before, size - 1 - before)
+        rows, positions, before, after = (torch.stack(fields) * self.live[:, None]).flatten(1)
+        return Tokens(rows, positions, before, after, len(rows) if direct else 0)
+
+    def draw(self, logits: Tensor, draft: int) -> Tensor:
+        """What the target's sampler would pick from `logits`, [sequences, vocabulary], at that draft's position."""
+        ahead = self._rows._replace(length=self._lengths[draft])
+        return ops.sample(logits[:, None], ahead, self._sampling, self._batch)[:, 0].clamp_(min=0)

@@ -1,0 +1,1 @@
+"""DeepSeek-V4-Flash, from its checkpoint as published."""
