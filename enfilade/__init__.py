@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from enfilade.runtime.chat.reply import Reply, ToolCall
     from enfilade.runtime.driver.requests import Request
     from enfilade.runtime.errors import (
         ConfigError,
@@ -31,16 +32,20 @@ __all__ = [
     "Output",
     "QueueFull",
     "RankFailure",
+    "Reply",
     "Request",
     "Result",
     "SamplingParams",
+    "ToolCall",
 ]
 _HOMES = {
     "LLM": "llm",
     "Output": "results",
+    "Reply": "chat.reply",
     "Request": "driver.requests",
     "Result": "results",
     "SamplingParams": "sampling.params",
+    "ToolCall": "chat.reply",
 }
 
 

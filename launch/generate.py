@@ -37,6 +37,13 @@ def generate(
         str | None, typer.Option("--output", metavar="FILE", help="Where its results go. Default: standard output.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's turn in the chat template.")] = False,
+    thinking: Annotated[
+        bool | None,
+        typer.Option("--thinking/--no-thinking", help="With --chat: reason first, or not. Default: the model's own."),
+    ] = None,
+    reasoning_effort: Annotated[
+        str | None, typer.Option(help="With --thinking: how hard to reason. DeepSeek-V4 takes low, high or max.")
+    ] = None,
     max_tokens: Annotated[int | None, _sampling("The longest answer. Default: until the context is full.")] = None,
     min_tokens: Annotated[int | None, _sampling("Do not stop before this many tokens.")] = None,
     temperature: Annotated[float | None, _sampling("0 is greedy.")] = None,
@@ -66,23 +73,30 @@ def generate(
     }
     sampling = {name: value for name, value in given.items() if value is not None} | {"max_tokens": max_tokens}
     SamplingParams.from_mapping(sampling)  # A bad value is refused before the model loads.
+    if thinking is not None and not chat:
+        raise ConfigError(f"--{'' if thinking else 'no-'}thinking needs --chat")
+    if reasoning_effort is not None and not thinking:
+        raise ConfigError("--reasoning-effort needs --chat and --thinking")
+    chat_options = {} if thinking is None else {"thinking": thinking, "reasoning_effort": reasoning_effort}
     if prompt is not None and input_path is None and output_path is None:
-        _answer_prompt(options, prompt, sampling, chat)
+        _answer_prompt(options, prompt, sampling, chat, chat_options)
     elif prompt is None and input_path is not None:
         with closing(InputFile(input_path)) as source, closing(OutputFile(output_path or "-", source)) as target:
-            _answer_file(options, source, target, sampling, chat)
+            _answer_file(options, source, target, sampling, chat, chat_options)
     else:
         raise ConfigError("give either --prompt TEXT, or --input FILE and perhaps --output FILE")
 
 
-def _answer_prompt(options: EngineOptions, prompt: str, sampling: dict[str, Any], chat: bool) -> None:
+def _answer_prompt(
+    options: EngineOptions, prompt: str, sampling: dict[str, Any], chat: bool, chat_options: dict[str, Any]
+) -> None:
     from enfilade.launch.prompter import Prompter
     from enfilade.runtime.driver.engine import Engine
 
     pieces: queue.SimpleQueue[Output] = queue.SimpleQueue()
     encoding = sys.stdout.encoding
     with closing(Engine(options)) as engine:
-        prompter, start = Prompter(engine, sampling, chat), time.monotonic()
+        prompter, start = Prompter(engine, sampling, chat, **chat_options), time.monotonic()
         engine.submit([prompter.request(prompt)], pieces.put)
         try:
             while not (piece := pieces.get()).error:
@@ -99,14 +113,19 @@ def _answer_prompt(options: EngineOptions, prompt: str, sampling: dict[str, Any]
 
 
 def _answer_file(
-    options: EngineOptions, source: InputFile, target: OutputFile, sampling: dict[str, Any], chat: bool
+    options: EngineOptions,
+    source: InputFile,
+    target: OutputFile,
+    sampling: dict[str, Any],
+    chat: bool,
+    chat_options: dict[str, Any],
 ) -> None:
     from enfilade.launch.batch import Batch
     from enfilade.launch.prompter import Prompter
     from enfilade.runtime.driver.engine import Engine
 
     with closing(Engine(options)) as engine:
-        prompter, start = Prompter(engine, sampling, chat), time.monotonic()
+        prompter, start = Prompter(engine, sampling, chat, **chat_options), time.monotonic()
         failed = Batch(prompter, source, target).run()
         _summarise(engine, start)
     if failed:

@@ -8,12 +8,13 @@ from typing import Any
 
 import huggingface_hub
 
+from enfilade.runtime.chat.texts import ENCODER_FILE
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
 from enfilade.runtime.sampling.params import SamplingParams
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "mask_embedding.pt"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "mask_embedding.pt", ENCODER_FILE]
 _MARKERS = ("config.json", "tokenizer_config.json")
 _GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"

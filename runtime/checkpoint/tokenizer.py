@@ -4,13 +4,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from enfilade.runtime.chat.markers import ANSWER_TOKENS
+from enfilade.runtime.chat.messages import read_tools
+from enfilade.runtime.chat.parser import ReplyParser
+from enfilade.runtime.chat.prompt import render
+from enfilade.runtime.chat.reply import Reply
+from enfilade.runtime.chat.texts import Texts
 from enfilade.runtime.checkpoint.folder import locate
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.config import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
+
+_DEEPSEEK_V4 = "DeepseekV4ForCausalLM"
+_check = Checks(InvalidRequest)
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model: ModelInfo | None = None) -> None:
+        """`model` decides the chat format. Without it, that is the template in `folder`."""
         from transformers import AutoTokenizer
 
         self.folder = folder
@@ -22,7 +33,10 @@ class Tokenizer:
         self.hf.clean_up_tokenization_spaces = False
         self._decoder = getattr(self.hf, "backend_tokenizer", self.hf)  # Several times quicker than the wrapper.
         added = {token for token, added in self.hf.added_tokens_decoder.items() if added.special}
-        self.special_ids = frozenset(added | set(self.hf.all_special_ids))
+        self._texts = Texts(model.folder, folder) if model and model.architecture == _DEEPSEEK_V4 else None
+        kept = {self.hf.get_added_vocab().get(token) for token in ANSWER_TOKENS} if self._texts else set()
+        self.special_ids = frozenset((added | set(self.hf.all_special_ids)) - kept)
+        """What `skip_special_tokens` leaves out."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -32,22 +46,78 @@ class Tokenizer:
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self._decoder.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        shown = [token for token in ids if not (skip_special_tokens and int(token) in self.special_ids)]
+        return self._decoder.decode(shown, skip_special_tokens=False)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The ids of a conversation in the model's chat template, ready for the assistant's turn."""
+    @property
+    def has_chat_format(self) -> bool:
+        return bool(self._texts or self.hf.chat_template)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        thinking: bool | None = None,
+        keep_reasoning: bool = False,
+        reasoning_effort: str | None = None,
+    ) -> list[int]:
+        """The ids of a conversation in the model's chat format, ready for the assistant's turn.
+
+        `thinking` is off by default for DeepSeek-V4, and otherwise left to the model's template.
+        """
+        if self._texts:
+            text = render(
+                messages,
+                self._texts,
+                tools=tools,
+                response_format=response_format,
+                thinking=False if thinking is None else thinking,
+                keep_reasoning=keep_reasoning,
+                reasoning_effort=reasoning_effort,
+            )
+        elif keep_reasoning or response_format not in (None, {}, {"type": "text"}):
+            name = "keep_reasoning" if keep_reasoning else "response_format"
+            raise InvalidRequest(f"{name} is only for DeepSeek-V4; a chat template has no place for it")
+        else:
+            text = self._apply_template(messages, tools, thinking, reasoning_effort)
+        return self.encode(text, add_special_tokens=False)
+
+    def chat_parser(self, *, thinking: bool | None = None) -> ReplyParser:
+        """A parser for one answer's text as it streams. `thinking` is what `encode_chat` was given."""
+        if not self._texts:
+            raise InvalidRequest("only DeepSeek-V4's answers can be parsed into reasoning and tool calls")
+        return ReplyParser(thinking is not None and _check.switch("thinking", thinking))
+
+    def parse_chat(self, text: str, *, thinking: bool | None = None) -> Reply:
+        """The reasoning, content and tool calls of a whole answer. `thinking` is what `encode_chat` was given."""
+        if not isinstance(text, str):
+            _check.refuse("the answer", "a string", text)
+        return self.chat_parser(thinking=thinking).feed(text, last=True)
+
+    def _apply_template(self, messages: Any, tools: Any, thinking: bool | None, reasoning_effort: str | None) -> str:
         if not self.hf.chat_template:
             raise InvalidRequest("the model has no chat template")
+        options: dict[str, Any] = {}
+        if read_tools("tools", tools):
+            if "tools" not in str(self.hf.chat_template):
+                raise InvalidRequest("the model's chat template has no place for tools")
+            options["tools"] = list(tools)
+        if thinking is not None:
+            options["enable_thinking"] = _check.switch("thinking", thinking)
+        if reasoning_effort is not None:
+            options["reasoning_effort"] = reasoning_effort
         try:
-            text = self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+            return self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
         except Exception as error:
             raise InvalidRequest(f"the chat template refused the messages: {error}") from error
-        return self.encode(text, add_special_tokens=False)
 
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     """The model's tokenizer, or None if its folder has none."""
+    model = config.model
     if config.options.tokenizer:
-        return Tokenizer(locate(config.options.tokenizer, markers=["tokenizer_config.json"]))
+        return Tokenizer(locate(config.options.tokenizer, markers=["tokenizer_config.json"]), model)
     files = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    return Tokenizer(config.model.folder) if any((config.model.folder / file).exists() for file in files) else None
+    return Tokenizer(model.folder, model) if any((model.folder / file).exists() for file in files) else None

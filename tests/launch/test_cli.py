@@ -43,6 +43,8 @@ def test_help_and_version_import_nothing_heavy():
         ("generate ./absent --prompt a --input b", "either --prompt"),
         ("generate ./absent --prompt", "--prompt needs a value"),
         ("generate ./absent --prompt a --chat=no", "--chat takes no value"),
+        ("generate ./absent --prompt a --no-thinking", "--no-thinking needs --chat"),
+        ("generate ./absent --prompt a --chat --reasoning-effort max", "needs --chat and --thinking"),
         ("generate ./absent --prompt a --max-token 3", "did you mean --max-tokens?"),
         ("generate ./absent --prompt a --top-p 2", "top_p must be"),
         ("generate ./absent --prompt a --pp two", "--pp"),

@@ -1,0 +1,183 @@
+"""Checks OpenAI-style messages and tools. An error names the place, as in `messages[2].tool_calls[0].function.name`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import InvalidRequest
+
+MAX_DEPTH = 64
+"""Of arrays and objects in a tool, in a response format, or in the value of one argument."""
+_ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+_ONLY_FOR = {
+    "tools": ("system", "developer"),
+    "response_format": ("system", "developer"),
+    "tool_calls": ("assistant",),
+    "task": (),
+    "content_blocks": (),
+}
+_check = Checks(InvalidRequest)
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    text: str
+    is_string: bool
+    """Otherwise `text` is JSON."""
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str = ""
+    """The call that a tool message answers."""
+    tools: tuple[str, ...] = ()
+    """Each function as a line of JSON."""
+    response_format: str = ""
+    """As JSON."""
+    unfinished: bool = False
+
+
+def read_messages(messages: Any) -> list[Message]:
+    read = [_message(place, message) for place, message in _objects("messages", messages)]
+    if not read:
+        raise InvalidRequest("messages must hold at least one message")
+    return read
+
+
+def read_tools(place: str, tools: Any) -> tuple[str, ...]:
+    return tuple(to_json(f"{at}.function", _function(at, tool)) for at, tool in _objects(place, tools))
+
+
+def read_response_format(place: str, value: Any) -> str:
+    if value is not None and not isinstance(value, Mapping):
+        _check.refuse(place, "an object", value)
+    return to_json(place, dict(value)) if value else ""
+
+
+def to_json(place: str, value: Any) -> str:
+    if _deeper_than(value, MAX_DEPTH):
+        raise _too_deep(place)
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"{place} cannot be written as JSON: {error}") from None
+    return _text(place, text)
+
+
+def _message(place: str, message: Mapping[str, Any]) -> Message:
+    given = {name: value for name, value in message.items() if value is not None}
+    role = _check.choice(f"{place}.role", given.get("role"), _ROLES)
+    for name, roles in _ONLY_FOR.items():
+        if given.get(name) and role not in roles:
+            cause = f"is only for {' and '.join(roles)} messages" if roles else "is not supported"
+            raise InvalidRequest(f"{place}.{name} {cause}")
+    content = _content(
+        f"{place}.content", given.get("content", "" if role in ("system", "assistant", "tool") else None)
+    )
+    if role == "developer" and not content:
+        raise InvalidRequest(f"{place}.content must not be empty in a developer message")
+    reasoning = "reasoning_content" if given.get("reasoning_content", "") != "" else "reasoning"
+    return Message(
+        role,
+        content,
+        reasoning=_text(f"{place}.{reasoning}", given.get(reasoning, "")),
+        calls=tuple(_call(at, call) for at, call in _objects(f"{place}.tool_calls", given.get("tool_calls"))),
+        call_id=_text(f"{place}.tool_call_id", given.get("tool_call_id", "")),
+        tools=read_tools(f"{place}.tools", given.get("tools")),
+        response_format=read_response_format(f"{place}.response_format", given.get("response_format")),
+        unfinished=_check.switch(f"{place}.wo_eos", given.get("wo_eos", False)),
+    )
+
+
+def _content(place: str, content: Any) -> str:
+    if isinstance(content, str):
+        return _text(place, content)
+    if not isinstance(content, list | tuple):
+        _check.refuse(place, "a string or a list of text parts", content)
+    texts = []
+    for at, part in _objects(place, content):
+        if part.get("type") != "text":
+            _check.refuse(f"{at}.type", "'text'", part.get("type"))
+        texts.append(_text(f"{at}.text", part.get("text")))
+    return "\n\n".join(texts)
+
+
+def _call(place: str, call: Mapping[str, Any]) -> Call:
+    function = _function(place, call)
+    call_id = _text(f"{place}.id", call.get("id") or function.get("id") or "")
+    return Call(call_id, function["name"], _arguments(f"{place}.function.arguments", function.get("arguments")))
+
+
+def _arguments(place: str, given: Any) -> tuple[Argument, ...]:
+    arguments = {} if given is None else given
+    if isinstance(given, str):
+        try:
+            arguments = json.loads(given)
+        except RecursionError:
+            raise _too_deep(place) from None
+        except ValueError:
+            arguments = {"arguments": given}  # The format's way to show a call that was not JSON.
+    if not isinstance(arguments, Mapping):
+        _check.refuse(place, "a JSON object", given)
+    return tuple(
+        Argument(_text(f"each key of {place}", name), _text(place, value), True)
+        if isinstance(value, str)
+        else Argument(_text(f"each key of {place}", name), to_json(place, value), False)
+        for name, value in arguments.items()
+    )
+
+
+def _function(place: str, holder: Mapping[str, Any]) -> dict[str, Any]:
+    """The function of a tool or of a call."""
+    if holder.get("type") not in (None, "function"):
+        _check.refuse(f"{place}.type", "'function'", holder["type"])
+    if not isinstance(function := holder.get("function"), Mapping):
+        _check.refuse(f"{place}.function", "an object", function)
+    if not _text(f"{place}.function.name", function.get("name")):
+        raise InvalidRequest(f"{place}.function.name must not be empty")
+    return dict(function)
+
+
+def _objects(place: str, items: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The objects of a list, each with its place. None is an empty list."""
+    if items is not None and not isinstance(items, list | tuple):
+        _check.refuse(place, "a list of objects", items)
+    for index, item in enumerate(items or ()):
+        if not isinstance(item, Mapping):
+            _check.refuse(f"{place}[{index}]", "an object", item)
+        yield f"{place}[{index}]", item
+
+
+def _text(place: str, value: Any) -> str:
+    if not isinstance(value, str):
+        _check.refuse(place, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{place} is not valid Unicode: it holds {value[error.start]!r}") from None
+    return value
+
+
+def _deeper_than(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_deeper_than(child, levels - 1) for child in children)
+
+
+def _too_deep(place: str) -> InvalidRequest:
+    return InvalidRequest(f"{place} is nested more than {MAX_DEPTH} levels deep")

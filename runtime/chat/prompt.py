@@ -1,0 +1,112 @@
+"""Writes a conversation as a prompt."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from enfilade.runtime.chat import markers
+from enfilade.runtime.chat.messages import Call, Message, read_messages, read_response_format, read_tools
+from enfilade.runtime.chat.texts import EFFORTS, Texts
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import InvalidRequest
+
+_ASKING = ("user", "developer")
+_OPENERS = {"system": "", "user": markers.USER, "developer": markers.USER, "latest_reminder": markers.REMINDER}
+_check = Checks(InvalidRequest)
+
+
+def render(
+    messages: Sequence[Mapping[str, Any]],
+    texts: Texts,
+    *,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    response_format: Mapping[str, Any] | None = None,
+    thinking: bool = False,
+    keep_reasoning: bool = False,
+    reasoning_effort: str | None = None,
+) -> str:
+    """The whole prompt, BOS included. Nothing in the messages is escaped."""
+    _check.switch("thinking", thinking)
+    _check.switch("keep_reasoning", keep_reasoning)
+    effort = "low" if reasoning_effort is None else _check.choice("reasoning_effort", reasoning_effort, EFFORTS)
+    turns = list(_turns(_declare(read_messages(messages), tools, response_format)))
+
+    # The assistant reasons from this turn on.
+    if not thinking:
+        start = len(turns)
+    elif keep_reasoning or any(turn.tools for turn in turns):
+        start = 0
+    else:
+        last = max((index for index, turn in enumerate(turns) if turn.role in _ASKING), default=0)
+        past = [turn for turn in turns[:last] if turn.role != "developer"]
+        turns, start = past + turns[last:], len(past)
+
+    pieces = [markers.BOS, texts.effort(effort) if thinking else ""]
+    for index, turn in enumerate(turns):
+        reasons = index >= start
+        pieces += _answer(turn, reasons) if turn.role == "assistant" else _input(turn, texts)
+        answered = index + 1 == len(turns) or turns[index + 1].role in ("assistant", "latest_reminder")
+        if turn.role in _ASKING and answered:
+            pieces += [markers.ASSISTANT, markers.THINK if reasons else markers.THINK_END]
+    return "".join(pieces)
+
+
+def _declare(messages: list[Message], tools: Any, response_format: Any) -> list[Message]:
+    """A request's tools and response format belong to the opening system message, which is made if there is none."""
+    wanted = None if response_format == {"type": "text"} else response_format
+    fields: dict[str, Any] = {
+        "tools": read_tools("tools", tools),
+        "response_format": read_response_format("response_format", wanted),
+    }
+    given = {name: value for name, value in fields.items() if value}
+    if not given:
+        return messages
+    system, *rest = messages if messages[0].role == "system" else [Message("system"), *messages]
+    for name in given:
+        if getattr(system, name):
+            raise InvalidRequest(f"give either {name} or messages[0].{name}, not both")
+    return [replace(system, **given), *rest]
+
+
+def _turns(messages: list[Message]) -> Iterator[Message]:
+    """Each run of user and tool messages becomes one user turn, with the results in the order of their calls."""
+    order: dict[str, int] = {}
+    for merged, group in groupby(messages, lambda message: message.role in ("user", "tool")):
+        run = list(group)
+        if merged:
+            results = [message for message in run if message.role == "tool"]
+            results.sort(key=lambda result: order.get(result.call_id, 0))
+            tagged = (markers.RESULT + result.content + markers.RESULT_END for result in results)
+            yield Message("user", "\n\n".join(next(tagged) if each.role == "tool" else each.content for each in run))
+            continue
+        for message in run:
+            if message.calls:
+                order = {call.id: index for index, call in enumerate(message.calls) if call.id}
+            yield message
+
+
+def _input(turn: Message, texts: Texts) -> list[str]:
+    pieces = [_OPENERS[turn.role], turn.content]
+    if turn.tools:
+        pieces += ["\n\n", texts.tools(turn.tools)]
+    if turn.response_format:
+        pieces += ["\n\n", texts.response_format(turn.response_format)]
+    return pieces
+
+
+def _answer(turn: Message, reasons: bool) -> list[str]:
+    pieces = [turn.reasoning, markers.THINK_END, turn.content] if reasons else [turn.content]
+    if turn.calls:
+        pieces += ["\n\n", "\n".join([markers.CALLS, *map(_call, turn.calls), markers.CALLS_END])]
+    return pieces if turn.unfinished else [*pieces, markers.EOS]
+
+
+def _call(call: Call) -> str:
+    parameters = "\n".join(
+        f'{markers.PARAMETER} name="{each.name}" string="{str(each.is_string).lower()}">'
+        + each.text
+        + markers.PARAMETER_END
+        for each in call.arguments
+    )
+    return f'{markers.CALL} name="{call.name}">\n{parameters}\n{markers.CALL_END}'
