@@ -1,0 +1,179 @@
+"""Triton's attention over a window and compressed entries, against the reference."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from enfilade.kernels import reference
+from enfilade.kernels.formats import ROTARY, key_bytes
+from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
+from enfilade.kernels.reference.packing import pack_keys, unpack_keys
+from enfilade.kernels.triton import sparse_attention as tuned
+from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, make_rotation, make_row_ids, randn
+
+
+class Shape(NamedTuple):
+    heads: int
+    size: int
+    window: int
+    ring: int
+    count: int
+    page: int
+
+
+TINY, REAL = Shape(3, 128, 16, 19, 8, 128), Shape(16, 512, 128, 133, 512, 256)
+# The ratio, and whether the tokens are a block.
+KINDS = {"window": (0, False), "chosen": (4, False), "complete": (128, False), "block": (0, True)}
+
+
+def make_scene(sequences, kind, shape, dtype, packed):
+    """Arguments for sequences of (first position, tokens, padding). What no token sees is NaN, or 0xFF bytes."""
+    (ratio, block), (heads, size, window, ring_size, count, page) = KINDS[kind], shape
+
+    def make_keys(number):
+        keys = randn(number, size) * 2 ** randn(number, size // 64, scale=0.7).repeat_interleave(64, 1)
+        return pack_keys(keys.to(dtype)) if packed else keys.to(dtype)
+
+    def make_pool(*lines):
+        width, fill, stored = (key_bytes(size), 255, torch.uint8) if packed else (size, torch.nan, dtype)
+        return torch.full((lines[0], 2, *lines[1:], width), fill, dtype=stored, device=DEVICE)[:, 1]
+
+    fields = []
+    for row, (first, real, padding) in enumerate(sequences, 1):
+        fields += [(row, first + i, i, real - 1 - i) for i in range(real)] + [(SPARE_ROW, 0, 0, 0)] * padding
+    tokens = Tokens(*map(make_row_ids, zip(*fields, strict=True)), 0)
+    live, end = tokens.rows != SPARE_ROW, max(first + real for first, real, _ in sequences) + 1
+    q, keys = randn(len(fields), heads, size, dtype=dtype), make_pool(len(fields)).contiguous()
+    q[~live], keys[live] = torch.nan, make_keys(int(live.sum()))
+    ring, entries, chosen = make_pool(len(sequences) + 1, ring_size), None, None
+    for row, (first, _, _) in enumerate(sequences, 1):
+        at = torch.arange(max(first - window + (not block), 0), first, device=DEVICE)
+        if len(at):
+            ring[row, at % ring_size] = make_keys(len(at))
+    if ratio:
+        per_page, seen = page // ratio, (tokens.positions + 1) // ratio
+        table = torch.randperm(len(ring) * (end // page + 1), device=DEVICE).int().view(len(ring), -1) + 1
+        entries = Entries(make_pool(table.numel() + 1, per_page), table, ratio)
+        if kind == "chosen":
+            numbers = torch.arange(max(end // ratio, count), device=DEVICE)
+            scores = torch.rand(len(q), len(numbers), device=DEVICE) - (numbers >= seen[:, None]) * (1 + numbers)
+            chosen = scores.topk(count).indices.sort().values.int()
+            chosen[chosen >= seen[:, None]] = -1
+        for row, (first, real, _) in enumerate(sequences, 1):
+            at = torch.arange((first + real) // ratio, device=DEVICE)
+            at = at if chosen is None else at[torch.isin(at, chosen[tokens.rows == row])]
+            if len(at):
+                entries.cache[table[row, at // per_page], at % per_page] = make_keys(len(at))
+    return q, keys, ring, window, randn(heads, scale=3), tokens, make_rotation(end, ROTARY), entries, chosen, block
+
+
+def check(q, *args):
+    actual = tuned.attend_sparse(q, *args)
+    assert actual.dtype == q.dtype
+    assert_rows_close(actual.view(q.shape), reference.attend_sparse(q.float(), *args).view(q.shape))
+    return actual
+
+
+@pytest.fixture(autouse=True)
+def poisoned_scratch(monkeypatch):
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **options):
+        x = new_empty(*args, **options)
+        return x.fill_(torch.nan) if x.is_floating_point() else x
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "packed"),
+    [
+        ("window", torch.float16, False),
+        ("chosen", torch.float32, True),
+        ("complete", torch.float32, False),
+        ("block", torch.float16, True),
+    ],
+)
+def test_rounds(kind, dtype, packed):
+    check(*make_scene([(382, 2, 1), (2, 2, 0)], kind, TINY, dtype, packed))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("dtype", "packed"), [(torch.float32, False), (torch.float16, True)])
+@pytest.mark.parametrize("sequences", [[(9000, 1, 0)], [(127, 3, 1), (0, 0, 2), (0, 21, 0), (250, 22, 0)]])
+def test_long_and_mixed(kind, dtype, packed, sequences):
+    check(*make_scene(sequences, kind, TINY._replace(heads=18), dtype, packed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        [(131071, 1, 0)],
+        [(4093, 6, 0), (0, 1, 1)],
+        [(300 * i, 1 + i % 6, 5 - i % 6) for i in range(12)],
+        [(5000, 4, 2), (0, 0, 6), (0, 300, 0), (1900, 700, 0)],
+    ],
+    ids=["token", "rounds", "batch", "mixed"],
+)
+def test_real_shapes(kind, sequences):
+    scene = make_scene(sequences, kind, REAL, torch.bfloat16, True)
+    assert torch.equal(check(*scene), tuned.attend_sparse(*scene))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "heads", "dtype", "packed", "sequence"),
+    [
+        ("complete", 16, torch.bfloat16, True, (2**20 - 2, 2, 0)),
+        ("chosen", 8, torch.bfloat16, False, (3000, 300, 1)),
+        ("chosen", 64, torch.float16, True, (3000, 3, 1)),
+        ("complete", 32, torch.bfloat16, False, (3000, 3, 1)),
+        ("chosen", 16, torch.float32, True, (3000, 3, 1)),
+    ],
+)
+def test_other_shapes(kind, heads, dtype, packed, sequence):
+    check(*make_scene([sequence], kind, REAL._replace(heads=heads, ring=128, page=128), dtype, packed))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_code_is_decoded(dtype):
+    """A lone key with no sink comes back as it is. The codes of NaN are only ever stored with a scale of NaN."""
+    q, keys, ring, window, sinks, *rest = make_scene([(0, 1, 0)] * 2, "window", TINY._replace(size=512), dtype, True)
+    codes = torch.arange(448, device=DEVICE) % 256
+    keys[:, :448] = codes.masked_fill(codes % 128 == 127, 0)
+    keys[:, 576:583] = torch.tensor([[127] * 7, [112, 134, 120, 126, 130, 119, 115]], device=DEVICE)
+    actual = tuned.attend_sparse(q * 0, keys, ring, window, sinks.fill_(-torch.inf), *rest)
+    assert torch.equal(actual[:, :512], unpack_keys(keys, 512).to(dtype))
+
+
+@pytest.mark.parametrize("packed", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.parametrize("dtype", [torch.float16, DTYPES[2]])
+def test_nan_stays_in_its_sequence(dtype, packed):
+    q, keys, *rest = make_scene([(40, 1, 1), (40, 1, 0)], "chosen", TINY, dtype, packed)
+    key = torch.ones(1, TINY.size, dtype=dtype, device=DEVICE)
+    key[0, 3] = torch.nan
+    keys[:1] = pack_keys(key) if packed else key
+    actual = tuned.attend_sparse(q, keys, *rest)
+    assert actual[0].isnan().all()
+    assert actual[1:].isfinite().all()
+
+
+@pytest.mark.gpu
+def test_rings_and_pages_past_two_to_the_31_bytes():
+    q, keys, ring, window, sinks, tokens, rotation, entries, *rest = make_scene(
+        [(3000, 2, 0)], "chosen", REAL, torch.bfloat16, True
+    )
+
+    def move(pool):
+        skipped = 2**31 // pool[0].numel() + 1
+        far = torch.empty(skipped + len(pool), *pool.shape[1:], dtype=pool.dtype, device=DEVICE)
+        far[skipped:] = pool
+        return far, skipped
+
+    (ring, rows), (cache, pages) = move(ring), move(entries.cache)
+    entries = Entries(cache, entries.page_table[1:].repeat(len(ring), 1) + pages, entries.ratio)
+    check(q, keys, ring, window, sinks, tokens._replace(rows=tokens.rows + rows), rotation, entries, *rest)
