@@ -1,0 +1,173 @@
+"""Products of a few tokens, whose operands go from memory straight into the tensor cores' registers.
+
+The columns are cut into chunks of 128, and the chunks are the batch of one `tl.dot`, so that each warp takes its own
+and a program needs only 16 lines of the weight. A tensor core gives each line to four threads, and does not care about
+the order of the columns. So a thread loads pieces of 16 bytes, and the columns are then renumbered to the places where
+that thread is expected to hold them. No value moves. Were the compiler to choose other layouts, it would move them,
+and the results would stay right.
+
+A load is [pieces, a piece], and the pieces are in the order [chunks / warps, lines / 8, a thread's pieces of one line
+and chunk, warps, 8 lines, 4 threads].
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from enfilade.kernels.triton.launching import await_inputs, cdiv, power_of_two
+from enfilade.kernels.triton.unpacking import decode_fp4, decode_fp8, powers
+
+CHUNK = tl.constexpr(128)
+
+
+class Shape(NamedTuple):
+    """What one program takes."""
+
+    lines: int
+    chunks: int
+    """At a time."""
+    warps: int
+    rows: int = 8
+
+    def within(self, columns: int) -> "Shape":
+        chunks = min(self.chunks, power_of_two(cdiv(columns, CHUNK.value)))
+        return self._replace(chunks=chunks, warps=min(self.warps, chunks))
+
+
+@triton.jit
+def prefetch(start: tl.tensor, COUNT: tl.constexpr, HOPPER: tl.constexpr) -> None:
+    """Ask for `COUNT` elements of a weight to be brought into L2, which takes no registers."""
+    BYTES: tl.constexpr = COUNT * start.dtype.element_ty.primitive_bitwidth // 128 * 16
+    if HOPPER and BYTES > 0:
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+            "=&r,l,r", [start.to(tl.int64) & -16, tl.full((), BYTES, tl.int32)], tl.int32, False, 1,
+        )  # fmt: skip
+
+
+@triton.jit
+def _spread(values: tl.tensor, like: tl.tensor, PIECES: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
+    """From what broadcasts to `like`, which is [chunks, lines], to a value for each piece."""
+    TURNS: tl.constexpr = like.shape[0] // WARPS
+    EIGHTS: tl.constexpr = like.shape[1] // 8
+    values = tl.reshape(tl.broadcast_to(values, like.shape), (TURNS, WARPS, EIGHTS, 8))
+    values = tl.broadcast_to(tl.permute(values, (0, 2, 1, 3))[:, :, None, :, :, None], (TURNS, EIGHTS, PIECES, WARPS, 8, 4))
+    return tl.reshape(values, (values.numel, 1))
+
+
+@triton.jit
+def _by_thread(loaded: tl.tensor, CHUNKS: tl.constexpr, LINES: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
+    """A load as [chunks, lines, 4 threads, the thread's values]."""
+    PIECES: tl.constexpr = loaded.shape[0] // (CHUNKS * LINES * 4)
+    pieces = tl.reshape(loaded, (CHUNKS // WARPS, LINES // 8, PIECES, WARPS, 8, 4, loaded.shape[1]))
+    return tl.reshape(tl.permute(pieces, (0, 3, 1, 4, 5, 2, 6)), (CHUNKS, LINES, 4, PIECES * loaded.shape[1]))
+
+
+@triton.jit
+def load_weights(
+    codes: tl.tensor, scales: tl.tensor, lines: tl.tensor, chunks: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr,
+    BITS: tl.constexpr, WARPS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A tile and its scales, still packed. `lines` and `live` broadcast against `chunks`, which is [chunks, 1].
+
+    The lines of a stack are numbered through all its matrices. What is not live is zero. No live chunk starts past the
+    columns.
+    """
+    PIECES: tl.constexpr = BITS // 4
+    like = lines + chunks
+    line, chunk = _spread(lines, like, PIECES, WARPS), _spread(chunks, like, PIECES, WARPS)
+    inside = _spread(live, like, PIECES, WARPS)
+    i = tl.arange(0, line.shape[0])[:, None]
+    piece = (chunk * PIECES + i // (32 * WARPS) % PIECES) * 4 + i % 4
+    if BITS == 4:
+        if COLUMNS % CHUNK.value:
+            inside &= piece < COLUMNS // 32
+        piece += line.to(tl.int64) * (COLUMNS // 32)
+        tile = tl.load(codes.to(tl.pointer_type(tl.int16)) + piece * 8 + tl.arange(0, 8)[None, :], inside, 0)
+        scale = tl.load(tl.max_contiguous(scales + piece, (1, 1)), inside, 0)
+    else:
+        k = piece * (128 // BITS) + tl.arange(0, 128 // BITS)[None, :]
+        if COLUMNS % CHUNK.value:
+            inside &= k < COLUMNS
+        tile = tl.load(codes + line.to(tl.int64) * COLUMNS + k, inside, 0)
+        scale = tile
+        if BITS == 8:
+            block = _spread(lines // 128 * (COLUMNS // 128) + chunks, like, 1, WARPS)
+            scale = tl.load(scales + block, _spread(live, like, 1, WARPS), 0)
+    return _by_thread(tile, like.shape[0], like.shape[1], WARPS), _by_thread(scale, like.shape[0], like.shape[1], WARPS)
+
+
+@triton.jit
+def load_inputs(
+    x: tl.tensor, rows: tl.tensor, chunks: tl.tensor, live: tl.tensor, stride: tl.tensor, COLUMNS: tl.constexpr,
+    BITS: tl.constexpr, WARPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The activations that meet a tile of `load_weights`, as [chunks, rows, 4 threads, the thread's values]."""
+    SHARE: tl.constexpr = 16 // BITS  # So many pieces of activations meet one of the weight.
+    like = rows + chunks
+    row, chunk, inside = _spread(rows, like, 4, WARPS), _spread(chunks, like, 4, WARPS), _spread(live, like, 4, WARPS)
+    i = tl.arange(0, row.shape[0])[:, None]
+    piece = i // (32 * WARPS) % 4
+    k = chunk * CHUNK + ((piece // SHARE * 4 + i % 4) * SHARE + piece % SHARE) * 8 + tl.arange(0, 8)[None, :]
+    if COLUMNS % CHUNK.value:
+        inside &= k < COLUMNS
+    return _by_thread(tl.load(x + row * stride + k, inside, 0.0), like.shape[0], like.shape[1], WARPS)
+
+
+@triton.jit
+def _operand(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """[chunks, lines, columns], where the four threads of a line take turns of `RUN` columns."""
+    turns = tl.reshape(values, (values.shape[0], values.shape[1], 4, values.shape[3] // RUN, RUN))
+    return tl.reshape(tl.permute(turns, (0, 1, 3, 2, 4)), (values.shape[0], values.shape[1], 4 * values.shape[3]))
+
+
+@triton.jit
+def _dot(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    return tl.dot(_operand(weights, RUN), tl.permute(_operand(inputs, RUN), (0, 2, 1)), sums)
+
+
+@triton.jit
+def multiply_chunks(
+    tile: tl.tensor, scales: tl.tensor, inputs: tl.tensor, sums: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """Add each chunk's product to `sums`, which is float32 [chunks, lines, rows]."""
+    if BITS == 4:
+        factors = powers(scales, inputs.dtype)
+        even, odd = tl.split(tl.reshape(inputs, (inputs.shape[0], inputs.shape[1], 4, 8, 2, 2)))
+        places = tl.split(even), tl.split(odd)
+        for place in tl.static_range(4):
+            sums = _dot(decode_fp4(tile, factors, place), places[place % 2][place // 2], sums, 4)
+    elif BITS == 8:
+        sums += _dot(decode_fp8(tile, inputs), inputs, tl.zeros_like(sums), 4) * tl.max(powers(scales, tl.float32), 2)
+    else:
+        sums = _dot(tile, inputs, sums, 2)
+    return sums
+
+
+@triton.jit
+def chunks_from(first: tl.tensor, COLUMNS: tl.constexpr, CHUNKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The chunks from `first` on, which is a multiple of their number, and which of them exist."""
+    chunks = first + tl.arange(0, CHUNKS)[:, None]
+    return chunks, chunks * CHUNK < COLUMNS if COLUMNS % (CHUNKS * CHUNK.value) else tl.full((CHUNKS, 1), True, tl.int1)
+
+
+@triton.jit
+def multiply_lines(
+    x: tl.tensor, rows: tl.tensor, used: tl.tensor, stride: tl.tensor, codes: tl.tensor, scales: tl.tensor,
+    lines: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr,
+    AWAIT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whole lines times the `used` rows of x, as [lines, rows]. It may await `x` with the first tile in hand."""
+    sums = tl.zeros((CHUNKS, lines.shape[0], rows.shape[0]), tl.float32)
+    chunks, live = chunks_from(0, COLUMNS, CHUNKS)
+    tile, scale = load_weights(codes, scales, lines[None, :], chunks, live, COLUMNS, BITS, WARPS)
+    await_inputs(AWAIT)
+    for following in tl.static_range(CHUNKS, (COLUMNS - 1) // CHUNK + 1 + CHUNKS, CHUNKS):
+        inputs = load_inputs(x, rows[None, :], chunks, live & used[None, :], stride, COLUMNS, BITS, WARPS)
+        current, current_scale = tile, scale
+        if following * CHUNK < COLUMNS:
+            chunks, live = chunks_from(following, COLUMNS, CHUNKS)
+            tile, scale = load_weights(codes, scales, lines[None, :], chunks, live, COLUMNS, BITS, WARPS)
+        sums = multiply_chunks(current, current_scale, inputs, sums, BITS)
+    return tl.sum(sums, 0)

@@ -1,0 +1,182 @@
+"""Triton's router and mixture of experts against the references."""
+
+import pytest
+import torch
+
+from enfilade.kernels.formats import Mxfp4
+from enfilade.kernels.layouts import Experts, Router, Routes
+from enfilade.kernels.reference import experts as reference
+from enfilade.kernels.reference.packing import unpack_fp4
+from enfilade.kernels.triton.experts import mix_experts
+from enfilade.kernels.triton.routing import route
+from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, ints, on_gpu, randint, randn
+from tests.kernels.test_projections import make_matrix, random_bytes
+
+# Hidden size, width, whether packed, the shared expert's width and whether it is packed, experts here, total, top k.
+PACKED = (128, 32, True, 128, True, 3, 5, 2)
+AWKWARD = (56, 25, False, 0, False, 6, 6, 3)
+PLAIN_SHARED = (128, 160, True, 24, False, 3, 3, 2)
+PACKED_SHARED = (128, 128, False, 128, True, 2, 4, 2)
+TP4 = (4096, 512, True, 512, True, 256, 256, 6)
+TP8 = (4096, 256, True, 256, True, 256, 256, 6)
+EP4 = (4096, 2048, True, 512, True, 64, 256, 6)
+QWEN = (2048, 768, False, 0, False, 128, 128, 8)
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def make_stack(count, lines, columns, dtype, packed):
+    if not packed:
+        return randn(count, lines, columns, dtype=dtype, scale=columns**-0.5)
+    middle = 126 - columns.bit_length() // 2
+    scales = random_bytes(middle - 1, middle + 2, count, lines, columns // 32)
+    return Mxfp4(random_bytes(0, 256, count, lines, columns // 2), scales)
+
+
+def make_experts(model, dtype):
+    hidden, width, packed, shared_width, shared_packed, count, total, _ = model
+    w13, w2 = make_stack(count, 2 * width, hidden, dtype, packed), make_stack(count, hidden, width, dtype, packed)
+    shapes = (2 * shared_width, hidden), (hidden, shared_width)
+    shared = tuple(make_matrix(*shape, dtype, shared_packed) for shape in shapes) if shared_width else None
+    return Experts(w13, w2, (total - count) // 2, total, 1.5 if shared else torch.inf, shared)
+
+
+def make_tokens(model, tokens, dtype):
+    """Routes are drawn with replacement, so some tokens name an expert twice."""
+    hidden, *_, total, top_k = model
+    return randn(tokens, hidden, dtype=dtype), Routes(randint(total, tokens, top_k), randn(tokens, top_k).abs())
+
+
+def make_router(kind, count, hidden, top_k, dtype):
+    router = Router(randn(count, hidden, dtype=dtype, scale=2 * hidden**-0.5), top_k, False, True, 1.5)
+    return {
+        "bias": router._replace(bias=randn(count)),
+        "table": router._replace(table=randint(count, 50, top_k).long()),
+        "softmax": router._replace(softmax=True, normalise=top_k == 8, scale=1.0),
+    }[kind]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("kind", "tokens", "count", "hidden", "top_k"),
+    [
+        ("bias", 3, 6, 56, 3),
+        ("table", 2, 8, 128, 2),
+        ("softmax", 2, 6, 1100, 3),
+        *(on_gpu(kind, tokens, 256, 4096, 6) for kind in ("bias", "table") for tokens in (1, 8, 70, 2000)),
+        *(on_gpu("softmax", tokens, 128, 2048, 8) for tokens in (1, 300)),
+    ],
+)
+def test_route(dtype, kind, tokens, count, hidden, top_k):
+    x, router, ids = randn(tokens, hidden, dtype=dtype), make_router(kind, count, hidden, top_k, dtype), randint(50, tokens)
+    actual, expected = route(x, router, ids), reference.route(x, router, ids)
+    same = (actual.experts == expected.experts).all(1)
+    assert (~same).sum() <= tokens // 250  # Near ties
+    torch.testing.assert_close(actual.weights[same], expected.weights[same], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("softmax", [False, True])
+def test_route_with_ties_extreme_logits_and_nan(softmax):
+    logits = [[1, 2, 2, 0, 2, 1], [-30, -20, -25, -40, -18, -50], [90, 30, 25, 100, 0, 1], [torch.nan] * 6]
+    x, router = torch.tensor(logits, device=DEVICE), Router(torch.eye(6, device=DEVICE), 4, softmax, False)
+    actual, expected = route(x, router, ints([0] * 4)), reference.route(x, router, ints([0] * 4))
+    assert torch.equal(actual.experts[:3], expected.experts[:3])
+    torch.testing.assert_close(actual.weights[:3], expected.weights[:3], rtol=2e-5, atol=0)
+    assert len(set(actual.experts[3].tolist()) & set(range(6))) == 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("model", "tokens"),
+    [
+        (PACKED, 2),
+        (AWKWARD, 2),
+        *(full(model, tokens) for model in (PACKED, AWKWARD, PLAIN_SHARED, PACKED_SHARED) for tokens in (9, 70)),
+    ],
+)
+def test_mix_experts(dtype, model, tokens):
+    experts, (x, routes) = make_experts(model, dtype), make_tokens(model, tokens, dtype)
+    assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [(TP4, torch.float16), (TP4, torch.float32), *((model, torch.bfloat16) for model in (TP4, TP8, EP4, QWEN))],
+)
+def test_mix_experts_of_real_models(model, dtype):
+    experts = make_experts(model, dtype)
+    for tokens in 1, 8, 13, 100, 1536, 8192:
+        x, routes = make_tokens(model, tokens, dtype)
+        if tokens > 100:
+            routes.experts[::2, 0] = experts.first + 1
+        actual = mix_experts(x, routes, experts)
+        assert_rows_close(actual, reference.mix_experts(x, routes, experts))
+        assert torch.equal(actual, mix_experts(x, routes, experts))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [True, False])
+def test_stacks_past_two_gibibytes(packed):
+    model = (4096, 2048, packed, 0, False, *[300 if packed else 140] * 2, 2)
+    experts = make_experts(model, torch.bfloat16)
+    for tokens in 2, 100:
+        x, routes = make_tokens(model, tokens, torch.bfloat16)
+        routes = routes._replace(experts=experts.total - 1 - routes.experts % 3)
+        assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [4, on_gpu(128)])
+def test_every_fp4_code_is_exact(dtype, tokens):
+    """Token t has the one hidden value 1, in column t. W2's lines take every code through every scale."""
+    bytes_ = torch.arange(*((113, 141) if dtype == torch.float16 else (2, 253)), device=DEVICE)
+    bytes_ = bytes_ if DEVICE.type == "cuda" else bytes_[[0, 14, -1]]
+    hidden, width = 16 * len(bytes_), 128
+    i, k = torch.arange(hidden, device=DEVICE)[:, None], torch.arange(width, device=DEVICE)
+    codes, scales = (i + k) % 16, bytes_[(i // 16 + k[:4]) % len(bytes_)]
+    w2 = Mxfp4((codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)[None], scales.to(torch.uint8)[None])
+    x = torch.eye(width, hidden, dtype=dtype, device=DEVICE)
+    w13 = torch.cat([x * 32, x / 32])[None]  # silu(32) is 32 in float32.
+    routes = Routes(ints([[0]] * tokens), torch.ones(tokens, 1, device=DEVICE))
+    actual = mix_experts(x[:tokens], routes, Experts(w13, w2, 0, 1, torch.inf))
+    assert torch.equal(actual, unpack_fp4(*w2)[0].T[:tokens].to(dtype))
+
+
+@pytest.mark.parametrize(("model", "tokens"), [(AWKWARD, 3), on_gpu(TP4, 8), on_gpu(TP4, 100)])
+def test_nan_stays_in_its_token(model, tokens):
+    experts, (x, routes) = make_experts(model, torch.float16), make_tokens(model, tokens, torch.float16)
+    routes.experts[1] = routes.experts[0]
+    clean = mix_experts(x, routes, experts)
+    x[1] = routes.weights[1] = torch.nan
+    dirty = mix_experts(x, routes, experts)
+    assert dirty[1].isnan().all()
+    assert torch.equal(dirty[0], clean[0]) and torch.equal(dirty[2:], clean[2:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", [TP4, EP4])
+def test_replayed_graphs_follow_new_routes_whatever_scratch_held(model):
+    dtype, pool, graphs = torch.bfloat16, torch.cuda.graph_pool_handle(), {}
+    experts, router = make_experts(model, dtype), make_router("bias", 256, 4096, 6, dtype)
+    for tokens in 100, 8, 3, 1:
+        x, ids, graph = randn(tokens, 4096, dtype=dtype), randint(50, tokens), torch.cuda.CUDAGraph()
+        out = mix_experts(x, route(x, router, ids), experts)
+        with torch.cuda.graph(graph, pool=pool):
+            poison = [x.new_full((size,), torch.nan) for size in [2**23] + [2**18] * 16]
+            del poison
+            out.copy_(mix_experts(x, route(x, router, ids), experts))
+        graphs[tokens] = graph, x, ids, out
+    for tokens in 1, 8, 3, 1, 100, 1, 100:
+        graph, x, ids, out = graphs[tokens]
+        x.normal_()
+        graph.replay()
+        assert_rows_close(out, reference.mix_experts(x, route(x, router, ids), experts))
+
+
+def test_no_tokens():
+    x, routes = make_tokens(AWKWARD, 0, torch.float16)
+    assert route(x, make_router("bias", 6, 56, 3, x.dtype), ints([])).experts.shape == (0, 3)
+    assert mix_experts(x, routes, make_experts(AWKWARD, x.dtype)).shape == (0, 56)

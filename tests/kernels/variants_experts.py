@@ -1,0 +1,40 @@
+"""One launch of each variant of the projections, the router and the experts, at the shapes of real models."""
+
+import torch
+
+from enfilade.kernels.formats import Fp8, Mxfp4
+from enfilade.kernels.layouts import Experts, Router, Routes
+from enfilade.kernels.triton.experts import mix_experts
+from enfilade.kernels.triton.projections import norm_project, project
+from enfilade.kernels.triton.routing import route
+from tests.kernels.scenes import DEVICE
+
+
+def call_every_op(dtype):
+    """For compiling only: the tensors hold nothing, and the stacks have two experts."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(*shape, dtype=dtype, device=DEVICE)
+
+    def fp8(lines, columns):
+        return Fp8(empty(lines, columns, dtype=torch.uint8), empty(lines // 128, columns // 128, dtype=torch.uint8))
+
+    def fp4(lines, columns):
+        return Mxfp4(*(empty(2, lines, columns // each, dtype=torch.uint8) for each in (2, 32)))
+
+    for tokens in 1, 64:
+        project(empty(tokens, 8192), fp8(2048, 4096), 2, False)
+        norm_project(empty(tokens, 1536)[:, :1024], empty(1024), 1e-6, fp8(8192, 1024))
+    project(empty(8, 4096), empty(2624, 4096), 1, True)
+
+    ids, gate = empty(8, dtype=torch.int32), empty(256, 4096)
+    route(empty(8, 4096), Router(gate, 6, False, True, 1.5, bias=empty(256, dtype=torch.float32)), ids)
+    route(empty(8, 4096), Router(gate, 6, False, True, 1.5, table=empty(9, 6, dtype=torch.int64)), ids)
+    route(empty(8, 2048), Router(empty(128, 2048), 8, True, True), ids)
+
+    deepseek = Experts(fp4(1024, 4096), fp4(4096, 512), 0, 256, 10.0, (fp8(1024, 4096), fp8(4096, 512)))
+    qwen = Experts(empty(2, 1536, 2048), empty(2, 2048, 768), 0, 128, torch.inf)
+    for experts, hidden, top_k in (deepseek, 4096, 6), (qwen, 2048, 8):
+        for tokens in 1, 128, 1024, 8192:
+            routes = Routes(empty(tokens, top_k, dtype=torch.int32), empty(tokens, top_k, dtype=torch.float32))
+            mix_experts(empty(tokens, hidden), routes, experts)
