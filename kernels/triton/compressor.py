@@ -1,0 +1,89 @@
+"""DeepSeek-V4's compressor. A program takes one token, and pools an entry if the token completes one."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from enfilade.kernels.layouts import Compressor, Entries, Tokens
+from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
+from enfilade.kernels.triton.packing import hadamard, pack_key, store_index_key, store_packed_key
+from enfilade.kernels.triton.scores import INF
+from enfilade.kernels.triton.windows import SPARE_ROW, extend_ring, load_angles, make_key, ring_line
+
+LOWEST = tl.constexpr(-3e38)
+
+
+@triton.jit
+def _pool(
+    own: tl.tensor, stride: tl.tensor, tail: tl.tensor, ape: tl.tensor, position: tl.tensor, before: tl.tensor,
+    RATIO: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, RING: tl.constexpr, STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A running softmax over the tokens that end at `own`. Those of earlier steps are in the row's `tail`."""
+    SLOTS: tl.constexpr = RATIO * WIDTH // SIZE
+    top = tl.full((1, SIZE), LOWEST, tl.float32)
+    total, pooled = tl.zeros((1, SIZE), tl.float32), tl.zeros((1, SIZE), tl.float32)
+    for start in range(0, SLOTS, STEP):
+        slots = start + tl.arange(0, STEP)[:, None]
+        back, channels = SLOTS - 1 - slots, slots // RATIO * SIZE + tl.arange(0, SIZE)[None, :]
+        real = (back >= 0) & (back <= position)
+        fresh, kept = own - back.to(tl.int64) * stride, tail + (position - back) % RING * (2 * WIDTH)
+        lines = tl.where(back <= before, fresh, kept) + channels
+        values = tl.load(lines, real, 0.0)
+        scores = tl.load(lines + WIDTH, real, -INF) + tl.load(ape + slots % RATIO * WIDTH + channels, real, 0.0)
+        new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
+        shares, decay = tl.exp(scores - new_top), tl.exp(top - new_top)
+        total = total * decay + tl.sum(shares, 0, keep_dims=True)
+        pooled = pooled * decay + tl.sum(shares * values, 0, keep_dims=True)
+        top = new_top
+    return pooled / total
+
+
+@kernel("projected", "tail", "cache", "ape", "norm", "rotation", "stride")
+def _compress(
+    projected: tl.tensor, tail: tl.tensor, cache: tl.tensor, ape: tl.tensor, norm: tl.tensor, rotation: tl.tensor,
+    page_table: tl.tensor, rows: tl.tensor, positions: tl.tensor, before: tl.tensor, after: tl.tensor,
+    stride: tl.tensor, max_pages: tl.tensor, direct: tl.tensor, eps: tl.tensor, RATIO: tl.constexpr,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, INDEXES: tl.constexpr, RING: tl.constexpr, RING_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEY: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    token, channels, columns = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)[None, :], tl.arange(0, 2 * WIDTH)
+    own, gains = projected + token * stride, tl.load(norm + channels)
+    await_inputs(PDL)
+    row, position = tl.load(rows + token).to(tl.int64), tl.load(positions + token)
+    earlier, later, projection = tl.load(before + token), tl.load(after + token), tl.load(own + columns, token < direct)
+    kept = (token < direct) & (row != SPARE_ROW) & (later < RING)
+    tl.store(ring_line(tail, row, position, RING, RING_STRIDE, 2 * WIDTH) + columns, projection, kept)
+    if (row != SPARE_ROW) & (position % RATIO == RATIO - 1):
+        entry = position // RATIO
+        page = tl.load(page_table + row * max_pages + entry // PAGE).to(tl.int64)
+        angles = load_angles(rotation, entry * RATIO, 1, SIZE)
+        pooled = _pool(own, stride, tail + row * RING_STRIDE, ape, position, earlier, RATIO, WIDTH, SIZE, RING, STEP)
+        key = make_key(pooled.to(gains.dtype), gains, eps, angles)
+        line = cache + page * PAGE_STRIDE + entry % PAGE * KEY
+        if cache.dtype.element_ty != tl.uint8:
+            tl.store(line + channels, key)
+        elif INDEXES:
+            store_index_key(line, hadamard(key.to(tl.float32)).to(gains.dtype).to(tl.float32))
+        else:
+            store_packed_key(line, pack_key(key.to(tl.float32)))
+
+
+def _tiles(slots: int, size: int) -> tuple[int, int]:
+    """The slots that are pooled at a time, and the warps."""
+    step = min(power_of_two(slots), 32)
+    return step, min(max(step * size // 1024, 1), 16)
+
+
+def compress(
+    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, rotation: Tensor
+) -> None:
+    (ape, norm, eps, indexes), (cache, table, _) = compressor, entries
+    (ratio, width), size = ape.shape, len(norm)
+    step, warps = _tiles(ratio * width // size, size)
+    launch(
+        _compress, (len(projected),), projected, tail, cache, ape, norm, rotation.contiguous(), table, tokens.rows,
+        tokens.positions, tokens.before, tokens.after, projected.stride(0), table.stride(0), tokens.direct, eps, ratio,
+        width, size, indexes, tail.shape[1], tail.stride(0), cache.shape[1], cache.stride(0), cache.shape[2], step,
+        num_warps=warps, num_stages=1,
+    )  # fmt: skip
+    extend_ring(tail, projected, tokens)

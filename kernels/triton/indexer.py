@@ -1,0 +1,161 @@
+"""DeepSeek-V4's indexer. For each slab of tokens, one kernel rounds queries, one scores entries and one chooses.
+
+A *run* is a few neighbouring tokens of one sequence, and a *task* is one token's scores for one tile of keys. Tasks are
+ordered by run, tile and token, and a fixed number of programs take equal shares of them. So a program unpacks a tile
+once for a whole run, and the time follows the entries that are seen and not their bound.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from enfilade.kernels.layouts import Batch, Entries, Tokens
+from enfilade.kernels.triton import launching
+from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
+from enfilade.kernels.triton.packing import FP4_GROUP, hadamard, round_index_queries, unpack_index_keys, widen
+from enfilade.kernels.triton.top_entries import FAN, plan_tree, store_scores, top_entries
+from enfilade.kernels.triton.windows import load_angles, rotate
+
+WORKSPACE_BYTES = 256 * 2**20
+FEW_TOKENS, SLAB_TOKENS = 32, 2048
+RUN = tl.constexpr(64)
+BLOCK_HEADS, WARPS = 16, 8
+
+
+class Tiles(NamedTuple):
+    keys: int
+    warps: int
+    stages: int
+    per_processor: int
+
+
+def choose_tiles(cache: Tensor, few: bool) -> Tiles:
+    return Tiles(32, 4, 1, 2) if cache.dtype == torch.float32 else Tiles(128, 4, 3, 2)
+
+
+@kernel("q", "queries", "gates", "rotation", "q_stride")
+def _index_queries(
+    q: tl.tensor, weights: tl.tensor, queries: tl.tensor, gates: tl.tensor, rotation: tl.tensor, positions: tl.tensor,
+    q_stride: tl.tensor, weights_stride: tl.tensor, first: tl.tensor, count: tl.tensor, RATIO: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PACKED: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also copies the weights to `gates`. Heads are padded with zeros."""
+    token, channels = first + tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)[None, :]
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    lines = tl.program_id(0) * tl.num_programs(1) * BLOCK_HEADS + heads
+    await_inputs(PDL)
+    position = tl.load(positions + token)
+    x = tl.load(q + token * q_stride + heads[:, None] * SIZE + channels, heads[:, None] < HEADS, 0.0)
+    weight = tl.load(weights + token * weights_stride + heads, heads < HEADS, 0.0)
+    if (position + 1) // RATIO > count:
+        turned = rotate(x.to(tl.float32), load_angles(rotation, position, BLOCK_HEADS, SIZE)).to(x.dtype)
+        if PACKED:
+            turned = round_index_queries(hadamard(turned.to(tl.float32)).to(x.dtype).to(tl.float32))
+        tl.store(queries + lines[:, None] * SIZE + channels, turned)
+        tl.store(gates + lines, weight)
+
+
+@triton.jit
+def _describe_run(slots: tl.tensor, slab: tl.tuple, RATIO: tl.constexpr) -> tl.tuple:
+    """Of the runs that begin at these slots: the first position, the tokens and the entries that need scores."""
+    positions, before, after, tokens, bound, count = slab
+    inside = slots < tokens
+    position, place = tl.load(positions + slots, inside, 0), tl.load(before + slots, inside, 0) % RUN
+    size = tl.minimum(tl.minimum(tl.load(after + slots, inside, 0) + 1, RUN - place), tokens - slots)
+    seen = tl.minimum((position + size) // RATIO, bound)
+    return position, size, tl.where(inside & ((place == 0) | (slots == 0)) & (seen > count), seen, 0)
+
+
+@triton.jit
+def _load_keys(
+    cache: tl.tensor, pages: tl.tensor, first: tl.tensor, seen: tl.tensor, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, KEY: tl.constexpr, TILE: tl.constexpr, WARPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of keys, with zeros past those that are seen."""
+    if cache.dtype.element_ty == tl.uint8:
+        GROUPS: tl.constexpr = SIZE // FP4_GROUP
+        i, groups = tl.arange(0, TILE * GROUPS) // GROUPS, tl.arange(0, TILE * GROUPS) % GROUPS
+        # A load deals keys to the warps in eights, and a product in sixteens. In this order none changes its warp.
+        entries = first + i // (16 * WARPS) * (16 * WARPS) + i // 8 % WARPS * 16 + i // (8 * WARPS) % 2 * 8 + i % 8
+        page = tl.load(pages + entries // PAGE, entries < seen, 0).to(tl.int64)
+        lines = cache.to(tl.pointer_type(tl.int32)) + page * (PAGE_STRIDE // 4) + entries % PAGE * (KEY // 4)
+        words = tl.load((lines + 4 * groups)[:, None] + tl.arange(0, 4)[None, :], (entries < seen)[:, None], 0)
+        scales = tl.load(lines + SIZE // 8 + groups // 4, entries < seen, 0) >> groups % 4 * 8 & 0xFF
+        keys = unpack_index_keys(words.reshape(TILE, GROUPS, 4), scales.reshape(TILE, GROUPS))
+        keys = keys.reshape(TILE // (16 * WARPS), 2, WARPS, 8, SIZE).permute(0, 2, 1, 3, 4).reshape(TILE, SIZE)
+    else:
+        entries = first + tl.arange(0, TILE)[:, None]
+        page = tl.load(pages + entries // PAGE, entries < seen, 0).to(tl.int64)
+        lines = cache + page * PAGE_STRIDE + entries % PAGE * KEY
+        keys = tl.load(lines + tl.arange(0, SIZE)[None, :], entries < seen, 0.0)
+    return keys
+
+
+@kernel("queries", "gates", "cache", "trees")
+def _score_entries(
+    queries: tl.tensor, gates: tl.tensor, cache: tl.tensor, trees: tl.tensor, page_table: tl.tensor, rows: tl.tensor,
+    positions: tl.tensor, before: tl.tensor, after: tl.tensor, max_pages: tl.tensor, first: tl.tensor,
+    tokens: tl.tensor, bound: tl.tensor, base: tl.tensor, length: tl.tensor, count: tl.tensor, RATIO: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEY: tl.constexpr,
+    TOKENS: tl.constexpr, TILE: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    slab, heads = (positions + first, before + first, after + first, tokens, bound, count), tl.arange(0, HEADS)
+    await_inputs(PDL)
+    _, sizes, needed = _describe_run(tl.arange(0, TOKENS), slab, RATIO)
+    tasks = sizes * tl.cdiv(needed, TILE)
+    ends, total = tl.cumsum(tasks, 0), tl.sum(tasks)
+    share = tl.cdiv(total, tl.num_programs(0))
+    task = tl.program_id(0) * share
+    stop = tl.minimum(task + share, total)
+    while task < stop:
+        slot, origin = tl.sum((ends <= task).to(tl.int32)), tl.max(tl.where(ends <= task, ends, 0))
+        pages = page_table + tl.load(rows + first + slot).to(tl.int64) * max_pages
+        position, size, seen = _describe_run(slot, slab, RATIO)
+        end = tl.minimum(stop, origin + size * tl.cdiv(seen, TILE))
+        for tile in range((task - origin) // size, tl.cdiv(end - origin, size)):
+            keys = _load_keys(cache, pages, tile * TILE, seen, SIZE, PAGE, PAGE_STRIDE, KEY, TILE, WARPS)
+            # Tokens that see nothing of the tile, or that need no scores, are passed over.
+            blind = tl.maximum((tl.maximum(tile * TILE, count) + 1) * RATIO - 1 - position, 0)
+            done = origin + tile * size
+            for j in range(tl.maximum(task - done, blind), tl.minimum(end - done, size)):
+                lines = (slot + j) * HEADS + heads
+                weights = tl.load(gates + lines)
+                query = widen(tl.load(queries + lines[None, :] * SIZE + tl.arange(0, SIZE)[:, None]))
+                scores = tl.sum(tl.maximum(tl.dot(keys, query, input_precision="ieee"), 0.0) * weights[None, :], 1)
+                line = trees + (slot + j).to(tl.int64) * (length // FAN) * FAN
+                store_scores(line, base, tile * TILE, scores, tl.minimum((position + j + 1) // RATIO, seen))
+        task = end
+
+
+def choose_entries(
+    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
+) -> Tensor:
+    (cache, table, ratio), (num_tokens, heads), plan = entries, weights.shape, batch.plan
+    size, padded, packed = q.shape[1] // heads, max(power_of_two(heads), 16), cache.dtype == torch.uint8
+    capacity, rounds, most = table.shape[1] * cache.shape[1], plan.num_rounds * plan.width, min(num_tokens, SLAB_TOKENS)
+    longest = plan_tree(capacity, count, 256).length
+    trees = table.new_empty(max(min(most * longest, WORKSPACE_BYTES // 4), longest))
+    queries = q.new_empty(most, padded, size, dtype=torch.bfloat16 if packed else q.dtype)
+    gates, chosen, rotation = weights.new_empty(most, padded), table.new_empty(num_tokens, count), rotation.contiguous()
+    for slots, bound in (range(rounds), capacity), (range(rounds, num_tokens), min(plan.max_end // ratio, capacity)):
+        tree, few = plan_tree(bound, count, 256), len(slots) <= FEW_TOKENS
+        tiles, step = choose_tiles(cache, few), min(len(trees) // tree.length, most)
+        for start in range(0, len(slots), step):
+            slab = slots[start : start + step]
+            launch(
+                _index_queries, (len(slab), padded // BLOCK_HEADS), q, weights, queries, gates, rotation,
+                tokens.positions, q.stride(0), weights.stride(0), slab.start, count, ratio, heads, size, packed,
+                BLOCK_HEADS, num_warps=WARPS, enable_fp_fusion=False,
+            )  # fmt: skip
+            launch(
+                _score_entries, (tiles.per_processor * launching.card(q.device).processors,), queries, gates, cache,
+                trees, table, tokens.rows, tokens.positions, tokens.before, tokens.after, table.stride(0), slab.start,
+                len(slab), *tree, count, ratio, padded, size, cache.shape[1], cache.stride(0), cache.shape[2],
+                FEW_TOKENS if few else SLAB_TOKENS, tiles.keys, tiles.warps, num_warps=tiles.warps,
+                num_stages=tiles.stages,
+            )  # fmt: skip
+            top_entries(trees, tree, chosen, tokens.positions, slab, ratio)
+    return chosen

@@ -1,0 +1,142 @@
+"""The rings of DeepSeek-V4: where each token stands, the norm and RoPE of queries and keys, and the writes."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from enfilade.kernels import layouts
+from enfilade.kernels.layouts import Batch, Tokens
+from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.packing import ROTARY, pack_key, store_packed_key
+
+SPARE_ROW = tl.constexpr(layouts.SPARE_ROW)
+BLOCK_HEADS, WARPS = 4, 4
+
+
+@kernel()
+def _locate(
+    row_ids: tl.tensor, offsets: tl.tensor, counts: tl.tensor, rows: tl.tensor, before: tl.tensor, after: tl.tensor,
+    num_tokens: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.program_id(0)
+    await_inputs(PDL)
+    row, offset, count = tl.load(row_ids + i), tl.load(offsets + i), tl.load(counts + i)
+    span = tl.where(i == tl.num_programs(0) - 1, num_tokens, tl.load(offsets + i + 1)) - offset
+    for start in range(0, span, BLOCK):
+        j = start + tl.arange(0, BLOCK)
+        tl.store(rows + offset + j, tl.where(j < count, row, SPARE_ROW), j < span)
+        tl.store(before + offset + j, tl.where(j < count, j, 0), j < span)
+        tl.store(after + offset + j, tl.maximum(count - j - 1, 0), j < span)
+
+
+def locate(batch: Batch) -> Tokens:
+    plan = batch.plan
+    rows, before, after = plan.rows.new_empty(3, plan.num_tokens).unbind()
+    launch(_locate, (len(plan.rows),), plan.rows, plan.offsets, batch.counts, rows, before, after, plan.num_tokens, 512)
+    return Tokens(rows, batch.positions, before, after, plan.num_rounds * plan.width)
+
+
+@triton.jit
+def load_angles(rotation: tl.tensor, position: tl.tensor, LINES: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """For each pair of channels: the cosine, the sine, and whether it turns."""
+    pairs = tl.broadcast_to(tl.arange(0, SIZE // 2)[None, :] - (SIZE - ROTARY) // 2, (LINES, SIZE // 2))
+    cosines, turns = rotation + position.to(tl.int64) * ROTARY + pairs, pairs >= 0
+    return tl.load(cosines, turns, 0.0), tl.load(cosines + ROTARY // 2, turns, 0.0), turns
+
+
+@triton.jit
+def rotate(x: tl.tensor, angles: tl.tuple) -> tl.tensor:
+    cos, sin, turns = angles
+    a, b = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    return tl.join(tl.where(turns, a * cos - b * sin, a), tl.where(turns, a * sin + b * cos, b)).reshape(x.shape)
+
+
+@triton.jit
+def _rms(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / x.shape[1] + eps)
+
+
+@triton.jit
+def make_key(x: tl.tensor, gains: tl.tensor, eps: tl.tensor, angles: tl.tuple) -> tl.tensor:
+    """Norm and rotate [1, size], and round to the gains' type after each."""
+    normed = (_rms(x.to(tl.float32), eps) * gains.to(tl.float32)).to(gains.dtype)
+    return rotate(normed.to(tl.float32), angles).to(gains.dtype)
+
+
+@triton.jit
+def ring_line(
+    ring: tl.tensor, row: tl.tensor, position: tl.tensor, RING: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return ring + row.to(tl.int64) * STRIDE + position % RING * WIDTH
+
+
+@kernel("kv", "q", "keys", "queries", "ring", "norm", "rotation", "kv_stride", "q_stride")
+def _store_window(
+    kv: tl.tensor, q: tl.tensor, keys: tl.tensor, queries: tl.tensor, ring: tl.tensor, norm: tl.tensor,
+    rotation: tl.tensor, rows: tl.tensor, positions: tl.tensor, after: tl.tensor, kv_stride: tl.tensor,
+    q_stride: tl.tensor, direct: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    RING: tl.constexpr, RING_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A token's first program takes its key, and the others a few query heads each."""
+    PARTS: tl.constexpr = 1 + (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    channels = tl.arange(0, SIZE)[None, :]
+    gains = tl.load(norm + channels)
+    await_inputs(PDL)
+    position = tl.load(positions + token)
+    if part == 0:
+        row, later, raw = tl.load(rows + token), tl.load(after + token), tl.load(kv + token * kv_stride + channels)
+        key = make_key(raw, gains, eps, load_angles(rotation, position, 1, SIZE))
+        # Tokens that later ones would overwrite are left out, as programs run in no order.
+        kept = (token < direct) & (row != SPARE_ROW) & (later < RING)
+        line = ring_line(ring, row, position, RING, RING_STRIDE, WIDTH)
+        if ring.dtype.element_ty == tl.uint8:
+            packed = pack_key(key.to(tl.float32))
+            store_packed_key(keys + token * WIDTH, packed)
+            if kept:
+                store_packed_key(line, packed)
+        else:
+            tl.store(keys + token * WIDTH + channels, key)
+            tl.store(line + channels, key, kept)
+    elif HEADS > 0:
+        heads = (part - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+        x = tl.load(q + token * q_stride + heads * SIZE + channels, heads < HEADS, 0.0).to(tl.float32)
+        angles = load_angles(rotation, position, BLOCK_HEADS, SIZE)
+        tl.store(queries + (token * HEADS + heads) * SIZE + channels, rotate(_rms(x, eps), angles), heads < HEADS)
+
+
+def store_window(
+    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, rotation: Tensor
+) -> tuple[Tensor | None, Tensor]:
+    (count, size), (_, ring_size, width) = kv.shape, ring.shape
+    heads, q_stride = (0, 0) if q is None else (q.shape[1] // size, q.stride(0))
+    keys, queries = ring.new_empty(count, width), None if q is None else q.new_empty(count, heads, size)
+    launch(
+        _store_window, (count * (1 + cdiv(heads, BLOCK_HEADS)),), kv, q, keys, queries, ring, norm,
+        rotation.contiguous(), tokens.rows, tokens.positions, tokens.after, kv.stride(0), q_stride, tokens.direct, eps,
+        heads, size, ring_size, ring.stride(0), width, BLOCK_HEADS, num_warps=WARPS,
+    )  # fmt: skip
+    return queries, keys
+
+
+@kernel("values", "ring", "stride")
+def _extend_ring(
+    values: tl.tensor, ring: tl.tensor, rows: tl.tensor, positions: tl.tensor, after: tl.tensor, stride: tl.tensor,
+    direct: tl.tensor, RING: tl.constexpr, RING_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns = direct + tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    row, position = tl.load(rows + token), tl.load(positions + token)
+    if (row != SPARE_ROW) & (tl.load(after + token) < RING):
+        line = tl.load(values + token * stride + columns, columns < WIDTH)
+        tl.store(ring_line(ring, row, position, RING, RING_STRIDE, WIDTH) + columns, line, columns < WIDTH)
+
+
+def extend_ring(ring: Tensor, values: Tensor, tokens: Tokens) -> None:
+    (count, width), direct = values.shape, tokens.direct
+    if direct < count:
+        launch(
+            _extend_ring, (count - direct,), values, ring, tokens.rows, tokens.positions, tokens.after,
+            values.stride(0), direct, ring.shape[1], ring.stride(0), width, power_of_two(width), num_warps=2,
+        )  # fmt: skip

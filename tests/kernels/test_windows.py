@@ -1,0 +1,216 @@
+"""Triton's packing, rings and compressor against the references."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from enfilade.kernels import reference
+from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
+from enfilade.kernels.layouts import SPARE_ROW, STOPPED, Compressor, Entries
+from enfilade.kernels.reference import packing as formats
+from enfilade.kernels.triton import compressor, packing, windows
+from tests.kernels.scenes import (
+    DEVICE,
+    assert_fields_equal,
+    assert_rows_close,
+    make_plan,
+    make_rotation,
+    make_rows,
+    on_gpu,
+    randn,
+)
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def columns(count, width, dtype=torch.float32, scale=1.0):
+    """A slice of a wider tensor, with NaN on both sides."""
+    wider = torch.full((count, width + 48), torch.nan, dtype=dtype, device=DEVICE)
+    return wider[:, 16:-32].copy_(randn(count, width, scale=scale))
+
+
+def poisoned(*shape, dtype):
+    """One layer of a pool of two, in which every byte is 0xFF. As a real that is NaN."""
+    pool = torch.empty(shape[0], 2, *shape[1:], dtype=dtype, device=DEVICE)
+    return pool.view(torch.uint8).fill_(0xFF).view(dtype)[:, 1]
+
+
+def same_bits(a, b):
+    return a.contiguous().view(torch.uint8) == b.contiguous().view(torch.uint8)
+
+
+def assert_keys_close(actual, expected, size, indexes=False):
+    """The same lines are untouched. Packed keys agree but for a rare value that rounds the other way."""
+    actual, expected = actual.flatten(0, -2), expected.flatten(0, -2)
+    written = ~same_bits(expected, poisoned(*expected.shape, dtype=expected.dtype)).all(1)
+    assert same_bits(actual[~written], expected[~written]).all()
+    actual, expected = actual[written], expected[written]
+    if actual.dtype != torch.uint8:
+        return assert_rows_close(actual, expected)
+    unpack = formats.unpack_index_keys if indexes else formats.unpack_keys
+    error = (unpack(actual, size) - unpack(expected, size)).norm(dim=1) / unpack(expected, size).norm(dim=1).clamp(1e-9)
+    assert error.max() < (0.3 if indexes else 0.04)
+    assert (actual != expected).float().mean() < 0.002
+
+
+@triton.jit
+def _pack(x, out, INDEXES: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    key, line = tl.load(x + tl.program_id(0) * SIZE + tl.arange(0, SIZE)[None, :]), out + tl.program_id(0) * WIDTH
+    if INDEXES:
+        packing.store_index_key(line, key)
+    else:
+        packing.store_packed_key(line, packing.pack_key(key))
+
+
+def around(values):
+    return torch.cat([values, values.nextafter(values * 2), values.nextafter(values * 0)])
+
+
+def hard_groups(levels, group, exponents):
+    """Every level and every tie, with their neighbours, at several scales; then maxima around each scale's boundary."""
+    values = around(torch.cat([levels, (levels[1:] + levels[:-1]) / 2])).clamp(max=levels[-1])
+    values = torch.cat([values, -values, values.new_zeros(-2 * len(values) % (group - 1))]).view(-1, group - 1)
+    lines = torch.cat([values, levels[-1].expand(len(values), 1)], dim=1)
+    powers = 2.0 ** torch.tensor(exponents)
+    tops = around(torch.cat([levels[-1] * powers, torch.tensor([1e-4, 0, 1e-40, 6 * 2.0**-126, 2.0**126])]))
+    edges = tops[:, None] * torch.linspace(-1, 0.9, group)
+    return torch.cat([(lines * powers[:, None, None]).flatten(0, 1), edges])
+
+
+@pytest.mark.parametrize("exponents", [(-3,), full((-126, -30, -22, 0, 1, 9, 100)), on_gpu(tuple(range(-126, 118)))])
+@pytest.mark.parametrize("indexes", [False, True])
+def test_packing_is_exact(indexes, exponents):
+    if indexes:
+        size, plain, groups = 128, 128, hard_groups(torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), 32, exponents)
+    else:
+        levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+        size, plain, groups = 512, 448, hard_groups(levels, 64, exponents)
+    x = torch.cat([groups.flatten(), torch.randn(-groups.numel() % plain + plain)]).view(-1, plain)
+    # Rotary values include ties between two bfloat16.
+    rotary = (torch.randn(len(x), size - plain).view(torch.int32) & -0x4000).view(torch.float32)
+    x = torch.cat([x, rotary], dim=1)
+    x[-1, 3], x[-1, 70] = torch.nan, torch.inf
+    expected = formats.pack_index_keys(x) if indexes else formats.pack_keys(x)
+    actual = torch.full_like(expected, 0xAA, device=DEVICE)
+    _pack[(len(x),)](x.to(DEVICE), actual, indexes, size, actual.shape[1])
+    if not indexes:  # NaN has either sign.
+        actual[-1, :128] |= 0x80
+        expected[-1, :128] |= 0x80
+    assert torch.equal(actual.cpu(), expected)
+
+
+def mixed_batch(width, chunk, page_size=16, end=140):
+    """Rounds that are long, short of drafts, finished and new; chunks that are late, finished and first."""
+    rows = make_rows([255, 64, 20, 1, end, 30, 9], max(width - 1, 1), page_size, max_length=max(end, 300))
+    rows.num_drafts[2] //= 2
+    rows.finish[3] = rows.finish[6] = STOPPED
+    plan = make_plan([1, 2, 3, 4], width, [(5, end - chunk, chunk), (6, 2, 1), (7, 0, 4)], sampled_chunks=1)
+    return reference.prepare(rows, plan, page_size)
+
+
+@pytest.mark.parametrize(("width", "chunk"), [(1, 3), (6, 700)])
+def test_locate(width, chunk):
+    batch = mixed_batch(width, chunk, end=800)
+    actual, expected = windows.locate(batch), reference.locate(batch)
+    assert_fields_equal(actual, expected)
+    assert actual.direct == expected.direct
+
+
+def check_store_window(tokens, dtype, packed, heads, size, ring_size):
+    count, shape = len(tokens.rows), (8, ring_size, key_bytes(size) if packed else size)
+    rings = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
+    q = columns(count, heads * size, dtype, 300) if heads else None
+    args, rotation = (q, columns(count, size, dtype, 300), randn(size, dtype=dtype), 0.1), make_rotation(1000, ROTARY)
+    queries, keys = windows.store_window(*args, rings[0], tokens, rotation)
+    expected_queries, expected_keys = reference.store_window(*args, rings[1], tokens, rotation)
+    assert_keys_close(keys, expected_keys, size)
+    assert_keys_close(*rings, size)
+    if heads:
+        assert_rows_close(queries, expected_queries)
+    else:
+        assert queries is None
+    rings[1].copy_(rings[0])
+    windows.extend_ring(rings[0], keys, tokens)
+    reference.extend_ring(rings[1], keys, tokens)
+    assert same_bits(*rings).all()
+    assert (rings[0][SPARE_ROW].view(torch.uint8) == 0xFF).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "packed", "heads", "size", "window", "width", "chunk"),
+    [
+        (torch.float16, True, 2, 128, 2, 2, 4),
+        full(torch.float32, False, 6, 128, 16, 3, 25),
+        full(torch.float32, True, 16, 128, 16, 1, 25),
+        on_gpu(torch.bfloat16, True, 16, 512, 128, 6, 700),
+        on_gpu(torch.bfloat16, False, 64, 512, 128, 17, 200),
+        on_gpu(torch.float16, True, 8, 512, 128, 1, 200),
+    ],
+)
+def test_store_window(dtype, packed, heads, size, window, width, chunk):
+    tokens = reference.locate(mixed_batch(width, chunk, end=800))
+    check_store_window(tokens, dtype, packed, heads, size, window + width - 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "packed", "size", "ring_size", "chunk"),
+    [(torch.float32, False, 128, 3, 5), on_gpu(torch.bfloat16, True, 512, 133, 700)],
+)
+def test_store_window_for_a_drafter(dtype, packed, size, ring_size, chunk):
+    """Every token is direct, positions are one less, and a sequence's first token may be padding."""
+    tokens = reference.locate(mixed_batch(1, chunk, end=800))
+    real = tokens.positions > 0
+    shifted = tokens.rows * real, (tokens.positions - 1) * real, None, tokens.after * real, len(real)
+    check_store_window(type(tokens)(*shifted), dtype, packed, 0, size, ring_size)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "packed", "ratio", "size", "indexes", "width", "chunk"),
+    [
+        (torch.float16, True, 4, 128, True, 2, 6),
+        (torch.float32, False, 128, 128, False, 2, 2),
+        full(torch.float32, False, 4, 128, True, 6, 30),
+        full(torch.float32, True, 4, 128, False, 1, 30),
+        full(torch.float16, True, 128, 128, False, 3, 150),
+        *(
+            on_gpu(torch.bfloat16, packed, ratio, size, size == 128, width, 700)
+            for packed, width in ((True, 6), (False, 17))
+            for ratio, size in ((4, 512), (4, 128), (128, 512))
+        ),
+    ],
+)
+def test_compress(dtype, packed, ratio, size, indexes, width, chunk):
+    batch, slots = mixed_batch(width, chunk, 128, end=769), 8 if ratio == 4 else ratio
+    tokens, channels = reference.locate(batch), slots // ratio * size
+    tails = [poisoned(8, slots + width - 1, 2 * channels, dtype=torch.float32) for _ in range(2)]
+    for row, first, count in zip(batch.plan.rows.tolist(), batch.first.tolist(), batch.counts.tolist(), strict=True):
+        at = torch.arange(max((first // ratio + 1) * ratio - slots, 0), first if count else 0, device=DEVICE)
+        tails[0][row, at % tails[0].shape[1]] = randn(len(at), 2 * channels, scale=3)
+    tails[1].copy_(tails[0])
+    key = (index_key_bytes if indexes else key_bytes)(size) if packed else size
+    shape = (batch.page_table.numel() + 1, 128 // ratio, key)
+    caches = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
+    weights = Compressor(randn(ratio, channels), randn(size, dtype=dtype), 0.1, indexes)
+    projected, rotation = columns(len(tokens.rows), 2 * channels, scale=3), make_rotation(800, ROTARY)
+    for route, tail, cache in zip((compressor, reference), tails, caches, strict=True):
+        route.compress(projected, weights, tail, Entries(cache, batch.page_table, ratio), tokens, rotation)
+    assert same_bits(*tails).all()
+    assert_keys_close(*caches, size, indexes)
+
+
+@pytest.mark.gpu
+def test_rings_and_pages_past_two_to_the_31_elements():
+    rows = make_rows([4], page_size=128)
+    batch = reference.prepare(rows, make_plan([1], 1), 128)
+    tokens, rotation, norm = reference.locate(batch), make_rotation(8, ROTARY), randn(512, dtype=torch.bfloat16)
+    pool = torch.zeros(2, 2**31 + 2**16, dtype=torch.uint8, device=DEVICE)
+    ring, cache = pool[:, : 133 * 592].view(2, 133, 592), pool[:, -32 * 592 :].view(2, 32, 592)
+    _, keys = windows.store_window(None, randn(1, 512, dtype=torch.bfloat16), norm, 0.1, ring, tokens, rotation)
+    assert torch.equal(ring[1, 3], keys[0])
+    entries = Entries(cache, torch.ones_like(rows.page_table), 4)
+    weights = Compressor(randn(4, 1024), norm, 0.1, False)
+    compressor.compress(randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, rotation)
+    assert cache[1, 0].any()
