@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from enfilade.launch.console import log_to_stderr
@@ -10,6 +11,7 @@ from enfilade.launch.vllm_flags import translate
 from enfilade.runtime.errors import ConfigError, EnfiladeError, InvalidRequest
 
 _log = logging.getLogger("enfilade")
+_SHARD = "bench shard"
 
 
 def _commands() -> Any:
@@ -17,8 +19,10 @@ def _commands() -> Any:
     import typer
 
     from enfilade.launch.bench.command import bench
+    from enfilade.launch.bench.shard.command import shard
     from enfilade.launch.gate.command import gate
     from enfilade.launch.generate import generate
+    from enfilade.launch.plan.command import plan
     from enfilade.launch.serve import serve
 
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -36,14 +40,17 @@ def _commands() -> Any:
     def launch(version: Annotated[bool, flag] = False) -> None:
         """Enfilade: a multi-GPU LLM inference runtime."""
 
-    for command in (serve, generate, gate, bench):
+    for command in (serve, generate, plan, gate, bench):
         app.command()(command)
+    app.command(_SHARD)(shard)
     return typer.main.get_command(app)
 
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code. An error that the user can act on is logged in one line."""
     group = _commands()
+    if arguments[:2] == _SHARD.split() and not Path("shard/config.json").exists():  # That would be a model to time.
+        arguments = [_SHARD, *arguments[2:]]
     try:
         if arguments and (command := group.commands.get(arguments[0])):
             options = [option for option in command.params if option.param_type_name == "option"]

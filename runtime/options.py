@@ -162,9 +162,6 @@ class EngineOptions:
         ):
             if getattr(self, name) is not None:
                 keep(name, _check.integer(name, getattr(self, name), low, high))
-        if self.tensor_parallel_size % self.expert_groups:
-            wanted = f"a divisor of tensor_parallel_size ({self.tensor_parallel_size})"
-            _check.refuse("expert_parallel_size", wanted, self.expert_parallel_size)
         if self.block_size & (self.block_size - 1):
             _check.refuse("block_size", "a power of two", self.block_size)
         _check.real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)

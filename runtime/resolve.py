@@ -34,6 +34,8 @@ def resolve(options: EngineOptions) -> EngineConfig:
 def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_gpu: int, dtype: str) -> EngineConfig:
     """The part that needs neither the devices nor the weights."""
     family = model_class(model.architecture)
+    if (shards := options.tensor_parallel_size) % options.expert_groups:
+        raise ConfigError(f"expert_parallel_size ({options.expert_groups}) must divide tensor_parallel_size ({shards})")
     if options.expert_groups > 1 and not family.has_experts:
         raise ConfigError(f"expert parallelism needs a model with experts, and {model.architecture} has none")
     if options.kv_cache_dtype.startswith("fp8") and not family.packs_cache:
@@ -87,6 +89,10 @@ def _dtype(asked: str, model: ModelInfo, device: str) -> str:
     has_bf16 = torch.cuda.get_device_capability()[0] >= 8
     if asked == "bfloat16" and not has_bf16:
         raise ConfigError(f"{torch.cuda.get_device_name()} has no bfloat16; use float16")
+    return gpu_dtype(asked, model, has_bf16)
+
+
+def gpu_dtype(asked: str, model: ModelInfo, has_bf16: bool) -> str:
     if asked != "auto":
         return asked
     stored = model.raw.get("dtype") or model.raw.get("torch_dtype")

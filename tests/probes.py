@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from enfilade.kernels import ops
+from enfilade.launch.inventory import tensor_bytes
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.models.base import Spec
 from enfilade.runtime.rank.worker import Worker
@@ -65,6 +66,12 @@ class ProbeWorker(Worker):
     def ledger(self):
         return self.round.state["ledger"][1].tolist()
 
+    def layer_bytes(self):
+        return tensor_bytes(self.stage.model.layers)
+
+    def spare_row_is_written(self):
+        return any(self.round.state[name][0].any() for name in self.stage.row_state)
+
     def hang(self, rank):
         if rank == self.place.rank:
             threading.Event().wait()
@@ -77,7 +84,7 @@ class ProbeWorker(Worker):
         """Fill all that an idle engine with an empty prefix cache must never read."""
         self.round._logits.fill_(torch.nan)
         for name in (*self.stage.paged_state, *self.stage.scratch):
-            self.round.state[name].fill_(torch.nan)
+            self.round.state[name].view(torch.uint8).fill_(255)  # NaN in every format.
         for buffer in self.graphs._carried.values():
             buffer.fill_(torch.nan)
 
@@ -93,6 +100,23 @@ class ProbeWorker(Worker):
             type(backbone).store(backbone, features, step)
 
         backbone.store = store
+        return seen
+
+    def shadow(self):
+        """Verify the oracle's drafts, so that some are accepted, and return what the real drafter has proposed."""
+        if not self.place.is_last:
+            return None
+        drafter, seen = self.stage.drafter, getattr(self, "proposals", [])
+        oracle, self.proposals = OracleDrafter(self.config, self.mesh, self, self.stage.model), []
+
+        def propose(step, rows, sampling, row_ids):
+            drafts, counts = type(drafter).propose(drafter, step, rows, sampling, row_ids)
+            for row, own, count in zip(row_ids.tolist(), drafts.tolist(), counts.tolist(), strict=True):
+                if not rows.finish[row]:
+                    self.proposals.append([rows.tokens[row, : rows.length[row]].tolist(), own[:count]])
+            return oracle.propose(step, rows, sampling, row_ids)
+
+        drafter.propose = propose
         return seen
 
     def watch(self):

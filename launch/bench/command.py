@@ -29,7 +29,10 @@ def bench(
     transformers: Annotated[bool, _TRANSFORMERS] = False,
     json_file: Annotated[Path | None, _JSON] = None,
 ) -> None:
-    """Time decode steps, and compare them with the time that reading their bytes must take."""
+    """Time decode steps, and compare them with the time that reading their bytes must take.
+
+    `launch bench shard` times one rank of a layout on one card, op by op.
+    """
     try:
         batches = [_check.integer("a batch size", int(size), 1, 2**16) for size in batch_sizes.split(",")]
     except ValueError:

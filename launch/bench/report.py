@@ -17,9 +17,13 @@ _COLUMNS = (
 )
 
 
+def layout_name(pp: int, tp: int, ep: int) -> str:
+    return f"PP {pp} x TP {tp}" + (f" x EP {ep}" if ep > 1 else "")
+
+
 def render(report: Mapping[str, Any]) -> str:
     options, results = report["options"], report["results"]
-    layout = f"PP {options['pipeline_parallel_size']} x TP {options['tensor_parallel_size']}"
+    layout = layout_name(*(options.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "tensor", "expert")))
     weights = " with random weights" if options["load_format"] == "dummy" else ""
     ours = [[format(result[key], spec) for _, key, spec in _COLUMNS] for result in results]
     parts = [

@@ -45,11 +45,12 @@ def run_bench(
         results = [result | {"transformers": timings.get(result["batch_size"])} for result in results]
         notes += [failure] if failure else []
     resolved = {name: getattr(capacity, name) for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens")}
+    resolved |= {"expert_parallel_size": options.expert_groups, "block_size": capacity.page_size}
     return {
         "format": FORMAT,
         "version": VERSION,
         "device": device_name(config.device),
-        "versions": _versions(),
+        "versions": versions(),
         "options": vars(options) | resolved | {"dtype": config.dtype, "device": config.device},
         "context_len": context,
         "output_len": output_len,
@@ -83,7 +84,7 @@ def _measure(engine: Engine, batch: int, context: int, output_len: int, bandwidt
     return {"batch_size": batch, **timing._asdict(), **floor, "ratio": timing.step_ms / floor_ms, "transformers": None}
 
 
-def _versions() -> dict[str, str | None]:
+def versions() -> dict[str, str | None]:
     def installed(package: str) -> str | None:
         try:
             return version(package)

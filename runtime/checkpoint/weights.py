@@ -87,8 +87,6 @@ class Survey(_Source):
         super().__init__(dtype, files)
         self.sizes: Counter[str] = Counter()
         """The bytes read of each tensor."""
-        self.whole_sizes: dict[str, int] = {}
-        """The bytes of each tensor before it is cut."""
 
     @property
     def bytes(self) -> int:
@@ -98,12 +96,11 @@ class Survey(_Source):
         self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
     ) -> Tensor:
         stack = self._empty(len(names), kind, shape, part, dim)
-        size, whole = stack.nbytes // len(names), math.prod(shape) * stack.itemsize
+        size = stack.nbytes // len(names)
         for name in names:
             if self._files:
                 self._files.find(name, shape, _PACKED.get(kind, _REALS))
             self.sizes[name] += size
-            self.whole_sizes[name] = whole
         return stack
 
     def read_integers(self, name: str, shape: tuple[int, ...], below: int | None = None) -> Tensor:
@@ -112,7 +109,7 @@ class Survey(_Source):
             if below is not None and ((stored[:] < 0) | (stored[:] >= below)).any():
                 raise ConfigError(f"{name} holds a number that is not from 0 to {below - 1}")
         table = torch.empty(shape, dtype=torch.int64, device=self.device)
-        self.sizes[name] = self.whole_sizes[name] = table.nbytes
+        self.sizes[name] = table.nbytes
         return table
 
 

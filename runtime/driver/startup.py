@@ -66,27 +66,38 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacit
     return capacity
 
 
-def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
-    """Rows are budgeted first, and by default take half of the spare memory at most. Then checkpoints, then pages."""
+def divide(config: EngineConfig, budgets: list[Budget]) -> tuple[int, int, int]:
+    """The rows, checkpoints and pages. Pages get what the others leave.
+
+    By default rows take half of the spare memory at most, and leave room for a `max_model_len` that was asked for.
+    """
     options, size = config.options, config.options.block_size
-    rows = options.max_num_seqs or max(
-        1, min(config.max_num_seqs, *(spare // 2 // row for spare, row, _, _ in budgets))
-    )
     stateful = [budget for budget in budgets if budget.row_state]
     checkpoints = 0
     if stateful and options.enable_prefix_caching:
         allowed = options.prefix_checkpoint_bytes
         checkpoints = min((b.spare // 10 if allowed is None else allowed) // b.row_state for b in stateful)
         checkpoints = max(0, min(checkpoints, 4096))
-        if not checkpoints:
-            _log.warning("There is no room for a checkpoint of per-row state, so the prefix cache is off")
+    asked = -(-(options.max_model_len or 0) // size) + 1
+    most = (min(b.spare // 2, b.spare - checkpoints * b.row_state - asked * b.page - b.row) // b.row for b in budgets)
+    rows = options.max_num_seqs or max(1, min(config.max_num_seqs, *most))
+    enough = min(4 * rows * -(-config.max_model_len // size), 2**24)  # A tiny model needs no more.
     if options.num_gpu_blocks_override:
         pages = options.num_gpu_blocks_override
     elif options.kv_cache_memory_bytes:
-        pages = min(options.kv_cache_memory_bytes // page for _, _, page, _ in budgets)
+        pages = min((options.kv_cache_memory_bytes // b.page for b in budgets if b.page), default=enough)
     else:
-        pages = min((b.spare - (rows + 1) * b.row - checkpoints * b.row_state) // b.page - 1 for b in budgets)
-        pages = min(pages, 4 * rows * -(-config.max_model_len // size), 2**24)  # A tiny model needs no more.
+        left = ((b.spare - (rows + 1) * b.row - checkpoints * b.row_state, b.page) for b in budgets)
+        pages = min(enough, *(spare // max(page, 1) - 1 for spare, page in left))  # A stage may have no paged state.
+    return rows, checkpoints, pages
+
+
+def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
+    options, size = config.options, config.options.block_size
+    rows, checkpoints, pages = divide(config, budgets)
+    caching = options.enable_prefix_caching and (checkpoints > 0 or not any(b.row_state for b in budgets))
+    if options.enable_prefix_caching and not caching:
+        _log.warning("There is no room for a checkpoint of per-row state, so the prefix cache is off")
     if pages < 1:
         raise ConfigError(
             "no memory is left for the KV cache; raise gpu_memory_utilization, lower max_num_seqs or "
@@ -97,7 +108,6 @@ def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
         if options.max_model_len:
             raise ConfigError(f"max_model_len is {options.max_model_len}, but the KV cache holds {pages * size} tokens")
         _log.warning("The KV cache holds less than the model's context, so max_model_len is %d", longest)
-    caching = options.enable_prefix_caching and (checkpoints > 0 or not stateful)
     return Capacity(
         min(config.max_model_len, longest), rows, config.max_num_batched_tokens, pages, size, caching, checkpoints
     )

@@ -55,6 +55,8 @@ class Stateful:
     """For each row. A new owner finds zeros, or a prefix checkpoint. A row that has finished must not write it."""
     scratch: Mapping[str, Spec] = {}
     """For each sampled sequence. It is allocated once, and holds nothing from step to step."""
+    token_bytes = 0
+    """For `launch plan`: about the most activations that a prefill holds for each token. The engine measures them."""
 
     def ignores(self, name: str) -> bool:
         """Whether a tensor that no stage reads is harmless in its checkpoint."""

@@ -147,6 +147,7 @@ class Llama(Model):
         page = Spec((2, len(kv_heads), config.options.block_size, g.head_size), weights.dtype)
         self.paged_state = {layer.attention.name: page for layer in self.layers.values()}
         self.carried = {"residual": Spec((g.hidden,), torch.float32)}
+        self.token_bytes = 4 * g.hidden + 3 * (g.hidden + g.intermediate // place.tp) * weights.dtype.itemsize
 
     def experts(self, layer: int, model: ModelInfo, mesh: Mesh, weights: Weights) -> Callable[[Tensor], Tensor] | None:
         """What a layer has in place of its MLP."""

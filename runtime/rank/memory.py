@@ -5,8 +5,12 @@ from collections.abc import Callable
 import psutil
 import torch
 
+from enfilade.parallel.topology import Place
 from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.rank.rows import RowTable
+from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.sampling import logprobs
+from enfilade.runtime.steps import Budget
 
 _UNTRACKED = 2**30
 """Kept free on a card for what PyTorch does not count: the context, NCCL's buffers, kernels and graphs."""
@@ -31,5 +35,16 @@ def spare_bytes(config: EngineConfig, device: torch.device) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     allowed = int(total * config.options.gpu_memory_utilization) // config.ranks_per_gpu - torch.cuda.memory_reserved()
-    scoring = 3 * logprobs.SLICE * config.model.vocab_size * 4  # Three copies of a slice's logits.
-    return min(allowed, free // config.ranks_per_gpu) - scoring - _UNTRACKED
+    return min(allowed, free // config.ranks_per_gpu) - kept_free(config)
+
+
+def kept_free(config: EngineConfig) -> int:
+    return _UNTRACKED + 3 * logprobs.SLICE * config.model.vocab_size * 4  # Three copies of a slice's logits.
+
+
+def budget(config: EngineConfig, place: Place, stage: Stage, spare: int, row_activations: int) -> Budget:
+    declared = stage.paged_state, stage.row_state, stage.scratch
+    page, state, scratch = (sum(spec.bytes for spec in specs.values()) for specs in declared)
+    logits = (config.max_drafts + 1) * config.model.vocab_size * 4 if place.is_last else 0
+    row = RowTable.bytes_per_row(config, place.is_last) + state + scratch + logits + row_activations
+    return Budget(spare, row, page, state)

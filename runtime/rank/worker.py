@@ -16,10 +16,9 @@ from enfilade.parallel.pipeline import Pipeline
 from enfilade.runtime.checkpoint.weights import Loader, Survey, TensorFiles
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.rank.graphs import Graphs
-from enfilade.runtime.rank.memory import spare_bytes, working_bytes
+from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
 from enfilade.runtime.rank.reports import Reporter, score_prompts
 from enfilade.runtime.rank.round import Products, Round, lay_out
-from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Budget, Chunk, Step
 
@@ -55,16 +54,13 @@ class Worker:
 
     def measure(self) -> Budget:
         """A step's activations grow with its tokens. A drafter's, and gathered logits, grow with its rows."""
-        config, stage, width = self.config, self.stage, self.config.max_drafts + 1
-        trial = Round(config, self.place, stage, _TRIAL_ROWS, 0, 0, self.device)
+        config, width = self.config, self.config.max_drafts + 1
+        trial = Round(config, self.place, self.stage, _TRIAL_ROWS, 0, 0, self.device)
         for_tokens = working_bytes(self.device, partial(self._rehearse, trial, 0, 1, config.max_num_batched_tokens))
         for_rows = working_bytes(self.device, partial(self._rehearse, trial, _TRIAL_ROWS - 1, width, 1))
         del trial
-        declared = stage.paged_state, stage.row_state, stage.scratch
-        page, state, scratch = (sum(spec.bytes for spec in specs.values()) for specs in declared)
-        logits = width * config.model.vocab_size * 4 if self.place.is_last else 0
-        row = RowTable.bytes_per_row(config, self.place.is_last) + state + scratch + logits + for_rows // _TRIAL_ROWS
-        return Budget(spare_bytes(config, self.device) - for_tokens, row, page, state)
+        spare = spare_bytes(config, self.device) - for_tokens
+        return budget(config, self.place, self.stage, spare, for_rows // _TRIAL_ROWS)
 
     def start(self, rows: int, pages: int, checkpoints: int) -> int:
         """Allocate the state, compile and capture, and return the number of graphs."""
@@ -138,11 +134,11 @@ class Worker:
 
     def _warm_up(self, rows: int) -> None:
         """Compile the kernels of the steps that run outside graphs, so that no request waits for that."""
-        budget = self.config.max_num_batched_tokens
+        most = self.config.max_num_batched_tokens
         for size in (1, 2, 4, 8, 16, 32, 64, 256):
-            self._rehearse(self.round, 0, 1, min(size, budget))
+            self._rehearse(self.round, 0, 1, min(size, most))
             for width in sorted({1, *(length + 1 for length in self.config.draft_lengths)}):
-                self._rehearse(self.round, min(size, rows - 1, budget // width), width, 1)
+                self._rehearse(self.round, min(size, rows - 1, most // width), width, 1)
 
     def _rehearse(self, runner: Round, rounds: int, width: int, chunk: int) -> None:
         """Run the real round on the spare row, where it changes nothing."""

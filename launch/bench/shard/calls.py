@@ -1,0 +1,94 @@
+"""Records the ops that a step calls, with the bytes that each must read."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from enfilade.kernels import ops
+from enfilade.kernels.formats import Fp8
+from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
+from enfilade.launch.inventory import contents
+
+_PRODUCTS = "linear", "gated_linear", "project", "norm_project"
+
+
+class Call(NamedTuple):
+    kind: str
+    run: Callable[[], Any]
+    bytes: float
+    """Of weights and cache. What several tokens of a sequence read counts once."""
+
+
+@contextmanager
+def recording() -> Iterator[list[Call]]:
+    calls: list[Call] = []
+    originals = {
+        name: op
+        for name, op in inspect.getmembers(ops, inspect.isfunction)
+        if op.__module__ == ops.__name__ and op is not ops.route_name
+    }
+
+    def record(name: str, *args: Any, **keywords: Any) -> Any:
+        bound = inspect.signature(originals[name]).bind(*args, **keywords)
+        bound.apply_defaults()
+        given, kind = bound.arguments, name
+        if name in _PRODUCTS:
+            packed = isinstance(given["weight"], Fp8)
+            outputs, inputs = (given["weight"].codes if packed else given["weight"]).shape
+            kind = f"{name} {outputs} x {inputs}{' FP8' if packed else ''}"
+        calls.append(Call(kind, partial(originals[name], *args, **keywords), _bytes(name, given)))
+        return originals[name](*args, **keywords)
+
+    vars(ops).update({name: partial(record, name) for name in originals})
+    try:
+        yield calls
+    finally:
+        vars(ops).update(originals)
+
+
+def _size(*values: Any) -> int:
+    return sum(tensor.nbytes for tensor in contents(values, Tensor))
+
+
+def _ends(tokens: Tokens) -> Tensor:
+    """The position after each sequence's last token."""
+    return tokens.positions[(tokens.after == 0) & (tokens.rows != SPARE_ROW)] + 1
+
+
+def _entry_bytes(entries: Entries | None, tokens: Tokens, chosen: Tensor | None = None) -> int:
+    if entries is None:
+        return 0
+    if chosen is None:
+        count = int((_ends(tokens) // entries.ratio).sum())
+    else:
+        count = len((tokens.rows[:, None].long() << 32 | chosen)[chosen >= 0].unique())
+    return count * entries.cache[0, 0].nbytes
+
+
+def _bytes(name: str, given: dict[str, Any]) -> float:
+    if name in _PRODUCTS:
+        return _size(given["weight"], given.get("bias"))
+    if name == "route":
+        return _size(given["router"].weight)
+    if name == "mix_streams":
+        return _size(given["hyper"])
+    if name == "mix_experts":
+        experts = given["experts"]
+        count, chosen = len(next(contents(experts.w2, Tensor))), given["routes"].experts.unique() - experts.first
+        share = int(((chosen >= 0) & (chosen < count)).sum()) / count
+        return share * _size(experts.w13, experts.w2) + _size(experts.shared)
+    if name == "choose_entries":
+        return _entry_bytes(given["entries"], given["tokens"])
+    if name == "attend_sparse":
+        window = int(_ends(given["tokens"]).clamp(max=given["window"]).sum()) * given["ring"][0, 0].nbytes
+        return window + _entry_bytes(given["entries"], given["tokens"], given["chosen"])
+    if name == "attend":
+        return int((given["batch"].first + given["batch"].counts).sum()) * given["cache"][0, :, :, 0].nbytes
+    if name == "attend_block":
+        lengths = given["rows"].length[given["row_ids"]].clamp(max=given["window"] or 2**30)
+        return int(lengths.sum()) * given["cache"][0, :, :, 0].nbytes
+    return 0

@@ -1,0 +1,1 @@
+"""`launch plan`: the layouts of a model that fit on some cards, from its config alone."""

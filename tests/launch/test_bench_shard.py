@@ -1,0 +1,63 @@
+"""`launch bench shard`'s arithmetic and output. No test here depends on how fast the machine is."""
+
+import json
+
+import pytest
+import torch
+
+from enfilade.kernels import ops
+from enfilade.launch.bench.floor import rank_bytes
+from enfilade.launch.bench.shard import run as shard_run
+from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.resolve import resolve
+from tests.deepseek.tiny import tiny_config, write_config
+
+
+@pytest.fixture
+def shard(launch, tmp_path, monkeypatch):
+    """Runs the command on a device that copies a byte in a microsecond."""
+    monkeypatch.setattr(shard_run, "copy_bandwidth", lambda device: 1e6)
+
+    def run(model, *flags):
+        code, out, err = launch("bench", "shard", str(model), *flags, "--json", str(tmp_path / "shard.json"))
+        assert code == 0, err
+        return json.loads((tmp_path / "shard.json").read_text()), out
+
+    return run
+
+
+def declared_floor(model, rank, context, **options):
+    config = resolve(EngineOptions.from_keywords(model, load_format="dummy", share_gpus=True, **options))
+    return sum(rank_bytes(config, rank, 1, context))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_ops_floors_add_up_to_the_floor_that_the_model_declares(shard, tmp_path, device):
+    folder, linear = write_config(tmp_path, tiny_config("dspark", packed=True, moe_intermediate_size=256)), ops.linear
+    flags = "--pp", "2", "--tp", "2", "--context-len", "140", "-sc", '{"method": "dspark"}', "--device", device
+    report, out = shard(folder, *flags)
+    plain, drafted = report["results"]
+    assert (report["rank"], plain["drafts"], drafted["drafts"]) == (2, 0, 5)
+    assert plain["floor_us"] == pytest.approx(declared_floor(folder, 2, 140, pp=2, tp=2, device=device), rel=0.02)
+    assert [op["calls"] for run in (plain, drafted) for op in run["ops"] if op["op"] == "mix_experts"] == [3, 6]
+    assert "Collectives and the traffic between stages are left out" in out
+    assert f"{drafted['step_us'] / plain['step_us']:.2f} plain steps" in out
+    assert ops.linear is linear
+    if torch.device(device).type == "cuda":
+        assert plain["launches"] >= sum(op["launches"] for op in plain["ops"]) > 30
+
+
+def test_a_first_stage_of_a_dense_model(shard, tiny_qwen3):
+    report, _ = shard(tiny_qwen3, "--pp", "2", "--rank", "0", "--context-len", "300,40", "--device", "cpu")
+    assert [result["context_len"] for result in report["results"]] == [40, 300]
+    wanted = declared_floor(tiny_qwen3, 0, 304, pp=2, device="cpu")
+    assert report["results"][1]["floor_us"] == pytest.approx(wanted, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("--rank 1", "--rank must be an integer from 0 to 0"), ("--context-len 4k", "commas"), ("", "427 at most")],
+)
+def test_a_mistake_names_its_cause(launch, tiny_qwen3, line, cause):
+    code, out, err = launch("bench", "shard", str(tiny_qwen3), *line.split())
+    assert (code, out) == (2, "") and cause in err

@@ -1,0 +1,88 @@
+"""`launch plan`. That it matches what a card really allocates is tested in tests/deepseek/test_on_gpu.py."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from enfilade.launch import bench
+from enfilade.launch.bench.floor import busiest_group
+
+SHAPES = Path(bench.__file__).parent / "shapes"
+FLASH, GIB = str(SHAPES / "deepseek-v4-flash-0731"), 2**30
+
+
+@pytest.fixture
+def plan(launch, tmp_path):
+    def run(model, line, code=0):
+        found, out, err = launch("plan", str(model), *shlex.split(line), "--json", str(tmp_path / "plan.json"))
+        assert found == code, err
+        report = json.loads((tmp_path / "plan.json").read_text())
+        return {(each["pp"], each["tp"], each["ep"]): each for each in report["layouts"]}, out
+
+    return run
+
+
+def test_eight_v100s_hold_what_is_known_of_the_published_model(plan):
+    """The figures were derived from the checkpoint's headers, apart from this code."""
+    layouts, out = plan(FLASH, "--gpus 8 --gpu v100-32gb --max-model-len 8K")
+    assert [layout[:2] for layout in layouts if layout[2] == 1] == [(1, 8), (2, 4), (4, 2), (8, 1)]
+    weights = [stage["weight_bytes"] / GIB for key in ((1, 8, 1), (2, 4, 4)) for stage in layouts[key]["stages"]]
+    assert weights == pytest.approx([19.24, 19.04, 18.21], abs=0.015)
+    assert [layouts[key]["step_bytes"] / 1e9 for key in ((1, 8, 1), (2, 4, 1))] == pytest.approx([2.6, 3.8], abs=0.06)
+    assert layouts[2, 4, 4]["floor_ms"] > layouts[2, 4, 1]["floor_ms"]
+    assert f"launch serve {FLASH} --max-model-len 8192 --pp 2 --tp 4 --ep 4 --grpc-port 50051\n" in out
+    assert "float16" in out
+
+
+def test_a_layout_that_is_short_fits_with_that_much_more(plan):
+    line = "--gpus 4 --gpu v100-32gb --pp 1 --ep 4 --gpu-memory-utilization 1"
+    layouts, out = plan(FLASH, line, code=1)
+    short = layouts[1, 4, 4]["short_by_bytes"] / GIB
+    assert f"PP 1 x TP 4 x EP 4 is {short:.2f} GiB short" in out and "launch serve" not in out
+    plan(FLASH, f"{line} --gpu-memory {31.7 + short - 0.02}", code=1)
+    plan(FLASH, f"{line} --gpu-memory {31.7 + short + 0.02}")
+
+
+def test_rows_give_way_to_a_context_that_is_asked_for(plan):
+    line = "--gpus 8 --gpu v100-32gb --tp 8 --ep 1 --gpu-memory-utilization 0.95"
+    default, asked = (plan(FLASH, line + more)[0][1, 8, 1] for more in ("", " --max-model-len 1M"))
+    assert default["longest_context"] < asked["longest_context"] == 2**20
+    assert default["max_num_seqs"] > asked["max_num_seqs"]
+
+
+def test_the_command_is_one_that_launch_takes(plan, launch, tiny_qwen3, tmp_path):
+    (folder := tmp_path / "it's a model").symlink_to(tiny_qwen3)
+    line = """--gpus 1 --gpu A100-40GB --no-enable-prefix-caching -sc '{"method": "ngram"}'"""
+    _, serve, *words = shlex.split(plan(folder, line)[0][1, 1, 1]["command"])
+    assert (serve, words[0], words[-2]) == ("serve", str(folder), "--grpc-port")
+    assert {"--no-enable-prefix-caching", '{"method": "ngram"}'} < set(words)
+    assert launch("generate", *words[:-2], "--prompt", "a", "--max-tokens", "1")[0] == 0
+
+
+def test_a_layout_that_the_model_cannot_take_says_why(plan, tiny_qwen3):
+    layouts, out = plan(tiny_qwen3, "--gpus 8 --gpu h100-80gb")
+    assert [key for key, layout in layouts.items() if "command" in layout] == [(2, 4, 1), (4, 2, 1)]
+    assert "PP 8 x TP 1 is not possible: 8 pipeline stages need at least as many layers" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--gpus 8 --gpu v100", "--gpu must be one of v100-16gb"),
+        ("--gpus 0 --gpu v100-32gb", "--gpus must be"),
+        ("--gpus 8 --gpu v100-32gb --tp 3", "no layout of 8 cards"),
+        ("--gpus 8 --gpu v100-32gb --dtype bf16", "no bfloat16"),
+        ("--gpu v100-32gb", "--gpus"),
+    ],
+)
+def test_a_mistake_names_its_cause(launch, line, cause):
+    code, out, err = launch("plan", FLASH, *line.split())
+    assert (code, out) == (2, "") and cause in err
+
+
+def test_the_busiest_expert_group():
+    assert busiest_group(256, 1, 6, 1) == pytest.approx(6)
+    assert busiest_group(256, 4, 6, 1) == pytest.approx(2.8, abs=0.05)
+    assert busiest_group(256, 4, 6, 1000) == 64
