@@ -1,12 +1,11 @@
 """Attention over a window and compressed entries, where one key serves every head and is its own value.
 
-A token's keys form one list: its window, then its entries. A program takes up to 16 heads of one token through every
-n-th tile of that list. Keys, queries and results are held as tuples of *groups* of 64 channels, so that a packed key
-has one scale in each and the last is the rotary part. Scores are in base 2.
+A token's keys form one list: its window, then its entries. A program takes 16 heads through one *part* of that list,
+which is every n-th tile. Keys, queries and results are tuples of *groups* of 64 channels, so that a packed key has one
+scale in each, and the last is the rotary one. Scores are in base 2.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from enfilade.kernels.formats import KEY_GROUP, ROTARY
 from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
-from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch
 
 assert KEY_GROUP == ROTARY
 GROUP, SPARE, LOG2_E = tl.constexpr(KEY_GROUP), tl.constexpr(SPARE_ROW), tl.constexpr(math.log2(math.e))
@@ -35,28 +34,11 @@ mov.b32 $0, low; mov.b32 $1, high;
 }""")
 
 
-class Tiles(NamedTuple):
-    keys: int
-    warps: int
-    parts: int
-    tall: bool = False
-    ahead: int = 0
-    heads: int = 16
-    cdims: int = 256
-    cwarps: int = 4
-    regs: int | None = None
-
-
-def choose_tiles(q: Tensor, programs: int) -> Tiles:
-    processors = card(q.device).processors
-    return Tiles(16 if q.dtype == torch.float32 else 32, 4, min(max(2 * processors // programs, 1), 32))
-
-
 @triton.jit
 def _decode(codes: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A group of packed keys. The codes of NaN read as 480, but only occur under a scale that is NaN."""
     bits = tl.where(exponents == 255, 0x7FC0, exponents << 7)
-    if dtype == tl.bfloat16:
+    if dtype == tl.bfloat16:  # Impure, or the compiler unpacks once for each of the two products.
         scales = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)[:, None]
         values = tl.inline_asm_elementwise(WIDEN, "=r,=r,r,r,r", [codes, scales], tl.bfloat16, is_pure=False, pack=4)
     else:
@@ -68,18 +50,16 @@ def _decode(codes: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.t
 @triton.jit
 def _fetch(starts: tl.tensor, seen: tl.tensor, GROUPS: tl.constexpr) -> tl.tuple:
     """A tile of keys as it is stored, with zeros for those not `seen`. If it is packed, its scales come last."""
-    channels, starts = tl.arange(0, GROUP)[None, :], tl.multiple_of(starts, 16)
+    channels, rotary = tl.arange(0, GROUP)[None, :], starts + (GROUPS - 1) * GROUP
+    scales: tl.tuple = ()
+    if starts.dtype.element_ty == tl.uint8:
+        rotary = rotary.to(tl.pointer_type(tl.bfloat16))
+        scales = (tl.load((rotary + GROUP).to(tl.pointer_type(tl.int64)), seen, 0),)
     stored: tl.tuple = ()
     for g in tl.static_range(GROUPS - 1):
         stored += (tl.load(starts[:, None] + g * GROUP + channels, seen[:, None], 0),)
-    rotary = starts + (GROUPS - 1) * GROUP
-    if starts.dtype.element_ty == tl.uint8:
-        rotary = tl.multiple_of(rotary.to(tl.pointer_type(tl.bfloat16)), 16)
-        stored += (tl.load(rotary[:, None] + channels, seen[:, None], 0),)
-        stored += (tl.load((rotary + GROUP).to(tl.pointer_type(tl.int64)), seen, 0),)
-    else:
-        stored += (tl.load(rotary[:, None] + channels, seen[:, None], 0),)
-    return stored
+    stored += (tl.load(rotary[:, None] + channels, seen[:, None], 0),)
+    return stored + scales
 
 
 @triton.jit
@@ -96,136 +76,130 @@ def _unpack(stored: tl.tuple, GROUPS: tl.constexpr, dtype: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _find(
-    places: tl.tensor, view: tl.tuple, ring: tl.tensor, fresh: tl.tensor, cache: tl.tensor, pages: tl.tensor,
-    chosen: tl.tensor, count: tl.tensor, RING: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Where the keys at some places of a token's list start, and which of them exist."""
-    oldest, first, span, length = view
-    positions = oldest + places
-    starts = tl.where(positions < first, ring + positions % RING * WIDTH, fresh + (positions - first) * WIDTH)
-    seen = (places < span) & (positions >= 0)
-    if cache is not None:
-        numbers = places - span
-        if chosen is not None:
-            numbers = tl.load(chosen + numbers, (numbers >= 0) & (numbers < count), -1)
-        listed = (numbers >= 0) & (places < length)
-        page = tl.load(pages + numbers // PAGE, listed, 0).to(tl.int64)
-        starts = tl.where(listed, cache + page * PAGE_STRIDE + numbers % PAGE * WIDTH, starts)
-        seen |= listed
-    return starts, seen
+def _number(ranks: tl.tensor, chosen: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The entries of these ranks among a token's. What is no entry is negative."""
+    return ranks if chosen is None else tl.load(chosen + ranks, (ranks >= 0) & (ranks < count), -1)
 
 
 @triton.jit
-def _absorb(
-    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, seen: tl.tensor, SCALE: tl.constexpr, TALL: tl.constexpr
-) -> tl.tuple:
-    """Fold a tile of keys into a running softmax."""
-    mixed, top, total = state
+def _page(numbers: tl.tensor, inside: tl.tensor, pages: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    return numbers if pages is None else tl.load(pages + numbers // PAGE, (numbers >= 0) & inside, -1)
+
+
+@triton.jit
+def _absorb(state: tl.tuple, queries: tl.tuple, keys: tl.tuple, seen: tl.tensor, SCALE: tl.constexpr) -> tl.tuple:
+    """Fold a tile of keys into a running softmax. A small tile's scores are summed in short chains, which overlap."""
+    mixed, top, shares = state
+    CHAIN: tl.constexpr = 2 if shares.shape[1] <= 32 else len(keys)
+    scores = tl.where(seen, tl.zeros(shares.shape, tl.float32), -float("inf"))
+    for first in tl.static_range(0, len(keys), CHAIN):
+        chain = tl.zeros(shares.shape, tl.float32)
+        for g in tl.static_range(first, first + CHAIN):
+            chain = tl.dot(queries[g], tl.trans(keys[g]), chain, input_precision="ieee")
+        scores += chain * SCALE
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)[:, None]
     updated: tl.tuple = ()
-    if TALL:
-        scores = tl.zeros((seen.shape[0], top.shape[0]), tl.float32)
-        for g in tl.static_range(len(keys)):
-            scores = tl.dot(keys[g], tl.trans(queries[g]), scores, input_precision="ieee")
-        scores = tl.where(seen[:, None], scores * SCALE, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 0))
-        weights, decay = tl.exp2(scores - new_top[None, :]), tl.exp2(top - new_top)
-        total = total * decay[None, :] + weights
-        weights = weights.to(keys[0].dtype)
-        for g in tl.static_range(len(keys)):
-            updated += (tl.dot(tl.trans(keys[g]), weights, mixed[g] * decay[None, :], input_precision="ieee"),)
-    else:
-        scores = tl.zeros((top.shape[0], seen.shape[0]), tl.float32)
-        for g in tl.static_range(len(keys)):
-            scores = tl.dot(queries[g], tl.trans(keys[g]), scores, input_precision="ieee")
-        scores = tl.where(seen[None, :], scores * SCALE, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * decay[:, None] + weights
-        weights = weights.to(keys[0].dtype)
-        for g in tl.static_range(len(keys)):
-            updated += (tl.dot(weights, keys[g], mixed[g] * decay[:, None], input_precision="ieee"),)
-    return updated, new_top, total
+    for g in tl.static_range(len(keys)):
+        updated += (tl.dot(weights.to(keys[g].dtype), keys[g], mixed[g] * decay, input_precision="ieee"),)
+    return updated, new_top, shares * decay + weights
 
 
 @triton.jit
-def _rotate_back(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
-    a, b = tl.split(tl.reshape(x, (x.shape[0], GROUP // 2, 2)))
-    return tl.reshape(tl.join(a * cos + b * sin, b * cos - a * sin), x.shape)
+def _side_by_side(groups: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    if COUNT == 1:
+        whole = groups[FIRST].to(dtype)
+    else:
+        left = _side_by_side(groups, FIRST, COUNT // 2, dtype)
+        right = _side_by_side(groups, FIRST + COUNT // 2, COUNT // 2, dtype)
+        whole = tl.reshape(tl.permute(tl.join(left, right), 0, 2, 1), (left.shape[0], COUNT * GROUP))
+    return whole
+
+
+@triton.jit
+def _store_means(
+    target: tl.tensor, real: tl.tensor, mixed: tl.tuple, total: tl.tensor, cos: tl.tensor, sin: tl.tensor
+) -> None:
+    """The plain groups go as one tile, so that they change their layout together. The last is rotated back."""
+    PLAIN: tl.constexpr = (len(mixed) - 1) * GROUP
+    means: tl.tuple = ()
+    for g in tl.static_range(len(mixed)):
+        means += (mixed[g] * (1 / total)[:, None],)
+    dims = tl.arange(0, PLAIN + GROUP)[None, :]
+    tl.store(target + dims, _side_by_side(means, 0, len(mixed), target.dtype.element_ty), real & (dims < PLAIN))
+    a, b = tl.split(tl.reshape(means[len(mixed) - 1], (total.shape[0], GROUP // 2, 2)))
+    rotated = tl.reshape(tl.join(a * cos + b * sin, b * cos - a * sin), (total.shape[0], GROUP))
+    tl.store(target + PLAIN + tl.arange(0, GROUP)[None, :], rotated, real)
 
 
 @kernel("q", "keys", "ring", "cache", "rotation", "means")
 def _attend_listed(
-    q: tl.tensor, keys: tl.tensor, ring: tl.tensor, cache: tl.tensor, page_table: tl.tensor, chosen: tl.tensor,
+    q: tl.tensor, keys: tl.tensor, ring: tl.tensor, cache: tl.tensor, pages: tl.tensor, chosen: tl.tensor,
     sinks: tl.tensor, rotation: tl.tensor, rows: tl.tensor, positions: tl.tensor, befores: tl.tensor,
-    afters: tl.tensor, means: tl.tensor, masses: tl.tensor, max_pages: tl.tensor, count: tl.tensor,
-    window: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, RING: tl.constexpr,
-    RING_STRIDE: tl.constexpr, RATIO: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    LINES: tl.constexpr, KEYS: tl.constexpr, TALL: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    afters: tl.tensor, means: tl.tensor, masses: tl.tensor, max_pages: tl.tensor, count: tl.tensor, window: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, RING: tl.constexpr, RING_STRIDE: tl.constexpr,
+    RATIO: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PAIRED: tl.constexpr,
+    KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Leave the mean of one part of a token's keys, rotated back, and its log mass. The first part has the sink."""
+    """Leave a part's mean and its log mass. The first part has the sink.
+
+    If `PAIRED`, there is one part, and every other token of a sequence also takes the next one through its list.
+    """
     GROUPS: tl.constexpr = SIZE // GROUP
+    LINES: tl.constexpr = 32 if PAIRED else 16
     token, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
-    heads, channels = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.arange(0, GROUP)[None, :]
+    heads, later = tl.program_id(1) * 16 + tl.arange(0, LINES) % 16, tl.arange(0, LINES) // 16
     sink = tl.load(sinks + heads, (heads < HEADS) & (part == 0), -float("inf")) * LOG2_E
     await_inputs(PDL)
     row, position, before = tl.load(rows + token), tl.load(positions + token), tl.load(befores + token)
-    first = position - before
-    oldest, span = position - window + 1, window
-    if afters is not None:
+    first, partner = position - before, tl.minimum(tl.load(afters + token), 1) if PAIRED else 0
+    oldest, span = position - window + 1, window + partner
+    if BLOCK:
         oldest, span = first - window, window + before + 1 + tl.load(afters + token)
-    length = span
+    length = tl.where(row == SPARE, 0, span + tl.minimum((position + partner + 1) // RATIO, count))
+    ring, keys = ring + row.to(tl.int64) * RING_STRIDE, keys + (token - before) * WIDTH
     if cache is not None:
-        page_table += row.to(tl.int64) * max_pages
-        length += tl.minimum((position + 1) // RATIO, count)
+        pages += row.to(tl.int64) * max_pages
     if chosen is not None:
         chosen += token * count
-    length = tl.where(row == SPARE, 0, length)
-    view = (oldest, first, span, length)
-    ring, fresh = ring + row.to(tl.int64) * RING_STRIDE, keys + (token - before) * WIDTH
-    places = part * KEYS + tl.arange(0, KEYS)
-    starts, seen = _find(places, view, ring, fresh, cache, page_table, chosen, count, RING, WIDTH, PAGE, PAGE_STRIDE)
-    lines, real = (token * parts + part) * HEADS + heads, heads < HEADS
-    if (part == 0) | (part * KEYS < length):
-        if AHEAD:
-            stored, later = _fetch(starts, seen, GROUPS), seen
-            places += parts * KEYS
-            starts, seen = _find(
-                places, view, ring, fresh, cache, page_table, chosen, count, RING, WIDTH, PAGE, PAGE_STRIDE
-            )
+    # Entries are looked up two tiles ahead and their pages one, so that only the keys are waited for.
+    places, stride = part * KEYS + tl.arange(0, KEYS), parts * KEYS
+    numbers, upcoming = _number(places - span, chosen, count), _number(places + stride - span, chosen, count)
+    page = _page(numbers, places < length, pages, PAGE)
+    lines, real = ((token + later) * parts + part) * HEADS + heads, (heads < HEADS) & (later <= partner)
+    if before % 2 == 0 if PAIRED else (part == 0) | (part * KEYS < length):
+        source = q + ((token + later) * HEADS + heads)[:, None] * SIZE + tl.arange(0, GROUP)[None, :]
         queries: tl.tuple = ()
         mixed: tl.tuple = ()
         for g in tl.static_range(GROUPS):
-            queries += (
-                tl.load(q + (token * HEADS + heads)[:, None] * SIZE + g * GROUP + channels, real[:, None], 0.0),
-            )
-            mixed += (tl.zeros((GROUP, LINES) if TALL else (LINES, GROUP), tl.float32),)
+            queries += (tl.load(source + g * GROUP, real[:, None], 0.0),)
+            mixed += (tl.zeros((LINES, GROUP), tl.float32),)
         angles = rotation + position.to(tl.int64) * GROUP + tl.arange(0, GROUP // 2)[None, :]
         cos, sin = tl.load(angles), tl.load(angles + GROUP // 2)
-        state = (mixed, tl.maximum(sink, LOWEST), tl.zeros((KEYS, LINES) if TALL else (LINES, KEYS), tl.float32))
-        for _ in range(part * KEYS, length, parts * KEYS):
-            if AHEAD:
-                tile, present = _unpack(stored, GROUPS, q.dtype.element_ty), later
-                stored, later = _fetch(starts, seen, GROUPS), seen
-            else:
-                stored, present = _fetch(starts, seen, GROUPS), seen
-            places += parts * KEYS
-            starts, seen = _find(
-                places, view, ring, fresh, cache, page_table, chosen, count, RING, WIDTH, PAGE, PAGE_STRIDE
-            )
-            if not AHEAD:
-                tile = _unpack(stored, GROUPS, q.dtype.element_ty)
-            state = _absorb(state, queries, tile, present, LOG2_E * SIZE**-0.5, TALL)
-        mixed, top, weights = state
-        total = tl.maximum(tl.sum(weights, 0 if TALL else 1) + tl.exp2(sink - top), 1e-30)
+        state = (mixed, tl.maximum(sink, LOWEST), tl.zeros((LINES, KEYS), tl.float32))
+        for start in range(part * KEYS, length, stride):
+            at = start + tl.arange(0, KEYS)
+            where = oldest + at
+            starts = tl.where(where < first, ring + where % RING * WIDTH, keys + (where - first) * WIDTH)
+            exist = (at < span) & (where >= 0)
+            if cache is not None:
+                starts = tl.where(page >= 0, cache + page.to(tl.int64) * PAGE_STRIDE + numbers % PAGE * WIDTH, starts)
+                exist |= page >= 0
+            stored, seen = _fetch(starts, exist, GROUPS), exist[None, :]
+            if PAIRED:
+                own, complete = at[None, :] - later[:, None], (position + later[:, None] + 1) // RATIO
+                seen &= tl.where(at[None, :] < span, (own >= 0) & (own < window), at[None, :] - span < complete)
+            numbers, page = upcoming, _page(upcoming, at + stride < length, pages, PAGE)
+            upcoming = _number(at + 2 * stride - span, chosen, count)
+            state = _absorb(state, queries, _unpack(stored, GROUPS, q.dtype.element_ty), seen, LOG2_E * SIZE**-0.5)
+        mixed, top, shares = state
+        total = tl.maximum(tl.sum(shares, 1) + tl.exp2(sink - top), 1e-30)
         if masses is not None:
             tl.store(masses + lines, top + tl.log2(total), real)
-        for g in tl.static_range(GROUPS):
-            mean = tl.trans(mixed[g] * (1 / total)[None, :]) if TALL else mixed[g] * (1 / total)[:, None]
-            if g == GROUPS - 1:
-                mean = _rotate_back(mean, cos, sin)
-            tl.store(means + lines[:, None] * SIZE + g * GROUP + channels, mean, real[:, None])
+        if PAIRED:
+            cos = tl.where(later[:, None] == 0, cos, tl.load(angles + partner * GROUP))
+            sin = tl.where(later[:, None] == 0, sin, tl.load(angles + partner * GROUP + GROUP // 2))
+        _store_means(means + lines[:, None] * SIZE, real[:, None], mixed, total, cos, sin)
     elif masses is not None:
         tl.store(masses + lines, -float("inf"), real)
 
@@ -246,41 +220,43 @@ def _merge(
     tl.store(out + (token * HEADS + head) * SIZE + dims, result)
 
 
+def _choose_tiles(q: Tensor, programs: int, growing: bool) -> tuple[int, int]:
+    """The keys in a tile, and the most parts. A part has `programs`, and a `growing` list has no useful bound."""
+    processors, shared_bytes, _ = card(q.device)
+    parts = 64 if programs <= 4 else min(max(2 * processors // programs, 1), 32)
+    if q.dtype == torch.float32 or (programs <= 2 and not growing):
+        return 16, parts
+    return 64 if parts == 1 and shared_bytes > 2**17 else 32, parts
+
+
 def attend_sparse(
-    q: Tensor,
-    keys: Tensor,
-    ring: Tensor,
-    window: int,
-    sinks: Tensor,
-    tokens: Tokens,
-    rotation: Tensor,
-    entries: Entries | None,
-    chosen: Tensor | None,
-    block: bool,
-) -> Tensor:
-    q, keys, (num_tokens, heads, size) = q.contiguous(), keys.contiguous(), q.shape
-    cache, table, ratio = entries or (None, None, 1)
-    page, page_stride, max_pages, count = 1, 0, 0, 0
-    if cache is not None and table is not None:
+    q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, rotation: Tensor,
+    entries: Entries | None, chosen: Tensor | None, block: bool,
+) -> Tensor:  # fmt: skip
+    num_tokens, heads, size = q.shape
+    if size not in (128, 256, 512):
+        raise ValueError(f"keys have 128, 256 or 512 channels, not {size}")
+    cache, table, ratio, page, page_stride, max_pages, count = None, None, 1, 1, 0, 0, 0
+    if entries:
+        cache, table, ratio = entries
         page, page_stride, max_pages = cache.shape[1], cache.stride(0), table.stride(0)
         count = table.shape[1] * page
     if chosen is not None:
         chosen, count = chosen.contiguous(), chosen.shape[1]
-    tiles = choose_tiles(q, num_tokens * cdiv(heads, 16))
-    parts = min(tiles.parts, cdiv(window + block + count, tiles.keys))
-    out = q.new_empty(num_tokens, heads * size)
+    tile, most = _choose_tiles(q, num_tokens * cdiv(heads, 16), growing=entries is not None and chosen is None)
+    parts, out = min(most, cdiv(window + block + count, tile)), q.new_empty(num_tokens, heads * size)
+    paired = most == 1 and chosen is None and not block and q.dtype != torch.float32 and 2 * tokens.direct < num_tokens
     means = q.new_empty(num_tokens, parts, heads, size) if parts > 1 else out
     masses = q.new_empty(num_tokens, parts, heads, dtype=torch.float32) if parts > 1 else None
     launch(
-        _attend_listed, (num_tokens, cdiv(heads, tiles.heads), parts), q, keys, ring, cache, table, chosen, sinks,
-        rotation, tokens.rows, tokens.positions, tokens.before, tokens.after if block else None, means, masses,
-        max_pages, count, window, heads, size, ring.shape[2], ring.shape[1], ring.stride(0), ratio, page, page_stride,
-        tiles.heads, tiles.keys, tiles.tall, tiles.ahead, num_warps=tiles.warps, num_stages=1, maxnreg=tiles.regs,
+        _attend_listed, (num_tokens, cdiv(heads, 16), parts), q.contiguous(), keys.contiguous(), ring, cache, table,
+        chosen, sinks, rotation, tokens.rows, tokens.positions, tokens.before, tokens.after, means, masses, max_pages,
+        count, window, heads, size, ring.shape[2], ring.shape[1], ring.stride(0), ratio, page, page_stride, block,
+        paired, tile, num_warps=4, num_stages=1,
     )  # fmt: skip
     if parts > 1:
-        dims = min(tiles.cdims, size)
-        launch(
-            _merge, (num_tokens, heads, size // dims), means, masses, out, parts, heads, size, power_of_two(parts), dims,
-            num_warps=tiles.cwarps,
-        )  # fmt: skip
+        padded = 8 if parts <= 8 else 32 if parts <= 32 else 64
+        dims = min(2048 // padded, size)
+        grid = (num_tokens, heads, size // dims)
+        launch(_merge, grid, means, masses, out, parts, heads, size, padded, dims, num_warps=1)
     return out

@@ -7,7 +7,6 @@ programs while others collapse the streams.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,26 +15,21 @@ from enfilade.kernels.layouts import Hyper, Update
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 
 STREAMS = tl.constexpr(4)
+MAX_SLICES = 64
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# Six products of bfloat16 parts keep all of float32's precision.
-PRECISION = tl.constexpr("ieee" if INTERPRETED else "bf16x6")
+UPPER_HALVES = tl.constexpr("prmt.b32 $0, $1, $2, 0x7632;")
 
 
 class Tiles(NamedTuple):
     tokens: int
     step: int
     """Columns that a program reads at a time."""
-    slices: int
-    warps: int
-    gated: int
+    gated: int = 1
     """Tokens whose gates one program makes."""
-    stages: int = 1
 
 
-def choose_tiles(tokens: int) -> Tiles:
-    if tokens <= 16:
-        return Tiles(1, 64, 64, 4, 1)
-    return Tiles(16, 64, 64, 4, 1) if tokens <= 256 else Tiles(64, 32, 16, 8, 8)
+def _choose_tiles(count: int) -> Tiles:
+    return Tiles(1, 64) if count == 1 else Tiles(4, 64) if count <= 192 else Tiles(64, 16, 4)
 
 
 @triton.jit
@@ -54,6 +48,51 @@ def _weigh(total: tl.tensor, left: tl.tuple, right: tl.tuple, FIRST: tl.constexp
     return total
 
 
+@triton.jit
+def _interleave(x: tl.tuple) -> tl.tensor:
+    return tl.reshape(tl.join(tl.join(x[0], x[1]), tl.join(x[2], x[3])), (x[0].shape[0], STREAMS * x[0].shape[1]))
+
+
+@triton.jit
+def _thirds(x: tl.tensor) -> tl.tuple:
+    """Three bfloat16 numbers whose sum is x, largest first."""
+    thirds: tl.tuple = ()
+    for _ in tl.static_range(3):
+        leading = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+        if INTERPRETED:
+            thirds += (leading,)
+        else:  # Impure, or the compiler repeats all that led to x in the tensor cores' layout.
+            thirds += (tl.inline_asm_elementwise(UPPER_HALVES, "=r,r,r", [x], tl.bfloat16, is_pure=False, pack=2),)
+        x -= leading
+    return thirds
+
+
+@triton.jit
+def _multiply(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """`x @ weights.T` on tensor cores, to float32's precision: the six products of thirds that matter."""
+    left, right = _thirds(x), _thirds(weights)
+    total = tl.zeros((x.shape[0], weights.shape[0]), tl.float32)
+    for order in tl.static_range(2, -1, -1):
+        for i in tl.static_range(order + 1):
+            total = tl.dot(left[i], tl.trans(right[order - i]), total)
+    return total
+
+
+@triton.jit
+def _multiply_stored(
+    source: tl.tensor, stride: tl.tensor, count: tl.tensor, inside: tl.tensor, weights: tl.tuple,
+    HIDDEN: tl.constexpr, TOKENS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The same for a few tokens that this program has stored. Reading them back puts each in the weights' layout."""
+    total = tl.zeros((weights[0].shape[0], TOKENS), tl.float32)
+    tl.debug_barrier()
+    for t in tl.static_range(TOKENS):
+        x = _load_streams(source + tl.minimum(t, count - 1) * stride, inside, HIDDEN)
+        products = tl.sum(_weigh(tl.zeros_like(weights[0]), x, weights, 0, 1), 1, keep_dims=True)
+        total = tl.where(tl.arange(0, TOKENS)[None, :] == t, products, total)
+    return tl.trans(total)
+
+
 @kernel("streams", "values", "gates", "fn", "shares", "stride")
 def _spread(
     streams: tl.tensor, values: tl.tensor, gates: tl.tensor, fn: tl.tensor, shares: tl.tensor, stride: tl.tensor,
@@ -62,9 +101,10 @@ def _spread(
 ) -> None:  # fmt: skip
     """A program takes one slice of a tile of tokens. With no `values` it only sums, and with no `fn` only spreads."""
     SLICES: tl.constexpr = (HIDDEN + STEP * STEPS - 1) // (STEP * STEPS)
-    piece, lines = tl.program_id(0) % SLICES, tl.arange(0, SUMS)
-    token = (tl.program_id(0) // SLICES * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-    first = piece * STEPS * STEP + tl.arange(0, STEP)[None, :]
+    piece, start = tl.program_id(0) % SLICES, (tl.program_id(0) // SLICES).to(tl.int64) * TOKENS
+    token, lines = start + tl.arange(0, TOKENS)[:, None], tl.arange(0, SUMS)
+    # Four columns to a thread, whatever the update's type, so that all tiles share a layout.
+    first = tl.max_contiguous(piece * STEPS * STEP + tl.arange(0, STEP), 4)[None, :]
     if fn is not None:
         fn += lines[:, None] * STREAMS * HIDDEN
         if STEPS == 1:
@@ -92,12 +132,15 @@ def _spread(
                 tl.store(places + j * HIDDEN, x[j], inside)
         if fn is not None:
             if TOKENS == 1:
-                products = _weigh(tl.zeros((SUMS, STEP), tl.float32), x, weights, 0, 1)
+                products = _weigh(tl.zeros_like(weights[0]), x, weights, 0, 1)
                 sums += tl.sum(tl.where(lines[:, None] == MIXES, _weigh(squares, x, x, 0, 1), products), 1)[None, :]
             else:
                 squares = _weigh(squares, x, x, 0, 1)
-                for j in tl.static_range(STREAMS):
-                    sums = tl.dot(x[j], tl.trans(weights[j]), sums, input_precision=PRECISION)
+                if TOKENS < 16:
+                    source = streams + start * stride + columns
+                    sums += _multiply_stored(source, stride, count - start, columns < HIDDEN, weights, HIDDEN, TOKENS)
+                else:
+                    sums += _multiply(_interleave(x), _interleave(weights))
     if fn is not None:
         if TOKENS > 1:
             sums = tl.where(lines[None, :] == MIXES, tl.sum(squares, 1)[:, None], sums)
@@ -149,24 +192,19 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _softmax_lines(logits: tl.tuple, FIRST: tl.constexpr, eps: tl.tensor) -> tl.tuple:
-    matrix: tl.tuple = ()
-    for i in tl.static_range(FIRST, FIRST + STREAMS * STREAMS, STREAMS):
-        top = tl.maximum(tl.maximum(logits[i], logits[i + 1]), tl.maximum(logits[i + 2], logits[i + 3]))
-        a, b, c, d = (
-            _exp(logits[i] - top),
-            _exp(logits[i + 1] - top),
-            _exp(logits[i + 2] - top),
-            _exp(logits[i + 3] - top),
-        )
-        share = _reciprocal((a + b) + (c + d))
-        matrix += (a * share + eps, b * share + eps, c * share + eps, d * share + eps)
-    return matrix
+def _softmax(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, eps: tl.tensor) -> tl.tuple:
+    top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
+    a, b, c, d = _exp(a - top), _exp(b - top), _exp(c - top), _exp(d - top)
+    share = _reciprocal((a + b) + (c + d))
+    return a * share + eps, b * share + eps, c * share + eps, d * share + eps
 
 
 @triton.jit
 def _normalise(matrix: tl.tuple, divisors: tl.tuple, others: tl.tuple, eps: tl.tensor, LINES: tl.constexpr) -> tl.tuple:
-    """New divisors and factors of the lines or the columns, given the `others`' factors. The matrix is not changed."""
+    """New divisors of the lines or the columns, and their reciprocals, given those of the `others`.
+
+    The matrix stays as it is. Dividing by `sum / divisor + eps` as well makes the divisor `sum + eps * divisor`.
+    """
     totals: tl.tuple = ()
     factors: tl.tuple = ()
     for i in tl.static_range(STREAMS):
@@ -180,7 +218,10 @@ def _normalise(matrix: tl.tuple, divisors: tl.tuple, others: tl.tuple, eps: tl.t
 def _store_gates(gates: tl.tensor, real: tl.tensor, logits: tl.tuple, eps: tl.tensor, iterations: tl.tensor) -> None:
     for j in tl.static_range(STREAMS):
         tl.store(gates + STREAMS * STREAMS + j, 2 * _reciprocal(1 + _exp(-logits[STREAMS + j])), real)
-    matrix, one = _softmax_lines(logits, 2 * STREAMS, eps), tl.full(real.shape, 1.0, tl.float32)
+    matrix: tl.tuple = ()
+    for i in tl.static_range(2 * STREAMS, len(logits), STREAMS):
+        matrix += _softmax(logits[i], logits[i + 1], logits[i + 2], logits[i + 3], eps)
+    one = tl.full(real.shape, 1.0, tl.float32)
     line_divisors, line_factors = (one, one, one, one), (one, one, one, one)
     column_divisors, column_factors = _normalise(matrix, line_divisors, line_factors, eps, False)
     for _ in range(1, iterations):
@@ -207,7 +248,7 @@ def _collapse(
         scales += (tl.load(scale + 1), tl.load(scale + 2))
     token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
     if token < count:
-        columns = tl.arange(0, BLOCK)
+        columns = tl.max_contiguous(tl.arange(0, BLOCK), 4)
         inside = columns < HIDDEN
         gain = tl.load(norm + columns, inside, 0.0)
         await_inputs(PDL)
@@ -230,31 +271,31 @@ def _collapse(
 def _launch_spread(streams: Tensor, update: Update | None, fn: Tensor | None, tiles: Tiles) -> Tensor:
     """Returns the shares of the sums, [tokens, slices, a power of two]."""
     count, n, hidden = streams.shape
-    if n != STREAMS.value or streams.stride()[1:] != (hidden, 1):
+    if STREAMS.value != n or streams.stride()[1:] != (hidden, 1):
         raise ValueError(f"a token needs {STREAMS.value} contiguous streams")
-    steps, mixes = cdiv(hidden, tiles.step * tiles.slices), 0 if fn is None else len(fn)
+    steps, mixes = cdiv(hidden, tiles.step * MAX_SLICES), 0 if fn is None else len(fn)
     slices, sums = cdiv(hidden, tiles.step * steps), max(power_of_two(mixes + 1), 16)
     shares = streams.new_empty(count, slices if mixes else 0, sums)
     values, gates = (update.values.contiguous(), update.gates.contiguous()) if update else (None, None)
     launch(
         _spread, (slices * cdiv(count, tiles.tokens),), streams, values, gates, fn, shares, streams.stride(0), count,
-        hidden, mixes, sums, tiles.tokens, tiles.step, steps, num_warps=tiles.warps, num_stages=tiles.stages,
+        hidden, mixes, sums, tiles.tokens, tiles.step, steps, num_stages=1,
     )  # fmt: skip
     return shares
 
 
 def spread(streams: Tensor, update: Update) -> None:
-    _launch_spread(streams, update, None, Tiles(1, 512, cdiv(streams.shape[2], 512), 4, 0))
+    _launch_spread(streams, update, None, Tiles(1, 512))
 
 
 def mix_streams(streams: Tensor, update: Update | None, hyper: Hyper) -> tuple[Tensor, Tensor]:
-    (count, n, hidden), mixes, tiles = streams.shape, len(hyper.base), choose_tiles(len(streams))
+    (count, n, hidden), mixes, tiles = streams.shape, len(hyper.base), _choose_tiles(len(streams))
     shares = _launch_spread(streams, update, hyper.fn, tiles)
     (_, slices, sums), normed = shares.shape, hyper.norm.new_empty(count, hidden)
     extra = streams.new_empty((count, hidden) if mixes == n else (count, n + 1, n))
     launch(
         _collapse, (count if mixes == n else count + cdiv(count, tiles.gated),), streams, shares, hyper.base,
         hyper.scale, hyper.norm, normed, extra, streams.stride(0), count, hyper.eps, hyper.gate_eps, hyper.iterations,
-        hidden, mixes, sums, slices, power_of_two(slices), power_of_two(hidden), tiles.gated, num_warps=4,
+        hidden, mixes, sums, slices, power_of_two(slices), power_of_two(hidden), tiles.gated,
     )  # fmt: skip
     return normed, extra

@@ -99,6 +99,11 @@ def test_rounds(kind, dtype, packed):
     check(*make_scene([(382, 2, 1), (2, 2, 0)], kind, TINY, dtype, packed))
 
 
+def test_chunks_in_pairs():
+    """The second token of one pair completes an entry, and two chunks end in a token that has no partner."""
+    check(*make_scene([(126, 5, 1), (0, 3, 0)], "complete", TINY, torch.float16, True))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("dtype", "packed"), [(torch.float32, False), (torch.float16, True)])
@@ -115,13 +120,22 @@ def test_long_and_mixed(kind, dtype, packed, sequences):
         [(131071, 1, 0)],
         [(4093, 6, 0), (0, 1, 1)],
         [(300 * i, 1 + i % 6, 5 - i % 6) for i in range(12)],
-        [(5000, 4, 2), (0, 0, 6), (0, 300, 0), (1900, 700, 0)],
+        [(5000, 4, 2), (0, 0, 6), (0, 301, 0), (1901, 700, 0)],
     ],
     ids=["token", "rounds", "batch", "mixed"],
 )
 def test_real_shapes(kind, sequences):
     scene = make_scene(sequences, kind, REAL, torch.bfloat16, True)
     assert torch.equal(check(*scene), tuned.attend_sparse(*scene))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["window", "complete"])
+def test_many_rounds(kind):
+    *first, tokens, rotation, entries, chosen, block = make_scene(
+        [(127 * i, 1 + i % 6, 5 - i % 6) for i in range(50)], kind, REAL, torch.bfloat16, True
+    )
+    check(*first, tokens._replace(direct=300), rotation, entries, chosen, block)
 
 
 @pytest.mark.gpu
@@ -132,6 +146,7 @@ def test_real_shapes(kind, sequences):
         ("chosen", 8, torch.bfloat16, False, (3000, 300, 1)),
         ("chosen", 64, torch.float16, True, (3000, 3, 1)),
         ("complete", 32, torch.bfloat16, False, (3000, 3, 1)),
+        ("complete", 8, torch.float16, True, (3000, 301, 1)),
         ("chosen", 16, torch.float32, True, (3000, 3, 1)),
     ],
 )
@@ -160,6 +175,11 @@ def test_nan_stays_in_its_sequence(dtype, packed):
     actual = tuned.attend_sparse(q, keys, *rest)
     assert actual[0].isnan().all()
     assert actual[1:].isfinite().all()
+
+
+def test_other_sizes_are_refused():
+    with pytest.raises(ValueError, match="not 192"):
+        tuned.attend_sparse(*make_scene([(0, 1, 0)], "window", TINY._replace(size=192), torch.float32, False))
 
 
 @pytest.mark.gpu

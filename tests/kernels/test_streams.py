@@ -58,8 +58,9 @@ def poisoned_scratch(monkeypatch):
         (2, 128, torch.float32, False, True, 20),
         (1, 160, torch.float16, False, False, 1),
         (2, 128, torch.float16, True, True, 20),
+        pytest.param(5, 4200, torch.float32, False, True, 2, marks=pytest.mark.full),
         pytest.param(17, 80, torch.float32, False, True, 3, marks=pytest.mark.full),
-        pytest.param(259, 560, torch.float16, False, True, 2, marks=pytest.mark.full),
+        pytest.param(194, 40, torch.float16, False, True, 2, marks=pytest.mark.full),
     ],
 )
 def test_mix_streams(count, hidden, dtype, head, updated, iterations):
