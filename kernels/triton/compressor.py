@@ -68,22 +68,16 @@ def _compress(
             store_packed_key(line, pack_key(key.to(tl.float32)))
 
 
-def _tiles(slots: int, size: int) -> tuple[int, int]:
-    """The slots that are pooled at a time, and the warps."""
-    step = min(power_of_two(slots), 32)
-    return step, min(max(step * size // 1024, 1), 16)
-
-
 def compress(
     projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, rotation: Tensor
 ) -> None:
     (ape, norm, eps, indexes), (cache, table, _) = compressor, entries
     (ratio, width), size = ape.shape, len(norm)
-    step, warps = _tiles(ratio * width // size, size)
+    step = min(power_of_two(ratio * width // size), 16)
     launch(
         _compress, (len(projected),), projected, tail, cache, ape, norm, rotation.contiguous(), table, tokens.rows,
         tokens.positions, tokens.before, tokens.after, projected.stride(0), table.stride(0), tokens.direct, eps, ratio,
         width, size, indexes, tail.shape[1], tail.stride(0), cache.shape[1], cache.stride(0), cache.shape[2], step,
-        num_warps=warps, num_stages=1,
+        num_warps=max(size // 128, 1), num_stages=1,
     )  # fmt: skip
     extend_ring(tail, projected, tokens)

@@ -22,7 +22,8 @@ from enfilade.kernels.triton.windows import load_angles, rotate
 WORKSPACE_BYTES = 256 * 2**20
 FEW_TOKENS, SLAB_TOKENS = 32, 2048
 RUN = tl.constexpr(64)
-BLOCK_HEADS, WARPS = 16, 8
+"""The most tokens in a run."""
+TILE_KEYS, BLOCK_HEADS = 128, 8
 
 
 class Tiles(NamedTuple):
@@ -30,10 +31,14 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     per_processor: int
+    registers: int | None = None
 
 
 def choose_tiles(cache: Tensor, few: bool) -> Tiles:
-    return Tiles(32, 4, 1, 2) if cache.dtype == torch.float32 else Tiles(128, 4, 3, 2)
+    if cache.dtype == torch.float32:
+        return Tiles(16, 8, 1, 2)
+    # A third program on each processor keeps the tensor cores busier, but must give up registers.
+    return Tiles(TILE_KEYS, 4, 3, 3, 168) if cache.dtype == torch.uint8 and not few else Tiles(TILE_KEYS, 4, 3, 2)
 
 
 @kernel("q", "queries", "gates", "rotation", "q_stride")
@@ -94,22 +99,26 @@ def _load_keys(
     return keys
 
 
+@triton.jit
+def _share(total: tl.tensor, programs: tl.tensor, PROGRAMS: tl.constexpr) -> tl.tensor:
+    """`total * programs // PROGRAMS`, without overflow."""
+    return total // PROGRAMS * programs + total % PROGRAMS * programs // PROGRAMS
+
+
 @kernel("queries", "gates", "cache", "trees")
 def _score_entries(
     queries: tl.tensor, gates: tl.tensor, cache: tl.tensor, trees: tl.tensor, page_table: tl.tensor, rows: tl.tensor,
     positions: tl.tensor, before: tl.tensor, after: tl.tensor, max_pages: tl.tensor, first: tl.tensor,
     tokens: tl.tensor, bound: tl.tensor, base: tl.tensor, length: tl.tensor, count: tl.tensor, RATIO: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEY: tl.constexpr,
-    TOKENS: tl.constexpr, TILE: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
+    TOKENS: tl.constexpr, TILE: tl.constexpr, WARPS: tl.constexpr, PROGRAMS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     slab, heads = (positions + first, before + first, after + first, tokens, bound, count), tl.arange(0, HEADS)
     await_inputs(PDL)
     _, sizes, needed = _describe_run(tl.arange(0, TOKENS), slab, RATIO)
     tasks = sizes * tl.cdiv(needed, TILE)
     ends, total = tl.cumsum(tasks, 0), tl.sum(tasks)
-    share = tl.cdiv(total, tl.num_programs(0))
-    task = tl.program_id(0) * share
-    stop = tl.minimum(task + share, total)
+    task, stop = _share(total, tl.program_id(0), PROGRAMS), _share(total, tl.program_id(0) + 1, PROGRAMS)
     while task < stop:
         slot, origin = tl.sum((ends <= task).to(tl.int32)), tl.max(tl.where(ends <= task, ends, 0))
         pages = page_table + tl.load(rows + first + slot).to(tl.int64) * max_pages
@@ -136,26 +145,27 @@ def choose_entries(
     (cache, table, ratio), (num_tokens, heads), plan = entries, weights.shape, batch.plan
     size, padded, packed = q.shape[1] // heads, max(power_of_two(heads), 16), cache.dtype == torch.uint8
     capacity, rounds, most = table.shape[1] * cache.shape[1], plan.num_rounds * plan.width, min(num_tokens, SLAB_TOKENS)
-    longest = plan_tree(capacity, count, 256).length
+    longest = plan_tree(capacity, count, TILE_KEYS).length
+    # Sizes must not depend on `max_end`. Under a lower bound, more lines fit in the same space.
     trees = table.new_empty(max(min(most * longest, WORKSPACE_BYTES // 4), longest))
     queries = q.new_empty(most, padded, size, dtype=torch.bfloat16 if packed else q.dtype)
     gates, chosen, rotation = weights.new_empty(most, padded), table.new_empty(num_tokens, count), rotation.contiguous()
     for slots, bound in (range(rounds), capacity), (range(rounds, num_tokens), min(plan.max_end // ratio, capacity)):
-        tree, few = plan_tree(bound, count, 256), len(slots) <= FEW_TOKENS
+        tree, few = plan_tree(bound, count, TILE_KEYS), len(slots) <= FEW_TOKENS
         tiles, step = choose_tiles(cache, few), min(len(trees) // tree.length, most)
+        programs = tiles.per_processor * launching.card(q.device).processors
         for start in range(0, len(slots), step):
             slab = slots[start : start + step]
             launch(
                 _index_queries, (len(slab), padded // BLOCK_HEADS), q, weights, queries, gates, rotation,
                 tokens.positions, q.stride(0), weights.stride(0), slab.start, count, ratio, heads, size, packed,
-                BLOCK_HEADS, num_warps=WARPS, enable_fp_fusion=False,
+                BLOCK_HEADS, enable_fp_fusion=False,
             )  # fmt: skip
             launch(
-                _score_entries, (tiles.per_processor * launching.card(q.device).processors,), queries, gates, cache,
-                trees, table, tokens.rows, tokens.positions, tokens.before, tokens.after, table.stride(0), slab.start,
-                len(slab), *tree, count, ratio, padded, size, cache.shape[1], cache.stride(0), cache.shape[2],
-                FEW_TOKENS if few else SLAB_TOKENS, tiles.keys, tiles.warps, num_warps=tiles.warps,
-                num_stages=tiles.stages,
+                _score_entries, (programs,), queries, gates, cache, trees, table, tokens.rows, tokens.positions,
+                tokens.before, tokens.after, table.stride(0), slab.start, len(slab), *tree, count, ratio, padded, size,
+                cache.shape[1], cache.stride(0), cache.shape[2], FEW_TOKENS if few else SLAB_TOKENS, tiles.keys,
+                tiles.warps, programs, num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
             )  # fmt: skip
             top_entries(trees, tree, chosen, tokens.positions, slab, ratio)
     return chosen

@@ -14,12 +14,12 @@ from torch import Tensor
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.scores import INF, flip
 
-FAN = tl.constexpr(8)
+FAN, FAN_BITS = tl.constexpr(8), tl.constexpr(3)
 UNSEEN = tl.constexpr(-(2**31))
 WIDEST = tl.constexpr(16)
 """The first level that is searched has at most this many nodes for each that is chosen."""
-GUESSES = tl.constexpr(12)
-WARPS = 8
+GUESSES = tl.constexpr(14)
+"""Interpolations before a search turns to bisection."""
 
 
 class Tree(NamedTuple):
@@ -44,19 +44,20 @@ def plan_tree(bound: int, count: int, tile: int) -> Tree:
 def store_scores(line: tl.tensor, base: tl.tensor, first: tl.tensor, scores: tl.tensor, seen: tl.tensor) -> None:
     """Write the leaves of the entries from `first`, and the level above them. NaN counts as -inf."""
     TILE: tl.constexpr = scores.shape[0]
-    start, i = tl.multiple_of(base + first, FAN), tl.arange(0, TILE)
+    start, i = base + first, tl.arange(0, TILE)
     scores = tl.where(scores == 0, 0.0, tl.where(scores > -INF, scores, -INF))
     leaves = tl.where(first + i < seen, flip(scores.to(tl.int32, bitcast=True)), UNSEEN)
     tl.store(line + start + i, leaves)
-    tl.store(line + start // FAN + tl.arange(0, TILE // FAN), tl.max(leaves.reshape(TILE // FAN, FAN), 1))
+    tl.store(line + (start >> FAN_BITS) + tl.arange(0, TILE // FAN), tl.max(leaves.reshape(TILE // FAN, FAN), 1))
 
 
 @triton.jit
-def _children(level: tl.tensor, parents: tl.tensor, nodes: tl.tensor) -> tl.tuple:
-    """The values and the numbers of the parents' children, in a level of `nodes`."""
-    numbers = parents[:, None] * FAN + tl.arange(0, FAN)[None, :]
-    values = tl.load(level + numbers, parents[:, None] * FAN < nodes, UNSEEN)
-    return tl.where(numbers < nodes, values, UNSEEN), numbers
+def _load_nodes(line: tl.tensor, base: tl.tensor, shift: tl.tensor, fours: tl.tensor, seen: tl.tensor) -> tl.tuple:
+    """The values and the numbers of nodes, taken in fours, in the level where each covers `1 << shift` leaves."""
+    level, last = line + (base >> shift + FAN_BITS) * FAN, seen - 1 >> shift
+    numbers = fours[:, None] * 4 + tl.arange(0, 4)[None, :]
+    values = tl.where(numbers <= last, tl.load(level + numbers, fours[:, None] * 4 <= last, UNSEEN), UNSEEN)
+    return values.reshape(values.numel), numbers.reshape(values.numel)
 
 
 @triton.jit
@@ -75,7 +76,7 @@ def _reaching(values: tl.tensor, cut: tl.tensor) -> tl.tensor:
 @triton.jit
 def _rough_log(count: tl.tensor) -> tl.tensor:
     """The logarithm of a count falls almost in a straight line as a cut moves up a distribution's tail."""
-    return (count + 30.0).to(tl.int32, bitcast=True)
+    return (count + 64.0).to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -99,24 +100,12 @@ def _keep_best(
         low, over_low = tl.where(over >= count, cut, low), tl.where(over >= count, over, over_low)
         high, over_high = tl.where(over >= count, high, cut), tl.where(over >= count, over_high, over)
         steps += 1
-    # One scan counts the values above the bounds in its upper half, and those between them in its lower half.
-    ranks = tl.cumsum(tl.where(values >= high, 1 << 16, (values >= low).to(tl.int32)), 0)
-    between, room = ranks & 0xFFFF, count - over_high
-    wanted = (values >= high) | ((values >= low) & (between <= room))
-    places = _dealt(tl.where(wanted, (ranks >> 16) + tl.minimum(between, room), 0), THREADS)
-    tl.store(out - 1 + places, _dealt(numbers, THREADS), places > 0)
+    if over_low != count:
+        late = (values == low) & (tl.cumsum((values == low).to(tl.int32), 0) > count - over_high)
+        values = tl.where(late, UNSEEN, values)
+    ranks = _dealt(tl.cumsum((values >= low).to(tl.uint32), 0), THREADS)
+    tl.store(out - 1 + ranks.to(tl.int64), _dealt(numbers, THREADS), _dealt(values, THREADS) >= low)
     return low
-
-
-@triton.jit
-def _search_level(
-    level: tl.tensor, nodes: tl.tensor, count: tl.tensor, out: tl.tensor, NODES: tl.constexpr, THREADS: tl.constexpr
-) -> tl.tuple:
-    """Returns bounds on the best values of this level, which hold for the levels below it too."""
-    values, numbers = _children(level, tl.arange(0, NODES // FAN), nodes)
-    values, numbers = values.reshape(NODES), numbers.reshape(NODES)
-    low, high = tl.min(tl.where(numbers < nodes, values, 2**31 - 1), 0), tl.max(values, 0) + 1
-    return _keep_best(values, numbers, (low, nodes, high), count, out, THREADS), high
 
 
 @kernel("trees", "chosen")
@@ -132,35 +121,37 @@ def _top_entries(
     if seen <= count:
         tl.store(out + i, tl.where(i < seen, i, -1), i < count)
     else:
-        span, nodes = 1, seen
+        shift, nodes = 0, seen
         while nodes > WIDEST * COUNT:
-            if span > 1:
-                below = line + base // (span * FAN) * FAN
-                for start in range(0, tl.cdiv(nodes, FAN), 2 * COUNT):
-                    parents = start + tl.arange(0, 2 * COUNT)
-                    maxima = tl.max(_children(below, parents, nodes)[0], 1)
-                    tl.store(line + base // (span * FAN) + parents, maxima, parents * FAN < nodes)
+            if shift > 0:
+                for start in range(0, nodes, FAN * COUNT):
+                    below, _ = _load_nodes(line, base, shift, start // 4 + tl.arange(0, FAN * COUNT // 4), seen)
+                    parent = line + (base >> shift + FAN_BITS) + start // FAN + i
+                    tl.store(parent, tl.max(below.reshape(COUNT, FAN), 1), start + i * FAN < nodes)
                 tl.debug_barrier()
-            span, nodes = span * FAN, tl.cdiv(nodes, FAN)
-        level = line + base // (span * FAN) * FAN
-        if nodes <= WIDEST * COUNT // 4:
-            low, high = _search_level(level, nodes, count, out, max(WIDEST * COUNT // 4, FAN), THREADS)
-        else:
-            low, high = _search_level(level, nodes, count, out, WIDEST * COUNT, THREADS)
-        while span > 1:
-            # The result's line holds the chosen nodes of each level in turn.
-            span //= FAN
+            shift, nodes = shift + FAN_BITS, tl.cdiv(nodes, FAN)
+
+        low, high = 0, 0
+        for halvings in tl.static_range(3):
+            if (nodes <= WIDEST * COUNT >> halvings) & ((nodes > WIDEST * COUNT >> halvings + 1) | (halvings == 2)):
+                values, numbers = _load_nodes(line, base, shift, tl.arange(0, WIDEST * COUNT // 4 >> halvings), seen)
+                low, high = tl.min(tl.where(numbers < nodes, values, 2**31 - 1), 0), tl.max(values, 0) + 1
+                low = _keep_best(values, numbers, (low, nodes, high), count, out, THREADS)
+
+        # The result's line holds the chosen nodes of each level in turn. A level's bounds hold below it too.
+        while shift > 0:
+            shift -= FAN_BITS
             tl.debug_barrier()
-            best = tl.load(out + i, i < count, seen)
-            values, numbers = _children(line + base // (span * FAN) * FAN, best, tl.cdiv(seen, span))
-            values, numbers = values.reshape(COUNT * FAN), numbers.reshape(COUNT * FAN)
+            j = tl.arange(0, COUNT * FAN // 4)
+            parents = tl.load(out + j // (FAN // 4), j // (FAN // 4) < count, seen)
+            children, places = _load_nodes(line, base, shift, parents * (FAN // 4) + j % (FAN // 4), seen)
             tl.debug_barrier()
-            low = _keep_best(values, numbers, (low, _reaching(values, low), high), count, out, THREADS)
+            low = _keep_best(children, places, (low, _reaching(children, low), high), count, out, THREADS)
 
 
 def top_entries(trees: Tensor, tree: Tree, chosen: Tensor, positions: Tensor, slab: range, ratio: int) -> None:
     """Fill the slab's lines of `chosen`. Only tokens that see more entries than it holds need a tree."""
     count = chosen.shape[1]
-    warps = WARPS if count > 64 else 1
+    warps = 8 if count > 64 else 1
     args = (trees, chosen, positions, slab.start, *tree, count, ratio, power_of_two(count), 32 * warps)
     launch(_top_entries, (len(slab),), *args, num_warps=warps, num_stages=1)

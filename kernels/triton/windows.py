@@ -10,7 +10,7 @@ from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch
 from enfilade.kernels.triton.packing import ROTARY, pack_key, store_packed_key
 
 SPARE_ROW = tl.constexpr(layouts.SPARE_ROW)
-BLOCK_HEADS, WARPS = 4, 4
+BLOCK_HEADS = 4
 
 
 @kernel()
@@ -114,7 +114,7 @@ def store_window(
     launch(
         _store_window, (count * (1 + cdiv(heads, BLOCK_HEADS)),), kv, q, keys, queries, ring, norm,
         rotation.contiguous(), tokens.rows, tokens.positions, tokens.after, kv.stride(0), q_stride, tokens.direct, eps,
-        heads, size, ring_size, ring.stride(0), width, BLOCK_HEADS, num_warps=WARPS,
+        heads, size, ring_size, ring.stride(0), width, BLOCK_HEADS,
     )  # fmt: skip
     return queries, keys
 
