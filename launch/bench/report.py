@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from enfilade.launch.gate.output import table
+from enfilade.launch.gate.output import layout_name, table
 
 _COLUMNS = (
     ("batch", "batch_size", "d"),
@@ -15,10 +15,6 @@ _COLUMNS = (
     ("decode tok/s", "decode_tokens_per_s", ".0f"),
     ("overall tok/s", "overall_tokens_per_s", ".0f"),
 )
-
-
-def layout_name(pp: int, tp: int, ep: int) -> str:
-    return f"PP {pp} x TP {tp}" + (f" x EP {ep}" if ep > 1 else "")
 
 
 def render(report: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Files, tables and progress lines, as the gate and the bench write them."""
+"""Files, tables and progress lines, as the gate, the bench and the plan write them."""
 
 import os
 import secrets
@@ -43,6 +43,10 @@ def table(lines: Sequence[Sequence[str]]) -> str:
     """Aligned columns, the first to the left. Nothing is cut to fit a terminal."""
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines)
+
+
+def layout_name(pp: int, tp: int, ep: int) -> str:
+    return f"PP {pp} x TP {tp}" + (f" x EP {ep}" if ep > 1 else "")
 
 
 def progress(shown: bool, text: str) -> None:

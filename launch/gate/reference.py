@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -36,7 +37,11 @@ def record_golden(config: EngineConfig, half_types: Sequence[str]) -> Golden:
         raise ConfigError(f"transformers' logits are not finite in {dtype}, so there is nothing to compare with")
     own_errors = {}
     for half in half_types if dtype == "float32" else ():
-        figures = distance(flat, [top for own in _score(config, half, cases, ASKED)[0] for top in own]).figures
+        try:
+            figures = distance(flat, [top for own in _score(config, half, cases, ASKED)[0] for top in own]).figures
+        except ConfigError as error:  # It cannot run DeepSeek-V4 in float16.
+            progress(config.options.show_progress, f"The limits for {half} will be the fixed ones: {error}")
+            continue
         if all(map(math.isfinite, figures)):
             own_errors[half] = figures
     source = {"device": device_name(device), "torch": str(torch.__version__), "transformers": version("transformers")}
@@ -47,7 +52,8 @@ def record_golden(config: EngineConfig, half_types: Sequence[str]) -> Golden:
 def has_room(config: EngineConfig, dtype: str, device: str) -> bool:
     """Whether the whole model fits on one device. A checkpoint passes through the host's memory on its way."""
     survey = Survey(getattr(torch, dtype))
-    model_class(config.model.architecture)(config, Mesh(Place()), survey)
+    unpacked = replace(config.model, raw={**config.model.raw, "quantization_config": None})
+    model_class(config.model.architecture)(replace(config, model=unpacked), Mesh(Place()), survey)
     needed = 1.25 * survey.bytes
     if device == "cuda" and torch.cuda.mem_get_info()[0] < needed + 2**30:
         return False
@@ -56,7 +62,7 @@ def has_room(config: EngineConfig, dtype: str, device: str) -> bool:
 
 def load_transformers(config: EngineConfig, dtype: str, device: str, **settings: Any) -> Any:
     """It is built in `dtype` and never cast, since a cast would round the RoPE frequencies too."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
     from transformers.utils.logging import disable_progress_bar
 
     if not has_room(config, dtype, device):
@@ -65,6 +71,8 @@ def load_transformers(config: EngineConfig, dtype: str, device: str, **settings:
     folder, local = str(config.model.folder), {"local_files_only": True, "trust_remote_code": False}
     settings["dtype"] = getattr(torch, dtype)
     if config.options.load_format != "dummy":
+        if config.model.raw.get("quantization_config"):  # Its own FP8 kernels would round the activations too.
+            settings["quantization_config"] = FineGrainedFP8Config(dequantize=True)
         return AutoModelForCausalLM.from_pretrained(folder, **local, **settings).to(device).eval()
     shapes = AutoConfig.from_pretrained(folder, **local)
     with torch.device(device):

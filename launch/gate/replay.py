@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from enfilade.launch.gate.fingerprint import fingerprint
 from enfilade.launch.gate.golden import FORCED_STEPS, LONGEST_PROMPT, Case, Golden
 from enfilade.launch.gate.judge import ASKED, Figures, Top, choose_limits, distance
-from enfilade.launch.gate.output import progress
+from enfilade.launch.gate.output import layout_name, progress
 from enfilade.launch.gate.reference import device_name
 from enfilade.launch.gate.report import Report, Verdict
 from enfilade.runtime.checkpoint.folder import read_model_info
@@ -46,6 +46,7 @@ def gate_config(options: EngineOptions) -> EngineConfig:
     changes: dict[str, Any] = {
         "enable_prefix_caching": False,
         "force_single_token_verify": False,
+        "kv_cache_dtype": "unquantized",
         "max_logprobs": ASKED,
     }
     config = resolve(replace(options, speculative_config=script, **changes))
@@ -71,7 +72,8 @@ def replay(config: EngineConfig, golden: Golden) -> Report:
         _check_context(llm.engine.capacity.max_model_len)
         verdicts = list(_run(llm, passes, golden.cases, limits))
     graphs = "CUDA graphs" if config.device == "cuda" and not config.options.enforce_eager else "no graphs"
-    setting = f"{config.options.model}: {config.dtype}, PP {pp} x TP {tp}, {device_name(config.device)}, {graphs}"
+    layout = layout_name(pp, tp, config.options.expert_groups)
+    setting = f"{config.options.model}: {config.dtype}, {layout}, {device_name(config.device)}, {graphs}"
     return Report(setting, golden.dtype, limits, reason, verdicts)
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from enfilade.launch.bench.report import layout_name
-from enfilade.launch.gate.output import table
+from enfilade.launch.gate.output import layout_name, table
 from enfilade.launch.plan.layouts import FLOOR_CONTEXT
 
 _SIZES = "weight_bytes", "working_bytes", "row_bytes", "cache_bytes"

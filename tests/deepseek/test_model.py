@@ -4,6 +4,11 @@ import pytest
 import torch
 
 from enfilade import LLM, Request
+from enfilade.launch.cli import run
+from enfilade.launch.gate import reference
+from enfilade.launch.gate.golden import Case
+from enfilade.launch.gate.replay import gate_config
+from enfilade.runtime.options import EngineOptions
 from tests.deepseek.checks import EXACT, assert_agrees_with_transformers, assert_greedy, scores_of
 from tests.deepseek.equations import network
 from tests.deepseek.tiny import write_deepseek
@@ -96,4 +101,16 @@ def test_other_batches_and_junk_in_between_change_no_logit(first_release, cache)
             llm.engine.ranks.call("poison")
             runs.append(llm.generate([random_ids(i, 40 - 4 * i) for i in range(batch)], greedy_params(4, logprobs=5)))
     assert runs[0][0].logprobs == runs[3][0].logprobs
-    assert all(len(result.token_ids) == 4 for run in runs for result in run)
+    assert all(len(result.token_ids) == 4 for results in runs for result in results)
+
+
+@pytest.mark.full
+def test_the_gate_passes(tmp_path, capsys):
+    folder = write_deepseek(tmp_path, packed=True, num_hidden_layers=3, num_hash_layers=1)
+    assert run(["gate", str(folder), "--dtype", "float32"]) == 0, capsys.readouterr().out
+
+
+def test_a_golden_is_recorded_without_the_type_that_transformers_cannot_run(first_release, monkeypatch):
+    monkeypatch.setattr(reference, "seeded_cases", lambda _: [Case([1, 2, 3, 4, 5], [6, 7], [])])
+    golden = reference.record_golden(gate_config(EngineOptions(first_release, device="cpu")), reference.HALF_TYPES)
+    assert list(golden.own_errors) == ["bfloat16"]
