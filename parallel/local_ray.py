@@ -1,4 +1,4 @@
-"""A private Ray for this process: on loopback, behind a token, and gone when the process is."""
+"""Connects to Ray: a cluster, or a private one on loopback, behind a token, and gone when this process is."""
 
 import atexit
 import logging
@@ -14,28 +14,36 @@ import time
 from pathlib import Path
 from typing import Any
 
-from enfilade.parallel.errors import EnfiladeError
+from enfilade.parallel.cluster import connected_address, recorded_token, resolve, same_address, split_address
+from enfilade.parallel.errors import ConfigError, EnfiladeError
+from enfilade.parallel.gcs import check_joinable
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",  # Or a head with statistics off still reports that they are off.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would turn the program's SIGTERM into a stack dump and an abort.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes Ray use loopback. It is read when Ray is imported.
     "RAY_ENABLE_AUTO_CONNECT": "0",  # A stray call must never start a Ray with the default settings.
-    "RAY_AUTH_MODE": "token",
 }
+_CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 makes Ray use loopback. It is read when Ray is imported.
 _START_TIMEOUT = 120
 _log = logging.getLogger("enfilade")
 _lock = threading.Lock()
 
 
-def connect_ray() -> Any:
-    """The `ray` module, connected: to the program's own Ray if it has one, or else to a new private one."""
+def connect_ray(address: str | None = None) -> Any:
+    """The `ray` module, connected to the cluster at HOST:PORT.
+
+    With no address it is connected to the program's own Ray if it has one, or else to a new private one.
+    """
     with _lock:
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+            if address is not None and not same_address(address, connected := connected_address() or ""):
+                raise ConfigError(f"this process already uses the Ray at {connected}, so it cannot join {address}")
             return sys.modules["ray"]
+        if address is not None:
+            return _join_cluster(address)
         home = _make_home()
-        os.environ.update(_SETTINGS, RAY_AUTH_TOKEN_PATH=str(home / "token"))
+        os.environ.update(ray_settings("127.0.0.1", home / "token"))
         os.environ.pop("RAY_AUTH_TOKEN", None)
         port, client_port = _free_ports()
         keeper = _start_head(home, port, client_port)
@@ -44,30 +52,69 @@ def connect_ray() -> Any:
             import ray
 
             _await_head(keeper, home)
-            _join(ray, port)
+            _join(ray, f"127.0.0.1:{port}")
         except BaseException:
             _stop_head(keeper)
             raise
         return ray
 
 
-def _join(ray: Any, port: int) -> None:
+def ray_settings(ip: str, token: Path | None) -> dict[str, str]:
+    """The variables of every Ray process whose head is at `ip`. With no token file, authentication is left as set."""
+    settings = _SETTINGS | {_CLUSTER_VARIABLE: str(int(ip != "127.0.0.1"))}
+    return settings | ({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token)} if token else {})
+
+
+def node_environment(home: Path, ip: str) -> dict[str, str]:
+    """Make `home`, which holds the token, fit to be the HOME of `ray start`, and return that command's variables."""
+    # Without this file in its HOME, a head asks the cloud metadata addresses about its host.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    # A private HOME hides packages that were installed for the user, so the import path goes along.
+    env = os.environ | {"HOME": str(home), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    env |= ray_settings(ip, home / "token")
+    env |= {"RAY_memory_monitor_refresh_ms": "0"}  # Ray would end ranks when the machine's memory is nearly full.
+    env.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)  # A rank must see its own card only.
+    return {name: value for name, value in env.items() if name not in ("RAY_ADDRESS", "RAY_AUTH_TOKEN")}
+
+
+def make_temp_folder() -> Path:
+    # Ray makes Unix sockets under this folder, and their paths must be short.
+    return Path(tempfile.mkdtemp(prefix="enfilade-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp"))
+
+
+def _join_cluster(address: str) -> Any:
+    host, port = split_address(address)
+    ip, token = resolve(host), recorded_token(f"{host}:{port}")
+    os.environ.update(ray_settings(ip, token))
+    if token:
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+    node = check_joinable(f"{host}:{port}")
+    import ray
+
+    try:
+        _join(ray, f"{ip}:{port}", _node_ip_address=node)
+    except (ConnectionError, RuntimeError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ConfigError(f"could not join the Ray cluster at {address}: {cause}") from error
+    return ray
+
+
+def _join(ray: Any, address: str, **options: Any) -> None:
     """Connect, and leave the program its standard output and its SIGTERM handler."""
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # The program may have imported Ray before the settings.
+    # The program may have imported Ray, or used another token, before the settings.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = os.environ[_CLUSTER_VARIABLE] == "1"
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
     ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: _log.debug("Ray says: %s", data["lines"])
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address=f"127.0.0.1:{port}", logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
 
 
 def _make_home() -> Path:
-    # Ray makes Unix sockets under this folder, and their paths must be short.
-    home = Path(tempfile.mkdtemp(prefix="enfilade-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp"))
-    # Without this file in its HOME, a head asks the cloud metadata addresses about its host.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    home = make_temp_folder()
     (home / "token").touch(mode=0o600)
     (home / "token").write_text(secrets.token_hex(32))
     return home
@@ -85,11 +132,7 @@ def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[byt
     # No fixed ports, so that it can run beside another Ray. Its client server is unused, but cannot be turned off.
     head += [f"--ray-client-server-port={client_port}"]
     head += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-    # A private HOME hides packages that were installed for the user, so the import path goes along.
-    env = os.environ | {"HOME": str(home), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    env |= {"RAY_memory_monitor_refresh_ms": "0"}  # Ray would end ranks when the machine's memory is nearly full.
-    for name in ("RAY_ADDRESS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"):  # A rank must see its own card only.
-        env.pop(name, None)
+    env = node_environment(home, "127.0.0.1")
     with (home / "head.log").open("wb") as log:
         keeper = [sys.executable, "-m", "enfilade.parallel.keeper", str(home), *head]
         return subprocess.Popen(keeper, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)

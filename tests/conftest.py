@@ -1,6 +1,9 @@
 """Settings and fixtures that every test folder shares."""
 
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 import torch
@@ -10,6 +13,11 @@ from tests.checkpoints import write_tiny
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# No test may find a cluster that the developer has started.
+os.environ["ENFILADE_STATE_DIR"] = tempfile.mkdtemp(prefix="state-")
+atexit.register(shutil.rmtree, os.environ["ENFILADE_STATE_DIR"], ignore_errors=True)
+os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
