@@ -20,30 +20,36 @@ assert KEY_GROUP == ROTARY
 GROUP, SPARE, LOG2_E = tl.constexpr(KEY_GROUP), tl.constexpr(SPARE_ROW), tl.constexpr(math.log2(math.e))
 # The running maximum starts finite, so that a part with no key gives zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-# Four e4m3 codes, each sign-extended and shifted into the fields of a bfloat16, times 2 ** 120 and then their scale.
-WIDEN = tl.constexpr("""{
+# Four e4m3 codes, each sign-extended and shifted into the fields of a 16-bit number. One product makes up for the
+# exponent's bias, and a second applies the scale.
+_WIDEN = """{{
 .reg .b32 low, high, bias, zero;
-mov.b32 bias, 0x7b807b80; mov.b32 zero, 0x80008000;
+mov.b32 bias, {bias}; mov.b32 zero, 0x80008000;
 prmt.b32 low, $2, 0, 0x9180; prmt.b32 high, $2, 0, 0xb3a2;
-shl.b32 low, low, 4; shl.b32 high, high, 4;
-and.b32 low, low, 0x87f087f0; and.b32 high, high, 0x87f087f0;
-fma.rn.bf16x2 low, low, bias, zero; fma.rn.bf16x2 high, high, bias, zero;
-fma.rn.bf16x2 low, low, $3, zero; fma.rn.bf16x2 high, high, $4, zero;
+shl.b32 low, low, {shift}; shl.b32 high, high, {shift};
+and.b32 low, low, {fields}; and.b32 high, high, {fields};
+fma.rn.{pair} low, low, bias, zero; fma.rn.{pair} high, high, bias, zero;
+fma.rn.{pair} low, low, $3, zero; fma.rn.{pair} high, high, $4, zero;
 mov.b32 $0, low; mov.b32 $1, high;
-}""")
+}}"""
+TO_BFLOAT16 = tl.constexpr(_WIDEN.format(pair="bf16x2", shift=4, fields="0x87f087f0", bias="0x7b807b80"))
+TO_FLOAT16 = tl.constexpr(_WIDEN.format(pair="f16x2", shift=7, fields="0xbf80bf80", bias="0x5c005c00"))
 
 
 @triton.jit
 def _decode(codes: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A group of packed keys. The codes of NaN read as 480, but only occur under a scale that is NaN."""
     bits = tl.where(exponents == 255, 0x7FC0, exponents << 7)
-    if dtype == tl.bfloat16:  # Impure, or the compiler unpacks once for each of the two products.
-        scales = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)[:, None]
-        values = tl.inline_asm_elementwise(WIDEN, "=r,=r,r,r,r", [codes, scales], tl.bfloat16, is_pure=False, pack=4)
-    else:
+    scales = (bits << 16).to(tl.float32, bitcast=True)
+    if INTERPRETED or dtype == tl.float32:
         halves = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
-        values = (halves.to(tl.float32) * ((bits << 16).to(tl.float32, bitcast=True) * 256)[:, None]).to(dtype)
+        values = (halves.to(tl.float32) * (scales * 256)).to(dtype)
+    else:  # Impure, or the compiler unpacks once for each of the two products.
+        ASM: tl.constexpr = TO_FLOAT16 if dtype == tl.float16 else TO_BFLOAT16
+        scales = scales.to(dtype) if dtype == tl.float16 else bits.to(tl.int16).to(dtype, bitcast=True)
+        values = tl.inline_asm_elementwise(ASM, "=r,=r,r,r,r", [codes, scales], scales.dtype, is_pure=False, pack=4)
     return values
 
 
@@ -57,8 +63,8 @@ def _fetch(starts: tl.tensor, seen: tl.tensor, GROUPS: tl.constexpr) -> tl.tuple
         scales = (tl.load((rotary + GROUP).to(tl.pointer_type(tl.int64)), seen, 0),)
     stored: tl.tuple = ()
     for g in tl.static_range(GROUPS - 1):
-        stored += (tl.load(starts[:, None] + g * GROUP + channels, seen[:, None], 0),)
-    stored += (tl.load(rotary[:, None] + channels, seen[:, None], 0),)
+        stored += (tl.load(starts + g * GROUP + channels, seen, 0),)
+    stored += (tl.load(rotary + channels, seen, 0),)
     return stored + scales
 
 
@@ -185,7 +191,7 @@ def _attend_listed(
             if cache is not None:
                 starts = tl.where(page >= 0, cache + page.to(tl.int64) * PAGE_STRIDE + numbers % PAGE * WIDTH, starts)
                 exist |= page >= 0
-            stored, seen = _fetch(starts, exist, GROUPS), exist[None, :]
+            stored, seen = _fetch(starts[:, None], exist[:, None], GROUPS), exist[None, :]
             if PAIRED:
                 own, complete = at[None, :] - later[:, None], (position + later[:, None] + 1) // RATIO
                 seen &= tl.where(at[None, :] < span, (own >= 0) & (own < window), at[None, :] - span < complete)

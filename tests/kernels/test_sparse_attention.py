@@ -160,7 +160,7 @@ def test_every_code_is_decoded(dtype):
     q, keys, ring, window, sinks, *rest = make_scene([(0, 1, 0)] * 2, "window", TINY._replace(size=512), dtype, True)
     codes = torch.arange(448, device=DEVICE) % 256
     keys[:, :448] = codes.masked_fill(codes % 128 == 127, 0)
-    keys[:, 576:583] = torch.tensor([[127] * 7, [112, 134, 120, 126, 130, 119, 115]], device=DEVICE)
+    keys[:, 576:583] = torch.tensor([[127] * 7, [105, 134, 120, 126, 130, 119, 112]], device=DEVICE)
     actual = tuned.attend_sparse(q * 0, keys, ring, window, sinks.fill_(-torch.inf), *rest)
     assert torch.equal(actual[:, :512], unpack_keys(keys, 512).to(dtype))
 

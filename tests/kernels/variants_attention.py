@@ -8,19 +8,19 @@ from enfilade.kernels.triton.sparse_attention import attend_sparse
 from enfilade.kernels.triton.streams import mix_streams, spread
 from tests.kernels.scenes import DEVICE
 
-HEADS, SIZE, WINDOW, CHOSEN, PAGE, HIDDEN = 16, 512, 128, 512, 256, 4096
+HEADS, SIZE, WINDOW, CHOSEN, HIDDEN = 16, 512, 128, 512, 4096
 
 
 def empty(*shape, dtype=torch.float32):
     return torch.empty(*shape, dtype=dtype, device=DEVICE)
 
 
-def call_attention(dtype, count, ratio, block=False, prefill=False, packed=True):
+def call_attention(dtype, count, ratio, block=False, prefill=False, packed=True, page=256):
     def keys(*lines):
         return empty(*lines, key_bytes(SIZE), dtype=torch.uint8) if packed else empty(*lines, SIZE, dtype=dtype)
 
     tokens = Tokens(*empty(4, count, dtype=torch.int32), 0 if prefill else count)
-    entries = Entries(keys(1, PAGE // ratio), empty(2, 4096, dtype=torch.int32), ratio) if ratio else None
+    entries = Entries(keys(1, page // ratio), empty(2, 4096, dtype=torch.int32), ratio) if ratio else None
     chosen = empty(count, CHOSEN, dtype=torch.int32) if ratio == 4 else None
     q, ring = empty(count, HEADS, SIZE, dtype=dtype), keys(2, WINDOW + 5)
     attend_sparse(q, keys(count), ring, WINDOW, empty(HEADS), tokens, empty(1, ROTARY), entries, chosen, block)
@@ -37,3 +37,4 @@ def call_every_op(dtype):
         spread(streams, update)
     for ratio, packed in (0, True), (128, True), (128, False):
         call_attention(dtype, 300, ratio, prefill=True, packed=packed)
+    call_attention(dtype, 8, 128, page=128)
