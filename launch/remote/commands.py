@@ -1,0 +1,7 @@
+"""`launch chat` and `launch status`."""
+
+
+def chat() -> None: ...
+
+
+def status() -> None: ...
