@@ -1,65 +1,39 @@
 """Ranks as Ray actors. Ray places them and reports their deaths; commands go over the step channel."""
 
 import atexit
-import math
+import logging
 import os
 import shutil
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
-from pathlib import Path
+from itertools import count
 from typing import Any
 
-from enfilade.parallel.channel import DriverEnd, RankEnd, Ticket
-from enfilade.parallel.errors import ConfigError, RankFailure
-from enfilade.parallel.group import RankGroup, WorkerSpec, describe, run_command
+from enfilade.parallel.channel import DriverEnd
+from enfilade.parallel.errors import RankFailure
+from enfilade.parallel.group import Member, RankGroup, Vitals, WorkerSpec
 from enfilade.parallel.local_ray import connect_ray
-from enfilade.parallel.rank_logs import RankLog, print_to
+from enfilade.parallel.rank_actor import BEAT, HALT, Invitation, RankActor
+from enfilade.parallel.rank_logs import RankLog
+from enfilade.parallel.seating import START_TIMEOUT, Seat, Seating
 
-_BEAT = 0.25
-_START_TIMEOUT = 300
+__all__ = ["RankActor", "RayRanks"]
+
 _GPU_TIMEOUT = 20
-# Ray's processes have a private HOME, and may be older than the engine, so ranks are given these afresh.
-_FORWARDED = ("HOME", "NCCL_", "GLOO_", "HF_", "TRITON_", "TORCH_", "PYTORCH_")
-
-
-class RankActor:
-    """The process of one rank."""
-
-    def serve(
-        self,
-        spec: WorkerSpec,
-        rank: int,
-        ticket: Ticket,
-        rendezvous: str,
-        log: Path,
-        env: dict[str, str],
-        path: list[str],
-    ) -> None:
-        print_to(log)
-        os.environ.update(env)
-        sys.path += [entry for entry in path if entry not in sys.path]
-        channel, finished = RankEnd(ticket), 0
-
-        def emit(kind: str, data: Any) -> None:
-            channel.send((rank, kind, data))
-
-        def beat() -> None:
-            while True:
-                emit("beat", finished)
-                time.sleep(_BEAT)
-
-        threading.Thread(target=beat, daemon=True).start()
-        worker = spec.build(rank, rendezvous, emit)
-        while True:
-            run_command(worker, channel.receive(), emit)
-            finished += 1
+"""The slots of an engine that has just closed take a moment to come free."""
+# Ray's processes may be older than the engine, so ranks are given these afresh.
+_FORWARDED = ("NCCL_", "GLOO_", "HF_", "TRITON_", "TORCH_", "PYTORCH_")
+_log = logging.getLogger("enfilade")
 
 
 class RayRanks(RankGroup):
-    """`size` actors on this machine, with `ranks_per_gpu` on each card, or on the CPU if that is zero."""
+    """`size` actors in `stages`, with `ranks_per_gpu` on each card, or on the CPU if that is zero.
+
+    With no `cluster` they are on the program's own Ray, or on a private one. Each start has new channels and keys, so
+    a rank that was given up for lost can never be heard again.
+    """
 
     def __init__(
         self,
@@ -67,120 +41,168 @@ class RayRanks(RankGroup):
         ranks_per_gpu: int,
         on_event: Callable[[int, str, Any], None],
         on_failure: Callable[[RankFailure], None],
+        stages: int = 1,
+        cluster: str | None = None,
     ) -> None:
         super().__init__(size, on_event, on_failure)
-        self.max_silence: float = _START_TIMEOUT
+        self.max_silence: float = START_TIMEOUT
         """The seconds after which a rank with no heartbeat counts as stalled. Imports can starve it at first."""
-        self._ranks_per_gpu = ranks_per_gpu
-        self._channel = DriverEnd()
+        self._ranks_per_gpu, self._stages, self._cluster = ranks_per_gpu, stages, cluster
         self._folder = tempfile.mkdtemp(prefix="enfilade-")
-        self._silence, self._finished = [0.0] * size, [0] * size
         self._logs = [RankLog(rank, self._folder) for rank in range(size)]
-        self._ray: Any = None
-        self._actors: list[Any] = []
+        self._silence, self._finished, self._vitals = [0.0] * size, [0] * size, [Vitals()] * size
+        self._seating: Seating | None = None
+        self._seats: list[Seat] = []
+        self._channels: list[DriverEnd] = []
         self._threads: list[threading.Thread] = []
-        self._closing = threading.Lock()
+        self._halted, self._changing, self._sending = threading.Event(), threading.RLock(), threading.Lock()
 
     def start(self, spec: WorkerSpec) -> None:
-        self._ray = ray = connect_ray()
+        self._spec, self._ray = spec, connect_ray(self._cluster)
         atexit.register(self.close)  # After Ray's own hook, so that it runs before it.
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            ray.get_runtime_context().get_node_id(), soft=False
-        )
-        gpus = math.floor(1000 / self._ranks_per_gpu) / 1000 if self._ranks_per_gpu else 0
-        self._await_gpus(gpus * self.size)
-        actor_class = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=here)(RankActor)
-        rendezvous = os.path.join(self._folder, "rendezvous")
-        self._actors = [actor_class.remote() for _ in range(self.size)]
-        runs = [
-            actor.serve.remote(
-                spec, rank, self._channel.ticket, rendezvous, self._logs[rank].path, self._environment(rank), sys.path
-            )
-            for rank, actor in enumerate(self._actors)
+        self._seating = Seating(self._ray, self._stages, self.size // self._stages, self._ranks_per_gpu, self._closed)
+        self._seating.fill(_GPU_TIMEOUT, may_grow=False)
+        self._open(self._seating)
+
+    def restart(self, patience: float) -> None:
+        assert self.failure and self._seating
+        self._halt()
+        # A rank that fails again before it serves may have a broken card, or a node that only seems alive.
+        self._seating.clear(self.failure.rank, shun=self.max_silence == START_TIMEOUT)
+        _log.info("%d of the %d ranks keep their weights", len(self._seating.seats), self.size)
+        self.max_silence = START_TIMEOUT
+        try:
+            self._seating.fill(patience, may_grow=True)
+        except RankFailure as failure:
+            self.failure = failure
+            raise
+        self._open(self._seating)
+
+    def members(self) -> list[Member]:
+        lost = self.failure and self.failure.rank
+        return [
+            Member(seat.node.address, seat.card, seat.pid, rank != lost and quiet <= self.max_silence / 2, vitals)
+            for rank, (seat, quiet, vitals) in enumerate(zip(self._seats, self._silence, self._vitals, strict=False))
         ]
-        for target, arguments in ((self._listen, ()), (self._watch, (runs,))):
-            thread = threading.Thread(target=target, args=arguments, name="enfilade-ranks", daemon=True)
-            thread.start()
-            self._threads.append(thread)
-        joined = 0
-        while joined < self.size:
-            if self.failure:
-                raise self.failure
-            joined += self._channel.accept(0.1)
 
     def slowest(self) -> int:
         return self._finished.index(min(self._finished))
 
     def close(self) -> None:
-        with self._closing:
+        with self._changing:
             if self._closed.is_set():
                 return
             self._closed.set()
             atexit.unregister(self.close)
-            for thread in self._threads:
-                thread.join()
-            if self._actors and self._ray.is_initialized():
-                for actor in self._actors:
-                    self._ray.kill(actor)
-            self._channel.close()
+            self._halt(tell=False)
+            if self._seating:
+                self._seating.close()
+            for channel in self._channels:
+                channel.close()
             for log in self._logs:
                 log.relay()
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _broadcast(self, command: tuple[str, Any, bool]) -> None:
-        self._channel.send(command)
+        with self._sending:
+            self._channels[0].send((next(self._numbers), command))
 
-    def _await_gpus(self, wanted: float) -> None:
-        """The cards of an engine that has just closed take a moment to come free."""
-        deadline = time.monotonic() + _GPU_TIMEOUT
-        while wanted and (free := self._ray.available_resources().get("GPU", 0)) < wanted - 1e-6:
-            if time.monotonic() > deadline:
-                raise ConfigError(f"the ranks need {wanted:g} GPUs, and Ray has {free:g} free")
-            time.sleep(0.1)
+    def _open(self, seating: Seating) -> None:
+        with self._changing:
+            if self._closed.is_set():
+                raise RankFailure(0, "was shut down")
+            for channel in self._channels:
+                channel.close()
+            self._channels = [DriverEnd(seating.here.address if seating.spread else "127.0.0.1") for _ in range(2)]
+            self._seats, self._numbers = [seating.seats[rank] for rank in range(self.size)], count()
+            self._silence, self._finished = [0.0] * self.size, [0] * self.size
+            self._begin_again()
+            self._halted.clear()
+            runs = [seat.actor.serve.remote(self._invite(rank, seating)) for rank, seat in enumerate(self._seats)]
+            self._spawn(self._watch, runs)
+        for channel in self._channels:
+            joined = 0
+            while joined < self.size:
+                with self._changing:
+                    if self.failure or self._closed.is_set():
+                        raise self.failure or RankFailure(0, "was shut down")
+                    joined += channel.accept(0.1)
+        with self._changing:
+            for channel in self._channels if not self._closed.is_set() else ():
+                self._spawn(self._listen, channel)
 
-    def _environment(self, rank: int) -> dict[str, str]:
-        env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        env |= {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    def _spawn(self, target: Callable[[Any], None], argument: Any) -> None:
+        self._threads.append(threading.Thread(target=target, args=(argument,), name="enfilade-ranks", daemon=True))
+        self._threads[-1].start()
+
+    def _halt(self, tell: bool = True) -> None:
+        with self._changing:
+            for channel in self._channels if tell else ():
+                channel.send(HALT)
+            self._halted.set()
+            while self._threads:
+                self._threads.pop().join()
+
+    def _invite(self, rank: int, seating: Seating) -> Invitation:
+        node = self._seats[rank].node
+        env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        if beside := node.id == seating.here.id:
+            env |= {"HOME": os.environ["HOME"]} if "HOME" in os.environ else {}  # Ray's processes have a private one.
         if self._ranks_per_gpu > 1:
             # NCCL refuses two ranks on one card unless it takes them for two machines.
             env |= {"NCCL_HOSTID": f"enfilade-{rank}", "NCCL_IB_DISABLE": "1"}
-        return env
+        steps, control = (channel.ticket for channel in self._channels)
+        address, log = node.address if seating.spread else "127.0.0.1", self._logs[rank].path if beside else None
+        return Invitation(self._spec, rank, steps, control, address, log, env, sys.path)
 
-    def _listen(self) -> None:
-        while not self._closed.is_set():
-            if message := self._channel.receive(_BEAT):
+    def _listen(self, channel: DriverEnd) -> None:
+        while not self._halted.is_set():
+            if message := channel.receive(BEAT):
                 rank, kind, data = message
                 self._silence[rank] = 0
                 if kind == "beat":
-                    self._finished[rank] = data
+                    self._finished[rank], self._vitals[rank] = data[0], Vitals(*data[1])
+                elif kind == "store":
+                    channel.send(data)
+                elif kind == "printed":
+                    self._logs[rank].show(data)
                 else:
                     self._deliver(rank, kind, data)
 
     def _watch(self, runs: list[Any]) -> None:
-        while not self.failure and not self._closed.wait(_BEAT):
+        while not self.failure and not self._halted.wait(BEAT):
             for log in self._logs:
                 log.relay()
             if not self._ray.is_initialized():
                 self.fail(RankFailure(0, "died: Ray was shut down"))
-            elif self._ray.wait(runs, timeout=0)[0]:
-                self.fail(self._blame(runs))
+            elif self._ray.wait(runs, timeout=0)[0] and not self._halted.is_set():
+                self._blame(runs)
             # Silence is counted in ticks, not by the clock, so that a driver that was suspended blames nobody.
             for rank in range(self.size):
-                self._silence[rank] += _BEAT
-                if self._silence[rank] > self.max_silence:
-                    self.fail(RankFailure(rank, f"is not responding: no heartbeat for {self.max_silence:g} s"))
+                self._silence[rank] += BEAT
+            if (longest := max(self._silence)) > self.max_silence:
+                self._fail(self._silence.index(longest), f"is not responding: no heartbeat for {self.max_silence:g} s")
+        for log in self._logs:
+            log.relay()
 
-    def _blame(self, runs: list[Any]) -> RankFailure:
+    def _blame(self, runs: list[Any]) -> None:
         """A death makes the dead rank's peers raise, and they may be heard first. So wait a moment for a death."""
-        raised = []
-        for run in self._ray.wait(runs, num_returns=len(runs), timeout=1)[0]:
+        raised: dict[int, Any] = {}
+        pending = list(runs)
+        while pending and (ended := self._ray.wait(pending, timeout=1)[0]):
+            pending.remove(ended[0])
             try:
-                self._ray.get(run)
-            except self._ray.exceptions.RayTaskError as error:
-                raised.append(RankFailure(runs.index(run), describe(error.cause)))
-                raised[-1].__cause__ = error
+                raised[runs.index(ended[0])] = self._ray.get(ended[0])
             except self._ray.exceptions.RayError as error:
-                death = RankFailure(runs.index(run), "died: its process ended")
-                death.__cause__ = error
-                return death
-        return raised[0]
+                return self._fail(runs.index(ended[0]), "died: its process ended", error)
+        for rank, report in raised.items():
+            if report:
+                self._fail(rank, report[0], RuntimeError(report[1]))
+
+    def _fail(self, rank: int, cause: str, error: Exception | None = None) -> None:
+        seat = self._seats[rank]
+        if self._seating and seat.node.id != self._seating.here.id:
+            cause += f" (on {seat.node.address}, where it prints to {seat.log})"
+        failure = RankFailure(rank, cause)
+        failure.__cause__ = error
+        self.fail(failure)

@@ -1,5 +1,10 @@
 """The communicators of a rank: one across its stage's shards, and one to each stage that it talks to."""
 
+import contextlib
+import os
+import socket
+import stat
+import threading
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -11,6 +16,7 @@ from enfilade.parallel.topology import Place
 
 # The driver finds dead and stalled ranks, and names them. This only has to outlast it.
 _PATIENCE = timedelta(hours=2)
+_severing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Mesh:
     downstream: Link | None = None
     feedback: list[Link] = field(default_factory=list)
     """On the last stage, a link to each other stage. Elsewhere, the link from the last."""
+    sockets: set[tuple[int, int]] = field(default_factory=set)
+    """Gloo's, by descriptor and inode."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum over the stage's shards, in place."""
@@ -45,13 +53,13 @@ class Mesh:
         return out
 
 
-def connect(place: Place, device: torch.device, rendezvous: str) -> Mesh:
-    """Join the other ranks through the file `rendezvous`, and use each communicator once so that it is open."""
+def connect(place: Place, device: torch.device, rendezvous: str | dist.Store) -> Mesh:
+    """Join the other ranks through a store or a file, and use each communicator once so that it is open."""
     mesh, size = Mesh(place), place.pp * place.tp
     if size == 1:
         return mesh
     backend = "nccl" if device.type == "cuda" else "gloo"
-    store = dist.FileStore(rendezvous, size)
+    store, before = dist.FileStore(rendezvous, size) if isinstance(rendezvous, str) else rendezvous, _sockets()
     store.set_timeout(_PATIENCE)
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=size, timeout=_PATIENCE)
     probe = torch.zeros(1, device=device)
@@ -80,4 +88,35 @@ def connect(place: Place, device: torch.device, rendezvous: str) -> Mesh:
                 mesh.upstream = forward
         if back := link(size - place.tp + rank % place.tp, rank):
             mesh.feedback.append(back)
+    mesh.sockets = _sockets() - before if backend == "gloo" else set()
     return mesh
+
+
+def sever(mesh: Mesh) -> None:
+    """From any thread, make all that waits on the communicators end. NCCL's kernels then leave nonsense behind."""
+    with _severing:
+        if dist.is_initialized() and dist.get_backend() == "nccl":
+            dist.distributed_c10d._abort_process_group()
+        # Gloo cannot be told to stop waiting for a peer that has gone silent, but it notices a closed connection.
+        for descriptor, inode in mesh.sockets:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+                if os.fstat(connection.fileno()).st_ino == inode and connection.getpeername():
+                    connection.shutdown(socket.SHUT_RDWR)
+        mesh.sockets = set()
+
+
+def disconnect(mesh: Mesh) -> None:
+    """Leave the process free to `connect` again."""
+    sever(mesh)
+    vars(mesh).update(vars(Mesh(mesh.place)))
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _sockets() -> set[tuple[int, int]]:
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+                found.add((descriptor, status.st_ino))
+    return found

@@ -10,7 +10,7 @@ class ConfigError(EnfiladeError, ValueError):
 
 
 class RankFailure(EnfiladeError, RuntimeError):
-    """A rank died, stalled or raised. Its group serves nothing more."""
+    """A rank died, stalled or raised. The engine raises it only when it cannot rebuild the ranks."""
 
     def __init__(self, rank: int, cause: str) -> None:
         super().__init__(rank, cause)

@@ -3,28 +3,57 @@
 Each rank holds one worker, and runs the driver's commands on it in order. Arguments, replies and events are plain data.
 """
 
+import os
 import pkgutil
 import queue
 import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from enfilade.parallel.errors import RankFailure
+from enfilade.parallel.errors import EnfiladeError, RankFailure
 
 Emit = Callable[[str, Any], None]
 """How a worker tells the driver of an event: its kind, and its data."""
+_END_TIMEOUT = 10
 
 
 class WorkerSpec(NamedTuple):
-    """Each rank builds `import_path(config, rank, rendezvous, emit)`."""
+    """Each rank builds `import_path(config, rank, rendezvous, emit)`.
+
+    When its group fails, a worker gets `interrupt()` on another thread, then `release()`. If that returns True, it gets
+    `rejoin(rendezvous, emit)` in place of being built again.
+    """
 
     import_path: str
     config: Any
 
-    def build(self, rank: int, rendezvous: str, emit: Emit) -> Any:
+    def build(self, rank: int, rendezvous: Any, emit: Emit) -> Any:
         return pkgutil.resolve_name(self.import_path)(self.config, rank, rendezvous, emit)
+
+
+class Vitals(NamedTuple):
+    memory_bytes: int = 0
+    timed_steps: int = 0
+    step_seconds: float = 0.0
+
+
+class Member(NamedTuple):
+    node: str
+    card: int | str | None
+    pid: int
+    healthy: bool
+    vitals: Vitals
+
+
+def vitals(worker: Any) -> Vitals:
+    """On any thread. The worker may not be built yet, or may be closed."""
+    try:
+        return Vitals(*worker.vitals())
+    except AttributeError:
+        return Vitals()
 
 
 def run_command(worker: Any, command: tuple[str, Any, bool], emit: Emit) -> None:
@@ -55,6 +84,17 @@ class RankGroup(ABC):
     @abstractmethod
     def start(self, spec: WorkerSpec) -> None:
         """Start the ranks. They build their workers before they run the first command."""
+
+    @abstractmethod
+    def restart(self, patience: float) -> None:
+        """After a failure, start again. It waits up to `patience` seconds for room."""
+
+    @abstractmethod
+    def members(self) -> list[Member]: ...
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
 
     @abstractmethod
     def close(self) -> None:
@@ -97,7 +137,12 @@ class RankGroup(ABC):
             self.failure = failure
         self._on_failure(failure)
 
+    def _begin_again(self) -> None:
+        self.failure, self._replies = None, queue.SimpleQueue()
+
     def _deliver(self, rank: int, kind: str, data: Any) -> None:
+        if self.failure:  # Ranks whose collectives were cut short compute nonsense.
+            return
         if kind == "reply":
             self._replies.put((rank, data))
         else:
@@ -111,10 +156,27 @@ class LocalRank(RankGroup):
         super().__init__(1, on_event, on_failure)
         self._commands: queue.SimpleQueue[tuple[str, Any, bool] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._worker: Any = None
 
     def start(self, spec: WorkerSpec) -> None:
+        self._spec = spec
         self._thread = threading.Thread(target=self._serve, args=(spec,), name="enfilade-rank", daemon=True)
         self._thread.start()
+
+    def restart(self, patience: float) -> None:
+        assert self._thread is not None
+        self._commands.put(None)
+        self._thread.join(_END_TIMEOUT)
+        if self._thread.is_alive():
+            raise EnfiladeError("a rank in the driver's own process cannot be ended")
+        self._commands = queue.SimpleQueue()
+        self._begin_again()
+        self.start(self._spec)
+
+    def members(self) -> list[Member]:
+        on_gpu = getattr(getattr(self._worker, "device", None), "type", None) == "cuda"
+        card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0] if on_gpu else None
+        return [Member("127.0.0.1", card, os.getpid(), not self.failure, vitals(self._worker))]
 
     def close(self) -> None:
         self._closed.set()
@@ -133,12 +195,13 @@ class LocalRank(RankGroup):
     def _serve(self, spec: WorkerSpec) -> None:
         worker = None
         try:
-            worker = spec.build(0, "", self._emit)
-            while (command := self._commands.get()) and not self._closed.is_set():
+            self._worker = worker = spec.build(0, "", self._emit)
+            while not self._closed.is_set() and (command := self._commands.get()) and not self._closed.is_set():
                 run_command(worker, command, self._emit)
         except Exception as error:
             failure = RankFailure(0, describe(error))
             failure.__cause__ = error
+            traceback.clear_frames(error.__traceback__)  # They would keep the worker's memory.
             self.fail(failure)
         finally:
             if worker is not None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 _log = logging.getLogger("enfilade")
@@ -15,22 +16,35 @@ def print_to(path: Path) -> None:
         os.dup2(file.fileno(), descriptor)
 
 
-class RankLog:
-    """In the driver: follows that file."""
+class LogFile:
+    """Follows that file."""
 
-    def __init__(self, rank: int, folder: str) -> None:
-        self.path, self._rank, self._read = Path(folder, f"rank-{rank}.log"), rank, 0
-        self.path.touch()
+    def __init__(self, path: Path) -> None:
+        self.path, self._read = path, 0
+        path.touch()
 
-    def relay(self) -> None:
-        """Log the whole lines that are new."""
+    def new_lines(self) -> list[str]:
         try:
             with self.path.open("rb") as file:
                 file.seek(self._read)
                 text, newline, _ = file.read().rpartition(b"\n")
         except OSError:  # A cleaner of temporary files may have taken it.
-            return
+            return []
         self._read += len(text + newline)
-        for line in text.decode(errors="replace").splitlines():
+        return text.decode(errors="replace").splitlines()
+
+
+class RankLog(LogFile):
+    """In the driver. A rank on the same machine prints here, so that even its last words arrive."""
+
+    def __init__(self, rank: int, folder: str) -> None:
+        super().__init__(Path(folder, f"rank-{rank}.log"))
+        self._rank = rank
+
+    def relay(self) -> None:
+        self.show(self.new_lines())
+
+    def show(self, lines: Iterable[str]) -> None:
+        for line in lines:
             if line.strip() and "is connected to" not in line:  # Gloo greets each communicator so.
                 _log.warning("Rank %d printed: %s", self._rank, line)

@@ -55,6 +55,8 @@ class EngineConfig:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    cluster: str | None = None
+    """The address of the Ray cluster that the ranks are on."""
 
     @property
     def num_ranks(self) -> int:

@@ -70,6 +70,11 @@ class EngineOptions:
     )
     enable_expert_parallel: bool = _option(False, "Make each shard an expert group of its own.", kw_only=True)
     device: str = _option("auto", "cuda or cpu. auto is cuda if there is a card.")
+    ray_address: str | None = _option(
+        None,
+        "A Ray cluster's HOST:PORT, or local for none. Default: this job's, or `launch cluster up`'s.",
+        kw_only=True,
+    )
     share_gpus: bool = _option(False, "Let ranks share cards when there are too few. Slow: for trying a layout.")
 
     max_num_seqs: int | None = _option(None, "Requests that run at once. Default: 256, or fewer if memory is short.")
@@ -97,6 +102,8 @@ class EngineOptions:
 
     rank_timeout: float = _option(8.0, "Seconds without a heartbeat after which a rank counts as dead.")
     step_timeout: float = _option(300.0, "Seconds after which a step counts as hung.")
+    max_restarts: int = _option(6, "How often in ten minutes the ranks may be rebuilt after a failure.", kw_only=True)
+    restart_timeout: float = _option(120.0, "Seconds that a rebuild waits for a node with room.", kw_only=True)
     show_progress: bool = _option(True, "Show a progress bar while weights load.")
     worker_cls: str = _option("enfilade.runtime.rank.worker:Worker", "The class that each rank runs, as module:name.")
 
@@ -120,7 +127,7 @@ class EngineOptions:
         def keep(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        for name in ("model", "revision", "tokenizer", "trace_rounds", "worker_cls"):
+        for name in ("model", "revision", "tokenizer", "trace_rounds", "ray_address", "worker_cls"):
             value = getattr(self, name)
             if isinstance(value, os.PathLike):
                 keep(name, os.fspath(value))
@@ -147,6 +154,7 @@ class EngineOptions:
             ("pipeline_parallel_size", 1, 1024),
             ("tensor_parallel_size", 1, 1024),
             ("max_queued_requests", 0, 2**31 - 1),
+            ("max_restarts", 0, 2**31 - 1),
             ("max_logprobs", -1, 2**31 - 1),
             ("block_size", 1, 256),
         ):
@@ -165,6 +173,7 @@ class EngineOptions:
         if self.block_size & (self.block_size - 1):
             _check.refuse("block_size", "a power of two", self.block_size)
         _check.real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        _check.real("restart_timeout", self.restart_timeout, 0)
         _check.real("rank_timeout", self.rank_timeout, 1)
         _check.real("step_timeout", self.step_timeout, 0, above=True)
         if isinstance(self.speculative_config, str):

@@ -12,18 +12,21 @@ from enfilade.runtime.checkpoint.weights import Survey, TensorFiles
 from enfilade.runtime.config import EngineConfig, ModelInfo
 from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.hardware import Cards, find_hardware
 from enfilade.runtime.models import model_class
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.stage import Stage
 
 
 def resolve(options: EngineOptions) -> EngineConfig:
-    device, ranks_per_gpu = _devices(options)
+    cluster, ranks_per_gpu, cards = find_hardware(options)
     model = read_model_info(options.model, options.revision)
-    config = configure(options, model, device, ranks_per_gpu, _dtype(options.dtype, model, device))
+    config = configure(options, model, "cuda" if cards else "cpu", ranks_per_gpu, _dtype(options.dtype, model, cards))
+    config = replace(config, cluster=cluster)
     stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
     if options.load_format != "dummy":
-        _check_fit(config, stage_bytes)
+        if cards or not cluster:
+            _check_fit(config, stage_bytes, cards)
         download_weights(options.model, model.folder)
         if config.speculative and config.speculative.folder:
             download_weights(config.speculative.name, config.speculative.folder)
@@ -68,28 +71,12 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
     return config
 
 
-def _devices(options: EngineOptions) -> tuple[str, int]:
-    cards = torch.cuda.device_count() if options.device != "cpu" and torch.cuda.is_available() else 0
-    ranks = options.pipeline_parallel_size * options.tensor_parallel_size
-    if not cards:
-        if options.device == "cuda":
-            raise ConfigError("device is cuda, but PyTorch finds no CUDA card")
-        return "cpu", 0
-    if ranks > cards and not options.share_gpus:
-        raise ConfigError(
-            f"PP {options.pipeline_parallel_size} x TP {options.tensor_parallel_size} needs {ranks} GPUs, and this "
-            f"machine has {cards}; share_gpus lets ranks share them, slowly"
-        )
-    return "cuda", -(-ranks // cards)
-
-
-def _dtype(asked: str, model: ModelInfo, device: str) -> str:
-    if device == "cpu":
+def _dtype(asked: str, model: ModelInfo, cards: Cards | None) -> str:
+    if cards is None:
         return "float32" if asked == "auto" else asked
-    has_bf16 = torch.cuda.get_device_capability()[0] >= 8
-    if asked == "bfloat16" and not has_bf16:
-        raise ConfigError(f"{torch.cuda.get_device_name()} has no bfloat16; use float16")
-    return gpu_dtype(asked, model, has_bf16)
+    if asked == "bfloat16" and not cards.has_bf16:
+        raise ConfigError(f"{cards.name} has no bfloat16; use float16")
+    return gpu_dtype(asked, model, cards.has_bf16)
 
 
 def gpu_dtype(asked: str, model: ModelInfo, has_bf16: bool) -> str:
@@ -116,10 +103,10 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
     return sizes
 
 
-def _check_fit(config: EngineConfig, stage_bytes: list[int]) -> None:
-    if config.device == "cuda":
+def _check_fit(config: EngineConfig, stage_bytes: list[int], cards: Cards | None) -> None:
+    if cards:
         needed, place = max(stage_bytes) * config.ranks_per_gpu, "on one card"
-        present = torch.cuda.get_device_properties(0).total_memory * config.options.gpu_memory_utilization
+        present = cards.memory * config.options.gpu_memory_utilization
         advice = "raise tensor_parallel_size, pipeline_parallel_size or gpu_memory_utilization"
     else:
         needed, place = sum(stage_bytes) * config.options.tensor_parallel_size, "of memory"

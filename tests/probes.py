@@ -8,12 +8,12 @@ from unittest import mock
 import torch
 
 from enfilade.kernels import ops
-from enfilade.launch.inventory import tensor_bytes
 from enfilade.runtime.drafters.script import ScriptDrafter
+from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.models.base import Spec
 from enfilade.runtime.rank.worker import Worker
 
-CYCLE = -1
+CYCLE, POISON = -1, 299
 PROBE = {"worker_cls": "tests.probes:ProbeWorker", "show_progress": False}
 ORACLE = {"speculative_config": {"method": "tests.probes:OracleDrafter", "num_speculative_tokens": 7}}
 
@@ -148,6 +148,22 @@ class LenientVerifier(Worker):
 
         with mock.patch.object(ops, "verify", lenient):
             super().step(message)
+
+
+class Allergic(ProbeWorker):
+    """Its last rank ends when it meets a row that starts with `POISON`. In the driver's own process it raises."""
+
+    def update_rows(self, step):
+        super().update_rows(step)
+        rows = [*step.rounds, *(chunk.row for chunk in step.chunks)]
+        if self.place.rank == self.config.num_ranks - 1 and POISON in self.round.table.rows.tokens[rows, 0].tolist():
+            if self.config.num_ranks == 1:
+                raise MemoryError("planted")
+            os._exit(9)
+
+    def corrupt(self, rank):
+        if rank == self.place.rank:
+            self.stage.model.layers[min(self.stage.model.layers)].mlp_norm[3] += 1
 
 
 class DiesLoading(Worker):

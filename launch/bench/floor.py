@@ -8,11 +8,11 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from enfilade.launch.inventory import contents, tensor_bytes
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.experts import ExpertLayer
 from enfilade.runtime.checkpoint.weights import Survey
 from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.inventory import contents, tensor_bytes
 from enfilade.runtime.rank.stage import Stage
 
 _TABLES = ("embed_tokens.weight", "embed.weight", "head.weight", "markov_w1.weight", "_codebook", "tid2eid", ".ape")

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from enfilade.launch.bench.floor import rank_bytes
-from enfilade.launch.inventory import tensor_bytes
 from enfilade.launch.plan.cards import Card
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.checkpoint.folder import read_model_info
@@ -17,6 +16,7 @@ from enfilade.runtime.checkpoint.weights import Survey
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.startup import divide
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.models import model_class
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.memory import budget, kept_free

@@ -61,6 +61,17 @@ def download_weights(name: str, folder: Path) -> None:
             _download(name, folder.name, missing)  # The folder is named after its commit.
 
 
+def on_this_machine(name: str, folder: Path) -> Path:
+    """The folder that the driver found for `name`. On another node, a hub model is fetched at the same commit."""
+    if folder.parent.name != "snapshots" or not folder.parents[1].name.endswith(name.replace("/", "--")):
+        if not folder.is_dir():
+            raise ConfigError(f"there is no folder {folder}; a model's folder must be at the same path on every node")
+        return folder
+    here = folder if (folder / "config.json").exists() else locate(name, folder.name, ("config.json",))
+    download_weights(name, here)
+    return here
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
         files = read_json(folder / _INDEX).get("weight_map")

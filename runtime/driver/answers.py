@@ -1,5 +1,6 @@
 """Makes a sequence's confirmed tokens into the pieces that its caller sees. Stop strings are found here."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from enfilade.runtime.driver.detokenizer import Detokenizer, StopStrings
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.seqs import Progress, Seq
 from enfilade.runtime.driver.trace import RoundTrace
+from enfilade.runtime.driver.watching import Times
 from enfilade.runtime.errors import EnfiladeError, GenerationError
 from enfilade.runtime.results import Output, TokenLogprobs
 
@@ -20,6 +22,9 @@ class Answer:
         self.request_id, self.seq, self.sink = request.request_id, seq, sink
         self._index, self._params, self._count = index, request.params, 0
         self._stops = StopStrings(request.params.stop or (), request.params.include_stop_str_in_output)
+        self._arrived = time.monotonic()
+        self._first_token: float | None = None
+        self._last_token: float | None = None
         self._text = None
         if tokenizer and (request.params.detokenize or request.params.stop):
             skipped = tokenizer.special_ids if request.params.skip_special_tokens else ()
@@ -48,6 +53,13 @@ class Answer:
         piece.draft_tokens = len(progress.drafts or ())
         piece.accepted_tokens = min(len(piece.token_ids), progress.accepted)
         return piece
+
+    def times(self, piece: Output) -> Times:
+        """Call it once for each piece."""
+        now, previous = time.monotonic(), self._last_token
+        if piece.token_ids:
+            self._first_token, self._last_token = self._first_token or now, now
+        return Times(self._arrived, self.seq.scheduled_at, self._first_token, previous, now, self._count)
 
     def trace(self, progress: Progress, trace: RoundTrace) -> None:
         if progress.drafts is not None:

@@ -97,6 +97,11 @@ class DraftLength:
         if len(self._streak) > self._stages:
             self._record(step_id, load, length, self._streak[-1][1] - self._streak[0][1])
 
+    def forget_plans(self) -> None:
+        """The steps in flight will never be confirmed."""
+        self._planned.clear()
+        self._streak.clear()
+
     def _record(self, step_id: int, load: int, length: int, seconds: float) -> None:
         costs = self._costs.setdefault(self._bucket(load), {})
         if length not in costs or step_id > costs[length].step + _EXPIRY:

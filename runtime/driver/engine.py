@@ -8,18 +8,20 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from enfilade.parallel.group import WorkerSpec
 from enfilade.runtime.checkpoint.tokenizer import load_tokenizer
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.recovery import Recovery
 from enfilade.runtime.driver.requests import Request, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
-from enfilade.runtime.driver.seqs import Seq
-from enfilade.runtime.driver.startup import LoadingBar, bring_up, make_ranks
+from enfilade.runtime.driver.seqs import STRIKES, Seq
+from enfilade.runtime.driver.startup import LoadingBar, bring_up, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
+from enfilade.runtime.driver.watching import RankStatus, Stats, Watcher
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import resolve
@@ -30,26 +32,6 @@ _log = logging.getLogger("enfilade")
 _TICK = 0.25
 
 
-class Stats(NamedTuple):
-    """The first three are gauges. The rest count from the start."""
-
-    running: int
-    waiting: int
-    used_pages: int
-    steps: int
-    preemptions: int
-    prefix_cache_queries: int
-    """In tokens, like the hits."""
-    prefix_cache_hits: int
-    generated_tokens: int
-    draft_tokens: int
-    accepted_tokens: int
-    drafts_by_position: tuple[int, ...]
-    accepted_by_position: tuple[int, ...]
-    draft_length: int
-    """The present one, which is a gauge too."""
-
-
 class Engine:
     """Starts its ranks when it is made, and holds them until `close`. Every method is safe on any thread."""
 
@@ -57,6 +39,8 @@ class Engine:
         self.config = config = resolve(options)
         self.failure: EnfiladeError | None = None
         """Why the engine serves no more, once it does not."""
+        self.watchers: list[Watcher] = []
+        self._rebuilding: RankFailure | None = None
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open: dict[str, list[Answer]] = {}  # Under the lock, like the count.
@@ -65,7 +49,7 @@ class Engine:
         self._generated = 0
         self._trace = RoundTrace(options.trace_rounds)
         self._bar = LoadingBar(options.show_progress)
-        self.ranks = make_ranks(config, self._on_event, self._stop)
+        self.ranks = make_ranks(config, self._on_event, lambda _: self._inbox.put(lambda: None))
         try:
             with ThreadPoolExecutor(1) as pool:
                 tokenizer = pool.submit(load_tokenizer, config)  # Its imports take as long as Ray's start.
@@ -80,9 +64,22 @@ class Engine:
         acceptance = Acceptance(config.max_drafts, drafter.name if drafter else "")
         length = DraftLength(config.draft_lengths, acceptance, stages, 0.2 if drafter and drafter.folder else 0.02)
         self._scheduler = Scheduler(self.capacity, stages, length, acceptance)
+        self._recovery = Recovery(config, self.ranks, self.capacity, self._on_rebuilt)
         self._thread = threading.Thread(target=self._serve, name="enfilade-engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # After Ray's hooks, so that it runs before them.
+
+    @property
+    def trouble(self) -> EnfiladeError | None:
+        """Why no step can run now. Unless it is `failure`, the ranks are being rebuilt, and requests wait."""
+        return self.failure or self.ranks.failure or self._rebuilding
+
+    @property
+    def restarts(self) -> int:
+        return self._recovery.restarts
+
+    def rank_status(self) -> list[RankStatus]:
+        return rank_status(self.config, self.ranks)
 
     def submit(self, requests: Sequence[Request], sink: Sink, *, bounded: bool = True) -> list[list[int]]:
         """Queue all the requests, or raise and queue none. Returns their prompts' ids.
@@ -168,6 +165,24 @@ class Engine:
         else:
             self._bar.on_event(rank, kind, data)
 
+    def _recover(self, failure: RankFailure) -> None:
+        self._rebuilding = failure
+        if culprit := self._scheduler.restart():
+            error = GenerationError(f"the ranks failed {STRIKES} times while they ran this request; at last {failure}")
+            _log.error("Request %r is given up: %s", self._answers[culprit].request_id, error)
+            self._end([self._answers[culprit]], error)
+            self._recovery.excuse()
+        try:
+            self._recovery.begin(failure)
+        except RankFailure as final:
+            self._stop(final)
+
+    def _on_rebuilt(self, failure: RankFailure | None) -> None:
+        if failure:
+            self._stop(failure)
+        else:
+            self._inbox.put(partial(setattr, self, "_rebuilding", None))
+
     def _stop(self, cause: EnfiladeError) -> None:
         with self._lock:
             self.failure = self.failure or cause
@@ -206,8 +221,14 @@ class Engine:
             waited = waited + min(time.monotonic() - since, _TICK) if stuck else 0.0
             if waited > self.config.options.step_timeout:
                 self.ranks.fail(RankFailure(self.ranks.slowest(), f"is stuck: a step has taken {waited:.0f} s"))
+            if not self._rebuilding and (failure := self.ranks.failure):
+                self._recover(failure)
+            if self._rebuilding:
+                continue
             while step := scheduler.schedule():
                 self.ranks.cast("step", step)
+                for watcher in self.watchers:
+                    watcher.on_step(len(step.rounds) * step.width + sum(chunk.size for chunk in step.chunks))
             if not scheduler.in_flight and settled < scheduler.last_step:
                 settled = scheduler.last_step
                 self.ranks.cast("settle", settled)
@@ -218,7 +239,10 @@ class Engine:
             self._scheduler.add(answer.seq)
 
     def _confirm(self, result: StepResult) -> None:
+        if not (flying := self._scheduler.in_flight) or result.id < flying[0][0].id:
+            return  # From before a failure.
         for progress in self._scheduler.confirm(result):
+            self._recovery.progressed()
             answer = self._answers[progress.seq]
             answer.trace(progress, self._trace)
             try:
@@ -242,6 +266,9 @@ class Engine:
                 self._open[answer.request_id].remove(answer)
                 if not self._open[answer.request_id]:
                     del self._open[answer.request_id]
+        times = answer.times(piece)
+        for watcher in self.watchers:
+            watcher.on_piece(piece, times)
         try:
             answer.sink(piece)
         except Exception:

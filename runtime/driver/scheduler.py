@@ -4,6 +4,7 @@ The device owns each row's true length, and the scheduler hears of it up to PP +
 as if every draft in flight will be accepted, and stops scheduling a row that must have finished even if none is.
 """
 
+import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import islice
@@ -13,7 +14,7 @@ from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.pages import PagePool
 from enfilade.runtime.driver.prefixes import PrefixCache
-from enfilade.runtime.driver.seqs import Capacity, Progress, Seq
+from enfilade.runtime.driver.seqs import STRIKES, Capacity, Progress, Seq
 from enfilade.runtime.steps import Admission, Chunk, Outcome, Step, StepResult
 
 _MAX_PASSED_OVER = 64
@@ -30,6 +31,7 @@ class Scheduler:
         self.last_step = self.preemptions = self.cache_queries = self.cache_hits = 0
         self._rows = list(range(capacity.max_num_seqs, 0, -1))
         self._generation = 0
+        self._on_trial: Seq | None = None
 
     def add(self, seq: Seq) -> None:
         self.waiting[seq] = None
@@ -37,11 +39,33 @@ class Scheduler:
     def remove(self, seq: Seq) -> None:
         """Its row and pages are free at once: every stage runs steps in order, so old writes land before new ones."""
         self.waiting.pop(seq, None)
+        if seq is self._on_trial:
+            self._on_trial = None
         if seq in self.running:
             del self.running[seq]
             self.pool.release(seq.pages)
             self._rows.append(seq.row)
             seq.pages, seq.generation = [], 0
+
+    def restart(self) -> Seq | None:
+        """The ranks have lost their state, so every sequence waits to be recomputed. Returns one that is to blame.
+
+        Each that was in flight gets a strike. Those with one strike left run one at a time, while no other starts.
+        """
+        suspects = {seq for _, seqs in self.in_flight for seq, generation in seqs if seq.generation == generation}
+        culprit = self._on_trial if self._on_trial in suspects else None
+        for seq in suspects:
+            seq.strikes, seq.danger = seq.strikes + 1, max(seq.danger, len(seq.tokens) + seq.reach)
+        order = [seq for seq in (*self.running, *self.waiting) if seq is not culprit]
+        for seq in list(self.running):
+            self.remove(seq)
+            seq.watched = None
+        self.waiting = OrderedDict.fromkeys(sorted(order, key=lambda seq: seq.strikes < STRIKES - 1))
+        self.in_flight.clear()
+        self.draft_length.forget_plans()
+        self.cache.clear()
+        self.cache.saves = []
+        return culprit
 
     def schedule(self) -> Step | None:
         """The next step, or None until a result or a request arrives."""
@@ -117,6 +141,8 @@ class Scheduler:
             accepted += draft == token  # Only the last token can differ.
         seq.tokens += outcome.tokens
         seq.rounds, seq.proposal, seq.prompt_logprobs = seq.rounds - 1, outcome.proposal, None
+        if seq.strikes and len(seq.tokens) > seq.danger:
+            seq.strikes, self._on_trial = 0, None if seq is self._on_trial else self._on_trial
         if outcome.finish == "error":
             self.cache.forget(seq)  # Its KV may hold NaN.
         else:
@@ -176,7 +202,7 @@ class Scheduler:
 
     def _admit(self, room: int, added: list[tuple[int, int, int]], prefills: list[Seq]) -> Iterator[Admission]:
         """Give rows to waiting sequences, in order, while the step has room for their first tokens."""
-        if not self.waiting or not self._rows or room <= 0:
+        if not self.waiting or not self._rows or room <= 0 or self._on_trial:
             return
         passed_over = 0
         coming = {key for seq in self.running if seq.published < len(seq.keys) for key in seq.keys[seq.published :]}
@@ -197,7 +223,7 @@ class Scheduler:
             seq.pages, seq.cuts, seq.prompt_scores = hit.pages, self.cache.cuts(seq, hit), []
             seq.rounds = seq.reach = 0
             if seq.cached_tokens is None:
-                seq.cached_tokens = hit.position
+                seq.cached_tokens, seq.scheduled_at = hit.position, time.monotonic()
                 self.cache_queries += len(seq.tokens)
                 self.cache_hits += hit.position
             self.pool.share(hit.pages)
@@ -209,7 +235,8 @@ class Scheduler:
             page_copy = (hit.last_page, seq.pages[seq.published]) if hit.last_page else None
             yield Admission(seq.row, seq.generation, list(seq.tokens), script, hit.checkpoint, page_copy, seq.params)
             room -= seq.prefill_end - seq.prefilled
-            if room <= 0 or not self._rows:
+            self._on_trial = seq if seq.strikes >= STRIKES - 1 else None
+            if room <= 0 or not self._rows or self._on_trial:
                 return
 
     def _grow(self, seq: Seq, wanted: int, added: list[tuple[int, int, int]]) -> None:

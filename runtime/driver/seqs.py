@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from enfilade.runtime.steps import RowParams
 
+STRIKES = 3
+"""A sequence that is in flight at this many failures of the ranks, and gets no further in between, is their cause."""
+
 
 class Capacity(NamedTuple):
     """The sizes that the engine runs with, now that memory has been measured."""
@@ -38,6 +41,10 @@ class Seq:
     watched: Sequence[int] | None = None
     """A proposal that is being compared with the tokens that follow it, whether or not it is verified."""
     matched: int = 0
+    scheduled_at: float | None = None
+    strikes: int = 0
+    danger: int = 0
+    """Its strikes are forgotten once it is longer than this."""
 
     # These describe its stay in a row.
     row: int = 0

@@ -12,6 +12,7 @@ from enfilade.parallel.actors import RayRanks
 from enfilade.parallel.group import LocalRank, RankGroup
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.seqs import Capacity
+from enfilade.runtime.driver.watching import RankStatus
 from enfilade.runtime.errors import ConfigError, RankFailure
 from enfilade.runtime.steps import Budget
 
@@ -30,7 +31,9 @@ class LoadingBar:
 
     def on_event(self, rank: int, kind: str, size: int) -> None:
         with self._lock:
-            if kind == "to load":
+            if kind == "to load" and rank in self._tasks:
+                self.progress.reset(self._tasks[rank])
+            elif kind == "to load":
                 self._tasks[rank] = self.progress.add_task(f"Loading rank {rank}", total=size)
             else:
                 self.progress.advance(self._tasks[rank], size)
@@ -39,9 +42,10 @@ class LoadingBar:
 def make_ranks(
     config: EngineConfig, on_event: Callable[[int, str, Any], None], on_failure: Callable[[RankFailure], None]
 ) -> RankGroup:
-    if config.num_ranks == 1:
+    if config.num_ranks == 1 and not config.cluster:
         return LocalRank(on_event, on_failure)
-    return RayRanks(config.num_ranks, config.ranks_per_gpu, on_event, on_failure)
+    stages = config.options.pipeline_parallel_size
+    return RayRanks(config.num_ranks, config.ranks_per_gpu, on_event, on_failure, stages, config.cluster)
 
 
 def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacity:
@@ -52,10 +56,16 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacit
     finally:
         if config.options.show_progress:
             bar.progress.stop()
-    for rank, description in enumerate(descriptions):
-        place = config.place(rank)
-        _log.info("Rank %d is stage %d, shard %d: %s, %s", rank, place.stage, place.shard, description, config.dtype)
+    for at, description in zip(rank_status(config, ranks), descriptions, strict=True):
+        where = f"stage {at.stage}, shard {at.shard}, on {at.node} {at.device}"
+        _log.info("Rank %d is %s: %s, %s", at.rank, where, description, config.dtype)
     capacity = fit(config, [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)])
+    start_ranks(config, ranks, capacity)
+    return capacity
+
+
+def start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> None:
+    ranks.call("load_if_new", timeout=_PHASE_TIMEOUT)
     graphs = ranks.call(
         "start", capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints, timeout=_PHASE_TIMEOUT
     )
@@ -63,7 +73,14 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacit
     _log.info("Ready: KV for %d tokens, %d requests at once, %d CUDA graphs", tokens, capacity.max_num_seqs, graphs[0])
     if isinstance(ranks, RayRanks):
         ranks.max_silence = config.options.rank_timeout
-    return capacity
+
+
+def rank_status(config: EngineConfig, ranks: RankGroup) -> list[RankStatus]:
+    places = map(config.place, range(config.num_ranks))
+    return [
+        RankStatus(at.rank, at.stage, at.shard, node, "cpu" if card is None else f"cuda:{card}", pid, healthy, *vitals)
+        for at, (node, card, pid, healthy, vitals) in zip(places, ranks.members(), strict=False)
+    ]
 
 
 def divide(config: EngineConfig, budgets: list[Budget]) -> tuple[int, int, int]:

@@ -68,6 +68,10 @@ class Graphs:
                 self._captured[shape] = graph, products
         torch.cuda.synchronize()
 
+    def forget(self) -> None:
+        """NCCL cannot give up a communicator while a graph refers to it."""
+        self._captured = {}
+
     def run(self, rows: list[int], width: int, drafts: bool, carried: dict[str, Tensor]) -> Products:
         """The products are valid until the next run."""
         shape = self._shape(len(rows), width, drafts)

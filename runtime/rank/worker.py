@@ -6,32 +6,41 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
-from enfilade.parallel.collectives import Mesh, connect
-from enfilade.parallel.group import Emit, describe
+from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
+from enfilade.parallel.group import Emit, Vitals, describe
 from enfilade.parallel.pipeline import Pipeline
+from enfilade.runtime.checkpoint.folder import on_this_machine
 from enfilade.runtime.checkpoint.weights import Loader, Survey, TensorFiles
 from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.inventory import checksum
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
 from enfilade.runtime.rank.reports import Reporter, score_prompts
 from enfilade.runtime.rank.round import Products, Round, lay_out
 from enfilade.runtime.rank.stage import Stage
+from enfilade.runtime.rank.stopwatch import Stopwatch
 from enfilade.runtime.steps import Budget, Chunk, Step
 
 _TRIAL_ROWS = 16
 
 
 class Worker:
-    """The driver calls `load`, `measure` and `start` once each, and then `step`."""
+    """The driver calls `load`, `measure` and `start` once each, and then `step`.
 
-    def __init__(self, config: EngineConfig, rank: int, rendezvous: str, emit: Emit) -> None:
+    When the ranks are rebuilt, only new ones get `load`, and none gets `measure`.
+    """
+
+    def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
         self.config, self.place, self.emit = config, config.place(rank), emit
         self.device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
         self.reporter: Reporter | None = None
+        self.stopwatch = Stopwatch(self.device)
+        self._checksum: list[int] | None = None
         if config.device == "cuda":
             torch.cuda.set_device(self.device)
         elif config.num_ranks > 1:
@@ -43,14 +52,22 @@ class Worker:
     def load(self) -> str:
         """Read this rank's weights, and describe the rank."""
         config, dtype = self.config, getattr(torch, self.config.dtype)
-        files = None if config.options.load_format == "dummy" else TensorFiles(config.folders)
+        files = None
+        if config.options.load_format != "dummy":
+            names = {"": config.options.model, "drafter.": config.speculative.name if config.speculative else ""}
+            files = TensorFiles({prefix: on_this_machine(names[prefix], at) for prefix, at in config.folders.items()})
         survey = Survey(dtype, files)
         Stage.build(config, Mesh(self.place), survey)
         self.emit("to load", survey.bytes)
         loader = Loader(files, self.device, dtype, config.options.seed, lambda size: self.emit("loaded", size))
         self.stage = Stage.build(config, self.mesh, loader)
+        self._checksum = checksum(self.stage) if config.num_ranks > 1 else []
         name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
         return f"{name}, {ops.route_name(self.device)} kernels, {survey.bytes / 2**30:.2f} GiB of weights"
+
+    def load_if_new(self) -> None:
+        if not hasattr(self, "stage"):
+            self.load()
 
     def measure(self) -> Budget:
         """A step's activations grow with its tokens. A drafter's, and gathered logits, grow with its rows."""
@@ -71,7 +88,8 @@ class Worker:
             self._warm_up(rows)
             self.graphs.capture()
         if self.place.is_last and self.place.shard == 0:
-            self.reporter = Reporter(self.emit, self.device, lambda error: self.emit("error", describe(error)))
+            emit = self.emit
+            self.reporter = Reporter(emit, self.device, lambda error: emit("error", describe(error)))
         return len(self.graphs)
 
     def step(self, message: Sequence[Any]) -> None:
@@ -86,11 +104,12 @@ class Worker:
                 carried[name] = self.pipeline.receive((tokens, *spec.shape), spec.dtype)
         self.settle(step.needs)
         self.update_rows(step)
-        if padded:
-            products = self.graphs.run(padded, step.width, step.drafts, carried)
-        else:
-            layout = lay_out(step.rounds, step.width, step.chunks, step.num_sampled, step.drafts, self.device)
-            products = self.round.run(layout, carried)
+        with self.stopwatch.step():
+            if padded:
+                products = self.graphs.run(padded, step.width, step.drafts, carried)
+            else:
+                layout = lay_out(step.rounds, step.width, step.chunks, step.num_sampled, step.drafts, self.device)
+                products = self.round.run(layout, carried)
         if self.place.is_last:
             self._conclude(step, products)
         else:
@@ -103,6 +122,35 @@ class Worker:
         """Apply the commits of all steps up to `step`."""
         for commit in self.pipeline.settle(step):
             ops.apply_commit(self.round.table.rows, commit)
+
+    def vitals(self) -> Vitals:
+        """It is called on another thread."""
+        memory = torch.cuda.memory_reserved(0) if self.device.type == "cuda" else psutil.Process().memory_info().rss
+        return Vitals(memory, self.stopwatch.steps, self.stopwatch.seconds)
+
+    def interrupt(self) -> None:
+        """On another thread: free a rank that waits for a peer that is gone."""
+        if hasattr(self, "graphs"):
+            self.graphs.forget()
+        sever(self.mesh)
+
+    def release(self) -> bool:
+        """Give up all but the weights, and say if they are whole: an interrupted step may have written anywhere."""
+        if self.reporter:
+            self.reporter.close()
+        disconnect(self.mesh)
+        self.reporter = None
+        for name in ("round", "graphs", "pipeline"):
+            vars(self).pop(name, None)
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        return self._checksum is not None and checksum(self.stage) == self._checksum
+
+    def rejoin(self, rendezvous: Any, emit: Emit) -> None:
+        self.emit = emit
+        vars(self.mesh).update(vars(connect(self.place, self.device, rendezvous)))  # The layers refer to this one.
 
     def close(self) -> None:
         """Give the memory back. Only a rank in the driver's process outlives its engine."""

@@ -24,7 +24,7 @@ LAYOUTS = [
 @pytest.fixture(scope="module", params=LAYOUTS, ids=lambda layout: "pp{}-tp{}".format(*layout))
 def ranks(request, tiny_qwen3):
     pp, tp = request.param
-    options = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 24, "max_model_len": 300, "rank_timeout": 8}
+    options = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 24, "max_model_len": 300, "max_restarts": 0}
     with LLM(tiny_qwen3, pp=pp, tp=tp, **options, **ORACLE, **PROBE) as llm:
         yield llm
 
@@ -110,7 +110,7 @@ def test_shards_share_one_kv_head_and_a_hung_one_is_named(tmp_path):
     config = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": True}
     folder = write_tiny(tmp_path, "llama", attention_bias=True, mlp_bias=True, tokenizer=False, **config)
     prompt = random_ids(0, 30)
-    with LLM(folder, tp=2, step_timeout=5, **PROBE) as llm:
+    with LLM(folder, tp=2, step_timeout=5, max_restarts=0, **PROBE) as llm:
         assert llm.generate([prompt], greedy_params(12))[0].token_ids == greedy(folder, prompt, 12, eos_token_id=None)
         llm.engine.ranks.cast("hang", 1)
         with pytest.raises(RankFailure, match="rank 1 is stuck"):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.scheduler import Scheduler
-from enfilade.runtime.driver.seqs import Capacity, Seq
+from enfilade.runtime.driver.seqs import STRIKES, Capacity, Seq
 from enfilade.runtime.steps import Outcome, RowParams, StepResult
 
 STOP = 0
@@ -121,7 +121,7 @@ def check_books(scheduler):
     assert sorted(rows) == list(range(1, scheduler.capacity.max_num_seqs + 1))
 
 
-def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, checkpoints):
+def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, checkpoints, failures=0):
     rng, longest = random.Random(seed), 40
     pages = -(-(longest - 1) // page_size) + spare_pages
     capacity = Capacity(longest, rows, budget + lengths[-1], pages, page_size, caching, checkpoints * caching)
@@ -149,6 +149,12 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
             scheduler.remove(aborted)
         elif event < 0.22:
             scheduler.cache.clear()
+        elif event > 1 - failures:
+            results.clear()
+            ranks = FakeRanks(capacity, rng)
+            if culprit := scheduler.restart():
+                assert culprit.strikes >= STRIKES and culprit not in scheduler.waiting
+                del wanted[culprit]
         elif results:
             for seq, tokens, finish, _, drafts, accepted in scheduler.confirm(results.popleft()):
                 assert accepted >= len(tokens) - 1 and list(drafts or ())[:accepted] == tokens[:accepted]
@@ -178,6 +184,7 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
     rows=st.integers(1, 8),
     budget=st.sampled_from([1, 7, 32, 500]),
     caching=st.booleans(),
+    failures=st.sampled_from([0, 0.01, 0.1]),
 )
 def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(**case):
     play(**case)

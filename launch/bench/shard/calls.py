@@ -11,7 +11,7 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.formats import Fp8
 from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
-from enfilade.launch.inventory import contents
+from enfilade.runtime.inventory import contents
 
 _PRODUCTS = "linear", "gated_linear", "project", "norm_project"
 

@@ -15,11 +15,11 @@ from enfilade.launch.bench.shard.calls import Call, recording
 from enfilade.launch.bench.shard.clock import REPEATS, measure, now
 from enfilade.launch.gate.output import progress
 from enfilade.launch.gate.reference import device_name, release_memory
-from enfilade.launch.inventory import tensor_bytes
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.checkpoint.weights import Loader, Survey
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.memory import budget, spare_bytes
 from enfilade.runtime.rank.round import Round, lay_out
@@ -44,7 +44,7 @@ class Alone(Mesh):
 
 def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[int]) -> dict[str, Any]:
     """The report, as it is written to JSON."""
-    config = resolve(replace(options, load_format="dummy", share_gpus=True))
+    config = resolve(replace(options, load_format="dummy", share_gpus=True, ray_address="local"))
     config = replace(config, ranks_per_gpu=min(config.ranks_per_gpu, 1))
     if max(contexts) + _HEADROOM > config.max_model_len:
         raise ConfigError(f"--context-len can be {config.max_model_len - _HEADROOM} at most, not {max(contexts)}")

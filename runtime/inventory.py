@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 T = TypeVar("T")
@@ -28,3 +29,10 @@ def contents(root: Any, kind: type[T]) -> Iterator[T]:
 def tensor_bytes(root: Any) -> int:
     """The memory behind the tensors that `root` holds. Views of one tensor count once."""
     return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in contents(root, Tensor)})
+
+
+def checksum(root: Any) -> list[int]:
+    """A wrapping sum of each of those tensors' words."""
+    words = (tensor.reshape(-1).view(torch.uint8) for tensor in contents(root, Tensor) if tensor.numel())
+    words = (x if x.nbytes % 4 or x.storage_offset() % 4 else x.view(torch.int32) for x in words)
+    return [int(x.sum(dtype=x.dtype)) for x in words]

@@ -1,0 +1,73 @@
+"""Which node each stage goes to. A stage's shards stay on one node, and only the pipeline crosses between nodes."""
+
+import socket
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+_PROBE_TIMEOUT = 2
+
+
+class Node(NamedTuple):
+    id: str
+    address: str
+    port: int
+    """Its raylet's."""
+    total: float
+    """Of the resource that ranks take."""
+    free: float
+
+
+def list_nodes(ray: Any, resource: str) -> list[Node]:
+    """The living nodes, this process's first."""
+    free, here = ray._private.state.available_resources_per_node(), ray.get_runtime_context().get_node_id()
+    nodes = [
+        Node(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            node["NodeManagerPort"],
+            node["Resources"].get(resource, 0),
+            free.get(node["NodeID"], {}).get(resource, 0),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+    return sorted(nodes, key=lambda node: (node.id != here, -node.free, node.address))
+
+
+def reachable(nodes: Sequence[Node]) -> list[Node]:
+    """Ray takes most of a minute to give up on a node that is cut off."""
+
+    def answers(node: Node) -> bool:
+        try:
+            socket.create_connection((node.address, node.port), _PROBE_TIMEOUT).close()
+        except OSError:
+            return False
+        return True
+
+    with ThreadPoolExecutor(max(len(nodes), 1)) as pool:
+        return [node for node, up in zip(nodes, pool.map(answers, nodes), strict=True) if up]
+
+
+def slots(amount: float, share: float) -> int:
+    """How many ranks fit in an amount of the resource, if each takes `share` of one unit and none takes two."""
+    whole = int(amount + 1e-6)
+    return whole * int(1 / share + 1e-6) + int((amount - whole) / share + 1e-3)
+
+
+def choose_nodes(nodes: Sequence[Node], stages: int, shards: int, share: float) -> list[Node] | None:
+    """A node for each stage, on as few nodes as will do, or None if they have too little room."""
+    room = {node: slots(node.free, share) // shards for node in nodes}
+    if whole := [node for node in nodes if room[node] >= stages]:
+        return whole[:1] * stages
+    chosen = [node for node in sorted(nodes, key=lambda node: -room[node]) for _ in range(room[node])]
+    return chosen[:stages] if len(chosen) >= stages else None
+
+
+def shortage(nodes: Sequence[Node], stages: int, shards: int, share: float, unit: str) -> str:
+    """Why `choose_nodes` found no room."""
+    wanted, free, total = stages * shards * share, sum(n.free for n in nodes), sum(n.total for n in nodes)
+    text = f"the ranks need {wanted:g} {unit}, and Ray has {free:g} free of {total:g}"
+    if len(nodes) > 1:
+        text += f" ({', '.join(f'{node.free:g} on {node.address}' for node in nodes[:16])})"
+    return text + (f"; the {shards} shards of a stage must be on one node" if free >= wanted else "")

@@ -1,0 +1,105 @@
+"""Ranks that die, freeze or raise are rebuilt, and no stream loses or repeats a token."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from enfilade import LLM, EngineClosed, GenerationError, RankFailure, Request
+from tests.oracle import random_ids
+from tests.probes import ORACLE, POISON
+from tests.runtime.helpers import Stream, greedy_params, ids_of, wait_until
+from tests.runtime.outages import NOTICED_WITHIN, eight_requests, through_fault
+
+ALLERGIC = {"worker_cls": "tests.probes:Allergic", "show_progress": False, "dtype": "float32", **ORACLE}
+
+
+def pids(llm):
+    return [status.pid for status in llm.engine.rank_status()]
+
+
+def survive(llm, wanted, rank, number):
+    """Returns the ranks that got new processes."""
+    before = pids(llm)
+    victim = psutil.Process(before[rank])
+    trouble, noticed, _ = through_fault(llm, wanted, lambda: victim.send_signal(number))
+    assert trouble.startswith(f"rank {rank} {'died' if number == signal.SIGKILL else 'is not responding'}")
+    assert noticed < NOTICED_WITHIN
+    wait_until(lambda: not victim.is_running())
+    assert pids(llm) == llm.engine.ranks.call("pid") and all(status.healthy for status in llm.engine.rank_status())
+    return [rank for rank, (old, new) in enumerate(zip(before, pids(llm), strict=True)) if old != new]
+
+
+@pytest.fixture(scope="module")
+def wanted(plain):
+    return plain.run(eight_requests(120))
+
+
+def test_streams_outlive_a_dead_rank_and_its_peer_keeps_its_weights(tiny_qwen3, wanted):
+    with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
+        assert survive(llm, wanted, 1, signal.SIGKILL) == [1]
+        assert all(status.memory_bytes and status.step_seconds for status in llm.engine.rank_status())
+
+
+@pytest.mark.full
+def test_each_fault_in_turn_at_pp2_tp2(tiny_qwen3, wanted):
+    with LLM(tiny_qwen3, pp=2, tp=2, device="cpu", **ALLERGIC) as llm:
+        for rank, number in ((0, signal.SIGKILL), (3, signal.SIGKILL), (1, signal.SIGSTOP)):
+            assert survive(llm, wanted, rank, number) == [rank]
+        llm.engine.ranks.call("corrupt", 0)
+        os.kill((before := pids(llm))[2], signal.SIGKILL)
+        wait_until(lambda: llm.engine.trouble)
+        assert ids_of(llm.run(eight_requests(9))) == [result.token_ids[:9] for result in wanted]
+        assert [old == new for old, new in zip(before, pids(llm), strict=True)] == [False, True, False, True]
+
+
+@pytest.mark.gpu
+def test_a_rank_dies_during_nccl_traffic(tiny_qwen3):
+    options = {"share_gpus": True, "max_num_seqs": 8, "num_gpu_blocks_override": 200, "max_num_batched_tokens": 64}
+    with LLM(tiny_qwen3, pp=2, tp=2, **options, **ALLERGIC) as llm:
+        wanted = llm.run(eight_requests(40))
+        for rank in (3, 0):
+            print("replaced:", replaced := survive(llm, wanted, rank, signal.SIGKILL))
+            assert rank in replaced
+
+
+@pytest.mark.parametrize("pp", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_a_request_that_keeps_killing_ranks_fails_alone(tiny_qwen3, plain, pp):
+    """Three of them take more restarts than are allowed, so those of a culprit must not count."""
+    prompts = [random_ids(i, 10) for i in range(4)]
+    alone = ids_of(plain.generate(prompts, greedy_params(12)))
+    with LLM(tiny_qwen3, pp=pp, max_restarts=4, **ALLERGIC) as llm:
+        for place in (0, 2, 4) if pp == 1 else (2,):
+            with pytest.raises(GenerationError, match=f"failed 3 times .* rank {pp - 1}") as raised:
+                llm.generate([*prompts[:place], [POISON, 1], *prompts[place:]], greedy_params(12))
+            results = raised.value.results
+            assert results.pop(place).finish_reason == "error"
+            assert ids_of(results) == alone
+        assert (llm.engine.trouble, llm.engine.stats().used_pages) == (None, 0)
+
+
+def test_restarts_are_bounded(tiny_qwen3):
+    with LLM(tiny_qwen3, max_restarts=2, **ALLERGIC) as llm:
+        stream = Stream(llm, Request([POISON], greedy_params(5)), Request([1], greedy_params(5)))
+        assert {type(piece.error) for piece in stream.drain() if piece.finish_reason} <= {RankFailure, GenerationError}
+        wait_until(lambda: llm.engine.failure)
+        assert str(llm.engine.failure) == (
+            "rank 0 raised MemoryError: planted; there have been 2 restarts in ten minutes (max_restarts)"
+        )
+        with pytest.raises(RankFailure):
+            llm.generate([[1]])
+
+
+@pytest.mark.full
+def test_abort_and_close_do_not_wait_for_a_rebuild(tiny_qwen3):
+    with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
+        survivor = psutil.Process(pids(llm)[0])
+        os.kill(pids(llm)[1], signal.SIGKILL)
+        wait_until(lambda: llm.engine.restarts)
+        assert [status.healthy for status in llm.engine.rank_status()] == [True, False]
+        aborted, waiting = Stream(llm, Request([1], request_id="a")), Stream(llm, Request([2]))
+        llm.engine.abort("a")
+        assert (aborted.next().finish_reason, llm.engine.trouble is not None) == ("abort", True)
+    assert isinstance(waiting.next().error, EngineClosed)
+    wait_until(lambda: not survivor.is_running())
