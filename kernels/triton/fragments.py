@@ -16,9 +16,15 @@ import triton
 import triton.language as tl
 
 from enfilade.kernels.triton.launching import await_inputs, cdiv, power_of_two
-from enfilade.kernels.triton.unpacking import decode_fp4, decode_fp8, powers
+from enfilade.kernels.triton.unpacking import decode_fp4, decode_fp8, fp4_factors, powers, restore_fp4
 
 CHUNK = tl.constexpr(128)
+ROWS = tl.constexpr(8)
+"""The tokens that one program takes."""
+
+
+def count_chunks(columns: int) -> int:
+    return cdiv(columns, CHUNK.value)
 
 
 class Shape(NamedTuple):
@@ -26,24 +32,20 @@ class Shape(NamedTuple):
 
     lines: int
     chunks: int
-    """At a time."""
+    """At a time, as one tile."""
     warps: int
-    rows: int = 8
+    ahead: int = 1
+    """How many more tiles it keeps in flight. With none, the steps are a loop and the program is short."""
+    registers: int | None = None
+    """A thread's limit. Given one, the assembler also uses them to issue loads sooner."""
 
     def within(self, columns: int) -> "Shape":
-        chunks = min(self.chunks, power_of_two(cdiv(columns, CHUNK.value)))
+        chunks = min(self.chunks, power_of_two(count_chunks(columns)))
         return self._replace(chunks=chunks, warps=min(self.warps, chunks))
 
-
-@triton.jit
-def prefetch(start: tl.tensor, COUNT: tl.constexpr, HOPPER: tl.constexpr) -> None:
-    """Ask for `COUNT` elements of a weight to be brought into L2, which takes no registers."""
-    BYTES: tl.constexpr = COUNT * start.dtype.element_ty.primitive_bitwidth // 128 * 16
-    if HOPPER and BYTES > 0:
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
-            "=&r,l,r", [start.to(tl.int64) & -16, tl.full((), BYTES, tl.int32)], tl.int32, False, 1,
-        )  # fmt: skip
+    def options(self) -> dict[str, int | None]:
+        sizes = {"LINES": self.lines, "CHUNKS": self.chunks, "WARPS": self.warps, "AHEAD": self.ahead}
+        return {**sizes, "num_warps": self.warps, "maxnreg": self.registers}
 
 
 @triton.jit
@@ -51,8 +53,8 @@ def _spread(values: tl.tensor, like: tl.tensor, PIECES: tl.constexpr, WARPS: tl.
     """From what broadcasts to `like`, which is [chunks, lines], to a value for each piece."""
     TURNS: tl.constexpr = like.shape[0] // WARPS
     EIGHTS: tl.constexpr = like.shape[1] // 8
-    values = tl.reshape(tl.broadcast_to(values, like.shape), (TURNS, WARPS, EIGHTS, 8))
-    values = tl.broadcast_to(tl.permute(values, (0, 2, 1, 3))[:, :, None, :, :, None], (TURNS, EIGHTS, PIECES, WARPS, 8, 4))
+    values = tl.permute(tl.reshape(tl.broadcast_to(values, like.shape), (TURNS, WARPS, EIGHTS, 8)), (0, 2, 1, 3))
+    values = tl.broadcast_to(values[:, :, None, :, :, None], (TURNS, EIGHTS, PIECES, WARPS, 8, 4))
     return tl.reshape(values, (values.numel, 1))
 
 
@@ -84,13 +86,15 @@ def load_weights(
         if COLUMNS % CHUNK.value:
             inside &= piece < COLUMNS // 32
         piece += line.to(tl.int64) * (COLUMNS // 32)
-        tile = tl.load(codes.to(tl.pointer_type(tl.int16)) + piece * 8 + tl.arange(0, 8)[None, :], inside, 0)
+        words = codes.to(tl.pointer_type(tl.int16)) + piece * 8 + tl.arange(0, 8)[None, :]
+        tile = tl.load(words, inside, 0, eviction_policy="evict_first")
+        # Without the hint one thread would load four threads' scales, and hand them over through shared memory.
         scale = tl.load(tl.max_contiguous(scales + piece, (1, 1)), inside, 0)
     else:
         k = piece * (128 // BITS) + tl.arange(0, 128 // BITS)[None, :]
         if COLUMNS % CHUNK.value:
             inside &= k < COLUMNS
-        tile = tl.load(codes + line.to(tl.int64) * COLUMNS + k, inside, 0)
+        tile = tl.load(codes + line.to(tl.int64) * COLUMNS + k, inside, 0, eviction_policy="evict_first")
         scale = tile
         if BITS == 8:
             block = _spread(lines // 128 * (COLUMNS // 128) + chunks, like, 1, WARPS)
@@ -128,46 +132,72 @@ def _dot(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor, RUN: tl.constex
 
 
 @triton.jit
-def multiply_chunks(
-    tile: tl.tensor, scales: tl.tensor, inputs: tl.tensor, sums: tl.tensor, BITS: tl.constexpr
-) -> tl.tensor:
-    """Add each chunk's product to `sums`, which is float32 [chunks, lines, rows]."""
+def multiply_chunks(tile: tl.tensor, scales: tl.tensor, inputs: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Each chunk's product, as float32 [chunks, lines, rows]."""
+    sums = tl.zeros((tile.shape[0], tile.shape[1], inputs.shape[1]), tl.float32)
     if BITS == 4:
-        factors = powers(scales, inputs.dtype)
+        factors = fp4_factors(scales, inputs.dtype)
         even, odd = tl.split(tl.reshape(inputs, (inputs.shape[0], inputs.shape[1], 4, 8, 2, 2)))
         places = tl.split(even), tl.split(odd)
         for place in tl.static_range(4):
             sums = _dot(decode_fp4(tile, factors, place), places[place % 2][place // 2], sums, 4)
+        return restore_fp4(sums, inputs.dtype)
     elif BITS == 8:
-        sums += _dot(decode_fp8(tile, inputs), inputs, tl.zeros_like(sums), 4) * tl.max(powers(scales, tl.float32), 2)
+        return _dot(decode_fp8(tile, inputs), inputs, sums, 4) * tl.max(powers(scales, tl.float32), 2)
     else:
-        sums = _dot(tile, inputs, sums, 2)
-    return sums
+        return _dot(tile, inputs, sums, 2)
 
 
 @triton.jit
 def chunks_from(first: tl.tensor, COLUMNS: tl.constexpr, CHUNKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The chunks from `first` on, which is a multiple of their number, and which of them exist."""
     chunks = first + tl.arange(0, CHUNKS)[:, None]
-    return chunks, chunks * CHUNK < COLUMNS if COLUMNS % (CHUNKS * CHUNK.value) else tl.full((CHUNKS, 1), True, tl.int1)
+    if COLUMNS % (CHUNKS * CHUNK.value):
+        return chunks, chunks * CHUNK < COLUMNS
+    else:
+        return chunks, tl.full((CHUNKS, 1), True, tl.int1)
+
+
+@triton.jit
+def after_loads(pointer: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Always true, but no compiler can tell, nor that two steps agree.
+
+    The assembler saves registers by issuing each load just before its use, which puts their latencies in a row. It
+    does not move a masked load into a branch.
+    """
+    return pointer.to(tl.int64) != step + 1
 
 
 @triton.jit
 def multiply_lines(
     x: tl.tensor, rows: tl.tensor, used: tl.tensor, stride: tl.tensor, codes: tl.tensor, scales: tl.tensor,
     lines: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr,
-    AWAIT: tl.constexpr,
+    AHEAD: tl.constexpr, AWAIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Whole lines times the `used` rows of x, as [lines, rows]. It may await `x` with the first tile in hand."""
+    """Whole lines times the `used` rows of x, as [chunks still to be added, lines, rows].
+
+    It may await `x`, with the first `AHEAD` tiles in hand.
+    """
+    STEPS: tl.constexpr = (COLUMNS - 1) // (CHUNKS * CHUNK) + 1
     sums = tl.zeros((CHUNKS, lines.shape[0], rows.shape[0]), tl.float32)
-    chunks, live = chunks_from(0, COLUMNS, CHUNKS)
-    tile, scale = load_weights(codes, scales, lines[None, :], chunks, live, COLUMNS, BITS, WARPS)
-    await_inputs(AWAIT)
-    for following in tl.static_range(CHUNKS, (COLUMNS - 1) // CHUNK + 1 + CHUNKS, CHUNKS):
-        inputs = load_inputs(x, rows[None, :], chunks, live & used[None, :], stride, COLUMNS, BITS, WARPS)
-        current, current_scale = tile, scale
-        if following * CHUNK < COLUMNS:
-            chunks, live = chunks_from(following, COLUMNS, CHUNKS)
+    if AHEAD == 0:
+        await_inputs(AWAIT)
+        for step in tl.range(STEPS, num_stages=1):
+            chunks, live = chunks_from(step * CHUNKS, COLUMNS, CHUNKS)
             tile, scale = load_weights(codes, scales, lines[None, :], chunks, live, COLUMNS, BITS, WARPS)
-        sums = multiply_chunks(current, current_scale, inputs, sums, BITS)
-    return tl.sum(sums, 0)
+            inputs = load_inputs(x, rows[None, :], chunks, live & used[None, :], stride, COLUMNS, BITS, WARPS)
+            if after_loads(codes, step):
+                sums += multiply_chunks(tile, scale, inputs, BITS)
+    else:
+        tiles: tl.tuple = ()
+        for step in tl.static_range(-AHEAD, STEPS):
+            if step >= 0:
+                await_inputs(AWAIT and step == 0)
+                chunks, live = chunks_from(step * CHUNKS, COLUMNS, CHUNKS)
+                inputs = load_inputs(x, rows[None, :], chunks, live & used[None, :], stride, COLUMNS, BITS, WARPS)
+            if step + AHEAD < STEPS:
+                chunks, live = chunks_from((step + AHEAD) * CHUNKS, COLUMNS, CHUNKS)
+                tiles += (load_weights(codes, scales, lines[None, :], chunks, live, COLUMNS, BITS, WARPS),)
+            if step >= 0 and after_loads(codes, step):
+                sums += multiply_chunks(tiles[step][0], tiles[step][1], inputs, BITS)
+    return sums

@@ -6,19 +6,26 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Router, Routes
-from enfilade.kernels.triton.fragments import CHUNK, Shape, chunks_from, load_inputs, load_weights, multiply_chunks
+from enfilade.kernels.triton.fragments import (
+    ROWS,
+    Shape,
+    chunks_from,
+    count_chunks,
+    load_inputs,
+    load_weights,
+    multiply_chunks,
+)
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.projections import project
 from enfilade.kernels.triton.unpacking import operands
 
-FEW_TOKENS = 128
-SHAPE = Shape(16, 8, 8)
+FEW_TOKENS = 64
 
 
 @kernel("x", "weight", "parts")
 def _router_parts(
     x: tl.tensor, weight: tl.tensor, parts: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr, HIDDEN: tl.constexpr,
-    LINES: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+    LINES: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The weight is too short to fill the card, so its columns are split. `parts` is [tokens, splits, experts]."""
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -28,7 +35,7 @@ def _router_parts(
     tile, _ = load_weights(weight, None, tl.minimum(lines, EXPERTS - 1)[None, :], chunks, live, HIDDEN, 16, WARPS)
     await_inputs(PDL)
     inputs = load_inputs(x, rows, chunks, live & (rows < tokens), HIDDEN, HIDDEN, 16, WARPS)
-    sums = tl.sum(multiply_chunks(tile, None, inputs, tl.zeros((CHUNKS, LINES, ROWS), tl.float32), 16), 0)
+    sums = tl.sum(multiply_chunks(tile, None, inputs, 16), 0)
     at = (rows * splits + split) * EXPERTS + lines[:, None]
     tl.store(parts + at, sums, (rows < tokens) & (lines[:, None] < EXPERTS))
 
@@ -83,20 +90,24 @@ def _logits(x: Tensor, weight: Tensor) -> Tensor:
     tokens, (count, hidden) = len(x), weight.shape
     if tokens > FEW_TOKENS or x.dtype == torch.float32:
         return project(x, weight, 1, True)[:, None]
-    shape = SHAPE.within(hidden)
-    splits = cdiv(hidden, shape.chunks * CHUNK.value)
+    shape = Shape(16, 4, 4).within(hidden)
+    splits = cdiv(count_chunks(hidden), shape.chunks)
     parts = x.new_empty(tokens, splits, count, dtype=torch.float32)
-    grid = (cdiv(count, shape.lines), splits, cdiv(tokens, shape.rows))
-    args = (x.contiguous(), operands(weight)[0], parts, tokens, count, hidden, *shape)
+    grid = (cdiv(count, shape.lines), splits, cdiv(tokens, ROWS.value))
+    args = (x.contiguous(), operands(weight)[0], parts, tokens, count, hidden, shape.lines, shape.chunks, shape.warps)
     launch(_router_parts, grid, *args, num_warps=shape.warps)
     return parts
 
 
-def route(x: Tensor, router: Router, ids: Tensor) -> Routes:
+def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
     tokens, count, top_k, table = len(x), len(router.weight), router.top_k, router.table
     routes = Routes(x.new_empty(tokens, top_k, dtype=torch.int32), x.new_empty(tokens, top_k, dtype=torch.float32))
     parts = _logits(x, router.weight)
-    choice = (router.bias, None, None) if table is None else (None, table.contiguous(), ids.contiguous())
+    choice: tuple[Tensor | None, ...] = (router.bias, None, None)
+    if table is not None:
+        if ids is None:
+            raise ValueError("a router with a table needs the tokens' ids")
+        choice = (None, table.contiguous(), ids.contiguous())
     launch(
         _choose_experts, (tokens,), parts, *choice, *routes, float(router.scale), 0 if table is None else len(table),
         count, top_k, parts.shape[1], router.softmax, router.normalise, power_of_two(count), power_of_two(top_k),

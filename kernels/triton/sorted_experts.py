@@ -11,13 +11,22 @@ from torch import Tensor
 from enfilade.kernels.layouts import Experts, Routes
 from enfilade.kernels.triton.gating import activate, layers, paired, widths
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch
-from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, dealt, multiply_tiles
+from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, deal, dealt, multiply_tiles
 
 
-def _tiles(routes_each: float, bits: int) -> tuple[Tile, Tile]:
+def _tiles(routes_each: float, bits: int, dtype: torch.dtype) -> tuple[Tile, Tile]:
     """For W13 and W2, given an expert's mean number of routes. They have the same rows."""
-    rows = 16 if routes_each <= 12 else 64 if routes_each <= 64 else 128
-    return Tile(128, rows, 4 if rows < 128 else 8, 3), Tile(128, rows, 4 if rows < 128 else 8, 3)
+    if dtype == torch.float32:
+        return FLOAT32_TILE, FLOAT32_TILE
+    if routes_each <= 24:
+        rows = 16 if routes_each <= 10 else 32
+        up = Tile(64, rows, 4, 3, step=256) if bits == 4 else Tile(128, rows, 4, 3)
+        return up, Tile(128, rows, 4, 2 if (rows, bits) == (32, 4) else 3)
+    if routes_each <= 56:
+        tile = Tile(128, 64, 4, 3)
+    else:  # In float16, FP8 needs a second set of sums.
+        tile = Tile(128, 128, 4, 2) if (bits, dtype) == (4, torch.bfloat16) else Tile(128, 128, 8, 3)
+    return tile, tile
 
 
 @kernel("numbers", "x", "copy")
@@ -60,8 +69,7 @@ def _sort_routes(
         token = (expert - count).to(tl.int64)
         for column in tl.static_range(0, PADDED, 4096):
             k = column + tl.arange(0, 4096)
-            values = tl.reshape(tl.load(x + token * HIDDEN + k, k < HIDDEN, 0.0), (4096 // STEP, STEP // 4, 4))
-            tl.store(copy + token * PADDED + k, tl.reshape(tl.permute(values, (0, 2, 1)), (4096,)), k < PADDED)
+            tl.store(copy + token * PADDED + k, deal(tl.load(x + token * HIDDEN + k, k < HIDDEN, 0.0)), k < PADDED)
 
 
 @triton.jit
@@ -70,13 +78,13 @@ def _up_tile(
     first: tl.tensor, limit: tl.tensor, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr,
     LINES: tl.constexpr, STEP: tl.constexpr, PADDED: tl.constexpr, DEAL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Hidden values are dealt, in steps of `DEAL` if that is not zero, by the order in which W13's lines are read."""
+    """Hidden values can be dealt for nothing, by the order in which W13's lines are read."""
     values, side = paired(first, LINES)
     outputs = first + tl.arange(0, LINES // 2)[:, None]
-    lines = (2 * expert + side) * WIDTH + tl.minimum(dealt(values, DEAL) if DEAL else values, WIDTH - 1)
+    lines = (2 * expert + side) * WIDTH + tl.minimum(dealt(values) if DEAL else values, WIDTH - 1)
     hidden = activate(multiply_tiles(rows, used, codes, scales, lines, HIDDEN, BITS, STEP), limit)
     if PADDED > WIDTH:
-        hidden = tl.where(dealt(outputs, DEAL) < WIDTH, hidden, 0.0)
+        hidden = tl.where(dealt(outputs) < WIDTH, hidden, 0.0)
     tl.store(targets[None, :] + outputs, hidden, used[None, :] & (outputs < PADDED))
 
 
@@ -107,7 +115,7 @@ def _sorted_up(
         if first < SHARED_WIDTH:
             _up_tile(
                 x + token * HIDDEN, token < tokens, shared_hidden + token * SHARED_WIDTH, shared_codes, shared_scales,
-                0, first, limit, HIDDEN, SHARED_WIDTH, SHARED_BITS, LINES, 0, SHARED_WIDTH, 0,
+                0, first, limit, HIDDEN, SHARED_WIDTH, SHARED_BITS, LINES, 0, SHARED_WIDTH, False,
             )  # fmt: skip
 
 
@@ -166,7 +174,7 @@ def mix_sorted(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     w13, w2 = layers(experts)
     (tokens, size), top_k, (width, shared_width) = x.shape, routes.experts.shape[1], widths(w13)
     total, count, sizes = tokens * top_k, len(w13.codes), (size, width, shared_width, top_k)
-    up, down = (FLOAT32_TILE,) * 2 if x.dtype == torch.float32 else _tiles(total / experts.total, w13.bits)
+    up, down = _tiles(total / experts.total, w13.bits, x.dtype)
 
     order, tiles = routes.experts.new_empty(total), routes.experts.new_empty(total // up.rows + count, 3)
     copy = x.new_empty(tokens, cdiv(size, up.step) * up.step) if w13.bits == 4 else None
@@ -175,13 +183,13 @@ def mix_sorted(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         experts.first, count, size, up.step, up.rows, 2048, num_warps=8,
     )  # fmt: skip
 
-    inputs, deal = x if copy is None else copy, down.step if w2.bits == 4 else 0
-    padded = cdiv(width, deal) * deal if deal else width
+    inputs = x if copy is None else copy
+    padded = cdiv(width, down.step) * down.step if w2.bits == 4 else width
     hidden, shared_hidden = x.new_empty(total, padded), x.new_empty(tokens, shared_width) if shared_width else None
     all_tiles = len(tiles) + (cdiv(tokens, up.rows) if shared_width else 0)
     launch(
         _sorted_up, (all_tiles * cdiv(2 * max(padded, shared_width), up.lines),), x, inputs, order, tiles, hidden,
-        shared_hidden, tokens, float(experts.limit), *w13, *sizes, inputs.shape[1], padded, deal, up.step,
+        shared_hidden, tokens, float(experts.limit), *w13, *sizes, inputs.shape[1], padded, w2.bits == 4, up.step,
         **up.options(x, w13.bits, w13.shared_bits or w13.bits),
     )  # fmt: skip
     del copy, inputs

@@ -1,7 +1,8 @@
 """Products of many tokens, in tiles that pass through shared memory. The weight is decoded on its way out of it.
 
-MXFP4 is decoded one place of each int16 at a time, so its activations are **dealt**: each step of their columns holds
-first those that are 0 modulo 4, then those that are 1, and so on, and zeros fill the last step.
+A thread decodes a whole group of MXFP4 codes, which share a scale, in the order that takes the fewest instructions. So
+the activations that meet MXFP4 are **dealt**: every 128 columns are put in the order in which the tensor cores then get
+the weights, and zeros fill the last step.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.triton.launching import card
-from enfilade.kernels.triton.unpacking import decode_fp4, decode_fp8, powers
+from enfilade.kernels.triton.unpacking import decode_fp4, decode_fp8_pairs, fp4_factors, powers, restore_fp4
 
 
 class Tile(NamedTuple):
@@ -40,9 +41,16 @@ FLOAT32_TILE = Tile(32, 16, 4, 2)
 
 
 @triton.jit
-def dealt(places: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+def dealt(places: tl.tensor) -> tl.tensor:
     """The columns that these places of dealt activations hold."""
-    return places // STEP * STEP + places % (STEP // 4) * 4 + places % STEP // (STEP // 4)
+    return places // 128 * 128 + places // 2 % 4 * 32 + places // 8 % 4 * 8 + places % 2 * 4 + places // 32 % 4
+
+
+@triton.jit
+def deal(values: tl.tensor) -> tl.tensor:
+    """`values[dealt(places)]`, for a vector."""
+    SIZE: tl.constexpr = values.shape[0]
+    return tl.reshape(tl.permute(tl.reshape(values, (SIZE // 128, 4, 4, 2, 4)), (0, 4, 2, 1, 3)), (SIZE,))
 
 
 @triton.jit
@@ -50,25 +58,23 @@ def _multiply_fp4(
     rows: tl.tensor, used: tl.tensor, codes: tl.tensor, scales: tl.tensor, lines: tl.tensor, sums: tl.tensor,
     COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    i = tl.arange(0, STEP // 4)[None, :]
-    words = codes.to(tl.pointer_type(tl.int16)) + lines[:, None] * (COLUMNS // 4) + i
+    LINES: tl.constexpr = lines.shape[0]
+    GROUPS: tl.constexpr = STEP // 32
+    words = codes.to(tl.pointer_type(tl.int16)) + lines[:, None] * (COLUMNS // 4)
     for step in range((COLUMNS + STEP - 1) // STEP):
+        i, j = step * GROUPS * 8 + tl.arange(0, GROUPS * 8)[None, :], step * GROUPS + tl.arange(0, GROUPS)[None, :]
         if COLUMNS % STEP:
-            inside = step * STEP + 4 * i < COLUMNS
-            tile = tl.load(words + step * (STEP // 4), inside, 0)
-            scale = tl.load(scales + lines[:, None] * (COLUMNS // 32) + step * (STEP // 32) + i // 8, inside, 0)
+            tile = tl.load(words + i, i < COLUMNS // 4, 0)
+            scale = tl.load(scales + lines[:, None] * (COLUMNS // 32) + j, j < COLUMNS // 32, 0)
         else:
-            tile = tl.load(words + step * (STEP // 4))
-            fours = scales.to(tl.pointer_type(tl.int32)) + lines * (COLUMNS // 128) + step * (STEP // 128)
-            four = tl.load(fours)[:, None]
-            if STEP == 256:
-                four = tl.where(i < 32, four, tl.load(fours + 1)[:, None])
-            scale = four >> (i & 24) & 255
-        factors = powers(scale, rows.dtype.element_ty)
-        for place in tl.static_range(4):
-            inputs = tl.load(rows[:, None] + step * STEP + place * (STEP // 4) + i, used[:, None], 0.0)
-            sums = tl.dot(decode_fp4(tile, factors, place), tl.trans(inputs), sums, input_precision="ieee")
-    return sums
+            tile, scale = tl.load(words + i), tl.load(scales + lines[:, None] * (COLUMNS // 32) + j)
+        inputs = tl.load(rows[:, None] + step * STEP + tl.arange(0, STEP)[None, :], used[:, None], 0.0)
+        tile, factors = tl.reshape(tile, (LINES, GROUPS, 8)), fp4_factors(scale, inputs.dtype)[:, :, None]
+        even = tl.join(decode_fp4(tile, factors, 0), decode_fp4(tile, factors, 2))
+        odd = tl.join(decode_fp4(tile, factors, 1), decode_fp4(tile, factors, 3))
+        values = tl.permute(tl.reshape(tl.join(even, odd), (LINES, STEP // 128, 4, 4, 2, 4)), (0, 1, 5, 3, 2, 4))
+        sums = tl.dot(tl.reshape(values, (LINES, STEP)), tl.trans(inputs), sums, input_precision="ieee")
+    return restore_fp4(sums, rows.dtype.element_ty)
 
 
 @triton.jit
@@ -76,18 +82,15 @@ def _multiply_fp8(
     rows: tl.tensor, used: tl.tensor, codes: tl.tensor, scales: tl.tensor, lines: tl.tensor, sums: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    STEPS: tl.constexpr = COLUMNS // 128
-    i = tl.arange(0, 128)[None, :]
-    blocks = scales + lines // 128 * STEPS
-    scale = tl.load(blocks)
-    for step in range(STEPS):
-        inputs = tl.load(rows[:, None] + step * 128 + i, used[:, None], 0.0)
-        tile = decode_fp8(tl.load(codes + lines[:, None] * COLUMNS + step * 128 + i), inputs)
+    words = codes.to(tl.pointer_type(tl.int16)) + lines[:, None] * (COLUMNS // 2) + tl.arange(0, 64)[None, :]
+    for step in range(COLUMNS // 128):
+        scale = tl.load(scales + lines // 128 * (COLUMNS // 128) + step)
+        inputs = tl.load(rows[:, None] + step * 128 + tl.arange(0, 128)[None, :], used[:, None], 0.0)
+        tile = tl.reshape(decode_fp8_pairs(tl.load(words + step * 64), inputs), (lines.shape[0], 128))
         if inputs.dtype == tl.bfloat16:
             sums = tl.dot(tile * powers(scale, tl.bfloat16)[:, None], tl.trans(inputs), sums)
         else:  # Float16 has too little range for scaled weights.
             sums += tl.dot(tile, tl.trans(inputs), input_precision="ieee") * powers(scale, tl.float32)[:, None]
-        scale = tl.load(blocks + tl.minimum(step + 1, STEPS - 1))
     return sums
 
 

@@ -23,29 +23,30 @@ def operands(weight: Matrix | Stack) -> tuple[Tensor, Tensor | None, int]:
 
 
 @triton.constexpr_function
-def _fp8_assembly(brain: bool) -> str:
-    kind, shift, mask, bias = ("bf16x2", 4, 0x87F087F0, 0x7B807B80) if brain else ("f16x2", 7, 0xBF80BF80, 0x5C005C00)
-    pairs = [
-        f"prmt.b32 t, $2, 0, {widen}; shl.b32 t, t, {shift}; and.b32 t, t, {mask}; fma.rn.{kind} {out}, t, b, z;"
-        for out, widen in (("low", 0x9180), ("$1", 0xB3A2))  # The selectors extend each byte's sign.
-    ]
-    return f"{{.reg .b32 t, b, z, low; mov.b32 b, {bias}; mov.b32 z, 0x80008000; {' '.join(pairs)} mov.b32 $0, low;}}"
+def _fp8_assembly(bfloat16: bool, pairs: int) -> str:
+    kind, shift, mask, bias = (
+        ("bf16x2", 4, 0x87F087F0, 0x7B807B80) if bfloat16 else ("f16x2", 7, 0xBF80BF80, 0x5C005C00)
+    )
+    steps = " ".join(
+        f"prmt.b32 t, c, 0, {widen}; shl.b32 t, t, {shift}; and.b32 t, t, {mask}; fma.rn.{kind} ${pair}, t, b, z;"
+        for pair, widen in enumerate((0x9180, 0xB3A2)[:pairs])  # These selectors extend each byte's sign.
+    )
+    return f"{{.reg .b32 c, t, b, z; mov.b32 c, ${pairs}; mov.b32 b, {bias}; mov.b32 z, 0x80008000; {steps}}}"
 
 
 @triton.constexpr_function
-def _fp4_assembly(brain: bool, place: int) -> str:
-    up = 4 * (place % 2)
-    # In bfloat16 the sign's copy of the code and the magnitude's do not overlap, so one multiplication makes both.
-    spread = (
-        f"mul.lo.u32 t, t, {0x1040 >> up}; and.b32 t, t, 0x81C081C0;"
-        if brain
-        else f"shl.b32 b, t, {12 - up}; shl.b32 t, t, {9 - up}; and.b32 t, t, 0x0E000E00; "
-        "lop3.b32 t, b, 0x80008000, t, 0xEA;"
-    )
-    kind, bias = ("bf16x2", 0x7E807E80) if brain else ("f16x2", 0x74007400)
+def _fp4_assembly(bfloat16: bool, place: int) -> str:
+    """Two codes share the shifts that part their signs from their magnitudes, and the selection that merges those."""
+    if bfloat16:
+        early, last, gap, signs, mask = 8 * (place < 2), 4 * (place % 2 == 0), 6, 0x88008800, 0x81C081C0
+        scale = "fma.rn.bf16x2 $0, t, $2, z;"
+    else:
+        early, last, gap, signs, mask = 4 * (place % 2 == 0), 8 * (place < 2), 3, 0x80808080, 0x8E008E00
+        scale = "mov.b32 s, 0x74007400; fma.rn.f16x2 t, t, s, z; fma.rn.f16x2 $0, t, $2, z;"
+    magnitudes = f"shl.b32 t, $1, {early - gap};" if early else f"shr.u32 t, $1, {gap};"
     return (
-        f"{{.reg .b32 t, b, z; shr.u32 t, $1, {8 * (place // 2)}; and.b32 t, t, {0x000F000F << up}; {spread} "
-        f"mov.b32 b, {bias}; mov.b32 z, 0x80008000; fma.rn.{kind} t, t, b, z; fma.rn.{kind} $0, t, $2, z;}}"
+        f"{{.reg .b32 s, t, z; shl.b32 s, $1, {early}; {magnitudes} lop3.b32 t, s, t, {signs}, 0xE4; "
+        f"shl.b32 t, t, {last}; and.b32 t, t, {mask}; mov.b32 z, 0x80008000; {scale}}}"
     )
 
 
@@ -67,13 +68,40 @@ def decode_fp8(codes: tl.tensor, like: tl.tensor) -> tl.tensor:
         halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
         return (halves.to(tl.float32) * 256.0).to(dtype)
     else:
-        assembly: tl.constexpr = _fp8_assembly(dtype == tl.bfloat16)
+        assembly: tl.constexpr = _fp8_assembly(dtype == tl.bfloat16, 2)
         return tl.inline_asm_elementwise(assembly, "=r,=r,r", [codes], like.dtype, True, 4)
 
 
 @triton.jit
+def decode_fp8_pairs(words: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """`decode_fp8` of both bytes of each int16, along a new last axis, for a thread that has no four in a row."""
+    dtype: tl.constexpr = like.dtype
+    if _INTERPRETED or dtype == tl.float32:
+        return tl.join(decode_fp8(words, like), decode_fp8(words >> 8, like))
+    else:
+        assembly: tl.constexpr = _fp8_assembly(dtype == tl.bfloat16, 1)
+        pair = tl.inline_asm_elementwise(assembly, "=r,r", [words.to(tl.uint16).to(tl.int32)], tl.int32, True, 1)
+        return tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def fp4_factors(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """What `decode_fp4` takes for scale bytes.
+
+    In bfloat16 one multiplication both corrects the bias and scales. For its factor to stay finite up to the byte 160,
+    the values come out 2 ** 32 too small, which `restore_fp4` undoes in the sums.
+    """
+    return powers(tl.minimum(scales.to(tl.int32) + (126 - 32), 255) if dtype == tl.bfloat16 else scales, dtype)
+
+
+@triton.jit
+def restore_fp4(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return sums * 2.0**32 if dtype == tl.bfloat16 else sums
+
+
+@triton.jit
 def decode_fp4(words: tl.tensor, factors: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
-    """One of the four e2m1 codes of each int16, times its factor, in the factors' type."""
+    """One of the four e2m1 codes of each int16, scaled, in the factors' type."""
     dtype: tl.constexpr = factors.dtype
     if _INTERPRETED or dtype == tl.float32:
         bits = words.to(tl.int32) >> 4 * PLACE

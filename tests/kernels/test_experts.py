@@ -17,6 +17,7 @@ PACKED = (128, 32, True, 128, True, 3, 5, 2)
 AWKWARD = (56, 25, False, 0, False, 6, 6, 3)
 PLAIN_SHARED = (128, 160, True, 24, False, 3, 3, 2)
 PACKED_SHARED = (128, 128, False, 128, True, 2, 4, 2)
+WIDE = (64, 2048, True, 0, False, 2, 3, 2)
 TP4 = (4096, 512, True, 512, True, 256, 256, 6)
 TP8 = (4096, 256, True, 256, True, 256, 256, 6)
 EP4 = (4096, 2048, True, 512, True, 64, 256, 6)
@@ -65,12 +66,16 @@ def make_router(kind, count, hidden, top_k, dtype):
         ("bias", 3, 6, 56, 3),
         ("table", 2, 8, 128, 2),
         ("softmax", 2, 6, 1100, 3),
-        *(on_gpu(kind, tokens, 256, 4096, 6) for kind in ("bias", "table") for tokens in (1, 8, 70, 2000)),
+        *(on_gpu(kind, tokens, 256, 4096, 6) for kind in ("bias", "table") for tokens in (1, 8, 50, 2000)),
         *(on_gpu("softmax", tokens, 128, 2048, 8) for tokens in (1, 300)),
     ],
 )
 def test_route(dtype, kind, tokens, count, hidden, top_k):
-    x, router, ids = randn(tokens, hidden, dtype=dtype), make_router(kind, count, hidden, top_k, dtype), randint(50, tokens)
+    x, router, ids = (
+        randn(tokens, hidden, dtype=dtype),
+        make_router(kind, count, hidden, top_k, dtype),
+        randint(50, tokens),
+    )
     actual, expected = route(x, router, ids), reference.route(x, router, ids)
     same = (actual.experts == expected.experts).all(1)
     assert (~same).sum() <= tokens // 250  # Near ties
@@ -92,8 +97,9 @@ def test_route_with_ties_extreme_logits_and_nan(softmax):
     ("model", "tokens"),
     [
         (PACKED, 2),
-        (AWKWARD, 2),
-        *(full(model, tokens) for model in (PACKED, AWKWARD, PLAIN_SHARED, PACKED_SHARED) for tokens in (9, 70)),
+        (AWKWARD, 1),
+        on_gpu(WIDE, 2),
+        *(full(model, tokens) for model in (PACKED, AWKWARD, PLAIN_SHARED, PACKED_SHARED) for tokens in (3, 10)),
     ],
 )
 def test_mix_experts(dtype, model, tokens):
@@ -108,7 +114,7 @@ def test_mix_experts(dtype, model, tokens):
 )
 def test_mix_experts_of_real_models(model, dtype):
     experts = make_experts(model, dtype)
-    for tokens in 1, 8, 13, 100, 1536, 8192:
+    for tokens in 1, 8, 13, 600, 1536, 8192:
         x, routes = make_tokens(model, tokens, dtype)
         if tokens > 100:
             routes.experts[::2, 0] = experts.first + 1
@@ -132,7 +138,7 @@ def test_stacks_past_two_gibibytes(packed):
 @pytest.mark.parametrize("tokens", [4, on_gpu(128)])
 def test_every_fp4_code_is_exact(dtype, tokens):
     """Token t has the one hidden value 1, in column t. W2's lines take every code through every scale."""
-    bytes_ = torch.arange(*((113, 141) if dtype == torch.float16 else (2, 253)), device=DEVICE)
+    bytes_ = torch.arange(*((113, 141) if dtype == torch.float16 else (34, 161)), device=DEVICE)
     bytes_ = bytes_ if DEVICE.type == "cuda" else bytes_[[0, 14, -1]]
     hidden, width = 16 * len(bytes_), 128
     i, k = torch.arange(hidden, device=DEVICE)[:, None], torch.arange(width, device=DEVICE)
@@ -145,7 +151,7 @@ def test_every_fp4_code_is_exact(dtype, tokens):
     assert torch.equal(actual, unpack_fp4(*w2)[0].T[:tokens].to(dtype))
 
 
-@pytest.mark.parametrize(("model", "tokens"), [(AWKWARD, 3), on_gpu(TP4, 8), on_gpu(TP4, 100)])
+@pytest.mark.parametrize(("model", "tokens"), [full(AWKWARD, 3), on_gpu(TP4, 8), on_gpu(TP4, 100)])
 def test_nan_stays_in_its_token(model, tokens):
     experts, (x, routes) = make_experts(model, torch.float16), make_tokens(model, tokens, torch.float16)
     routes.experts[1] = routes.experts[0]

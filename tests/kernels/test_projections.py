@@ -27,9 +27,9 @@ def make_matrix(lines, columns, dtype, packed=True):
 @pytest.mark.parametrize(
     ("tokens", "lines", "columns", "groups", "packed", "float32"),
     [
-        (3, 128, 384, 2, True, False),
+        (9, 128, 384, 2, True, False),
         (35, 128, 256, 1, True, True),
-        (9, 42, 25, 2, False, True),
+        (7, 42, 25, 2, False, True),
         (1, 13, 56, 1, False, True),
         pytest.param(35, 42, 25, 2, False, False, marks=pytest.mark.full),
         *(on_gpu(tokens, 1536, 4096, 1, True, False) for tokens in (1, 8, 17, 100, 2000)),
@@ -44,7 +44,9 @@ def test_project(dtype, tokens, lines, columns, groups, packed, float32):
     actual, expected = project(x, weight, groups, float32), reference.project(x, weight, groups, float32)
     assert actual.dtype == expected.dtype
     # Tensor cores truncate as they add, which shows in float32 over long lines.
-    assert_rows_close(actual, expected, torch.float16 if float32 and dtype != torch.float32 and columns > 4096 else None)
+    assert_rows_close(
+        actual, expected, torch.float16 if float32 and dtype != torch.float32 and columns > 4096 else None
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -22,7 +22,7 @@ def call_every_op(dtype):
     def fp4(lines, columns):
         return Mxfp4(*(empty(2, lines, columns // each, dtype=torch.uint8) for each in (2, 32)))
 
-    for tokens in 1, 64:
+    for tokens in 1, 16, 64:
         project(empty(tokens, 8192), fp8(2048, 4096), 2, False)
         norm_project(empty(tokens, 1536)[:, :1024], empty(1024), 1e-6, fp8(8192, 1024))
     project(empty(8, 4096), empty(2624, 4096), 1, True)
@@ -34,7 +34,9 @@ def call_every_op(dtype):
 
     deepseek = Experts(fp4(1024, 4096), fp4(4096, 512), 0, 256, 10.0, (fp8(1024, 4096), fp8(4096, 512)))
     qwen = Experts(empty(2, 1536, 2048), empty(2, 2048, 768), 0, 128, torch.inf)
+    wide = deepseek._replace(w13=fp4(4096, 4096), w2=fp4(4096, 2048))
+    mix_experts(empty(1, 4096), Routes(ids[None, :6], empty(1, 6, dtype=torch.float32)), wide)
     for experts, hidden, top_k in (deepseek, 4096, 6), (qwen, 2048, 8):
-        for tokens in 1, 128, 1024, 8192:
+        for tokens in 1, 8, *(each * experts.total // top_k for each in (8, 16, 32, 128)):
             routes = Routes(empty(tokens, top_k, dtype=torch.int32), empty(tokens, top_k, dtype=torch.float32))
             mix_experts(empty(tokens, hidden), routes, experts)
