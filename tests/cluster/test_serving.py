@@ -1,0 +1,78 @@
+"""An engine across hosts: an empty head, and three nodes of two slots."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.cluster.hosts import network, wait_for
+from tests.runtime.outages import NOTICED_WITHIN
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with network(4) as hosts:
+        hosts[0].launch("cluster", "up", hosts.cluster_file(slots=[0, 2, 2, 2]))
+        yield hosts
+        hosts[0].launch("cluster", "down")
+        wait_for(lambda: not hosts.processes())
+
+
+def rank_processes(hosts):
+    return [pid for pid, command in hosts.processes().items() if "RankActor" in command]
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [("--pp 4 --tp 2", "need 8 CPU slots, and Ray has 6 free of 6"), ("--tp 3", "3 shards of a stage must be on one")],
+)
+def test_too_few_slots_fail_soon(hosts, tiny_qwen3, layout, cause):
+    done = hosts[0].launch("generate", tiny_qwen3, "--prompt", "a", *layout.split(), check=False, timeout=120)
+    assert done.returncode == 2 and cause in done.stderr
+
+
+def test_streams_outlive_dead_frozen_and_cut_off_ranks_and_ranks_end_with_their_driver(hosts, tiny_qwen3):
+    by_address = {host.address: host for host in hosts}
+    driver = hosts[0].start(
+        sys.executable, "-m", "tests.cluster.driver", tiny_qwen3, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+
+    def hear():
+        while not (line := driver.stdout.readline()).startswith("{"):
+            assert line, "the driver ended"
+        return json.loads(line)
+
+    def survive(fault):
+        """Returns the trouble, and the ranks that got new processes."""
+        before = hear()["ranks"]
+        fault(before)
+        print(file=driver.stdin, flush=True)
+        seen = hear()
+        print(f"{seen['trouble'][:40]}: noticed after {seen['noticed']:.1f} s, resumed after {seen['resumed']:.1f} s")
+        nodes = [rank["node"] for rank in seen["ranks"]]
+        assert nodes[0] == nodes[1] != nodes[2] == nodes[3] and hosts[0].address not in nodes
+        assert all(rank["pid"] in by_address[rank["node"]].processes() for rank in seen["ranks"])
+        assert seen["noticed"] < NOTICED_WITHIN
+        return seen["trouble"], [
+            new["rank"] for old, new in zip(before, seen["ranks"], strict=True) if old["pid"] != new["pid"]
+        ]
+
+    for rank, number, word in ((0, signal.SIGKILL, "died"), (3, signal.SIGKILL, "died"), (1, signal.SIGSTOP, "is not")):
+        trouble, replaced = survive(lambda ranks, rank=rank, number=number: os.kill(ranks[rank]["pid"], number))
+        assert trouble.startswith(f"rank {rank} {word}") and replaced == [rank]
+
+    lost = []
+    try:
+        trouble, replaced = survive(lambda ranks: (lost.append(by_address[ranks[2]["node"]]), lost[0].cut_off()))
+    finally:
+        lost[0].reconnect()
+    assert lost[0].address in trouble and replaced == [2, 3]
+    wait_for(lambda: len(rank_processes(hosts)) == 4)
+
+    driver.kill()
+    wait_for(lambda: not rank_processes(hosts))
