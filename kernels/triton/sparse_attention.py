@@ -191,6 +191,7 @@ def _attend_listed(
             if cache is not None:
                 starts = tl.where(page >= 0, cache + page.to(tl.int64) * PAGE_STRIDE + numbers % PAGE * WIDTH, starts)
                 exist |= page >= 0
+            starts = tl.multiple_of(starts, 16)  # Triton 3.9 loses the alignment in a choice of pointers.
             stored, seen = _fetch(starts[:, None], exist[:, None], GROUPS), exist[None, :]
             if PAIRED:
                 own, complete = at[None, :] - later[:, None], (position + later[:, None] + 1) // RATIO
