@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from enfilade.launch.remote.client import AccessDenied, Client, Unavailable
+    from enfilade.launch.remote.completion import Completion
     from enfilade.runtime.chat.reply import Reply, ToolCall
     from enfilade.runtime.driver.requests import Request
     from enfilade.runtime.errors import (
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AccessDenied",
+    "Client",
+    "Completion",
     "ConfigError",
     "EnfiladeError",
     "EngineClosed",
@@ -37,19 +42,24 @@ __all__ = [
     "Result",
     "SamplingParams",
     "ToolCall",
+    "Unavailable",
 ]
 _HOMES = {
-    "LLM": "llm",
-    "Output": "results",
-    "Reply": "chat.reply",
-    "Request": "driver.requests",
-    "Result": "results",
-    "SamplingParams": "sampling.params",
-    "ToolCall": "chat.reply",
+    "AccessDenied": "launch.remote.client",
+    "Client": "launch.remote.client",
+    "Completion": "launch.remote.completion",
+    "LLM": "runtime.llm",
+    "Output": "runtime.results",
+    "Reply": "runtime.chat.reply",
+    "Request": "runtime.driver.requests",
+    "Result": "runtime.results",
+    "SamplingParams": "runtime.sampling.params",
+    "ToolCall": "runtime.chat.reply",
+    "Unavailable": "launch.remote.client",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'enfilade' has no attribute {name!r}")
-    return getattr(import_module(f"enfilade.runtime.{_HOMES.get(name, 'errors')}"), name)
+    return getattr(import_module(f"enfilade.{_HOMES.get(name, 'runtime.errors')}"), name)

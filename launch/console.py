@@ -1,12 +1,29 @@
-"""What the command says on standard error. Standard output is kept for results."""
+"""What the command prints. Standard output is kept for results, and all else goes to standard error."""
 
 import logging
+import re
 import sys
+from typing import TextIO
+
+# Control characters but tabs and line feeds, the overrides of text direction, and halves of characters.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def one_line(text: str) -> str:
     """`text` with line breaks and control characters spelled out, so it cannot forge a line or steer a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def plain_text(text: str) -> str:
+    """`text` with its lines, but with what would steer a terminal spelled out."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def write_text(text: str, stream: TextIO | None = None) -> None:
+    """Print another program's text at once, in whatever encoding `stream` has. The default is standard output."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(plain_text(text).encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
 
 
 class _Formatter(logging.Formatter):

@@ -1,1 +1,1 @@
-"""The `vllm.grpc.engine.VllmEngine` service."""
+"""The gRPC server: `vllm.grpc.engine.VllmEngine`, `enfilade.v1.Enfilade`, health and reflection."""

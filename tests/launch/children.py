@@ -41,7 +41,7 @@ class Child:
         descendants = self.descendants()
         os.killpg(self.process.pid, number)
         assert self.process.wait(60) == 128 + number, self.log
-        eventually(lambda: not any(map(_alive, descendants)), 30)
+        eventually(lambda: not any(map(alive, descendants)), 30)
         assert "Traceback" not in self.log and "***" not in self.log, self.log
 
     def close(self):
@@ -49,7 +49,7 @@ class Child:
         self.process.wait()
 
 
-def _alive(process):
+def alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

@@ -18,9 +18,9 @@ SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.Health
 
 
 class Client:
-    def __init__(self, address):
+    def __init__(self, address, options=()):
         self.address = address
-        self.channel = grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
+        self.channel = grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0), *options])
         self.stub = vllm_engine_pb2_grpc.VllmEngineStub(self.channel)
         self.health = health_pb2_grpc.HealthStub(self.channel)
 
@@ -63,6 +63,14 @@ def serving(model, served_model_name=None, **options):
         with closing(Client(server.address)) as client:
             client.engine = engine
             yield client
+
+
+@contextmanager
+def attached(engine, **settings):
+    """A new server of an engine that is already running."""
+    with GrpcServer(**settings) as server:
+        server.attach(engine, "tiny")
+        yield server
 
 
 def split(call):

@@ -1,18 +1,46 @@
 """Fixtures for the command and the server."""
 
 import logging
+from contextlib import closing
 
 import pytest
 
 from enfilade.launch import cli
+from enfilade.launch.access import KEY_VARIABLES
 from enfilade.launch.console import log_to_stderr
 from tests.checkpoints import write_tiny
+from tests.launch.certificates import write_certificates
+from tests.launch.clients import NGRAM, eventually, make_engine
 
 
 @pytest.fixture(scope="session")
 def roomy_qwen3(tmp_path_factory):
     """A tiny Qwen3 whose context is so long that a request with no limit outlasts any test."""
     return write_tiny(tmp_path_factory.mktemp("roomy-qwen3"), max_position_embeddings=2**16)
+
+
+@pytest.fixture(scope="session")
+def shared_engine(roomy_qwen3):
+    with closing(make_engine(roomy_qwen3, speculative_config=NGRAM, max_num_seqs=4, max_queued_requests=28)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """One engine for any number of servers. A test must leave no request in it."""
+    yield shared_engine
+    eventually(lambda: shared_engine.stats()[:3] == (0, 0, 0))
+
+
+@pytest.fixture(scope="session")
+def pki(tmp_path_factory):
+    return write_certificates(tmp_path_factory.mktemp("pki"))
+
+
+@pytest.fixture(autouse=True)
+def no_key_from_the_environment(monkeypatch):
+    for name in KEY_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

@@ -68,7 +68,8 @@ def test_ids_depend_on_neither_layout_drafts_nor_company(family, pp, tp, drafts,
 
 def test_a_killed_rank_is_named_by_calls_and_by_health(roomy_qwen3):
     worker = "tests.launch.workers:FindableWorker"
-    with serving(roomy_qwen3, pp=2, speculative_config=NGRAM, max_num_seqs=2, worker_cls=worker) as client:
+    options = {"pp": 2, "max_num_seqs": 2, "max_restarts": 0, "worker_cls": worker}
+    with serving(roomy_qwen3, speculative_config=NGRAM, **options) as client:
         pids = client.engine.ranks.call("pid")
         watch = client.health.Watch(health_pb2.HealthCheckRequest(), timeout=120)
         assert next(watch).status == SERVING

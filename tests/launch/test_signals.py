@@ -1,25 +1,27 @@
 """SIGINT and SIGTERM end the command and all that it started, whenever they come."""
 
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 import pytest
 from grpc import StatusCode
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
-from tests.launch.children import Child
-from tests.launch.clients import SERVING, Client, refusal
+from tests.launch.children import Child, alive
+from tests.launch.clients import NOT_SERVING, SERVING, Client, eventually, refusal, split
 
 INT, TERM = signal.SIGINT, signal.SIGTERM
 
 
 @pytest.mark.parametrize("number", [TERM, pytest.param(INT, marks=pytest.mark.full)])
 def test_while_serving(roomy_qwen3, tmp_path, number):
-    flags = "--grpc-port", 0, "--pp", 2, "--max-num-seqs", 1, "--served-model-name", "tiny"
+    flags = "--grpc-port", 0, "--pp", 2, "--max-num-seqs", 1, "--served-model-name", "tiny", "--drain-timeout", 0.5
     with closing(Child(tmp_path, "serve", roomy_qwen3, *flags)) as child:
         address = child.until(lambda: re.search(r"Listening for gRPC on (127\.0\.0\.1:\d+)\n", child.log))[1]
         with closing(Client(address)) as client:
@@ -29,6 +31,33 @@ def test_while_serving(roomy_qwen3, tmp_path, number):
             assert len(child.descendants()) > 2
             child.stop(number)
             assert refusal(lambda: list(call))[0] == StatusCode.UNAVAILABLE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_sigterm_drains_however_often_it_comes_and_sigint_cuts_that_short(roomy_qwen3, tmp_path, interrupted):
+    flags = "--grpc-port", 0, "--pp", 2, "--max-num-seqs", 2, "--drain-timeout", 600
+    with closing(Child(tmp_path, "serve", roomy_qwen3, *flags)) as child:
+        address = child.until(lambda: re.search(r"Listening for gRPC on (127\.0\.0\.1:\d+)\n", child.log))[1]
+        with closing(Client(address)) as client:
+            child.until(lambda: client.status() == SERVING)
+            held, short = client.endless(request_id="held"), client.endless(max_tokens=200)
+            descendants = child.descendants()
+            for _ in range(3):
+                os.killpg(child.process.pid, TERM)
+                child.until(lambda: client.status() == NOT_SERVING)
+            code, details = refusal(lambda: client.complete([1], max_tokens=1))
+            assert code == StatusCode.UNAVAILABLE and "shutting down" in details
+            assert split(short)[1][0].completion_tokens == 200
+            if interrupted:
+                child.stop(INT)
+                assert refusal(lambda: list(held))[0] == StatusCode.UNAVAILABLE
+                return
+            time.sleep(6)  # Longer than a process may linger after a signal that does not drain.
+            client.stub.Abort(pb.AbortRequest(request_ids=["held"]))
+            assert split(held)[1][0].finish_reason == "abort"
+            assert child.process.wait(60) == 128 + TERM and "Traceback" not in child.log
+            eventually(lambda: not any(map(alive, descendants)), 30)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +95,19 @@ signals._GRACE = 0.1
 signals.StopSignals()
 with contextlib.suppress(KeyboardInterrupt):
     signal.raise_signal(signal.SIGTERM)
+time.sleep(60)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 128 + TERM
+
+
+def test_a_drain_that_hangs_still_ends_the_process():
+    program = """
+import signal, time
+from enfilade.launch import signals
+signals._GRACE = 0.1
+heard = signals.StopSignals().defer_sigterm(0.1)
+signal.raise_signal(signal.SIGTERM)
+heard.wait()
 time.sleep(60)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 128 + TERM

@@ -1,0 +1,1 @@
+"""The `enfilade.v1.Enfilade` service."""

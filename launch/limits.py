@@ -1,0 +1,21 @@
+"""What a server bounds, whatever it speaks. The engine has its own limits on the queue and on each request."""
+
+from dataclasses import dataclass
+
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_MESSAGES = 2**14
+"""In one conversation, with their tool calls."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    unread_bytes: int = 256 * 2**20
+    """Pieces that wait for their readers, over all streams. Above it, the streams that hold most are ended."""
+    patience: float = 2.0
+    """Seconds that a reader may be behind before it counts as slow or stalled."""
+    stalled_bytes_per_peer: int = 128 * 2**20
+    """What the stalled calls of one connection hold. Above it, that connection can start no more."""
+    stalled_bytes: int = 2**30
+    """The same over all connections."""
+    spare_calls: int = 1024
+    """Calls beyond what the engine holds: those that are being tokenised, or whose last pieces are being sent."""

@@ -1,0 +1,120 @@
+"""`launch chat` and `launch status`."""
+
+import io
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import pytest
+
+from enfilade import Client, RankFailure
+from enfilade.launch.console import plain_text
+from enfilade.launch.grpc.server import GrpcServer
+from enfilade.runtime.results import Output
+from tests.launch import clients
+from tests.launch.clients import NGRAM, NOT_SERVING, attached, eventually, make_engine
+
+
+@pytest.fixture
+def address(engine):
+    with attached(engine) as server:
+        yield server.address
+
+
+def pipe(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def test_each_piped_line_is_a_turn_of_one_conversation(launch, address, monkeypatch):
+    turns, expected = [{"role": "system", "content": "Be brief"}], ""
+    with Client(address) as client:
+        for text in ("héllo", "/exit"):
+            turns.append({"role": "user", "content": text})
+            answer = client.chat(turns, seed=3, max_tokens=12)
+            turns.append(answer.message())
+            expected += plain_text(answer.text) + "\n"
+    pipe(monkeypatch, "héllo\r\n\n/exit".encode())
+    flags = "--system", "Be brief", "--seed", 3, "--max-tokens", 12
+    assert launch("chat", "--address", address, *flags) == (0, expected, "")
+    pipe(monkeypatch, b"\xff\n")
+    assert launch("chat", "--address", address) == (2, "", "error: line 1 is not UTF-8\n")
+
+
+def test_a_servers_text_cannot_steer_the_terminal(launch, address, engine, monkeypatch):
+    text = "a\x1b]0;title\x07\r\x9b2J\u202e\n\t👩\u200d🚀\u3000"
+    monkeypatch.setattr(engine, "submit", lambda _, sink: sink(Output("id", 0, 1, text=text, finish_reason="stop")))
+    pipe(monkeypatch, b"a\n")
+    assert launch("chat", "--address", address)[1] == "a\\x1b]0;title\\x07\\r\\x9b2J\\u202e\n\t👩\u200d🚀\u3000\n"
+
+
+def test_on_a_terminal_a_refused_turn_does_not_end_the_conversation(address, engine, monkeypatch):
+    conversations, encode = [], engine.tokenizer.encode_chat
+
+    def record(turns, **options):
+        conversations.append([turn["content"] for turn in turns if turn["role"] == "user"])
+        return [] if turns[-1]["content"] == "bad" else encode(turns, **options)
+
+    monkeypatch.setattr(engine.tokenizer, "encode_chat", record)
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "enfilade.launch", "chat", "--address", address, "--max-tokens", "2"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process, open(ours, "r+b", 0) as tty:
+        os.close(theirs)
+        tty.write(b"one\nbad\ntwo\n/clear\nthree\n/exit\n")
+        shown = b""
+        with suppress(OSError):  # Linux ends a terminal's output with an error.
+            while data := tty.read(4096):
+                shown += data
+        assert process.wait(60) == 0 and b"error: the prompt is empty" in shown
+    assert conversations == [["one"], ["one", "bad"], ["one", "two"], ["three"]]
+
+
+def test_status_shows_ranks_load_and_acceptance(launch, address, engine):
+    with Client(address) as client:
+        client.generate("aaaa", max_tokens=16, logit_bias={engine.tokenizer.encode("a")[0]: 100})
+        with closing(client.stream("a", n=5, ignore_eos=True)) as pieces:
+            next(pieces)
+            status = json.loads(launch("status", "--address", address, "--json")[1])
+            code, table, _ = launch("status", "--address", address)
+    (rank,) = status["ranks"]
+    assert (rank["rank"], rank["stage"], rank["device"], rank["pid"]) == (0, 0, "cpu", os.getpid())
+    assert rank["node"] and rank["healthy"] and rank["memory_bytes"] > 0
+    assert (status["state"], status["model"], status["restarts"]) == ("serving", "tiny", 0)
+    assert status["acceptance"]["accepted_tokens"] == sum(status["acceptance"]["accepted_by_position"]) > 0
+    assert code == 0 and table.startswith("tiny: serving\n") and f"  {os.getpid()}  " in table
+    assert "4 of 4 running, 1 waiting" in table and "drafts of ngram" in table
+
+
+def test_status_while_loading_and_with_no_server(launch):
+    with GrpcServer() as server:
+        assert "loading (the model is loading)" in launch("status", "--address", server.address)[1]
+        assert json.loads(launch("status", "--address", server.address, "--json")[1])["ranks"] == []
+    code, out, err = launch("status", "--address", server.address)
+    assert (code, out) == (1, "") and err.startswith(f"error: cannot connect to {server.address}: check that a server")
+
+
+def test_while_recovering_health_is_red_and_requests_are_taken(launch, address, engine, monkeypatch):
+    monkeypatch.setattr(type(engine), "trouble", RankFailure(1, "died: \x1b[2J"))
+    assert launch("status", "--address", address)[1].startswith("tiny: recovering (rank 1 died: \\x1b[2J)\n")
+    with closing(clients.Client(address)) as client:
+        assert client.status() == NOT_SERVING and client.complete([1], max_tokens=1).output_ids
+
+
+@pytest.mark.full
+def test_status_and_a_stream_through_a_real_recovery(roomy_qwen3):
+    options = {"pp": 2, "max_num_seqs": 2, "speculative_config": NGRAM}
+    with closing(make_engine(roomy_qwen3, **options)) as engine, attached(engine) as server:
+        client, sampling = Client(server.address), {"seed": 1, "max_tokens": 300, "ignore_eos": True}
+        expected, victim = client.generate("a", **sampling).text, client.status()["ranks"][1]["pid"]
+        pieces = client.stream("a", **sampling)
+        text = next(pieces).text
+        os.kill(victim, signal.SIGKILL)
+        status = eventually(lambda: (status := client.status())["state"] == "recovering" and status)
+        assert status["trouble"].startswith("rank 1 ") and len(status["ranks"]) == 2
+        assert text + "".join(piece.text for piece in pieces) == expected
+        status = eventually(lambda: (status := client.status())["state"] == "serving" and status)
+        assert status["restarts"] == 1 and status["ranks"][1]["pid"] != victim
+        assert all(rank["healthy"] for rank in status["ranks"])
