@@ -99,6 +99,7 @@ def test_route_with_ties_extreme_logits_and_nan(softmax):
         (PACKED, 2),
         (AWKWARD, 1),
         on_gpu(WIDE, 2),
+        *(full(PACKED, tokens) for tokens in (50, 100, 400)),
         *(full(model, tokens) for model in (PACKED, AWKWARD, PLAIN_SHARED, PACKED_SHARED) for tokens in (3, 10)),
     ],
 )
