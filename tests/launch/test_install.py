@@ -50,6 +50,8 @@ def test_generate_at_pp_2(origin, tiny_qwen3, tmp_path):
     offline = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"
     run(python, "-m", "pip", "install", *offline, package, cwd=tmp_path)
     assert Path(run(*probe, cwd=tmp_path).stdout.strip()).resolve().is_relative_to(packages.resolve())
+    run(python, "-c", "from enfilade import Client", cwd=tmp_path)
+    assert (packages / "enfilade/launch/remote/enfilade.proto").exists()
 
     (tmp_path / "in").write_text(json.dumps({"prompt": [1, 2, 3], "temperature": 0, "max_tokens": 8}))
     done = run(tmp_path / "env/bin/launch", "generate", tiny_qwen3, "--pp", "2", "--input", "in", cwd=tmp_path)
