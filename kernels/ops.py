@@ -212,8 +212,8 @@ def route(x: Tensor, router: Router, ids: Tensor | None = None) -> Routes:
 def mix_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """The weighted sum of each token's experts that are here, plus the shared one, in x's type.
 
-    An expert is `w2 @ (silu(gate) * up)`, and its hidden values are rounded to x's type. The sum is float32, in the
-    order of the routes. A token may name an expert twice.
+    An expert is `w2 @ (silu(gate) * up)`, and its hidden values are rounded to x's type. The sum is float32, in a fixed
+    order. A token may name an expert twice.
     """
     return _route(x.device).mix_experts(x, routes, experts)
 

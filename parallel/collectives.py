@@ -5,6 +5,7 @@ import os
 import socket
 import stat
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -96,6 +97,11 @@ def sever(mesh: Mesh) -> None:
     """From any thread, make all that waits on the communicators end. NCCL's kernels then leave nonsense behind."""
     with _severing:
         if dist.is_initialized() and dist.get_backend() == "nccl":
+            # All at once: giving one up waits for the device, where a kernel of another may be stuck.
+            links = filter(None, (mesh.upstream, mesh.downstream, *mesh.feedback))
+            groups = [*filter(None, [mesh.shards]), *(link.group for link in links)]
+            with ThreadPoolExecutor(len(groups) + 1) as pool:
+                list(pool.map(dist.ProcessGroup.abort, groups))
             dist.distributed_c10d._abort_process_group()
         # Gloo cannot be told to stop waiting for a peer that has gone silent, but it notices a closed connection.
         for descriptor, inode in mesh.sockets:

@@ -18,6 +18,13 @@ from enfilade.parallel.rank_logs import LogFile, print_to
 BEAT = 0.25
 HALT = "halt"
 """On either channel: the group is over."""
+# With these on, a rank whose peer has died spends a minute on a dump and then ends itself, with its weights.
+_OFF = (
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC",
+    "TORCH_FR_BUFFER_SIZE",
+)
 
 
 class Invitation(NamedTuple):
@@ -98,8 +105,8 @@ class RankActor:
         if interface := _interface(invitation.address):
             for name, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
                 os.environ.setdefault(name, value)
-        # Otherwise a rank whose peer has died ends itself, and its weights are lost too.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+        for name in _OFF:
+            os.environ.setdefault(name, "0")
         os.environ.update(invitation.env)
         sys.path += [entry for entry in invitation.path if entry not in sys.path]
 

@@ -14,6 +14,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+"""Triton's interpreter has no inline assembly, and no bfloat16 arithmetic."""
+
 
 class Card(NamedTuple):
     processors: int

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from enfilade.kernels import formats
+from enfilade.kernels.triton.launching import INTERPRETED
 
 FP4_GROUP, KEY_GROUP = tl.constexpr(formats.FP4_GROUP), tl.constexpr(formats.KEY_GROUP)
 ROTARY = tl.constexpr(formats.ROTARY)
 NAN_SCALE = tl.constexpr(255)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit

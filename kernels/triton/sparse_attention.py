@@ -14,13 +14,12 @@ from torch import Tensor
 
 from enfilade.kernels.formats import KEY_GROUP, ROTARY
 from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
-from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch
+from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, card, cdiv, kernel, launch
 
 assert KEY_GROUP == ROTARY
 GROUP, SPARE, LOG2_E = tl.constexpr(KEY_GROUP), tl.constexpr(SPARE_ROW), tl.constexpr(math.log2(math.e))
 # The running maximum starts finite, so that a part with no key gives zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 # Four e4m3 codes, each sign-extended and shifted into the fields of a 16-bit number. One product makes up for the
 # exponent's bias, and a second applies the scale.

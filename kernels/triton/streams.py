@@ -12,11 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Hyper, Update
-from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, cdiv, kernel, launch, power_of_two
 
 STREAMS = tl.constexpr(4)
 MAX_SLICES = 64
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 UPPER_HALVES = tl.constexpr("prmt.b32 $0, $1, $2, 0x7632;")
 
 

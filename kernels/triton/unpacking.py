@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.formats import Fp8, Matrix, Mxfp4, Stack
-
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from enfilade.kernels.triton.launching import INTERPRETED
 
 
 def operands(weight: Matrix | Stack) -> tuple[Tensor, Tensor | None, int]:
@@ -63,7 +62,7 @@ def powers(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def decode_fp8(codes: tl.tensor, like: tl.tensor) -> tl.tensor:
     """The values of e4m3 bytes, in the type of `like`. The NaN codes give 480."""
     dtype: tl.constexpr = like.dtype
-    if _INTERPRETED or dtype == tl.float32:
+    if INTERPRETED or dtype == tl.float32:
         bits = codes.to(tl.int32)
         halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
         return (halves.to(tl.float32) * 256.0).to(dtype)
@@ -76,7 +75,7 @@ def decode_fp8(codes: tl.tensor, like: tl.tensor) -> tl.tensor:
 def decode_fp8_pairs(words: tl.tensor, like: tl.tensor) -> tl.tensor:
     """`decode_fp8` of both bytes of each int16, along a new last axis, for a thread that has no four in a row."""
     dtype: tl.constexpr = like.dtype
-    if _INTERPRETED or dtype == tl.float32:
+    if INTERPRETED or dtype == tl.float32:
         return tl.join(decode_fp8(words, like), decode_fp8(words >> 8, like))
     else:
         assembly: tl.constexpr = _fp8_assembly(dtype == tl.bfloat16, 1)
@@ -103,7 +102,7 @@ def restore_fp4(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def decode_fp4(words: tl.tensor, factors: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     """One of the four e2m1 codes of each int16, scaled, in the factors' type."""
     dtype: tl.constexpr = factors.dtype
-    if _INTERPRETED or dtype == tl.float32:
+    if INTERPRETED or dtype == tl.float32:
         bits = words.to(tl.int32) >> 4 * PLACE
         halves = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
         return (halves.to(tl.float32) * 16384.0 * factors).to(dtype)

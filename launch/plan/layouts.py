@@ -84,10 +84,12 @@ def _rank(config: EngineConfig, rank: int, card: Card) -> _Rank:
     place = config.place(rank)
     stage = Stage.build(config, Mesh(place), Survey(getattr(torch, config.dtype)))
     # Twice the peak, as the engine keeps: graphs have a pool of their own.
-    per_token = 2 * (stage.model.token_bytes + (stage.drafter.token_bytes if stage.drafter else 0))
+    per_token = 2 * stage.model.token_bytes
     weights, working = tensor_bytes(stage), per_token * config.max_num_batched_tokens + kept_free(config)
     spare = _allowed(config, card) - weights - working
-    return _Rank(weights, working, budget(config, place, stage, spare, per_token * (config.max_drafts + 1)))
+    gathered = 2 * 4 * config.model.vocab_size * (place.tp + 1) // place.tp if place.is_last and place.tp > 1 else 0
+    per_row = max(per_token, gathered) * (config.max_drafts + 1)
+    return _Rank(weights, working, budget(config, place, stage, spare, per_row))
 
 
 def _assess(config: EngineConfig, card: Card) -> dict[str, Any]:

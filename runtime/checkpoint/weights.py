@@ -139,6 +139,9 @@ class Loader(_Source):
             else:
                 piece = self._random(name, kind, shape)[index]
             target.copy_(piece.view(torch.uint8) if kind in _PACKED else piece)
+            del piece
+        if not self._files and self.device.type == "cuda" and math.prod(shape) > 2**24:
+            torch.cuda.empty_cache()  # Or later weights would settle in the large block that the draw has left.
         self._on_read(stack.nbytes)
         return stack
 

@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.stopwatch import Stopwatch
 from enfilade.runtime.steps import Budget, Chunk, Step
 
-_TRIAL_ROWS = 16
+_TRIAL_ROWS, _TRIAL_LENGTH = 16, 4096
 
 
 class Worker:
@@ -74,6 +75,9 @@ class Worker:
         config, width = self.config, self.config.max_drafts + 1
         trial = Round(config, self.place, self.stage, _TRIAL_ROWS, 0, 0, self.device)
         for_tokens = working_bytes(self.device, partial(self._rehearse, trial, 0, 1, config.max_num_batched_tokens))
+        # Scratch that grows with the context is bounded, and the step of tokens has met that bound.
+        short = replace(config, max_model_len=min(config.max_model_len, _TRIAL_LENGTH))
+        trial = Round(short, self.place, self.stage, _TRIAL_ROWS, 0, 0, self.device)
         for_rows = working_bytes(self.device, partial(self._rehearse, trial, _TRIAL_ROWS - 1, width, 1))
         del trial
         spare = spare_bytes(config, self.device) - for_tokens

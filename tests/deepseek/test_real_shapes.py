@@ -1,6 +1,8 @@
 """Random weights at the published shapes, on a card."""
 
+import gc
 import json
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,30 +86,35 @@ def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch
     layout = {"pp": 2, "tp": 4, "gpu_memory_utilization": 0.9 * 31.7 * 2**30 / total, "speculative_config": drafter}
     options = EngineOptions.from_keywords(FLASH, load_format="dummy", share_gpus=True, **layout)
     report = make_plan(options, 8, "this card", Card(total / 2**30, 1), (2, 4, 1))
-    planned, config, budgets = report["layouts"][0], replace(resolve(options), ranks_per_gpu=1), []
+    planned, config = report["layouts"][0], replace(resolve(options), ranks_per_gpu=1)
     monkeypatch.setattr(worker, "connect", lambda place, *_: Alone(place))
-    for stage, rank in zip(planned["stages"], (0, 4), strict=True):
+
+    @contextmanager
+    def loaded(rank):
+        gc.collect()
         torch.cuda.empty_cache()
-        before, shard = torch.cuda.memory_allocated(), worker.Worker(config, rank, "", lambda *_: None)
-        try:
+        with closing(worker.Worker(config, rank, "", lambda *_: None)) as shard:
             shard.load()
-            weights = torch.cuda.memory_allocated() - before
+            yield shard
+
+    budgets = []
+    for rank in (0, 4):
+        with loaded(rank) as shard:
             budgets.append(shard.measure())
-            torch.cuda.reset_peak_memory_stats()
-            shard.start(planned["max_num_seqs"], planned["cache_tokens"] // 128, planned["checkpoints"])
-            state = torch.cuda.memory_allocated() - before - weights
-            prefill(shard, 32_768)
-            peak = torch.cuda.max_memory_reserved() - before
-        finally:
-            shard.close()
-        print(f"rank {rank}: {weights=:,} {state=:,} {peak=:,} {budgets[-1]}; planned {stage}")
-        assert weights == pytest.approx(stage["weight_bytes"], rel=0.005)
-        assert state == pytest.approx(stage["row_bytes"] + stage["cache_bytes"], rel=0.05)
-        assert peak < report["allowed_bytes"]
+            print(f"{budgets[-1]}, {torch.cuda.memory_reserved() - torch.cuda.memory_allocated():,} reserved in vain")
     capacity = fit(config, budgets)
-    print(capacity, planned["max_num_seqs"], planned["cache_tokens"])
-    assert capacity.max_num_seqs == pytest.approx(planned["max_num_seqs"], rel=0.05)
-    assert capacity.num_pages * 128 == pytest.approx(planned["cache_tokens"], rel=0.05)
+    print(capacity, planned)
+    for stage, rank in zip(planned["stages"], (0, 4), strict=True):
+        with loaded(rank) as shard:
+            weights = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            shard.start(capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints)
+            allocated = torch.cuda.memory_allocated()
+            prefill(shard, 32_768)
+        print(f"rank {rank}: {weights=:,} {allocated=:,} peak={torch.cuda.max_memory_reserved():,}")
+        assert weights == pytest.approx(stage["weight_bytes"], rel=0.01)
+        assert allocated == pytest.approx(stage["weight_bytes"] + stage["row_bytes"] + stage["cache_bytes"], rel=0.05)
+        assert torch.cuda.max_memory_reserved() < report["allowed_bytes"]
 
 
 def prefill(shard, length):

@@ -1,6 +1,6 @@
 """Compile every kernel for a GPU that need not be there: `python -m tests.kernels.compile_offline 90 bfloat16 128`.
 
-The arguments are the capability, the type and the head size. Prints a line of JSON for each variant.
+The arguments are the capability, the type, and the head size or `deepseek`. Prints a line of JSON for each variant.
 It needs a process of its own, in which Triton is not the interpreter.
 """
 
@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
-from enfilade.kernels.triton import attention, launching, products
+from enfilade.kernels.triton import attention, launching, products, projections, sparse_attention, tiling
+from tests.kernels import variants_attention, variants_experts, variants_keys
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -29,7 +30,8 @@ def compile_only(capability):
     )
     triton.runtime.driver.set_active(driver)
     card = launching.Card(132, SHARED_BYTES[capability], capability >= 90)
-    launching.card = attention.card = products.card = lambda _: card
+    for module in (launching, attention, products, projections, sparse_attention, tiling):
+        module.card = lambda _: card
     triton.JITFunction.run = lambda self, *args, **options: compiled.append(
         run(self, *args, **options | {"warmup": True})
     )
@@ -81,6 +83,10 @@ def describe(kernel):
 
 if __name__ == "__main__":
     kernels = compile_only(int(sys.argv[1]))
-    call_every_op(getattr(torch, sys.argv[2]), int(sys.argv[3]))
+    if sys.argv[3] == "deepseek":
+        for variants in (variants_attention, variants_experts, variants_keys):
+            variants.call_every_op(getattr(torch, sys.argv[2]))
+    else:
+        call_every_op(getattr(torch, sys.argv[2]), int(sys.argv[3]))
     for kernel in dict.fromkeys(kernels):
         print(json.dumps(describe(kernel)))

@@ -9,16 +9,29 @@ import pytest
 
 from tests.kernels.compile_offline import SHARED_BYTES
 
-READ_WEIGHTS_FIRST = {"_one_row", "_add_norm", "_rope_store", "_store_context", "_rotate_block", "_convolve_block"}
+READ_WEIGHTS_FIRST = {
+    *("_one_row", "_add_norm", "_rope_store", "_store_context", "_rotate_block", "_convolve_block"),
+    *("_store_window", "_compress", "_attend_listed", "_collapse"),
+    *("_project_few", "_unpack_block", "_norm_rows", "_router_parts"),
+}
+MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts_down"}
+"""In the variants that have such weights."""
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("capability", "dtype", "head_size"),
-    [(80, "float32", 128), (86, "float16", 128), (86, "bfloat16", 256), (90, "bfloat16", 128)],
+    ("capability", "dtype", "shapes"),
+    [
+        (80, "float32", 128),
+        (86, "float16", 128),
+        (86, "bfloat16", 256),
+        (90, "bfloat16", 128),
+        (86, "float16", "deepseek"),
+        (90, "bfloat16", "deepseek"),
+    ],
 )
-def test_kernels_compile(capability, dtype, head_size, pytestconfig):
-    command = [sys.executable, "-m", "tests.kernels.compile_offline", str(capability), dtype, str(head_size)]
+def test_kernels_compile(capability, dtype, shapes, pytestconfig):
+    command = [sys.executable, "-m", "tests.kernels.compile_offline", str(capability), dtype, str(shapes)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
@@ -28,6 +41,6 @@ def test_kernels_compile(capability, dtype, head_size, pytestconfig):
         assert kernel["waits"] == (capability >= 90), kernel
         assert not kernel["tf32"], kernel
         if capability >= 90:
-            assert (kernel["loads_first"], kernel["stores_first"]) == (kernel["name"] in READ_WEIGHTS_FIRST, False), (
-                kernel
-            )
+            assert not kernel["stores_first"], kernel
+            if kernel["name"] not in MAY_READ_WEIGHTS_FIRST:
+                assert kernel["loads_first"] == (kernel["name"] in READ_WEIGHTS_FIRST), kernel

@@ -40,7 +40,8 @@ def recording() -> Iterator[list[Call]]:
             packed = isinstance(given["weight"], Fp8)
             outputs, inputs = (given["weight"].codes if packed else given["weight"]).shape
             kind = f"{name} {outputs} x {inputs}{' FP8' if packed else ''}"
-        calls.append(Call(kind, partial(originals[name], *args, **keywords), _bytes(name, given)))
+        if name != "extend_ring":  # It has nothing to do in a round.
+            calls.append(Call(kind, partial(originals[name], *args, **keywords), _bytes(name, given)))
         return originals[name](*args, **keywords)
 
     vars(ops).update({name: partial(record, name) for name in originals})

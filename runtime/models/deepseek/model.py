@@ -60,7 +60,7 @@ class DeepSeekV4(Model):
             self.head = VocabTable(weights, mesh, "head", g.vocab_size, g.hidden)
         self.paged_state, self.row_state = parts.paged_state, parts.row_state
         self.carried = {"streams": Spec((g.streams, g.hidden), torch.float32)}
-        self.token_bytes = 3 * self.carried["streams"].bytes
+        self.token_bytes = 13 * self.carried["streams"].bytes // 4
 
     @classmethod
     def max_positions(cls, model: ModelInfo) -> int:
