@@ -8,10 +8,19 @@ import sys
 
 import pytest
 
-from tests.cluster.hosts import network, wait_for
+from enfilade import LLM
+from tests.cluster.hosts import LAUNCH, network, wait_for
+from tests.launch.certificates import write_certificates
+from tests.runtime.helpers import greedy_params
 from tests.runtime.outages import NOTICED_WITHIN
 
 pytestmark = pytest.mark.full
+CLIENT = """
+import json, sys
+from enfilade import Client
+pieces = Client(sys.argv[1], ssl_ca_certs=sys.argv[2]).stream("Hello", temperature=0, max_tokens=24, ignore_eos=True)
+print(json.dumps([piece.token_ids for piece in pieces]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +43,28 @@ def rank_processes(hosts):
 def test_too_few_slots_fail_soon(hosts, tiny_qwen3, layout, cause):
     done = hosts[0].launch("generate", tiny_qwen3, "--prompt", "a", *layout.split(), check=False, timeout=120)
     assert done.returncode == 2 and cause in done.stderr
+
+
+def test_a_client_on_another_host_streams_over_tls(hosts, tiny_qwen3, tmp_path):
+    with LLM(tiny_qwen3, device="cpu", show_progress=False) as plain:
+        wanted = plain.generate("Hello", greedy_params(24))[0].token_ids
+    head, pki, key = hosts[0], write_certificates(tmp_path, hosts[0].address), {"ENFILADE_API_KEY": "secret"}
+    tls = "--ssl-certfile", pki / "server.pem", "--ssl-keyfile", pki / "server.key"
+    flags = "--pp", 2, "--tp", 2, "--host", head.address, "--grpc-port", 50051, *tls
+    with (log := tmp_path / "log").open("w") as output:
+        server = head.start(*LAUNCH, "serve", tiny_qwen3, *flags, env=key, stderr=output)
+    wait_for(lambda: "Serving" in log.read_text() or server.poll() is not None, 400)
+    assert server.poll() is None and "warning" not in log.read_text(), log.read_text()
+
+    reach = "--address", f"{head.address}:50051", "--ssl-ca-certs", pki / "ca.pem"
+    pieces = json.loads(hosts[3].run(sys.executable, "-c", CLIENT, reach[1], reach[3], env=key).stdout)
+    assert len(pieces) == 24 and [token for piece in pieces for token in piece] == wanted
+    ranks = json.loads(hosts[3].launch("status", *reach, "--json", env=key).stdout)["ranks"]
+    assert [(rank["stage"], rank["node"]) for rank in ranks] == [(i // 2, hosts[1 + i // 2].address) for i in range(4)]
+    assert "API key" in hosts[3].launch("status", *reach, check=False).stderr
+    server.terminate()
+    assert server.wait(60) == 143
+    wait_for(lambda: not rank_processes(hosts))
 
 
 def test_streams_outlive_dead_frozen_and_cut_off_ranks_and_ranks_end_with_their_driver(hosts, tiny_qwen3):

@@ -1,4 +1,4 @@
-"""Certificates for loopback, made for one run of the tests."""
+"""Certificates made for one run of the tests."""
 
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
@@ -8,13 +8,13 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 
-def write_certificates(folder):
+def write_certificates(folder, address="127.0.0.1"):
     """NAME.pem and NAME.key for `ca`, the `server` and `client` that it signed, and a `stranger` that it did not."""
     names = "ca", "server", "client", "stranger"
     keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in names}
     subjects = {name: x509.Name.from_rfc4514_string(f"CN={name}") for name in names}
     now, day = datetime.now(UTC), timedelta(days=1)
-    hosts = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.IPAddress(ip_address("127.0.0.1"))])
+    hosts = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.IPAddress(ip_address(address))])
     for name, signer in zip(names, ("ca", "ca", "ca", "stranger"), strict=True):
         public = keys[name].public_key()
         draft = x509.CertificateBuilder(subjects[signer], subjects[name], public, x509.random_serial_number())
