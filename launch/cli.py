@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
+from enfilade.launch.cluster.job_folder import enter_job_folder
 from enfilade.launch.console import log_to_stderr
 from enfilade.launch.signals import StopSignals
 from enfilade.launch.vllm_flags import translate
+from enfilade.parallel.cluster import restore_home
 from enfilade.runtime.errors import ConfigError, EnfiladeError, InvalidRequest
 
 _log = logging.getLogger("enfilade")
@@ -20,10 +22,13 @@ def _commands() -> Any:
 
     from enfilade.launch.bench.command import bench
     from enfilade.launch.bench.shard.command import shard
+    from enfilade.launch.cluster.command import cluster
     from enfilade.launch.gate.command import gate
     from enfilade.launch.generate import generate
     from enfilade.launch.plan.command import plan
+    from enfilade.launch.remote.commands import chat, status
     from enfilade.launch.serve import serve
+    from enfilade.launch.submit import submit
 
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -40,8 +45,9 @@ def _commands() -> Any:
     def launch(version: Annotated[bool, flag] = False) -> None:
         """Enfilade: a multi-GPU LLM inference runtime."""
 
-    for command in (serve, generate, plan, gate, bench):
+    for command in (serve, generate, chat, status, submit, plan, gate, bench):
         app.command()(command)
+    app.add_typer(cluster, name="cluster")
     app.command(_SHARD)(shard)
     return typer.main.get_command(app)
 
@@ -52,11 +58,8 @@ def run(arguments: list[str]) -> int:
     if arguments[:2] == _SHARD.split() and not Path("shard/config.json").exists():  # That would be a model to time.
         arguments = [_SHARD, *arguments[2:]]
     try:
-        if arguments and (command := group.commands.get(arguments[0])):
-            options = [option for option in command.params if option.param_type_name == "option"]
-            flags = {flag: not option.is_flag for option in options for flag in option.opts + option.secondary_opts}
-            arguments = [arguments[0], *translate(arguments[1:], flags | {"-h": False, "--help": False})]
-        return group.main(arguments or ["--help"], prog_name="launch", standalone_mode=False) or 0
+        enter_job_folder()
+        return group.main(_respell(group, arguments), prog_name="launch", standalone_mode=False) or 0
     except EnfiladeError as error:
         _report(str(error))
         return 2 if isinstance(error, ConfigError | InvalidRequest) else 1
@@ -70,11 +73,23 @@ def run(arguments: list[str]) -> int:
         return 2
 
 
+def _respell(command: Any, arguments: list[str]) -> list[str]:
+    """The arguments of a command, or of a group of them, in its own spelling."""
+    if hasattr(command, "commands"):
+        if arguments and (chosen := command.commands.get(arguments[0])):
+            return [arguments[0], *_respell(chosen, arguments[1:])]
+        return arguments or ["--help"]
+    options = [option for option in command.params if option.param_type_name == "option"]
+    flags = {flag: not option.is_flag for option in options for flag in option.opts + option.secondary_opts}
+    return translate(arguments, flags | {"-h": False, "--help": False}, wraps_command=command.name == "submit")
+
+
 def _report(cause: str) -> None:
     _log.error("%s", cause, exc_info=_log.isEnabledFor(logging.DEBUG))
 
 
 def main() -> None:
+    restore_home()
     log_to_stderr()
     signals = StopSignals()
     try:

@@ -19,14 +19,19 @@ _INSTEAD = {
 }
 
 
-def translate(arguments: Sequence[str], takes_value: Mapping[str, bool]) -> list[str]:
-    """A command's arguments in its own spelling. `takes_value` holds each of its flags."""
+def translate(arguments: Sequence[str], takes_value: Mapping[str, bool], wraps_command: bool = False) -> list[str]:
+    """A command's arguments in its own spelling. `takes_value` holds each of its flags.
+
+    If it `wraps_command`, its first word that is no flag begins another command line, which is left as it is.
+    """
     kept: list[str] = []
     rest = iter(arguments)
     for argument in rest:
         if argument == "--":
             return [*kept, argument, *rest]
         if not argument.startswith("-"):
+            if wraps_command:
+                return [*kept, "--", argument, *rest]
             kept.append(argument)
             continue
         flag, equals, attached = argument.partition("=")

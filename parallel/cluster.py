@@ -85,12 +85,20 @@ def is_here(ip: str) -> bool:
     return is_loopback(ip) or any(entry.address == ip for card in psutil.net_if_addrs().values() for entry in card)
 
 
-def recorded_token(address: str) -> Path | None:
-    """The token file of the cluster from `launch cluster up` whose GCS or Jobs API is at this HOST:PORT."""
+def _recorded(address: str) -> tuple[str | None, Path | None]:
     for record, token in known_clusters():
         if any(same_address(address, own) for own in (record["address"], record["jobs_url"].partition("://")[2])):
-            return token
-    return None
+            return record["jobs_url"], token
+    return None, None
+
+
+def recorded_token(address: str) -> Path | None:
+    """The token file of the cluster from `launch cluster up` whose GCS or Jobs API is at this HOST:PORT."""
+    return _recorded(address)[1]
+
+
+def recorded_jobs_url(address: str) -> str | None:
+    return _recorded(address)[0]
 
 
 def find_token(address: str) -> str | None:

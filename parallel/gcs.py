@@ -29,14 +29,10 @@ class Gcs:
         """The nodes that are alive, as Ray's `GcsNodeInfo`."""
         return [node for node in self._call("NodeInfo", "GetAllNodeInfo").node_info_list if node.state == node.ALIVE]
 
-    def resources(self) -> tuple[dict[bytes, dict[str, float]], dict[bytes, dict[str, float]]]:
-        """What each node has, and what it has free, by its id."""
-        total = self._call("NodeResourceInfo", "GetAllTotalResources").resources_list
-        free = self._call("NodeResourceInfo", "GetAllAvailableResources").resources_list
-        return (
-            {node.node_id: dict(node.resources_total) for node in total},
-            {node.node_id: dict(node.resources_available) for node in free},
-        )
+    def free_resources(self) -> dict[bytes, dict[str, float]]:
+        """What each node has free, by its id."""
+        nodes = self._call("NodeResourceInfo", "GetAllAvailableResources").resources_list
+        return {node.node_id: dict(node.resources_available) for node in nodes}
 
     def value(self, namespace: str, key: str) -> str:
         return self._call("InternalKV", "InternalKVGet", namespace=namespace.encode(), key=key.encode()).value.decode()

@@ -16,18 +16,27 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def keep(folder: str, command: list[str]) -> None:
+def adopt_orphans() -> None:
+    """From here on, orphans stay this process's descendants."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans stay this process's descendants.
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    released = False
-    while not released and child.poll() is None:
-        released = bool(select.select([sys.stdin], [], [], 0.2)[0])
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(descendants, timeout=0.2)
+
+
+def keep(folder: str, command: list[str]) -> None:
+    adopt_orphans()
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    released = False
+    while not released and child.poll() is None:
+        released = bool(select.select([sys.stdin], [], [], 0.2)[0])
+    end_descendants()
     if released:  # If the command failed, its logs stay.
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,0 +1,1 @@
+"""`launch cluster`, and what `launch submit` needs of a cluster."""

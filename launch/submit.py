@@ -1,0 +1,114 @@
+"""`launch submit`."""
+
+import logging
+import os
+import re
+import secrets
+import shlex
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from enfilade.launch.cluster.job_folder import folder_variables
+from enfilade.parallel.errors import ConfigError
+
+_FORWARDED = "NCCL_", "GLOO_", "HF_"
+_SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSWORD|CREDENTIAL")
+_LOGIN_IN_URL = re.compile("://[^/]*@")
+_STOPPED = 143  # What the command itself exits with on SIGTERM.
+_log = logging.getLogger("enfilade")
+
+
+def submit(
+    context: typer.Context,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="-- ARGS", help="A `launch` command, such as: generate MODEL ...")
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(help="Any cluster's http://HOST:8265, or its HOST:PORT. Default: `launch cluster up`'s."),
+    ] = None,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the job's id and return.")] = False,
+    cwd: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="The job's folder on the head. Default: this one, if it is shared."),
+    ] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable for the job. May be repeated.")
+    ] = None,
+) -> None:
+    """Run a `launch` command as a Ray job, follow its log, and exit as it does. Ctrl-C stops the job."""
+    arguments = arguments[1:] if arguments and arguments[0] == "launch" else arguments
+    if not arguments:
+        raise ConfigError("give a command to run, as in `launch submit -- generate MODEL --prompt Hello`")
+    variables = job_variables(env or []) | folder_variables(arguments, cwd, _path_flags(context))
+    if any(word.replace("_", "-").partition("=")[0] == "--api-key" for word in arguments):
+        _log.warning("Anyone who can list the cluster's jobs can read --api-key")
+    elif arguments[0] == "serve":
+        for name in sorted({"ENFILADE_API_KEY", "VLLM_API_KEY"} & os.environ.keys() - variables.keys()):
+            _log.warning("%s is not sent with the job; the server has a key only if the head has one", name)
+
+    from enfilade.launch.cluster.jobs import Jobs, find_jobs_url
+
+    jobs, job_id, log = Jobs(find_jobs_url(ray_address)), f"enfilade-{secrets.token_hex(6)}", _Log()
+    try:
+        jobs.submit(job_id, shlex.join(["launch", *arguments]), variables)
+        if no_wait:
+            print(job_id)
+            return
+        _log.info("Submitted job %s to %s", job_id, jobs.url)
+        details = jobs.follow(job_id, log.write)
+    except KeyboardInterrupt:
+        _log.info("Stopping job %s", job_id)
+        jobs.stop(job_id)
+        raise
+    if details["status"] != "SUCCEEDED":
+        code, ending = _ending(details, log.tail)
+        _log.error("job %s %s", job_id, ending)
+        raise typer.Exit(code)
+
+
+def job_variables(given: list[str]) -> dict[str, str]:
+    """Others can read a job's variables, so secrets stay behind. So do the names of this machine's interfaces."""
+    variables = {}
+    for name, value in os.environ.items():
+        if name.startswith(_FORWARDED) and not name.endswith("_SOCKET_IFNAME"):
+            if _SECRET_NAME.search(name) or _LOGIN_IN_URL.search(value):
+                _log.info("%s is not sent with the job; the nodes must have their own", name)
+            else:
+                variables[name] = value
+    for entry in given:
+        name, equals, value = entry.partition("=")
+        if not (equals and name.isidentifier()):
+            raise ConfigError(f"--env takes NAME=VALUE, not {name!r}")
+        variables[name] = value
+    return variables
+
+
+def _path_flags(context: Any) -> set[str]:
+    options = [option for command in context.find_root().command.commands.values() for option in command.params]
+    return {"--trace-rounds", *(flag for option in options if option.metavar == "FILE" for flag in option.opts)}
+
+
+class _Log:
+    """Copies a job's log to standard output, and keeps its end."""
+
+    tail = ""
+
+    def write(self, text: str) -> None:
+        print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), end="", flush=True)
+        self.tail = (self.tail + text)[-20_000:]
+
+
+def _ending(details: dict[str, Any], log: str) -> tuple[int, str]:
+    """The exit code of a job that did not succeed, and what became of it."""
+    if details["status"] == "STOPPED":
+        return _STOPPED, "was stopped"
+    if not (code := details.get("driver_exit_code")):
+        return 1, f"failed: {' '.join((details.get('message') or 'Ray gave no cause').split())[:500]}"
+    if code < 0:
+        return 128 - code, f"was killed by signal {-code}"
+    lines = [line for line in log.splitlines() if line.strip() and not line.startswith("Running entrypoint for job")]
+    errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    return code, f"failed with exit code {code}: {(errors or lines or ['it printed nothing'])[-1]}"
