@@ -17,6 +17,7 @@ from enfilade.launch.gate.output import progress
 from enfilade.launch.gate.reference import device_name, release_memory
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import resolve
@@ -31,6 +32,8 @@ def run_bench(
     """The report, as it is written to JSON."""
     config, largest = resolve(options), max(batches)
     fit_context(config, config.max_model_len, largest, context_len, output_len)  # Refuses before the ranks load.
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("the bench measures a card's bandwidth for its floor, so run it on a node that has one")
     bandwidth = copy_bandwidth(config.device)
     release_memory(config.device)
     with LLM(**vars(options)) as llm:

@@ -55,7 +55,7 @@ def has_room(config: EngineConfig, dtype: str, device: str) -> bool:
     unpacked = replace(config.model, raw={**config.model.raw, "quantization_config": None})
     model_class(config.model.architecture)(replace(config, model=unpacked), Mesh(Place()), survey)
     needed = 1.25 * survey.bytes
-    if device == "cuda" and torch.cuda.mem_get_info()[0] < needed + 2**30:
+    if device == "cuda" and (not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < needed + 2**30):
         return False
     return (device == "cuda" and config.options.load_format == "dummy") or psutil.virtual_memory().available > needed
 
@@ -86,7 +86,9 @@ def release_memory(device: str) -> None:
 
 
 def device_name(device: str) -> str:
-    return torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    if device != "cuda":
+        return "CPU"
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the cluster's GPUs"
 
 
 def _score(config: EngineConfig, dtype: str, cases: Sequence[Case], count: int) -> tuple[list[list[Top]], str]:

@@ -187,7 +187,7 @@ class Worker:
     def _warm_up(self, rows: int) -> None:
         """Compile the kernels of the steps that run outside graphs, so that no request waits for that."""
         most = self.config.max_num_batched_tokens
-        for size in (1, 2, 4, 8, 16, 32, 64, 256):
+        for size in (1, 2, 4, 8, 16, 32, 64, 256, 512, 1024, 2048, 4096):
             self._rehearse(self.round, 0, 1, min(size, most))
             for width in sorted({1, *(length + 1 for length in self.config.draft_lengths)}):
                 self._rehearse(self.round, min(size, rows - 1, most // width), width, 1)

@@ -1,13 +1,17 @@
 """The engine on a card: Triton kernels, CUDA graphs and NCCL, against transformers and against one rank."""
 
+import os
+
 import pytest
 import torch
 
 from enfilade import LLM, Request, SamplingParams
+from enfilade.parallel.cluster import connected_address
+from enfilade.parallel.local_ray import connect_ray
 from tests import oracle as hf
 from tests.checkpoints import write_tiny
 from tests.probes import CYCLE, ORACLE, PROBE
-from tests.runtime.helpers import assert_same_logprobs, greedy_params, ids_of, with_oracle
+from tests.runtime.helpers import assert_same_logprobs, greedy_params, ids_of, wait_until, with_oracle
 
 pytestmark = pytest.mark.gpu
 SMALL = {"dtype": "float32", "max_num_seqs": 12, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 40}
@@ -67,6 +71,15 @@ def test_no_step_waits_for_the_device(one_rank):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(result.finish_reason in ("length", "stop") for result in results)
+
+
+def test_on_a_cluster_the_cards_are_asked_about_and_one_rank_is_an_actor(model, one_rank):
+    connect_ray()
+    with LLM(model, ray_address=connected_address(), **SMALL, **PROBE) as llm:
+        assert ids_of(llm.generate(PROMPTS, greedy_params(9))) == ids_of(one_rank.generate(PROMPTS, greedy_params(9)))
+        (status,) = llm.engine.rank_status()
+        assert status.device.startswith("cuda:") and status.pid != os.getpid()
+        wait_until(lambda: llm.engine.rank_status()[0].step_seconds > 0)
 
 
 def test_pp2_tp2_with_drafts_over_nccl_agrees_with_one_rank(model, one_rank):

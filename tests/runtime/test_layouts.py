@@ -15,7 +15,7 @@ from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, i
 LAYOUTS = [
     (2, 1),
     (3, 1),
-    (2, 2),
+    pytest.param((2, 2), marks=pytest.mark.full),
     pytest.param((1, 4), marks=pytest.mark.full),
     pytest.param((4, 2), marks=pytest.mark.full),
 ]
