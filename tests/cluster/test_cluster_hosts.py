@@ -45,8 +45,8 @@ def fails(host, message, *arguments, **options):
 
 
 def is_route_lookup(call, trace):
-    """Ray finds its own address by connecting a UDP socket to 8.8.8.8, which sends nothing."""
-    if not (found := re.match(r'(\d+) +connect\(.*"8\.8\.8\.8"', call)):
+    """Ray finds its own address by connecting a UDP socket to a public DNS address, which sends nothing."""
+    if not (found := re.match(r'(\d+) +connect\(.*"(8\.8\.8\.8|2001:4860:4860::8888)"', call)):
         return False
     return re.findall(rf"^{found[1]} +socket\(\w+, (\w+)", trace[: trace.index(call)], re.MULTILINE)[-1] == "SOCK_DGRAM"
 
