@@ -62,7 +62,7 @@ def make_plan(options: EngineOptions, gpus: int, name: str, card: Card, only: On
         layouts.append({"pp": pp, "tp": tp, "ep": ep, **found})
     if not layouts:
         raise ConfigError(f"no layout of {gpus} cards has the sizes that --pp, --tp and --ep ask for")
-    about = {"model": options.model, "dtype": base.dtype, "gpus": gpus, "gpu": name}
+    about = {"model": options.model, "dtype": base.dtype, "gpus": gpus, "gpu": name, "supported": card.has_bf16}
     limits = {"allowed_bytes": _allowed(base, card), "bytes_per_s": card.gigabytes_per_s * 1e9}
     return {"format": FORMAT, "version": VERSION, **about, **limits, "layouts": layouts}
 
@@ -84,7 +84,7 @@ def _rank(config: EngineConfig, rank: int, card: Card) -> _Rank:
     place = config.place(rank)
     stage = Stage.build(config, Mesh(place), Survey(getattr(torch, config.dtype)))
     # Twice the peak, as the engine keeps: graphs have a pool of their own.
-    per_token = 2 * stage.model.token_bytes
+    per_token = 2 * max(owner.token_bytes for owner in (stage.model, stage.drafter) if owner)
     weights, working = tensor_bytes(stage), per_token * config.max_num_batched_tokens + kept_free(config)
     spare = _allowed(config, card) - weights - working
     gathered = 2 * 4 * config.model.vocab_size * (place.tp + 1) // place.tp if place.is_last and place.tp > 1 else 0

@@ -61,23 +61,41 @@ def download_weights(name: str, folder: Path) -> None:
             _download(name, folder.name, missing)  # The folder is named after its commit.
 
 
+def is_from_hub(name: str, folder: Path) -> bool:
+    return folder.parent.name == "snapshots" and folder.parents[1].name.endswith(name.replace("/", "--"))
+
+
 def on_this_machine(name: str, folder: Path) -> Path:
-    """The folder that the driver found for `name`. On another node, a hub model is fetched at the same commit."""
-    if folder.parent.name != "snapshots" or not folder.parents[1].name.endswith(name.replace("/", "--")):
+    """The folder that the driver found for `name`. On another node, a hub model is fetched at the same commit.
+
+    The files of its index are left for `fetch_file`, since a stage needs only some of them.
+    """
+    if not is_from_hub(name, folder):
         if not folder.is_dir():
             raise ConfigError(f"there is no folder {folder}; a model's folder must be at the same path on every node")
         return folder
     here = folder if (folder / "config.json").exists() else locate(name, folder.name, ("config.json",))
-    download_weights(name, here)
+    if not (here / _INDEX).exists():
+        download_weights(name, here)
     return here
+
+
+def fetch_file(name: str, path: Path) -> None:
+    """Fetch one file of the hub model whose folder `path` is in."""
+    _download(name, path.parent.name, [path.name])
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The file of each tensor, by the index. It is empty if there is none."""
+    files = read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).exists() else {}
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise ConfigError(f"{folder / _INDEX} has no weight_map from tensor names to files")
+    return files
 
 
 def weight_files(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
-        files = read_json(folder / _INDEX).get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-            raise ConfigError(f"{folder / _INDEX} has no weight_map from tensor names to files")
-        return [folder / file for file in sorted(set(files.values()))]
+        return [folder / file for file in sorted(set(weight_map(folder).values()))]
     single = folder / "model.safetensors"
     return [single] if single.exists() else sorted(folder.glob("*.safetensors"))
 
@@ -103,6 +121,13 @@ def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
     architectures = raw.get("architectures")
     if not (isinstance(architectures, list) and architectures and isinstance(architectures[0], str)):
         architectures = [f"{str(raw.get('model_type', 'unnamed')).capitalize()}ForCausalLM"]
+    if (
+        architectures[0] == "DeepseekV4ForCausalLM"
+        and is_from_hub(name, folder)
+        and not (folder / ENCODER_FILE).exists()
+    ):
+        with contextlib.suppress(Exception):  # Other programs fill the cache without it, and plain chat needs none.
+            huggingface_hub.hf_hub_download(name, ENCODER_FILE, revision=folder.name)
     vocab_size = _check.integer("config.json's vocab_size", raw.get("vocab_size"), 1)
     eos: list[int] = []
     for source in (raw, generation):

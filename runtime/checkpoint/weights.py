@@ -14,7 +14,8 @@ from torch import Tensor
 
 from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK
 from enfilade.parallel.layers import Kind
-from enfilade.runtime.checkpoint.folder import weight_files
+from enfilade.runtime.checkpoint.folder import fetch_file, is_from_hub, on_this_machine, weight_files, weight_map
+from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.errors import ConfigError
 
 _REALS, _INTEGERS = ("BF16", "F16", "F32", "F64"), ("I32", "I64")
@@ -27,23 +28,38 @@ _PACKED: dict[Kind, tuple[str, ...]] = {
 
 
 class TensorFiles:
-    """The safetensors files of some folders, mapped and not yet read. Each folder's names get its prefix."""
+    """The safetensors files of some folders, mapped and not yet read. Each folder's names get its prefix.
 
-    def __init__(self, folders: Mapping[str, Path]) -> None:
+    `hubs` names, by prefix, the hub models whose missing files are fetched when a tensor in them is first wanted.
+    """
+
+    def __init__(self, folders: Mapping[str, Path], hubs: Mapping[str, str] | None = None) -> None:
         self._files: dict[str, tuple[Any, str]] = {}
+        self._absent: dict[str, tuple[str, Path]] = {}
+        self._hubs = hubs or {}
         for prefix, folder in folders.items():
             if not (paths := weight_files(folder)):
                 raise ConfigError(f"{folder} has no .safetensors file; load_format dummy runs without weights")
-            for path in paths:
-                try:
-                    file = safe_open(path, "pt")
-                except (OSError, SafetensorError) as error:
-                    raise ConfigError(f"cannot read {path}: {error if path.exists() else 'it is missing'}") from None
-                self._files |= {prefix + name: (file, name) for name in file.keys()}  # noqa: SIM118
-        self.names = set(self._files)
+            absent = {path.name for path in paths if prefix in self._hubs and not path.exists()}
+            listed = weight_map(folder) if absent else {}
+            self._absent |= {prefix + name: (prefix, folder / file) for name, file in listed.items() if file in absent}
+            for path in (path for path in paths if path.name not in absent):
+                self._open(prefix, path)
+        self.names = set(self._files) | set(self._absent)
+
+    def _open(self, prefix: str, path: Path) -> None:
+        try:
+            file = safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"cannot read {path}: {error if path.exists() else 'it is missing'}") from None
+        self._files |= {prefix + name: (file, name) for name in file.keys()}  # noqa: SIM118
 
     def find(self, name: str, shape: tuple[int, ...], kinds: tuple[str, ...] = _REALS) -> Any:
         """A handle that reads the tensor's slices when it is indexed."""
+        if name not in self._files and name in self._absent:
+            prefix, path = self._absent[name]
+            fetch_file(self._hubs[prefix], path)
+            self._open(prefix, path)
         if name not in self._files:
             raise ConfigError(f"the checkpoint has no tensor {name}")
         file, stored_name = self._files[name]
@@ -53,6 +69,15 @@ class TensorFiles:
         if tensor.get_dtype() not in kinds:
             raise ConfigError(f"{name} is stored as {tensor.get_dtype()}, and only {', '.join(kinds)} are supported")
         return tensor
+
+
+def open_checkpoints(config: EngineConfig) -> TensorFiles:
+    """In a rank, which may be on another machine than the driver."""
+    names = {"": config.options.model, "drafter.": config.speculative.name if config.speculative else ""}
+    folders = {prefix: on_this_machine(names[prefix], folder) for prefix, folder in config.folders.items()}
+    return TensorFiles(
+        folders, {prefix: names[prefix] for prefix, at in folders.items() if is_from_hub(names[prefix], at)}
+    )
 
 
 class _Source(ABC):

@@ -55,6 +55,8 @@ class Stateful:
     """For each row. A new owner finds zeros, or a prefix checkpoint. A row that has finished must not write it."""
     scratch: Mapping[str, Spec] = {}
     """For each sampled sequence. It is allocated once, and holds nothing from step to step."""
+    token_bytes = 0
+    """For `launch plan`: about the most activations that a prefill holds for each token. The engine measures them."""
 
     def ignores(self, name: str) -> bool:
         """Whether a tensor that no stage reads is harmless in its checkpoint."""
@@ -76,8 +78,6 @@ class Model(Stateful, ABC):
     """Whether its cache is quantised unless `kv_cache_dtype` says otherwise."""
     smallest_page = 1
     """`block_size` is raised to this."""
-    token_bytes = 0
-    """For `launch plan`: about the most activations that a prefill holds for each token. The engine measures them."""
 
     @abstractmethod
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None: ...

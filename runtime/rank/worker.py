@@ -15,8 +15,7 @@ from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.group import Emit, Vitals, describe
 from enfilade.parallel.pipeline import Pipeline
-from enfilade.runtime.checkpoint.folder import on_this_machine
-from enfilade.runtime.checkpoint.weights import Loader, Survey, TensorFiles
+from enfilade.runtime.checkpoint.weights import Loader, Survey, open_checkpoints
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.inventory import checksum
 from enfilade.runtime.rank.graphs import Graphs
@@ -53,10 +52,7 @@ class Worker:
     def load(self) -> str:
         """Read this rank's weights, and describe the rank."""
         config, dtype = self.config, getattr(torch, self.config.dtype)
-        files = None
-        if config.options.load_format != "dummy":
-            names = {"": config.options.model, "drafter.": config.speculative.name if config.speculative else ""}
-            files = TensorFiles({prefix: on_this_machine(names[prefix], at) for prefix, at in config.folders.items()})
+        files = None if config.options.load_format == "dummy" else open_checkpoints(config)
         survey = Survey(dtype, files)
         Stage.build(config, Mesh(self.place), survey)
         self.emit("to load", survey.bytes)

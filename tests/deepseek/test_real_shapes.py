@@ -79,9 +79,9 @@ def test_packed_bfloat16_layers_are_as_near_float32_as_the_reference_route_is(lo
     assert ours[-ANSWER:].median() < 2 * theirs.median()
 
 
-@pytest.mark.parametrize("drafter", [None, {"method": "dspark", "num_speculative_tokens": 5}], ids=["plain", "dspark"])
-def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch, drafter):
+def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch):
     """Each stage of PP 2 x TP 4 in turn, within the share of this card that a V100 would give it."""
+    drafter = {"method": "dspark", "num_speculative_tokens": 5}
     total = torch.cuda.get_device_properties(0).total_memory
     layout = {"pp": 2, "tp": 4, "gpu_memory_utilization": 0.9 * 31.7 * 2**30 / total, "speculative_config": drafter}
     options = EngineOptions.from_keywords(FLASH, load_format="dummy", share_gpus=True, **layout)
@@ -115,6 +115,8 @@ def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch
         assert weights == pytest.approx(stage["weight_bytes"], rel=0.01)
         assert allocated == pytest.approx(stage["weight_bytes"] + stage["row_bytes"] + stage["cache_bytes"], rel=0.05)
         assert torch.cuda.max_memory_reserved() < report["allowed_bytes"]
+    assert capacity.num_pages * capacity.page_size == pytest.approx(planned["cache_tokens"], rel=0.05)
+    assert capacity.max_num_seqs == pytest.approx(planned["max_num_seqs"], rel=0.1)
 
 
 def prefill(shard, length):

@@ -56,7 +56,7 @@ def test_a_first_stage_of_a_dense_model(shard, tiny_qwen3):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("--rank 1", "--rank must be an integer from 0 to 0"), ("--context-len 4k", "commas"), ("", "427 at most")],
+    [("--rank 1", "--rank must be an integer from 0 to 0"), ("--context-len 4k", "commas"), ("", "4181, not 512")],
 )
 def test_a_mistake_names_its_cause(launch, tiny_qwen3, line, cause):
     code, out, err = launch("bench", "shard", str(tiny_qwen3), *line.split())

@@ -1,4 +1,4 @@
-"""`launch plan`. That it matches what a card really allocates is tested in tests/deepseek/test_on_gpu.py."""
+"""`launch plan`. That it matches what a card really allocates is tested in tests/deepseek/test_real_shapes.py."""
 
 import json
 import shlex
@@ -33,7 +33,7 @@ def test_eight_v100s_hold_what_is_known_of_the_published_model(plan):
     assert [layouts[key]["step_bytes"] / 1e9 for key in ((1, 8, 1), (2, 4, 1))] == pytest.approx([2.6, 3.8], abs=0.06)
     assert layouts[2, 4, 4]["floor_ms"] > layouts[2, 4, 1]["floor_ms"]
     assert f"launch serve {FLASH} --max-model-len 8192 --pp 2 --tp 4 --ep 4 --grpc-port 50051\n" in out
-    assert "float16" in out
+    assert "float16" in out and "this card cannot serve yet" in out
 
 
 def test_a_layout_that_is_short_fits_with_that_much_more(plan):
@@ -46,7 +46,7 @@ def test_a_layout_that_is_short_fits_with_that_much_more(plan):
 
 
 def test_rows_give_way_to_a_context_that_is_asked_for(plan):
-    line = "--gpus 8 --gpu v100-32gb --tp 8 --ep 1 --gpu-memory-utilization 0.95"
+    line = "--gpus 8 --gpu v100-32gb --tp 8 --ep 1 --gpu-memory-utilization 0.97"
     default, asked = (plan(FLASH, line + more)[0][1, 8, 1] for more in ("", " --max-model-len 1M"))
     assert default["longest_context"] < asked["longest_context"] == 2**20
     assert default["max_num_seqs"] > asked["max_num_seqs"]

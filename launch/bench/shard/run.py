@@ -47,7 +47,10 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
     config = resolve(replace(options, load_format="dummy", share_gpus=True, ray_address="local"))
     config = replace(config, ranks_per_gpu=min(config.ranks_per_gpu, 1))
     if max(contexts) + _HEADROOM > config.max_model_len:
-        raise ConfigError(f"--context-len can be {config.max_model_len - _HEADROOM} at most, not {max(contexts)}")
+        needed = max(contexts) + _HEADROOM
+        raise ConfigError(
+            f"--context-len {max(contexts)} needs a max_model_len of {needed}, not {config.max_model_len}"
+        )
     device, mesh, dtype = torch.device(config.device), Alone(config.place(rank)), getattr(torch, config.dtype)
     pages = -(-(max(contexts) + _HEADROOM) // config.options.block_size)
     _check_fit(config, mesh, batch, pages)

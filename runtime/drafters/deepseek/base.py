@@ -1,6 +1,6 @@
 """What the two draft heads share. They are layers of the trunk's kind under `mtp.`, and sit on the last stage."""
 
-from abc import ABC
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 import torch
@@ -45,10 +45,15 @@ class DraftHead(Drafter, ABC):
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
         super().__init__(config, mesh, weights, target)
         assert isinstance(target, DeepSeekV4)
-        self.parts, self.geometry = Parts(config, mesh, weights), target.geometry
-        self.parts.rotations, self.row_state = target.rotations, self.parts.row_state
+        parts, self.geometry = Parts(config, mesh, weights), target.geometry
+        parts.rotations, self.row_state = target.rotations, parts.row_state
         if mesh.place.is_last:
             self.embedding, self.head = target.input_table(weights), target.head
+        self._build(parts, target)
+
+    @abstractmethod
+    def _build(self, parts: Parts, target: Model) -> None:
+        """It must not keep `parts`, which holds the checkpoint's files open."""
 
     def _declare_logits(self, positions: int) -> None:
         self.scratch = {"drafter.logits": Spec((positions, self.geometry.vocab_size), torch.float32)}

@@ -14,17 +14,15 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Rows, Sampling
-from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
+from enfilade.runtime.config import ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Model, Pass, Spec
 from enfilade.runtime.models.deepseek.config import Geometry
 from enfilade.runtime.models.deepseek.model import Layer
-from enfilade.runtime.models.deepseek.parts import Walk
+from enfilade.runtime.models.deepseek.parts import Parts, Walk
 
 _FEATURES = "drafter.features"
 _check = Checks(ConfigError)
@@ -61,16 +59,13 @@ class DSparkHead(DraftHead):
         _check.real("confidence_threshold", config.settings.get("confidence_threshold", 0), 0, 1)
         return replace(config, num_speculative_tokens=size) if config.automatic else config
 
-    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
-        super().__init__(config, mesh, weights, target)
+    def _build(self, parts: Parts, target: Model) -> None:
+        config, weights, g = parts.config, parts.weights, self.geometry
         assert config.speculative is not None
-        parts, g = self.parts, self.geometry
         size, self.noise_id, self.taps, rank = _Settings.from_config(config.model.raw)
         # Fewer drafts come from the whole block too: a shorter one would change every row. More lengthen it.
-        self.size, self.threshold = (
-            max(size, self.max_drafts),
-            config.speculative.settings.get("confidence_threshold", 0),
-        )
+        self.size, self.dtype = max(size, self.max_drafts), weights.dtype
+        self.threshold = config.speculative.settings.get("confidence_threshold", 0)
         shape = g.hidden, len(self.taps) * g.hidden
         self.projections = {
             layer: parts.packed.matrix("mtp.0.main_proj", shape, scaled(range(i, i + 1), g.hidden), dim=1)
@@ -79,7 +74,7 @@ class DSparkHead(DraftHead):
         }
         if min(self.taps) < config.place(config.num_ranks - 1).layers(len(g.ratios)).start:
             self.carried = {_FEATURES: Spec((g.hidden,), torch.float32)}
-        if not mesh.place.is_last:
+        if not parts.mesh.place.is_last:
             return
 
         stored = sum(1 for _ in takewhile(lambda i: weights.has(f"mtp.{i}.attn_norm.weight"), count()))
@@ -92,9 +87,8 @@ class DSparkHead(DraftHead):
         self._declare_logits(self.max_drafts + 1)
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
-        dtype = self.parts.weights.dtype
-        x = residual.clamp(-65504, 65504) if dtype == torch.float16 else residual
-        features = ops.project(x.to(dtype), self.projections[layer], float32=True)
+        x = residual.clamp(-65504, 65504) if self.dtype == torch.float16 else residual
+        features = ops.project(x.to(self.dtype), self.projections[layer], float32=True)
         step.carried[_FEATURES] = features.add_(step.carried[_FEATURES]) if _FEATURES in step.carried else features
 
     def absorb(self, step: Pass) -> None:

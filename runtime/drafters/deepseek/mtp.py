@@ -11,13 +11,11 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Rows, Sampling
-from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
-from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
+from enfilade.runtime.config import ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting
 from enfilade.runtime.models.base import Model, Pass, Spec
 from enfilade.runtime.models.deepseek.model import Layer
-from enfilade.runtime.models.deepseek.parts import Walk
+from enfilade.runtime.models.deepseek.parts import Parts, Walk
 
 _KEPT = "mtp.streams"
 _LONGEST_AUTOMATIC = 3
@@ -30,16 +28,16 @@ class MtpHead(DraftHead):
         config = super().configure(config, target)
         return replace(config, num_speculative_tokens=_LONGEST_AUTOMATIC) if config.automatic else config
 
-    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
-        super().__init__(config, mesh, weights, target)
-        if not mesh.place.is_last:
+    def _build(self, parts: Parts, target: Model) -> None:
+        if not parts.mesh.place.is_last:
             return
-        parts, g = self.parts, self.geometry
+        g = self.geometry
+        self.token_bytes = 57 * g.streams * g.hidden // 4
         self.e_norm, self.h_norm = parts.norm("mtp.0.enorm"), parts.norm("mtp.0.hnorm")
         self.e_proj, self.h_proj = (parts.packed.matrix(f"mtp.0.{x}_proj", (g.hidden, g.hidden)) for x in "eh")
         self.layer = Layer("mtp.0", parts)
         self.before_head = parts.hyper("mtp.0.hc_head", "mtp.0.norm", head=True)
-        parts.row_state[_KEPT] = Spec((g.streams, g.hidden), weights.dtype)
+        parts.row_state[_KEPT] = Spec((g.streams, g.hidden), parts.weights.dtype)
         self._declare_logits(1)
 
     def _normed(self, streams: Tensor) -> Tensor:

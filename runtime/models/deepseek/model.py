@@ -60,7 +60,13 @@ class DeepSeekV4(Model):
             self.head = VocabTable(weights, mesh, "head", g.vocab_size, g.hidden)
         self.paged_state, self.row_state = parts.paged_state, parts.row_state
         self.carried = {"streams": Spec((g.streams, g.hidden), torch.float32)}
-        self.token_bytes = 13 * self.carried["streams"].bytes // 4
+        # The peak is in attention, which holds three copies of the queries, or in the experts.
+        streams, queries = (
+            self.carried["streams"].bytes,
+            g.heads // mesh.place.tp * g.head_size * weights.dtype.itemsize,
+        )
+        in_experts = (2.8 if weights.dtype == torch.bfloat16 else 3.5) * streams
+        self.token_bytes = round(max(2.25 * streams + 3 * queries, in_experts))
 
     @classmethod
     def max_positions(cls, model: ModelInfo) -> int:
