@@ -37,13 +37,6 @@ def generate(
         str | None, typer.Option("--output", metavar="FILE", help="Where its results go. Default: standard output.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's turn in the chat template.")] = False,
-    thinking: Annotated[
-        bool | None,
-        typer.Option("--thinking/--no-thinking", help="With --chat: reason first, or not. Default: the model's own."),
-    ] = None,
-    reasoning_effort: Annotated[
-        str | None, typer.Option(help="With --thinking: how hard to reason. DeepSeek-V4 takes low, high or max.")
-    ] = None,
     max_tokens: Annotated[int | None, _sampling("The longest answer. Default: until the context is full.")] = None,
     min_tokens: Annotated[int | None, _sampling("Do not stop before this many tokens.")] = None,
     temperature: Annotated[float | None, _sampling("0 is greedy.")] = None,
@@ -56,6 +49,13 @@ def generate(
     stop: Annotated[list[str] | None, _sampling("End the answer at this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, _sampling("Go on past the end-of-sequence token.", "--ignore-eos")] = False,
     seed: Annotated[int | None, _sampling("Makes sampling repeatable. It also seeds dummy weights.")] = None,
+    thinking: Annotated[
+        bool | None,
+        typer.Option("--thinking/--no-thinking", help="With --chat: reason first, or not. Default: the model's own."),
+    ] = None,
+    reasoning_effort: Annotated[
+        str | None, typer.Option(help="With --thinking: how hard to reason. DeepSeek-V4 takes low, high or max.")
+    ] = None,
 ) -> None:
     """Answer one prompt, or a JSONL file of them."""
     given = {

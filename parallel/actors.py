@@ -15,7 +15,7 @@ from enfilade.parallel.channel import DriverEnd
 from enfilade.parallel.errors import RankFailure
 from enfilade.parallel.group import Member, RankGroup, Vitals, WorkerSpec
 from enfilade.parallel.local_ray import connect_ray
-from enfilade.parallel.rank_actor import BEAT, HALT, Invitation, RankActor
+from enfilade.parallel.rank_actor import ALL_HERE, BEAT, HALT, Invitation, RankActor
 from enfilade.parallel.rank_logs import RankLog
 from enfilade.parallel.seating import START_TIMEOUT, Seat, Seating
 
@@ -130,6 +130,7 @@ class RayRanks(RankGroup):
         with self._changing:
             for channel in self._channels if not self._closed.is_set() else ():
                 self._spawn(self._listen, channel)
+            self._channels[1].send((ALL_HERE, b""))
 
     def _spawn(self, target: Callable[[Any], None], argument: Any) -> None:
         self._threads.append(threading.Thread(target=target, args=(argument,), name="enfilade-ranks", daemon=True))
@@ -148,6 +149,8 @@ class RayRanks(RankGroup):
         env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         if beside := node.id == seating.here.id:
             env |= {"HOME": os.environ["HOME"]} if "HOME" in os.environ else {}  # Ray's processes have a private one.
+        else:
+            env = {name: value for name, value in env.items() if not name.endswith("_SOCKET_IFNAME")}
         if self._ranks_per_gpu > 1:
             # NCCL refuses two ranks on one card unless it takes them for two machines.
             env |= {"NCCL_HOSTID": f"enfilade-{rank}", "NCCL_IB_DISABLE": "1"}

@@ -117,6 +117,7 @@ def disconnect(mesh: Mesh) -> None:
     vars(mesh).update(vars(Mesh(mesh.place)))
     if dist.is_initialized():
         dist.destroy_process_group()
+    dist.distributed_c10d._world.group_count = 0  # Groups are named by it, and an interrupted `connect` has raised it.
 
 
 def _sockets() -> set[tuple[int, int]]:

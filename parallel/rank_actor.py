@@ -18,6 +18,8 @@ from enfilade.parallel.rank_logs import LogFile, print_to
 BEAT = 0.25
 HALT = "halt"
 """On either channel: the group is over."""
+ALL_HERE = "all here"
+"""In the store, once every rank is on both channels."""
 # With these on, a rank whose peer has died spends a minute on a dump and then ends itself, with its weights.
 _OFF = (
     "TORCH_NCCL_ASYNC_ERROR_HANDLING",
@@ -38,7 +40,7 @@ class Invitation(NamedTuple):
     address: str
     """The one of its machine on which to meet the other ranks."""
     log: Path | None
-    """A file that the driver follows. With none, the rank sends what it prints."""
+    """A file that the driver follows. On another machine there is none, and the rank sends what it prints."""
     env: dict[str, str]
     path: list[str]
 
@@ -79,6 +81,7 @@ class RankActor:
         self._store = RelayedStore(lambda *entry: control.send((rank, "store", entry)))
         self._control = threading.Thread(target=self._keep_in_touch, args=(rank, control, halted), daemon=True)
         self._control.start()
+        self._store.wait([ALL_HERE])
         if self._worker is None:
             self._worker = spec.build(rank, self._store, emit)
         else:
@@ -102,12 +105,13 @@ class RankActor:
         print_to(invitation.log or _own_log())
         self._log = None if invitation.log else LogFile(_own_log())
         restore_home()
+        # On another machine than the driver's, the node's own variables win.
+        os.environ.update(invitation.env if invitation.log else invitation.env | dict(os.environ))
         if interface := _interface(invitation.address):
             for name, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
                 os.environ.setdefault(name, value)
         for name in _OFF:
             os.environ.setdefault(name, "0")
-        os.environ.update(invitation.env)
         sys.path += [entry for entry in invitation.path if entry not in sys.path]
 
     def _keep_in_touch(self, rank: int, control: RankEnd, halted: threading.Event) -> None:

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ class Seating:
         """Seat every rank. Slots that are taken are waited for, and with `may_grow` so are nodes that are not there."""
         deadline, vacant = time.monotonic() + patience, [i for i, node in enumerate(self._nodes) if node is None]
         while vacant:
-            nodes, sizes = self._usable(), (len(vacant), self._shards, self._share)
+            nodes, sizes = self._unclaimed(self._usable()), (len(vacant), self._shards, self._share)
             if chosen := choose_nodes(nodes, *sizes):
                 for stage, node in zip(vacant, chosen, strict=True):
                     self._nodes[stage] = node
@@ -58,7 +59,7 @@ class Seating:
         A stage moves if its node is gone or, with `shun`, if it is the lost rank's and there is room on another.
         """
         nodes, blamed = self._usable(), self._nodes[lost // self._shards]
-        others = [node for node in nodes if blamed and node.id != blamed.id]
+        others = [node for node in self._unclaimed(nodes) if blamed and node.id != blamed.id]
         for stage, node in enumerate(self._nodes):
             moves = shun and stage == lost // self._shards and choose_nodes(others, 1, self._shards, self._share)
             if moves or not (node and any(node.id == each.id for each in nodes)):
@@ -78,6 +79,12 @@ class Seating:
         if self.spread:
             return reachable(nodes)
         return nodes[:1] if self._resource == "GPU" else [nodes[0]._replace(total=2**20, free=2**20)]
+
+    def _unclaimed(self, nodes: list[Node]) -> list[Node]:
+        """Without the slots of the ranks that have a node and no actor."""
+        unseated = (rank for rank in range(len(self._nodes) * self._shards) if rank not in self.seats)
+        claims = Counter(node.id for rank in unseated if (node := self._nodes[rank // self._shards]))
+        return [node._replace(free=max(node.free - claims[node.id] * self._share, 0)) for node in nodes]
 
     def _start(self, ranks: list[int]) -> None:
         ray, cpus = self._ray, int(self.spread and self._resource == "CPU")

@@ -166,16 +166,18 @@ class Engine:
             self._bar.on_event(rank, kind, data)
 
     def _recover(self, failure: RankFailure) -> None:
-        self._rebuilding = failure
-        if culprit := self._scheduler.restart():
+        self._rebuilding, number = failure, self.restarts + 1
+        if culprit := self._scheduler.restart(number):
             error = GenerationError(f"the ranks failed {STRIKES} times while they ran this request; at last {failure}")
-            _log.error("Request %r is given up: %s", self._answers[culprit].request_id, error)
-            self._end([self._answers[culprit]], error)
-            self._recovery.excuse()
+            request_id = self._answers[culprit].request_id
+            _log.error("Request %r is given up: %s", request_id, error)
+            self._end(list(self._open[request_id]), error)
         try:
             self._recovery.begin(failure)
         except RankFailure as final:
             self._stop(final)
+        if culprit:
+            self._recovery.excuse([number])
 
     def _on_rebuilt(self, failure: RankFailure | None) -> None:
         if failure:
@@ -242,7 +244,6 @@ class Engine:
         if not (flying := self._scheduler.in_flight) or result.id < flying[0][0].id:
             return  # From before a failure.
         for progress in self._scheduler.confirm(result):
-            self._recovery.progressed()
             answer = self._answers[progress.seq]
             answer.trace(progress, self._trace)
             try:
@@ -255,6 +256,7 @@ class Engine:
     def _end(self, answers: list[Answer], error: EnfiladeError | None) -> None:
         for answer in answers:
             if answer.seq in self._answers:
+                self._recovery.excuse(answer.seq.strikes)
                 self._deliver(answer, answer.end(error))
 
     def _deliver(self, answer: Answer, piece: Output) -> None:

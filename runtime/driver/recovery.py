@@ -3,12 +3,11 @@
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from enfilade.parallel.group import RankGroup, describe
 from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.driver.seqs import STRIKES, Capacity
+from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.startup import start_ranks
 from enfilade.runtime.errors import EnfiladeError, RankFailure
 
@@ -24,8 +23,9 @@ class Recovery:
         self, config: EngineConfig, ranks: RankGroup, capacity: Capacity, on_end: Callable[[RankFailure | None], None]
     ) -> None:
         self._config, self._ranks, self._capacity, self._on_end = config, ranks, capacity, on_end
-        self._recent: deque[float] = deque()
-        self._excused = 0
+        self._counted: dict[int, float] = {}
+        """When each restart that counts began, by its number."""
+        self._lock = threading.Lock()
         self.restarts = 0
 
     def begin(self, failure: RankFailure) -> None:
@@ -33,28 +33,21 @@ class Recovery:
         self._count(failure)
         threading.Thread(target=self._rebuild, args=(failure,), name="enfilade-recovery", daemon=True).start()
 
-    def excuse(self) -> None:
-        """A request was found to be the cause. Its restarts are given back when some other request makes progress."""
-        self._excused = STRIKES
-
-    def progressed(self) -> None:
-        while self._excused and self._recent:
-            self._recent.pop()
-            self._excused -= 1
-        self._excused = 0
-
-    def _may_restart(self) -> bool:
-        while self._recent and self._recent[0] < time.monotonic() - WINDOW:
-            self._recent.popleft()
-        return len(self._recent) < self._config.options.max_restarts
+    def excuse(self, numbers: Iterable[int]) -> None:
+        """Stop counting restarts that a request may have caused, so that no request can end the service."""
+        with self._lock:
+            for number in numbers:
+                self._counted.pop(number, None)
 
     def _count(self, failure: RankFailure) -> None:
-        if not self._may_restart():
-            if not self._recent:
-                raise failure
-            raise _extended(failure, f"there have been {len(self._recent)} restarts in ten minutes (max_restarts)")
-        self._recent.append(time.monotonic())
-        self.restarts += 1
+        with self._lock:
+            now = time.monotonic()
+            self._counted = {number: began for number, began in self._counted.items() if began > now - WINDOW}
+            if (recent := len(self._counted)) >= self._config.options.max_restarts:
+                more = f"there have been {recent} restarts in ten minutes (max_restarts)"
+                raise _extended(failure, more) if recent else failure
+            self.restarts += 1
+            self._counted[self.restarts] = now
         _log.error("Rebuilding the ranks, because %s", failure)
         _log.debug("The rank's error", exc_info=failure.__cause__)
 

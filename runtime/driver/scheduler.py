@@ -47,7 +47,7 @@ class Scheduler:
             self._rows.append(seq.row)
             seq.pages, seq.generation = [], 0
 
-    def restart(self) -> Seq | None:
+    def restart(self, number: int) -> Seq | None:
         """The ranks have lost their state, so every sequence waits to be recomputed. Returns one that is to blame.
 
         Each that was in flight gets a strike. Those with one strike left run one at a time, while no other starts.
@@ -55,12 +55,12 @@ class Scheduler:
         suspects = {seq for _, seqs in self.in_flight for seq, generation in seqs if seq.generation == generation}
         culprit = self._on_trial if self._on_trial in suspects else None
         for seq in suspects:
-            seq.strikes, seq.danger = seq.strikes + 1, max(seq.danger, len(seq.tokens) + seq.reach)
+            seq.strikes, seq.danger = (*seq.strikes, number), max(seq.danger, len(seq.tokens) + seq.reach)
         order = [seq for seq in (*self.running, *self.waiting) if seq is not culprit]
         for seq in list(self.running):
             self.remove(seq)
             seq.watched = None
-        self.waiting = OrderedDict.fromkeys(sorted(order, key=lambda seq: seq.strikes < STRIKES - 1))
+        self.waiting = OrderedDict.fromkeys(sorted(order, key=lambda seq: len(seq.strikes) < STRIKES - 1))
         self.in_flight.clear()
         self.draft_length.forget_plans()
         self.cache.clear()
@@ -142,7 +142,7 @@ class Scheduler:
         seq.tokens += outcome.tokens
         seq.rounds, seq.proposal, seq.prompt_logprobs = seq.rounds - 1, outcome.proposal, None
         if seq.strikes and len(seq.tokens) > seq.danger:
-            seq.strikes, self._on_trial = 0, None if seq is self._on_trial else self._on_trial
+            seq.strikes, self._on_trial = (), None if seq is self._on_trial else self._on_trial
         if outcome.finish == "error":
             self.cache.forget(seq)  # Its KV may hold NaN.
         else:
@@ -235,7 +235,7 @@ class Scheduler:
             page_copy = (hit.last_page, seq.pages[seq.published]) if hit.last_page else None
             yield Admission(seq.row, seq.generation, list(seq.tokens), script, hit.checkpoint, page_copy, seq.params)
             room -= seq.prefill_end - seq.prefilled
-            self._on_trial = seq if seq.strikes >= STRIKES - 1 else None
+            self._on_trial = seq if len(seq.strikes) >= STRIKES - 1 else None
             if room <= 0 or not self._rows or self._on_trial:
                 return
 

@@ -41,10 +41,6 @@ class Seq:
     watched: Sequence[int] | None = None
     """A proposal that is being compared with the tokens that follow it, whether or not it is verified."""
     matched: int = 0
-    scheduled_at: float | None = None
-    strikes: int = 0
-    danger: int = 0
-    """Its strikes are forgotten once it is longer than this."""
 
     # These describe its stay in a row.
     row: int = 0
@@ -62,6 +58,12 @@ class Seq:
     last_round: int = 0
     drafted: bool = False
     """Whether its last round was to leave drafts."""
+
+    scheduled_at: float | None = None
+    strikes: tuple[int, ...] = ()
+    """The numbers of the restarts before which it was in flight."""
+    danger: int = 0
+    """Its strikes are forgotten once it is longer than this."""
 
 
 class Progress(NamedTuple):

@@ -1,9 +1,12 @@
+import threading
 from collections import Counter
 from itertools import pairwise
+from unittest.mock import Mock
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from enfilade.parallel import seating
 from enfilade.parallel.placement import Node, choose_nodes, shortage, slots
 
 
@@ -37,3 +40,24 @@ def test_a_shortage_says_what_was_wanted_and_found():
         "the ranks need 6 GPUs, and Ray has 4 free of 4 (0 on 10.0.0.0, 2 on 10.0.0.1, 2 on 10.0.0.2)"
     )
     assert shortage(nodes_with(3, 3), 1, 4, 1, "GPUs").endswith("the 4 shards of a stage must be on one node")
+
+
+def test_a_stage_that_must_move_does_not_take_the_slots_of_one_that_stays(monkeypatch):
+    slots_of, seated = {"head": 0, "a": 1, "b": 1, "spare": 1}, {}
+
+    def nodes(*_):
+        used = Counter(seat.node.id for seat in seated.values())
+        return [Node(name, name, 0, total, total - used[name]) for name, total in slots_of.items()]
+
+    monkeypatch.setattr(seating, "list_nodes", nodes)
+    monkeypatch.setattr(seating, "reachable", list)
+    seats = seating.Seating(Mock(), 2, 1, 0, threading.Event())
+    seats.seats, seats._start = (
+        seated,
+        lambda ranks: seated.update({r: seating.Seat(Mock(), seats._nodes[r]) for r in ranks}),
+    )
+    seats.fill(0, may_grow=False)
+    del slots_of["b"]
+    seats.clear(0, shun=False)
+    seats.fill(0, may_grow=True)
+    assert [seated[rank].node.id for rank in (0, 1)] == ["a", "spare"]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -66,7 +67,6 @@ def test_a_rank_dies_during_nccl_traffic(tiny_qwen3):
 
 @pytest.mark.parametrize("pp", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_a_request_that_keeps_killing_ranks_fails_alone(tiny_qwen3, plain, pp):
-    """Three of them take more restarts than are allowed, so those of a culprit must not count."""
     prompts = [random_ids(i, 10) for i in range(4)]
     alone = ids_of(plain.generate(prompts, greedy_params(12)))
     with LLM(tiny_qwen3, pp=pp, max_restarts=4, **ALLERGIC) as llm:
@@ -79,16 +79,53 @@ def test_a_request_that_keeps_killing_ranks_fails_alone(tiny_qwen3, plain, pp):
         assert (llm.engine.trouble, llm.engine.stats().used_pages) == (None, 0)
 
 
+def test_no_pattern_of_bad_requests_ends_the_service(tiny_qwen3):
+    bad, good = [POISON, 1], [2]
+    with LLM(tiny_qwen3, max_restarts=3, **ALLERGIC) as llm:
+        engine = llm.engine
+        for prompts, n in (([bad], 1), ([bad], 1), ([bad], 5), ([bad] * 5 + [good], 1)):
+            with pytest.raises(GenerationError) as raised:
+                llm.generate(prompts, greedy_params(3, n=n, temperature=1))
+            assert [result.error is None for result in raised.value.results] == [each == good for each in prompts]
+
+        # A client that gives up during the first rebuild.
+        def leave(failure, begin=engine._recovery.begin):
+            engine.abort("impatient")
+            begin(failure)
+
+        engine._recovery.begin, before = leave, engine.restarts
+        for _ in range(4):
+            assert Stream(llm, Request(bad, request_id="impatient")).next().finish_reason == "abort"
+            assert llm.generate([good], greedy_params(1))[0].token_ids
+        assert engine.restarts == before + 4
+
+
 def test_restarts_are_bounded(tiny_qwen3):
     with LLM(tiny_qwen3, max_restarts=2, **ALLERGIC) as llm:
-        stream = Stream(llm, Request([POISON], greedy_params(5)), Request([1], greedy_params(5)))
-        assert {type(piece.error) for piece in stream.drain() if piece.finish_reason} <= {RankFailure, GenerationError}
-        wait_until(lambda: llm.engine.failure)
-        assert str(llm.engine.failure) == (
-            "rank 0 raised MemoryError: planted; there have been 2 restarts in ten minutes (max_restarts)"
+        for restarts in (1, 2):
+            llm.engine.ranks.cast("throw", 0)
+            wait_until(lambda restarts=restarts: llm.engine.restarts == restarts and not llm.engine.trouble)
+        stream = Stream(llm, Request([1], greedy_params(500)))
+        llm.engine.ranks.cast("throw", 0)
+        assert str(stream.drain()[-1].error) == (
+            "rank 0 raised ZeroDivisionError: planted; there have been 2 restarts in ten minutes (max_restarts)"
         )
         with pytest.raises(RankFailure):
             llm.generate([[1]])
+
+
+@pytest.mark.full
+def test_a_replacement_dies_while_the_survivor_waits_for_it(tiny_qwen3, wanted):
+    with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
+        before = pids(llm)
+        os.kill(before[1], signal.SIGKILL)
+        wait_until(lambda: pids(llm)[1] != before[1], 120)
+        time.sleep(0.7)  # The replacement is still importing PyTorch.
+        assert llm.engine.trouble
+        os.kill(pids(llm)[1], signal.SIGKILL)
+        wait_until(lambda: llm.engine.restarts == 2 and not llm.engine.trouble, 120)
+        assert ids_of(llm.run(eight_requests(9))) == [result.token_ids[:9] for result in wanted]
+        assert pids(llm)[0] == before[0]
 
 
 @pytest.mark.full

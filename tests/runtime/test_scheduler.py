@@ -152,8 +152,8 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
         elif event > 1 - failures:
             results.clear()
             ranks = FakeRanks(capacity, rng)
-            if culprit := scheduler.restart():
-                assert culprit.strikes >= STRIKES and culprit not in scheduler.waiting
+            if culprit := scheduler.restart(0):
+                assert len(culprit.strikes) >= STRIKES and culprit not in scheduler.waiting
                 del wanted[culprit]
         elif results:
             for seq, tokens, finish, _, drafts, accepted in scheduler.confirm(results.popleft()):
