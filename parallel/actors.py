@@ -53,6 +53,7 @@ class RayRanks(RankGroup):
         self._silence, self._finished, self._vitals = [0.0] * size, [0] * size, [Vitals()] * size
         self._seating: Seating | None = None
         self._seats: list[Seat] = []
+        self._ended = False
         self._channels: list[DriverEnd] = []
         self._threads: list[threading.Thread] = []
         self._halted, self._changing, self._sending = threading.Event(), threading.RLock(), threading.Lock()
@@ -89,10 +90,11 @@ class RayRanks(RankGroup):
         return self._finished.index(min(self._finished))
 
     def close(self) -> None:
+        self._closed.set()  # Before the lock, which a start holds on and off until it sees this.
         with self._changing:
-            if self._closed.is_set():
+            if self._ended:
                 return
-            self._closed.set()
+            self._ended = True
             atexit.unregister(self.close)
             self._halt(tell=False)
             if self._seating:
