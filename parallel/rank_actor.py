@@ -1,6 +1,5 @@
 """The process of one rank. It may outlive a group that fails, and join the next one with its weights."""
 
-import ipaddress
 import os
 import sys
 import threading
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from enfilade.parallel.channel import RankEnd, Ticket
-from enfilade.parallel.cluster import restore_home
+from enfilade.parallel.cluster import is_loopback, restore_home
 from enfilade.parallel.group import WorkerSpec, describe, run_command, vitals
 from enfilade.parallel.rank_logs import LogFile, print_to
 
@@ -139,7 +138,4 @@ def _interface(address: str) -> str | None:
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return name
-    try:
-        return "lo" if ipaddress.ip_address(address).is_loopback else None
-    except ValueError:
-        return None
+    return "lo" if is_loopback(address) else None

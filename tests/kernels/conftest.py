@@ -19,3 +19,14 @@ def boolean_comparisons(monkeypatch):
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", typed)
+
+
+@pytest.fixture
+def poisoned_scratch(monkeypatch):
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **options):
+        x = new_empty(*args, **options)
+        return x.fill_(torch.nan) if x.is_floating_point() else x
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

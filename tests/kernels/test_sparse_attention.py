@@ -12,6 +12,8 @@ from enfilade.kernels.reference.packing import pack_keys, unpack_keys
 from enfilade.kernels.triton import sparse_attention as tuned
 from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, make_rotation, make_row_ids, randn
 
+pytestmark = pytest.mark.usefixtures("poisoned_scratch")
+
 
 class Shape(NamedTuple):
     heads: int
@@ -73,17 +75,6 @@ def check(q, *args):
     assert actual.dtype == q.dtype
     assert_rows_close(actual.view(q.shape), reference.attend_sparse(q.float(), *args).view(q.shape))
     return actual
-
-
-@pytest.fixture(autouse=True)
-def poisoned_scratch(monkeypatch):
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(*args, **options):
-        x = new_empty(*args, **options)
-        return x.fill_(torch.nan) if x.is_floating_point() else x
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from enfilade.kernels.layouts import Hyper, Update
 from enfilade.kernels.triton import streams as tuned
 from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, on_gpu, randn
 
+pytestmark = pytest.mark.usefixtures("poisoned_scratch")
+
 
 def make_hyper(hidden, dtype, head=False, iterations=20):
     """Bases and scales over the range that the published weights have."""
@@ -39,17 +41,6 @@ def check_mix(streams, update, hyper):
     assert_rows_close(extra, expected[1])
     if extra.ndim == 3:
         torch.testing.assert_close(extra.double(), expected[1], rtol=1e-4, atol=1e-12)
-
-
-@pytest.fixture(autouse=True)
-def poisoned_scratch(monkeypatch):
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(*args, **options):
-        x = new_empty(*args, **options)
-        return x.fill_(torch.nan) if x.is_floating_point() else x
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
 @pytest.mark.parametrize(
