@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from enfilade.runtime.llm import LLM
     from enfilade.runtime.results import Output, Result
     from enfilade.runtime.sampling.params import SamplingParams
+    from enfilade.runtime.sampling.structured import StructuredOutputs, StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -41,6 +42,8 @@ __all__ = [
     "Request",
     "Result",
     "SamplingParams",
+    "StructuredOutputs",
+    "StructuredOutputsParams",
     "ToolCall",
     "Unavailable",
 ]
@@ -54,6 +57,8 @@ _HOMES = {
     "Request": "runtime.driver.requests",
     "Result": "runtime.results",
     "SamplingParams": "runtime.sampling.params",
+    "StructuredOutputs": "runtime.sampling.structured",
+    "StructuredOutputsParams": "runtime.sampling.structured",
     "ToolCall": "runtime.chat.reply",
     "Unavailable": "launch.remote.client",
 }
