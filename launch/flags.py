@@ -46,7 +46,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         flag = "--" + option.name.replace("_", "-")
         names = [f"{flag}/--no-{flag[2:]}" if option.type is bool else flag, *_SHORT.get(option.name, ())]
         info = typer.Option(*names, help=option.metadata["help"], rich_help_panel=_PANEL)
-        kind = str | None if option.name in ("speculative_config", *SIZES) else option.type
+        kind = str | None if option.name in ("speculative_config", "pp_layer_partition", *SIZES) else option.type
         parameters.append(parameter(option.name, kind, info, option.default))
 
     @functools.wraps(command)

@@ -1,6 +1,6 @@
 """Which rank holds which layers, heads, columns and experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 from enfilade.parallel.errors import ConfigError
@@ -17,6 +17,8 @@ class Place:
     tp: int = 1
     rank: int = 0
     ep: int = 1
+    partition: tuple[int, ...] = field(default=(), kw_only=True)
+    """How many layers each stage has, if the user chose."""
 
     @property
     def stage(self) -> int:
@@ -41,6 +43,12 @@ class Place:
         sizes = [count // self.pp] * self.pp
         for spare in range(count % self.pp):
             sizes[-2 - spare] += 1
+        sizes = list(self.partition) or sizes
+        if (len(sizes), sum(sizes)) != (self.pp, count):
+            raise ConfigError(
+                f"pp_layer_partition (VLLM_PP_LAYER_PARTITION) puts {sum(sizes)} layers on {len(sizes)} stages, "
+                f"but the model has {count} and PP is {self.pp}"
+            )
         return range(sum(sizes[: self.stage]), sum(sizes[: self.stage + 1]))
 
     def columns(self, count: int) -> range:

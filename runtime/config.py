@@ -81,4 +81,6 @@ class EngineConfig:
 
     def place(self, rank: int) -> Place:
         options = self.options
-        return Place(options.pipeline_parallel_size, options.tensor_parallel_size, rank, options.expert_groups)
+        grid = options.pipeline_parallel_size, options.tensor_parallel_size, rank, options.expert_groups
+        sizes = str(options.pp_layer_partition).split(",") if options.pp_layer_partition else ()
+        return Place(*grid, partition=tuple(map(int, sizes)))

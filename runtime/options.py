@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -51,6 +51,13 @@ def _size(value: Any) -> Any:
     return int(digits or round(float(number) * (1024 if unit.isupper() else 1000) ** ("kmg".index(unit.lower()) + 1)))
 
 
+def _partition(name: str, value: Any) -> str:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+    if not (isinstance(text, str) and re.fullmatch(r"( *[1-9][0-9]{0,3} *,){1,1024}", text + ",")):
+        _check.refuse(name, "each stage's number of layers, with commas between them", value)
+    return text.replace(" ", "")
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     """What the user asked for. None leaves the choice to the engine."""
@@ -64,6 +71,9 @@ class EngineOptions:
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer. Default: the model's.")
 
     pipeline_parallel_size: int = _option(1, "Pipeline stages.")
+    pp_layer_partition: Sequence[int] | str | None = _option(
+        None, "Layers on each stage, as in 22,21. Default: $VLLM_PP_LAYER_PARTITION, or an even split.", kw_only=True
+    )
     tensor_parallel_size: int = _option(1, "Shards in each stage.")
     expert_parallel_size: int | None = _option(
         None, "Groups among which a stage's shards divide the experts. It divides TP. Default: 1.", kw_only=True
@@ -170,6 +180,10 @@ class EngineOptions:
         ):
             if getattr(self, name) is not None:
                 keep(name, _check.integer(name, getattr(self, name), low, high))
+        if self.pp_layer_partition is not None:
+            keep("pp_layer_partition", _partition("pp_layer_partition", self.pp_layer_partition))
+        elif self.pipeline_parallel_size > 1 and (sizes := os.environ.get("VLLM_PP_LAYER_PARTITION")):
+            keep("pp_layer_partition", _partition("VLLM_PP_LAYER_PARTITION", sizes))
         if self.block_size & (self.block_size - 1):
             _check.refuse("block_size", "a power of two", self.block_size)
         _check.real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
