@@ -1,4 +1,4 @@
-"""The one door to the kernels. Each op here has a PyTorch reference, which is also the CPU path, and a Triton version.
+"""The one door to the kernels. Each op here has a PyTorch reference, which is also the CPU path, and tuned versions.
 
 On a GPU no op waits for the device, and the same inputs always give the same bits.
 """
@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from enfilade.kernels import routes as _routes
 from enfilade.kernels.formats import Matrix
 from enfilade.kernels.layouts import (
     Batch,
@@ -28,13 +29,19 @@ from enfilade.kernels.layouts import (
 
 
 def route_name(device: torch.device) -> str:
-    """The family of kernels that serves a device."""
-    return "triton" if device.type == "cuda" else "reference"
+    """The family of kernels that serves a device, on this thread."""
+    return _route(device).__name__.rpartition(".")[2]
+
+
+def _route(device: torch.device) -> ModuleType:
+    return _family(device, _routes.chosen.name)
 
 
 @cache
-def _route(device: torch.device) -> ModuleType:
-    return import_module(f"enfilade.kernels.{route_name(device)}")
+def _family(device: torch.device, name: str | None) -> ModuleType:
+    if name is None:
+        name = _routes.own_route(torch.cuda.get_device_capability(device)) if device.type == "cuda" else "reference"
+    return import_module(f"enfilade.kernels.{name}")
 
 
 def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:

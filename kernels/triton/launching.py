@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from enfilade.kernels import routes
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 """Triton's interpreter has no inline assembly, and no bfloat16 arithmetic."""
@@ -24,12 +27,45 @@ class Card(NamedTuple):
     pdl: bool
 
 
-@cache
+def on_volta(device: torch.device) -> bool:
+    """Whether kernels are built for sm_70, as they may be on any card."""
+    return (routes.chosen.name or _own_route(device)) == routes.VOLTA
+
+
 def card(device: torch.device) -> Card:
+    return _card(device, on_volta(device))
+
+
+@cache
+def _own_route(device: torch.device) -> str:
+    return routes.own_route(torch.cuda.get_device_capability(device)) if device.type == "cuda" else routes.TRITON
+
+
+@cache
+def _card(device: torch.device, volta: bool) -> Card:
     if device.type != "cuda":  # Triton's interpreter
         return Card(processors=8, shared_bytes=2**16, pdl=False)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+    processors, shared_bytes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+    if volta:
+        return Card(processors, min(shared_bytes, 96 * 1024), pdl=False)
+    return Card(processors, shared_bytes, properties.major >= 9)
+
+
+def _compile(source: Any, target: GPUTarget, options: dict[str, Any]) -> Any:
+    """Triton's `arch` option alone would leave the last stages to build for the card that is present."""
+    asked = int(options["arch"].removeprefix("sm"))
+    compiled = triton.compile(source, GPUTarget("cuda", asked, 32), options)
+    if asked != target.arch:
+        compiled.kernel = compiled.asm["ptx"].encode()  # The driver compiles it as it loads.
+    return compiled
+
+
+class _Kernel(triton.JITFunction):
+    def create_binder(self) -> Any:
+        binder = super().create_binder()
+        self.compile = _compile
+        return binder
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
@@ -38,7 +74,8 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
     def declare(function: Callable[..., None]) -> Any:
         parameters = inspect.signature(function).parameters.values()
         loose = [p.name for p in parameters if p.annotation is not tl.constexpr and p.name not in aligned]
-        return triton.jit(function, do_not_specialize=loose, do_not_specialize_on_alignment=loose)
+        make = triton.jit if INTERPRETED else _Kernel
+        return make(function, do_not_specialize=loose, do_not_specialize_on_alignment=loose)
 
     return declare
 
@@ -46,6 +83,8 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
 def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run a kernel on the current device and stream. Its first argument is a tensor, and its last is `PDL`."""
     pdl = card(args[0].device).pdl
+    if on_volta(args[0].device):
+        options["arch"] = "sm70"
     function[grid](*args, PDL=pdl, launch_pdl=pdl, **options)
 
 

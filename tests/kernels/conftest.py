@@ -1,7 +1,13 @@
+from importlib import import_module
+
 import pytest
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from enfilade.kernels import routes
+from enfilade.kernels.cuda.kernel import Kernel
+from tests.kernels import emulator
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +25,15 @@ def boolean_comparisons(monkeypatch):
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", typed)
+
+
+@pytest.fixture
+def volta(monkeypatch):
+    """The route for Volta, from its sm_70 PTX on any card. With no card, the emulator runs its CUDA kernels."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(Kernel, "load", emulator.load)
+    with routes.choosing(routes.VOLTA):
+        yield import_module("enfilade.kernels.sm70")
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""CUDA C++ that ships as source: its compiler, its cache and its loader."""

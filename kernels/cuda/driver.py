@@ -1,0 +1,55 @@
+"""The few calls of the CUDA driver that PyTorch does not offer. They act on the thread's current context."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+from enfilade.kernels.errors import KernelError
+
+_MAX_DYNAMIC_SHARED_SIZE = 8
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise KernelError(f"the NVIDIA driver cannot be loaded: {error}") from None
+
+
+def call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), name)(*args):
+        _library().cuGetErrorString(status, ctypes.byref(text := ctypes.c_char_p()))
+        raise KernelError(f"{name} failed: {(text.value or b'error %d' % status).decode()}")
+
+
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver knows."""
+    call("cuDriverGetVersion", ctypes.byref(number := ctypes.c_int()))
+    return number.value // 1000, number.value % 1000 // 10
+
+
+def use_device(index: int) -> None:
+    """PyTorch makes its context current on a thread only when it first needs to."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    call("cuDeviceGet", ctypes.byref(device), index)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    call("cuCtxSetCurrent", context)
+
+
+def load_function(image: bytes, name: str, shared_bytes: int) -> ctypes.c_void_p:
+    """From a cubin, or from PTX, which the driver compiles for the card."""
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    call("cuModuleLoadData", ctypes.byref(module), image)
+    call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+    call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
+    return function
+
+
+def launch(
+    function: ctypes.c_void_p, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int, parameters: bytes
+) -> None:
+    size = ctypes.c_size_t(len(parameters))
+    extra = (ctypes.c_char_p * 5)(1, parameters, 2, ctypes.addressof(size), None)  # The buffer, its size, the end.
+    sizes = *(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes
+    call("cuLaunchKernel", function, *sizes, ctypes.c_void_p(stream), None, extra)

@@ -1,0 +1,5 @@
+"""The error of the kernels' compiler and loader."""
+
+
+class KernelError(RuntimeError):
+    """A CUDA kernel could not be compiled, loaded or started."""

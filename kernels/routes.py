@@ -1,0 +1,42 @@
+"""Which family of kernels serves a thread. A rank chooses once, as it starts. This imports no PyTorch."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+VOLTA, TRITON = "sm70", "triton"
+
+
+class _Choice(threading.local):
+    name: str | None = None
+    cache: str | None = None
+
+
+chosen = _Choice()
+
+
+def choose(name: str | None, cache: str | None = None) -> None:
+    """Serve this thread's GPU by a route, or with None by the card's own, and keep compiled CUDA kernels in `cache`."""
+    chosen.name, chosen.cache = name, cache
+
+
+@contextmanager
+def choosing(name: str | None, cache: str | None = None) -> Iterator[None]:
+    before = chosen.name, chosen.cache
+    choose(name, cache)
+    try:
+        yield
+    finally:
+        choose(*before)
+
+
+def own_route(capability: tuple[int, int]) -> str:
+    return TRITON if capability >= (8, 0) else VOLTA
+
+
+def cache_folder() -> Path:
+    if named := chosen.cache or os.environ.get("ENFILADE_KERNEL_CACHE"):
+        return Path(named).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "enfilade" / "kernels"

@@ -1,0 +1,49 @@
+"""Every op in float16 for Volta: CUDA C++ for products and attention, where Triton would use no tensor cores."""
+
+from enfilade.kernels.triton.attention import attend
+from enfilade.kernels.triton.block_attention import attend_block
+from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
+from enfilade.kernels.triton.compressor import compress
+from enfilade.kernels.triton.experts import mix_experts
+from enfilade.kernels.triton.indexer import choose_entries
+from enfilade.kernels.triton.products import gated_linear, linear
+from enfilade.kernels.triton.projections import norm_project, project
+from enfilade.kernels.triton.rope import rope_store, store_context
+from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
+from enfilade.kernels.triton.routing import route
+from enfilade.kernels.triton.sampling import sample
+from enfilade.kernels.triton.sparse_attention import attend_sparse
+from enfilade.kernels.triton.streams import mix_streams, spread
+from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed
+from enfilade.kernels.triton.windows import extend_ring, locate, store_window
+
+__all__ = [
+    "add_norm",
+    "apply_commit",
+    "attend",
+    "attend_block",
+    "attend_sparse",
+    "choose_entries",
+    "compress",
+    "convolve_block",
+    "embed",
+    "extend_ring",
+    "gated_linear",
+    "linear",
+    "locate",
+    "mix_experts",
+    "mix_streams",
+    "ngram_draft",
+    "norm_project",
+    "prepare",
+    "project",
+    "rope_store",
+    "route",
+    "sample",
+    "spread",
+    "store_context",
+    "store_window",
+    "top_candidates",
+    "verify",
+    "walk_candidates",
+]
