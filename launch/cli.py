@@ -2,18 +2,16 @@
 
 import logging
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 from enfilade.launch.cluster.job_folder import enter_job_folder
 from enfilade.launch.console import log_to_stderr
 from enfilade.launch.signals import StopSignals
-from enfilade.launch.vllm_flags import translate
+from enfilade.launch.vllm_flags import respell
 from enfilade.parallel.cluster import restore_home
 from enfilade.runtime.errors import ConfigError, EnfiladeError, InvalidRequest
 
 _log = logging.getLogger("enfilade")
-_SHARD = "bench shard"
 
 
 def _commands() -> Any:
@@ -48,18 +46,16 @@ def _commands() -> Any:
     for command in (serve, generate, chat, status, submit, plan, gate, bench):
         app.command()(command)
     app.add_typer(cluster, name="cluster")
-    app.command(_SHARD)(shard)
+    app.command("bench shard")(shard)
     return typer.main.get_command(app)
 
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit code. An error that the user can act on is logged in one line."""
     group = _commands()
-    if arguments[:2] == _SHARD.split() and not Path("shard/config.json").exists():  # That would be a model to time.
-        arguments = [_SHARD, *arguments[2:]]
     try:
         enter_job_folder()
-        return group.main(_respell(group, arguments), prog_name="launch", standalone_mode=False) or 0
+        return group.main(respell(group, arguments), prog_name="launch", standalone_mode=False) or 0
     except EnfiladeError as error:
         _report(str(error))
         return 2 if isinstance(error, ConfigError | InvalidRequest) else 1
@@ -71,17 +67,6 @@ def run(arguments: list[str]) -> int:
             raise
         _report(error.format_message())
         return 2
-
-
-def _respell(command: Any, arguments: list[str]) -> list[str]:
-    """The arguments of a command, or of a group of them, in its own spelling."""
-    if hasattr(command, "commands"):
-        if arguments and (chosen := command.commands.get(arguments[0])):
-            return [arguments[0], *_respell(chosen, arguments[1:])]
-        return arguments or ["--help"]
-    options = [option for option in command.params if option.param_type_name == "option"]
-    flags = {flag: not option.is_flag for option in options for flag in option.opts + option.secondary_opts}
-    return translate(arguments, flags | {"-h": False, "--help": False}, wraps_command=command.name == "submit")
 
 
 def _report(cause: str) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from enfilade.launch.foreign_flags import warn_of_variables
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.options import SIZES, EngineOptions
@@ -42,6 +43,8 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     level = typer.Option(help=f"What goes to standard error: {', '.join(_LEVELS)}. debug shows tracebacks.")
     parameters.append(parameter("log_level", str, level, "info"))
     parameters.append(parameter("model_flag", str | None, typer.Option("--model", hidden=True), None))
+    config = typer.Option("--config", metavar="FILE", help="Read flags from a YAML file. The command line wins.")
+    parameters.append(parameter("config_file", str | None, config, None))  # `translate` has put its flags in its place.
     for option in (option for option in rest if option.name not in own):
         flag = "--" + option.name.replace("_", "-")
         names = [f"{flag}/--no-{flag[2:]}" if option.type is bool else flag, *_SHORT.get(option.name, ())]
@@ -55,6 +58,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         logging.getLogger("enfilade").setLevel(log_level.upper())
         if bool(model) == bool(model_flag):
             raise ConfigError("give one model: a name on the hub, or a folder")
+        warn_of_variables()
         chosen = {option.name: arguments[option.name] for option in rest if arguments[option.name] is not None}
         command(EngineOptions(model or model_flag or "", **chosen), **{name: arguments[name] for name in own})
 

@@ -1,5 +1,6 @@
 """`launch submit`."""
 
+import contextlib
 import logging
 import os
 import re
@@ -11,9 +12,10 @@ from typing import Annotated, Any
 import typer
 
 from enfilade.launch.cluster.job_folder import folder_variables
+from enfilade.launch.vllm_flags import respell
 from enfilade.parallel.errors import ConfigError
 
-_FORWARDED = "NCCL_", "GLOO_", "HF_"
+_FORWARDED = "NCCL_", "GLOO_", "HF_", "VLLM_PP_LAYER_PARTITION"
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSWORD|CREDENTIAL")
 _LOGIN_IN_URL = re.compile("://[^/]*@")
 _STOPPED = 143  # What the command itself exits with on SIGTERM.
@@ -42,10 +44,11 @@ def submit(
     arguments = arguments[1:] if arguments and arguments[0] == "launch" else arguments
     if not arguments:
         raise ConfigError("give a command to run, as in `launch submit -- generate MODEL --prompt Hello`")
-    variables = job_variables(env or []) | folder_variables(arguments, cwd, _path_flags(context))
-    if any(word.replace("_", "-").partition("=")[0] == "--api-key" for word in arguments):
+    stored = _with_config(context, arguments) if cwd is None else []
+    variables = job_variables(env or []) | folder_variables([*arguments, *stored], cwd, _path_flags(context))
+    if _has_flag(arguments, "--api-key"):
         _log.warning("Anyone who can list the cluster's jobs can read --api-key")
-    elif arguments[0] == "serve":
+    elif arguments[0] == "serve" and not _has_flag(stored, "--api-key"):
         for name in sorted({"ENFILADE_API_KEY", "VLLM_API_KEY"} & os.environ.keys() - variables.keys()):
             _log.warning("%s is not sent with the job; the server has a key only if the head has one", name)
 
@@ -84,6 +87,18 @@ def job_variables(given: list[str]) -> dict[str, str]:
             raise ConfigError(f"--env takes NAME=VALUE, not {name!r}")
         variables[name] = value
     return variables
+
+
+def _has_flag(arguments: list[str], flag: str) -> bool:
+    return any(word.replace("_", "-").partition("=")[0] == flag for word in arguments)
+
+
+def _with_config(context: Any, arguments: list[str]) -> list[str]:
+    """The flags that the job will have, if its `--config` can be read here too. They are not sent: one may be a key."""
+    with contextlib.suppress(ConfigError):  # The head's file is the one that counts, and the job reports its faults.
+        if _has_flag(arguments, "--config"):
+            return respell(context.find_root().command, arguments)[1:]
+    return []
 
 
 def _path_flags(context: Any) -> set[str]:

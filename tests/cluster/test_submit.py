@@ -123,3 +123,14 @@ def test_a_relative_path_needs_the_very_same_folder(api, monkeypatch, tmp_path, 
         assert start_job() == "/"
     assert api.submit("--no-wait", "--cwd", str(tmp_path), "generate", *words) == 0
     assert start_job() == str(tmp_path)
+
+
+def test_a_config_is_read_on_the_head_and_its_paths_are_guarded(api, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "22,21")
+    (tmp_path / "c.yaml").write_text("model: a/b\napi-key: s3cr3t\nssl-certfile: server.pem\n")
+    for config, relative in [("c.yaml", "c.yaml"), (tmp_path / "c.yaml", "server.pem"), ("/only/on/head.yaml", None)]:
+        assert api.submit("--no-wait", "serve", "--config", str(config)) == 0
+        variables = api.job["runtime_env"]["env_vars"]
+        assert api.job["entrypoint"] == f"launch serve --config {config}" and "s3cr3t" not in json.dumps(api.job)
+        assert variables.get("ENFILADE_JOB_FOLDER_NEEDED_BY") == relative
+        assert variables["VLLM_PP_LAYER_PARTITION"] == "22,21"

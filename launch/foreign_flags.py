@@ -1,0 +1,91 @@
+"""Flags and variables of vLLM and SGLang that Enfilade does not have, with what to use in their place."""
+
+import difflib
+import logging
+import os
+from collections.abc import Collection
+
+from enfilade.runtime.errors import ConfigError
+
+_GATEWAY = "start one server for each replica, behind a gateway"
+# What to say, and the flags to say it of. Advice that opens with `use --flag` is for commands that have that flag.
+_ADVICE = {
+    "use --model, or give the model first": "--model-path",
+    "use --tokenizer": "--tokenizer-path",
+    "use --max-model-len": "--context-length",
+    "use --tp": "--tp-size",
+    "use --pp": "--pp-size",
+    "use --ep": "--ep-size",
+    "use --enable-expert-parallel": "--enable-ep-moe",
+    "use --gpu-memory-utilization, which covers activations too": "--mem-fraction-static",
+    "use --kv-cache-memory-bytes, or --num-gpu-blocks-override in pages": "--max-total-tokens",
+    "use --block-size": "--page-size",
+    "use --max-num-seqs": "--max-running-requests --cuda-graph-max-bs",
+    "use --max-num-batched-tokens": "--chunked-prefill-size --max-prefill-tokens",
+    "use --max-num-batched-tokens to size the chunks; prefill is always chunked": "--no-enable-chunked-prefill",
+    "use --no-enable-prefix-caching": "--disable-radix-cache",
+    "use --enforce-eager": "--disable-cuda-graph",
+    "use --enforce-eager to turn CUDA graphs off; there is nothing else to set": (
+        "--compilation-config -cc --optimization-level -O -O0 -O1 -O2 -O3 --cudagraph-capture-sizes "
+        "--max-seq-len-to-capture --enable-torch-compile"
+    ),
+    "use --seed": "--random-seed",
+    "use --step-timeout": "--watchdog-timeout",
+    "use --spec-method": "--speculative-algorithm",
+    "use --spec-model": "--speculative-draft-model-path --speculative-draft-model --speculative-model",
+    "use --spec-tokens": "--num-speculative-tokens --speculative-num-steps",
+    "use --spec-tokens with one less, since it leaves out the anchor": (
+        "--speculative-num-draft-tokens --speculative-dflash-block-size"
+    ),
+    "use --grpc": "--grpc-mode",
+    "use --log-level": "--uvicorn-log-level --log-level-http",
+    "use --ray-address, or `launch cluster up`; one command starts the ranks on every node": (
+        "--nnodes --node-rank --dist-init-addr --master-addr --master-port --headless"
+    ),
+    "use --random-input-len for random prompts, or --dataset-path for a JSONL file": "--dataset-name",
+    "use --json FILE": "--save-result --result-filename --result-dir --output-file",
+    _GATEWAY: "--dp --dp-size --data-parallel-size -dp --data-parallel-size-local --enable-dp-attention",
+    "leave it out: drafts are a chain, not a tree": "--speculative-eagle-topk",
+    "leave it out: /metrics is always served": "--enable-metrics",
+    "leave it out: usage always has the cached tokens": "--enable-cache-report",
+    "leave it out: the kernels are chosen for the card": "--attention-backend --sampling-backend --moe-backend",
+    "leave it out: structured output always uses llguidance": (
+        "--grammar-backend --guided-decoding-backend --structured-outputs-config"
+    ),
+    "leave it out: the checkpoint's own format is used, and only DeepSeek-V4's may be quantised": "--quantization -q",
+    "merge the adapter into the checkpoint": "--enable-lora --lora-modules --lora-paths --max-loras --max-lora-rank",
+    "edit config.json in a copy of the model's folder": "--hf-overrides --rope-scaling --json-model-override-args",
+    "set sampling fields in each request, or edit the model's generation_config.json": (
+        "--generation-config --override-generation-config"
+    ),
+    "nothing is moved to the CPU; use more cards with --tp or --pp": "--cpu-offload-gb --swap-space",
+    "set HF_HUB_CACHE": "--download-dir",
+    "set HF_TOKEN": "--hf-token",
+    "set CUDA_VISIBLE_DEVICES": "--base-gpu-id",
+}
+INSTEAD = {flag: advice for advice, flags in _ADVICE.items() for flag in flags.split()}
+_USED = "VLLM_API_KEY", "VLLM_PP_LAYER_PARTITION"
+_VARIABLES = {
+    "VLLM_HOST_IP": "a node's address is its Ray's: give it as `address` to `launch cluster up`",
+    "VLLM_BATCH_INVARIANT": "a request's seed fixes its answer in any batch, but rounding can still change a token",
+}
+_log = logging.getLogger("enfilade")
+
+
+def refusal(flag: str, own: Collection[str]) -> ConfigError:
+    """For a flag that is not among a command's `own`."""
+    advice = INSTEAD.get(flag.partition(".")[0], "")
+    if advice.startswith("use --") and advice.split()[1].rstrip(",") not in own:
+        advice = ""
+    if not advice and (near := difflib.get_close_matches(flag[:100], own, 1, 0.85)):
+        advice = f"did you mean {near[0]}?"
+    return ConfigError(f"{flag[:100]} is not supported" + (f"; {advice}" if advice else ""))
+
+
+def warn_of_variables() -> None:
+    """They are not errors, because a shell or an image may set them for a vLLM that runs beside."""
+    names = {name for name, value in os.environ.items() if name.startswith(("VLLM_", "SGLANG_")) and value}
+    for name in sorted(names & _VARIABLES.keys()):
+        _log.warning("%s is not supported; %s", name, _VARIABLES[name])
+    if others := sorted(names - {*_USED, *_VARIABLES}):
+        _log.info("These variables have no effect here: %s", ", ".join(others))
