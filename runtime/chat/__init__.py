@@ -1,1 +1,1 @@
-"""DeepSeek-V4's chat format, which has no Jinja template: messages to a prompt, and an answer to a message."""
+"""Messages to a prompt, and an answer to a message: Jinja templates, DeepSeek-V4's format, reasoning and tool calls."""

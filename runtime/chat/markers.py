@@ -1,4 +1,4 @@
-"""The format's own markers. Their bars are U+FF5C, and the gaps between their words U+2581."""
+"""The formats' own markers. DeepSeek's bars are U+FF5C, and the gaps between its words U+2581."""
 
 BOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>"
 EOS = "<\uff5cend\u2581of\u2581sentence\uff5c>"
@@ -13,5 +13,8 @@ CALLS, CALLS_END = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"
 CALL, CALL_END = f"<{DSML}invoke", f"</{DSML}invoke>"
 PARAMETER, PARAMETER_END = f"<{DSML}parameter", f"</{DSML}parameter>"
 
-ANSWER_TOKENS = (DSML, THINK, THINK_END)
+TOOL_CALL, TOOL_CALL_END = "<tool_call>", "</tool_call>"
+PYTHON_TAG = "<|python_tag|>"
+
+ANSWER_TOKENS = (DSML, THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
 """An answer cannot be parsed without these, so they stay in its text even where a tokenizer calls them special."""

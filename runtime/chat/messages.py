@@ -35,6 +35,9 @@ class Call:
     name: str
     arguments: tuple[Argument, ...]
 
+    def values(self) -> dict[str, Any]:
+        return {each.name: each.text if each.is_string else json.loads(each.text) for each in self.arguments}
+
 
 @dataclass(frozen=True)
 class Message:
@@ -52,14 +55,14 @@ class Message:
 
 
 def read_messages(messages: Any) -> list[Message]:
-    read = [_message(place, message) for place, message in _objects("messages", messages)]
+    read = [_message(place, message) for place, message in read_objects("messages", messages)]
     if not read:
         raise InvalidRequest("messages must hold at least one message")
     return read
 
 
 def read_tools(place: str, tools: Any) -> tuple[str, ...]:
-    return tuple(to_json(f"{at}.function", _function(at, tool)) for at, tool in _objects(place, tools))
+    return tuple(to_json(f"{at}.function", read_function(at, tool)) for at, tool in read_objects(place, tools))
 
 
 def read_response_format(place: str, value: Any) -> str:
@@ -75,7 +78,7 @@ def to_json(place: str, value: Any) -> str:
         text = json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"{place} cannot be written as JSON: {error}") from None
-    return _text(place, text)
+    return read_text(place, text)
 
 
 def _message(place: str, message: Mapping[str, Any]) -> Message:
@@ -85,40 +88,46 @@ def _message(place: str, message: Mapping[str, Any]) -> Message:
         if given.get(name) and role not in roles:
             cause = f"is only for {' and '.join(roles)} messages" if roles else "is not supported"
             raise InvalidRequest(f"{place}.{name} {cause}")
-    content = _content(
+    content = read_content(
         f"{place}.content", given.get("content", "" if role in ("system", "assistant", "tool") else None)
     )
     if role == "developer" and not content:
         raise InvalidRequest(f"{place}.content must not be empty in a developer message")
-    reasoning = "reasoning_content" if given.get("reasoning_content", "") != "" else "reasoning"
     return Message(
         role,
         content,
-        reasoning=_text(f"{place}.{reasoning}", given.get(reasoning, "")),
-        calls=tuple(_call(at, call) for at, call in _objects(f"{place}.tool_calls", given.get("tool_calls"))),
-        call_id=_text(f"{place}.tool_call_id", given.get("tool_call_id", "")),
+        reasoning=read_reasoning(place, given),
+        calls=tuple(
+            read_message_call(at, call) for at, call in read_objects(f"{place}.tool_calls", given.get("tool_calls"))
+        ),
+        call_id=read_text(f"{place}.tool_call_id", given.get("tool_call_id", "")),
         tools=read_tools(f"{place}.tools", given.get("tools")),
         response_format=read_response_format(f"{place}.response_format", given.get("response_format")),
         unfinished=_check.switch(f"{place}.wo_eos", given.get("wo_eos", False)),
     )
 
 
-def _content(place: str, content: Any) -> str:
+def read_reasoning(place: str, message: Mapping[str, Any]) -> str:
+    name = "reasoning" if message.get("reasoning_content") in (None, "") else "reasoning_content"
+    return "" if message.get(name) is None else read_text(f"{place}.{name}", message[name])
+
+
+def read_content(place: str, content: Any, joint: str = "\n\n") -> str:
     if isinstance(content, str):
-        return _text(place, content)
+        return read_text(place, content)
     if not isinstance(content, list | tuple):
         _check.refuse(place, "a string or a list of text parts", content)
     texts = []
-    for at, part in _objects(place, content):
+    for at, part in read_objects(place, content):
         if part.get("type") != "text":
             _check.refuse(f"{at}.type", "'text'", part.get("type"))
-        texts.append(_text(f"{at}.text", part.get("text")))
-    return "\n\n".join(texts)
+        texts.append(read_text(f"{at}.text", part.get("text")))
+    return joint.join(texts)
 
 
-def _call(place: str, call: Mapping[str, Any]) -> Call:
-    function = _function(place, call)
-    call_id = _text(f"{place}.id", call.get("id") or function.get("id") or "")
+def read_message_call(place: str, call: Mapping[str, Any]) -> Call:
+    function = read_function(place, call)
+    call_id = read_text(f"{place}.id", call.get("id") or function.get("id") or "")
     return Call(call_id, function["name"], _arguments(f"{place}.function.arguments", function.get("arguments")))
 
 
@@ -134,25 +143,25 @@ def _arguments(place: str, given: Any) -> tuple[Argument, ...]:
     if not isinstance(arguments, Mapping):
         _check.refuse(place, "a JSON object", given)
     return tuple(
-        Argument(_text(f"each key of {place}", name), _text(place, value), True)
+        Argument(read_text(f"each key of {place}", name), read_text(place, value), True)
         if isinstance(value, str)
-        else Argument(_text(f"each key of {place}", name), to_json(place, value), False)
+        else Argument(read_text(f"each key of {place}", name), to_json(place, value), False)
         for name, value in arguments.items()
     )
 
 
-def _function(place: str, holder: Mapping[str, Any]) -> dict[str, Any]:
+def read_function(place: str, holder: Mapping[str, Any]) -> dict[str, Any]:
     """The function of a tool or of a call."""
     if holder.get("type") not in (None, "function"):
         _check.refuse(f"{place}.type", "'function'", holder["type"])
     if not isinstance(function := holder.get("function"), Mapping):
         _check.refuse(f"{place}.function", "an object", function)
-    if not _text(f"{place}.function.name", function.get("name")):
+    if not read_text(f"{place}.function.name", function.get("name")):
         raise InvalidRequest(f"{place}.function.name must not be empty")
     return dict(function)
 
 
-def _objects(place: str, items: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def read_objects(place: str, items: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """The objects of a list, each with its place. None is an empty list."""
     if items is not None and not isinstance(items, list | tuple):
         _check.refuse(place, "a list of objects", items)
@@ -162,7 +171,7 @@ def _objects(place: str, items: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
         yield f"{place}[{index}]", item
 
 
-def _text(place: str, value: Any) -> str:
+def read_text(place: str, value: Any) -> str:
     if not isinstance(value, str):
         _check.refuse(place, "a string", value)
     try:

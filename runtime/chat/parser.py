@@ -1,19 +1,43 @@
 """Splits an answer into reasoning, content and tool calls as its text arrives."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 
-from enfilade.runtime.chat import markers
-from enfilade.runtime.chat.calls import read_call
+from enfilade.runtime.chat.call_format import CallFormat
+from enfilade.runtime.chat.calls import DeepSeekCalls
+from enfilade.runtime.chat.markers import EOS, THINK, THINK_END
 from enfilade.runtime.chat.reply import Reply, ToolCall
+
+_NEWLINES = re.compile(r"\n*")
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """What markup an answer may hold."""
+
+    calls: CallFormat | None = None
+    may_think: bool = False
+    """Whether the answer itself may open its reasoning."""
+    padded: bool = False
+    """Whether line breaks around the reasoning's tags are part of the markup."""
+    ends: Sequence[str] = ()
+    """Texts that are dropped from the answer's end."""
+
+
+_DEEPSEEK = Syntax(DeepSeekCalls(), ends=(EOS,))
 
 
 class _Section:
     """A part of an answer, and the markers that mean something in it."""
 
-    def __init__(self, *watched: str) -> None:
-        self.pattern = re.compile("|".join(map(re.escape, watched)))
-        self._starts = {each[:length] for each in (*watched, markers.EOS) for length in range(1, len(each) + 1)}
-        self._longest = max(map(len, self._starts))
+    def __init__(self, ends: tuple[str, ...], watched: tuple[str, ...], blank: str = "") -> None:
+        """With `blank`, only what matches that can come before a marker. Any other text ends the section."""
+        self.pattern = re.compile("|".join(re.escape(marker) for marker in watched if marker) or "(?!)")
+        self.blank = re.compile(blank) if blank else None
+        self._starts = {each[:length] for each in (*watched, *ends) for length in range(1, len(each) + 1)}
+        self._longest = max(map(len, self._starts), default=0)
 
     def undecided(self, text: str, start: int) -> int:
         """Where the end of `text` that may be the beginning of a marker, or the final EOS, starts."""
@@ -21,72 +45,155 @@ class _Section:
         return next((index for index in candidates if text[index:] in self._starts), len(text))
 
 
-_OPENERS = ("\n\n" + markers.CALLS, "\n" + markers.CALLS, markers.CALLS)
-_REASONING = _Section(markers.THINK_END)
-_CONTENT = _Section(*_OPENERS)
-_CALLS = _Section(*_OPENERS, markers.PARAMETER, markers.CALL_END, markers.CALLS_END)
-_VALUE = _Section(markers.PARAMETER_END)
+@cache
+class _Sections:
+    def __init__(self, calls: type[CallFormat] | None, padded: bool, ends: tuple[str, ...]) -> None:
+        self.opening = _Section(ends, (THINK,), r"\s*")
+        self.reasoning = _Section(ends, _on_new_line(THINK_END) if padded else (THINK_END,))
+        self.content = self.gap = self.call = self.value = _Section(ends, ())
+        if calls:
+            (opener, closer), (start, end) = calls.block, calls.call
+            bare = _on_new_line(start) if calls.bare == "anywhere" else ()
+            self.content = _Section(ends, (*_on_new_line(opener), *bare))
+            self.gap = _Section(ends, (opener, closer, start), calls.gap)
+            self.call = _Section(ends, (*_on_new_line(opener), closer, start * calls.nests, end, calls.value[0]))
+            self.value = _Section(ends, (*calls.escapes, *calls.value[1:]))
+
+
+def _on_new_line(marker: str) -> tuple[str, ...]:
+    return ("\n\n" + marker, "\n" + marker, marker) if marker else ()
 
 
 class ReplyParser:
     """Parses one answer, in linear time, to the same result wherever its text is cut. No text makes it raise.
 
-    A call comes out whole, when its closing tag arrives. Markup that makes no call comes out as content, unchanged.
+    A call comes out whole, when its end arrives. Markup that makes no call comes out as content, unchanged.
     """
 
-    def __init__(self, thinking: bool) -> None:
+    def __init__(self, thinking: bool, *, syntax: Syntax = _DEEPSEEK) -> None:
         """With `thinking`, the prompt has opened the reasoning and the answer starts inside it."""
-        self._section = _REASONING if thinking else _CONTENT
+        self._syntax, self._format, self._thinking = syntax, syntax.calls, thinking
+        self._in = _Sections(type(syntax.calls) if syntax.calls else None, syntax.padded, tuple(syntax.ends))
+        self._section = self._in.opening if syntax.may_think else self._first_section()
         self._undecided = ""
-        self._opener = ""  # The tag that opened a block of calls, until a call follows it.
-        self._markup: list[str] = []  # Since that tag or the last call.
+        self._trim = False  # Whether line breaks are being dropped, after a tag of the reasoning.
+        self._held: list[str] = []  # Markup that has made no call yet.
+        self._has_opener = self._follows_call = self._has_called = False
+        self._depth = 0
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
 
     def feed(self, piece: str, *, last: bool = False) -> Reply:
         """What `piece` adds to the answer. `last` ends the answer, and gives up all that was held back."""
-        text, position = self._undecided + piece, 0
+        text = self._undecided + piece
         if last:
-            text = text.removesuffix(markers.EOS)
-        while found := self._section.pattern.search(text, position):
-            self._add(text[position : found.start()])
-            self._meet(found[0])
-            position = found.end()
-        end = len(text) if last else self._section.undecided(text, position)
-        self._add(text[position:end])
-        self._undecided = text[end:]
+            text = text.removesuffix(next(filter(text.endswith, self._syntax.ends), ""))
+        self._undecided = text[self._scan(text, last) :]
         if last:
-            self._abandon_block()
+            if self._follows_call and self._format and not self._format.block[1]:
+                self._held = []
+            self._abandon()
         added = Reply("".join(self._reasoning), "".join(self._content), tuple(self._calls))
         self._reasoning, self._content, self._calls = [], [], []
         return added
 
+    def _scan(self, text: str, last: bool) -> int:
+        """Returns where the text that cannot be placed yet starts."""
+        position = 0
+        while True:
+            section = self._section
+            if self._trim:
+                position = _skip(_NEWLINES, text, position)
+                self._trim = position == len(text)
+            if section.blank:
+                start, position = position, _skip(section.blank, text, position)
+                self._held.append(text[start:position])
+                found = section.pattern.match(text, position)
+            else:
+                found = section.pattern.search(text, position)
+            if found:
+                self._add(text[position : found.start()])
+                self._meet(found[0])
+                position = found.end()
+                continue
+            end = len(text) if last else section.undecided(text, position)
+            if not section.blank or end == position:
+                self._add(text[position:end])
+                return end
+            self._abandon()
+
     def _add(self, text: str) -> None:
-        if self._section is _REASONING:
+        if self._section is self._in.reasoning:
             self._reasoning.append(text)
-        elif self._section is _CONTENT:
+        elif self._section is self._in.content:
             self._content.append(text)
         else:
-            self._markup.append(text)
+            self._held.append(text)
 
     def _meet(self, marker: str) -> None:
-        if marker == markers.THINK_END:
-            self._section = _CONTENT
-        elif marker in _OPENERS:
-            self._abandon_block()
-            self._section, self._opener = _CALLS, marker
-        elif marker in (markers.PARAMETER, markers.PARAMETER_END):
-            self._markup.append(marker)
-            self._section = _VALUE if marker == markers.PARAMETER else _CALLS
-        elif call := read_call(markup := "".join(self._markup) + marker):
-            self._calls.append(call)
-            self._opener, self._markup = "", []
-        else:
-            closes_well = markup.lstrip() == markers.CALLS_END and not self._opener
-            self._markup = [] if closes_well else [markup]
-            self._abandon_block()
+        if self._section is self._in.opening:
+            self._section, self._held, self._trim = self._in.reasoning, [], self._syntax.padded
+        elif self._section is self._in.reasoning:
+            self._thinking, self._trim = False, self._syntax.padded
+            self._section = self._first_section()
+        elif self._format:
+            self._meet_markup(self._format, marker)
 
-    def _abandon_block(self) -> None:
-        self._content += [self._opener, *self._markup]
-        self._section, self._opener, self._markup = _CONTENT, "", []
+    def _meet_markup(self, calls: CallFormat, marker: str) -> None:
+        tag, in_gap = marker.lstrip("\n"), self._section is self._in.gap
+        if self._section is self._in.value:
+            self._hold(marker, self._in.value if marker in calls.escapes else self._in.call)
+        elif tag == calls.block[0]:
+            if self._has_opener or not in_gap:
+                self._abandon()
+            self._hold(marker, self._in.gap)
+            self._has_opener = True
+        elif tag == calls.block[1]:
+            self._held = [] if self._follows_call else [*self._held, marker]
+            self._abandon()
+        elif tag == calls.call[0]:
+            if not self._depth:
+                self._held = ["".join(self._held) + marker.removesuffix(tag)]  # All that follows is the call.
+            self._hold(tag, self._in.call)
+            self._depth += 1
+        elif tag == calls.call[1]:
+            self._hold(marker, self._in.call)
+            self._depth -= 1
+            if not self._depth:
+                self._end_call(calls)
+        else:
+            self._hold(marker, self._in.value)
+
+    def _hold(self, marker: str, section: _Section) -> None:
+        self._held.append(marker)
+        self._section, self._follows_call = section, False
+
+    def _end_call(self, calls: CallFormat) -> None:
+        if (call := calls.read("".join(self._held[1:]))) is None:
+            return self._abandon()
+        if calls.tools.parallel or not self._has_called:
+            self._calls.append(call)
+        self._section, self._held = self._in.gap, []
+        self._has_opener, self._follows_call, self._has_called = False, True, True
+
+    def _abandon(self) -> None:
+        """What was held is no markup after all."""
+        if self._section is self._in.opening:
+            self._section = self._first_section()
+            if self._section is self._in.gap:
+                return
+        else:
+            self._section = self._in.content
+        held, self._held = "".join(self._held), []
+        self._add(held)
+        self._has_opener, self._follows_call, self._depth = False, False, 0
+
+    def _first_section(self) -> _Section:
+        if self._thinking:
+            return self._in.reasoning
+        return self._in.gap if self._format and self._format.bare == "first" else self._in.content
+
+
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    return found.end() if (found := pattern.match(text, position)) else position

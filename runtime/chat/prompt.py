@@ -1,4 +1,4 @@
-"""Writes a conversation as a prompt."""
+"""Writes a conversation in DeepSeek-V4's format, which has no Jinja template."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from enfilade.runtime.chat import markers
-from enfilade.runtime.chat.messages import Call, Message, read_messages, read_response_format, read_tools
+from enfilade.runtime.chat.calls import DeepSeekCalls
+from enfilade.runtime.chat.messages import Message, read_messages, read_response_format, read_tools
 from enfilade.runtime.chat.texts import EFFORTS, Texts
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
@@ -98,15 +99,5 @@ def _input(turn: Message, texts: Texts) -> list[str]:
 def _answer(turn: Message, reasons: bool) -> list[str]:
     pieces = [turn.reasoning, markers.THINK_END, turn.content] if reasons else [turn.content]
     if turn.calls:
-        pieces += ["\n\n", "\n".join([markers.CALLS, *map(_call, turn.calls), markers.CALLS_END])]
+        pieces += ["\n\n", DeepSeekCalls.write(turn.calls)]
     return pieces if turn.unfinished else [*pieces, markers.EOS]
-
-
-def _call(call: Call) -> str:
-    parameters = "\n".join(
-        f'{markers.PARAMETER} name="{each.name}" string="{str(each.is_string).lower()}">'
-        + each.text
-        + markers.PARAMETER_END
-        for each in call.arguments
-    )
-    return f'{markers.CALL} name="{call.name}">\n{parameters}\n{markers.CALL_END}'

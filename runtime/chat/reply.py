@@ -1,6 +1,7 @@
 """What the model said, with its markup taken apart."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,11 @@ class Reply:
     reasoning: str = ""
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+
+    @classmethod
+    def join(cls, pieces: Sequence["Reply"]) -> "Reply":
+        calls = tuple(call for piece in pieces for call in piece.tool_calls)
+        return cls("".join(piece.reasoning for piece in pieces), "".join(piece.content for piece in pieces), calls)
 
     def message(self) -> dict[str, Any]:
         """The answer as an assistant message, to carry the conversation on."""

@@ -1,4 +1,4 @@
-"""The format's fixed English texts. They are read from the checkpoint's own encoder, which is never run."""
+"""DeepSeek-V4's fixed English texts. They are read from the checkpoint's own encoder, which is never run."""
 
 import ast
 import os
@@ -11,7 +11,10 @@ from typing import Any
 from enfilade.runtime.chat.markers import DSML, THINK, THINK_END
 from enfilade.runtime.errors import InvalidRequest
 
+ARCHITECTURE = "DeepseekV4ForCausalLM"
 ENCODER_FILE = "encoding/encoding_dsv4.py"
+CHAT_FILES = {ARCHITECTURE: (ENCODER_FILE,)}
+"""What each architecture's chat format needs from a checkpoint, beside the tokenizer's files."""
 EFFORTS = ("low", "high", "max")
 MAX_FILE_BYTES = 2**20
 _EFFORT_TABLE, _EFFORT_MAX = "REASONING_EFFORT_PROMPTS", "REASONING_EFFORT_MAX"

@@ -8,13 +8,14 @@ from typing import Any
 
 import huggingface_hub
 
-from enfilade.runtime.chat.texts import ENCODER_FILE
+from enfilade.runtime.chat.texts import CHAT_FILES
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
 from enfilade.runtime.sampling.params import SamplingParams
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "mask_embedding.pt", ENCODER_FILE]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "mask_embedding.pt"]
+_SMALL_FILES += [file for files in CHAT_FILES.values() for file in files]
 _MARKERS = ("config.json", "tokenizer_config.json")
 _GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
@@ -121,13 +122,10 @@ def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
     architectures = raw.get("architectures")
     if not (isinstance(architectures, list) and architectures and isinstance(architectures[0], str)):
         architectures = [f"{str(raw.get('model_type', 'unnamed')).capitalize()}ForCausalLM"]
-    if (
-        architectures[0] == "DeepseekV4ForCausalLM"
-        and is_from_hub(name, folder)
-        and not (folder / ENCODER_FILE).exists()
-    ):
-        with contextlib.suppress(Exception):  # Other programs fill the cache without it, and plain chat needs none.
-            huggingface_hub.hf_hub_download(name, ENCODER_FILE, revision=folder.name)
+    for file in CHAT_FILES.get(architectures[0], ()):
+        if is_from_hub(name, folder) and not (folder / file).exists():
+            with contextlib.suppress(Exception):  # Other programs fill the cache without it, and plain chat needs none.
+                huggingface_hub.hf_hub_download(name, file, revision=folder.name)
     vocab_size = _check.integer("config.json's vocab_size", raw.get("vocab_size"), 1)
     eos: list[int] = []
     for source in (raw, generation):

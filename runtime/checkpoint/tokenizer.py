@@ -4,18 +4,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from enfilade.runtime.chat.markers import ANSWER_TOKENS
-from enfilade.runtime.chat.messages import read_tools
+from enfilade.runtime.chat import template
+from enfilade.runtime.chat.conversation import Conversation
+from enfilade.runtime.chat.formats import ChatFormat
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.prompt import render
 from enfilade.runtime.chat.reply import Reply
-from enfilade.runtime.chat.texts import Texts
+from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.checkpoint.folder import locate
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
 
-_DEEPSEEK_V4 = "DeepseekV4ForCausalLM"
 _check = Checks(InvalidRequest)
 
 
@@ -33,9 +35,9 @@ class Tokenizer:
         self.hf.clean_up_tokenization_spaces = False
         self._decoder = getattr(self.hf, "backend_tokenizer", self.hf)  # Several times quicker than the wrapper.
         added = {token for token, added in self.hf.added_tokens_decoder.items() if added.special}
-        self._texts = Texts(model.folder, folder) if model and model.architecture == _DEEPSEEK_V4 else None
-        kept = {self.hf.get_added_vocab().get(token) for token in ANSWER_TOKENS} if self._texts else set()
-        self.special_ids = frozenset((added | set(self.hf.all_special_ids)) - kept)
+        self._chat = ChatFormat(self.hf, folder, model)
+        self._texts = self._chat.texts
+        self.special_ids = frozenset((added | set(self.hf.all_special_ids)) - set(self._chat.markers.values()))
         """What `skip_special_tokens` leaves out."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -52,6 +54,37 @@ class Tokenizer:
     @property
     def has_chat_format(self) -> bool:
         return bool(self._texts or self.hf.chat_template)
+
+    def open_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        settings: ChatSettings | None = None,
+    ) -> Turn:
+        """The assistant's turn in a conversation, for any model. The arguments mean what they do in OpenAI's API.
+
+        `response_format` is only shown, to a model that has a place for it. `Turn.constraint` enforces one.
+        """
+        conversation = Conversation(
+            messages,
+            Tools.read(tools, tool_choice, parallel_tool_calls),
+            thinking,
+            reasoning_effort,
+            response_format,
+            {} if template_kwargs is None else template_kwargs,
+            add_generation_prompt,
+            continue_final_message,
+        )
+        return self._chat.open(conversation, settings or ChatSettings(), lambda text: self.encode(text, False))
 
     def encode_chat(
         self,
@@ -87,7 +120,7 @@ class Tokenizer:
     def chat_parser(self, *, thinking: bool | None = None) -> ReplyParser:
         """A parser for one answer's text as it streams. `thinking` is what `encode_chat` was given."""
         if not self._texts:
-            raise InvalidRequest("only DeepSeek-V4's answers can be parsed into reasoning and tool calls")
+            raise InvalidRequest("only DeepSeek-V4's answers can be parsed without their prompt; use open_chat")
         return ReplyParser(thinking is not None and _check.switch("thinking", thinking))
 
     def parse_chat(self, text: str, *, thinking: bool | None = None) -> Reply:
@@ -97,21 +130,14 @@ class Tokenizer:
         return self.chat_parser(thinking=thinking).feed(text, last=True)
 
     def _apply_template(self, messages: Any, tools: Any, thinking: bool | None, reasoning_effort: str | None) -> str:
-        if not self.hf.chat_template:
-            raise InvalidRequest("the model has no chat template")
-        options: dict[str, Any] = {}
-        if read_tools("tools", tools):
-            if "tools" not in str(self.hf.chat_template):
-                raise InvalidRequest("the model's chat template has no place for tools")
-            options["tools"] = list(tools)
-        if thinking is not None:
-            options["enable_thinking"] = _check.switch("thinking", thinking)
-        if reasoning_effort is not None:
-            options["reasoning_effort"] = reasoning_effort
-        try:
-            return self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
-        except Exception as error:
-            raise InvalidRequest(f"the chat template refused the messages: {error}") from error
+        declared = Tools.read(tools, None, True)
+        source = template.choose_template(self.hf, None, bool(declared.declared))
+        if declared.declared and not template.takes_tools(source):
+            raise InvalidRequest("the model's chat template has no place for tools")
+        effort = {} if reasoning_effort is None else {"reasoning_effort": reasoning_effort}
+        return template.write_prompt(
+            Conversation(list(messages), declared, thinking, template_kwargs=effort), self.hf, source
+        )
 
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:

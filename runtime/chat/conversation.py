@@ -1,0 +1,49 @@
+"""A checked request for the assistant's turn, before any model's format is applied."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from enfilade.runtime.chat.messages import read_objects, read_text
+from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import InvalidRequest
+
+_check = Checks(InvalidRequest)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Mapping[str, Any]]
+    tools: Tools = field(default_factory=Tools)
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    response_format: Mapping[str, Any] | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        if not list(read_objects("messages", self.messages)):
+            raise InvalidRequest("messages must hold at least one message")
+        if not isinstance(self.template_kwargs, Mapping):
+            _check.refuse("chat_template_kwargs", "an object", self.template_kwargs)
+        if self.thinking is not None:
+            _check.switch("thinking", self.thinking)
+        if self.reasoning_effort is not None:
+            read_text("reasoning_effort", self.reasoning_effort)
+        _check.switch("add_generation_prompt", self.add_generation_prompt)
+        _check.switch("continue_final_message", self.continue_final_message)
+
+    @property
+    def opens_turn(self) -> bool:
+        return self.add_generation_prompt and not self.continue_final_message
+
+    def wants_thinking(self) -> bool | None:
+        """Clients ask in four ways. None leaves it to the model."""
+        for name in ("enable_thinking", "thinking"):
+            if self.thinking is None and (given := self.template_kwargs.get(name)) is not None:
+                return _check.switch(f"chat_template_kwargs.{name}", given)
+        if self.thinking is None and self.reasoning_effort is not None:
+            return self.reasoning_effort != "none"
+        return self.thinking

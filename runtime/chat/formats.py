@@ -1,0 +1,76 @@
+"""Chooses a model's chat format from its architecture, its template and its tokens."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from enfilade.runtime.chat import deepseek, markers, template
+from enfilade.runtime.chat.call_format import CallFormat
+from enfilade.runtime.chat.calls import DeepSeekCalls, QwenXmlCalls
+from enfilade.runtime.chat.conversation import Conversation
+from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
+from enfilade.runtime.chat.parser import Syntax
+from enfilade.runtime.chat.settings import TOOL_PARSERS, ChatSettings
+from enfilade.runtime.chat.texts import ARCHITECTURE, Texts
+from enfilade.runtime.chat.turn import Turn
+from enfilade.runtime.config import ModelInfo
+
+
+class ChatFormat:
+    def __init__(self, hf: Any, folder: Path, model: ModelInfo | None) -> None:
+        self._hf, added = hf, hf.added_tokens_decoder
+        is_deepseek = model is not None and model.architecture == ARCHITECTURE
+        self.texts = Texts(model.folder, folder) if model and is_deepseek else None
+        """Only DeepSeek-V4 has them."""
+        self.markers = {token.content: at for at, token in added.items() if token.content in markers.ANSWER_TOKENS}
+        # llguidance takes an added token in angle brackets for a special one.
+        self._by_id = {text: at for text, at in self.markers.items() if added[at].special or text.startswith("<")}
+        ends = {*(model.eos_token_ids if model else ()), hf.eos_token_id} & added.keys()
+        self._ends = tuple(added[at].content for at in sorted(ends)) + (markers.EOS,) * is_deepseek
+
+    def open(self, conversation: Conversation, settings: ChatSettings, encode: Callable[[str], list[int]]) -> Turn:
+        tools, named = conversation.tools, TOOL_PARSERS.get(settings.tool_parser or "")
+        if self.texts and not settings.template:
+            source, kind = "", named or DeepSeekCalls
+            prompt = deepseek.write_prompt(conversation, self.texts)
+        else:
+            source = template.choose_template(self._hf, settings.template, bool(tools.declared))
+            kind = named or self._detect(source)
+            knows_tools = template.takes_tools(source) or ("tool_calls" in source and not tools.declared)
+            kind = kind if knows_tools else kind or PlainCalls
+            prompt = template.write_prompt(conversation, self._hf, source, None if knows_tools else kind)
+        if tools.forced and not (kind and kind.can_force(tools)):
+            kind = PlainCalls
+        has_tools = tools.declared or (not source and any(each.get("tools") for each in conversation.messages))
+        calls = kind(tools) if kind and has_tools else None
+
+        parser = settings.reasoning_parser or ("deepseek_v4" if self.texts else None)
+        reasons = bool(parser) or markers.THINK_END in source or markers.THINK_END in self.markers
+        said = _start_of_answer(prompt, conversation)
+        is_open = reasons and said.rfind(markers.THINK) > said.rfind(markers.THINK_END)
+        may_think = reasons and not said and parser != "deepseek_v4"
+        ends = self._ends if calls or reasons else ()
+        syntax = Syntax(calls, may_think, padded=parser != "deepseek_v4", ends=ends)
+        thinking = is_open or (may_think and parser == "deepseek_r1")
+        expected = (
+            may_think and (bool(parser) or "enable_thinking" in source) and conversation.wants_thinking() is not False
+        )
+        return Turn(encode(prompt), syntax, thinking, expected, self._by_id)
+
+    def _detect(self, source: str) -> type[CallFormat] | None:
+        if self.texts or markers.DSML in source:
+            return DeepSeekCalls
+        if markers.TOOL_CALL in source:
+            return QwenXmlCalls if QwenXmlCalls.value[0] in source else HermesCalls
+        if template.takes_tools(source) and (markers.PYTHON_TAG in self.markers or "ipython" in source):
+            return LlamaCalls
+        return None
+
+
+def _start_of_answer(prompt: str, conversation: Conversation) -> str:
+    """What the prompt already holds of the answer. A tag in an earlier message does not count."""
+    if conversation.continue_final_message:
+        said = str(conversation.messages[-1].get("content") or "")
+        if said.strip():
+            return said
+    return next(filter(prompt.rstrip().endswith, (markers.THINK, markers.THINK_END)), "")

@@ -1,0 +1,80 @@
+"""A server's choices of chat template and parsers. The parsers' names are vLLM's."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from enfilade.runtime.chat.call_format import CallFormat
+from enfilade.runtime.chat.calls import DeepSeekCalls, QwenXmlCalls
+from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import ConfigError
+
+TOOL_PARSERS: dict[str, type[CallFormat]] = {
+    "hermes": HermesCalls,
+    "qwen3_coder": QwenXmlCalls,
+    "qwen3_xml": QwenXmlCalls,
+    "llama3_json": LlamaCalls,
+    "llama4_json": LlamaCalls,
+    "deepseek_v4": DeepSeekCalls,
+}
+REASONING_PARSERS = ("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4")
+MAX_TEMPLATE_BYTES = 2**20
+_GENERATION = re.compile(r"(\{%[-+]?\s*)(end|)generation\b")
+_check = Checks(ConfigError)
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """What is None is chosen from the model."""
+
+    template: str | None = None
+    """A Jinja template, or the path of a file with one. Once checked, it is the template's text."""
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tool_parser is not None:
+            _check.choice("--tool-call-parser", self.tool_parser, TOOL_PARSERS)
+        if self.reasoning_parser is not None:
+            _check.choice("--reasoning-parser", self.reasoning_parser, REASONING_PARSERS)
+        if self.template is not None:
+            object.__setattr__(self, "template", _read_template(self.template))
+
+
+def _read_template(given: str) -> str:
+    if not isinstance(given, str | Path):
+        _check.refuse("--chat-template", "a Jinja template or the path of one", given)
+    text, name = str(given), "--chat-template"
+    if not _is_template(text) or os.path.isfile(text):
+        name += f" {text[:200]}"
+        try:
+            with open(os.path.expanduser(text), "rb") as file:
+                content = file.read(MAX_TEMPLATE_BYTES + 1)
+            if len(content) > MAX_TEMPLATE_BYTES:
+                raise ValueError(f"it is larger than {MAX_TEMPLATE_BYTES >> 20} MiB")
+            text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+    if not _is_template(text):
+        raise ConfigError(f"{name} holds no Jinja template")
+    _check_syntax(name, text)
+    return text
+
+
+def _is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _check_syntax(name: str, text: str) -> None:
+    import jinja2
+
+    try:
+        # `generation` is a block of transformers' own, and has the shape of a `with`.
+        plain = _GENERATION.sub(r"\1\2with", text)
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"{name} is not valid Jinja, at line {error.lineno}: {error.message}") from None
+    except RecursionError:
+        raise ConfigError(f"{name} is nested too deeply") from None

@@ -1,0 +1,125 @@
+"""Hands OpenAI's messages to a Jinja template, in the shape that templates expect."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from enfilade.runtime.chat.call_format import CallFormat, quoted
+from enfilade.runtime.chat.conversation import Conversation
+from enfilade.runtime.chat.messages import (
+    Argument,
+    Call,
+    read_content,
+    read_message_call,
+    read_objects,
+    read_reasoning,
+    read_text,
+)
+from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.errors import InvalidRequest
+
+_LOOP_OVER_PARTS = re.compile(r"""\bfor \w+ in \w+(\.content|\[["']content["']\])\s*[-|%]""")
+_EXAMPLE = Call("", "function_name", (Argument("argument_name", "value", True),))
+
+
+def choose_template(hf: Any, given: str | None, has_tools: bool) -> str:
+    """A tokenizer may have several, by name."""
+    template = given or hf.chat_template
+    if isinstance(template, Mapping):
+        template = (has_tools and template.get("tool_use")) or template.get("default")
+    if not template:
+        raise InvalidRequest("the model has no chat template")
+    return str(template)
+
+
+def takes_tools(template: str) -> bool:
+    return "tools" in template
+
+
+def write_prompt(conversation: Conversation, hf: Any, template: str, calls: type[CallFormat] | None = None) -> str:
+    """With `calls`, the template knows nothing of tools, and they are spelled out in that format."""
+    messages = [_shape(at, message, template) for at, message in read_objects("messages", conversation.messages)]
+    options = _options(conversation, hf)
+    if calls:
+        messages = _spell_out(messages, conversation.tools, calls)
+    elif conversation.tools.declared:
+        options["tools"] = list(conversation.tools.declared)
+    if _LOOP_OVER_PARTS.search(template) and "is string" not in template and "is not string" not in template:
+        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    try:
+        return hf.apply_chat_template(
+            messages,
+            chat_template=template,
+            add_generation_prompt=conversation.opens_turn,
+            continue_final_message=conversation.continue_final_message,
+            tokenize=False,
+            **options,
+        )
+    except Exception as error:
+        raise InvalidRequest(f"the chat template refused the messages: {str(error)[:1000]}") from error
+
+
+def _options(conversation: Conversation, hf: Any) -> dict[str, Any]:
+    options = dict(conversation.template_kwargs)
+    reserved = {*inspect.signature(hf.apply_chat_template).parameters, "messages", "conversations", "self"}
+    if taken := sorted(options.keys() & reserved - {"documents"}):
+        raise InvalidRequest(f"chat_template_kwargs cannot set {taken[0]}")
+    if (thinking := conversation.wants_thinking()) is not None:
+        options["enable_thinking"] = thinking
+    if conversation.reasoning_effort is not None:
+        options["reasoning_effort"] = conversation.reasoning_effort
+    return options
+
+
+def _shape(place: str, given: Mapping[str, Any], template: str) -> dict[str, Any]:
+    """Templates test whether a field is there, and not whether it is empty. Fields of their own are kept."""
+    message = {name: value for name, value in given.items() if value is not None}
+    role, content = read_text(f"{place}.role", message.get("role")), message.get("content")
+    if role == "developer" and role not in template:
+        message["role"] = "system"
+    if role in ("system", "developer", "user", "assistant") or _is_text(content):
+        optional = content is None and role != "user"
+        message["content"] = "" if optional else read_content(f"{place}.content", content, "\n")
+    if reasoning := read_reasoning(place, message):
+        message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    if calls := list(read_objects(f"{place}.tool_calls", message.pop("tool_calls", None))):
+        message["tool_calls"] = [_shape_call(at, call) for at, call in calls]
+    return message
+
+
+def _is_text(content: Any) -> bool:
+    """A tool's result may also be data, which some templates write as JSON."""
+    if isinstance(content, list | tuple):
+        return all(isinstance(part, Mapping) and "type" in part for part in content)
+    return content is None or isinstance(content, str)
+
+
+def _shape_call(place: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates want the arguments as an object, and would quote its JSON a second time."""
+    call = dict(given) if "function" in given else {"function": given}
+    if call["function"] and isinstance(call["function"], Mapping) and call["function"].get("arguments") == "":
+        call["function"] = {**call["function"], "arguments": None}
+    read = read_message_call(place, call)
+    return call | {"type": "function", "function": {"name": read.name, "arguments": read.values()}}
+
+
+def _spell_out(messages: list[dict[str, Any]], tools: Tools, calls: type[CallFormat]) -> list[dict[str, Any]]:
+    """Tools become system text, calls the assistant's text, and each run of results one user turn."""
+    plain: list[dict[str, Any]] = []
+    for index, message in enumerate(messages):
+        text = content if isinstance(content := message["content"], str) else quoted(content)
+        if message["role"] == "tool":
+            earlier = [plain.pop()["content"]] if index and messages[index - 1]["role"] == "tool" else []
+            message = {"role": "user", "content": "\n".join([*earlier, f"The call returned: {text}"])}
+        elif made := message.pop("tool_calls", None):
+            markup = calls.write([read_message_call("a call", call) for call in made])
+            message["content"] = f"{text}\n{markup}" if text else markup
+        plain.append(message)
+    if not tools.declared:
+        return plain
+    listed = "\n".join(quoted(tool["function"]) for tool in tools.declared)
+    text = f"You can call these functions:\n{listed}\n\nTo call one, answer with only this:\n{calls.write([_EXAMPLE])}"
+    if plain[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *plain]
+    return [plain[0] | {"content": f"{plain[0]['content']}\n\n{text}"}, *plain[1:]]

@@ -1,0 +1,46 @@
+"""A request's tools, and which of them its answer may or must call."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from enfilade.runtime.chat.messages import read_function, read_objects, read_tools
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import InvalidRequest
+
+Schema = Mapping[str, Any]
+_NO_ARGUMENTS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+_check = Checks(InvalidRequest)
+
+
+@dataclass(frozen=True)
+class Tools:
+    declared: tuple[Mapping[str, Any], ...] = ()
+    """What the model is shown."""
+    schemas: Mapping[str, Schema] = field(default_factory=dict)
+    """The parameters of each function that it may call."""
+    forced: bool = False
+    parallel: bool = True
+
+    @classmethod
+    def read(cls, tools: Any, choice: Any, parallel: Any) -> "Tools":
+        """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+        read_tools("tools", tools)
+        parallel = parallel is None or _check.switch("parallel_tool_calls", parallel)
+        schemas = {tool["function"]["name"]: _parameters(at, tool) for at, tool in read_objects("tools", tools)}
+        if isinstance(choice, Mapping):
+            if (name := read_function("tool_choice", choice)["name"]) not in schemas:
+                _check.refuse("tool_choice.function.name", "the name of one of the tools", name)
+            return cls(tuple(tools), {name: schemas[name]}, forced=True, parallel=False)
+        if choice not in (None, "auto", "none", "required"):
+            _check.refuse("tool_choice", "auto, none, required or a function", choice)
+        if choice == "required" and not schemas:
+            raise InvalidRequest("tool_choice is required, but there are no tools")
+        return cls() if choice == "none" else cls(tuple(tools or ()), schemas, choice == "required", parallel)
+
+
+def _parameters(place: str, tool: Mapping[str, Any]) -> Schema:
+    schema = tool["function"].get("parameters")
+    if schema is not None and not isinstance(schema, Mapping):
+        _check.refuse(f"{place}.function.parameters", "a JSON schema", schema)
+    return {**schema, "type": "object"} if schema else _NO_ARGUMENTS

@@ -1,0 +1,46 @@
+"""The assistant's turn in one conversation: its prompt, and how to constrain and to read what the model answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from enfilade.runtime.chat.lark import Lark
+from enfilade.runtime.chat.markers import THINK, THINK_END
+from enfilade.runtime.chat.parser import ReplyParser, Syntax
+from enfilade.runtime.errors import InvalidRequest
+from enfilade.runtime.sampling.structured import StructuredOutputs
+
+
+@dataclass(frozen=True)
+class Turn:
+    ids: list[int]
+    """The prompt."""
+    syntax: Syntax
+    thinking: bool
+    """Whether the answer starts inside the reasoning."""
+    expects_reasoning: bool
+    """Whether the model is likely to open the reasoning itself, so that a constraint must let it."""
+    tokens: Mapping[str, int]
+    """The markers that a grammar must name by id."""
+
+    def parser(self) -> ReplyParser:
+        """A fresh one, for one answer."""
+        return ReplyParser(self.thinking, syntax=self.syntax)
+
+    def constraint(self, requested: StructuredOutputs | None) -> StructuredOutputs | None:
+        """What to sample under: a call if one is forced, or else `requested`. The reasoning stays free."""
+        calls, lark = self.syntax.calls, Lark(self.tokens)
+        if calls and calls.tools.forced:
+            each = (lark.rule(calls.rule(lark, name, schema)) for name, schema in calls.tools.schemas.items())
+            body = calls.block_rule(lark, lark.rule(" | ".join(each)))
+        elif requested is None or requested.after is not None:
+            return requested
+        elif self.thinking:
+            return replace(requested, after=THINK_END)
+        else:
+            return requested
+        if self.expects_reasoning and not self.thinking:
+            body = f'({lark.text(THINK)} {lark.until(THINK_END)} "\\n\\n")? {body}'
+        try:
+            return StructuredOutputs(grammar=lark.grammar(body), after=THINK_END if self.thinking else None)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"the answer cannot be constrained, because its {error}") from None
