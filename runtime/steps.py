@@ -35,6 +35,8 @@ class RowParams(NamedTuple):
     speculate: bool = True
     forced: bool = False
     single: bool = False
+    masked: bool = False
+    """A grammar constrains the row, so each step that samples it brings its masks."""
 
 
 class Admission(NamedTuple):
@@ -83,6 +85,8 @@ class Step(NamedTuple):
     """(sequence, top logprobs wanted)"""
     prompt_logprobs: list[tuple[int, int, int]]
     """(sequence, positions to score, top logprobs wanted)"""
+    masks: Sequence[tuple[bytes, Sequence[int]]] = ()
+    """(compressed bits of the allowed tokens, where they apply: sequence * width + position in the round)"""
 
 
 class Outcome(NamedTuple):

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import GENERATED, IN_PROMPT, IS_STOP, Batch, Rows, Sampling
 
+UNMASKED = 2
+"""A second flag in `Sampling.adjusted`: the row ignores `allowed`. So one graph serves rows with and without masks."""
+
 # SplitMix64's constants, as signed integers.
 GAMMA = 0x9E3779B97F4A7C15 - 2**64
 MIX_A = 0xBF58476D1CE4E5B9 - 2**64
@@ -63,9 +66,9 @@ def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed
             scores, position = logits[i, j], int(rows.length[row]) + j
             if not scores.max() < torch.inf:
                 continue
-            if sampling.adjusted[row]:
+            if sampling.adjusted[row] & ~UNMASKED:
                 scores = _adjust(scores, sampling, row, position, rows.drafts[row, :j])
-            if allowed is not None:
+            if allowed is not None and not sampling.adjusted[row] & UNMASKED:
                 scores = scores.masked_fill((allowed[i, j, ids // 32] >> (ids % 32)) & 1 == 0, -torch.inf)
             if sampling.temperature[row] > 0:
                 scores = scores / sampling.temperature[row]

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Batch, Rows, Sampling
+from enfilade.kernels.reference import sampling as reference
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.scores import INF, flip, gumbel_noise, load_scores
 
@@ -19,6 +20,7 @@ BLOCK = tl.constexpr(2048)
 GROUP = tl.constexpr(128)
 SWEEP = tl.constexpr(32)
 """Groups that the second pass reads at a time."""
+UNMASKED = tl.constexpr(reference.UNMASKED)
 
 
 @triton.jit
@@ -133,8 +135,9 @@ def _sample(
     min_p, top_k, top_p = tl.load(min_ps + row), tl.load(top_ks + row), tl.load(top_ps + row)
     has_top_k = (top_k > 0) & (top_k < VOCABULARY)
     filtered = (temperature > 0) & ((min_p > 0) | has_top_k | (top_p < 1))
-    is_adjusted = tl.load(adjusted + row) != 0
-    source = (logits + slot * VOCABULARY, allowed + slot * WORDS, masked != 0, is_adjusted, temperature)
+    flags = tl.load(adjusted + row)
+    is_adjusted, is_masked = (flags | UNMASKED) != UNMASKED, (masked != 0) & ((flags & UNMASKED) == 0)
+    source = (logits + slot * VOCABULARY, allowed + slot * WORDS, is_masked, is_adjusted, temperature)
     penalties = (
         marks + row * VOCABULARY, bias + row * VOCABULARY, drafts + row * max_drafts, j, tl.load(repetition + row),
         tl.load(frequency + row), tl.load(presence + row), position < tl.load(min_lengths + row),

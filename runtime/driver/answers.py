@@ -6,6 +6,7 @@ from typing import Any
 
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.driver.detokenizer import Detokenizer, StopStrings
+from enfilade.runtime.driver.guides import Guide
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.seqs import Progress, Seq
 from enfilade.runtime.driver.trace import RoundTrace
@@ -18,8 +19,17 @@ Sink = Callable[[Output], object]
 
 
 class Answer:
-    def __init__(self, request: Request, index: int, seq: Seq, tokenizer: Tokenizer | None, sink: Sink) -> None:
-        self.request_id, self.seq, self.sink = request.request_id, seq, sink
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        seq: Seq,
+        tokenizer: Tokenizer | None,
+        sink: Sink,
+        *,
+        guide: Guide | None = None,
+    ) -> None:
+        self.request_id, self.seq, self.sink, self.guide = request.request_id, seq, sink, guide
         self._index, self._params, self._count = index, request.params, 0
         self._stops = StopStrings(request.params.stop or (), request.params.include_stop_str_in_output)
         self._arrived = time.monotonic()
@@ -39,7 +49,7 @@ class Answer:
         if self._text:
             self._add_text(piece, self._text)
         if piece.finish_reason == "error":
-            piece.error = GenerationError(
+            piece.error = (self.guide.failure if self.guide else None) or GenerationError(
                 f"the model's logits at position {len(seq.tokens)} are not finite, or no token is allowed there; "
                 "in float16, try bfloat16 or float32"
             )

@@ -15,6 +15,7 @@ from enfilade.runtime.checkpoint.tokenizer import load_tokenizer
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.guides import GATHERING, Guides
 from enfilade.runtime.driver.recovery import Recovery
 from enfilade.runtime.driver.requests import Request, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
@@ -64,6 +65,7 @@ class Engine:
         acceptance = Acceptance(config.max_drafts, drafter.name if drafter else "")
         length = DraftLength(config.draft_lengths, acceptance, stages, 0.2 if drafter and drafter.folder else 0.02)
         self._scheduler = Scheduler(self.capacity, stages, length, acceptance)
+        self.guides = Guides(config.model, self.tokenizer, self._inbox.put)
         self._recovery = Recovery(config, self.ranks, self.capacity, self._on_rebuilt)
         self._thread = threading.Thread(target=self._serve, name="enfilade-engine", daemon=True)
         self._thread.start()
@@ -85,17 +87,23 @@ class Engine:
         """Queue all the requests, or raise and queue none. Returns their prompts' ids.
 
         `sink` gets each answer's pieces in order, and the last has a `finish_reason`, whatever happens to the engine.
-        With `bounded`, a queue that would pass `max_queued_requests` raises `QueueFull`.
+        With `bounded`, a queue that would pass `max_queued_requests` raises `QueueFull`. A new grammar is
+        compiled before this returns, which may take seconds.
         """
         groups: dict[str, list[Answer]] = {}
         for number, request in enumerate(requests):
             try:
                 seqs = make_seqs(request, self.config, self.capacity.max_model_len, self.tokenizer)
+                guides = self.guides.prepare(request.params, seqs)
             except InvalidRequest as error:
+                if self.failure:  # The compile was cut short.
+                    raise self.failure.with_traceback(None) from None
                 raise InvalidRequest(f"prompt {number}: {error}" if len(requests) > 1 else str(error)) from None
             if request.request_id in groups:
                 raise InvalidRequest(f"the request id {request.request_id!r} is used twice")
-            groups[request.request_id] = [Answer(request, i, seq, self.tokenizer, sink) for i, seq in enumerate(seqs)]
+            groups[request.request_id] = [
+                Answer(request, i, seq, self.tokenizer, sink, guide=guides[i]) for i, seq in enumerate(seqs)
+            ]
         answers = [answer for group in groups.values() for answer in group]
         prompts = [list(group[0].seq.tokens) for group in groups.values()]
         limit = self.config.options.max_queued_requests
@@ -203,17 +211,18 @@ class Engine:
             answers = [answer for group in self._open.values() for answer in group]
         self._answers = {answer.seq: answer for answer in answers}
         self._end(answers, self.failure)
+        self.guides.client.close()
         self.ranks.close()
         self._trace.close()
         self._scheduler.acceptance.log()
         atexit.unregister(self.close)
 
     def _loop(self) -> None:
-        scheduler, settled, waited = self._scheduler, 0, 0.0
+        scheduler, settled, waited, gathering = self._scheduler, 0, 0.0, False
         while not self.failure:
             oldest, since = scheduler.in_flight and scheduler.in_flight[0], time.monotonic()
             try:
-                self._inbox.get(timeout=_TICK)()
+                self._inbox.get(timeout=GATHERING if gathering else _TICK)()
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get_nowait()()
             except queue.Empty:
@@ -225,7 +234,8 @@ class Engine:
                 self.ranks.fail(RankFailure(self.ranks.slowest(), f"is stuck: a step has taken {waited:.0f} s"))
             if not self._rebuilding and (failure := self.ranks.failure):
                 self._recover(failure)
-            if self._rebuilding:
+            gathering = self.guides.gathering() and scheduler.all_masked()
+            if self._rebuilding or gathering:
                 continue
             while step := scheduler.schedule():
                 self.ranks.cast("step", step)
@@ -243,6 +253,7 @@ class Engine:
     def _confirm(self, result: StepResult) -> None:
         if not (flying := self._scheduler.in_flight) or result.id < flying[0][0].id:
             return  # From before a failure.
+        guided = []
         for progress in self._scheduler.confirm(result):
             answer = self._answers[progress.seq]
             answer.trace(progress, self._trace)
@@ -252,6 +263,10 @@ class Engine:
                 piece = answer.end(GenerationError(f"the answer could not be decoded: {error}"))
             self._generated += len(piece.token_ids)
             self._deliver(answer, piece)
+            if answer.guide and not piece.finish_reason:
+                guided.append((answer.guide, answer.seq, partial(self._end, [answer])))
+        if guided:
+            self.guides.ask(guided)
 
     def _end(self, answers: list[Answer], error: EnfiladeError | None) -> None:
         for answer in answers:
@@ -263,6 +278,8 @@ class Engine:
         if piece.finish_reason:
             self._scheduler.remove(answer.seq)
             del self._answers[answer.seq]
+            if answer.guide:
+                self.guides.client.forget(answer.guide.key)
             with self._lock:
                 self._open_count -= 1
                 self._open[answer.request_id].remove(answer)

@@ -43,6 +43,9 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
         _check.refuse("request_id", f"a string of 1 to {MAX_ID_LENGTH} characters", request.request_id)
     if params.stop and tokenizer is None:
         raise InvalidRequest("stop strings need a tokenizer, and the model has none")
+    masked = params.structured_outputs is not None
+    if masked and request.forced:
+        raise InvalidRequest("a forced script cannot have structured_outputs")
     prompt = _prompt_ids(request, max_model_len, vocab_size, tokenizer)
     room = min(params.max_tokens or max_model_len, max_model_len - len(prompt))
     if params.min_tokens > room:
@@ -58,7 +61,7 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
     row = RowParams(
         prompt_length=len(prompt),
         limit=len(prompt) + room,
-        min_length=len(prompt) + params.min_tokens,
+        min_length=len(prompt) + (0 if masked else params.min_tokens),  # Masks see to it, as far as they can.
         temperature=params.temperature if params.temperature >= 1e-5 else 0.0,
         top_k=max(params.top_k, 0),
         top_p=params.top_p,
@@ -72,6 +75,7 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
         speculate=bool(request.speculate),
         forced=bool(request.forced),
         single=bool(request.single_token) or config.options.force_single_token_verify,
+        masked=masked,
     )
     script = _check.ids("script", request.script, vocab_size)[:room]
     # A request with no seed gets one too, so that a preemption does not change its answer.

@@ -2,6 +2,7 @@
 
 The device owns each row's true length, and the scheduler hears of it up to PP + 1 steps late. So it reserves pages
 as if every draft in flight will be accepted, and stops scheduling a row that must have finished even if none is.
+A constrained row needs masks that depend on its last result. So it has one round in flight, and steps go on without it.
 """
 
 import time
@@ -71,6 +72,8 @@ class Scheduler:
         """The next step, or None until a result or a request arrives."""
         if len(self.in_flight) > self._stages:
             return None
+        if len(self.in_flight) == self._stages and self.all_masked():
+            return None  # A step more would only spread the same rows more thinly.
         step_id, preemptions = self.last_step + 1, self.preemptions
         pages: list[tuple[int, int, int]] = []
         quiet = self.draft_length.wants_quiet()
@@ -102,6 +105,7 @@ class Scheduler:
             num_sampled=len(sampled),
             logprobs=[(i, seq.logprobs) for i, seq in enumerate(sampled) if seq.logprobs is not None],
             prompt_logprobs=list(_prompt_scoring(chunks, len(rounds))),
+            masks=_masks(sampled, len(rounds), width),
         )
         for i, seq in enumerate(sampled):
             seq.rounds, seq.last_round, seq.drafted = seq.rounds + 1, step_id, step.drafts and seq.params.speculate
@@ -110,6 +114,11 @@ class Scheduler:
         self.draft_length.planned(step)
         self.in_flight.append((step, [(seq, seq.generation) for seq in seqs]))
         return step
+
+    def all_masked(self) -> bool:
+        """Whether there is nothing to run but constrained rows' rounds."""
+        decoding = all(seq.params.masked and seq.prefilled == seq.prefill_end for seq in self.running)
+        return decoding and not (self.waiting and self._rows)
 
     def confirm(self, result: StepResult) -> list[Progress]:
         """Take in the oldest step's result. Sequences that have left their rows since it was planned are skipped."""
@@ -140,7 +149,7 @@ class Scheduler:
         for draft, token in zip(() if seq.params.single else drafts, outcome.tokens, strict=False):
             accepted += draft == token  # Only the last token can differ.
         seq.tokens += outcome.tokens
-        seq.rounds, seq.proposal, seq.prompt_logprobs = seq.rounds - 1, outcome.proposal, None
+        seq.rounds, seq.proposal, seq.masks, seq.prompt_logprobs = seq.rounds - 1, outcome.proposal, (), None
         if seq.strikes and len(seq.tokens) > seq.danger:
             seq.strikes, self._on_trial = (), None if seq is self._on_trial else self._on_trial
         if outcome.finish == "error":
@@ -157,6 +166,7 @@ class Scheduler:
         """One stage's share of the decoding rows, oldest request first, and their width."""
         decoding = [seq for seq in self.running if seq.prefilled == seq.prefill_end]
         ready = [seq for seq in decoding if len(seq.tokens) + seq.rounds < seq.params.limit]
+        ready = [seq for seq in ready if not seq.params.masked or (seq.masks and not seq.rounds)]
         if not ready:
             return [], 1
         # A row whose last round is still in the pipeline holds up the whole step. It runs only if nothing else can.
@@ -207,6 +217,8 @@ class Scheduler:
         passed_over = 0
         coming = {key for seq in self.running if seq.published < len(seq.keys) for key in seq.keys[seq.published :]}
         for seq in list(islice(self.waiting, len(self._rows) + _MAX_PASSED_OVER)):
+            if seq.params.masked and not seq.masks:
+                continue  # It lost its row while it waited for them.
             hit = self.cache.match(seq)
             if hit.next_key in coming and passed_over < _MAX_PASSED_OVER:
                 passed_over += 1  # Another row is computing its next page. In a step or two that will be a hit.
@@ -246,6 +258,16 @@ class Scheduler:
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.page_size)
+
+
+def _masks(sampled: list[Seq], rounds: int, width: int) -> list[tuple[bytes, list[int]]]:
+    """Equal masks are common, as inside strings, and go once."""
+    slots: dict[bytes, list[int]] = {}
+    for i, seq in enumerate(sampled):
+        if seq.masks:
+            for slot, mask in enumerate(seq.masks[: width if i < rounds else 1], i * width):
+                slots.setdefault(mask, []).append(slot)
+    return list(slots.items())
 
 
 def _prompt_scoring(chunks: dict[Seq, Chunk], first: int) -> Iterator[tuple[int, int, int]]:

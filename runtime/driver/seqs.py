@@ -38,6 +38,8 @@ class Seq:
     keys: list[bytes] = field(default_factory=list)
     proposal: Sequence[int] = ()
     """The drafts for its next round."""
+    masks: Sequence[bytes] = ()
+    """What its grammar allows next, and after each of those drafts. Empty while they are being computed."""
     watched: Sequence[int] | None = None
     """A proposal that is being compared with the tokens that follow it, whether or not it is verified."""
     matched: int = 0

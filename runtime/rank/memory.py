@@ -7,6 +7,7 @@ import torch
 
 from enfilade.parallel.topology import Place
 from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.rank.masks import mask_words
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.sampling import logprobs
@@ -45,6 +46,8 @@ def kept_free(config: EngineConfig) -> int:
 def budget(config: EngineConfig, place: Place, stage: Stage, spare: int, row_activations: int) -> Budget:
     declared = stage.paged_state, stage.row_state, stage.scratch
     page, state, scratch = (sum(spec.bytes for spec in specs.values()) for specs in declared)
-    logits = (config.max_drafts + 1) * config.model.vocab_size * 4 if place.is_last else 0
+    # A position has its logits and its mask, of which two more copies exist while it is uploaded.
+    position = 4 * (config.model.vocab_size + 3 * mask_words(config.model.vocab_size))
+    logits = (config.max_drafts + 1) * position if place.is_last else 0
     row = RowTable.bytes_per_row(config, place.is_last) + state + scratch + logits + row_activations
     return Budget(spare, row, page, state)

@@ -12,6 +12,7 @@ from enfilade.kernels.layouts import NUM_DRAFTS, Plan
 from enfilade.parallel.topology import Place
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.models.base import Pass
+from enfilade.runtime.rank.masks import Masks
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.staging import upload
@@ -75,6 +76,7 @@ class Round:
         # One buffer for every graph's logits, which would otherwise each keep their own.
         positions = rows * (config.max_drafts + 1) if place.is_last else 0
         self._logits = torch.empty(positions, config.model.vocab_size, device=device)
+        self._masks = Masks(positions, config.model.vocab_size, device)
 
     def update(self, step: Step) -> None:
         """Apply a step's deltas. The order matters: a row or a page may be read and then given away in one step."""
@@ -89,6 +91,8 @@ class Round:
                 if admission.page_copy:
                     self._copy(self.stage.paged_state, *admission.page_copy)
         self.table.add_pages(step.pages)
+        if step.masks and self._place.is_last:
+            self._masks.put(step.masks)
 
     def _copy(self, names: Iterable[str], source: int, target: int) -> None:
         for name in names:
@@ -110,7 +114,9 @@ class Round:
 
         sampled = hidden if layout.sampled_tokens is None else hidden.index_select(0, layout.sampled_tokens)
         logits = self.stage.model.logits(sampled, self._logits[: len(sampled)]).view(plan.num_sampled, plan.width, -1)
-        picks = ops.sample(logits, rows, self.table.sampling, step.batch)
+        picks = ops.sample(
+            logits, rows, self.table.sampling, step.batch, self._masks.view(plan.num_sampled, plan.width)
+        )
         commit = ops.verify(picks, rows, self.table.sampling, step.batch)
         ops.apply_commit(rows, commit)
         if drafter:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from enfilade.kernels.layouts import AT_LIMIT, GENERATED, IN_PROMPT, IS_STOP, LIVE, Rows, Sampling
+from enfilade.kernels.reference.sampling import UNMASKED
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.rank.staging import staged, upload
 from enfilade.runtime.steps import Admission, RowParams
@@ -67,7 +68,7 @@ class RowTable:
         for table, names, dtype in ((self._reals, _REALS, np.float32), (self._integers, _INTEGERS, np.int32)):
             table[:, row_ids] = upload([[getattr(p, name) for p in all_params] for name in names], device, dtype)
         sampling.seed[row_ids] = upload([params.seed for params in all_params], device, np.int64)
-        sampling.adjusted[row_ids] = upload([_is_adjusted(params) for params in all_params], device)
+        sampling.adjusted[row_ids] = upload([_is_adjusted(p) | UNMASKED * (not p.masked) for p in all_params], device)
         marks: Counter[int] = Counter()
         bias: dict[int, float] = {}
         for row, _, tokens, *_, params in admissions:

@@ -1,1 +1,1 @@
-"""Sampling parameters, and log probabilities."""
+"""Sampling parameters, grammars, and log probabilities."""

@@ -1,0 +1,96 @@
+"""The process that compiles grammars and computes masks. It speaks msgpack on its standard streams, and ends with them.
+
+Here that work holds no GIL of the driver's, and a grammar that crashes llguidance or never compiles can be ended.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from typing import Any
+
+import msgpack
+
+from enfilade.runtime.sampling.grammars import Cursor, Grammar, Vocabulary
+
+_THREADS = 8
+_STACK = 2**28
+"""llguidance recurses once for each link in a chain of rules or references."""
+_CACHED_GRAMMARS = 64
+_MAX_CAUSE = 1000
+_writing = threading.Lock()
+
+
+def _reply(key: int, masks: Sequence[bytes], failure: str | None) -> None:
+    with _writing:
+        sys.stdout.buffer.write(msgpack.packb((key, masks, failure and failure[:_MAX_CAUSE])))
+        sys.stdout.buffer.flush()
+
+
+class _Server:
+    def __init__(self, tokenizer_json: str, size: int, eos_ids: Sequence[int], patience: float) -> None:
+        self._compile = lru_cache(_CACHED_GRAMMARS)(partial(Grammar, Vocabulary(tokenizer_json, size, eos_ids)))
+        self._cursors: dict[int, list[Cursor]] = {}
+        self._began: dict[int, float] = {}
+        # Two pools, so that slow compiles hold up no answer that is under way.
+        self._opening, self._masking = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
+        threading.Thread(target=self._watch, args=(patience,), daemon=True).start()
+
+    def take(self, key: int, job: Sequence[Any] | None) -> None:
+        """With no job, forget the answer."""
+        if job is None:
+            self._cursors.pop(key, None)
+            return
+        alone, rules, tokens, drafts = job
+        pool = self._masking if tokens else self._opening
+        work = pool.submit(self._run, key, self._cursors.setdefault(key, []), rules, tokens, drafts)
+        if alone:
+            work.result()
+
+    def _run(self, key: int, held: list[Cursor], rules: Any, tokens: Sequence[int], drafts: Sequence[int]) -> None:
+        self._began[key] = time.monotonic()
+        try:
+            if rules:
+                *grammar, stop_ids, min_tokens = rules
+                held.append(Cursor(self._compile(*grammar), stop_ids, min_tokens))
+            for token in tokens:
+                held[0].advance(token)
+            masks, failure = held[0].masks(drafts)
+        except BaseException as error:  # A panic in Rust is no `Exception`.
+            masks, failure = [], str(error) or type(error).__name__
+        if self._began.pop(key, None):
+            _reply(key, masks, failure)
+
+    def _watch(self, patience: float) -> None:
+        """A thread cannot be ended, so the process goes. The driver starts another."""
+        while True:
+            time.sleep(patience / 10)
+            for key, began in self._began.copy().items():
+                if time.monotonic() > began + patience and self._began.pop(key, None):
+                    _reply(key, [], f"it takes more than {patience:g} s of work")
+                    os._exit(0)
+
+
+def main() -> None:
+    """The first message is the settings. Its reply, like a job's, says if they are of use."""
+    threading.stack_size(_STACK)
+    sys.setswitchinterval(5e-4)
+    messages = msgpack.Unpacker(open(0, "rb", buffering=0), max_buffer_size=2**30)  # noqa: SIM115
+    try:
+        server = _Server(*next(messages))
+    except Exception as error:
+        _reply(0, [], f"llguidance cannot read the model's tokenizer: {error}")
+        return
+    _reply(0, [], None)
+    for message in messages:
+        server.take(*message)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    finally:
+        os._exit(0)
