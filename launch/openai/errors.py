@@ -1,0 +1,26 @@
+"""The status and the body with which OpenAI reports an error."""
+
+from typing import Any
+
+from enfilade.runtime.errors import EngineClosed, InvalidRequest, QueueFull, RankFailure
+
+_MAX_MESSAGE = 2000
+_STATUS = {InvalidRequest: 400, QueueFull: 429, RankFailure: 503, EngineClosed: 503}
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class Refusal(InvalidRequest):
+    """An invalid request for which OpenAI has a status or a code of its own. `param` is the field at fault."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+def error_response(error: BaseException) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, Refusal):
+        status, code, param = error.status, error.code, error.param
+    else:
+        status, code, param = next((s for kind, s in _STATUS.items() if isinstance(error, kind)), 500), None, None
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return status, {"error": {"message": str(error)[:_MAX_MESSAGE], "type": kind, "param": param, "code": code}}
