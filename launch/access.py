@@ -3,14 +3,18 @@
 import hashlib
 import hmac
 import ipaddress
+import json
 import logging
 import os
 import socket
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import urlsplit
 
+from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 
 KEY_VARIABLES = "ENFILADE_API_KEY", "VLLM_API_KEY"
@@ -96,6 +100,10 @@ class Access:
         """If set, a client must show a certificate that one of these signed."""
         self._ca_certs = ca_certs
 
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._digests)
+
     def allows(self, authorization: str | None) -> bool:
         """Whether this `authorization` header lets a call in. The time that it takes tells nothing about a key."""
         if not self._digests:
@@ -127,6 +135,26 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def host_of(url: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(url).hostname or ""
+    return ""
+
+
+def read_origins(values: Sequence[str]) -> list[str]:
+    """Each is an origin, or a JSON list of them as vLLM takes."""
+    origins = []
+    for value in values:
+        try:
+            origins += json.loads(value) if value.lstrip().startswith("[") else [value]
+        except (ValueError, RecursionError):
+            origins.append(value)
+    for origin in origins:
+        if origin != "*" and not (isinstance(origin, str) and "://" in origin and host_of(origin)):
+            Checks(ConfigError).refuse("each of --allowed-origins", "* or like https://chat.example.com", origin)
+    return origins
 
 
 def bindable(host: str, port: int) -> str:

@@ -22,7 +22,8 @@ class Metrics:
 
     def watch(self, engine: Engine) -> None:
         """Call it before the frontend has the engine, so that no request is missed."""
-        engine.watchers.append(self._recorder)
+        if self._recorder not in engine.watchers:
+            engine.watchers.append(self._recorder)
 
     def collect(self) -> Iterator[Metric]:
         engine = self._frontend.engine

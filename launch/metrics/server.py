@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from enfilade.launch.access import KEY_WANTED, Access, bindable
 from enfilade.runtime.errors import ConfigError
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_CONNECTIONS = 64
 _SILENCE = 10.0
 _log = logging.getLogger("enfilade")
@@ -88,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         if status is HTTPStatus.UNAUTHORIZED:
             self.send_header("WWW-Authenticate", "Bearer")
-        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Type", CONTENT_TYPE)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

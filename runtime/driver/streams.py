@@ -1,9 +1,12 @@
 """A request's pieces as an async iterator, and a bound on those that readers leave unread."""
 
 import asyncio
+import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import Executor
+from typing import Self
 
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
@@ -27,7 +30,7 @@ def size_of(piece: Output) -> int:
 
 
 class Backlog:
-    """The unread pieces of many streams on one event loop, finished in the engine or not.
+    """The unread pieces of many streams, on any event loops, finished in the engine or not.
 
     Above `limit` bytes, it ends the streams that hold most. It spares those that are less than `patience` seconds
     behind, since a quick reader can be handed several large pieces at once.
@@ -36,102 +39,135 @@ class Backlog:
     def __init__(self, limit: float, patience: float = 2.0) -> None:
         self.limit, self.patience = limit, patience
         self.size = self.dropped = 0
-        self.streams: set[_Unread] = set()
+        self.streams: set[Stream] = set()
+        self.lock = threading.RLock()
+        """Over the counts, and the pieces of every stream."""
         self._trimmed = 0.0
 
     def trim(self, now: float) -> None:
         if self.size <= self.limit or now < self._trimmed + _TRIM_EVERY:
             return
-        self._trimmed = now
-        late = [stream for stream in self.streams if stream.behind(now) > self.patience]
-        for stream in sorted(late, key=lambda stream: -stream.size):
-            if self.size > self.limit:
-                self.dropped += 1
-                stream.drop()
+        with self.lock:
+            self._trimmed = now
+            late = [stream for stream in self.streams if stream.behind(now) > self.patience]
+            for stream in sorted(late, key=lambda stream: -stream.size):
+                if self.size > self.limit:
+                    self.dropped += 1
+                    stream.close()
 
 
-class _Unread:
-    """One stream's pieces, on their way from the engine to the reader."""
+class Stream:
+    """The pieces of some requests, on their way from the engine's thread to a reader on an event loop.
 
-    def __init__(self, backlog: Backlog, abort: Callable[[], None]) -> None:
+    Entering it submits them all, or raises, on `executor`: tokenising a long prompt would hold up other streams.
+    Leaving it early aborts them. The engine never waits for a reader, and only a `backlog` bounds what is unread.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        requests: Sequence[Request],
+        backlog: Backlog | None = None,
+        executor: Executor | None = None,
+    ) -> None:
         self.size = 0
-        self._backlog, self._abort = backlog, abort
+        self.unfinished = 0
+        """The answers whose last piece has not been taken."""
+        self._engine, self._requests, self._executor = engine, requests, executor
+        self._backlog, self._loop = backlog or Backlog(float("inf")), asyncio.get_running_loop()
         self._pieces: deque[tuple[Output, int, float]] = deque()
-        self._arrived = asyncio.Event()
-        backlog.streams.add(self)
+        self._waiter: asyncio.Future[None] | None = None
+        self._queued = self._closed = False
 
-    def put(self, piece: Output) -> None:
-        if self in self._backlog.streams:
-            size, now = size_of(piece), time.monotonic()
-            self._pieces.append((piece, size, now))
-            self._count(size)
-            self._arrived.set()
-            self._backlog.trim(now)
+    async def __aenter__(self) -> Self:
+        with self._backlog.lock:
+            self._backlog.streams.add(self)
+        try:
+            await self._loop.run_in_executor(self._executor, self._submit)
+        except BaseException:
+            self.close()
+            raise
+        return self
 
-    async def get(self) -> Output:
-        while not self._pieces:
-            if self not in self._backlog.streams:
-                limit = f"{self._backlog.limit / 2**20:g} MiB"
-                raise ReaderTooSlow(f"the stream was read too slowly: unread answers may take {limit} in all")
-            self._arrived.clear()
-            await self._arrived.wait()
-        piece, size, _ = self._pieces.popleft()
-        self._count(-size)
-        return piece
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def take(self, enough: int = 0) -> list[Output]:
+        """Wait for a piece, and take those that have come too, up to about `enough` bytes.
+
+        A piece that has an error raises it, once those before it have been taken.
+        """
+        while True:
+            with self._backlog.lock:
+                if self._pieces:
+                    return self._pop(enough)
+                if self._closed:
+                    limit = f"{self._backlog.limit / 2**20:g} MiB"
+                    raise ReaderTooSlow(f"the stream was read too slowly: unread answers may take {limit} in all")
+                waiter = self._waiter = self._loop.create_future()
+            await waiter
 
     def behind(self, now: float) -> float:
         return now - self._pieces[0][2] if self._pieces else 0.0
 
-    def drop(self) -> None:
-        self._abort()
-        self.close()
-
     def close(self) -> None:
-        self._backlog.streams.discard(self)
-        self._pieces.clear()
-        self._count(-self.size)
-        self._abort = lambda: None  # It closes a cycle, which would keep the prompt until the next collection.
+        """On any thread."""
+        with self._backlog.lock:
+            self._closed = True
+            self._backlog.streams.discard(self)
+            self._pieces.clear()
+            self._count(-self.size)
+            if self._queued and self.unfinished:
+                self._queued = False
+                for request in self._requests:
+                    self._engine.abort(request.request_id, self._put)
+
+    def _submit(self) -> None:
+        self._engine.submit(self._requests, self._put)
+        with self._backlog.lock:
+            self._queued, self.unfinished = True, sum(request.params.n for request in self._requests)
+            if self._closed:  # The reader left meanwhile.
+                self.close()
+
+    def _put(self, piece: Output) -> None:
+        size, now = size_of(piece), time.monotonic()
+        with self._backlog.lock:
+            if self._closed:
+                return
+            self._pieces.append((piece, size, now))
+            self._count(size)
+            waiter, self._waiter = self._waiter, None
+        if waiter:
+            self._loop.call_soon_threadsafe(_wake, waiter)
+        self._backlog.trim(now)
+
+    def _pop(self, enough: int) -> list[Output]:
+        pieces, taken = [], 0
+        while self._pieces and taken <= enough and not self._pieces[0][0].error:
+            piece, size, _ = self._pieces.popleft()
+            pieces.append(piece)
+            taken += size
+            self.unfinished -= piece.finish_reason is not None
+        if not pieces and (error := self._pieces[0][0].error):
+            raise error.with_traceback(None)
+        self._count(-taken)
+        return pieces
 
     def _count(self, size: int) -> None:
         self.size += size
         self._backlog.size += size
 
 
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
 async def stream_request(
-    engine: Engine, request: Request, backlog: Backlog | None = None
+    engine: Engine, request: Request, backlog: Backlog | None = None, *, executor: Executor | None = None
 ) -> AsyncGenerator[Output, None]:
-    """Yield the pieces of all `n` answers as they come, and raise the first error. Leaving early aborts the request.
-
-    The engine never waits for a reader. With no `backlog`, unread pieces are kept without limit.
-    """
-    loop = asyncio.get_running_loop()
-
-    def abort() -> None:
-        engine.abort(request.request_id, sink)
-
-    def abort_if_queued(submitted: asyncio.Future[list[list[int]]]) -> None:
-        if not submitted.cancelled() and submitted.exception() is None:
-            abort()
-
-    def sink(piece: Output) -> None:
-        loop.call_soon_threadsafe(pieces.put, piece)
-
-    pieces = _Unread(backlog or Backlog(float("inf")), abort)
-    # On another thread, since tokenising a long prompt would hold up other streams.
-    submitted = loop.run_in_executor(None, engine.submit, [request], sink)
-    unfinished = -1
-    try:
-        await asyncio.shield(submitted)
-        unfinished = request.params.n
-        while unfinished:
-            piece = await pieces.get()
-            unfinished -= piece.finish_reason is not None
-            if piece.error:
-                raise piece.error.with_traceback(None)
+    """Yield the pieces of all `n` answers as they come, and raise the first error. Leaving early aborts the request."""
+    async with Stream(engine, [request], backlog, executor) as stream:
+        while stream.unfinished:
+            (piece,) = await stream.take()
             yield piece
-    finally:
-        pieces.close()
-        if unfinished and submitted.done():
-            abort_if_queued(submitted)
-        elif unfinished:
-            submitted.add_done_callback(abort_if_queued)
