@@ -19,6 +19,8 @@ def _commands() -> Any:
     import typer
 
     from enfilade.launch.bench.command import bench
+    from enfilade.launch.bench.frontend.command import frontend
+    from enfilade.launch.bench.serve.command import bench_serve
     from enfilade.launch.bench.shard.command import shard
     from enfilade.launch.cluster.command import cluster
     from enfilade.launch.gate.command import gate
@@ -46,7 +48,9 @@ def _commands() -> Any:
     for command in (serve, generate, chat, status, submit, plan, gate, bench):
         app.command()(command)
     app.add_typer(cluster, name="cluster")
+    app.command("bench serve")(bench_serve)
     app.command("bench shard")(shard)
+    app.command("bench frontend")(frontend)
     return typer.main.get_command(app)
 
 
