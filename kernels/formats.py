@@ -11,6 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 FP8_BLOCK, FP4_GROUP, KEY_GROUP, ROTARY = 128, 32, 64, 64
+FLOAT16_SCALES = 113, 140
+"""The least and the greatest scale byte for which float16 holds every MXFP4 value."""
 
 
 class Fp8(NamedTuple):

@@ -36,7 +36,13 @@ def own_route(capability: tuple[int, int]) -> str:
     return TRITON if capability >= (8, 0) else VOLTA
 
 
+def named_cache(given: str | None) -> str | None:
+    """The folder that the user asked for, if any, as an absolute path."""
+    named = given or os.environ.get("ENFILADE_KERNEL_CACHE")
+    return os.path.abspath(os.path.expanduser(named)) if named else None
+
+
 def cache_folder() -> Path:
-    if named := chosen.cache or os.environ.get("ENFILADE_KERNEL_CACHE"):
-        return Path(named).expanduser()
+    if named := named_cache(chosen.cache):
+        return Path(named)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "enfilade" / "kernels"

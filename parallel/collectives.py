@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from enfilade.parallel.one_shot import OneShot, Unavailable
 from enfilade.parallel.topology import Place
 
 # The driver finds dead and stalled ranks, and names them. This only has to outlast it.
@@ -40,10 +41,15 @@ class Mesh:
     """On the last stage, a link to each other stage. Elsewhere, the link from the last."""
     sockets: set[tuple[int, int]] = field(default_factory=set)
     """Gloo's, by descriptor and inode."""
+    one_shot: OneShot | None = None
+    no_one_shot: str = ""
+    """Why not, where it was tried."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum over the stage's shards, in place."""
-        if self.place.tp > 1:
+        if self.one_shot and self.one_shot.takes(x):
+            self.one_shot(x)
+        elif self.place.tp > 1:
             dist.all_reduce(x, group=self.shards)
         return x
 
@@ -54,7 +60,7 @@ class Mesh:
         return out
 
 
-def connect(place: Place, device: torch.device, rendezvous: str | dist.Store) -> Mesh:
+def connect(place: Place, device: torch.device, rendezvous: str | dist.Store, *, one_shot: bool = True) -> Mesh:
     """Join the other ranks through a store or a file, and use each communicator once so that it is open."""
     mesh, size = Mesh(place), place.pp * place.tp
     if size == 1:
@@ -89,6 +95,11 @@ def connect(place: Place, device: torch.device, rendezvous: str | dist.Store) ->
                 mesh.upstream = forward
         if back := link(size - place.tp + rank % place.tp, rank):
             mesh.feedback.append(back)
+    if mesh.shards and one_shot and backend == "nccl":
+        try:
+            mesh.one_shot = OneShot(mesh.shards, device)
+        except Unavailable as reason:
+            mesh.no_one_shot = str(reason)
     mesh.sockets = _sockets() - before if backend == "gloo" else set()
     return mesh
 
@@ -96,6 +107,8 @@ def connect(place: Place, device: torch.device, rendezvous: str | dist.Store) ->
 def sever(mesh: Mesh) -> None:
     """From any thread, make all that waits on the communicators end. NCCL's kernels then leave nonsense behind."""
     with _severing:
+        if one_shot := mesh.one_shot:
+            one_shot.give_up()
         if dist.is_initialized() and dist.get_backend() == "nccl":
             # All at once: giving one up waits for the device, where a kernel of another may be stuck.
             links = filter(None, (mesh.upstream, mesh.downstream, *mesh.feedback))
@@ -114,6 +127,8 @@ def sever(mesh: Mesh) -> None:
 def disconnect(mesh: Mesh) -> None:
     """Leave the process free to `connect` again."""
     sever(mesh)
+    if mesh.one_shot:
+        mesh.one_shot.close()
     vars(mesh).update(vars(Mesh(mesh.place)))
     if dist.is_initialized():
         dist.destroy_process_group()

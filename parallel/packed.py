@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK, Fp8, Matrix, Mxfp4, Stack
+from enfilade.kernels.formats import FLOAT16_SCALES, FP4_GROUP, FP8_BLOCK, Fp8, Matrix, Mxfp4, Stack
 from enfilade.parallel.errors import ConfigError
 from enfilade.parallel.layers import Kind, Projection, Weights
 
@@ -43,7 +43,10 @@ class PackedWeights:
             return stack.view(len(names) // together, -1, stack.shape[2])
 
         if self.is_packed(names[0]):
-            return Mxfp4(read("weight", "fp4", 2), read("scale", "fp4 scales", FP4_GROUP))
+            packed = Mxfp4(read("weight", "fp4", 2), read("scale", "fp4 scales", FP4_GROUP))
+            if self.weights.dtype == torch.float16 and packed.codes.is_cuda:
+                check_float16_scales(packed, names)
+            return packed
         return read("weight", "activations", 1)
 
     def _read(
@@ -65,6 +68,20 @@ class PackedWeights:
             )
         stored, cut = (shape[0] // block[0], shape[1] // block[1]), range(part.start // size, part.stop // size)
         return self.weights.read_stack([f"{name}.{suffix}" for name in names], kind, stored, cut, dim)
+
+
+def check_float16_scales(stack: Mxfp4, names: Sequence[str]) -> None:
+    """Kernels multiply codes by their scales in float16. A group of zeros may have any small scale."""
+    low, high = FLOAT16_SCALES
+    if not stack.scales.numel() or (low <= stack.scales.min() and stack.scales.max() <= high):
+        return
+    codes, scales = stack.codes.view(len(names), -1, FP4_GROUP // 2), stack.scales.view(len(names), -1)
+    for name, groups, own in zip(names, codes, scales, strict=True):
+        if len(bad := own[(own > high) | (own < low) & (groups & 0x77).any(1)]):
+            raise ConfigError(
+                f"{name}.scale holds the byte {int(bad[0])}, and in float16 only {low} to {high} are exact; "
+                "this checkpoint needs bfloat16"
+            )
 
 
 def last_rows(matrix: Matrix, count: int) -> Matrix:

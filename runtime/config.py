@@ -57,6 +57,10 @@ class EngineConfig:
     max_num_batched_tokens: int
     cluster: str | None = None
     """The address of the Ray cluster that the ranks are on."""
+    kernels: str | None = None
+    """The route of every rank. None on the CPU."""
+    kernel_cache: str | None = None
+    """An absolute path, since ranks have folders of their own."""
 
     @property
     def num_ranks(self) -> int:

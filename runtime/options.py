@@ -98,6 +98,13 @@ class EngineOptions:
     trace_rounds: str | None = _option(None, "Append a JSON line for each request in each round to this file.")
     enable_prefix_caching: bool = _option(True, "Reuse the KV of prompts that start alike.")
     enforce_eager: bool = _option(False, "Run without CUDA graphs.")
+    kernels: str = _option(
+        "auto", "triton, or sm70: Volta's float16 kernels, which run on any card. auto goes by the card.", kw_only=True
+    )
+    kernel_cache: str | None = _option(
+        None, "The folder of compiled CUDA kernels. Default: $ENFILADE_KERNEL_CACHE, or one in ~/.cache.", kw_only=True
+    )
+    disable_custom_all_reduce: bool = _option(False, "Use NCCL for small all-reduces too.", kw_only=True)
 
     gpu_memory_utilization: float = _option(0.9, "The fraction of each card that the engine may fill.")
     kv_cache_memory_bytes: int | None = _option(None, "Size the KV pool of each rank in bytes, not from free memory.")
@@ -137,7 +144,7 @@ class EngineOptions:
         def keep(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        for name in ("model", "revision", "tokenizer", "trace_rounds", "ray_address", "worker_cls"):
+        for name in ("model", "revision", "tokenizer", "trace_rounds", "ray_address", "kernel_cache", "worker_cls"):
             value = getattr(self, name)
             if isinstance(value, os.PathLike):
                 keep(name, os.fspath(value))
@@ -150,11 +157,13 @@ class EngineOptions:
         cache = "auto" if self.kv_cache_dtype is None else self.kv_cache_dtype
         keep("kv_cache_dtype", _check.choice("kv_cache_dtype", cache, ("auto", "unquantized", "fp8", "fp8_ds_mla")))
         _check.choice("device", self.device, ("auto", "cuda", "cpu"))
+        _check.choice("kernels", self.kernels, ("auto", "triton", "sm70"))
         for name in (
             "enable_expert_parallel",
             "share_gpus",
             "enable_prefix_caching",
             "enforce_eager",
+            "disable_custom_all_reduce",
             "show_progress",
             "force_single_token_verify",
         ):

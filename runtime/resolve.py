@@ -6,6 +6,7 @@ from dataclasses import replace
 import psutil
 import torch
 
+from enfilade.kernels.routes import TRITON, VOLTA, named_cache
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.checkpoint.folder import download_weights, read_model_info
 from enfilade.runtime.checkpoint.weights import Survey, TensorFiles
@@ -20,9 +21,14 @@ from enfilade.runtime.rank.stage import Stage
 
 def resolve(options: EngineOptions) -> EngineConfig:
     cluster, ranks_per_gpu, cards = find_hardware(options)
+    if not cards and options.kernels != "auto":
+        raise ConfigError(f"kernels is {options.kernels}, which needs a CUDA card")
+    route = gpu_route(options, cards.name, cards.has_bf16) if cards else None
     model = read_model_info(options.model, options.revision)
-    config = configure(options, model, "cuda" if cards else "cpu", ranks_per_gpu, _dtype(options.dtype, model, cards))
-    config = replace(config, cluster=cluster)
+    dtype = gpu_dtype(options.dtype, model, route == TRITON) if cards else options.dtype.replace("auto", "float32")
+    config = configure(options, model, "cuda" if cards else "cpu", ranks_per_gpu, dtype)
+    cache = named_cache(options.kernel_cache)
+    config = replace(config, cluster=cluster, kernels=route, kernel_cache=cache)
     stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
     if options.load_format != "dummy":
         if cards or not cluster:
@@ -71,12 +77,17 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
     return config
 
 
-def _dtype(asked: str, model: ModelInfo, cards: Cards | None) -> str:
-    if cards is None:
-        return "float32" if asked == "auto" else asked
-    if asked == "bfloat16" and not cards.has_bf16:
-        raise ConfigError(f"{cards.name} has no bfloat16; use float16")
-    return gpu_dtype(asked, model, cards.has_bf16)
+def gpu_route(options: EngineOptions, card: str, has_bf16: bool) -> str:
+    """The cards that lack bfloat16 are those for which Triton uses no tensor cores."""
+    if options.dtype == "bfloat16" and not has_bf16:
+        raise ConfigError(f"{card} has no bfloat16; use float16")
+    if options.kernels == TRITON and not has_bf16:
+        raise ConfigError(f"the triton kernels need Ampere or later; {card} takes sm70")
+    if has_bf16 and options.kernels != VOLTA:
+        return TRITON
+    if options.dtype not in ("auto", "float16"):
+        raise ConfigError(f"the sm70 kernels are for float16, not {options.dtype}")
+    return VOLTA
 
 
 def gpu_dtype(asked: str, model: ModelInfo, has_bf16: bool) -> str:

@@ -78,3 +78,17 @@ DEVICE uint4 load_once(const uint4* source) {
                : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(source));
   return x;
 }
+
+// For what another card writes while the kernel runs.
+DEVICE uint4 load_fresh(const uint4* source) {
+  uint4 x;
+  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(source) : "memory");
+  return x;
+}
+
+DEVICE long long nanoseconds() {
+  long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Hyper, Update
-from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, cdiv, kernel, launch, on_volta, power_of_two
 
 STREAMS = tl.constexpr(4)
 MAX_SLICES = 64
@@ -27,8 +27,11 @@ class Tiles(NamedTuple):
     """Tokens whose gates one program makes."""
 
 
-def _choose_tiles(count: int) -> Tiles:
-    return Tiles(1, 64) if count == 1 else Tiles(4, 64) if count <= 192 else Tiles(64, 16, 4)
+def _choose_tiles(streams: Tensor) -> Tiles:
+    """The largest multiplies in bfloat16, which Volta lacks."""
+    if len(streams) <= 192:
+        return Tiles(1 if len(streams) == 1 else 4, 64)
+    return Tiles(4, 64, 4) if on_volta(streams.device) else Tiles(64, 16, 4)
 
 
 @triton.jit
@@ -288,7 +291,7 @@ def spread(streams: Tensor, update: Update) -> None:
 
 
 def mix_streams(streams: Tensor, update: Update | None, hyper: Hyper) -> tuple[Tensor, Tensor]:
-    (count, n, hidden), mixes, tiles = streams.shape, len(hyper.base), _choose_tiles(len(streams))
+    (count, n, hidden), mixes, tiles = streams.shape, len(hyper.base), _choose_tiles(streams)
     shares = _launch_spread(streams, update, hyper.fn, tiles)
     (_, slices, sums), normed = shares.shape, hyper.norm.new_empty(count, hidden)
     extra = streams.new_empty((count, hidden) if mixes == n else (count, n + 1, n))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from enfilade.kernels.routes import TRITON
 from enfilade.launch.bench.floor import rank_bytes
 from enfilade.launch.plan.cards import Card
 from enfilade.parallel.collectives import Mesh
@@ -21,7 +22,7 @@ from enfilade.runtime.models import model_class
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.memory import budget, kept_free
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.resolve import configure, gpu_dtype
+from enfilade.runtime.resolve import configure, gpu_dtype, gpu_route
 from enfilade.runtime.steps import Budget
 
 FORMAT, VERSION = "enfilade-plan", 1
@@ -44,9 +45,7 @@ class _Rank(NamedTuple):
 def make_plan(options: EngineOptions, gpus: int, name: str, card: Card, only: Only) -> dict[str, Any]:
     """The report, as it is written to JSON."""
     model = read_model_info(options.model, options.revision)
-    if options.dtype == "bfloat16" and not card.has_bf16:
-        raise ConfigError(f"{name} has no bfloat16; use float16")
-    dtype = gpu_dtype(options.dtype, model, card.has_bf16)
+    dtype = gpu_dtype(options.dtype, model, gpu_route(options, name, card.has_bf16) == TRITON)
     base = configure(replace(options, expert_parallel_size=None), model, "cuda", 1, dtype)
     layouts = []
     for pp, tp, ep in _grids(gpus, model_class(model.architecture).has_experts, options, only):
@@ -62,7 +61,7 @@ def make_plan(options: EngineOptions, gpus: int, name: str, card: Card, only: On
         layouts.append({"pp": pp, "tp": tp, "ep": ep, **found})
     if not layouts:
         raise ConfigError(f"no layout of {gpus} cards has the sizes that --pp, --tp and --ep ask for")
-    about = {"model": options.model, "dtype": base.dtype, "gpus": gpus, "gpu": name, "supported": card.has_bf16}
+    about = {"model": options.model, "dtype": base.dtype, "gpus": gpus, "gpu": name, "supported": True}
     limits = {"allowed_bytes": _allowed(base, card), "bytes_per_s": card.gigabytes_per_s * 1e9}
     return {"format": FORMAT, "version": VERSION, **about, **limits, "layouts": layouts}
 

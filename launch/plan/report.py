@@ -54,6 +54,4 @@ def render(report: Mapping[str, Any]) -> str:
             f"of {FLOOR_CONTEXT:,} tokens, at {report['bytes_per_s'] / 1e9:.0f} GB/s.\n"
             "It leaves out the traffic between cards, which grows with TP: keep a stage's cards on one NVLink group."
         )
-    if not report["supported"]:
-        parts.append("Note: the kernels need Ampere or later, so this card cannot serve yet.")
     return "\n\n".join([*parts, *filter(None, ("\n".join(misfits), "\n".join(commands)))])

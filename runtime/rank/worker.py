@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from enfilade.kernels import ops
+from enfilade.kernels import ops, routes
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.group import Emit, Vitals, describe
@@ -47,7 +47,8 @@ class Worker:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             torch.set_num_threads(max(1, cores // config.num_ranks))
         torch.set_grad_enabled(False)
-        self.mesh = connect(self.place, self.device, rendezvous)
+        routes.choose(config.kernels, config.kernel_cache)
+        self.mesh = self._connect(rendezvous)
 
     def load(self) -> str:
         """Read this rank's weights, and describe the rank."""
@@ -60,7 +61,10 @@ class Worker:
         self.stage = Stage.build(config, self.mesh, loader)
         self._checksum = checksum(self.stage) if config.num_ranks > 1 else []
         name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
-        return f"{name}, {ops.route_name(self.device)} kernels, {survey.bytes / 2**30:.2f} GiB of weights"
+        parts = [name, f"{ops.route_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
+        if self.mesh.one_shot or self.mesh.no_one_shot:
+            parts.append("one-shot all-reduce" if self.mesh.one_shot else f"NCCL alone, as {self.mesh.no_one_shot}")
+        return ", ".join(parts)
 
     def load_if_new(self) -> None:
         if not hasattr(self, "stage"):
@@ -94,6 +98,8 @@ class Worker:
 
     def step(self, message: Sequence[Any]) -> None:
         """Queue one step on the device."""
+        if self.mesh.one_shot:
+            self.mesh.one_shot.check()
         step = Step(*message)
         step = step._replace(chunks=[Chunk(*chunk) for chunk in step.chunks])
         padded = None if step.chunks else self.graphs.padded(step.rounds, step.width)
@@ -150,7 +156,7 @@ class Worker:
 
     def rejoin(self, rendezvous: Any, emit: Emit) -> None:
         self.emit = emit
-        vars(self.mesh).update(vars(connect(self.place, self.device, rendezvous)))  # The layers refer to this one.
+        vars(self.mesh).update(vars(self._connect(rendezvous)))  # The layers refer to this one.
 
     def close(self) -> None:
         """Give the memory back. Only a rank in the driver's process outlives its engine."""
@@ -161,6 +167,9 @@ class Worker:
         gc.collect()
         if on_gpu:
             torch.cuda.empty_cache()
+
+    def _connect(self, rendezvous: Any) -> Mesh:
+        return connect(self.place, self.device, rendezvous, one_shot=not self.config.options.disable_custom_all_reduce)
 
     def _pass_on(self, step: Step, products: Products, sampled: int) -> None:
         # Copies, because the next step may overwrite a graph's buffers before the transfer has read them.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from enfilade.kernels import routes
 from enfilade.launch.bench.floor import copy_bandwidth
 from enfilade.launch.bench.run import versions
 from enfilade.launch.bench.shard.calls import Call, recording
@@ -63,7 +64,8 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
     for context in contexts:
         for run_config, run_stage in runs:
             progress(options.show_progress, f"Timing {run_config.max_drafts} drafts at {context} tokens")
-            results.append(_Shard(run_config, mesh, run_stage, batch, pages).time(context, bandwidth))
+            with routes.choosing(config.kernels, config.kernel_cache):
+                results.append(_Shard(run_config, mesh, run_stage, batch, pages).time(context, bandwidth))
     return {
         "format": FORMAT,
         "version": VERSION,

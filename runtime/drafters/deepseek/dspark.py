@@ -25,6 +25,8 @@ from enfilade.runtime.models.deepseek.model import Layer
 from enfilade.runtime.models.deepseek.parts import Parts, Walk
 
 _FEATURES = "drafter.features"
+_HEADROOM = 64
+"""The first token's streams pass float16's range in the last layers, so they are projected this much smaller."""
 _check = Checks(ConfigError)
 
 
@@ -87,8 +89,11 @@ class DSparkHead(DraftHead):
         self._declare_logits(self.max_drafts + 1)
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
-        x = residual.clamp(-65504, 65504) if self.dtype == torch.float16 else residual
-        features = ops.project(x.to(self.dtype), self.projections[layer], float32=True)
+        if self.dtype == torch.float16:
+            x = residual.mul(1 / _HEADROOM).clamp_(-65504, 65504).to(self.dtype)
+            features = ops.project(x, self.projections[layer], float32=True).mul_(_HEADROOM)
+        else:
+            features = ops.project(residual.to(self.dtype), self.projections[layer], float32=True)
         step.carried[_FEATURES] = features.add_(step.carried[_FEATURES]) if _FEATURES in step.carried else features
 
     def absorb(self, step: Pass) -> None:
