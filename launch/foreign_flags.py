@@ -42,7 +42,7 @@ _ADVICE = {
     "use --ray-address, or `launch cluster up`; one command starts the ranks on every node": (
         "--nnodes --node-rank --dist-init-addr --master-addr --master-port --headless"
     ),
-    "use --random-input-len for random prompts, or --dataset-path for a JSONL file": "--dataset-name",
+    "use --backend openai-chat for chats, and --base-url for any prefix": "--endpoint",
     "use --json FILE": "--save-result --result-filename --result-dir --output-file",
     _GATEWAY: "--dp --dp-size --data-parallel-size -dp --data-parallel-size-local --enable-dp-attention",
     "leave it out: drafts are a chain, not a tree": "--speculative-eagle-topk",

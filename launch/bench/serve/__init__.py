@@ -1,0 +1,1 @@
+"""`launch bench serve`: a load generator for any OpenAI endpoint."""
