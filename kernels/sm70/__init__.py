@@ -1,21 +1,19 @@
 """Every op in float16 for Volta: CUDA C++ for products and attention, where Triton would use no tensor cores."""
 
+from enfilade.kernels.sm70.products import gated_linear, linear, norm_project, project, route
+from enfilade.kernels.sm70.sparse import attend_sparse, store_window
 from enfilade.kernels.triton.attention import attend
 from enfilade.kernels.triton.block_attention import attend_block
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
 from enfilade.kernels.triton.experts import mix_experts
 from enfilade.kernels.triton.indexer import choose_entries
-from enfilade.kernels.triton.products import gated_linear, linear
-from enfilade.kernels.triton.projections import norm_project, project
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
-from enfilade.kernels.triton.routing import route
 from enfilade.kernels.triton.sampling import sample
-from enfilade.kernels.triton.sparse_attention import attend_sparse
 from enfilade.kernels.triton.streams import mix_streams, spread
 from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed
-from enfilade.kernels.triton.windows import extend_ring, locate, store_window
+from enfilade.kernels.triton.windows import extend_ring, locate
 
 __all__ = [
     "add_norm",

@@ -20,6 +20,7 @@ assert KEY_GROUP == ROTARY
 GROUP, SPARE, LOG2_E = tl.constexpr(KEY_GROUP), tl.constexpr(SPARE_ROW), tl.constexpr(math.log2(math.e))
 # The running maximum starts finite, so that a part with no key gives zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
+MOST_PARTS = 64
 
 # Four e4m3 codes, each sign-extended and shifted into the fields of a 16-bit number. One product makes up for the
 # exponent's bias, and a second applies the scale.
@@ -226,10 +227,23 @@ def _merge(
     tl.store(out + (token * HEADS + head) * SIZE + dims, result)
 
 
+def merge(means: Tensor, masses: Tensor, out: Tensor) -> None:
+    """`means` is [tokens, parts, heads, size], with `MOST_PARTS` at most, and `masses` their logarithms in base 2."""
+    num_tokens, parts, heads, size = means.shape
+    padded = 8 if parts <= 8 else 32 if parts <= 32 else MOST_PARTS
+    dims = min(2048 // padded, size)
+    launch(_merge, (num_tokens, heads, size // dims), means, masses, out, parts, heads, size, padded, dims, num_warps=1)
+
+
+def check_size(size: int) -> None:
+    if size not in (128, 256, 512):
+        raise ValueError(f"keys have 128, 256 or 512 channels, not {size}")
+
+
 def _choose_tiles(q: Tensor, programs: int, growing: bool) -> tuple[int, int]:
     """The keys in a tile, and the most parts. A part has `programs`, and a `growing` list has no useful bound."""
     processors, shared_bytes, _ = card(q.device)
-    parts = 64 if programs <= 4 else min(max(2 * processors // programs, 1), 32)
+    parts = MOST_PARTS if programs <= 4 else min(max(2 * processors // programs, 1), 32)
     if q.dtype == torch.float32 or (programs <= 2 and not growing):
         return 16, parts
     return 64 if parts == 1 and shared_bytes > 2**17 else 32, parts
@@ -240,8 +254,7 @@ def attend_sparse(
     entries: Entries | None, chosen: Tensor | None, block: bool,
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
-    if size not in (128, 256, 512):
-        raise ValueError(f"keys have 128, 256 or 512 channels, not {size}")
+    check_size(size)
     cache, table, ratio, page, page_stride, max_pages, count = None, None, 1, 1, 0, 0, 0
     if entries:
         cache, table, ratio = entries
@@ -260,9 +273,6 @@ def attend_sparse(
         count, window, heads, size, ring.shape[2], ring.shape[1], ring.stride(0), ratio, page, page_stride, block,
         paired, tile, num_warps=4, num_stages=1,
     )  # fmt: skip
-    if parts > 1:
-        padded = 8 if parts <= 8 else 32 if parts <= 32 else 64
-        dims = min(2048 // padded, size)
-        grid = (num_tokens, heads, size // dims)
-        launch(_merge, grid, means, masses, out, parts, heads, size, padded, dims, num_warps=1)
+    if masses is not None:
+        merge(means, masses, out)
     return out
