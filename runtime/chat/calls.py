@@ -1,9 +1,11 @@
 """Calls that are written as tags, with one for each argument. A string stands in its tag as it is."""
 
+import ast
 import json
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import ClassVar
 
 from enfilade.runtime.chat import markers, schemas
@@ -13,7 +15,7 @@ from enfilade.runtime.chat.messages import Call
 from enfilade.runtime.chat.reply import ToolCall
 from enfilade.runtime.chat.tools import Schema, Tools
 
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_PYTHON = re.compile(r"True|False|None|[\[{].{0,65536}", re.DOTALL)
 
 
 class _TaggedCalls(CallFormat):
@@ -106,18 +108,22 @@ class QwenXmlCalls(_TaggedCalls):
         if self.tools.forced and isinstance(schema, Mapping):
             return text if not schemas.is_text(schema) and is_json(text) else quoted(text)
         allowed = schemas.types(schema, root)
-        value = _PYTHON.get(text.strip(), text.strip())  # The templates write these three as Python does.
-        if allowed == {"string"} or not is_json(value):
+        if allowed == {"string"} or not (value := _json_or_python(text.strip())):
             return quoted(text)
-        return (
-            value
-            if "string" not in allowed or schemas.type_of(json.loads(value)) in allowed - {"string"}
-            else quoted(text)
-        )
+        fits = "string" not in allowed or schemas.type_of(json.loads(value)) in allowed - {"string"}
+        return value if fits else quoted(text)
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
         return "\n".join(f"{cls.block[0]}\n{cls._write(call)}\n{cls.block[1]}" for call in calls)
+
+
+def _json_or_python(text: str) -> str:
+    """As JSON, or empty. Qwen's templates write some values as Python does, and so do its models."""
+    if not is_json(text) and _PYTHON.fullmatch(text):
+        with suppress(Exception):
+            text = quoted(ast.literal_eval(text))
+    return text if is_json(text) else ""
 
 
 read_call = DeepSeekCalls().read

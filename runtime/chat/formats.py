@@ -58,7 +58,7 @@ class ChatFormat:
         return Turn(encode(prompt), syntax, thinking, expected, self._by_id)
 
     def _detect(self, source: str) -> type[CallFormat] | None:
-        if self.texts or markers.DSML in source:
+        if self.texts:
             return DeepSeekCalls
         if markers.TOOL_CALL in source:
             return QwenXmlCalls if QwenXmlCalls.value[0] in source else HermesCalls

@@ -50,7 +50,7 @@ class _Sections:
     def __init__(self, calls: type[CallFormat] | None, padded: bool, ends: tuple[str, ...]) -> None:
         self.opening = _Section(ends, (THINK,), r"\s*")
         self.reasoning = _Section(ends, _on_new_line(THINK_END) if padded else (THINK_END,))
-        self.content = self.gap = self.call = self.value = _Section(ends, ())
+        self.content, self.gap, self.call, self.value = (_Section(ends, ()) for _ in range(4))
         if calls:
             (opener, closer), (start, end) = calls.block, calls.call
             bare = _on_new_line(start) if calls.bare == "anywhere" else ()

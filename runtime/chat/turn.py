@@ -32,15 +32,15 @@ class Turn:
         if calls and calls.tools.forced:
             each = (lark.rule(calls.rule(lark, name, schema)) for name, schema in calls.tools.schemas.items())
             body = calls.block_rule(lark, lark.rule(" | ".join(each)))
-        elif requested is None or requested.after is not None:
+        elif requested is None or requested.after is not None or not (self.thinking or self.expects_reasoning):
             return requested
-        elif self.thinking:
+        elif self.thinking or not (body := lark.embed(requested)):
             return replace(requested, after=THINK_END)
-        else:
-            return requested
-        if self.expects_reasoning and not self.thinking:
-            body = f'({lark.text(THINK)} {lark.until(THINK_END)} "\\n\\n")? {body}'
+        # Unlike `after`, this lets the answer neither end inside its reasoning, nor go free by having none.
+        if self.thinking or self.expects_reasoning:
+            reasoning = lark.until(THINK_END) + (' "\\n\\n"' if self.syntax.padded else "")
+            body = f"{reasoning} {body}" if self.thinking else f"({lark.text(THINK)} {reasoning})? {body}"
         try:
-            return StructuredOutputs(grammar=lark.grammar(body), after=THINK_END if self.thinking else None)
+            return StructuredOutputs(grammar=lark.grammar(body))
         except InvalidRequest as error:
             raise InvalidRequest(f"the answer cannot be constrained, because its {error}") from None
