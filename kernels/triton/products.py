@@ -136,7 +136,7 @@ def _finish(
     tl.store(out + row * OUTPUTS + j, result, j < OUTPUTS)
 
 
-def _finish_into(out: Tensor, parts: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+def finish_into(out: Tensor, parts: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     rows, outputs = out.shape
     block = 1024 if parts.shape[0] == 1 else 512
     launch(_finish, (rows, cdiv(outputs, block)), parts, bias, out, outputs, gated, parts.shape[0], block)
@@ -159,7 +159,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated
     else:
         parts = x.new_empty(tiles.splits, rows, lines, dtype=torch.float32)
         launch(_few_rows, grid, x, weight, None, parts, rows, lines, columns, False, block, **options)
-        _finish_into(out, parts, bias, gated)
+        finish_into(out, parts, bias, gated)
     return out
 
 
@@ -178,4 +178,4 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty(x.shape[0], weight.shape[0] // 2)
     if 0 < x.shape[0] <= MAX_ROWS:
         return _multiply(x, weight, bias, out, gated=True)
-    return _finish_into(out, torch.mm(x, weight.T)[None], bias, gated=True)
+    return finish_into(out, torch.mm(x, weight.T)[None], bias, gated=True)

@@ -99,10 +99,10 @@ def _logits(x: Tensor, weight: Tensor) -> Tensor:
     return parts
 
 
-def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
-    tokens, count, top_k, table = len(x), len(router.weight), router.top_k, router.table
-    routes = Routes(x.new_empty(tokens, top_k, dtype=torch.int32), x.new_empty(tokens, top_k, dtype=torch.float32))
-    parts = _logits(x, router.weight)
+def choose_experts(parts: Tensor, router: Router, ids: Tensor | None) -> Routes:
+    """`route` from its logits, which are float32 [tokens, parts that are still to be added, experts]."""
+    tokens, count, top_k, table = len(parts), len(router.weight), router.top_k, router.table
+    routes = Routes(parts.new_empty(tokens, top_k, dtype=torch.int32), parts.new_empty(tokens, top_k))
     choice: tuple[Tensor | None, ...] = (router.bias, None, None)
     if table is not None:
         if ids is None:
@@ -114,3 +114,7 @@ def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
         num_warps=1,
     )  # fmt: skip
     return routes
+
+
+def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
+    return choose_experts(_logits(x, router.weight), router, ids)

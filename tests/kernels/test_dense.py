@@ -1,4 +1,4 @@
-"""Triton's lookups, norms and products against the references."""
+"""Triton's lookups and norms, and both routes' products, against the references."""
 
 import pytest
 import torch
@@ -6,6 +6,12 @@ import torch
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
 from tests.kernels.scenes import DTYPES, assert_rows_close, ints, on_gpu, randn
+from tests.kernels.test_projections import each_kind, in_16_bits
+
+
+@pytest.fixture
+def products(request):
+    return request.getfixturevalue("volta") if request.param == "sm70" else tuned
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -32,7 +38,7 @@ def test_add_norm_takes_a_float32_update_past_the_range_of_float16(dtype):
     assert torch.equal(residual, total)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_kind
 @pytest.mark.parametrize(
     ("rows", "outputs", "columns", "biased"),
     [
@@ -51,48 +57,50 @@ def test_add_norm_takes_a_float32_update_past_the_range_of_float16(dtype):
         on_gpu(1000, 9728, 2560, False),
     ],
 )
-def test_products(dtype, rows, outputs, columns, biased):
+def test_products(products, dtype, rows, outputs, columns, biased):
     x, weight = randn(rows, columns, dtype=dtype), randn(2 * outputs, columns, dtype=dtype, scale=columns**-0.5)
     bias = randn(2 * outputs, dtype=dtype) if biased else None
     expected = reference.gated_linear(x.double(), weight.double(), bias.double() if biased else None)
-    assert_rows_close(tuned.gated_linear(x, weight, bias), expected)
+    assert_rows_close(products.gated_linear(x, weight, bias), expected)
 
     weight, bias = weight[outputs:], bias[outputs:] if biased else None
     expected = reference.linear(x.double(), weight.double(), bias.double() if biased else None, None)
-    assert_rows_close(tuned.linear(x, weight, bias, None), expected)
+    assert_rows_close(products.linear(x, weight, bias, None), expected)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_kind
 @pytest.mark.parametrize(
     ("rows", "outputs", "columns"), [(1, 13, 64), (3, 13, 1024), on_gpu(300, 1001, 64), on_gpu(5, 151936, 2560)]
 )
-def test_float32_logits_are_not_rounded_and_stay_inside_their_buffer(dtype, rows, outputs, columns):
+def test_float32_logits_are_not_rounded_and_stay_inside_their_buffer(products, dtype, rows, outputs, columns):
     x, weight = randn(rows, columns, dtype=dtype), randn(outputs, columns, dtype=dtype)
     bias, buffer = randn(outputs, dtype=dtype), randn(rows + 2, outputs).fill_(torch.nan)
-    tuned.linear(x, weight, bias, buffer[1:-1])
+    products.linear(x, weight, bias, buffer[1:-1])
     assert_rows_close(buffer[1:-1], reference.linear(x.double(), weight.double(), bias.double(), None))
     assert buffer[[0, -1]].isnan().all()
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@in_16_bits
 @pytest.mark.parametrize(
     ("rows", "outputs", "columns"),
     [(1, 13, 256), (7, 13, 1024), on_gpu(16, 2560, 9728), on_gpu(128, 2560, 4096)]
     + [on_gpu(rows, 151936, 256) for rows in (1, 8, 64, 65)],
 )
-def test_float32_products_pass_the_range_of_float16(dtype, rows, outputs, columns):
+def test_float32_products_pass_the_range_of_float16(products, dtype, rows, outputs, columns):
     x, weight = randn(rows, columns, dtype=dtype, scale=300), randn(outputs, columns, dtype=dtype, scale=300)
-    actual = tuned.linear(x, weight, None, randn(rows, outputs))
+    actual = products.linear(x, weight, None, randn(rows, outputs))
     assert_rows_close(actual, x.double() @ weight.double().T)
 
 
-def test_a_strided_weight_is_refused():
+@each_kind
+def test_a_strided_weight_is_refused(products, dtype):
     with pytest.raises(ValueError, match="contiguous"):
-        tuned.linear(randn(1, 8), randn(4, 16)[:, :8], None, None)
+        products.linear(randn(1, 8, dtype=dtype), randn(4, 16, dtype=dtype)[:, :8], None, None)
 
 
-def test_no_rows():
-    x, weight = randn(0, 24), randn(10, 24)
-    assert tuned.add_norm(x, None, weight[0], 0.1).shape == (0, 24)
-    assert tuned.linear(x, weight, None, None).shape == (0, 10)
-    assert tuned.gated_linear(x, weight, None).shape == (0, 5)
+@each_kind
+def test_no_rows(products, dtype):
+    x, weight = randn(0, 24, dtype=dtype), randn(10, 24, dtype=dtype)
+    assert tuned.add_norm(x.float(), None, weight[0], 0.1).shape == (0, 24)
+    assert products.linear(x, weight, None, None).shape == (0, 10)
+    assert products.gated_linear(x, weight, None).shape == (0, 5)

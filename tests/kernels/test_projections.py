@@ -1,13 +1,27 @@
-"""Triton's products with packed and grouped weights against the references."""
+"""Both routes' products with packed and grouped weights against the references."""
 
 import pytest
 import torch
 
+from enfilade.kernels import triton
 from enfilade.kernels.formats import Fp8
 from enfilade.kernels.reference import dense as reference
 from enfilade.kernels.reference.packing import unpack_matrix
-from enfilade.kernels.triton.projections import norm_project, project
-from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, on_gpu, randn
+from tests.kernels.scenes import DEVICE, assert_rows_close, on_gpu, randn
+
+KINDS = [
+    ("triton", torch.float32),
+    ("triton", torch.float16),
+    on_gpu("triton", torch.bfloat16),
+    ("sm70", torch.float16),
+]
+each_kind = pytest.mark.parametrize(("products", "dtype"), KINDS, indirect=["products"])
+in_16_bits = pytest.mark.parametrize(("products", "dtype"), KINDS[1:], indirect=["products"])
+
+
+@pytest.fixture
+def products(request):
+    return request.getfixturevalue("volta") if request.param == "sm70" else triton
 
 
 def random_bytes(low, high, *shape):
@@ -23,7 +37,7 @@ def make_matrix(lines, columns, dtype, packed=True):
     return Fp8(codes, random_bytes(middle - 1, middle + 2, lines // 128, columns // 128))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_kind
 @pytest.mark.parametrize(
     ("tokens", "lines", "columns", "groups", "packed", "float32"),
     [
@@ -39,9 +53,9 @@ def make_matrix(lines, columns, dtype, packed=True):
         on_gpu(2000, 8192, 4096, 8, True, True),
     ],
 )
-def test_project(dtype, tokens, lines, columns, groups, packed, float32):
+def test_project(products, dtype, tokens, lines, columns, groups, packed, float32):
     x, weight = randn(tokens, groups * columns, dtype=dtype), make_matrix(lines, columns, dtype, packed)
-    actual, expected = project(x, weight, groups, float32), reference.project(x, weight, groups, float32)
+    actual, expected = products.project(x, weight, groups, float32), reference.project(x, weight, groups, float32)
     assert actual.dtype == expected.dtype
     # Tensor cores truncate as they add, which shows in float32 over long lines.
     assert_rows_close(
@@ -49,7 +63,7 @@ def test_project(dtype, tokens, lines, columns, groups, packed, float32):
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_kind
 @pytest.mark.parametrize(
     ("tokens", "lines", "columns", "packed"),
     [
@@ -60,17 +74,17 @@ def test_project(dtype, tokens, lines, columns, groups, packed, float32):
         on_gpu(6, 16384, 1024, True),
     ],
 )
-def test_norm_project(dtype, tokens, lines, columns, packed):
+def test_norm_project(products, dtype, tokens, lines, columns, packed):
     x = randn(tokens, columns + 512, dtype=dtype, scale=300)[:, 256:-256]
     norm, weight = randn(columns, dtype=dtype), make_matrix(lines, columns, dtype, packed)
-    assert_rows_close(norm_project(x, norm, 1e4, weight), reference.norm_project(x, norm, 1e4, weight))
+    assert_rows_close(products.norm_project(x, norm, 1e4, weight), reference.norm_project(x, norm, 1e4, weight))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_kind
 @pytest.mark.parametrize(
-    ("tokens", "scales"), [(2, [140]), *(on_gpu(tokens, range(10, 246)) for tokens in (2, 128, 2048))]
+    ("tokens", "scales"), [(2, [140]), *(on_gpu(tokens, range(10, 246)) for tokens in (1, 2, 128, 2048))]
 )
-def test_every_fp8_code_is_exact(dtype, tokens, scales):
+def test_every_fp8_code_is_exact(products, dtype, tokens, scales):
     """Each token picks one column, and two neighbouring columns hold every code but the two of NaN."""
     scales = torch.tensor(scales, dtype=torch.uint8, device=DEVICE)[:, None]
     i, k = torch.arange(128 * len(scales), device=DEVICE)[:, None], torch.arange(128, device=DEVICE)
@@ -78,25 +92,28 @@ def test_every_fp8_code_is_exact(dtype, tokens, scales):
     weight = Fp8(codes.to(torch.uint8), scales)
     picks = torch.arange(tokens, device=DEVICE) % 128
     x = torch.eye(128, dtype=dtype, device=DEVICE)[picks]
-    assert torch.equal(project(x, weight, 1, True), unpack_matrix(weight).T[picks])
+    assert torch.equal(products.project(x, weight, 1, True), unpack_matrix(weight).T[picks])
 
 
+@pytest.mark.parametrize("products", ["triton", "sm70"], indirect=True)
 @pytest.mark.parametrize("tokens", [3, on_gpu(100)])
-def test_nan_stays_in_its_token(tokens):
+def test_nan_stays_in_its_token(products, tokens):
     x, weight = randn(tokens, 128, dtype=torch.float16), make_matrix(128, 128, torch.float16)
-    clean = norm_project(x, x[0], 0.1, weight)
+    clean = products.norm_project(x, x[0], 0.1, weight)
     x[1] = torch.nan
-    dirty = norm_project(x, x[0], 0.1, weight)
+    dirty = products.norm_project(x, x[0], 0.1, weight)
     assert dirty[1].isnan().all()
     assert torch.equal(dirty[0], clean[0]) and torch.equal(dirty[2:], clean[2:])
 
 
-def test_no_tokens():
-    x, weight = randn(0, 128), make_matrix(256, 128, torch.float32)
-    assert project(x, weight, 1, False).shape == norm_project(x, randn(128), 0.1, weight).shape == (0, 256)
+@each_kind
+def test_no_tokens(products, dtype):
+    x, norm, weight = randn(0, 128, dtype=dtype), randn(128, dtype=dtype), make_matrix(256, 128, torch.float32)
+    assert products.project(x, weight, 1, False).shape == products.norm_project(x, norm, 0.1, weight).shape == (0, 256)
 
 
-def test_a_strided_weight_is_refused():
+@each_kind
+def test_a_strided_weight_is_refused(products, dtype):
     codes, scales = make_matrix(128, 256, torch.float32)
     with pytest.raises(ValueError, match="contiguous"):
-        project(randn(1, 128), Fp8(codes[:, :128], scales[:, :1]), 1, False)
+        products.project(randn(1, 128, dtype=dtype), Fp8(codes[:, :128], scales[:, :1]), 1, False)

@@ -1,0 +1,140 @@
+"""Dense products with float16 or FP8 weights. All run here, but for a float16 weight with many tokens: cuBLAS."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from enfilade.kernels.cuda.kernel import Kernel
+from enfilade.kernels.formats import FP8_BLOCK, Fp8, Matrix
+from enfilade.kernels.layouts import Router, Routes
+from enfilade.kernels.triton.launching import card, cdiv, power_of_two
+from enfilade.kernels.triton.products import MAX_ROWS, finish_into
+from enfilade.kernels.triton.routing import choose_experts
+from enfilade.kernels.triton.tokenwise import add_norm
+from enfilade.kernels.triton.unpacking import operands
+
+SLAB = 1024
+"""Tokens whose float32 gate and up values are in memory at a time."""
+
+
+def _has_few(BITS: int, NORM: int, BATCH: int, HEIGHT: int) -> bool:
+    return (BATCH, HEIGHT) in [(8, 32), (16, 32)] or (BITS, NORM, BATCH, HEIGHT) in [(16, 0, 8, 8), (16, 0, 32, 32)]
+
+
+ONE = Kernel("sm70/project_one.cu", BITS=(8, 16), NORM=(0, 1))
+FEW = Kernel("sm70/project_few.cu", where=_has_few, BITS=(8, 16), NORM=(0, 1), BATCH=(8, 16, 32), HEIGHT=(8, 32))
+MANY = Kernel("sm70/project_many.cu", BATCH=(64, 128))
+
+
+def _aligned(x: Tensor, groups: int = 1) -> Tensor:
+    """Rows whose groups all start on 16 bytes. Anything else is copied, and each group filled up with zeros."""
+    size, columns = x.element_size(), x.shape[1] // groups
+    if x.stride(1) == 1 and not (x.data_ptr() % 16 or x.stride(0) * size % 16 or columns * size % 16):
+        return x
+    padded = F.pad(x.unflatten(1, (groups, columns)), (0, -columns % (16 // size)))
+    return padded.flatten(1).clone(memory_format=torch.contiguous_format)
+
+
+def _many_tokens(x: Tensor, weight: Matrix) -> int:
+    """The tokens in a tile of `MANY`, or zero where its tiles would be mostly empty or too few for the card."""
+    if not isinstance(weight, Fp8) or len(x) <= 32:
+        return 0
+    tiles, processors = len(weight.scales) * cdiv(len(x), 64), card(x.device).processors
+    return 0 if 2 * tiles < processors else 64 if len(x) <= 64 or tiles < 2 * processors else 128
+
+
+def _for_cublas(x: Tensor, weight: Matrix) -> bool:
+    return isinstance(weight, Tensor) and len(x) > MAX_ROWS
+
+
+def _multiply(
+    x: Tensor, weight: Matrix, out: Tensor, *, groups: int = 1, bias: Tensor | None = None, gated: bool = False,
+    norm: Tensor | None = None, eps: float = 0.0,
+) -> Tensor:  # fmt: skip
+    """One launch."""
+    codes, scales, bits = operands(weight)
+    if x.dtype != torch.float16 or (bits == 16 and codes.dtype != torch.float16):
+        raise ValueError(f"the sm70 kernels multiply float16, not {x.dtype} by {codes.dtype}")
+    x, codes, bias = _aligned(x, groups), _aligned(codes), None if bias is None else bias.to(x.dtype).contiguous()
+    tokens, lines, columns, wide = len(x), len(codes) // groups, codes.shape[1], out.dtype == torch.float32
+    args = x, norm, codes, scales, bias, out, x.stride(0), tokens, lines, columns, gated, wide, eps
+    kind, processors = {"BITS": bits, "NORM": norm is not None}, card(x.device).processors
+    if tokens == 1:
+        sharers = min(power_of_two(cdiv(columns * bits // 8, 1024)), 4)
+        ONE((cdiv(lines, 16 // sharers), 1, groups), *args, sharers, **kind)
+    elif tile := _many_tokens(x, weight):
+        MANY((cdiv(tokens, tile), lines // FP8_BLOCK, groups), *args, BATCH=tile)
+    else:
+        plain = bits == 16 and norm is None
+        if plain and len(codes) * cdiv(tokens, 16) < 16 * processors:  # Taller tiles would leave half the card idle.
+            tile, height = 8, 8
+        else:
+            tile, height = min(max(power_of_two(tokens), 8), 32 if plain else 16), 32
+        FEW((cdiv(tokens, tile), cdiv(lines, height), groups), *args, **kind, BATCH=tile, HEIGHT=height)
+    return out
+
+
+@contextmanager
+def _float32_sums() -> Iterator[None]:
+    """By default PyTorch lets cuBLAS add the parts of a split product in float16."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_fp16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction, False
+    try:
+        yield
+    finally:
+        matmul.allow_fp16_reduced_precision_reduction = before
+
+
+def _cublas(x: Tensor, weight: Tensor, out: Tensor, groups: int = 1, bias: Tensor | None = None) -> Tensor:
+    left, target = (part.unflatten(1, (groups, -1)).transpose(0, 1) for part in (x, out))
+    right = weight.unflatten(0, (groups, -1)).mT
+    if out.dtype == x.dtype:
+        with _float32_sums():
+            torch.bmm(left, right, out=target) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+        return out
+    if x.is_cuda:
+        torch.bmm(left, right, out_dtype=out.dtype, out=target)
+    else:  # The emulator
+        target.copy_(left.float() @ right.float())
+    return out if bias is None else out.add_(bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    if out is None:
+        out = x.new_empty(len(x), len(weight))
+    return (_cublas if _for_cublas(x, weight) else _multiply)(x, weight, out, bias=bias)
+
+
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(len(x), len(weight) // 2)
+    if not _for_cublas(x, weight):
+        return _multiply(x, weight, out, bias=bias, gated=True)
+    slabs = cdiv(len(x), SLAB)
+    sums = x.new_empty(cdiv(len(x), slabs), len(weight), dtype=torch.float32)
+    for rows, target in zip(x.tensor_split(slabs), out.tensor_split(slabs), strict=True):
+        finish_into(target, _cublas(rows, weight, sums[: len(rows)])[None], bias, gated=True)
+    return out
+
+
+def project(x: Tensor, weight: Matrix, groups: int, float32: bool) -> Tensor:
+    lines = len(operands(weight)[0])
+    if isinstance(weight, Fp8) and lines // groups % FP8_BLOCK:  # A tile would straddle two rows of scales.
+        products = [project(part, weight, 1, float32).chunk(groups, 1) for part in x.chunk(groups, 1)]
+        return torch.cat([parts[group] for group, parts in enumerate(products)], 1)
+    out = x.new_empty(len(x), lines, dtype=torch.float32 if float32 else x.dtype)
+    if isinstance(weight, Tensor) and _for_cublas(x, weight):
+        return _cublas(x, weight, out, groups)
+    return _multiply(x, weight, out, groups=groups)
+
+
+def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
+    if x.shape[1] % 8 or _for_cublas(x, weight) or _many_tokens(x, weight):
+        return project(add_norm(x.float().contiguous(), None, norm, eps), weight, 1, False)
+    return _multiply(x, weight, x.new_empty(len(x), len(operands(weight)[0])), norm=_aligned(norm[None]), eps=eps)
+
+
+def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
+    return choose_experts(project(x, router.weight, 1, True)[:, None], router, ids)

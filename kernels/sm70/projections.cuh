@@ -1,0 +1,78 @@
+// What the kernels of dense products share: their parameters, and where a block's lines, inputs and sums belong.
+// BITS names the weight's format. With NORM the input is replaced by its RMS norm as it is read.
+#pragma once
+#include "sm70/products.cuh"
+
+using Format = FormatOf<BITS>::Type;
+
+// The same work for each group, which is blockIdx.z. `lines` and `columns` are one group's, and `stride` is x's.
+// If `gated`, the first half of the lines is the gate. `out` holds halves, or if `wide` floats.
+#define PRODUCT_PARAMETERS                                                                                        \
+  const half *x, const half *norm, const byte *codes, const byte *scales, const half *bias, void *out, int64 stride, \
+      int tokens, int lines, int columns, int gated, int wide, float eps
+#define PRODUCT Product{x, norm, {codes, scales}, bias, out, stride, tokens, lines, columns, gated, wide, eps}
+
+struct NormedRow {
+  Row values, gains;
+  float scale;
+
+  DEVICE uint4 operator()(int k) const {
+    uint4 x = values(k);
+    if (!NORM) return x;
+    uint4 gain = gains(k);
+    auto normed = [&](int i) {
+      float2 a = to_floats(word_of(x, i)), b = to_floats(word_of(gain, i));
+      return to_halves(a.x * scale * b.x, a.y * scale * b.y);
+    };
+    return {normed(0), normed(1), normed(2), normed(3)};
+  }
+};
+
+struct Product {
+  const half *x, *norm;
+  Format weight;
+  const half* bias;
+  void* out;
+  int64 stride;
+  int tokens, lines, columns, gated, wide;
+  float eps;
+
+  // In the order of the tiles, each gate row is followed by its up row.
+  DEVICE int number(int i) const {
+    i = min(i, lines - 1);
+    return blockIdx.z * lines + (gated ? i / 2 + i % 2 * (lines / 2) : i);
+  }
+
+  DEVICE Format line(int i) const { return weight.line(number(i), columns); }
+
+  DEVICE NormedRow row(int token, float scale = 1) const {
+    return {{x + min(token, tokens - 1) * stride + blockIdx.z * columns}, {norm}, scale};
+  }
+
+  // One over a token's root mean square, by a whole warp.
+  DEVICE float scale(int token) const {
+    Row values = row(token).values;
+    float squares = 0;
+#pragma unroll 4
+    for (int k = 8 * lane_id(); k < columns; k += 8 * 32) squares = dot8(values(k), values(k), squares);
+    return rsqrtf(warp_sum(squares) / columns + eps);
+  }
+
+  // Where the sum of line i goes, unless it is gated.
+  DEVICE int64 place(int token, int i) const { return (int64(token) * gridDim.z + blockIdx.z) * lines + i; }
+
+  DEVICE void put(int64 at, float value) const {
+    if (wide) static_cast<float*>(out)[at] = value;
+    else static_cast<half*>(out)[at] = to_half(value);
+  }
+
+  // Takes the sums of the even line i and of the next.
+  DEVICE void finish(int token, int i, float2 sums) const {
+    if (token >= tokens || i >= lines) return;
+    if (bias) sums.x += to_float(bias[number(i)]), sums.y += to_float(bias[number(i + 1)]);
+    int64 at = place(token, i);
+    if (gated) return put(at / 2, silu(sums.x) * sums.y);
+    put(at, sums.x);
+    if (i + 1 < lines) put(at + 1, sums.y);
+  }
+};
