@@ -23,6 +23,7 @@ def _commands() -> Any:
     from enfilade.launch.bench.serve.command import bench_serve
     from enfilade.launch.bench.shard.command import shard
     from enfilade.launch.cluster.command import cluster
+    from enfilade.launch.doctor.command import doctor
     from enfilade.launch.gate.command import gate
     from enfilade.launch.generate import generate
     from enfilade.launch.plan.command import plan
@@ -45,7 +46,7 @@ def _commands() -> Any:
     def launch(version: Annotated[bool, flag] = False) -> None:
         """Enfilade: a multi-GPU LLM inference runtime."""
 
-    for command in (serve, generate, chat, status, submit, plan, gate, bench):
+    for command in (serve, generate, chat, status, submit, plan, doctor, gate, bench):
         app.command()(command)
     app.add_typer(cluster, name="cluster")
     app.command("bench serve")(bench_serve)

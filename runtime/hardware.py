@@ -1,6 +1,8 @@
 """The cards that the ranks will get: this machine's, or a cluster's, whose head may have none."""
 
+import re
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,8 +57,27 @@ def find_hardware(options: EngineOptions) -> Hardware:
     return Hardware(cluster, -(-pp * tp // count), _cluster_cards(ray) if cluster else _local_cards())
 
 
+def unfit(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
+    """Why a card cannot serve with a PyTorch whose `get_arch_list` is `built_for`."""
+    if capability < (7, 0):
+        return f"{name} is older than Volta, and has no tensor cores"
+    numbers = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built_for))]
+    own = 10 * capability[0] + capability[1]
+    if not numbers or any(n <= own and (kind == "compute" or n // 10 == own // 10) for kind, n in numbers):
+        return None
+    return f"this PyTorch has no kernels for {name} (sm_{own}); run: {install_torch(capability)}"
+
+
+def install_torch(capability: tuple[int, int], driver: tuple[int, int] = (13, 0)) -> str:
+    """CUDA 13 dropped Volta, and CUDA 12.6 came before Blackwell."""
+    build = "cu126" if capability < (7, 5) or (driver < (13, 0) and capability < (10, 0)) else "cu130"
+    return f"pip install torch==2.13.0+{build} --index-url https://download.pytorch.org/whl/{build}"
+
+
 def _local_cards() -> Cards:
     properties = torch.cuda.get_device_properties(0)
+    if problem := unfit(properties.name, (properties.major, properties.minor), torch.cuda.get_arch_list()):
+        raise ConfigError(problem)
     return Cards(properties.name, properties.major >= 8, properties.total_memory)
 
 

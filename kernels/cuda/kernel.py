@@ -51,6 +51,8 @@ class Kernel:
     def __call__(self, grid: tuple[int, ...], *args: Any, **macros: int) -> None:
         """Start on the current stream. The first argument is a tensor, and None is a null pointer."""
         key = args[0].device, tuple(macros[name] for name in self.macros)
+        if args[0].is_meta:
+            return
         if key not in self._launchers:
             if key[1] not in self.variants:
                 raise ValueError(f"{self.name} has no variant {macros}")

@@ -87,7 +87,7 @@ def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch
     options = EngineOptions.from_keywords(FLASH, load_format="dummy", share_gpus=True, **layout)
     report = make_plan(options, 8, "this card", Card(total / 2**30, 1), (2, 4, 1))
     planned, config = report["layouts"][0], replace(resolve(options), ranks_per_gpu=1)
-    monkeypatch.setattr(worker, "connect", lambda place, *_: Alone(place))
+    monkeypatch.setattr(worker, "connect", lambda place, *_, **__: Alone(place))
 
     @contextmanager
     def loaded(rank):

@@ -7,35 +7,14 @@ It needs a process of its own, in which Triton is not the interpreter.
 import json
 import re
 import sys
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
-from enfilade.kernels.triton import attention, launching, products, projections, sparse_attention, tiling
+from enfilade.kernels.triton.offline import compile_only
 from tests.kernels import variants_attention, variants_experts, variants_keys
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling
-
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
-
-
-def compile_only(capability):
-    """Turn launches into compilations, and return the list that gathers them."""
-    target, compiled, run = GPUTarget("cuda", capability, 32), [], triton.JITFunction.run
-    driver = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
-    )
-    triton.runtime.driver.set_active(driver)
-    card = launching.Card(132, SHARED_BYTES[capability], capability >= 90)
-    for module in (launching, attention, products, projections, sparse_attention, tiling):
-        module.card = lambda _: card
-    triton.JITFunction.run = lambda self, *args, **options: compiled.append(
-        run(self, *args, **options | {"warmup": True})
-    )
-    return compiled
 
 
 def call_every_op(dtype, size):

@@ -36,6 +36,16 @@ def volta(monkeypatch):
         yield import_module("enfilade.kernels.sm70")
 
 
+@pytest.fixture(params=[routes.TRITON, pytest.param(routes.VOLTA, marks=pytest.mark.gpu)])
+def either_build(request):
+    """For the Triton kernels that both routes use: on a card, also from their sm_70 PTX."""
+    given = request.node.callspec.params
+    if request.param == routes.VOLTA and given.get("dtype", torch.float16) != torch.float16:
+        pytest.skip("the sm70 route is for float16")
+    with routes.choosing(request.param if torch.cuda.is_available() else None):
+        yield
+
+
 @pytest.fixture
 def poisoned_scratch(monkeypatch):
     new_empty = torch.Tensor.new_empty

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.kernels.compile_offline import SHARED_BYTES
+from enfilade.kernels.triton.offline import CARDS
 
 READ_WEIGHTS_FIRST = {
     *("_one_row", "_add_norm", "_rope_store", "_store_context", "_rotate_block", "_convolve_block"),
@@ -37,7 +37,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     kernels = [json.loads(line) for line in output.splitlines()]
     assert len({kernel["name"] for kernel in kernels}) == 22
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert kernel["shared"] <= CARDS[capability].shared_bytes, kernel
         assert kernel["waits"] == (capability >= 90), kernel
         assert not kernel["tf32"], kernel
         if capability >= 90:

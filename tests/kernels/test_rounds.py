@@ -7,6 +7,8 @@ from enfilade.kernels import layouts, reference
 from enfilade.kernels import triton as tuned
 from tests.kernels.scenes import assert_fields_equal, clone, ints, make_plan, make_rows, make_sampling, randint
 
+pytestmark = pytest.mark.usefixtures("either_build")
+
 
 def random_step(width, page_size):
     """Rows of every kind, with so few token ids that drafts are often accepted, and repeat."""

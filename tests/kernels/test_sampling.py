@@ -11,6 +11,7 @@ from enfilade.kernels.reference import sampling as reference_sampling
 from enfilade.kernels.triton.scores import gumbel_noise, noise_bits
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling, randint, randn
 
+pytestmark = pytest.mark.usefixtures("either_build")
 # The interpreter computes with NumPy, which warns of the infinities that the sampler relies on.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -61,6 +62,17 @@ def test_adjustments_and_masks(size, name):
     tables = {"marks": randint(12, sampled, vocabulary), "bias": randn(sampled, vocabulary), "min_length": 25}
     penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.6}
     check(randn(sampled, 3, vocabulary), allowed, adjusted=1, **tables, **penalties, **SETTINGS[name])
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_row_may_ignore_the_masks(size):
+    vocabulary, sampled = size[0], size[1] + 2
+    logits, bias = randn(sampled, 3, vocabulary), torch.zeros(sampled, vocabulary, device=DEVICE)
+    logits[..., 40], bias[:, 50] = 20, 99
+    only_zero = torch.zeros(sampled, 3, -(-vocabulary // 32), dtype=torch.int32, device=DEVICE)
+    only_zero[..., 0] = 1
+    for flags, token in ((0, 0), (1, 0), (reference_sampling.UNMASKED, 40), (reference_sampling.UNMASKED | 1, 50)):
+        assert set(check(logits, only_zero, adjusted=flags, bias=bias).flatten().tolist()) == {-1, token}
 
 
 def test_penalties_count_the_drafts_before_a_position():

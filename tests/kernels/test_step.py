@@ -17,6 +17,8 @@ from tests.kernels.scenes import (
     randn,
 )
 
+pytestmark = pytest.mark.usefixtures("either_build")
+
 
 class Model:
     """Two layers, which share their weights. The cache starts out random, in place of a prefill."""

@@ -8,7 +8,7 @@ from enfilade.kernels.layouts import Hyper, Update
 from enfilade.kernels.triton import streams as tuned
 from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, on_gpu, randn
 
-pytestmark = pytest.mark.usefixtures("poisoned_scratch")
+pytestmark = pytest.mark.usefixtures("poisoned_scratch", "either_build")
 
 
 def make_hyper(hidden, dtype, head=False, iterations=20):
@@ -63,7 +63,12 @@ def test_mix_streams(count, hidden, dtype, head, updated, iterations):
 @pytest.mark.parametrize("count", [1, 7, 100, 1531])
 @pytest.mark.parametrize(
     ("dtype", "head", "updated"),
-    [(torch.bfloat16, False, True), (torch.float32, False, False), (torch.float16, True, True)],
+    [
+        (torch.bfloat16, False, True),
+        (torch.float32, False, False),
+        (torch.float16, True, True),
+        (torch.float16, False, True),
+    ],
 )
 def test_mix_real_streams(count, dtype, head, updated):
     streams, update = make_streams(count, 4096, dtype)

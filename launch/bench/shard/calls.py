@@ -23,32 +23,45 @@ class Call(NamedTuple):
     """Of weights and cache. What several tokens of a sequence read counts once."""
 
 
+OPS = {
+    name: op
+    for name, op in inspect.getmembers(ops, inspect.isfunction)
+    if op.__module__ == ops.__name__ and op is not ops.route_name and not name.startswith("_")
+}
+
+
+@contextmanager
+def intercepting(handle: Callable[[str, dict[str, Any]], Any]) -> Iterator[None]:
+    """In place of each op, call `handle` with its name and all its arguments."""
+
+    def intercept(name: str, *args: Any, **keywords: Any) -> Any:
+        bound = inspect.signature(OPS[name]).bind(*args, **keywords)
+        bound.apply_defaults()
+        return handle(name, bound.arguments)
+
+    vars(ops).update({name: partial(intercept, name) for name in OPS})
+    try:
+        yield
+    finally:
+        vars(ops).update(OPS)
+
+
 @contextmanager
 def recording() -> Iterator[list[Call]]:
     calls: list[Call] = []
-    originals = {
-        name: op
-        for name, op in inspect.getmembers(ops, inspect.isfunction)
-        if op.__module__ == ops.__name__ and op is not ops.route_name
-    }
 
-    def record(name: str, *args: Any, **keywords: Any) -> Any:
-        bound = inspect.signature(originals[name]).bind(*args, **keywords)
-        bound.apply_defaults()
-        given, kind = bound.arguments, name
+    def record(name: str, given: dict[str, Any]) -> Any:
+        kind = name
         if name in _PRODUCTS:
             packed = isinstance(given["weight"], Fp8)
             outputs, inputs = (given["weight"].codes if packed else given["weight"]).shape
             kind = f"{name} {outputs} x {inputs}{' FP8' if packed else ''}"
         if name != "extend_ring":  # It has nothing to do in a round.
-            calls.append(Call(kind, partial(originals[name], *args, **keywords), _bytes(name, given)))
-        return originals[name](*args, **keywords)
+            calls.append(Call(kind, partial(OPS[name], **given), _bytes(name, given)))
+        return OPS[name](**given)
 
-    vars(ops).update({name: partial(record, name) for name in originals})
-    try:
+    with intercepting(record):
         yield calls
-    finally:
-        vars(ops).update(originals)
 
 
 def _size(*values: Any) -> int:

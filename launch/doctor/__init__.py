@@ -1,0 +1,1 @@
+"""`launch doctor`: whether this machine can serve, and kernels compiled ahead of time."""

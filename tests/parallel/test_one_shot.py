@@ -1,0 +1,104 @@
+"""The one-shot all-reduce, among processes that share a card. Run as a module, this file is one of them."""
+
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from enfilade.kernels import routes
+from enfilade.kernels.cuda import all_reduce as kernel
+from enfilade.kernels.errors import KernelError
+from enfilade.parallel.collectives import connect, disconnect, sever
+from enfilade.parallel.topology import Place
+
+pytestmark = pytest.mark.gpu
+# The last two are not for the kernel.
+MESSAGES = [(4096, torch.float16), (2**16, torch.float32), (8, torch.bfloat16), (6 * 4096 + 8, torch.bfloat16)]
+MESSAGES += [(2**16 + 4, torch.float32), (3, torch.float16)]
+
+
+@pytest.mark.parametrize(("size", "route"), [(2, "triton"), (4, "sm70")])
+def test_it_agrees_with_nccl_in_graphs_and_its_waits_end(size, route, tmp_path, pytestconfig):
+    ranks = []
+    try:
+        for rank in range(size):
+            env = os.environ | {"NCCL_HOSTID": f"test-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+            command = [sys.executable, "-m", "tests.parallel.test_one_shot", str(rank), str(size), route, tmp_path]
+            ranks.append(subprocess.Popen(command, env=env, cwd=pytestconfig.rootpath))
+        assert [rank.wait(150) for rank in ranks] == [0] * size
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def replays_agree(mesh, replays):
+    inputs = [torch.zeros(count, dtype=dtype, device="cuda") for count, dtype in MESSAGES]
+    assert [mesh.one_shot.takes(x) for x in inputs] == [True] * 4 + [False] * 2
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        outputs = [mesh.all_reduce(x.clone()) for x in inputs[:4]]
+    for replay in range(replays):
+        for x in inputs:
+            x.normal_()
+        if replay % mesh.place.tp == mesh.place.shard:
+            torch.cuda._sleep(10**7)
+        graph.replay()
+        # Calls outside the graph share its turns.
+        for x, ours in zip(inputs, [*outputs, *(mesh.all_reduce(x.clone()) for x in inputs[4:])], strict=True):
+            dist.all_reduce(theirs := x.float().clone(), group=mesh.shards)
+            parts, taken = mesh.all_gather(x), mesh.one_shot.takes(x)
+            torch.testing.assert_close(ours, theirs.to(x.dtype), **{} if taken else {"atol": 0.01, "rtol": 0.01})
+            if taken:  # The same bits on every rank.
+                assert torch.equal(ours, sum(parts.float()).to(x.dtype))
+        assert (mesh.all_reduce(torch.ones(9, device="cuda")[1:]) == mesh.place.tp).all()
+    mesh.one_shot.check()
+
+
+def a_lone_wait_ends(mesh, by_timeout):
+    if mesh.place.shard == 0:
+        mesh.one_shot.patience = 0.3 if by_timeout else 100
+        first, second = (mesh.all_reduce(torch.ones(4096, device="cuda")) for _ in range(2))
+        assert not torch.cuda.current_stream().query()
+        if not by_timeout:
+            threading.Timer(0.3, mesh.one_shot.give_up).start()
+        assert first.isnan().all() and second.isnan().all()
+        with pytest.raises(TimeoutError, match="gave up"):
+            mesh.one_shot.check()
+
+
+def run_rank(rank, size, route, folder):
+    torch.manual_seed(rank)
+    torch.cuda.set_device(device := torch.device("cuda", 0))
+    routes.choose(route)
+    place, meeting = Place(1, size, rank), dist.FileStore(str(folder / "meeting"), size)
+
+    def leave(mesh, name):
+        meeting.set(f"{name} {rank}", "")
+        meeting.wait([f"{name} {each}" for each in range(size)])
+        sever(mesh)
+        disconnect(mesh)
+
+    # The second time is as after a rebuild.
+    for name, replays in ("timeout", 12), ("halt", 2):
+        mesh = connect(place, device, str(folder / name))
+        assert mesh.one_shot, mesh.no_one_shot
+        replays_agree(mesh, replays)
+        a_lone_wait_ends(mesh, name == "timeout")
+        leave(mesh, name)
+
+    unmappable = mock.Mock(side_effect=KernelError("no peer access")) if rank == 1 else kernel.open_inbox
+    with mock.patch.object(kernel, "open_inbox", unmappable):
+        mesh = connect(place, device, str(folder / "fallback"))
+    assert not mesh.one_shot and "cannot map each other's memory (no peer access)" in mesh.no_one_shot
+    assert (mesh.all_reduce(torch.ones(8, device="cuda")) == size).all()
+    leave(mesh, "fallback")
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], Path(sys.argv[4]))
