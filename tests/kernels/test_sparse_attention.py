@@ -1,5 +1,6 @@
-"""Triton's attention over a window and compressed entries, against the reference."""
+"""The tuned routes' attention over a window and compressed entries, against the reference."""
 
+import random
 from typing import NamedTuple
 
 import pytest
@@ -9,8 +10,8 @@ from enfilade.kernels import reference
 from enfilade.kernels.formats import ROTARY, key_bytes
 from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
 from enfilade.kernels.reference.packing import pack_keys, unpack_keys
-from enfilade.kernels.triton import sparse_attention as tuned
-from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, make_rotation, make_row_ids, randn
+from enfilade.kernels.triton import sparse_attention
+from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, make_rotation, make_row_ids, on_gpu, randn
 
 pytestmark = pytest.mark.usefixtures("poisoned_scratch")
 
@@ -27,6 +28,16 @@ class Shape(NamedTuple):
 TINY, REAL = Shape(3, 128, 16, 19, 8, 128), Shape(16, 512, 128, 133, 512, 256)
 # The ratio, and whether the tokens are a block.
 KINDS = {"window": (0, False), "chosen": (4, False), "complete": (128, False), "block": (0, True)}
+
+each_route = pytest.mark.parametrize("tuned", ["triton", "sm70"], indirect=True)
+each_route_and_type = pytest.mark.parametrize(
+    ("tuned", "dtype"), [("triton", torch.bfloat16), ("sm70", torch.float16)], indirect=["tuned"]
+)
+
+
+@pytest.fixture
+def tuned(request):
+    return request.getfixturevalue("volta") if request.param == "sm70" else sparse_attention
 
 
 def make_scene(sequences, kind, shape, dtype, packed):
@@ -70,7 +81,7 @@ def make_scene(sequences, kind, shape, dtype, packed):
     return q, keys, ring, window, randn(heads, scale=3), tokens, make_rotation(end, ROTARY), entries, chosen, block
 
 
-def check(q, *args):
+def check(tuned, q, *args):
     actual = tuned.attend_sparse(q, *args)
     assert actual.dtype == q.dtype
     assert_rows_close(actual.view(q.shape), reference.attend_sparse(q.float(), *args).view(q.shape))
@@ -78,32 +89,67 @@ def check(q, *args):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype", "packed"),
+    ("tuned", "kind", "dtype", "packed"),
     [
-        ("window", torch.float16, False),
-        ("chosen", torch.float32, True),
-        ("complete", torch.float32, False),
-        ("block", torch.float16, True),
+        ("triton", "window", torch.float16, False),
+        ("triton", "chosen", torch.float32, True),
+        ("triton", "complete", torch.float32, False),
+        ("triton", "block", torch.float16, True),
+        *(("sm70", kind, torch.float16, kind != "complete") for kind in KINDS),
     ],
+    indirect=["tuned"],
 )
-def test_rounds(kind, dtype, packed):
-    check(*make_scene([(382, 2, 1), (2, 2, 0)], kind, TINY, dtype, packed))
+def test_rounds(tuned, kind, dtype, packed):
+    check(tuned, *make_scene([(382, 2, 1), (2, 2, 0)], kind, TINY, dtype, packed))
 
 
-def test_chunks_in_pairs():
+@each_route
+def test_chunks_in_pairs(tuned):
     """The second token of one pair completes an entry, and two chunks end in a token that has no partner."""
-    check(*make_scene([(126, 5, 1), (0, 3, 0)], "complete", TINY, torch.float16, True))
+    check(tuned, *make_scene([(126, 5, 1), (0, 3, 0)], "complete", TINY, torch.float16, True))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("dtype", "packed"), [(torch.float32, False), (torch.float16, True)])
+@pytest.mark.parametrize(
+    ("tuned", "dtype", "packed"),
+    [
+        ("triton", torch.float32, False),
+        ("triton", torch.float16, True),
+        ("sm70", torch.float16, False),
+        ("sm70", torch.float16, True),
+    ],
+    indirect=["tuned"],
+)
 @pytest.mark.parametrize("sequences", [[(9000, 1, 0)], [(127, 3, 1), (0, 0, 2), (0, 21, 0), (250, 22, 0)]])
-def test_long_and_mixed(kind, dtype, packed, sequences):
-    check(*make_scene(sequences, kind, TINY._replace(heads=18), dtype, packed))
+def test_long_and_mixed(tuned, kind, dtype, packed, sequences):
+    check(tuned, *make_scene(sequences, kind, TINY._replace(heads=18), dtype, packed))
+
+
+def test_sm70_looks_a_long_list_up_in_pieces(volta):
+    """Few of these tokens are real, but they are too many to split their lists, and a block looks up 256 keys."""
+    check(volta, *make_scene([(2300, 2, 300)], "chosen", TINY._replace(count=530), torch.float16, True))
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(3, 40))])
+def test_sm70_at_random_shapes(volta, seed):
+    draw = random.Random(seed)
+    window, size = draw.randint(1, 40), (128, 256, 512)[seed % 3]
+    shape = Shape(draw.randint(1, 20), size, window, window + draw.randrange(6), draw.randint(1, 40), 128)
+    sequences = [(draw.choice([0, 7, 126, 700]), draw.randint(1, 3), draw.randrange(2)) for _ in range(seed % 2 + 1)]
+    check(volta, *make_scene(sequences, draw.choice(list(KINDS)), shape, torch.float16, draw.random() < 0.5))
+
+
+@pytest.mark.parametrize(("key_scale", "sink"), [(8000.0, 0.0), (1000.0, 14.0)], ids=["scores", "sink"])
+def test_sm70_keeps_in_float32_what_a_half_cannot_hold(volta, key_scale, sink):
+    """Scores far past 65,504; and a sink so large that the keys' shares are below a half's normal range."""
+    q, keys, ring, window, sinks, *rest = make_scene([(0, 3, 0)], "window", TINY, torch.float16, False)
+    keys.copy_(randn(*keys.shape, scale=key_scale))
+    check(volta, q * (1e-4 if sink else 100), keys, ring, window, sinks.fill_(sink), *rest)
 
 
 @pytest.mark.gpu
+@each_route_and_type
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "sequences",
@@ -115,34 +161,42 @@ def test_long_and_mixed(kind, dtype, packed, sequences):
     ],
     ids=["token", "rounds", "batch", "mixed"],
 )
-def test_real_shapes(kind, sequences):
-    scene = make_scene(sequences, kind, REAL, torch.bfloat16, True)
-    assert torch.equal(check(*scene), tuned.attend_sparse(*scene))
+def test_real_shapes(tuned, dtype, kind, sequences):
+    scene = make_scene(sequences, kind, REAL, dtype, True)
+    assert torch.equal(check(tuned, *scene), tuned.attend_sparse(*scene))
 
 
 @pytest.mark.gpu
+@each_route_and_type
 @pytest.mark.parametrize("kind", ["window", "complete"])
-def test_many_rounds(kind):
+def test_many_rounds(tuned, dtype, kind):
     *first, tokens, rotation, entries, chosen, block = make_scene(
-        [(127 * i, 1 + i % 6, 5 - i % 6) for i in range(50)], kind, REAL, torch.bfloat16, True
+        [(127 * i, 1 + i % 6, 5 - i % 6) for i in range(50)], kind, REAL, dtype, True
     )
-    check(*first, tokens._replace(direct=300), rotation, entries, chosen, block)
+    check(tuned, *first, tokens._replace(direct=300), rotation, entries, chosen, block)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kind", "heads", "dtype", "packed", "sequence"),
+    ("tuned", "kind", "heads", "dtype", "packed", "sequence"),
     [
-        ("complete", 16, torch.bfloat16, True, (2**20 - 2, 2, 0)),
-        ("chosen", 8, torch.bfloat16, False, (3000, 300, 1)),
-        ("chosen", 64, torch.float16, True, (3000, 3, 1)),
-        ("complete", 32, torch.bfloat16, False, (3000, 3, 1)),
-        ("complete", 8, torch.float16, True, (3000, 301, 1)),
-        ("chosen", 16, torch.float32, True, (3000, 3, 1)),
+        *(
+            (route, *case)
+            for route, dtype in (("triton", torch.bfloat16), ("sm70", torch.float16))
+            for case in (
+                ("complete", 16, dtype, True, (2**20 - 2, 2, 0)),
+                ("chosen", 8, dtype, False, (3000, 300, 1)),
+                ("chosen", 64, torch.float16, True, (3000, 3, 1)),
+                ("complete", 32, dtype, False, (3000, 3, 1)),
+                ("complete", 8, torch.float16, True, (3000, 301, 1)),
+            )
+        ),
+        ("triton", "chosen", 16, torch.float32, True, (3000, 3, 1)),
     ],
+    indirect=["tuned"],
 )
-def test_other_shapes(kind, heads, dtype, packed, sequence):
-    check(*make_scene([sequence], kind, REAL._replace(heads=heads, ring=128, page=128), dtype, packed))
+def test_other_shapes(tuned, kind, heads, dtype, packed, sequence):
+    check(tuned, *make_scene([sequence], kind, REAL._replace(heads=heads, ring=128, page=128), dtype, packed))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -152,13 +206,31 @@ def test_every_code_is_decoded(dtype):
     codes = torch.arange(448, device=DEVICE) % 256
     keys[:, :448] = codes.masked_fill(codes % 128 == 127, 0)
     keys[:, 576:583] = torch.tensor([[127] * 7, [105, 134, 120, 126, 130, 119, 112]], device=DEVICE)
-    actual = tuned.attend_sparse(q * 0, keys, ring, window, sinks.fill_(-torch.inf), *rest)
+    actual = sparse_attention.attend_sparse(q * 0, keys, ring, window, sinks.fill_(-torch.inf), *rest)
     assert torch.equal(actual[:, :512], unpack_keys(keys, 512).to(dtype))
 
 
+def test_sm70_decodes_every_code_under_every_scale(volta):
+    """Packing halves gives the scale bytes from 105 to 135. Codes that pass 65,504 are left out, and 255 is NaN."""
+    scales = torch.tensor([*range(105, 136), 255], device=DEVICE).repeat_interleave(4)
+    scales = torch.cat([scales[:-4], scales.new_full((5,), 127), scales[-4:]]).view(-1, 7)
+    scene = make_scene([(0, 1, 0)] * len(scales), "window", TINY._replace(size=512), torch.float16, True)
+    q, keys, ring, window, sinks, *rest = scene
+    codes = (torch.arange(scales.numel() * 64, device=DEVICE) % 256).view(-1, 448)
+    beyond = codes % 128 >= torch.where(scales == 135, 120, 127).repeat_interleave(64, 1)
+    keys[:, :448], keys[:, 576:583] = codes.masked_fill(beyond, 0), scales
+    actual = volta.attend_sparse(q * 0, keys, ring, window, sinks.fill_(-torch.inf), *rest)[:, :512]
+    assert torch.equal(actual[:-1], unpack_keys(keys[:-1], 512).half())
+    assert actual[-1].isnan().all()
+
+
 @pytest.mark.parametrize("packed", [True, pytest.param(False, marks=pytest.mark.full)])
-@pytest.mark.parametrize("dtype", [torch.float16, DTYPES[2]])
-def test_nan_stays_in_its_sequence(dtype, packed):
+@pytest.mark.parametrize(
+    ("tuned", "dtype"),
+    [("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)],
+    indirect=["tuned"],
+)
+def test_nan_stays_in_its_sequence(tuned, dtype, packed):
     q, keys, *rest = make_scene([(40, 1, 1), (40, 1, 0)], "chosen", TINY, dtype, packed)
     key = torch.ones(1, TINY.size, dtype=dtype, device=DEVICE)
     key[0, 3] = torch.nan
@@ -168,15 +240,31 @@ def test_nan_stays_in_its_sequence(dtype, packed):
     assert actual[1:].isfinite().all()
 
 
-def test_other_sizes_are_refused():
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_sm70_keeps_a_bad_key_from_the_tokens_before_it(volta, value):
+    q, keys, *rest = make_scene([(20, 3, 0)], "window", TINY, torch.float16, False)
+    keys[2, 70] = value
+    actual = volta.attend_sparse(q, keys, *rest).view(q.shape)
+    assert actual[:2].isfinite().all()
+    assert actual[2].isnan().any(1).all()
+
+
+def test_sm70_refuses_other_types(volta):
+    with pytest.raises(ValueError, match=r"take float16, not torch\.float32"):
+        volta.attend_sparse(*make_scene([(0, 1, 0)], "window", TINY, torch.float32, False))
+
+
+@each_route
+def test_other_sizes_are_refused(tuned):
     with pytest.raises(ValueError, match="not 192"):
         tuned.attend_sparse(*make_scene([(0, 1, 0)], "window", TINY._replace(size=192), torch.float32, False))
 
 
 @pytest.mark.gpu
-def test_rings_and_pages_past_two_to_the_31_bytes():
+@each_route_and_type
+def test_rings_and_pages_past_two_to_the_31_bytes(tuned, dtype):
     q, keys, ring, window, sinks, tokens, rotation, entries, *rest = make_scene(
-        [(3000, 2, 0)], "chosen", REAL, torch.bfloat16, True
+        [(3000, 2, 0)], "chosen", REAL, dtype, True
     )
 
     def move(pool):
@@ -187,4 +275,4 @@ def test_rings_and_pages_past_two_to_the_31_bytes():
 
     (ring, rows), (cache, pages) = move(ring), move(entries.cache)
     entries = Entries(cache, entries.page_table[1:].repeat(len(ring), 1) + pages, entries.ratio)
-    check(q, keys, ring, window, sinks, tokens._replace(rows=tokens.rows + rows), rotation, entries, *rest)
+    check(tuned, q, keys, ring, window, sinks, tokens._replace(rows=tokens.rows + rows), rotation, entries, *rest)

@@ -1,4 +1,4 @@
-"""Triton's packing, rings and compressor against the references."""
+"""The tuned routes' packing, rings and compressor against the references."""
 
 import pytest
 import torch
@@ -6,20 +6,29 @@ import triton
 import triton.language as tl
 
 from enfilade.kernels import reference
+from enfilade.kernels import triton as triton_route
 from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
-from enfilade.kernels.layouts import SPARE_ROW, STOPPED, Compressor, Entries
+from enfilade.kernels.layouts import SPARE_ROW, STOPPED, Compressor, Entries, Tokens
 from enfilade.kernels.reference import packing as formats
-from enfilade.kernels.triton import compressor, packing, windows
+from enfilade.kernels.triton import packing
 from tests.kernels.scenes import (
     DEVICE,
     assert_fields_equal,
     assert_rows_close,
+    ints,
     make_plan,
     make_rotation,
     make_rows,
     on_gpu,
     randn,
 )
+
+REAL_TYPES = [("triton", torch.bfloat16), ("sm70", torch.float16)]
+
+
+@pytest.fixture
+def tuned(request):
+    return request.getfixturevalue("volta") if request.param == "sm70" else triton_route
 
 
 def full(*values):
@@ -102,6 +111,26 @@ def test_packing_is_exact(indexes, exponents):
     assert torch.equal(actual.cpu(), expected)
 
 
+@pytest.mark.parametrize("exponents", [(-22, -3, 7), full(tuple(range(-30, 8)))])
+def test_sm70_packing_is_exact(volta, exponents):
+    """Ones have the norm 1 and position 0 turns nothing, so the key is the gains. Neighbours are those of halves."""
+    levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    groups = hard_groups(levels, 64, exponents).clamp(-65504, 65504).half()
+    groups = torch.cat([groups, *(groups.nextafter(groups * factor) for factor in (0, 2))]).unique(dim=0).flatten()
+    x = torch.cat([groups, torch.randn(-len(groups) % 448 + 448).half()]).view(-1, 448)
+    x = torch.cat([x, (torch.randn(len(x), ROTARY).half().view(torch.int16) & -4).view(torch.float16)], dim=1)
+    x[-1, 3], x[-1, 70] = torch.nan, torch.inf
+    tokens, rotation = Tokens(ints([1]), *[ints([0])] * 3, 1), make_rotation(1, ROTARY)
+    ones = torch.ones(1, 512, dtype=torch.float16, device=DEVICE)
+    rings = poisoned(2, len(x), key_bytes(512), dtype=torch.uint8)
+    for i, gains in enumerate(x.to(DEVICE)):
+        volta.store_window(None, ones, gains, 0.0, rings[:, i : i + 1], tokens, rotation)
+    actual, expected = rings[1].cpu(), formats.pack_keys(x)
+    for keys in actual, expected:  # NaN has either sign.
+        keys[:, :448][keys[:, :448] == 0xFF] = 0x7F
+    assert torch.equal(actual, expected)
+
+
 def mixed_batch(width, chunk, page_size=16, end=140):
     """Rounds that are long, short of drafts, finished and new; chunks that are late, finished and first."""
     rows = make_rows([255, 64, 20, 1, end, 30, 9], max(width - 1, 1), page_size, max_length=max(end, 300))
@@ -111,20 +140,21 @@ def mixed_batch(width, chunk, page_size=16, end=140):
     return reference.prepare(rows, plan, page_size)
 
 
+@pytest.mark.parametrize("tuned", ["triton", on_gpu("sm70")], indirect=True)
 @pytest.mark.parametrize(("width", "chunk"), [(1, 3), (6, 700)])
-def test_locate(width, chunk):
+def test_locate(tuned, width, chunk):
     batch = mixed_batch(width, chunk, end=800)
-    actual, expected = windows.locate(batch), reference.locate(batch)
+    actual, expected = tuned.locate(batch), reference.locate(batch)
     assert_fields_equal(actual, expected)
     assert actual.direct == expected.direct
 
 
-def check_store_window(tokens, dtype, packed, heads, size, ring_size):
+def check_store_window(tuned, tokens, dtype, packed, heads, size, ring_size):
     count, shape = len(tokens.rows), (8, ring_size, key_bytes(size) if packed else size)
     rings = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
     q = columns(count, heads * size, dtype, 300) if heads else None
     args, rotation = (q, columns(count, size, dtype, 300), randn(size, dtype=dtype), 0.1), make_rotation(1000, ROTARY)
-    queries, keys = windows.store_window(*args, rings[0], tokens, rotation)
+    queries, keys = tuned.store_window(*args, rings[0], tokens, rotation)
     expected_queries, expected_keys = reference.store_window(*args, rings[1], tokens, rotation)
     assert_keys_close(keys, expected_keys, size)
     assert_keys_close(*rings, size)
@@ -133,56 +163,84 @@ def check_store_window(tokens, dtype, packed, heads, size, ring_size):
     else:
         assert queries is None
     rings[1].copy_(rings[0])
-    windows.extend_ring(rings[0], keys, tokens)
+    tuned.extend_ring(rings[0], keys, tokens)
     reference.extend_ring(rings[1], keys, tokens)
     assert same_bits(*rings).all()
     assert (rings[0][SPARE_ROW].view(torch.uint8) == 0xFF).all()
 
 
 @pytest.mark.parametrize(
-    ("dtype", "packed", "heads", "size", "window", "width", "chunk"),
+    ("tuned", "dtype", "packed", "heads", "size", "window", "width", "chunk"),
     [
-        (torch.float16, True, 2, 128, 2, 2, 4),
-        full(torch.float32, False, 6, 128, 16, 3, 25),
-        full(torch.float32, True, 16, 128, 16, 1, 25),
-        on_gpu(torch.bfloat16, True, 16, 512, 128, 6, 700),
-        on_gpu(torch.bfloat16, False, 64, 512, 128, 17, 200),
-        on_gpu(torch.float16, True, 8, 512, 128, 1, 200),
+        ("triton", torch.float16, True, 2, 128, 2, 2, 4),
+        full("triton", torch.float32, False, 6, 128, 16, 3, 25),
+        full("triton", torch.float32, True, 16, 128, 16, 1, 25),
+        on_gpu("triton", torch.bfloat16, True, 16, 512, 128, 6, 700),
+        on_gpu("triton", torch.bfloat16, False, 64, 512, 128, 17, 200),
+        on_gpu("triton", torch.float16, True, 8, 512, 128, 1, 200),
+        ("sm70", torch.float16, True, 2, 128, 2, 2, 4),
+        ("sm70", torch.float16, True, 4, 256, 16, 1, 5),
+        ("sm70", torch.float16, False, 7, 512, 3, 3, 9),
+        on_gpu("sm70", torch.float16, True, 16, 512, 128, 6, 700),
+        on_gpu("sm70", torch.float16, False, 64, 512, 128, 17, 200),
     ],
+    indirect=["tuned"],
 )
-def test_store_window(dtype, packed, heads, size, window, width, chunk):
+def test_store_window(tuned, dtype, packed, heads, size, window, width, chunk):
     tokens = reference.locate(mixed_batch(width, chunk, end=800))
-    check_store_window(tokens, dtype, packed, heads, size, window + width - 1)
+    check_store_window(tuned, tokens, dtype, packed, heads, size, window + width - 1)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "packed", "size", "ring_size", "chunk"),
-    [(torch.float32, False, 128, 3, 5), on_gpu(torch.bfloat16, True, 512, 133, 700)],
+    ("tuned", "dtype", "packed", "size", "ring_size", "chunk"),
+    [
+        ("triton", torch.float32, False, 128, 3, 5),
+        on_gpu("triton", torch.bfloat16, True, 512, 133, 700),
+        ("sm70", torch.float16, False, 128, 3, 5),
+        on_gpu("sm70", torch.float16, True, 512, 133, 700),
+    ],
+    indirect=["tuned"],
 )
-def test_store_window_for_a_drafter(dtype, packed, size, ring_size, chunk):
+def test_store_window_for_a_drafter(tuned, dtype, packed, size, ring_size, chunk):
     """Every token is direct, positions are one less, and a sequence's first token may be padding."""
     tokens = reference.locate(mixed_batch(1, chunk, end=800))
     real = tokens.positions > 0
     shifted = tokens.rows * real, (tokens.positions - 1) * real, None, tokens.after * real, len(real)
-    check_store_window(type(tokens)(*shifted), dtype, packed, 0, size, ring_size)
+    check_store_window(tuned, type(tokens)(*shifted), dtype, packed, 0, size, ring_size)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_sm70_stores_misaligned_lines_and_keeps_an_infinity_to_its_token(volta, packed):
+    tokens, rotation = Tokens(ints([1, 2, 3]), ints([5, 6, 7]), *[ints([0] * 3)] * 2, 3), make_rotation(8, ROTARY)
+    q, kv, norm = randn(3, 1 + 256 + 128 + 128, dtype=torch.float16)[:, 1:].split([256, 128, 128], dim=1)
+    q[1, 130] = kv[1, 9] = torch.inf
+    ring = poisoned(4, 2, key_bytes(128) if packed else 128, dtype=torch.uint8 if packed else torch.float16)
+    queries, keys = volta.store_window(q, kv, norm[0], 0.1, ring, tokens, rotation)
+    expected_queries, expected_keys = reference.store_window(q, kv, norm[0], 0.1, ring, tokens, rotation)
+    assert_rows_close(queries[::2], expected_queries[::2])
+    assert_keys_close(keys[::2], expected_keys[::2], 128)
+    assert queries[1].isnan().any(1).tolist() == [False, True]
+    assert formats.unpack_keys(keys, 128)[1].isnan().any()
 
 
 @pytest.mark.parametrize(
-    ("dtype", "packed", "ratio", "size", "indexes", "width", "chunk"),
+    ("tuned", "dtype", "packed", "ratio", "size", "indexes", "width", "chunk"),
     [
-        (torch.float16, True, 4, 128, True, 2, 6),
-        (torch.float32, False, 128, 128, False, 2, 2),
-        full(torch.float32, False, 4, 128, True, 6, 30),
-        full(torch.float32, True, 4, 128, False, 1, 30),
-        full(torch.float16, True, 128, 128, False, 3, 150),
+        ("triton", torch.float16, True, 4, 128, True, 2, 6),
+        ("triton", torch.float32, False, 128, 128, False, 2, 2),
+        full("triton", torch.float32, False, 4, 128, True, 6, 30),
+        full("triton", torch.float32, True, 4, 128, False, 1, 30),
+        full("triton", torch.float16, True, 128, 128, False, 3, 150),
         *(
-            on_gpu(torch.bfloat16, packed, ratio, size, size == 128, width, 700)
+            on_gpu(route, dtype, packed, ratio, size, size == 128, width, 700)
+            for route, dtype in REAL_TYPES
             for packed, width in ((True, 6), (False, 17))
             for ratio, size in ((4, 512), (4, 128), (128, 512))
         ),
     ],
+    indirect=["tuned"],
 )
-def test_compress(dtype, packed, ratio, size, indexes, width, chunk):
+def test_compress(tuned, dtype, packed, ratio, size, indexes, width, chunk):
     batch, slots = mixed_batch(width, chunk, 128, end=769), 8 if ratio == 4 else ratio
     tokens, channels = reference.locate(batch), slots // ratio * size
     tails = [poisoned(8, slots + width - 1, 2 * channels, dtype=torch.float32) for _ in range(2)]
@@ -195,22 +253,23 @@ def test_compress(dtype, packed, ratio, size, indexes, width, chunk):
     caches = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
     weights = Compressor(randn(ratio, channels), randn(size, dtype=dtype), 0.1, indexes)
     projected, rotation = columns(len(tokens.rows), 2 * channels, scale=3), make_rotation(800, ROTARY)
-    for route, tail, cache in zip((compressor, reference), tails, caches, strict=True):
+    for route, tail, cache in zip((tuned, reference), tails, caches, strict=True):
         route.compress(projected, weights, tail, Entries(cache, batch.page_table, ratio), tokens, rotation)
     assert same_bits(*tails).all()
     assert_keys_close(*caches, size, indexes)
 
 
 @pytest.mark.gpu
-def test_rings_and_pages_past_two_to_the_31_elements():
+@pytest.mark.parametrize(("tuned", "dtype"), REAL_TYPES, indirect=["tuned"])
+def test_rings_and_pages_past_two_to_the_31_elements(tuned, dtype):
     rows = make_rows([4], page_size=128)
     batch = reference.prepare(rows, make_plan([1], 1), 128)
-    tokens, rotation, norm = reference.locate(batch), make_rotation(8, ROTARY), randn(512, dtype=torch.bfloat16)
+    tokens, rotation, norm = reference.locate(batch), make_rotation(8, ROTARY), randn(512, dtype=dtype)
     pool = torch.zeros(2, 2**31 + 2**16, dtype=torch.uint8, device=DEVICE)
     ring, cache = pool[:, : 133 * 592].view(2, 133, 592), pool[:, -32 * 592 :].view(2, 32, 592)
-    _, keys = windows.store_window(None, randn(1, 512, dtype=torch.bfloat16), norm, 0.1, ring, tokens, rotation)
+    _, keys = tuned.store_window(None, randn(1, 512, dtype=dtype), norm, 0.1, ring, tokens, rotation)
     assert torch.equal(ring[1, 3], keys[0])
     entries = Entries(cache, torch.ones_like(rows.page_table), 4)
     weights = Compressor(randn(4, 1024), norm, 0.1, False)
-    compressor.compress(randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, rotation)
+    tuned.compress(randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, rotation)
     assert cache[1, 0].any()
