@@ -1,4 +1,4 @@
-"""Triton's router and mixture of experts against the references."""
+"""The router, and both routes' mixtures of experts, against the references."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from enfilade.kernels.formats import Mxfp4
 from enfilade.kernels.layouts import Experts, Router, Routes
 from enfilade.kernels.reference import experts as reference
 from enfilade.kernels.reference.packing import unpack_fp4
-from enfilade.kernels.triton.experts import mix_experts
+from enfilade.kernels.triton import experts as triton_experts
 from enfilade.kernels.triton.routing import route
 from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, ints, on_gpu, randint, randn
 from tests.kernels.test_projections import make_matrix, random_bytes
@@ -22,6 +22,19 @@ TP4 = (4096, 512, True, 512, True, 256, 256, 6)
 TP8 = (4096, 256, True, 256, True, 256, 256, 6)
 EP4 = (4096, 2048, True, 512, True, 64, 256, 6)
 QWEN = (2048, 768, False, 0, False, 128, 128, 8)
+
+VOLTA = ("sm70", torch.float16)
+KINDS = [("triton", torch.float32), ("triton", torch.float16), on_gpu("triton", torch.bfloat16), VOLTA]
+each_kind = pytest.mark.parametrize(("mix_experts", "dtype"), KINDS, indirect=["mix_experts"])
+each_route = pytest.mark.parametrize("mix_experts", ["triton", "sm70"], indirect=True)
+in_16_bits = pytest.mark.parametrize(
+    ("mix_experts", "dtype"), [("triton", torch.bfloat16), VOLTA], indirect=["mix_experts"]
+)
+
+
+@pytest.fixture
+def mix_experts(request):
+    return (request.getfixturevalue("volta") if request.param == "sm70" else triton_experts).mix_experts
 
 
 def full(*values):
@@ -92,7 +105,7 @@ def test_route_with_ties_extreme_logits_and_nan(softmax):
     assert len(set(actual.experts[3].tolist()) & set(range(6))) == 4
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_kind
 @pytest.mark.parametrize(
     ("model", "tokens"),
     [
@@ -103,17 +116,22 @@ def test_route_with_ties_extreme_logits_and_nan(softmax):
         *(full(model, tokens) for model in (PACKED, AWKWARD, PLAIN_SHARED, PACKED_SHARED) for tokens in (3, 10)),
     ],
 )
-def test_mix_experts(dtype, model, tokens):
+def test_mix_experts(mix_experts, dtype, model, tokens):
     experts, (x, routes) = make_experts(model, dtype), make_tokens(model, tokens, dtype)
     assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("model", "dtype"),
-    [(TP4, torch.float16), (TP4, torch.float32), *((model, torch.bfloat16) for model in (TP4, TP8, EP4, QWEN))],
+    ("mix_experts", "dtype", "model"),
+    [
+        ("triton", torch.float16, TP4),
+        ("triton", torch.float32, TP4),
+        *((*kind, model) for kind in (("triton", torch.bfloat16), VOLTA) for model in (TP4, TP8, EP4, QWEN)),
+    ],
+    indirect=["mix_experts"],
 )
-def test_mix_experts_of_real_models(model, dtype):
+def test_mix_experts_of_real_models(mix_experts, dtype, model):
     experts = make_experts(model, dtype)
     for tokens in 1, 8, 13, 600, 1536, 8192:
         x, routes = make_tokens(model, tokens, dtype)
@@ -125,19 +143,20 @@ def test_mix_experts_of_real_models(model, dtype):
 
 
 @pytest.mark.gpu
+@in_16_bits
 @pytest.mark.parametrize("packed", [True, False])
-def test_stacks_past_two_gibibytes(packed):
+def test_stacks_past_two_gibibytes(mix_experts, dtype, packed):
     model = (4096, 2048, packed, 0, False, *[300 if packed else 140] * 2, 2)
-    experts = make_experts(model, torch.bfloat16)
-    for tokens in 2, 100:
-        x, routes = make_tokens(model, tokens, torch.bfloat16)
+    experts = make_experts(model, dtype)
+    for tokens in 1, 2, 100, 1000:
+        x, routes = make_tokens(model, tokens, dtype)
         routes = routes._replace(experts=experts.total - 1 - routes.experts % 3)
         assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [4, on_gpu(128)])
-def test_every_fp4_code_is_exact(dtype, tokens):
+@each_kind
+@pytest.mark.parametrize("tokens", [full(1), 4, on_gpu(128)])
+def test_every_fp4_code_is_exact(mix_experts, dtype, tokens):
     """Token t has the one hidden value 1, in column t. W2's lines take every code through every scale."""
     bytes_ = torch.arange(*((113, 141) if dtype == torch.float16 else (34, 161)), device=DEVICE)
     bytes_ = bytes_ if DEVICE.type == "cuda" else bytes_[[0, 14, -1]]
@@ -152,8 +171,9 @@ def test_every_fp4_code_is_exact(dtype, tokens):
     assert torch.equal(actual, unpack_fp4(*w2)[0].T[:tokens].to(dtype))
 
 
-@pytest.mark.parametrize(("model", "tokens"), [full(AWKWARD, 3), on_gpu(TP4, 8), on_gpu(TP4, 100)])
-def test_nan_stays_in_its_token(model, tokens):
+@each_route
+@pytest.mark.parametrize(("model", "tokens"), [full(AWKWARD, 3), full(AWKWARD, 40), on_gpu(TP4, 8), on_gpu(TP4, 100)])
+def test_nan_stays_in_its_token(mix_experts, model, tokens):
     experts, (x, routes) = make_experts(model, torch.float16), make_tokens(model, tokens, torch.float16)
     routes.experts[1] = routes.experts[0]
     clean = mix_experts(x, routes, experts)
@@ -164,9 +184,10 @@ def test_nan_stays_in_its_token(model, tokens):
 
 
 @pytest.mark.gpu
+@in_16_bits
 @pytest.mark.parametrize("model", [TP4, EP4])
-def test_replayed_graphs_follow_new_routes_whatever_scratch_held(model):
-    dtype, pool, graphs = torch.bfloat16, torch.cuda.graph_pool_handle(), {}
+def test_replayed_graphs_follow_new_routes_whatever_scratch_held(mix_experts, dtype, model):
+    pool, graphs = torch.cuda.graph_pool_handle(), {}
     experts, router = make_experts(model, dtype), make_router("bias", 256, 4096, 6, dtype)
     for tokens in 100, 8, 3, 1:
         x, ids, graph = randn(tokens, 4096, dtype=dtype), randint(50, tokens), torch.cuda.CUDAGraph()
@@ -183,7 +204,8 @@ def test_replayed_graphs_follow_new_routes_whatever_scratch_held(model):
         assert_rows_close(out, reference.mix_experts(x, route(x, router, ids), experts))
 
 
-def test_no_tokens():
+@each_route
+def test_no_tokens(mix_experts):
     x, routes = make_tokens(AWKWARD, 0, torch.float16)
     assert route(x, make_router("bias", 6, 56, 3, x.dtype), ints([])).experts.shape == (0, 3)
     assert mix_experts(x, routes, make_experts(AWKWARD, x.dtype)).shape == (0, 56)

@@ -1,0 +1,37 @@
+// W2 on the sorted path. A block makes some outputs of one tile's slots, and puts them back in the router's order:
+// `parts` has a line for each slot.
+#include "sm70/experts.cuh"
+
+constexpr int WARPS = 4;
+#if BATCH > 8
+SHARED_MEMORY(ManyTile<BATCH>)
+#endif
+
+template <class Format, class Inputs, class Finish>
+DEVICE void multiply_outputs(Matrix<Format> w2, int size, Inputs row, Finish finish) {
+#if BATCH > 8
+  int first = blockIdx.x * ManyTile<BATCH>::LINES;
+  auto line = [&](int i) { return w2.line(min(first + i, size - 1), size, w2.width); };
+  shared().multiply(line, row, w2.width, [&](int t, int i, float2 sums) {
+    if (first + i < size) finish(t, first + i, sums);
+  });
+#else
+  int first = (blockIdx.x * WARPS + warp_id()) * STRIP;
+  if (first >= size) return;
+  for (int piece = 0; piece < count_pieces(w2); piece++) multiply_strip(w2, size, first, piece, row, finish);
+#endif
+}
+
+KERNEL(32 * WARPS, BATCH > 8 ? 2 : 4)
+experts_parts(const half* hidden, half* parts, const int* order, const Tile* tiles, int size, const byte* codes,
+              const byte* scales, const byte* shared_codes, const byte* shared_scales, int width, int shared_width,
+              int count) {
+  Layer w2{codes, scales, shared_codes, shared_scales, width, shared_width, count};
+  Tile tile = tiles[blockIdx.y];
+  if (!tile.size) return;
+  auto row = [&](int t) { return Row{hidden + int64(tile.begin + min(t, tile.size - 1)) * w2.stride()}; };
+  auto finish = [&](int t, int output, float2 sums) {
+    if (t < tile.size) store(parts + int64(tile.slot(order, t)) * size + output, to_halves(sums.x, sums.y));
+  };
+  WITH_MATRIX(w2, tile.expert, multiply_outputs(matrix, size, row, finish));
+}

@@ -1,0 +1,132 @@
+"""What Volta's mixture of experts promises beyond agreeing with the reference."""
+
+import pytest
+import torch
+
+from enfilade.kernels.formats import Mxfp4
+from enfilade.kernels.layouts import Experts, Routes
+from enfilade.kernels.reference import experts as reference
+from enfilade.kernels.sm70.experts import mix_experts, mix_sorted
+from tests.kernels.scenes import DEVICE, assert_rows_close, ints, on_gpu, randint
+from tests.kernels.test_experts import (
+    AWKWARD,
+    EP4,
+    PACKED,
+    PACKED_SHARED,
+    PLAIN_SHARED,
+    QWEN,
+    TP4,
+    TP8,
+    full,
+    make_experts,
+    make_tokens,
+)
+
+pytestmark = pytest.mark.usefixtures("volta", "poisoned_scratch")
+
+HALF, BATCHES = torch.float16, (1, 8, 3, 1)
+TOP_16 = (72, 40, False, 88, False, 20, 24, 16)
+MANY_EXPERTS = (32, 32, True, 0, False, 1100, 1200, 4)
+LONG_LINES = (1152, 1056, True, 384, True, 2, 3, 2)
+each_product = pytest.mark.parametrize("tokens", [1, 3, full(40)])
+
+
+def assert_same_bits(actual, expected):
+    assert torch.equal(actual.view(torch.int16), expected.view(torch.int16))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        PACKED,
+        *map(full, (AWKWARD, PLAIN_SHARED, PACKED_SHARED, TOP_16, MANY_EXPERTS, LONG_LINES)),
+        *map(on_gpu, (TP4, TP8, EP4, QWEN)),
+    ],
+)
+def test_router_order_equals_the_sorted_path(model):
+    experts = make_experts(model, HALF)
+    for tokens in BATCHES:
+        x, routes = make_tokens(model, tokens, HALF)
+        routes.experts[::2, 0] = experts.first
+        actual = mix_experts(x, routes, experts)
+        assert_same_bits(actual, mix_sorted(x, routes, experts))
+        assert_rows_close(actual, reference.mix_experts(x, routes, experts))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", [TP4, EP4, QWEN])
+def test_replayed_router_order_equals_the_sorted_path(model):
+    """The graphs share a pool, and each replay starts by filling its workspace with NaN."""
+    experts, pool, graphs = make_experts(model, HALF), torch.cuda.graph_pool_handle(), {}
+    for tokens in set(BATCHES):
+        x, routes = make_tokens(model, tokens, HALF)
+        outputs, graph = [mix(x, routes, experts) for mix in (mix_experts, mix_sorted)], torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool):
+            for out, mix in zip(outputs, (mix_experts, mix_sorted), strict=True):
+                out.copy_(mix(x, routes, experts))
+        graphs[tokens] = graph, x, routes, outputs
+    for tokens in BATCHES * 3:
+        graph, x, routes, outputs = graphs[tokens]
+        x.normal_()
+        routes.experts.copy_(randint(experts.total, *routes.experts.shape))
+        routes.experts[1:, -1] = routes.experts[0, 0]
+        graph.replay()
+        assert_same_bits(*outputs)
+        assert_same_bits(outputs[0], mix_sorted(x, routes, experts))
+        assert_rows_close(outputs[0], reference.mix_experts(x, routes, experts))
+
+
+@pytest.mark.parametrize("model", [PACKED, full(AWKWARD), full(TOP_16)])
+@pytest.mark.parametrize("tokens", [9, 40, full(150)])
+def test_the_sorted_path_reads_no_scratch_that_it_did_not_write(model, tokens):
+    experts, (x, routes) = make_experts(model, HALF), make_tokens(model, tokens, HALF)
+    assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
+
+
+@each_product
+def test_experts_that_are_not_here_add_nothing(tokens):
+    experts, (x, routes) = make_experts(PACKED, HALF)._replace(shared=None), make_tokens(PACKED, tokens, HALF)
+    routes.experts.copy_(ints([0, 4, -1, -(2**31), 2**31 - 1])[routes.experts])
+    routes.weights.fill_(torch.nan)
+    assert not mix_experts(x, routes, experts).any()
+
+
+@each_product
+def test_zero_codes_give_zero_at_any_smaller_scale(tokens):
+    experts, (x, routes) = make_experts(PACKED, HALF), make_tokens(PACKED, tokens, HALF)
+    scales = torch.arange(3 * 128, device=DEVICE).remainder(113).view(3, 128, 1).to(torch.uint8)
+    experts = experts._replace(w2=Mxfp4(torch.zeros_like(experts.w2.codes), scales), first=0, shared=None)
+    assert not mix_experts(x, routes, experts).any()
+
+
+@each_product
+def test_nan_survives_the_clamps(tokens):
+    experts, (x, routes) = make_experts(PACKED, HALF), make_tokens(PACKED, tokens, HALF)
+    x[0, 5] = torch.nan
+    out = mix_experts(x, routes, experts)
+    assert out[0].isnan().all() and out[1:].isfinite().all()
+
+
+@each_product
+@pytest.mark.parametrize("side", [0, 1])
+def test_nan_survives_each_clamp_alone(tokens, side):
+    w13, w2 = torch.ones(1, 2, 32, 32, dtype=HALF, device=DEVICE), torch.ones(1, 32, 32, dtype=HALF, device=DEVICE)
+    w13[0, side, 3, 4] = torch.nan
+    routes = Routes(ints([[0]] * tokens), torch.ones(tokens, 1, device=DEVICE))
+    assert mix_experts(w2.new_ones(tokens, 32), routes, Experts(w13.flatten(1, 2), w2, 0, 1, 10.0)).isnan().all()
+
+
+@each_product
+@pytest.mark.parametrize(("value", "gain", "expected"), [(32, 32, 2**13), (32, -64, -torch.inf), (256, 0.5, torch.inf)])
+def test_an_output_or_hidden_value_past_the_range_is_infinite(tokens, value, gain, expected):
+    """The hidden value is `value` squared. A quarter of a saturated output would look like a sound one."""
+    w13, w2 = torch.zeros(1, 64, 32, dtype=HALF, device=DEVICE), torch.zeros(1, 32, 32, dtype=HALF, device=DEVICE)
+    w13[0, ::32, 0], w2[0, :, 0] = 1, gain
+    routes = Routes(ints([[0]] * tokens), torch.full((tokens, 1), 0.25, device=DEVICE))
+    assert (mix_experts(w2.new_full((tokens, 32), value), routes, Experts(w13, w2, 0, 1, torch.inf)) == expected).all()
+
+
+def test_too_many_routes_are_refused():
+    model = (*AWKWARD[:-1], 32)
+    with pytest.raises(ValueError, match="at most 16"):
+        mix_experts(*make_tokens(model, 1, HALF), make_experts(model, HALF))
