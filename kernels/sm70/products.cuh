@@ -25,6 +25,9 @@ template <class Format> DEVICE typename Format::Run run_at(const Format& line, i
   return line.fetch(min(k, columns - Format::RUN));
 }
 
+// Without it the compiler saves registers by putting off some loads until others have been used.
+DEVICE void start_loads() { __syncwarp(); }
+
 DEVICE float dot8(uint4 a, uint4 b, float sum) {
 #pragma unroll
   for (int i = 0; i < 4; i++) {
@@ -35,7 +38,7 @@ DEVICE float dot8(uint4 a, uint4 b, float sum) {
 }
 
 // One token, with no tensor cores. `sharers` threads take the runs of the same LINES lines in turn, each with DEPTH
-// runs of every line in flight. This adds the share of thread `sharer` to `sums`.
+// runs of every line in flight. This adds the share of thread `sharer` to `sums`. Whole warps call it.
 template <int DEPTH, int LINES, class Lines, class Input>
 DEVICE void multiply_one(float (&sums)[LINES], Lines line, Input row, int columns, int sharer, int sharers) {
   using Format = decltype(line(0));
@@ -44,29 +47,31 @@ DEVICE void multiply_one(float (&sums)[LINES], Lines line, Input row, int column
 #pragma unroll
   for (int i = 0; i < LINES; i++) lines[i] = line(i);
 #pragma unroll 1
-  for (int first = sharer * RUN; first < columns; first += DEPTH * sharers * RUN) {
+  for (int done = 0; done < columns; done += DEPTH * sharers * RUN) {
     typename Format::Run runs[DEPTH][LINES];
-    uint4 inputs[DEPTH][RUN / 8];
     float factors[DEPTH][2];
+    int first = done + sharer * RUN;
 #pragma unroll
     for (int d = 0; d < DEPTH; d++) {
       int k = first + d * sharers * RUN;
 #pragma unroll
       for (int i = 0; i < LINES; i++) runs[d][i] = run_at(lines[i], k, columns);
 #pragma unroll
-      for (int i = 0; i < 2; i++) factors[d][i] = lines[i].factor(min(k, columns - 1));
-#pragma unroll
-      for (int j = 0; j < RUN / 8; j++) inputs[d][j] = inputs_at<Format>(row, k + 8 * j, columns);
+      for (int i = 0; i < 2; i++) factors[d][i] = lines[i].factor(min(k, columns - RUN));
     }
+    start_loads();
 #pragma unroll
-    for (int d = 0; d < DEPTH; d++)
+    for (int d = 0; d < DEPTH; d++) {
+      float parts[LINES] = {};
 #pragma unroll
-      for (int i = 0; i < LINES; i++) {
-        float part = 0;
+      for (int j = 0; j < RUN / 8; j++) {
+        uint4 x = inputs_at<Format>(row, first + d * sharers * RUN + 8 * j, columns);
 #pragma unroll
-        for (int j = 0; j < RUN / 8; j++) part = dot8(Format::decode(runs[d][i], j), inputs[d][j], part);
-        sums[i] = fmaf(part, factors[d][i % 2], sums[i]);
+        for (int i = 0; i < LINES; i++) parts[i] = dot8(Format::decode(runs[d][i], j), x, parts[i]);
       }
+#pragma unroll
+      for (int i = 0; i < LINES; i++) sums[i] = fmaf(parts[i], factors[d][i % 2], sums[i]);
+    }
   }
 }
 
@@ -97,18 +102,20 @@ DEVICE void multiply_few(float2 (&sums)[M][N], Lines line, Inputs row, int colum
 #pragma unroll
   for (int n = 0; n < N; n++) rows[n] = row(8 * n + mma_place());
   float c[M][N][8] = {};
+  // Where this lane's j-th eight columns lie in a step.
+  auto column = [](int j) { return (j / EIGHTS * 4 + mma_product()) * RUN + j % EIGHTS * 8; };
 #pragma unroll 1
   for (int first = sharer * 8 * RUN; first < columns; first += sharers * 8 * RUN) {
-    auto column = [&](int j) { return first + (j / EIGHTS * 4 + mma_product()) * RUN + j % EIGHTS * 8; };
     typename Format::Run runs[M][2];
-    uint4 inputs[N][2 * EIGHTS];
 #pragma unroll
-    for (int i = 0; i < 2 * M; i++) runs[i / 2][i % 2] = run_at(lines[i / 2], column(i % 2 * EIGHTS), columns);
+    for (int i = 0; i < 2 * M; i++) runs[i / 2][i % 2] = run_at(lines[i / 2], first + column(i % 2 * EIGHTS), columns);
     float factors[2] = {pair[0].factor(first), pair[1].factor(first)};
+    start_loads();
+    uint4 inputs[N][2 * EIGHTS];
 #pragma unroll
     for (int n = 0; n < N; n++)
 #pragma unroll
-      for (int j = 0; j < 2 * EIGHTS; j++) inputs[n][j] = inputs_at<Format>(rows[n], column(j), columns);
+      for (int j = 0; j < 2 * EIGHTS; j++) inputs[n][j] = inputs_at<Format>(rows[n], first + column(j), columns);
 #pragma unroll
     for (int m = 0; m < M; m++) {
       float parts[N][8] = {};
@@ -192,6 +199,7 @@ template <int TOKENS> struct ManyTile {
 #pragma unroll
       for (int i = 0; i < ROWS; i++)
         at(step, LINES + own_token(i), own_eight) = inside ? Format::arrange(inputs[i]) : uint4{};
+      fetch(step + 1);  // After the barrier, the compiler would put it off until its values are needed.
       __syncthreads();
     };
 
@@ -199,7 +207,6 @@ template <int TOKENS> struct ManyTile {
     auto line_at = [&](int m, int place) { return first_line + 16 * m + among16(place, mma_product() % 2); };
     auto token_at = [&](int n, int place) { return first_token + 16 * n + among16(place, mma_product() / 2); };
     auto advance = [&](float (&c)[2 * N][8], int step) {
-      fetch(step + 1);
 #pragma unroll
       for (int j = 0; j < 8; j++) {
         uint4 weights[2] = {at(step, line_at(0, mma_place()), j), at(step, line_at(1, mma_place()), j)};

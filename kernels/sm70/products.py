@@ -64,7 +64,7 @@ def _multiply(
     kind, processors = {"BITS": bits, "NORM": norm is not None}, card(x.device).processors
     if tokens == 1:
         sharers = min(power_of_two(cdiv(columns * bits // 8, 1024)), 4)
-        ONE((cdiv(lines, 16 // sharers), 1, groups), *args, sharers, **kind)
+        ONE((cdiv(lines, 16 // sharers), 1, groups), *args, sharers.bit_length() - 1, **kind)
     elif tile := _many_tokens(x, weight):
         MANY((cdiv(tokens, tile), lines // FP8_BLOCK, groups), *args, BATCH=tile)
     else:

@@ -1,15 +1,15 @@
-// A product for one token. A block's warps form teams of `sharers`, and a team shares the columns of LINES lines.
+// A product for one token. A block's warps form teams of 2 ** `power`, and a team shares the columns of LINES lines.
 #include "sm70/projections.cuh"
 
 constexpr int WARPS = 4, LINES = 4, DEPTH = 2;
 struct Shared { float shares[WARPS][LINES]; };
 SHARED_MEMORY(Shared)
 
-KERNEL(32 * WARPS, 16 / WARPS) project_one(PRODUCT_PARAMETERS, int sharers) {
+KERNEL(32 * WARPS, 16 / WARPS) project_one(PRODUCT_PARAMETERS, int power) {
   Product product = PRODUCT;
   auto& shares = shared().shares;
-  int team = warp_id() / sharers, sharer = threadIdx.x - 32 * sharers * team;
-  int first = (blockIdx.x * (WARPS / sharers) + team) * LINES;
+  int sharers = 1 << power, sharer = threadIdx.x & (32 * sharers - 1);
+  int first = ((blockIdx.x * WARPS + warp_id()) >> power) * LINES;
   float sums[LINES] = {};
   auto line = [&](int i) { return product.line(first + i); };
   multiply_one<DEPTH>(sums, line, product.row(0, NORM ? product.scale(0) : 1), columns, sharer, 32 * sharers);
@@ -21,6 +21,7 @@ KERNEL(32 * WARPS, 16 / WARPS) project_one(PRODUCT_PARAMETERS, int sharers) {
   __syncthreads();
   if (int i = 2 * sharer; i < LINES) {
     float2 total = {};
+#pragma unroll 1
     for (int warp = warp_id(); warp < warp_id() + sharers; warp++)
       total.x += shares[warp][i], total.y += shares[warp][i + 1];
     product.finish(0, first + i, total);

@@ -1,12 +1,12 @@
 // The formats of a weight, all with one interface. `Format{codes, scales}.line(i, columns)` is row i of a matrix, or of
 // a stack whose matrices follow each other. Of that row:
 //   fetch(k)        reads a run: 16 bytes that hold the RUN values from column k on. k is a multiple of RUN.
+//                   It is an ordinary load: the compiler would move a read-only one past a barrier, too late.
 //   decode(run, i)  gives the i-th eight of them as halves, in the order into which `arrange` puts eight inputs.
 //   factor(k)       is what the float32 sums of their products are still to be multiplied by: 1, unless SCALED.
 #pragma once
 #include "sm70/unpack.cuh"
 
-DEVICE uint4 load_weights(const byte* source) { return load_once(reinterpret_cast<const uint4*>(source)); }
 DEVICE unsigned word_of(uint4 x, int i) { return i == 0 ? x.x : i == 1 ? x.y : i == 2 ? x.z : x.w; }
 
 struct Fp16 {
@@ -16,7 +16,7 @@ struct Fp16 {
   const byte *codes, *scales;
 
   DEVICE Fp16 line(int64 i, int columns) const { return {codes + i * columns * 2, nullptr}; }
-  DEVICE Run fetch(int k) const { return load_weights(codes + 2 * k); }
+  DEVICE Run fetch(int k) const { return load<uint4>(codes + 2 * k); }
   DEVICE float factor(int) const { return 1; }
   static DEVICE uint4 decode(Run run, int) { return run; }
   static DEVICE uint4 arrange(uint4 x) { return x; }
@@ -30,7 +30,7 @@ struct Fp8 {
   const byte *codes, *scales;
 
   DEVICE Fp8 line(int64 i, int columns) const { return {codes + i * columns, scales + (i >> 7) * (columns >> 7)}; }
-  DEVICE Run fetch(int k) const { return load_weights(codes + k); }
+  DEVICE Run fetch(int k) const { return load<uint4>(codes + k); }
   DEVICE float factor(int k) const { return scale_value(min(scales[k >> 7] + FP8_SHORTFALL, 255)); }
   static DEVICE uint4 decode(Run run, int i) {
     uint2 low = unpack_fp8(word_of(run, 2 * i)), high = unpack_fp8(word_of(run, 2 * i + 1));
@@ -47,7 +47,7 @@ struct Mxfp4 {
   const byte *codes, *scales;
 
   DEVICE Mxfp4 line(int64 i, int columns) const { return {codes + i * (columns >> 1), scales + i * (columns >> 5)}; }
-  DEVICE Run fetch(int k) const { return {load_weights(codes + (k >> 1)), scales[k >> 5]}; }
+  DEVICE Run fetch(int k) const { return {load<uint4>(codes + (k >> 1)), scales[k >> 5]}; }
   DEVICE float factor(int) const { return 1; }
   static DEVICE uint4 decode(Run run, int i) {
     // Two steps, since no one half holds both the shortfall and a large scale.
