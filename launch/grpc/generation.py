@@ -10,6 +10,7 @@ from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.results import Output, PositionCounts, TokenLogprobs
 from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.sampling.structured import StructuredOutputs
 
 # The protocol gains fields often. Listing what is understood makes a new one an error, not a silent no-op.
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
@@ -35,7 +36,14 @@ _SAME_MEANING = {
     "logit_bias",
     "truncate_prompt_tokens",
 }
-# One shapes text, which is not returned, and the other a constraint, which is refused.
+_CONSTRAINTS = {
+    "json_schema": "json",
+    "json_object": "json_object",
+    "regex": "regex",
+    "grammar": "grammar",
+    "choice": "choice",
+}
+# One shapes text, which is not returned. The other asks for what always holds here.
 _NO_EFFECT = {"spaces_between_special_tokens", "grammar_from_first_token"}
 
 
@@ -49,10 +57,7 @@ def to_request(message: Any) -> Request:
 
 
 def _to_params(message: Any) -> SamplingParams:
-    constraint = message.WhichOneof("constraint")
-    if constraint and getattr(message, constraint) is not False:
-        raise InvalidRequest(f"{constraint} is not supported: there is no constrained decoding")
-    _refuse_others(message, _SAME_MEANING | _NO_EFFECT)
+    _refuse_others(message, {*_SAME_MEANING, *_CONSTRAINTS, *_NO_EFFECT})
     # `ListFields` has an optional field whenever it is present, and any other only when it is not zero. So
     # temperature 0 is a value, while top_p 0 falls back to the default.
     given = {field.name: value for field, value in message.ListFields() if field.name in _SAME_MEANING}
@@ -61,9 +66,17 @@ def _to_params(message: Any) -> SamplingParams:
         "stop_token_ids": list(message.stop_token_ids),
         "logit_bias": dict(message.logit_bias) or None,
         "top_k": min(message.top_k, 2**31 - 1),  # -1, for off, in an unsigned field.
+        "structured_outputs": _to_structure(message),
     }
     unset: dict[str, Any] = {"max_tokens": None, "skip_special_tokens": False}
     return SamplingParams(detokenize=False, **unset | given)
+
+
+def _to_structure(message: Any) -> StructuredOutputs | None:
+    name = message.WhichOneof("constraint")
+    if name not in _CONSTRAINTS or (value := getattr(message, name)) is False:
+        return None
+    return StructuredOutputs.from_mapping({_CONSTRAINTS[name]: list(value.choices) if name == "choice" else value})
 
 
 def _refuse_others(message: Any, understood: Collection[str]) -> None:

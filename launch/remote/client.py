@@ -13,9 +13,10 @@ import grpc
 from enfilade.launch.access import Identity, checked_key, is_loopback, key_from_environment, read_authorities
 from enfilade.launch.console import one_line
 from enfilade.launch.remote import protocol
-from enfilade.launch.remote.completion import Completion, from_piece, join, to_message
+from enfilade.launch.remote.completion import Completion, from_piece, join, to_message, to_structure, to_tool_choice
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError, EnfiladeError, GenerationError, InvalidRequest, QueueFull
+from enfilade.runtime.sampling.structured import read_structure
 
 _ADDRESS = re.compile(r"(?:(?P<scheme>grpcs?)://)?(?P<host>[\w.-]+|\[[\w:.%]+\]):(?P<port>\d{1,5})", re.ASCII)
 _log = logging.getLogger("enfilade")
@@ -93,6 +94,8 @@ class Client:
         messages: Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         thinking: bool | None = None,
         reasoning_effort: str | None = None,
         keep_reasoning: bool = False,
@@ -105,6 +108,8 @@ class Client:
             request = protocol.ChatRequest(
                 messages=[to_message(message) for message in messages],
                 tools_json=json.dumps(tools, ensure_ascii=False) if tools else "",
+                **to_tool_choice(tool_choice),
+                parallel_tool_calls=parallel_tool_calls,
                 thinking=thinking,
                 reasoning_effort=reasoning_effort,
                 keep_reasoning=keep_reasoning,
@@ -173,7 +178,8 @@ def _encoding() -> Iterator[None]:
 
 def _sampling(fields: dict[str, Any]) -> Any:
     Checks(InvalidRequest).known("sampling field", fields, list(protocol.Sampling.DESCRIPTOR.fields_by_name))
-    sampling = protocol.Sampling()
+    structure = read_structure(fields.pop("structured_outputs", None))
+    sampling = protocol.Sampling(structured_outputs=to_structure(structure) if structure else None)
     for name, value in fields.items():
         try:
             sampling.MergeFrom(protocol.Sampling(**{name: [value] if name == "stop" and type(value) is str else value}))

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from enfilade.runtime.chat.messages import read_function
 from enfilade.runtime.chat.reply import Reply, ToolCall
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.results import Output, TokenLogprobs
+from enfilade.runtime.sampling.structured import StructuredOutputs
 
 _MESSAGE_FIELDS = "role", "content", "reasoning_content", "reasoning", "tool_calls", "tool_call_id", "name"
 _check = Checks(InvalidRequest)
@@ -77,6 +79,18 @@ def to_message(message: Mapping[str, Any]) -> dict[str, Any]:
             _check.refuse("content", "a string or text parts", parts)
         given["content"] = "\n\n".join(part["text"] for part in parts)
     return given | {"tool_calls": [_to_call(call) for call in given.get("tool_calls", ())]}
+
+
+def to_structure(structure: StructuredOutputs) -> dict[str, Any]:
+    """The fields of the message of the same name."""
+    return vars(structure) | {"json": None if structure.json is None else structure.schema_text()}
+
+
+def to_tool_choice(choice: str | Mapping[str, Any] | None) -> dict[str, Any]:
+    """The field of a `ChatRequest` that OpenAI's `tool_choice` means."""
+    if isinstance(choice, Mapping):
+        return {"tool_name": read_function("tool_choice", choice)["name"]}
+    return {"tool_mode": choice}
 
 
 def _to_call(call: Any) -> dict[str, Any]:

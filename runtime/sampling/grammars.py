@@ -65,7 +65,8 @@ def _source(kind: str, text: str) -> str:
     if kind == "regex":
         return LLMatcher.grammar_from_regex(text)
     if kind == "choice":  # As one terminal, since the parser would have an item for each alternative of a rule.
-        return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in json.loads(text))
+        literals = " | ".join(json.dumps(each, ensure_ascii=False) for each in json.loads(text))
+        return "start: CHOICE\nCHOICE: " + literals.replace("\x7f", "\\u007f")  # Lark takes no bare DEL.
     text = text.removeprefix("\ufeff")
     return gbnf_to_lark(text) if _GBNF_RULE.search(text) else text
 

@@ -17,16 +17,18 @@ import msgpack
 from enfilade.runtime.sampling.grammars import Cursor, Grammar, Vocabulary
 
 _THREADS = 8
-_STACK = 2**28
+_STACK = 2**27
 """llguidance recurses once for each link in a chain of rules or references."""
 _CACHED_GRAMMARS = 64
-_MAX_CAUSE = 1000
+_MAX_CAUSE = 400
+_TICKS = 20
 _writing = threading.Lock()
 
 
 def _reply(key: int, masks: Sequence[bytes], failure: str | None) -> None:
+    cause = failure and " ".join(failure.split())[:_MAX_CAUSE]
     with _writing:
-        sys.stdout.buffer.write(msgpack.packb((key, masks, failure and failure[:_MAX_CAUSE])))
+        sys.stdout.buffer.write(msgpack.packb((key, masks, cause)))
         sys.stdout.buffer.flush()
 
 
@@ -34,7 +36,8 @@ class _Server:
     def __init__(self, tokenizer_json: str, size: int, eos_ids: Sequence[int], patience: float) -> None:
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(Grammar, Vocabulary(tokenizer_json, size, eos_ids)))
         self._cursors: dict[int, list[Cursor]] = {}
-        self._began: dict[int, float] = {}
+        self._tick = 1
+        self._began: dict[int, int] = {}
         # Two pools, so that slow compiles hold up no answer that is under way.
         self._opening, self._masking = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
         threading.Thread(target=self._watch, args=(patience,), daemon=True).start()
@@ -51,7 +54,7 @@ class _Server:
             work.result()
 
     def _run(self, key: int, held: list[Cursor], rules: Any, tokens: Sequence[int], drafts: Sequence[int]) -> None:
-        self._began[key] = time.monotonic()
+        self._began[key] = self._tick
         try:
             if rules:
                 *grammar, stop_ids, min_tokens = rules
@@ -67,9 +70,10 @@ class _Server:
     def _watch(self, patience: float) -> None:
         """A thread cannot be ended, so the process goes. The driver starts another."""
         while True:
-            time.sleep(patience / 10)
+            time.sleep(patience / _TICKS)
+            self._tick += 1  # Not the clock, so that a process that was suspended blames no job.
             for key, began in self._began.copy().items():
-                if time.monotonic() > began + patience and self._began.pop(key, None):
+                if self._tick > began + _TICKS and self._began.pop(key, None):
                     _reply(key, [], f"it takes more than {patience:g} s of work")
                     os._exit(0)
 
@@ -87,10 +91,8 @@ def main() -> None:
     _reply(0, [], None)
     for message in messages:
         server.take(*message)
+    os._exit(0)  # With no wait for jobs that nobody will read.
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    finally:
-        os._exit(0)
+    main()

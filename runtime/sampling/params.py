@@ -6,7 +6,7 @@ from typing import Any
 
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
-from enfilade.runtime.sampling.structured import StructuredOutputs
+from enfilade.runtime.sampling.structured import StructuredOutputs, read_structure
 
 MAX_CHOICES = 256
 MAX_STOPS = 64
@@ -70,7 +70,7 @@ class SamplingParams:
             "logit_bias": _checked_bias(self.logit_bias),
             "stop": _checked_stops(self.stop),
             "stop_token_ids": _checked_stop_ids(self.stop_token_ids),
-            "structured_outputs": _checked_structure(self.structured_outputs),
+            "structured_outputs": read_structure(self.structured_outputs),
         }
         for name, low, high in (
             ("seed", -(2**63), 2**64 - 1),
@@ -100,14 +100,6 @@ def _checked_bias(bias: Any) -> dict[int, float] | None:
     keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key for key in bias]
     values = [_check.real("each value in logit_bias", value, -1e9, 1e9) for value in bias.values()]
     return dict(zip(_check.ids("logit_bias", keys), values, strict=True))
-
-
-def _checked_structure(structure: Any) -> StructuredOutputs | None:
-    if isinstance(structure, Mapping):
-        return StructuredOutputs.from_mapping(structure)
-    if structure is not None and not isinstance(structure, StructuredOutputs):
-        _check.refuse("structured_outputs", "StructuredOutputs or a mapping", structure)
-    return structure
 
 
 def _checked_stops(stops: Any) -> tuple[str, ...]:

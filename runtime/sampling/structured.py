@@ -85,6 +85,14 @@ StructuredOutputsParams = StructuredOutputs
 """vLLM's name."""
 
 
+def read_structure(structure: Any) -> StructuredOutputs | None:
+    if isinstance(structure, Mapping):
+        return StructuredOutputs.from_mapping(structure)
+    if structure is not None and not isinstance(structure, StructuredOutputs):
+        _check.refuse("structured_outputs", "StructuredOutputs or a mapping", structure)
+    return structure
+
+
 def _dump(schema: Mapping[str, Any]) -> str:
     return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 

@@ -19,6 +19,7 @@ pytestmark = [
     pytest.mark.full,
     pytest.mark.skipif(not importlib.util.find_spec("smg"), reason="needs the gateway: pip install smg"),
 ]
+FLAG = {"type": "boolean"}
 CHAT = [{"role": "user", "content": "Repeat this exactly: the quick brown fox jumps over the lazy dog."}]
 
 
@@ -81,8 +82,8 @@ def test_chat_through_the_gateway(tmp_path):
         deltas = [choice["delta"].get("content") or "" for event in events for choice in event["choices"]]
         assert "".join(deltas) == text and events[-1]["usage"]["completion_tokens"] == len(ids)
 
-        status, body = chat(response_format={"type": "json_object"})
-        assert status == 400 and "json_schema is not supported" in body
+        status, body = chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": FLAG}})
+        assert status == 200 and json.loads(json.loads(body)["choices"][0]["message"]["content"]) in (True, False)
         client.engine.close()
         assert chat()[0] == 503
 

@@ -36,6 +36,11 @@ def answer(prompt, limit):
     return tokens
 
 
+def masks_of(tokens, drafts):
+    """Each names the context that it was made for."""
+    return [bytes([*tokens, *drafts[:count]]) for count in range(len(drafts) + 1)]
+
+
 class FakeRanks:
     """A KV slot and a row's state each hold the whole prefix that they came from, and every read checks that."""
 
@@ -64,6 +69,7 @@ class FakeRanks:
         assert (
             0 < len(step.rounds) * step.width + sum(c.size for c in step.chunks) <= self.capacity.max_num_batched_tokens
         )
+        self.masks = {slot: mask for mask, slots in step.masks for slot in slots}
         outcomes = [self.verify(row, step) for row in step.rounds]
         for row, start, size in step.chunks:
             tokens = self.rows[row]["tokens"]
@@ -99,7 +105,9 @@ class FakeRanks:
     def commit(self, row, drafts, step):
         state, new = self.rows[row], []
         self.last_commit[row] = step.id
-        for draft in [*drafts, None]:
+        first = [*step.rounds, *(chunk.row for chunk in step.chunks)].index(row) * step.width
+        for slot, draft in enumerate([*drafts, None], first):
+            assert self.masks.get(slot) == (bytes(state["tokens"]) if state["params"].masked else None)
             new.append(next_token(state["tokens"]))
             state["tokens"].append(new[-1])
             at_limit = len(state["tokens"]) >= state["params"].limit
@@ -121,7 +129,7 @@ def check_books(scheduler):
     assert sorted(rows) == list(range(1, scheduler.capacity.max_num_seqs + 1))
 
 
-def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, checkpoints, failures=0):
+def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, checkpoints, failures=0, masked=0):
     rng, longest = random.Random(seed), 40
     pages = -(-(longest - 1) // page_size) + spare_pages
     capacity = Capacity(longest, rows, budget + lengths[-1], pages, page_size, caching, checkpoints * caching)
@@ -134,8 +142,11 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
         if wanted and rng.random() < 0.3:  # The next turn of a conversation.
             prompt = [*rng.choice(list(wanted.values())), 2][: longest - 1]
         params = RowParams(len(prompt), rng.randint(len(prompt) + 1, longest), speculate=rng.random() < 0.7)
+        params = params._replace(masked=masked > 0 and rng.random() < masked)
         arrivals.append(Seq(list(prompt), params, prompt_logprobs=0 if rng.random() < 0.2 else None))
+        arrivals[-1].masks = masks_of(prompt, ()) if params.masked else ()
         wanted[arrivals[-1]] = answer(prompt, params.limit)
+    owed = []
     scoring = {seq for seq in arrivals if seq.prompt_logprobs is not None}
 
     for _ in range(20_000):
@@ -155,6 +166,9 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
             if culprit := scheduler.restart(0):
                 assert len(culprit.strikes) >= STRIKES and culprit not in scheduler.waiting
                 del wanted[culprit]
+        elif owed and (event < 0.6 or not results):
+            seq = owed.pop(rng.randrange(len(owed)))
+            seq.masks = masks_of(seq.tokens, seq.proposal)
         elif results:
             for seq, tokens, finish, _, drafts, accepted in scheduler.confirm(results.popleft()):
                 assert accepted >= len(tokens) - 1 and list(drafts or ())[:accepted] == tokens[:accepted]
@@ -163,10 +177,13 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
                     assert seq.prompt_scores == list(range(seq.params.prompt_length - 1))
                 if finish:
                     assert seq.tokens == wanted.pop(seq)
+                elif seq.params.masked:
+                    owed.append(seq)
         while step := scheduler.schedule():
             results.append(ranks.run(step))
         assert len(results) <= stages + 1
-        assert results or not (scheduler.running or scheduler.waiting), "work is left, and nothing would wake it"
+        assert results or owed or not (scheduler.running or scheduler.waiting), "work is left, and nothing will wake it"
+        assert results or set(scheduler.running) <= set(owed), "a row waits for another's masks"
         check_books(scheduler)
     assert not wanted, "a request never ended"
     assert scheduler.pool.free == capacity.num_pages
@@ -185,9 +202,24 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
     budget=st.sampled_from([1, 7, 32, 500]),
     caching=st.booleans(),
     failures=st.sampled_from([0, 0.01, 0.1]),
+    masked=st.sampled_from([0, 0, 0.5, 1]),
 )
 def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(**case):
     play(**case)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_row_whose_masks_never_come_takes_no_step_from_another(stages):
+    scheduler = make_scheduler(Capacity(500, 4, 32, 100, 16, False), stages)
+    scheduler.add(late := Seq([1], RowParams(1, 400, masked=True), masks=[b"first"]))
+    scheduler.add(free := Seq([2], RowParams(1, 400)))
+    for _ in range(20):
+        while scheduler.schedule():
+            pass
+        assert len(scheduler.in_flight) == stages + 1
+        step, _ = scheduler.in_flight[0]
+        scheduler.confirm(StepResult(step.id, [Outcome([3], None, 0)] * step.num_sampled, [], []))
+    assert (len(late.tokens), len(free.tokens)) == (2, 21)
 
 
 def test_the_random_play_reaches_preemption_and_cache_hits():

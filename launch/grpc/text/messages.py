@@ -4,18 +4,21 @@ import json
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from enfilade.launch.limits import MAX_MESSAGES
 from enfilade.launch.remote import protocol
+from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.reply import Reply
+from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.results import Output, TokenLogprobs
 from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.sampling.structured import read_structure
 
 Parse = Callable[[Output], Reply]
 """What each piece of one answer adds to its reasoning, content and tool calls."""
@@ -27,25 +30,33 @@ def text_request(message: Any, engine: Engine) -> tuple[Request, Callable[[], Pa
     return Request(message.prompt, _params(message, engine), _id(message)), lambda: _unparsed
 
 
-def chat_request(message: Any, engine: Engine) -> tuple[Request, Callable[[], Parse]]:
+def chat_request(
+    message: Any, engine: Engine, *, settings: ChatSettings | None = None
+) -> tuple[Request, Callable[[], Parse]]:
     """The request that a `ChatRequest` means, and what makes the parser of each answer."""
     tokenizer, params = _tokenizer(engine), _params(message, engine)
     _check_size(message, engine.capacity.max_model_len)
     thinking = message.thinking if message.HasField("thinking") else None
-    prompt = tokenizer.encode_chat(
-        [_turn(turn) for turn in message.messages],
-        tools=_tools(message.tools_json),
-        thinking=thinking,
-        keep_reasoning=message.keep_reasoning,
-        reasoning_effort=message.reasoning_effort or None,
-    )
+    turns, steering = [_turn(turn) for turn in message.messages], _steering(message)
+    shared = {
+        "tools": _tools(message.tools_json),
+        "thinking": thinking,
+        "reasoning_effort": message.reasoning_effort or None,
+    }
+    if steering or params.structured_outputs or settings not in (None, ChatSettings()):
+        kept = {"drop_thinking": False} if message.keep_reasoning else None
+        turn = tokenizer.open_chat(turns, **shared, **steering, template_kwargs=kept, settings=settings)
+        params = replace(params, structured_outputs=turn.constraint(read_structure(params.structured_outputs)))
+        return Request(turn.ids, params, _id(message)), lambda: _parsing(turn.parser())
+
+    # Clients that ask for none of that rely on finding most models' markup in the text.
+    prompt = tokenizer.encode_chat(turns, **shared, keep_reasoning=message.keep_reasoning)
 
     def make_parser() -> Parse:
         try:
-            parser = tokenizer.chat_parser(thinking=thinking)
+            return _parsing(tokenizer.chat_parser(thinking=thinking))
         except InvalidRequest:
             return _unparsed
-        return lambda piece: parser.feed(piece.text, last=piece.finish_reason is not None)
 
     return Request(prompt, params, _id(message)), make_parser
 
@@ -68,6 +79,21 @@ def to_piece(piece: Output, reply: Reply) -> Any:
         draft_tokens=piece.draft_tokens,
         accepted_tokens=piece.accepted_tokens,
     )
+
+
+def _steering(message: Any) -> dict[str, Any]:
+    """Those of OpenAI's `tool_choice` and `parallel_tool_calls` that a `ChatRequest` has."""
+    given = {}
+    if message.HasField("tool_choice"):
+        named = {"type": "function", "function": {"name": message.tool_name}}
+        given["tool_choice"] = named if message.HasField("tool_name") else message.tool_mode
+    if message.HasField("parallel_tool_calls"):
+        given["parallel_tool_calls"] = message.parallel_tool_calls
+    return given
+
+
+def _parsing(parser: ReplyParser) -> Parse:
+    return lambda piece: parser.feed(piece.text, last=piece.finish_reason is not None)
 
 
 def _unparsed(piece: Output) -> Reply:
@@ -93,6 +119,11 @@ def _params(message: Any, engine: Engine) -> SamplingParams:
     for name, kind in (("stop", list), ("stop_token_ids", list), ("logit_bias", dict)):
         if name in given:
             given[name] = kind(given[name])
+    if "structured_outputs" in given:
+        structure = given["structured_outputs"].ListFields()
+        given["structured_outputs"] = {
+            field.name: list(value) if field.name == "choice" else value for field, value in structure
+        }
     return SamplingParams.from_mapping({**engine.config.model.default_sampling, "max_tokens": None, **given})
 
 

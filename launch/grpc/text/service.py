@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import grpc
@@ -36,7 +37,7 @@ class TextService:
         await self._answer(text_request, message, context)
 
     async def Chat(self, message: Any, context: Any) -> None:
-        await self._answer(chat_request, message, context)
+        await self._answer(partial(chat_request, settings=self._frontend.chat_settings), message, context)
 
     async def Status(self, message: Any, context: Any) -> Any:
         return status(self._frontend)
