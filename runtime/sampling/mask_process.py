@@ -64,7 +64,7 @@ class _Server:
             masks, failure = held[0].masks(drafts)
         except BaseException as error:  # A panic in Rust is no `Exception`.
             masks, failure = [], str(error) or type(error).__name__
-        if self._began.pop(key, None):
+        if self._began.pop(key, 0):
             _reply(key, masks, failure)
 
     def _watch(self, patience: float) -> None:
@@ -73,7 +73,7 @@ class _Server:
             time.sleep(patience / _TICKS)
             self._tick += 1  # Not the clock, so that a process that was suspended blames no job.
             for key, began in self._began.copy().items():
-                if self._tick > began + _TICKS and self._began.pop(key, None):
+                if self._tick > began + _TICKS and self._began.pop(key, 0):
                     _reply(key, [], f"it takes more than {patience:g} s of work")
                     os._exit(0)
 
