@@ -1,13 +1,12 @@
 """Every op in float16 for Volta: CUDA C++ for products and attention, where Triton would use no tensor cores."""
 
+from enfilade.kernels.sm70.attention import attend, attend_block
 from enfilade.kernels.sm70.experts import mix_experts
+from enfilade.kernels.sm70.indexer import choose_entries
 from enfilade.kernels.sm70.products import gated_linear, linear, norm_project, project, route
 from enfilade.kernels.sm70.sparse import attend_sparse, store_window
-from enfilade.kernels.triton.attention import attend
-from enfilade.kernels.triton.block_attention import attend_block
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
-from enfilade.kernels.triton.indexer import choose_entries
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.sampling import sample

@@ -5,6 +5,7 @@ tile, so keys and values are read once for the whole group and all of a round's 
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from enfilade.kernels.layouts import Batch
+from enfilade.kernels.layouts import Batch, Plan
 from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, power_of_two
 
 # The running maximum starts finite, so that a line which has seen no key yet gives zeros and not NaN.
@@ -226,9 +227,11 @@ def _combine(
 class Split:
     """The grid and the scratch of a kernel that takes the keys in parts."""
 
-    def __init__(self, q: Tensor, kv_heads: int, sequences: int, lines: int, tiles: Tiles) -> None:
+    def __init__(
+        self, q: Tensor, kv_heads: int, sequences: int, lines: int, tiles: Tiles, *, max_shares: int = MAX_SHARES
+    ) -> None:
         num_tiles, self.few = cdiv(lines, tiles.lines), sequences <= FEW_SEQUENCES
-        self.shares = min(cdiv(tiles.per_processor * card(q.device).processors, kv_heads * num_tiles), MAX_SHARES)
+        self.shares = min(cdiv(tiles.per_processor * card(q.device).processors, kv_heads * num_tiles), max_shares)
         self.padded_sequences = 32 if self.few else max(power_of_two(sequences), 256)
         parts = self.shares + sequences - 1
         self.grid = (kv_heads, num_tiles, parts)
@@ -245,11 +248,21 @@ class Split:
         )  # fmt: skip
 
 
-def _attend(q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, longest: int) -> None:
+def passes(plan: Plan) -> Iterator[tuple[range, int, bool]]:
+    """For the rounds and then the chunks: their sequences, their most tokens, and whether their keys are split."""
+    rounds, chunks = range(plan.num_rounds), range(plan.num_rounds, plan.rows.shape[0])
+    if rounds and plan.width:
+        yield rounds, plan.width, True
+    if chunks and plan.max_chunk:
+        yield chunks, plan.max_chunk, plan.max_chunk <= SHORT_CHUNK and len(chunks) <= FEW_SEQUENCES
+
+
+def _attend(
+    q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, longest: int, split: bool
+) -> None:
     _, _, kv_heads, page_size, size = cache.shape
     group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 16)
     table, plan, lines, few = batch.page_table, batch.plan, longest * group, count <= FEW_SEQUENCES
-    split = sequences.start < plan.num_rounds or (longest <= SHORT_CHUNK and few)
     tiles = choose_tiles(lines, q, split, few)
     where = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
     shape = (kv_heads, group, size, page_size, cache.stride(0), dims, tiles.lines, tiles.keys)
@@ -268,10 +281,8 @@ def _attend(q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, s
 
 
 def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-    q, plan = q.contiguous(), batch.plan
+    q = q.contiguous()
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
-    rounds, chunks = range(plan.num_rounds), range(plan.num_rounds, plan.rows.shape[0])
-    for sequences, longest in (rounds, plan.width), (chunks, plan.max_chunk):
-        if sequences and longest:
-            _attend(q, cache, out, batch, scale * math.log2(math.e), sequences, longest)
+    for sequences, longest, split in passes(batch.plan):
+        _attend(q, cache, out, batch, scale * math.log2(math.e), sequences, longest, split)
     return out

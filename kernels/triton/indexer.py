@@ -5,6 +5,7 @@ ordered by run, tile and token, and a fixed number of programs take equal shares
 once for a whole run, and the time follows the entries that are seen and not their bound.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,15 @@ from torch import Tensor
 from enfilade.kernels.layouts import Batch, Entries, Tokens
 from enfilade.kernels.triton import launching
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
-from enfilade.kernels.triton.packing import FP4_GROUP, hadamard, round_index_queries, unpack_index_keys, widen
-from enfilade.kernels.triton.top_entries import FAN, plan_tree, store_scores, top_entries
+from enfilade.kernels.triton.packing import (
+    FP4_GROUP,
+    hadamard,
+    round_index_queries,
+    round_index_queries_to_half,
+    unpack_index_keys,
+    widen,
+)
+from enfilade.kernels.triton.top_entries import FAN, Tree, plan_tree, store_scores, top_entries
 from enfilade.kernels.triton.windows import load_angles, rotate
 
 WORKSPACE_BYTES = 256 * 2**20
@@ -32,6 +40,17 @@ class Tiles(NamedTuple):
     stages: int
     per_processor: int
     registers: int | None = None
+
+
+class Slab(NamedTuple):
+    """Token slots whose queries have been rounded, and the trees that their scores are to fill."""
+
+    slots: range
+    queries: Tensor
+    gates: Tensor
+    trees: Tensor
+    tree: Tree
+    few: bool
 
 
 def choose_tiles(cache: Tensor, few: bool) -> Tiles:
@@ -57,7 +76,13 @@ def _index_queries(
     weight = tl.load(weights + token * weights_stride + heads, heads < HEADS, 0.0)
     if (position + 1) // RATIO > count:
         turned = rotate(x.to(tl.float32), load_angles(rotation, position, BLOCK_HEADS, SIZE)).to(x.dtype)
-        if PACKED:
+        if PACKED and queries.dtype.element_ty == tl.float16:
+            # What would overflow is not rounded to float16 first, and each head's scale goes into its gate.
+            mixed = hadamard(turned.to(tl.float32))
+            mixed = tl.where(tl.abs(mixed) > 65504, mixed, mixed.to(x.dtype).to(tl.float32))
+            turned, scales = round_index_queries_to_half(mixed)
+            weight *= scales
+        elif PACKED:
             turned = round_index_queries(hadamard(turned.to(tl.float32)).to(x.dtype).to(tl.float32))
         tl.store(queries + lines[:, None] * SIZE + channels, turned)
         tl.store(gates + lines, weight)
@@ -139,21 +164,34 @@ def _score_entries(
         task = end
 
 
-def choose_entries(
-    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
-) -> Tensor:
+def _score(slab: Slab, entries: Entries, count: int, tokens: Tokens) -> None:
+    (cache, table, ratio), tiles = entries, choose_tiles(entries.cache, slab.few)
+    programs = tiles.per_processor * launching.card(cache.device).processors
+    launch(
+        _score_entries, (programs,), slab.queries, slab.gates, cache, slab.trees, table, tokens.rows, tokens.positions,
+        tokens.before, tokens.after, table.stride(0), slab.slots.start, len(slab.slots), *slab.tree, count, ratio,
+        *slab.queries.shape[1:], cache.shape[1], cache.stride(0), cache.shape[2],
+        FEW_TOKENS if slab.few else SLAB_TOKENS, tiles.keys, tiles.warps, programs, num_warps=tiles.warps,
+        num_stages=tiles.stages, maxnreg=tiles.registers,
+    )  # fmt: skip
+
+
+def choose_by(
+    score: Callable[[Slab, Entries, int, Tokens], None], rounded: torch.dtype, q: Tensor, weights: Tensor,
+    entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor,
+) -> Tensor:  # fmt: skip
+    """`choose_entries` with a route's own `score`, which takes the queries for packed keys in the type `rounded`."""
     (cache, table, ratio), (num_tokens, heads), plan = entries, weights.shape, batch.plan
     size, padded, packed = q.shape[1] // heads, max(power_of_two(heads), 16), cache.dtype == torch.uint8
     capacity, rounds, most = table.shape[1] * cache.shape[1], plan.num_rounds * plan.width, min(num_tokens, SLAB_TOKENS)
     longest = plan_tree(capacity, count, TILE_KEYS).length
     # Sizes must not depend on `max_end`. Under a lower bound, more lines fit in the same space.
     trees = table.new_empty(max(min(most * longest, WORKSPACE_BYTES // 4), longest))
-    queries = q.new_empty(most, padded, size, dtype=torch.bfloat16 if packed else q.dtype)
+    queries = q.new_empty(most, padded, size, dtype=rounded if packed else q.dtype)
     gates, chosen, rotation = weights.new_empty(most, padded), table.new_empty(num_tokens, count), rotation.contiguous()
     for slots, bound in (range(rounds), capacity), (range(rounds, num_tokens), min(plan.max_end // ratio, capacity)):
         tree, few = plan_tree(bound, count, TILE_KEYS), len(slots) <= FEW_TOKENS
-        tiles, step = choose_tiles(cache, few), min(len(trees) // tree.length, most)
-        programs = tiles.per_processor * launching.card(q.device).processors
+        step = min(len(trees) // tree.length, most)
         for start in range(0, len(slots), step):
             slab = slots[start : start + step]
             launch(
@@ -161,11 +199,12 @@ def choose_entries(
                 tokens.positions, q.stride(0), weights.stride(0), slab.start, count, ratio, heads, size, packed,
                 BLOCK_HEADS, enable_fp_fusion=False,
             )  # fmt: skip
-            launch(
-                _score_entries, (programs,), queries, gates, cache, trees, table, tokens.rows, tokens.positions,
-                tokens.before, tokens.after, table.stride(0), slab.start, len(slab), *tree, count, ratio, padded, size,
-                cache.shape[1], cache.stride(0), cache.shape[2], FEW_TOKENS if few else SLAB_TOKENS, tiles.keys,
-                tiles.warps, programs, num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
-            )  # fmt: skip
+            score(Slab(slab, queries, gates, trees, tree, few), entries, count, tokens)
             top_entries(trees, tree, chosen, tokens.positions, slab, ratio)
     return chosen
+
+
+def choose_entries(
+    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
+) -> Tensor:
+    return choose_by(_score, torch.bfloat16, q, weights, entries, count, batch, tokens, rotation)

@@ -119,6 +119,18 @@ def round_index_queries(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_index_queries_to_half(x: tl.tensor) -> tl.tuple:
+    """What packing would leave of float32 lines, as float16 lines that cannot overflow and a power of two for each."""
+    LINES: tl.constexpr = x.shape[0]
+    SIZE: tl.constexpr = x.shape[1]
+    _, values, scales = _round_fp4(x)
+    scales = scales.reshape(LINES, SIZE // FP4_GROUP, 1)
+    largest = tl.max(scales, 1, keep_dims=True)
+    halves = values.reshape(LINES, SIZE // FP4_GROUP, FP4_GROUP) * _power(tl.maximum(scales - largest + 127, 0))
+    return halves.reshape(LINES, SIZE).to(tl.float16), _power(largest.reshape(LINES))
+
+
+@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """Triton's interpreter has no bfloat16 arithmetic, and gets float32 in its place."""
     if INTERPRETED and x.dtype == tl.bfloat16:

@@ -1,4 +1,6 @@
-"""Triton's RoPE, KV write and attention against the references."""
+"""The tuned routes' RoPE, KV write and attention against the references."""
+
+import random
 
 import pytest
 import torch
@@ -13,9 +15,11 @@ from tests.kernels.scenes import (
     make_plan,
     make_rotation,
     make_rows,
+    on_gpu,
     randint,
     randn,
 )
+from tests.kernels.test_windows import full
 
 # KV heads, group, head size, page size
 SHAPES = [
@@ -25,6 +29,21 @@ SHAPES = [
     pytest.param((2, 7, 96, 64), marks=pytest.mark.gpu),
     pytest.param((1, 8, 256, 32), marks=pytest.mark.gpu),
 ]
+ROUTES = [
+    ("triton", torch.float32),
+    ("triton", torch.float16),
+    on_gpu("triton", torch.bfloat16),
+    ("sm70", torch.float16),
+]
+
+
+@pytest.fixture
+def route(request, poisoned_scratch):
+    return request.getfixturevalue("volta") if request.param == "sm70" else tuned
+
+
+def each_route(cases=(("triton", torch.bfloat16), ("sm70", torch.float16))):
+    return pytest.mark.parametrize(("route", "dtype"), cases, indirect=["route"])
 
 
 def mixed_batch(page_size, width, chunk):
@@ -36,11 +55,11 @@ def mixed_batch(page_size, width, chunk):
     return rows, reference.prepare(rows, plan, page_size)
 
 
-def check_attend(rows, batch, shape, dtype):
+def check_attend(route, rows, batch, shape, dtype):
     kv_heads, group, size, page_size = shape
     cache = make_cache(rows, batch, kv_heads, page_size, size, dtype)
     q = randn(batch.plan.num_tokens, kv_heads * group, size, dtype=dtype, scale=2)
-    actual = tuned.attend(q, cache, batch, size**-0.5)
+    actual = route.attend(q, cache, batch, size**-0.5)
     assert_rows_close(actual, reference.attend(q.float(), cache, batch, size**-0.5))
     return actual, q, cache
 
@@ -59,41 +78,97 @@ def test_rope_store(dtype, shape, normed):
     assert_rows_close(pools[SPARE_PAGE + 1 :, 0], pools[SPARE_PAGE + 1 :, 1])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_route(ROUTES)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("width", "chunk"), [(1, 65), (6, 9)])
-def test_attend_mixed_batch(dtype, shape, width, chunk):
-    check_attend(*mixed_batch(shape[3], width, chunk), shape, dtype)
+def test_attend_mixed_batch(route, dtype, shape, width, chunk):
+    check_attend(route, *mixed_batch(shape[3], width, chunk), shape, dtype)
 
 
+@each_route([("triton", torch.float16), full("sm70", torch.float16)])
 @pytest.mark.parametrize(("length", "width"), [(1, 1), (63, 4), (200, 17)])
-def test_attend_one_sequence(length, width):
+def test_attend_one_sequence(route, dtype, length, width):
     """At 63, the first drafts see none of the keys of the last part."""
     rows = make_rows([length], 16, page_size=1)
-    check_attend(rows, reference.prepare(rows, make_plan([1], width), 1), (2, 2, 80, 1), torch.float16)
+    check_attend(route, rows, reference.prepare(rows, make_plan([1], width), 1), (2, 2, 80, 1), dtype)
+
+
+@pytest.mark.parametrize("size", [8, *map(full, (2, 64, 44, 128, 90, 256, 200, 130))])
+def test_sm70_attends_to_random_batches(volta, poisoned_scratch, size):
+    """Between them, the sizes start every variant."""
+    draw = random.Random(size)
+    kv_heads, group, page_size = draw.randint(1, 2), draw.randint(1, 7), 2 ** draw.randint(0, 8)
+    for sequences, width, chunk in (35, 1, draw.randint(65, 80)), (2, draw.randint(2, 17), draw.randint(1, 40)):
+        start = draw.randint(0, 70)
+        lengths = [draw.randint(1, draw.choice([5, 5, 5, 100])) for _ in range(sequences)]
+        rows = make_rows([*lengths, start + chunk], 16, page_size)
+        plan = make_plan(range(1, sequences + 1), width, [(sequences + 1, start, chunk)])
+        check_attend(
+            volta, rows, reference.prepare(rows, plan, page_size), (kv_heads, group, size, page_size), torch.float16
+        )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("chunk", [5, 65])
+@pytest.mark.parametrize("culprit", ["query", "key", "value"])
+def test_sm70_keeps_an_overflow_to_the_tokens_that_see_it(volta, culprit, chunk):
+    """A draft that is about to be rejected must not fail the tokens before it. A score of -inf must not hide."""
+    rows = make_rows([9, chunk + 1, chunk + 1], page_size=128)
+    batch = reference.prepare(rows, make_plan([1], 1, [(2, 0, chunk), (3, 0, 2)]), 128)
+    cache, q = make_cache(rows, batch, 1, 128, 16, torch.float16), randn(chunk + 3, 1, 16, dtype=torch.float16).abs()
+    clean, page = volta.attend(q, cache, batch, 0.25), cache[rows.page_table[2, 0].item()]
+    {"query": q[4, 0], "key": page[0, 0, 3], "value": page[1, 0, 3]}[culprit][5] = -torch.inf
+    actual, hit = volta.attend(q, cache, batch, 0.25), torch.zeros(len(q), dtype=torch.bool)
+    hit[4 : 5 if culprit == "query" else chunk + 1] = True
+    assert not actual[hit].isfinite().all(1).any()
+    assert torch.equal(actual[~hit], clean[~hit])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_sm70_scores_and_sums_may_pass_float16s_range(volta):
+    rows = make_rows([90])
+    batch = reference.prepare(rows, make_plan([1], 2), 16)
+    cache, q = make_cache(rows, batch, 1, 16, 16, torch.float16), randn(2, 2, 16, dtype=torch.float16, scale=1e4)
+    cache[:, 0], cache[:, 1], q[1] = cache[:, 0] * 1e4, cache[:, 1] * 500 + 6e4, 0
+    assert_rows_close(volta.attend(q, cache, batch, 0.25), reference.attend(q.float(), cache, batch, 0.25))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPES)
+@each_route(ROUTES)
 @pytest.mark.parametrize(
     ("sequences", "longest", "width", "chunk"),
     [(1, 20000, 1, 0), (1, 4096, 17, 0), (8, 4096, 5, 1500), (300, 500, 1, 40)],
 )
-def test_attend_long_and_skewed(dtype, sequences, longest, width, chunk):
+def test_attend_long_and_skewed(route, dtype, sequences, longest, width, chunk):
     rows = make_rows([longest, *(randint(longest // 4, sequences - 1) + 1).tolist(), longest], 16)
     chunks = [(sequences + 1, longest - chunk, chunk)] if chunk else []
     batch = reference.prepare(rows, make_plan(range(1, sequences + 1), width, chunks), 16)
-    actual, q, cache = check_attend(rows, batch, (8, 4, 128, 16), dtype)
-    assert torch.equal(tuned.attend(q, cache, batch, 128**-0.5), actual)
+    actual, q, cache = check_attend(route, rows, batch, (8, 4, 128, 16), dtype)
+    assert torch.equal(route.attend(q, cache, batch, 128**-0.5), actual)
 
 
 @pytest.mark.gpu
-def test_pages_past_two_to_the_31_elements():
+@each_route()
+def test_pages_past_two_to_the_31_elements(route, dtype):
     rows = make_rows([100, 100])
     rows.page_table.add_(2**31 // (2 * 8 * 16 * 128))
-    cache = randn(1, dtype=torch.bfloat16).new_zeros(int(rows.page_table.max()) + 1, 2, 8, 16, 128)
+    cache = randn(1, dtype=dtype).new_zeros(int(rows.page_table.max()) + 1, 2, 8, 16, 128)
     batch = reference.prepare(rows, make_plan([1], 1, [(2, 0, 100)]), 16)
-    qkv = randn(101, 48 * 128, dtype=torch.bfloat16)
-    q = tuned.rope_store(qkv, cache, batch, make_rotation(100, 128), None, None, 0.1)
+    qkv = randn(101, 48 * 128, dtype=dtype)
+    q = route.rope_store(qkv, cache, batch, make_rotation(100, 128), None, None, 0.1)
     assert torch.equal(cache[batch.slots // 16, 1, :, batch.slots % 16].flatten(1), qkv[:, 40 * 128 :])
-    assert_rows_close(tuned.attend(q, cache, batch, 0.1), reference.attend(q, cache, batch, 0.1))
+    assert_rows_close(route.attend(q, cache, batch, 0.1), reference.attend(q, cache, batch, 0.1))
+
+
+@pytest.mark.gpu
+def test_one_sm70_graph_attends_at_every_length(volta):
+    rows, plan = make_rows([3000, 3000]), make_plan([1, 2], 3)
+    batch = reference.prepare(rows, plan, 16)
+    _, q, cache = check_attend(volta, rows, batch, (2, 4, 128, 16), torch.float16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = volta.attend(q, cache, batch, 0.1)
+    for first in 2999, 0, 700:
+        batch.first[0] = first
+        graph.replay()
+        assert_rows_close(actual, reference.attend(q.float(), cache, batch, 0.1))

@@ -1,4 +1,6 @@
-"""Triton's ops for block drafters against the references."""
+"""The tuned routes' ops for block drafters against the references."""
+
+import random
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import torch
 from enfilade.kernels import ops, reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.layouts import SPARE_ROW, STOPPED
+from tests.kernels import test_attention
 from tests.kernels.scenes import (
     DEVICE,
     DTYPES,
@@ -20,11 +23,13 @@ from tests.kernels.scenes import (
     randint,
     randn,
 )
+from tests.kernels.test_attention import each_route
 
 # The interpreter computes with NumPy, which warns of NaN and infinities.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 # For cases that take the interpreter seconds
 DTYPES_SLOW = [torch.float32, on_gpu(torch.float16), on_gpu(torch.bfloat16)]
+route = test_attention.route
 
 
 def check_store_context(rows, plan, kv_heads, size, page_size, window, dtype):
@@ -54,7 +59,7 @@ def test_store_context_finds_the_rings_of_many_sequences():
     check_store_context(rows, make_plan(range(600, 0, -1), 3), 3, 24, 5, 3, torch.bfloat16)
 
 
-def check_attend_block(lengths, row_ids, shape, block, window, causal, dtype):
+def check_attend_block(route, lengths, row_ids, shape, block, window, causal, dtype):
     """The last row has finished, at a length for which the rotation has no line."""
     kv_heads, group, size, page_size = shape
     rows = make_rows([*lengths, 1], page_size=16 if window else page_size)
@@ -62,12 +67,19 @@ def check_attend_block(lengths, row_ids, shape, block, window, causal, dtype):
     cache = make_context(rows, kv_heads, size, page_size, window, dtype)
     qkv, norms = randn(len(row_ids) * block, (group + 2) * kv_heads * size, dtype=dtype), randn(2, size, dtype=dtype)
     args = (qkv, cache, rows, make_row_ids(row_ids), make_rotation(max(lengths) + block, size), *norms, 0.1)
-    actual = tuned.attend_block(*args, window, causal)
+    actual = route.attend_block(*args, window, causal)
     assert_rows_close(actual, reference.attend_block(*args, window, causal))
     return actual, args
 
 
-@pytest.mark.parametrize("dtype", DTYPES_SLOW)
+@each_route(
+    [
+        ("triton", torch.float32),
+        on_gpu("triton", torch.float16),
+        on_gpu("triton", torch.bfloat16),
+        ("sm70", torch.float16),
+    ]
+)
 @pytest.mark.parametrize(
     # The shape is KV heads, group, head size, and page or ring size.
     ("shape", "block", "window", "causal"),
@@ -81,26 +93,39 @@ def check_attend_block(lengths, row_ids, shape, block, window, causal, dtype):
         on_gpu((1, 8, 256, 1), 9, 0, False),
     ],
 )
-def test_attend_block(dtype, shape, block, window, causal):
-    check_attend_block([150, 1, 65], [3, 0, 1, 4, 2], shape, block, window, causal, dtype)
+def test_attend_block(route, dtype, shape, block, window, causal):
+    check_attend_block(route, [150, 1, 65], [3, 0, 1, 4, 2], shape, block, window, causal, dtype)
 
 
+@each_route([("triton", torch.float16), ("sm70", torch.float16)])
 @pytest.mark.parametrize(
     ("length", "window", "page_size", "causal"),
     [(129, 0, 1, False), (300, 130, 133, True), on_gpu(9, 1, 1, False), (9, 50, 51, False)],
 )
-def test_attend_block_of_one_sequence(length, window, page_size, causal):
+def test_attend_block_of_one_sequence(route, dtype, length, window, page_size, causal):
     """At 129, the last part holds only the block."""
-    check_attend_block([length], [1], (1, 1, 16, page_size), 7, window, causal, torch.float16)
+    check_attend_block(route, [length], [1], (1, 1, 16, page_size), 7, window, causal, dtype)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(12))
+def test_sm70_attends_to_random_blocks(volta, poisoned_scratch, seed):
+    draw = random.Random(seed)
+    window = draw.choice([0, draw.randint(1, 12), draw.randint(13, 90)])
+    page_size = window + draw.randint(0, 9) if window else 2 ** draw.randint(0, 8)
+    shape = (draw.randint(1, 2), draw.randint(1, 7), draw.choice([16, 90, 128, 256]), page_size)
+    lengths = [1, draw.randint(2, 130)]
+    check_attend_block(volta, lengths, [2, 3, 1], shape, draw.randint(2, 20), window, seed % 2 == 0, torch.float16)
 
 
 @pytest.mark.gpu
+@each_route()
 @pytest.mark.parametrize(("sequences", "longest"), [(1, 20000), (64, 4097)])
 @pytest.mark.parametrize(("block", "window", "page_size"), [(16, 0, 16), (8, 2048, 2055)])
-def test_attend_block_long_and_skewed(sequences, longest, block, window, page_size):
+def test_attend_block_long_and_skewed(route, dtype, sequences, longest, block, window, page_size):
     lengths, shape = [longest, *(randint(longest // 4, sequences - 1) + 1).tolist()], (8, 4, 128, page_size)
-    actual, args = check_attend_block(lengths, range(1, sequences + 1), shape, block, window, False, torch.bfloat16)
-    assert torch.equal(tuned.attend_block(*args, window, False), actual)
+    actual, args = check_attend_block(route, lengths, range(1, sequences + 1), shape, block, window, False, dtype)
+    assert torch.equal(route.attend_block(*args, window, False), actual)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -127,7 +152,7 @@ def test_top_candidates(vocabulary, count):
     logits[3] = torch.arange(vocabulary, device=DEVICE) - vocabulary
     logits[4, ::3], logits[4, 1::2000] = torch.nan, torch.inf
     logits[5, :-2], logits[6] = -torch.inf, torch.nan
-    for actual, expected in zip(*(route.top_candidates(logits, count) for route in (tuned, reference)), strict=True):
+    for actual, expected in zip(*(each.top_candidates(logits, count) for each in (tuned, reference)), strict=True):
         assert actual.dtype == expected.dtype
         assert actual.tolist() == expected.tolist()
 
@@ -151,13 +176,14 @@ def test_walk_candidates(dtype, sequences, depth, count, rank, vocabulary):
 
 
 @pytest.mark.gpu
+@each_route()
 @pytest.mark.parametrize("sequences", [1, 8])
 @pytest.mark.parametrize(("block", "window", "page_size"), [(16, 0, 16), (8, 2048, 2055)])
-def test_one_graph_drafts_at_every_length(sequences, block, window, page_size, monkeypatch):
+def test_one_graph_drafts_at_every_length(route, dtype, sequences, block, window, page_size, monkeypatch):
     """Replays overlap their kernels. They must give the very bits of launches that each wait for the device."""
 
     def half(*shape, scale=1.0):
-        return randn(*shape, dtype=torch.bfloat16, scale=scale)
+        return randn(*shape, dtype=dtype, scale=scale)
 
     rows, plan = make_rows([1] * sequences, max_length=4200), make_plan(range(1, sequences + 1), 3)
     sampling, tokens, rotation = make_sampling(rows, 1, temperature=1.0), sequences * block, make_rotation(4200, 128)
@@ -177,8 +203,7 @@ def test_one_graph_drafts_at_every_length(sequences, block, window, page_size, m
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = draft(cache)
-    route = ops._route
-    monkeypatch.setattr(ops, "_route", lambda device: torch.cuda.synchronize() or route(device))
+    monkeypatch.setattr(ops, "_route", lambda _: torch.cuda.synchronize() or route)
     for length in [4096, 1, 63, 700] * 3:
         rows.length[1:] = length // torch.arange(1, sequences + 1) + 1
         ahead.length[:], rows.finish[-1] = rows.length + 2, length == 63

@@ -1,20 +1,24 @@
-"""Triton's indexer against the reference."""
+"""The tuned routes' indexers against the reference."""
 
 import pytest
 import torch
 
 from enfilade.kernels import reference
+from enfilade.kernels import triton as tuned
 from enfilade.kernels.formats import ROTARY, index_key_bytes
 from enfilade.kernels.layouts import STOPPED, Entries
 from enfilade.kernels.reference.packing import pack_index_keys
 from enfilade.kernels.reference.sparse import index_scores
 from enfilade.kernels.triton import indexer
+from tests.kernels import test_attention
 from tests.kernels.scenes import DEVICE, make_plan, make_rotation, make_rows, on_gpu, randint, randn
+from tests.kernels.test_attention import each_route
 from tests.kernels.test_windows import columns, full, poisoned
 
 SIZE, RATIO, PAGE = 128, 4, 128
 TINY, REAL = (16, 8), (64, 512)
 """Heads, and how many entries are chosen."""
+route = test_attention.route
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +39,22 @@ class Scene:
     With `kinds`, a sequence has only that many different keys, and scores are exact, so that they tie.
     """
 
-    def __init__(self, shape, dtype, packed, lengths, width=1, chunks=(), kinds=None, scale=1.0, max_length=None):
-        (heads, self.count), ends = shape, [start + size for start, size in chunks]
+    def __init__(
+        self,
+        route,
+        shape,
+        dtype,
+        packed,
+        lengths,
+        width=1,
+        chunks=(),
+        kinds=None,
+        scale=1.0,
+        max_length=None,
+        size=SIZE,
+    ):
+        self.route = route
+        (heads, self.count), ends = shape, [sum(chunk) for chunk in chunks]
         rows = make_rows([*lengths, *ends], max(width - 1, 1), PAGE, max_length=max_length)
         rows.finish[rows.length == 0] = STOPPED
         rows.num_drafts[2::2] //= 2
@@ -44,14 +62,14 @@ class Scene:
         plan = make_plan(range(1, len(lengths) + 1), width, chunks)._replace(max_end=max(ends, default=0))
         self.batch = reference.prepare(rows, plan, PAGE)
         self.tokens, table = reference.locate(self.batch), rows.page_table
-        key, kind = (index_key_bytes(SIZE), torch.uint8) if packed else (SIZE, dtype)
+        key, kind = (index_key_bytes(size), torch.uint8) if packed else (size, dtype)
         self.entries = Entries(poisoned(table.numel() + 1, PAGE // RATIO, key, dtype=kind), table, RATIO)
         for row, end in enumerate((self.batch.first + self.batch.counts).tolist(), 1):
             if seen := end // RATIO:
-                keys = randn(seen, SIZE, scale=scale) * 2.0 ** -randint(3, seen, 4).repeat_interleave(32, 1)
+                keys = randn(seen, size, scale=scale) * 2.0 ** -randint(3, seen, size // 32).repeat_interleave(32, 1)
                 keys = (4 * keys[randint(kinds, seen)]).round() if kinds else keys
                 self.entries.cache[self.places(row, seen)] = pack_index_keys(keys) if packed else keys.to(dtype)
-        self.q, self.weights = columns(plan.num_tokens, heads * SIZE, dtype, scale), columns(plan.num_tokens, heads)
+        self.q, self.weights = columns(plan.num_tokens, heads * size, dtype, scale), columns(plan.num_tokens, heads)
         self.rotation = make_rotation(table.shape[1] * PAGE, ROTARY)
         if kinds:
             self.q.round_()
@@ -62,9 +80,9 @@ class Scene:
         at = torch.arange(seen, device=DEVICE)
         return self.entries.page_table[row, at // (PAGE // RATIO)], at % (PAGE // RATIO)
 
-    def choose(self, route=indexer):
+    def choose(self, route=None):
         args = (self.entries, self.count, self.batch, self.tokens, self.rotation)
-        return route.choose_entries(self.q, self.weights, *args)
+        return (route or self.route).choose_entries(self.q, self.weights, *args)
 
     def check(self):
         """A choice may differ from the reference's only among scores that are equal but for rounding."""
@@ -88,31 +106,62 @@ class Scene:
 
 
 @pytest.mark.parametrize(
-    ("dtype", "packed", "scale"),
-    [(torch.float16, True, 300), full(torch.float16, True, 1e-3), full(torch.float32, True, 1)]
-    + [full(dtype, False, 1) for dtype in (torch.float16, torch.float32)],
+    ("route", "dtype", "packed", "scale"),
+    [(name, torch.float16, True, 300) for name in ("triton", "sm70")]
+    + [full(name, torch.float16, *case) for name in ("triton", "sm70") for case in ((True, 1e-3), (False, 1))]
+    + [full("triton", torch.float32, packed, 1) for packed in (True, False)],
+    indirect=["route"],
 )
-def test_mixed_batch(dtype, packed, scale):
-    Scene(TINY, dtype, packed, [515, 3, 0], 2, [(33, 4)], scale=scale).check()
+def test_mixed_batch(route, dtype, packed, scale):
+    Scene(route, TINY, dtype, packed, [515, 3, 0], 2, [(33, 4)], scale=scale).check()
 
 
+@each_route([("triton", torch.float32), ("sm70", torch.float16)])
 @pytest.mark.parametrize("length", [200, full(4200)])
-def test_ties_go_to_the_earlier_entry(length):
-    Scene(TINY, torch.float32, False, [length], kinds=9).check()
+def test_ties_go_to_the_earlier_entry(route, dtype, length):
+    Scene(route, TINY, dtype, False, [length], kinds=9).check()
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize(("heads", "size"), [(64, 128), (3, 512), (100, 256)])
+def test_sm70_takes_every_shape(volta, heads, size, width, packed):
+    Scene(volta, (heads, 11), torch.float16, packed, [600], width, size=size).check()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("width", [full(1), 2])
+def test_sm70_queries_and_keys_may_pass_float16s_range(volta, width):
+    """Powers of two change no choice. Here they take the keys, and the queries' Hadamard transform, past 65,504."""
+    scene = Scene(volta, TINY, torch.float16, True, [300], width, kinds=70)
+    scene.q.add_(2).clamp_(-3, 3)
+    expected = scene.choose(reference)
+    scene.q *= 2**14
+    scene.entries.cache[..., SIZE // 2 :] += 20
+    assert torch.equal(scene.choose(), expected)
+
+
+@pytest.mark.full
+@each_route([("triton", torch.float32), ("sm70", torch.float16)])
 @pytest.mark.parametrize("shape", [TINY, (2, 1), (20, 11)])
-def test_slabs_and_runs(shape, monkeypatch):
+def test_slabs_and_runs(route, dtype, shape, monkeypatch):
     monkeypatch.setattr(indexer, "WORKSPACE_BYTES", 2**17)
-    Scene(shape, torch.float32, True, [4500, 36, 0], 3, [(480, 68), (30, 8)]).check()
+    Scene(route, shape, dtype, True, [4500, 36, 0], 3, [(480, 68), (30, 8)]).check()
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "lengths"), [full(TINY, torch.float32, [700] * 4), on_gpu(REAL, torch.bfloat16, [70000] * 4)]
+    ("route", "shape", "dtype", "lengths"),
+    [
+        full("triton", TINY, torch.float32, [700] * 4),
+        full("sm70", TINY, torch.float16, [700] * 4),
+        on_gpu("triton", REAL, torch.bfloat16, [70000] * 4),
+        on_gpu("sm70", REAL, torch.float16, [70000] * 4),
+    ],
+    indirect=["route"],
 )
-def test_nan_stays_in_its_sequence(shape, dtype, lengths):
-    scene = Scene(shape, dtype, True, lengths)
+def test_nan_stays_in_its_sequence(route, shape, dtype, lengths):
+    scene = Scene(route, shape, dtype, True, lengths)
     clean = scene.check()
     scene.q[0], scene.weights[1, 3] = torch.nan, torch.nan
     scene.entries.cache[scene.entries.page_table[3, ::2]] = 0xFF
@@ -122,6 +171,7 @@ def test_nan_stays_in_its_sequence(shape, dtype, lengths):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("route", ["triton", "sm70"], indirect=True)
 @pytest.mark.parametrize(
     ("dtype", "packed", "lengths", "width", "chunks", "kinds"),
     [
@@ -136,14 +186,16 @@ def test_nan_stays_in_its_sequence(shape, dtype, lengths):
         (torch.float32, False, [40000], 6, [], None),
     ],
 )
-def test_real_shapes(dtype, packed, lengths, width, chunks, kinds):
-    scene = Scene(REAL, dtype, packed, lengths, width, chunks, kinds)
+def test_real_shapes(route, dtype, packed, lengths, width, chunks, kinds):
+    """The route for Volta has only float16."""
+    scene = Scene(route, REAL, dtype if route is tuned else torch.float16, packed, lengths, width, chunks, kinds)
     assert torch.equal(scene.check(), scene.choose())
 
 
 @pytest.mark.gpu
-def test_one_graph_serves_every_length():
-    scene = Scene(REAL, torch.bfloat16, True, [131072], 6)
+@each_route()
+def test_one_graph_serves_every_length(route, dtype):
+    scene = Scene(route, REAL, dtype, True, [131072], 6)
     scene.choose()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -158,7 +210,7 @@ def test_one_graph_serves_every_length():
 def test_memory_does_not_depend_on_the_context():
     peaks = set()
     for start in 0, 200000:
-        scene = Scene(REAL, torch.bfloat16, True, [], chunks=[(start, 4096)], max_length=2**20)
+        scene = Scene(tuned, REAL, torch.bfloat16, True, [], chunks=[(start, 4096)], max_length=2**20)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         scene.choose()

@@ -1,0 +1,74 @@
+"""`attend` and `attend_block`: one kernel on tensor cores, with Triton's split, combination and block rotation."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from enfilade.kernels.cuda.kernel import Kernel
+from enfilade.kernels.layouts import Batch, Rows
+from enfilade.kernels.triton.attention import Split, Tiles, passes
+from enfilade.kernels.triton.block_attention import NO_WINDOW
+from enfilade.kernels.triton.launching import cdiv, power_of_two
+from enfilade.kernels.triton.rope import rotate_block
+
+ATTEND = Kernel(
+    "sm70/attend.cu", where=lambda ALIGNED, WARPS, **_: ALIGNED or WARPS == 4,
+    DIMS=(64, 128, 256), WARPS=(1, 4), ALIGNED=(0, 1),
+)  # fmt: skip
+WARP_VALUES, PROCESSOR_WARPS = 2048, 8
+"""A warp holds this many values of the queries, and a multiprocessor has registers for this many warps."""
+MAX_SHARES = 128
+
+
+class Sequences(NamedTuple):
+    """Where the kernel finds each sequence. With no page table, their keys are in rings."""
+
+    page_table: Tensor | None
+    rows: Tensor
+    offsets: Tensor
+    firsts: Tensor
+    counts: Tensor
+
+
+def _attend(
+    q: Tensor, cache: Tensor, out: Tensor, where: Sequences, sequences: range, longest: int, split: bool, scale: float,
+    own: Tensor | None = None, behind: int = NO_WINDOW, ahead: int = 0,
+) -> None:  # fmt: skip
+    _, _, kv_heads, page_size, size = cache.shape
+    group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 64)
+    lines, aligned = longest * group, (2 * size | 2 * cache.stride(0) | cache.data_ptr() | q.data_ptr()) % 16 == 0
+    warps = 1 if aligned and lines * dims <= WARP_VALUES else 4
+    tiles = Tiles(warps * WARP_VALUES // dims, 0, warps, 1, PROCESSOR_WARPS // warps)
+    parts = Split(q, kv_heads, count, lines, tiles, max_shares=MAX_SHARES) if split else None
+    ATTEND(
+        parts.grid if parts else (kv_heads, cdiv(lines, tiles.lines), count), q, cache, own, out,
+        *(parts.scratch if parts else (None,) * 3), *where, cache.stride(0), page_size,
+        0 if where.page_table is None else where.page_table.stride(0), sequences.start, count,
+        parts.shares if parts else 0, lines, group, size, behind, ahead, scale * math.log2(math.e),
+        DIMS=dims, WARPS=warps, ALIGNED=aligned,
+    )  # fmt: skip
+    if parts:
+        parts.combine(out, where.offsets, where.counts, sequences.start)
+
+
+def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    q, plan = q.contiguous(), batch.plan
+    out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
+    where = Sequences(batch.page_table, plan.rows, plan.offsets, batch.first, batch.counts)
+    for sequences, longest, split in passes(plan):
+        _attend(q, cache, out, where, sequences, longest, split, scale)
+    return out
+
+
+def attend_block(
+    qkv: Tensor, cache: Tensor, rows: Rows, row_ids: Tensor, rotation: Tensor, q_norm: Tensor, k_norm: Tensor,
+    eps: float, window: int, causal: bool,
+) -> Tensor:  # fmt: skip
+    q, own, *columns = rotate_block(qkv, cache.shape[2], rows, row_ids, rotation, q_norm, k_norm, eps)
+    (block, size), behind = own.shape[3:], (window or NO_WINDOW) - 1
+    out = q.new_empty(q.shape[0], q.shape[1] * size)
+    where = Sequences(None if window else rows.page_table, row_ids, *columns)
+    ahead = 0 if causal else min(behind, block)
+    _attend(q, cache, out, where, range(len(row_ids)), block, True, size**-0.5, own, behind, ahead)
+    return out

@@ -1,0 +1,27 @@
+"""DeepSeek-V4's indexer: Triton rounds the queries and chooses, and a CUDA kernel scores the entries in between."""
+
+import torch
+from torch import Tensor
+
+from enfilade.kernels.cuda.kernel import Kernel
+from enfilade.kernels.layouts import Batch, Entries, Tokens
+from enfilade.kernels.triton.indexer import Slab, choose_by
+from enfilade.kernels.triton.launching import card
+
+SCORE_ENTRIES = Kernel("sm70/score_entries.cu", PACKED=(0, 1), TENSOR_CORES=(0, 1))
+
+
+def _score(slab: Slab, entries: Entries, count: int, tokens: Tokens) -> None:
+    (cache, table, ratio), several = entries, len(slab.slots) > 1
+    SCORE_ENTRIES(
+        ((3 if several else 2) * card(cache.device).processors,), slab.queries, slab.gates, cache, slab.trees, table,
+        tokens.rows, tokens.positions, cache.stride(0) * cache.itemsize, cache.shape[2] * cache.itemsize,
+        cache.shape[1], table.stride(0), slab.slots.start, len(slab.slots), *slab.tree, count, ratio,
+        *slab.queries.shape[1:], PACKED=cache.dtype == torch.uint8, TENSOR_CORES=several,
+    )  # fmt: skip
+
+
+def choose_entries(
+    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
+) -> Tensor:
+    return choose_by(_score, torch.float16, q, weights, entries, count, batch, tokens, rotation)
