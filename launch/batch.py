@@ -3,27 +3,31 @@
 import contextlib
 import logging
 import queue
-import time
+import sys
 from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
 
-from enfilade.launch.jsonl import InputFile, OutputFile, error_line, result_line
+from enfilade.launch.jsonl import InputFile, Line, OutputFile
+from enfilade.launch.jsonl.results import failure_line, unfinished_line
+from enfilade.launch.progress import progress
 from enfilade.launch.prompter import Prompter
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, InvalidRequest, RankFailure
 from enfilade.runtime.results import Output
 
 MAX_HELD_BYTES = 2**28
 """Results wait for slower lines above them. With this much waiting, no new line starts."""
-_PROGRESS_INTERVAL = 10.0
 _log = logging.getLogger("enfilade")
 
 
 @dataclass(slots=True)
 class _Line:
     number: int
-    answers: dict[int, Output] = field(default_factory=dict)
+    request: Line
+    answers: dict[tuple[int, str], Output] = field(default_factory=dict)
+    make_result: Callable[[Sequence[Output]], bytes] | None = None
     unfinished: int = 0
     result: bytes | None = None
 
@@ -33,29 +37,37 @@ class Batch:
         self._prompter, self._engine, self._source, self._target = prompter, prompter.engine, source, target
         self._unwritten: deque[_Line] = deque()
         self._ended: queue.SimpleQueue[_Line] = queue.SimpleQueue()  # A line, each time one of its answers ends.
-        self._open_answers = self._held_bytes = self._written = self._failed = 0
+        self._open_answers = self._held_bytes = 0
+        self._written, self._done, self._failed = target.earlier.count, target.earlier.total, target.earlier.failed
 
     def run(self) -> int:
         """Returns the number of lines that failed. If the engine stops, what had finished is written all the same."""
+        to_terminal = self._target.name == "standard output" and sys.stdout.isatty()
+        bar, tokens = self._engine.config.options.show_progress and not to_terminal, self._tokens()
         # An interrupt lands on this thread, and so never in the middle of a line.
-        with ThreadPoolExecutor(1, "enfilade-batch") as pool:
-            work, reported = pool.submit(self._work), time.monotonic()
+        with progress(self._source.count, self._done, bar) as show, ThreadPoolExecutor(1, "enfilade-batch") as pool:
+            work = pool.submit(self._work)
             try:
                 while not wait([work], 0.2).done:
-                    if time.monotonic() > reported + _PROGRESS_INTERVAL:
-                        _log.info("%d of %d results written", self._written, self._source.count)
-                        reported = time.monotonic()
+                    show(self._done, self._failed, self._tokens() - tokens)
             except BaseException:
                 self._engine.close()
                 raise
         work.result()
         return self._failed
 
+    def _tokens(self) -> int:
+        return self._engine.stats().generated_tokens
+
     def _work(self) -> None:
         limit = 2 * self._engine.capacity.max_num_seqs  # A full batch runs, and another is ready to take its rows.
         try:
-            for number, request in self._source:
-                self._start(number, request)
+            for place, (number, request) in islice(enumerate(self._source), self._written, None):
+                self._unwritten.append(line := _Line(number, request))
+                if saved := self._target.earlier.saved.get(place):
+                    self._hold(line, saved)
+                else:
+                    self._start(line)
                 self._write_ready()
                 while self._open_answers >= limit or self._held_bytes > MAX_HELD_BYTES or not self._ended.empty():
                     self._collect()
@@ -64,24 +76,22 @@ class Batch:
         except (RankFailure, EngineClosed) as cause:
             self._rescue(cause)
             raise
+        self._target.finish()
 
-    def _start(self, number: int, fields: dict[str, Any]) -> None:
-        line = _Line(number)
-
+    def _start(self, line: _Line) -> None:
         def sink(piece: Output) -> None:
-            if line.answers.setdefault(piece.index, piece) is not piece:
-                line.answers[piece.index].extend(piece)
+            if (answer := line.answers.setdefault((piece.index, piece.request_id), piece)) is not piece:
+                answer.extend(piece)
             if piece.finish_reason:
                 self._ended.put(line)
 
-        self._unwritten.append(line)
         try:
-            request = self._prompter.request(**fields)
-            self._engine.submit([request], sink, bounded=False)
+            requests, line.make_result = self._prompter.job(line.request)
+            self._engine.submit(requests, sink, bounded=False)
         except InvalidRequest as error:
             self._fail(line, error)
         else:
-            line.unfinished = request.params.n
+            line.unfinished = sum(request.params.n for request in requests)
             self._open_answers += line.unfinished
 
     def _collect(self) -> None:
@@ -91,23 +101,24 @@ class Batch:
         line.unfinished -= 1
         if line.unfinished:
             return
-        answers = [line.answers.pop(index) for index in range(len(line.answers))]
+        answers = [line.answers.pop(index) for index in sorted(line.answers)]
         error = next((answer.error for answer in answers if answer.error), None)
         if isinstance(error, RankFailure | EngineClosed):
             raise error
         if error:
             self._fail(line, error)
-        else:
-            self._hold(line, result_line(answers))
+        elif line.make_result:
+            self._done += 1
+            self._hold(line, line.make_result(answers))
         self._write_ready()
 
     def _fail(self, line: _Line, error: EnfiladeError) -> None:
-        self._failed += 1
+        self._done, self._failed = self._done + 1, self._failed + 1
         _log.warning("%s, line %d: %s", self._source.name, line.number, error)
-        self._hold(line, error_line(f"line {line.number}: {error}"))
+        self._hold(line, failure_line(line.number, line.request, error))
 
     def _hold(self, line: _Line, result: bytes) -> None:
-        line.result = result
+        line.result, line.request, line.make_result = result, Line(), None  # Only the result counts as held.
         self._held_bytes += len(result)
 
     def _write_ready(self) -> None:
@@ -126,6 +137,9 @@ class Batch:
             self._unwritten.pop()
         for line in self._unwritten:
             if not line.result:
-                self._hold(line, error_line(f"line {line.number}: not finished: {cause}"))
+                self._hold(line, unfinished_line(line.number, line.request, cause))
         self._write_ready()
-        _log.warning("Stopped with %d of %d lines written to %s", self._written, self._source.count, self._target.name)
+        hint = ". The same command will resume" if self._target.can_resume else ""
+        _log.warning(
+            "Stopped with %d of %d lines written to %s%s", self._written, self._source.count, self._target.name, hint
+        )

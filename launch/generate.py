@@ -11,6 +11,7 @@ import typer
 
 from enfilade.launch.flags import with_engine_options
 from enfilade.launch.jsonl import InputFile, OutputFile
+from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.errors import ConfigError, GenerationError
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.results import Output
@@ -24,6 +25,10 @@ _log = logging.getLogger("enfilade")
 
 def _sampling(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Sampling (defaults: the model's generation_config.json)")
+
+
+def _chat(text: str, metavar: str) -> Any:
+    return typer.Option(help=f"{text} Default: the model's.", metavar=metavar, rich_help_panel="Chat")
 
 
 @with_engine_options
@@ -51,11 +56,19 @@ def generate(
     seed: Annotated[int | None, _sampling("Makes sampling repeatable. It also seeds dummy weights.")] = None,
     thinking: Annotated[
         bool | None,
-        typer.Option("--thinking/--no-thinking", help="With --chat: reason first, or not. Default: the model's own."),
+        typer.Option("--thinking/--no-thinking", help="In a chat: reason first, or not. Default: the model's own."),
     ] = None,
     reasoning_effort: Annotated[
         str | None, typer.Option(help="With --thinking: how hard to reason. DeepSeek-V4 takes low, high or max.")
     ] = None,
+    *,
+    resume: Annotated[
+        bool | None,
+        typer.Option(help="Carry --output on, or start again. Default: carry on if this same run was interrupted."),
+    ] = None,
+    chat_template: Annotated[str | None, _chat("A Jinja chat template, or a file with one.", "FILE")] = None,
+    tool_call_parser: Annotated[str | None, _chat("How tool calls are written, by vLLM's name.", "NAME")] = None,
+    reasoning_parser: Annotated[str | None, _chat("How reasoning is written, by vLLM's name.", "NAME")] = None,
 ) -> None:
     """Answer one prompt, or a JSONL file of them."""
     given = {
@@ -73,18 +86,27 @@ def generate(
     }
     sampling = {name: value for name, value in given.items() if value is not None} | {"max_tokens": max_tokens}
     SamplingParams.from_mapping(sampling)  # A bad value is refused before the model loads.
-    if thinking is not None and not chat:
-        raise ConfigError(f"--{'' if thinking else 'no-'}thinking needs --chat")
     if reasoning_effort is not None and not thinking:
         raise ConfigError("--reasoning-effort needs --chat and --thinking")
-    chat_options = {} if thinking is None else {"thinking": thinking, "reasoning_effort": reasoning_effort}
-    if prompt is not None and input_path is None and output_path is None:
+    chat_options: dict[str, Any] = {"settings": ChatSettings(chat_template, tool_call_parser, reasoning_parser)}
+    if thinking is not None:
+        chat_options |= {"thinking": thinking, "reasoning_effort": reasoning_effort}
+    if prompt is not None and input_path is None and output_path is None and resume is None:
+        _check_thinking(thinking, chat)
         _answer_prompt(options, prompt, sampling, chat, chat_options)
     elif prompt is None and input_path is not None:
-        with closing(InputFile(input_path)) as source, closing(OutputFile(output_path or "-", source)) as target:
-            _answer_file(options, source, target, sampling, chat, chat_options)
+        settings = repr([options.model, options.revision, options.tokenizer, sampling, chat, chat_options])
+        with closing(InputFile(input_path)) as source:
+            _check_thinking(thinking, chat or source.has_chat)
+            with closing(OutputFile(output_path or "-", source, settings=settings, resume=resume)) as target:
+                _answer_file(options, source, target, sampling, chat, chat_options)
     else:
-        raise ConfigError("give either --prompt TEXT, or --input FILE and perhaps --output FILE")
+        raise ConfigError("give either --prompt TEXT, or --input FILE and perhaps --output FILE and --resume")
+
+
+def _check_thinking(thinking: bool | None, has_chat: bool) -> None:
+    if thinking is not None and not has_chat:
+        raise ConfigError(f"--{'' if thinking else 'no-'}thinking needs --chat")
 
 
 def _answer_prompt(
@@ -120,14 +142,25 @@ def _answer_file(
     chat: bool,
     chat_options: dict[str, Any],
 ) -> None:
-    from enfilade.launch.batch import Batch
-    from enfilade.launch.prompter import Prompter
-    from enfilade.runtime.driver.engine import Engine
+    earlier = target.earlier
+    if earlier.total:
+        _log.info("Resuming %s, which has %d of %d results", target.name, earlier.total, source.count)
+    if earlier.count == source.count:
+        failed = earlier.failed
+        target.finish()
+    else:
+        if source.bad:
+            _log.warning(
+                "%d of %d lines are bad and will not run; the first is %s", source.bad, source.count, source.first_fault
+            )
+        from enfilade.launch.batch import Batch
+        from enfilade.launch.prompter import Prompter
+        from enfilade.runtime.driver.engine import Engine
 
-    with closing(Engine(options)) as engine:
-        prompter, start = Prompter(engine, sampling, chat, **chat_options), time.monotonic()
-        failed = Batch(prompter, source, target).run()
-        _summarise(engine, start)
+        with closing(Engine(options)) as engine:
+            prompter, start = Prompter(engine, sampling, chat, **chat_options), time.monotonic()
+            failed = Batch(prompter, source, target).run()
+            _summarise(engine, start)
     if failed:
         raise GenerationError(f"{failed} of {source.count} requests failed, and have an error in place of a result")
 

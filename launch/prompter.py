@@ -1,12 +1,29 @@
-"""Makes a prompt from the command line or a file into a request."""
+"""Makes a prompt from the command line, or a line of a file, into requests."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from enfilade.launch.jsonl.input import CHAT_FIELDS, Line
+from enfilade.launch.jsonl.results import openai_line, result_line
+from enfilade.launch.openai.body import Body
+from enfilade.launch.openai.chat import open_turn
+from enfilade.launch.openai.routes import URLS, open_exchange
+from enfilade.launch.openai.sampling import constraint
+from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
-from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.errors import ConfigError, InvalidRequest
+from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
+
+_THINKING = ("thinking", "enable_thinking", "reasoning_effort")
+
+
+class Job(NamedTuple):
+    requests: Sequence[Request]
+    result: Callable[[Sequence[Output]], bytes]
+    """The line of output, from all their answers in the order of their indices."""
 
 
 class Prompter:
@@ -15,11 +32,20 @@ class Prompter:
     `chat_options` are keywords of `Tokenizer.encode_chat`.
     """
 
-    def __init__(self, engine: Engine, sampling: Mapping[str, Any], chat: bool, **chat_options: Any) -> None:
-        if chat and not (engine.tokenizer and engine.tokenizer.has_chat_format):
+    def __init__(
+        self,
+        engine: Engine,
+        sampling: Mapping[str, Any],
+        chat: bool,
+        *,
+        settings: ChatSettings | None = None,
+        **chat_options: Any,
+    ) -> None:
+        self._settings = settings or ChatSettings()
+        if chat and not (engine.tokenizer and (self._settings.template or engine.tokenizer.has_chat_format)):
             raise ConfigError("--chat needs a chat template, and the model has none")
         self.engine = engine
-        self._defaults = {**engine.config.model.default_sampling, **sampling}
+        self._sampling, self._defaults = sampling, {**engine.config.model.default_sampling, **sampling}
         self._chat = engine.tokenizer if chat else None
         self._chat_options = chat_options
         if chat_options:
@@ -28,5 +54,43 @@ class Prompter:
     def request(self, prompt: Any, **fields: Any) -> Request:
         params = SamplingParams.from_mapping(self._defaults | fields)
         if self._chat and isinstance(prompt, str):
-            prompt = self._chat.encode_chat([{"role": "user", "content": prompt}], **self._chat_options)
+            messages = [{"role": "user", "content": prompt}]
+            if self._settings.template or params.structured_outputs:
+                turn = self._chat.open_chat(messages, settings=self._settings, **self._chat_options)
+                return Request(turn.ids, replace(params, structured_outputs=turn.constraint(params.structured_outputs)))
+            prompt = self._chat.encode_chat(messages, **self._chat_options)
         return Request(prompt, params)
+
+    def job(self, line: Line) -> Job:
+        if line.fault:
+            raise InvalidRequest(line.fault)
+        if line.is_openai:
+            return self._openai_job(line)
+        fields = {name: value for name, value in line.items() if name not in ("custom_id", *CHAT_FIELDS)}
+        if "messages" not in line:
+            return Job([self.request(**fields)], lambda answers: result_line(answers, custom_id=line.custom_id))
+        body = Body(self._with_thinking(line), self.engine)
+        turn, ids = open_turn(body, self._settings)
+        request = self.request(ids, **fields | {"structured_outputs": turn.constraint(constraint(body))})
+
+        def result(answers: Sequence[Output]) -> bytes:
+            replies = [turn.parser().feed(answer.text, last=True) for answer in answers]
+            return result_line(answers, replies=replies, custom_id=line.custom_id)
+
+        return Job([request], result)
+
+    def _openai_job(self, line: Line) -> Job:
+        given = {name: value for name, value in line["body"].items() if value is not None}
+        body = {**self._sampling, **self._with_thinking(given), "stream": False}
+        url = next((url for url in URLS if url == f"/v1{line.get('url')}"), line.get("url", ""))  # Azure has no /v1.
+        exchange = open_exchange(url, body, self.engine, settings=self._settings)
+        return Job(exchange.requests, lambda answers: openai_line(line.custom_id, 200, exchange.response(answers)))
+
+    def _with_thinking(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The flags count for a line that does not itself say whether to think."""
+        keywords = given if isinstance(given := fields.get("chat_template_kwargs"), dict) else {}
+        return (
+            fields
+            if any(name in fields or name in keywords for name in _THINKING)
+            else {**self._chat_options, **fields}
+        )

@@ -74,14 +74,21 @@ def test_a_pipe_can_be_the_input(tmp_path):
         (b'{"prompt": "a", "prompt": "b"}', "'prompt' is there twice"),
         (b'{"prompt": "caf\xe9"}', "column 16 is not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
-        (b" " * (jsonl.MAX_LINE_LENGTH + 1), "longer than"),
+        (b" " * (jsonl.MAX_LINE_LENGTH + 9), "longer than"),
+        (b'{"prompt": "a", "messages": []}', "it has both"),
+        (b'{"prompt": "a", "tools": []}', "unknown field 'tools'"),
+        (b'{"url": "/v1/completions", "body": {}}', "custom_id must be a string"),
+        (b'{"custom_id": "a", "method": "GET", "body": {}}', "method must be POST"),
+        (b'{"custom_id": "a", "url": "/v1/completions"}', "body must be an object"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_bad_syntax_names_its_line_before_the_model_is_looked_for(launch, tmp_path, line, cause):
-    (tmp_path / "in").write_bytes(b'{"prompt": "a"}\r\n\r\n' + line + b"\r\n")
-    code, _, err = launch("generate", "./absent", "--input", tmp_path / "in")
-    assert code == 2 and err.count("\n") == 1 and "in, line 3: " in err and cause in err
+    (tmp_path / "in").write_bytes(b'{"prompt": "a"}\r\n\r\n' + line + b'\r\n{"prompt": "b"}')
+    warning, error = launch("generate", "./absent", "--input", tmp_path / "in")[2].splitlines()
+    assert "1 of 3 lines are bad" in warning and "line 3: " in warning and cause in warning and "./absent" in error
+    with closing(InputFile(str(tmp_path / "in"))) as source:
+        assert list(source)[2] == (4, {"prompt": "b"})
 
 
 @pytest.mark.parametrize(
@@ -90,6 +97,7 @@ def test_bad_syntax_names_its_line_before_the_model_is_looked_for(launch, tmp_pa
         ("missing", "old", "cannot read missing: No such file"),
         (".", "old", "cannot read .: Is a directory"),
         ("empty", "old", "holds no requests"),
+        ("old", "new", "old, line 1: not JSON"),
         ("in", "in", "is the input too"),
         ("in", "link", "is the input too"),
         ("in", "missing/out", "cannot write missing/out: No such file"),

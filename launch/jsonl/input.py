@@ -1,0 +1,179 @@
+"""Reads a file of requests. A line that is bad spoils no other."""
+
+import codecs
+import hashlib
+import io
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import IO, Any
+
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.sampling.params import SamplingParams
+
+MAX_LINE_LENGTH = 2**24
+"""In characters."""
+CHAT_FIELDS = (
+    "messages",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "thinking",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+_FIELDS = ["custom_id", *(field.name for field in fields(SamplingParams))]
+_check = Checks(ValueError)
+
+
+class Line(dict[str, Any]):
+    """A request's fields, without those that are null."""
+
+    fault = ""
+    """Why it cannot be run."""
+    is_openai = False
+    """Whether its result takes the form of OpenAI's batch output."""
+
+    @property
+    def custom_id(self) -> str | int | None:
+        return given if type(given := self.get("custom_id")) in (str, int) else None
+
+
+class InputFile:
+    """Iterates over line numbers and requests. The file is read more than once, and never held in memory."""
+
+    def __init__(self, path: str) -> None:
+        self.name = "standard input" if path == "-" else path
+        try:
+            file: IO[bytes] = open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
+            self.identity = os.fstat(file.fileno())
+            if path == "-" or not file.seekable():
+                with file as pipe:
+                    shutil.copyfileobj(pipe, file := tempfile.TemporaryFile())  # noqa: SIM115
+                file.seek(0)
+        except OSError as error:
+            raise ConfigError(f"cannot read {self.name}: {error.strerror}") from None
+        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        # Bytes that are not UTF-8 are let through here, so that the error can name their line.
+        self._text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8", "strict" if wide else "surrogateescape")
+        self.count = self.bad = 0
+        self.first_fault = ""
+        self.has_chat = False
+        self.digest = hashlib.sha256()
+        """Of the lines, however they were saved."""
+        self._is_openai: bool | None = None
+        try:
+            self._survey()
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> Iterator[tuple[int, Line]]:
+        return ((number, line) for number, _, line in self._lines())
+
+    def close(self) -> None:
+        self._text.close()
+
+    def _survey(self) -> None:
+        for number, text, line in self._lines():
+            self.count += 1
+            self.digest.update(text.encode(errors="surrogatepass") + b"\n")
+            if line.fault:
+                self.bad, self.first_fault = self.bad + 1, self.first_fault or f"line {number}: {line.fault}"
+            elif self._is_openai is None:
+                self._is_openai = line.is_openai
+            self.has_chat |= line.is_openai or "messages" in line
+        if not self.count:
+            raise ConfigError(f"{self.name} holds no requests")
+        if self.bad == self.count:
+            raise ConfigError(f"{self.name}, {self.first_fault}")
+
+    def _lines(self) -> Iterator[tuple[int, str, Line]]:
+        taken: dict[str | int | None, int] = {}
+        for number, text in enumerate(self._texts(), 1):
+            if not text:
+                continue
+            line = Line()
+            try:
+                _read(text, line)
+                if line.is_openai and (first := taken.setdefault(line.custom_id, number)) != number:
+                    raise ValueError(f"line {first} has the same custom_id")
+            except ValueError as error:
+                line.fault = str(error)
+                line.is_openai |= bool(self._is_openai)
+            yield number, text, line
+
+    def _texts(self) -> Iterator[str]:
+        """Of a line that is too long, only enough to tell."""
+        self._text.seek(0)
+        try:
+            while text := (part := self._text.readline(MAX_LINE_LENGTH + 1)):
+                if len(text.removesuffix("\n")) <= MAX_LINE_LENGTH:
+                    text = text.removeprefix("\ufeff").rstrip()  # Files that were joined have more than one mark.
+                while part and not part.endswith("\n"):
+                    part = self._text.readline(MAX_LINE_LENGTH)
+                yield text
+        except UnicodeDecodeError:
+            raise ConfigError(f"{self.name} starts as UTF-16, but is not valid UTF-16 throughout") from None
+
+
+def _read(text: str, line: Line) -> None:
+    """It fills `line` before it checks it, so that an error can bear the `custom_id`."""
+    given = _parse(text)
+    if not isinstance(given, dict):
+        given = {}
+    line.update((name, value) for name, value in given.items() if value is not None)
+    line.is_openai = bool(line.keys() & {"method", "url", "body"})
+    if line.custom_id is None and (line.is_openai or "custom_id" in line):
+        _check.refuse("custom_id", "a string", line.get("custom_id"))
+    if line.is_openai:
+        if str(line.get("method", "POST")).upper() != "POST":
+            _check.refuse("method", "POST", line["method"])
+        if not isinstance(line.get("body"), dict):
+            _check.refuse("body", "an object", line.get("body"))
+    elif "messages" in line:
+        if "prompt" in line:
+            raise ValueError('it has both a "prompt" and "messages"')
+        _check.known("field", line, [*CHAT_FIELDS, *_FIELDS])
+    elif "prompt" in given:
+        line.setdefault("prompt", None)
+        _check.known("field", line, ["prompt", *_FIELDS])
+    else:
+        raise ValueError('it must be an object with a "prompt", "messages" or a "body"')
+
+
+def _parse(text: str) -> Any:
+    if len(text) > MAX_LINE_LENGTH:
+        raise ValueError(f"it is longer than {MAX_LINE_LENGTH} characters")
+    try:
+        text.encode()
+        return json.loads(text, parse_float=_number, object_pairs_hook=_object)
+    except UnicodeEncodeError as error:
+        raise ValueError(f"column {error.start + 1} is not UTF-8") from None
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at")
+        raise ValueError(f"not JSON: {cause} at column {error.colno}; each line must hold one whole object") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _number(text: str) -> float:
+    """Data frames write 16 as 16.0 in a column that has gaps."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(content := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the key {name[:100]!r} is there twice")
+    return content
