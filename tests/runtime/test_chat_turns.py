@@ -14,10 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from enfilade import ConfigError, InvalidRequest, Reply, ToolCall
+from enfilade import LLM, ConfigError, InvalidRequest, Reply, SamplingParams, ToolCall
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.sampling.structured import StructuredOutputs
+from tests.checkpoints import SMOL, write_tiny
 from tests.runtime.chat_models import FAMILIES, TEMPLATES, arguments_of, function, write_family
 from tests.runtime.test_chat import CLOSE, HI, OPEN, PARTS, PROSE, call, invoke, nested, say, soup
 
@@ -325,3 +326,37 @@ def test_a_constraint_leaves_the_reasoning_free(model, requested, pattern):
     replies = [parse(turn, wander(model("qwen3"), turn.constraint(wanted).grammar, rng)) for _ in range(16)]
     assert all(re.fullmatch(pattern, reply.content) for reply in replies)
     assert {bool(reply.reasoning) for reply in replies} == {False, True} and turn.constraint(None) is None
+
+
+def check_forced_calls(llm, count, **sampling):
+    """Every answer that ends holds valid calls and nothing else. Most must end."""
+    tools = [function("weather", {"unit": FIELDS["unit"], "exact": TYPED["b"]}, ["unit"], additionalProperties=False)]
+    tools.append(function("time"))
+    schemas = {"weather": tools[0]["function"]["parameters"], "time": {"const": {}}}
+    for choice, allowed in (("required", {"weather", "time"}), (function("weather"), {"weather"})):
+        turn = llm.engine.tokenizer.open_chat([say("user", "Is it cold?")], tools=tools, tool_choice=choice)
+        params = SamplingParams(n=count, seed=0, structured_outputs=turn.constraint(None), **sampling)
+        ended = [each for each in llm.generate(turn.ids, params)[0].outputs if each.finish_reason == "stop"]
+        assert len(ended) > count // 2
+        for reply in (parse(turn, answer.text) for answer in ended):
+            assert reply.tool_calls and not reply.content
+            for name, arguments in arguments_of(reply):
+                assert name in allowed
+                jsonschema.validate(arguments, schemas[name])
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3.5", *(pytest.param(each, marks=pytest.mark.full) for each in ("qwen3", "llama"))]
+)
+def test_the_engine_forces_a_call_out_of_a_random_model(tmp_path, family):
+    folder = write_family(write_tiny(tmp_path, tokenizer=False), family, "special")
+    ending = Tokenizer(folder).encode("</think>", False)[0]
+    bias = {257: 5} | ({ending: 5} if family != "llama" else {})
+    with LLM(str(folder), speculative_config={"method": "ngram", "num_speculative_tokens": 3}) as llm:
+        check_forced_calls(llm, 4, max_tokens=300, logit_bias=bias)
+
+
+@pytest.mark.full
+def test_the_engine_forces_a_call_out_of_a_model_with_no_tool_format():
+    with LLM(SMOL, max_model_len=512, max_num_seqs=8) as llm:
+        check_forced_calls(llm, 8, max_tokens=100)
