@@ -56,15 +56,16 @@ def _multiply(
 ) -> Tensor:  # fmt: skip
     """One launch."""
     codes, scales, bits = operands(weight)
-    if x.dtype != torch.float16 or (bits == 16 and codes.dtype != torch.float16):
-        raise ValueError(f"the sm70 kernels multiply float16, not {x.dtype} by {codes.dtype}")
-    x, codes, bias = _aligned(x, groups), _aligned(codes), None if bias is None else bias.to(x.dtype).contiguous()
+    for tensor in x, norm, bias, codes if bits == 16 else None:
+        if tensor is not None and tensor.dtype != torch.float16:
+            raise ValueError(f"the sm70 kernels multiply float16, not {tensor.dtype}")
+    x, codes, bias = _aligned(x, groups), _aligned(codes), None if bias is None else bias.contiguous()
     tokens, lines, columns, wide = len(x), len(codes) // groups, codes.shape[1], out.dtype == torch.float32
     args = x, norm, codes, scales, bias, out, x.stride(0), tokens, lines, columns, gated, wide, eps
     kind, processors = {"BITS": bits, "NORM": norm is not None}, card(x.device).processors
     if tokens == 1:
-        sharers = min(power_of_two(cdiv(columns * bits // 8, 1024)), 4)
-        ONE((cdiv(lines, 16 // sharers), 1, groups), *args, sharers.bit_length() - 1, **kind)
+        power = min((columns * bits // 8 // 2048).bit_length(), 3)  # Each warp of a team reads 1 KiB of a line or more.
+        ONE((cdiv(lines, 32 >> power), 1, groups), *args, power, **kind)
     elif tile := _many_tokens(x, weight):
         MANY((cdiv(tokens, tile), lines // FP8_BLOCK, groups), *args, BATCH=tile)
     else:
@@ -93,7 +94,10 @@ def _cublas(x: Tensor, weight: Tensor, out: Tensor, groups: int = 1, bias: Tenso
     right = weight.unflatten(0, (groups, -1)).mT
     if out.dtype == x.dtype:
         with _float32_sums():
-            torch.bmm(left, right, out=target) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+            if bias is None:
+                torch.bmm(left, right, out=target)
+            else:
+                torch.addmm(bias, x, weight.T, out=out)
         return out
     if x.is_cuda:
         torch.bmm(left, right, out_dtype=out.dtype, out=target)

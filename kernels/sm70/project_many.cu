@@ -16,6 +16,6 @@ KERNEL(Tile::THREADS, 256 / Tile::THREADS) project_many(PRODUCT_PARAMETERS) {
     if (wide) store(static_cast<float*>(out) + at, sums);
     else store(static_cast<half*>(out) + at, to_halves(sums.x, sums.y));
   };
-  shared().multiply(
-      [&](int i) { return top.line(i, columns); }, [&](int t) { return product.row(first_token + t); }, columns, finish);
+  auto line = [&](int i) { return top.line(i, columns); };
+  shared().multiply(line, [&](int t) { return product.row(first_token + t); }, columns, finish);
 }

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.usefixtures("volta", "poisoned_scratch")
 HALF = torch.float16
 
 
-def full(*values):
+def slow(*values):
+    """In the emulator. On a GPU every variant is started."""
     return pytest.param(*values, marks=() if DEVICE.type == "cuda" else pytest.mark.full)
 
 
@@ -30,10 +31,11 @@ def small_card(monkeypatch):
     [
         (1, 128, 384, True),
         (70, 256, 256, True),
-        *(full(tokens, 256, 1152, True) for tokens in (1, 7, 19, 33, 130)),
-        *(full(tokens, 75, 1096, False) for tokens in (1, 7, 13, 40, 70)),
-        full(1, 128, 4224, True),
-        full(5, 21, 1096, False),
+        *(slow(tokens, 256, 1152, True) for tokens in (1, 7, 19, 33, 130)),
+        *(slow(tokens, 75, 1096, False) for tokens in (1, 7, 13, 40, 70)),
+        slow(1, 128, 4224, True),
+        slow(1, 7, 4104, False),
+        slow(5, 21, 1096, False),
     ],
 )
 def test_every_tile(tokens, lines, columns, packed):
@@ -48,7 +50,7 @@ def test_every_tile(tokens, lines, columns, packed):
 
 @pytest.mark.usefixtures("small_card")
 @pytest.mark.parametrize(
-    ("tokens", "packed"), [full(tokens, packed) for tokens in (1, 7, 19, 70) for packed in (True, False)]
+    ("tokens", "packed"), [slow(tokens, packed) for tokens in (1, 7, 19, 70) for packed in (True, False)]
 )
 def test_every_tile_with_a_norm(tokens, packed):
     x, norm = randn(tokens, 512, dtype=HALF, scale=3000)[:, 64:-64], randn(384, dtype=HALF)
@@ -57,7 +59,7 @@ def test_every_tile_with_a_norm(tokens, packed):
 
 
 @pytest.mark.usefixtures("small_card")
-@pytest.mark.parametrize("tokens", [1, 9, full(40)])
+@pytest.mark.parametrize("tokens", [1, 9, slow(40)])
 def test_far_apart_scales_along_a_line_are_exact(tokens):
     codes, scales = make_matrix(128, 384, HALF).codes, torch.tensor([[240, 10, 127]], dtype=torch.uint8, device=DEVICE)
     x = torch.eye(384, dtype=HALF, device=DEVICE)[(130 + 101 * torch.arange(tokens)) % 384]
