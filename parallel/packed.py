@@ -77,7 +77,7 @@ def check_float16_scales(stack: Mxfp4, names: Sequence[str]) -> None:
         return
     codes, scales = stack.codes.view(len(names), -1, FP4_GROUP // 2), stack.scales.view(len(names), -1)
     for name, groups, own in zip(names, codes, scales, strict=True):
-        if len(bad := own[(own > high) | (own < low) & (groups & 0x77).any(1)]):
+        if len(bad := own[(own > high) | (own < low) & (groups & 0x77 != 0).any(1)]):
             raise ConfigError(
                 f"{name}.scale holds the byte {int(bad[0])}, and in float16 only {low} to {high} are exact; "
                 "this checkpoint needs bfloat16"

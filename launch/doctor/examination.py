@@ -104,6 +104,7 @@ def _compiler(machine: Machine, route: str) -> Finding:
 
 def _kernels(route: str) -> Iterator[Finding]:
     dtype = "float16" if route == routes.VOLTA else "bfloat16"
+    yield Finding("kernels", "comparing each with its reference; compiling them may take a few minutes")
     try:
         errors = compare_ops(torch.device("cuda", 0), dtype)
     except Exception as error:  # Whatever a compiler or a card does wrong is a finding.

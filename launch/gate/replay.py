@@ -73,7 +73,8 @@ def replay(config: EngineConfig, golden: Golden) -> Report:
         verdicts = list(_run(llm, passes, golden.cases, limits))
     graphs = "CUDA graphs" if config.device == "cuda" and not config.options.enforce_eager else "no graphs"
     layout = layout_name(pp, tp, config.options.expert_groups)
-    setting = f"{config.options.model}: {config.dtype}, {layout}, {device_name(config.device)}, {graphs}"
+    device = device_name(config.device) + f", {config.kernels} kernels" * bool(config.kernels)
+    setting = f"{config.options.model}: {config.dtype}, {layout}, {device}, {graphs}"
     return Report(setting, golden.dtype, limits, reason, verdicts)
 
 

@@ -40,8 +40,9 @@ def logprobs(tmp_path, monkeypatch):
     sizes = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 1500, "num_gpu_blocks_override": 32}
     prompt, answer = random_ids(0, PROMPT, 129_280), random_ids(1, ANSWER, 129_280)
 
-    def run(dtype, cache, **patches):
-        options = {"dtype": dtype, "kv_cache_dtype": cache, "enforce_eager": bool(patches), **sizes, **ORACLE, **PROBE}
+    def run(dtype, cache, kernels="auto", **patches):
+        options = {"dtype": dtype, "kv_cache_dtype": cache, "kernels": kernels, "enforce_eager": bool(patches)}
+        options |= sizes | ORACLE | PROBE
         with monkeypatch.context() as patch:
             for name, value in patches.items():
                 patch.setattr(ops, name, value)
@@ -70,10 +71,11 @@ def test_float32_layers_agree_with_the_reference_route(logprobs):
     assert max(errors.quantile(0.95), errors[-ANSWER:].quantile(0.95)) < 1e-3 < planted.median()
 
 
-def test_packed_bfloat16_layers_are_as_near_float32_as_the_reference_route_is(logprobs):
+@pytest.mark.parametrize(("dtype", "kernels"), [("bfloat16", "triton"), ("float16", "sm70")])
+def test_packed_layers_are_as_near_float32_as_the_reference_route_is(logprobs, dtype, kernels):
     truth = logprobs("float32", "auto", _route=lambda _: reference)
-    theirs = (logprobs("bfloat16", "auto", _route=lambda _: reference) - truth).abs()
-    ours = (logprobs("bfloat16", "auto") - truth).abs()
+    theirs = (logprobs(dtype, "auto", _route=lambda _: reference) - truth).abs()
+    ours = (logprobs(dtype, "auto", kernels) - truth).abs()
     print(f"median error {ours.median():.4f}, in rounds {ours[-ANSWER:].median():.4f}; reference {theirs.median():.4f}")
     assert ours.median() < 1.25 * theirs.median() < 0.1
     assert ours[-ANSWER:].median() < 2 * theirs.median()

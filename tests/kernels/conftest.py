@@ -2,29 +2,18 @@ from importlib import import_module
 
 import pytest
 import torch
-import triton.language as tl
-from triton.runtime import interpreter
 
 from enfilade.kernels import routes
 from enfilade.kernels.cuda.kernel import Kernel
-from tests.kernels import emulator
+from tests.kernels import (
+    emulator,
+    interpreter,  # noqa: F401
+)
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def boolean_comparisons(monkeypatch):
-    """Triton's interpreter gives a comparison its operands' type, and so cannot broadcast a scalar one into a mask."""
-    binary_op = interpreter.InterpreterBuilder.binary_op
-
-    def typed(*args):
-        result = binary_op(*args)
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", typed)
 
 
 @pytest.fixture

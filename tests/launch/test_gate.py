@@ -185,13 +185,17 @@ def test_smol_fails_on_each_fault(smol_golden):
     assert judge(SMOL, few(smol_golden), "MissingAllReduce", tp=2).failed == PASSES
 
 
-@pytest.fixture(scope="module")
-def moderate(tmp_path_factory):
+def write_moderate(folder, family="qwen3"):
     """A checkpoint with the head size of real models, and its golden."""
     shapes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "vocab_size": 4096}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
-    folder = write_tiny(tmp_path_factory.mktemp("moderate"), tokenizer=False, **shapes, **heads)
+    write_tiny(folder, family, tokenizer=False, **shapes, **heads)
     return folder, record_golden(configure(folder), HALF_TYPES)
+
+
+@pytest.fixture(scope="module")
+def moderate(tmp_path_factory):
+    return write_moderate(tmp_path_factory.mktemp("moderate"))
 
 
 ON_A_CARD = {"device": "cuda", "max_num_seqs": 48, "num_gpu_blocks_override": 1024}
@@ -204,6 +208,14 @@ def test_passes_in_graphs(moderate, dtype):
     assert moderate[1].source["device"] == torch.cuda.get_device_name()
     assert "CUDA graphs" in report.setting and not any(verdict.note for verdict in report.verdicts)
     assert not report.failed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_passes_on_sm70(tmp_path, family):
+    report = judge(*write_moderate(tmp_path, family), kernels="sm70", **ON_A_CARD)
+    assert "CUDA graphs" in report.setting and "sm70" in report.setting
+    assert not report.failed and not any(verdict.note for verdict in report.verdicts)
 
 
 @pytest.mark.gpu
