@@ -42,6 +42,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> 
         await asyncio.wait([working])
     finally:
         gone.cancel()
+        working.cancel()
     if not working.cancelled():
         working.result()
 

@@ -56,6 +56,8 @@ class Body(dict[str, Any]):
     def __init__(self, value: Any, engine: Engine, names: Sequence[str] = ()) -> None:
         super().__init__(fields_of("the body", value))
         weigh(self)
+        # A program in a language with one kind of number may write 16 as 16.0.
+        self.update({name: int(each) for name, each in self.items() if isinstance(each, float) and each.is_integer()})
         self.engine = engine
         if not isinstance(model := self.get("model", ""), str):
             check.refuse("model", "a string", model)

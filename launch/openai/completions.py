@@ -18,11 +18,13 @@ class Completions(Exchange):
     def __init__(self, body: Body) -> None:
         engine, echo = body.engine, body.switch("echo")
         self._only_echo = echo and check.integer("max_tokens", body.get("max_tokens", 1), 0, 2**63 - 1) == 0
+        top = body.get("logprobs")
+        top = (1 if top else None) if isinstance(top, bool) else top  # Chat's spelling.
         params = sampling_params(
             body,
             max_tokens=1 if self._only_echo else body.get("max_tokens", 16),
-            logprobs=body.get("logprobs"),
-            prompt_logprobs=body.get("prompt_logprobs", body.get("logprobs") if echo else None),
+            logprobs=top,
+            prompt_logprobs=body.get("prompt_logprobs", top if echo else None),
             structured_outputs=constraint(body),
         )
         reserved = params.max_tokens if "max_tokens" in body and params.max_tokens else 1
@@ -31,9 +33,10 @@ class Completions(Exchange):
             is_text, vocab_size = isinstance(prompt, str), engine.config.model.vocab_size
             ids = body.encode(prompt) if is_text else check.ids("prompt", prompt, vocab_size)
             prompts.append(kept := fit(body, "prompt", ids, params, reserved))
-            if echo:
-                decoded = engine.tokenizer.decode(kept) if engine.tokenizer else ""
-                self._echoes.append(prompt if is_text and len(kept) == len(ids) else decoded)
+            if echo and is_text and len(kept) == len(ids):
+                self._echoes.append(prompt)
+            elif echo:
+                self._echoes.append(engine.tokenizer.decode(kept) if engine.tokenizer else "")
         super().__init__(body, prompts, params)
         spelling = self._spelling
         self._columns: dict[int, Columns] = defaultdict(lambda: Columns(spelling, params.skip_special_tokens))

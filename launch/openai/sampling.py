@@ -85,6 +85,8 @@ def sampling_params(body: Body, **own: Any) -> SamplingParams:
     given = {name: body[name] for name in _SAME_MEANING if name in body}
     if given.get("stop") == "":
         del given["stop"]
+    if given.get("top_p") == 0:  # OpenAI takes it to mean the likeliest token.
+        given |= {"top_p": 1, "top_k": 1}
     return SamplingParams(**{**body.engine.config.model.default_sampling, **given, **own})
 
 

@@ -10,6 +10,7 @@ from typing import Self
 
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
+from enfilade.runtime.driver.waking import Waker
 from enfilade.runtime.errors import QueueFull
 from enfilade.runtime.results import Output
 
@@ -76,6 +77,7 @@ class Stream:
         self._engine, self._requests, self._executor = engine, requests, executor
         self._backlog, self._loop = backlog or Backlog(float("inf")), asyncio.get_running_loop()
         self._pieces: deque[tuple[Output, int, float]] = deque()
+        self._waker = Waker.of(self._loop)
         self._waiter: asyncio.Future[None] | None = None
         self._queued = self._closed = False
 
@@ -130,6 +132,8 @@ class Stream:
                 self.close()
 
     def _put(self, piece: Output) -> None:
+        if self._loop.is_closed():
+            self.close()
         size, now = size_of(piece), time.monotonic()
         with self._backlog.lock:
             if self._closed:
@@ -138,7 +142,7 @@ class Stream:
             self._count(size)
             waiter, self._waiter = self._waiter, None
         if waiter:
-            self._loop.call_soon_threadsafe(_wake, waiter)
+            self._waker.wake(waiter)
         self._backlog.trim(now)
 
     def _pop(self, enough: int) -> list[Output]:
@@ -156,11 +160,6 @@ class Stream:
     def _count(self, size: int) -> None:
         self.size += size
         self._backlog.size += size
-
-
-def _wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 async def stream_request(

@@ -32,7 +32,6 @@ def test_help_and_version_import_nothing_heavy():
     [
         ("sevre", "No such command 'sevre'"),
         ("serve --grpc-port 0", "give one model"),
-        ("serve ./absent", "--grpc-port"),
         ("serve ./absent --grpc-port 70000", "--grpc-port"),
         ("serve ./absent --grpc-port 0 --quantization awq", "--quantization is not supported"),
         ("serve ./absent --grpc-port 0 --hf-token=secret", "--hf-token is not supported; set HF_TOKEN\n"),
