@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Batch, Plan
-from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, on_volta, power_of_two
 
 # The running maximum starts finite, so that a line which has seen no key yet gives zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
@@ -241,6 +241,8 @@ class Split:
     def combine(self, out: Tensor, offsets: Tensor, counts: Tensor, first_sequence: int) -> None:
         (_, kv_heads, lines, size), sequences = self.scratch[0].shape, self.scratch[2].shape[0]
         block_parts, block_lines, warps = (MAX_SHARES, 1, 2) if self.few else (4, 4, 1)
+        if size > 128 and on_volta(out.device):
+            warps *= 2  # Or it spills.
         launch(
             _combine, (kv_heads, cdiv(lines, block_lines), sequences), *self.scratch, out, offsets, counts,
             first_sequence, lines, kv_heads, out.shape[1] // (kv_heads * size), size, max(power_of_two(size), 16),
