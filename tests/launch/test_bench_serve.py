@@ -62,7 +62,7 @@ def test_a_closed_loop_with_several_tokens_in_an_event(offer, chat):
 
 @pytest.mark.parametrize("concurrency", [None, 2])
 def test_an_open_loop_measures_the_queue_wherever_it_forms(offer, concurrency):
-    mock, due = Mock(first=1, slots=1), list(itertools.islice(arrivals(50, 0), 120))
+    mock, due = Mock(first=1, slots=1), arrivals(50, 120, 0)
     result = offer(mock, ["a"] * 120, Load(50, concurrency), tokens=1)
     ends = itertools.accumulate(due, lambda free, arrival: max(free, arrival) + 1, initial=0)
     waits = [1e3 * (end - arrival) for arrival, end in zip(due, list(ends)[1:], strict=True)]
@@ -76,7 +76,7 @@ def test_an_open_loop_measures_the_queue_wherever_it_forms(offer, concurrency):
 
 
 def test_arrivals_are_poisson():
-    gaps = [b - a for a, b in itertools.pairwise(itertools.islice(arrivals(20, 1), 5000))]
+    gaps = [b - a for a, b in itertools.pairwise(arrivals(20, 5000, 1))]
     assert stats.kstest(gaps, "expon", args=(0, 1 / 20)).pvalue > 0.05
 
 
@@ -104,7 +104,7 @@ def test_a_random_word_is_a_token():
 
 
 def test_a_file_as_people_save_it(tmp_path):
-    lines = [{"prompt": "é", "output_tokens": 3}, {"custom_id": "a", "body": {"messages": [], "max_tokens": None}}]
+    lines = [{"prompt": "é", "max_tokens": 3}, {"custom_id": "a", "body": {"messages": [], "max_tokens": None}}]
     text = "\ufeff" + "\r\n \r\n".join(json.dumps(line, ensure_ascii=False) for line in lines)
     (tmp_path / "in").write_bytes(text.encode())
     wanted = [{"prompt": "é", "max_tokens": 3}, {"messages": [], "max_tokens": 7}]
@@ -156,7 +156,7 @@ def test_points_lie_where_the_axes_say():
     result = {"request_rate": 2, "max_concurrency": None, "failed": 3, "output_tokens_per_s": 300, "per_token_ms": None}
     picture = draw([{"label": "a", "results": [result | {"first_token_ms": {"p50": 20, "p99": 50}}]}])
     panel = ElementTree.fromstring(picture).find("{*}g")
-    at = {text.text: (float(text.get("x")), float(text.get("y")) - 4) for text in panel.findall("{*}text")}
+    at = {text.text: (float(text.get("x")), float(text.get("y")) - 4) for text in panel.findall(".//{*}text")}
     dots = {dot.get("fill"): (float(dot.get("cx")), float(dot.get("cy"))) for dot in panel.findall("{*}circle")}
     assert dots == {COLOURS[0]: (at["300"][0], at["20"][1]), "white": (at["300"][0], at["50"][1])}
     assert "2/s (3 failed)" in at

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -25,18 +25,20 @@ class Load(NamedTuple):
         return ", ".join(part for part in parts if part) or "all at once"
 
 
-def arrivals(rate: float, seed: int) -> Iterator[float]:
-    """A Poisson process from time zero. With one seed, all rates have the same pattern."""
-    generator, now = random.Random(f"arrivals {seed}"), 0.0
-    while True:
-        yield now
-        now += generator.expovariate(rate)
+def arrivals(rate: float, count: int, seed: int) -> list[float]:
+    """A Poisson process from time zero, given its count: so a short load has the rate that was asked for.
+
+    With one seed, all rates have the same pattern.
+    """
+    generator = random.Random(f"arrivals {seed}")
+    return [0.0, *sorted(generator.random() * count / rate for _ in range(count - 1))]
 
 
 async def measure(endpoint: Endpoint, requests: Sequence[bytes], load: Load, seed: int) -> dict[str, Any]:
     """At a rate, a request's times count from when it was due. So a slow server cannot hide a queue in the client."""
     clock, slots = asyncio.get_running_loop().time, asyncio.Semaphore(load.concurrency or len(requests))
-    due, tasks, open_now, peak = arrivals(load.rate, seed) if load.rate else None, [], 0, 0
+    due = iter(arrivals(load.rate, len(requests), seed)) if load.rate else None
+    tasks, open_now, peak = [], 0, 0
 
     async def ask(data: bytes, start: float) -> Answer:
         nonlocal open_now, peak

@@ -46,7 +46,6 @@ def _panel(reports: Sequence[Report], key: str, title: str) -> Iterator[str]:
     for tick in up:
         yield _line([at(0, tick), at(across[-1], tick)], "#e3e3e3", 1)
         yield _text(-8, at(0, tick)[1] + 4, f"{tick:,g}", "end")
-    taken: list[tuple[float, float, float]] = []
     for results, colour in zip(series, COLOURS, strict=False):
         for rank in "p99", "p50":
             points = [at(result["output_tokens_per_s"], result[key][rank]) for result in results]
@@ -55,6 +54,8 @@ def _panel(reports: Sequence[Report], key: str, title: str) -> Iterator[str]:
             yield from (
                 f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{fill}" stroke="{colour}"/>' for x, y in points
             )
+    taken: list[tuple[float, float, float]] = []
+    for results, colour in zip(series, COLOURS, strict=False):
         for result in results:
             name = load_name(result) + (f" ({result['failed']} failed)" if result["failed"] else "")
             (x, y), width = at(result["output_tokens_per_s"], result[key]["p99"]), 6.0 * len(name)
@@ -62,7 +63,8 @@ def _panel(reports: Sequence[Report], key: str, title: str) -> Iterator[str]:
             while any(left < x + width and x < right and abs(y - level) < 11 for left, right, level in taken):
                 y -= 4
             taken.append((x, x + width, y))
-            yield _text(x + width, y, name, "end", 10, colour)
+            halo = 'stroke="white" stroke-width="3" paint-order="stroke"'
+            yield f"<g {halo}>{_text(x + width, y, name, 'end', 10, colour)}</g>"
 
 
 def _ticks(largest: float) -> list[float]:

@@ -1,15 +1,15 @@
 """The requests of a run, as an endless stream of bodies. They need no tokenizer, so they suit any server."""
 
-import itertools
-import json
 import random
 from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
 from typing import Any
 
+from enfilade.launch.jsonl import InputFile
 from enfilade.runtime.errors import ConfigError
 
 Body = dict[str, Any]
-_MAX_LINE_LENGTH = 2**24
 WORDS = """
 the of and to in is that for it as was with be by on not he this are or his from at which but have an had they you
 were their one all we can her has there been if more when will would who so no out up into do time than them some
@@ -35,39 +35,21 @@ def random_bodies(seed: int, input_len: int, output_len: int, prefix_len: int, r
 
 
 def read_bodies(path: str, limit: int, output_len: int, chat: bool) -> list[Body]:
-    """The first `limit` requests of a JSONL file."""
-    bodies: list[Body] = []
-    try:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            lines = enumerate(iter(lambda: file.readline(_MAX_LINE_LENGTH + 1), ""), 1)
-            for number, line in itertools.islice((pair for pair in lines if pair[1].strip()), limit):
-                try:
-                    bodies.append(_body(line, output_len, chat))
-                except (ValueError, RecursionError) as error:
-                    raise ConfigError(f"{path}, line {number}: {error}") from None
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if not bodies:
-        raise ConfigError(f"{path} holds no requests")
+    """The first `limit` requests of a file like `launch generate`'s. A bad line would skew a run, so it stops one."""
+    bodies = []
+    with closing(InputFile(path)) as file:
+        for number, line in islice(file, limit):
+            given = line["body"] if line.is_openai and not line.fault else line
+            body = {name: value for name, value in given.items() if value is not None and name != "custom_id"}
+            if fault := line.fault or _unfit(body, chat):
+                raise ConfigError(f"{file.name}, line {number}: {fault}")
+            bodies.append({"max_tokens": body.pop("max_completion_tokens", output_len)} | body)
     return bodies
 
 
-def _body(line: str, output_len: int, chat: bool) -> Body:
-    if len(line.removesuffix("\n")) > _MAX_LINE_LENGTH:
-        raise ValueError(f"it is longer than {_MAX_LINE_LENGTH} characters")
-    try:
-        found = json.loads(line.encode().decode("utf-8-sig"))
-    except UnicodeEncodeError:
-        raise ValueError("it is not UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}") from None
-    found = found.get("body", found) if isinstance(found, dict) else None  # A line of an OpenAI batch has a body.
-    body = {name: value for name, value in found.items() if value is not None} if isinstance(found, dict) else {}
-    if ("prompt" in body) == ("messages" in body):
-        raise ValueError('it must be an object with a "prompt" or with "messages"')
-    if "messages" in body and not chat:
-        raise ValueError('"messages" need --backend openai-chat')
-    if chat and not isinstance(body.get("prompt", ""), str):
-        raise ValueError('with --backend openai-chat, a "prompt" must be text')
-    lengths = [body.pop(name) for name in ("max_completion_tokens", "max_tokens", "output_tokens") if name in body]
-    return body | {"max_tokens": lengths[0] if lengths else output_len}
+def _unfit(body: Body, chat: bool) -> str | None:
+    if "messages" in body:
+        return None if chat else '"messages" need --backend openai-chat'
+    if not isinstance(body.get("prompt"), str if chat else str | list):
+        return f'its "prompt" must be text{"" if chat else " or token ids"}'
+    return None

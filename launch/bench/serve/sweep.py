@@ -30,8 +30,8 @@ async def sweep(
         if warmups:
             warm = await measure(endpoint, take(warmups), Load(None, loads[0][0].concurrency), seed)
             if not warm["completed"]:
-                failure = warm["failures"][0]
-                raise EnfiladeError(f"the warm-up at {endpoint.root} failed: {failure['kind']} {failure['example']}")
+                cause = "{kind}: {example}".format_map(warm["failures"][0]).removesuffix(": ")
+                raise EnfiladeError(f"the warm-up at {endpoint.root} failed: {cause}")
         for load, count in loads:
             _log.info("Sending %d requests, %s", count, load)
             yield await measure(endpoint, take(count), load, seed)
