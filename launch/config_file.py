@@ -39,8 +39,10 @@ def read_config(path: str) -> list[Setting]:
             open_collections += isinstance(event, yaml.CollectionStartEvent)
             open_collections -= isinstance(event, yaml.CollectionEndEvent)
             if open_collections > _MAX_DEPTH:
-                raise yaml.MarkedYAMLError(None, None, f"it is nested more than {_MAX_DEPTH} deep", event.start_mark)
+                raise ConfigError(f"{path} is nested more than {_MAX_DEPTH} deep")
         root = yaml.compose(data, yaml.SafeLoader)
+    except ConfigError:
+        raise
     except yaml.MarkedYAMLError as error:
         mark, problem = error.problem_mark, error.problem or ""
         if error.context == "while scanning a simple key":

@@ -103,7 +103,8 @@ def _with_config(context: Any, arguments: list[str]) -> list[str]:
 
 def _path_flags(context: Any) -> set[str]:
     options = [option for command in context.find_root().command.commands.values() for option in command.params]
-    return {"--trace-rounds", *(flag for option in options if option.metavar == "FILE" for flag in option.opts)}
+    flags = {flag for option in options if option.metavar == "FILE" for flag in option.opts}
+    return flags - {"--chat-template"} | {"--trace-rounds"}  # A template may be given as text.
 
 
 class _Log:
