@@ -1,0 +1,85 @@
+# Qwen3-4B at PP 2 x TP 2, on two pods of two cards each. It needs KubeRay 1.6 or later.
+# It has never been applied to a cluster. docs/deploy.md says what was checked.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: enfilade
+data:
+  serve.yaml: |
+    model: Qwen/Qwen3-4B
+    pipeline-parallel-size: 2
+    tensor-parallel-size: 2
+    host: 0.0.0.0
+    port: 8000
+    show-progress: false
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: enfilade
+spec:
+  entrypoint: launch serve --config /etc/enfilade/serve.yaml
+  backoffLimit: 3  # If the driver or the head dies, start again on a new cluster.
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+        num-gpus: "0"
+        disable-usage-stats: "true"
+      template:
+        metadata:
+          labels:
+            app: enfilade-server
+        spec:
+          containers:
+            - name: head
+              image: &image registry.example.com/enfilade:latest
+              env:
+                - name: ENFILADE_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: enfilade, key: api-key}
+                - &hub_token
+                  name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: enfilade, key: hf-token, optional: true}
+                - name: RAY_JOB_STOP_WAIT_TIME_S  # Time to drain after `ray job stop`.
+                  value: "60"
+              resources:
+                requests: {cpu: "4", memory: 16Gi}
+                limits: {memory: 16Gi}
+              volumeMounts:
+                - {name: config, mountPath: /etc/enfilade, readOnly: true}
+                - &cache_mount {name: cache, mountPath: /home/enfilade/.cache}
+          volumes:
+            - {name: config, configMap: {name: enfilade}}
+            - &cache {name: cache, emptyDir: {}}  # A claim here keeps the weights across restarts.
+    workerGroupSpecs:
+      - groupName: stages  # A pod for each stage, with a card for each shard.
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: stage
+                image: *image
+                env: [*hub_token]
+                resources:
+                  requests: {cpu: "8", memory: 32Gi}
+                  limits: {memory: 32Gi, nvidia.com/gpu: 2}
+                volumeMounts: [*cache_mount]
+            volumes: [*cache]
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: enfilade
+spec:
+  selector:
+    app: enfilade-server
+  ports:
+    - {name: http, port: 8000, targetPort: 8000}
