@@ -217,3 +217,33 @@ class Experts(NamedTuple):
     """The gate is clamped to at most this, and the up projection to plus or minus this. It may be infinite."""
     shared: tuple[Matrix, Matrix] | None = None
     """W13 and W2 of an expert that every token takes with the weight 1. Its width may differ."""
+
+
+class DeltaNet(NamedTuple):
+    """A Gated DeltaNet layer, between its projections. Its channels are the queries, the keys and then the values."""
+
+    taps: Tensor
+    """[taps, channels], in the activations' type. The last is the current token's."""
+    rates: Tensor
+    """[heads]: a token decays the state by `exp(-rate * softplus(a + step_bias))`."""
+    step_bias: Tensor
+    norm: Tensor
+    """[value size]"""
+    eps: float
+
+
+class DeltaState(NamedTuple):
+    """What a Gated DeltaNet layer keeps. Fields may have any stride between rows, and zeros are an empty sequence.
+
+    A round's tokens stay pending, and the row's next step replays those before its own first position. So rejected
+    drafts need no undoing, and a copy of a row can go on from any position of its last round.
+    """
+
+    matrix: Tensor
+    """[rows, heads, key size, value size]: the state S after the tokens before `position`. Sizes are 128 at most."""
+    position: Tensor
+    """[rows, heads]: the same for every head, so that each can move its own."""
+    pending: Tensor
+    """[rows, heads, widest round, key size + value size + 1]: from `position` on, each token's key, delta and decay."""
+    ring: Tensor
+    """[rows, taps - 1 + widest round, channels], in the activations' type: the convolution's inputs."""

@@ -15,6 +15,8 @@ from enfilade.kernels.formats import Matrix
 from enfilade.kernels.layouts import (
     Batch,
     Compressor,
+    DeltaNet,
+    DeltaState,
     Entries,
     Experts,
     Hyper,
@@ -54,9 +56,12 @@ def embed(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
     return _route(ids.device).embed(ids, weight, first_id)
 
 
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    """Add `update` to the float32 `residual` in place, and return its RMS norm in the weight's type."""
-    return _route(residual.device).add_norm(residual, update, weight, eps)
+def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, *, plus_one: bool = False) -> Tensor:
+    """Add `update` to the float32 `residual` in place, and return its RMS norm in the weight's type.
+
+    With `plus_one` the gain is 1 + `weight`, which is not rounded.
+    """
+    return _route(residual.device).add_norm(residual, update, weight, eps, plus_one=plus_one)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -76,7 +81,8 @@ def rope_store(
 
     `qkv` is [tokens, (heads + 2 * KV heads) * head size], and the result [tokens, heads, head size].
     `cache` is [pages, 2, KV heads, page size, head size]. `rotation` is float32 [positions, head size]: the cosines,
-    then the sines, of the angles by which the head's first half turns toward its second.
+    then the sines, of the angles by which the head's first half turns toward its second. A narrower `rotation` turns
+    only that many of the head's first channels. The norms' gains may be float32.
     """
     return _route(qkv.device).rope_store(qkv, cache, batch, rotation, q_norm, k_norm, eps)
 
@@ -87,6 +93,25 @@ def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     Cache slots past a sequence's end may hold anything, NaN included.
     """
     return _route(q.device).attend(q, cache, batch, scale)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    """`x * sigmoid(gates)`. `gates` may have any stride between tokens."""
+    return _route(x.device).sigmoid_gate(x, gates)
+
+
+def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Tensor:
+    """A Gated DeltaNet layer between its projections, as [tokens, heads * value size].
+
+    A line of `x` is the convolution's channels, then the output's gates z, and each head's b and a. After the causal
+    convolution and SiLU, queries and keys get the length 1, and neighbouring heads share them. In float32, a token then
+    decays S, adds `k * delta` with `delta = sigmoid(b) * (v - k @ S)`, and reads `q @ S / sqrt(key size)`. The result
+    is the RMS norm of that, times `silu(z)`.
+
+    A sequence starts where its row's last prefill chunk ended, or anywhere in its last round, the end included. Padding
+    gives zeros, and a finished row is not written. What is pending from the first position on may be NaN.
+    """
+    return _route(x.device).gated_delta(x, net, state, batch)
 
 
 def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None = None) -> Tensor:

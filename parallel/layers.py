@@ -55,6 +55,9 @@ class ColumnLinear:
     def __call__(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
 
+    def reorder(self, outputs: Tensor) -> None:
+        self.weight, self.bias = self.weight[outputs], None if self.bias is None else self.bias[outputs]
+
     def gated(self, x: Tensor) -> Tensor:
         """`silu(first projection) * second projection`"""
         return ops.gated_linear(x, self.weight, self.bias)

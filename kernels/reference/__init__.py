@@ -1,7 +1,8 @@
 """Every op in plain PyTorch: the definition that tuned kernels are tested against, and the CPU path."""
 
 from enfilade.kernels.reference.attention import attend, rope_store
-from enfilade.kernels.reference.dense import add_norm, embed, gated_linear, linear, norm_project, project
+from enfilade.kernels.reference.delta import gated_delta
+from enfilade.kernels.reference.dense import add_norm, embed, gated_linear, linear, norm_project, project, sigmoid_gate
 from enfilade.kernels.reference.drafting import (
     attend_block,
     convolve_block,
@@ -26,6 +27,7 @@ __all__ = [
     "convolve_block",
     "embed",
     "extend_ring",
+    "gated_delta",
     "gated_linear",
     "linear",
     "locate",
@@ -38,6 +40,7 @@ __all__ = [
     "rope_store",
     "route",
     "sample",
+    "sigmoid_gate",
     "spread",
     "store_context",
     "store_window",

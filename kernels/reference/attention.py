@@ -10,8 +10,9 @@ from enfilade.kernels.reference.dense import rms_norm
 
 def rotate(heads: Tensor, angles: Tensor, norm: Tensor | None, eps: float) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    a, b = (heads.float() if norm is None else rms_norm(heads.float(), norm, eps)).chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(heads.dtype)
+    normed = heads.float() if norm is None else rms_norm(heads.float(), norm, eps)
+    a, b, still = normed.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, still], dim=-1).to(heads.dtype)
 
 
 def rope_store(

@@ -22,10 +22,14 @@ def embed(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
     return torch.where(inside[:, None], weight[local * inside].float(), 0.0)
 
 
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, *, plus_one: bool = False) -> Tensor:
     if update is not None:
         residual += update
-    return rms_norm(residual, weight, eps).to(weight.dtype)
+    return rms_norm(residual, 1 + weight.float() if plus_one else weight, eps).to(weight.dtype)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    return (x * gates.float().sigmoid()).to(x.dtype)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:

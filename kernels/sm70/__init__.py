@@ -11,7 +11,7 @@ from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.sampling import sample
 from enfilade.kernels.triton.streams import mix_streams, spread
-from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed
+from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed, sigmoid_gate
 from enfilade.kernels.triton.windows import extend_ring, locate
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "rope_store",
     "route",
     "sample",
+    "sigmoid_gate",
     "spread",
     "store_context",
     "store_window",

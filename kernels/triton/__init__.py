@@ -14,7 +14,7 @@ from enfilade.kernels.triton.routing import route
 from enfilade.kernels.triton.sampling import sample
 from enfilade.kernels.triton.sparse_attention import attend_sparse
 from enfilade.kernels.triton.streams import mix_streams, spread
-from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed
+from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed, sigmoid_gate
 from enfilade.kernels.triton.windows import extend_ring, locate, store_window
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "rope_store",
     "route",
     "sample",
+    "sigmoid_gate",
     "spread",
     "store_context",
     "store_window",

@@ -1,4 +1,4 @@
-"""Ops that make one pass over each token: the lookup, the residual norm, and DFlash2's convolution."""
+"""Ops that make one pass over each token: the lookup, the residual norm, attention's gate and DFlash2's convolution."""
 
 import torch
 import triton.language as tl
@@ -31,7 +31,7 @@ def embed(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
 @kernel("residual", "update", "weight", "out", "stride")
 def _add_norm(
     residual: tl.tensor, update: tl.tensor, weight: tl.tensor, out: tl.tensor, stride: tl.tensor, eps: tl.tensor,
-    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    HIDDEN: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
@@ -42,16 +42,36 @@ def _add_norm(
     if update is not None:
         x += tl.load(update + token * HIDDEN + columns, inside, 0.0).to(tl.float32)
         tl.store(residual + token * stride + columns, x, inside)
-    tl.store(out + token * HIDDEN + columns, x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps) * gain.to(tl.float32), inside)
+    gain = gain.to(tl.float32) + 1 if PLUS_ONE else gain.to(tl.float32)
+    tl.store(out + token * HIDDEN + columns, x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps) * gain, inside)
 
 
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, *, plus_one: bool = False) -> Tensor:
     tokens, hidden = residual.shape
     out = weight.new_empty(tokens, hidden)
     update = None if update is None else update.contiguous()
     block = power_of_two(hidden)
-    args = (residual, update, weight, out, residual.stride(0), eps, hidden, block)
+    args = (residual, update, weight, out, residual.stride(0), eps, hidden, plus_one, block)
     launch(_add_norm, (tokens,), *args, num_warps=min(max(block // 512, 1), 16))
+    return out
+
+
+@kernel("x", "gates", "out", "stride")
+def _sigmoid_gate(
+    x: tl.tensor, gates: tl.tensor, out: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    values = tl.load(x + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    gate = tl.sigmoid(tl.load(gates + token * stride + columns, columns < WIDTH).to(tl.float32))
+    tl.store(out + token * WIDTH + columns, values * gate, columns < WIDTH)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    (tokens, width), out = x.shape, x.new_empty(x.shape)
+    launch(_sigmoid_gate, (tokens, cdiv(width, 1024)), x.contiguous(), gates, out, gates.stride(0), width, 1024)
     return out
 
 

@@ -118,6 +118,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
     folder = locate(name, revision)
     raw = read_json(folder / "config.json")
+    if isinstance(text := raw.get("text_config"), dict):  # A multimodal checkpoint, of which only this part runs.
+        raw = text | {name: value for name, value in raw.items() if value is not None}
     generation = read_json(path) if (path := folder / _GENERATION).exists() else {}
     architectures = raw.get("architectures")
     if not (isinstance(architectures, list) and architectures and isinstance(architectures[0], str)):

@@ -4,12 +4,15 @@ from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Model
 from enfilade.runtime.models.deepseek.model import DeepSeekV4
 from enfilade.runtime.models.llama import Llama, Qwen3
+from enfilade.runtime.models.qwen3_5 import Qwen3_5
 from enfilade.runtime.models.qwen3_moe import Qwen3Moe
 
 MODELS: dict[str, type[Model]] = {
     "LlamaForCausalLM": Llama,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3_5ForConditionalGeneration": Qwen3_5,
+    "Qwen3_5ForCausalLM": Qwen3_5,
     "DeepseekV4ForCausalLM": DeepSeekV4,
 }
 

@@ -34,6 +34,8 @@ class Geometry:
     mlp_bias: bool
     head_norms: bool
     tied: bool
+    plus_one: bool = False
+    """Whether a norm of the stream multiplies by 1 + w."""
 
     @classmethod
     def from_config(cls, raw: Mapping[str, Any], head_norms: bool, head_size: int | None) -> "Geometry":
@@ -104,50 +106,69 @@ class Layer:
         mesh: Mesh,
         weights: Weights,
         mlp: Callable[[Tensor], Tensor] | None = None,
+        *,
+        attention: Callable[[Tensor, Pass], Tensor] | None = None,
     ) -> None:
-        self.eps = g.eps
+        self.eps, self.plus_one = g.eps, g.plus_one
         self.attention_norm = weights.read(f"{name}.input_layernorm.weight", (g.hidden,))
-        self.attention = Attention(f"{name}.self_attn", g, rotation, mesh, weights)
+        self.attention = attention or Attention(f"{name}.self_attn", g, rotation, mesh, weights)
         self.mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight", (g.hidden,))
         self.mlp = mlp or Mlp(f"{name}.mlp", g, mesh, weights)
 
     def __call__(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor:
-        update = self.attention(ops.add_norm(residual, update, self.attention_norm, self.eps), step)
-        return self.mlp(ops.add_norm(residual, update, self.mlp_norm, self.eps))
+        x = ops.add_norm(residual, update, self.attention_norm, self.eps, plus_one=self.plus_one)
+        x = ops.add_norm(residual, self.attention(x, step), self.mlp_norm, self.eps, plus_one=self.plus_one)
+        return self.mlp(x)
 
 
 class Llama(Model):
     head_norms = False
     default_head_size: int | None = None
+    prefix = "model"
 
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
-        self.geometry = g = Geometry.from_config(config.model.raw, self.head_norms, self.default_head_size)
+        self.geometry = g = self.read_geometry(config.model)
         self.place = place = mesh.place
         self.tied = g.tied and not weights.has("lm_head.weight")  # A stored head wins, as it does in transformers.
         kinds = config.model.raw.get("layer_types")
         if "sliding_attention" in kinds if isinstance(kinds, list) else config.model.raw.get("use_sliding_window"):
             raise ConfigError("config.json asks for sliding-window attention, which is not supported")
-        rotation = Rope.from_config(config.model.raw).table(config.max_model_len, g.head_size, weights.device)
+        rotation = self.read_rope(config.model).table(config.max_model_len, g.head_size, weights.device)
 
         def table(name: str) -> VocabTable:
             return VocabTable(weights, mesh, name, config.model.vocab_size, g.hidden)
 
         if place.is_first:
-            self.embedding = table("model.embed_tokens")
-        self.layers = {
-            i: Layer(f"model.layers.{i}", g, rotation, mesh, weights, self.experts(i, config.model, mesh, weights))
-            for i in place.layers(g.layers)
-        }
+            self.embedding = table(f"{self.prefix}.embed_tokens")
+        self.layers = {i: self.layer(i, config.model, rotation, mesh, weights) for i in place.layers(g.layers)}
         if place.is_last:
-            self.norm = weights.read("model.norm.weight", (g.hidden,))
+            self.norm = weights.read(f"{self.prefix}.norm.weight", (g.hidden,))
             tied_here = self.tied and place.is_first
-            self.head = self.embedding if tied_here else table("model.embed_tokens" if self.tied else "lm_head")
+            self.head = (
+                self.embedding if tied_here else table(f"{self.prefix}.embed_tokens" if self.tied else "lm_head")
+            )
 
         _, kv_heads = place.heads(g.heads, g.kv_heads)
         page = Spec((2, len(kv_heads), config.options.block_size, g.head_size), weights.dtype)
-        self.paged_state = {layer.attention.name: page for layer in self.layers.values()}
+        self.paged_state = {f"{self.prefix}.layers.{i}.self_attn": page for i in self.layers if self.attends(i)}
         self.carried = {"residual": Spec((g.hidden,), torch.float32)}
         self.token_bytes = 4 * g.hidden + 3 * (g.hidden + g.intermediate // place.tp) * weights.dtype.itemsize
+
+    @classmethod
+    def read_geometry(cls, model: ModelInfo) -> Geometry:
+        return Geometry.from_config(model.raw, cls.head_norms, cls.default_head_size)
+
+    @classmethod
+    def read_rope(cls, model: ModelInfo) -> Rope:
+        return Rope.from_config(model.raw)
+
+    def layer(self, number: int, model: ModelInfo, rotation: Tensor, mesh: Mesh, weights: Weights) -> Layer:
+        mlp = self.experts(number, model, mesh, weights)
+        return Layer(f"{self.prefix}.layers.{number}", self.geometry, rotation, mesh, weights, mlp)
+
+    def attends(self, layer: int) -> bool:
+        """Whether a layer keeps keys and values."""
+        return True
 
     def experts(self, layer: int, model: ModelInfo, mesh: Mesh, weights: Weights) -> Callable[[Tensor], Tensor] | None:
         """What a layer has in place of its MLP."""
@@ -155,11 +176,11 @@ class Llama(Model):
 
     @classmethod
     def max_positions(cls, model: ModelInfo) -> int:
-        return Rope.from_config(model.raw).max_positions
+        return cls.read_rope(model).max_positions
 
     @classmethod
     def depth_and_width(cls, model: ModelInfo) -> tuple[int, int]:
-        g = Geometry.from_config(model.raw, cls.head_norms, cls.default_head_size)
+        g = cls.read_geometry(model)
         return g.layers, g.hidden
 
     def holds(self, layer: int) -> bool:
@@ -168,10 +189,11 @@ class Llama(Model):
     def input_table(self, weights: Weights) -> VocabTable:
         if self.place.is_first or self.tied:
             return self.embedding if self.place.is_first else self.head
-        return VocabTable(weights, self.head.mesh, "model.embed_tokens", self.head.vocab_size, self.geometry.hidden)
+        name = f"{self.prefix}.embed_tokens"
+        return VocabTable(weights, self.head.mesh, name, self.head.vocab_size, self.geometry.hidden)
 
     def ignores(self, name: str) -> bool:
-        return not name.startswith("model.layers.") or name.endswith("rotary_emb.inv_freq")
+        return not name.startswith(f"{self.prefix}.layers.") or name.endswith("rotary_emb.inv_freq")
 
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:
         if self.place.is_first:
@@ -184,7 +206,7 @@ class Llama(Model):
             if number in taps:
                 taps[number](step, number, residual + update)
         if self.place.is_last:
-            return ops.add_norm(residual, update, self.norm, self.geometry.eps)
+            return ops.add_norm(residual, update, self.norm, self.geometry.eps, plus_one=self.geometry.plus_one)
         assert update is not None
         residual += update
         return None

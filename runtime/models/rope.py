@@ -20,22 +20,28 @@ class Rope:
     theta: float
     trained_positions: int
     settings: Mapping[str, Any]
+    share: float = 1
+    """How much of a head turns."""
 
     @classmethod
-    def from_config(cls, raw: Mapping[str, Any]) -> "Rope":
+    def from_config(cls, raw: Mapping[str, Any], *, share: float | None = None) -> "Rope":
+        """An architecture that may turn only a part of each head gives its default `share`."""
         settings = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
         if not isinstance(settings, Mapping):
             _check.refuse("config.json's RoPE settings", "an object", settings)
         settings = {name: value for name, value in settings.items() if value is not None}
         kind = settings.get("rope_type", settings.get("type", "default"))
         _check.choice("config.json's RoPE type", kind, ("default", "linear", "dynamic", "yarn", "llama3"))
-        if settings.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
+        stated = settings.get("partial_rotary_factor", raw.get("partial_rotary_factor"))
+        if share is None and stated not in (None, 1):
             raise ConfigError("config.json's partial_rotary_factor is not supported for this architecture")
+        if stated is not None:
+            share = _check.real("config.json's partial_rotary_factor", stated, 0, 1, above=True)
         newer = raw.get("rope_parameters")
         theta = newer.get("rope_theta") if isinstance(newer, Mapping) else None
         theta = settings.get("rope_theta", raw.get("rope_theta", theta or 10000))
         positions = _check.integer("config.json's max_position_embeddings", raw.get("max_position_embeddings", 2048), 2)
-        return cls(kind, _check.real("config.json's rope_theta", theta, 1, above=True), positions, settings)
+        return cls(kind, _check.real("config.json's rope_theta", theta, 1, above=True), positions, settings, share or 1)
 
     @property
     def max_positions(self) -> int:
@@ -48,6 +54,9 @@ class Rope:
 
     def table(self, positions: int, head_size: int, device: torch.device) -> Tensor:
         """For each position, the cosines and then the sines, in float32."""
+        head_size = int(head_size * self.share)
+        if head_size % 2 or not head_size:
+            raise ConfigError(f"config.json's partial_rotary_factor turns {head_size} channels, which make no pairs")
         frequencies = 1 / self.theta ** (torch.arange(0, head_size, 2).float() / head_size)
         gain = 1.0
         if self.kind == "linear":

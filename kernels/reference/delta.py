@@ -1,0 +1,59 @@
+"""Gated DeltaNet, one token after another."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from enfilade.kernels.layouts import Batch, DeltaNet, DeltaState
+from enfilade.kernels.reference.dense import rms_norm
+
+L2_EPS = 1e-6
+
+
+def _convolve(x: Tensor, taps: Tensor, ring: Tensor, first: int) -> Tensor:
+    """The causal convolution and SiLU of a sequence's tokens, whose end then enters the ring."""
+    positions = torch.arange(first - len(taps) + 1, first + len(x), device=x.device)
+    earlier = positions[: len(taps) - 1]
+    window = torch.cat([torch.where(earlier[:, None] >= 0, ring[earlier % len(ring)], 0), x]).float()
+    kept = min(len(x), len(ring))
+    ring[positions[-kept:] % len(ring)] = x[-kept:]
+    return F.silu((window.unfold(0, len(taps), 1) * taps.T).sum(-1))
+
+
+def _advance(matrix: Tensor, line: Tensor) -> Tensor:
+    """Apply one token's key, delta and decay."""
+    key, delta, decay = line.split([*matrix.shape[1:], 1], dim=1)
+    return matrix * decay[:, None] + key[:, :, None] * delta[:, None]
+
+
+def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Tensor:
+    (_, heads, key_size, size), channels, plan = state.matrix.shape, net.taps.shape[1], batch.plan
+    keys = (channels - heads * size) // 2
+    out = x.new_zeros(len(x), heads * size)
+    columns = (plan.rows, plan.offsets[:-1], batch.first, batch.counts)
+    for i, (row, offset, first, count) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        if count == 0:
+            continue
+        qkv, z, b, a = x[offset : offset + count].split([channels, heads * size, heads, heads], dim=1)
+        q, k, v = _convolve(qkv, net.taps, state.ring[row], first).split([keys, keys, heads * size], dim=1)
+        q, k = (part.view(count, -1, key_size).repeat_interleave(heads * key_size // keys, 1) for part in (q, k))
+        q, k = (part * torch.rsqrt(part.square().sum(-1, keepdim=True) + L2_EPS) for part in (q, k))
+        v, beta = v.view(count, heads, size), b.float().sigmoid()[..., None]
+        decay = torch.exp(-net.rates * F.softplus(a.float() + net.step_bias))[..., None]
+
+        matrix = state.matrix[row]
+        for line in state.pending[row, :, : first - int(state.position[row, 0])].unbind(1):
+            matrix = _advance(matrix, line)
+        replayed, lines, mixed = matrix, [], []
+        for t in range(count):
+            delta = beta[t] * (v[t] - decay[t] * (k[t, :, :, None] * matrix).sum(1))
+            lines.append(torch.cat([k[t], delta, decay[t]], dim=1))
+            matrix = _advance(matrix, lines[-1])
+            mixed.append((q[t, :, :, None] * matrix).sum(1) * key_size**-0.5)
+        if i < plan.num_rounds:
+            state.matrix[row], state.position[row] = replayed, first
+            state.pending[row, :, :count] = torch.stack(lines, dim=1)
+        else:
+            state.matrix[row], state.position[row] = matrix, first + count
+        out[offset : offset + count] = rms_norm(torch.stack(mixed), net.norm, net.eps).flatten(1) * F.silu(z.float())
+    return out
