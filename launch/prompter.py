@@ -16,6 +16,7 @@ from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import ConfigError, InvalidRequest
 from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.sampling.structured import read_structure
 
 _THINKING = ("thinking", "enable_thinking", "reasoning_effort")
 
@@ -55,9 +56,10 @@ class Prompter:
         params = SamplingParams.from_mapping(self._defaults | fields)
         if self._chat and isinstance(prompt, str):
             messages = [{"role": "user", "content": prompt}]
-            if self._settings.template or params.structured_outputs:
+            form = read_structure(params.structured_outputs)
+            if self._settings.template or form:
                 turn = self._chat.open_chat(messages, settings=self._settings, **self._chat_options)
-                return Request(turn.ids, replace(params, structured_outputs=turn.constraint(params.structured_outputs)))
+                return Request(turn.ids, replace(params, structured_outputs=turn.constraint(form)))
             prompt = self._chat.encode_chat(messages, **self._chat_options)
         return Request(prompt, params)
 

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call, to_json
@@ -23,8 +23,8 @@ class CallFormat(ABC):
     """What does not close a value."""
     nests: ClassVar[bool] = False
     """Whether the markers of a call also come in pairs inside it."""
-    bare: ClassVar[Literal["never", "first", "anywhere"]] = "never"
-    """Where in the content a call may start with no block around it."""
+    bare: ClassVar[str] = "never"
+    """Where in the content a call may start with no block around it: "never", "first" or "anywhere"."""
     gap: ClassVar[str] = r"\s*"
     """What may stand between calls."""
 

@@ -30,11 +30,13 @@ class ChatFormat:
 
     def open(self, conversation: Conversation, settings: ChatSettings, encode: Callable[[str], list[int]]) -> Turn:
         tools, named = conversation.tools, TOOL_PARSERS.get(settings.tool_parser or "")
+        kind: type[CallFormat] | None
         if self.texts and not settings.template:
             source, kind = "", named or DeepSeekCalls
             prompt = deepseek.write_prompt(conversation, self.texts)
         else:
             source = template.choose_template(self._hf, settings.template, bool(tools.declared))
+            template.check_roles(conversation, source)
             kind = named or self._detect(source)
             knows_tools = template.takes_tools(source) or ("tool_calls" in source and not tools.declared)
             kind = kind if knows_tools else kind or PlainCalls

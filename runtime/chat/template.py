@@ -17,8 +17,10 @@ from enfilade.runtime.chat.messages import (
     read_text,
 )
 from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _LOOP_OVER_PARTS = re.compile(r"""\bfor \w+ in \w+(\.content|\[["']content["']\])\s*[-|%]""")
 _EXAMPLE = Call("", "function_name", (Argument("argument_name", "value", True),))
 
@@ -35,6 +37,14 @@ def choose_template(hf: Any, given: str | None, has_tools: bool) -> str:
 
 def takes_tools(template: str) -> bool:
     return "tools" in template
+
+
+def check_roles(conversation: Conversation, template: str) -> None:
+    """Some templates leave out a message whose role they do not know, and say nothing."""
+    for place, message in read_objects("messages", conversation.messages):
+        role = read_text(f"{place}.role", message.get("role"))
+        if not (role.isidentifier() and (f"'{role}'" in template or f'"{role}"' in template)):
+            Checks(InvalidRequest).choice(f"{place}.role", role, _ROLES)
 
 
 def write_prompt(conversation: Conversation, hf: Any, template: str, calls: type[CallFormat] | None = None) -> str:

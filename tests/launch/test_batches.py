@@ -22,6 +22,7 @@ from enfilade.launch.batch import Batch
 from enfilade.launch.console import log_to_stderr
 from enfilade.launch.jsonl import InputFile, OutputFile
 from enfilade.launch.prompter import Prompter
+from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.results import Output
 from tests import oracle
 from tests.launch.children import Child
@@ -76,6 +77,11 @@ def test_lines_may_force_a_call_or_a_form(engine, tmp_path):
         (call,) = message["tool_calls"]
         jsonschema.validate(json.loads(call["function"]["arguments"]), SWITCH["function"]["parameters"])
     assert choice["text"] in ("yes", "no")
+
+    prompter = Prompter(engine, {}, True, settings=ChatSettings("{{ messages[0].content }}<think>{# </think> #}"))
+    request = prompter.request("q", structured_outputs=chosen["structured_outputs"])
+    assert engine.tokenizer.decode(request.prompt) == "q<think>"
+    assert request.params.structured_outputs.after == "</think>"
 
 
 def test_bad_lines_keep_their_places_and_a_finished_run_needs_no_model(launch, tiny_qwen3, tmp_path):

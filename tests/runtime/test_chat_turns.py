@@ -153,6 +153,7 @@ def test_bad_settings_name_their_flag(given, cause):
     ("messages", "options", "cause"),
     [
         ([], {}, "at least one message"),
+        ([say("User", "q")], {}, "messages[0].role must be one of"),
         ([say("user")], {}, "messages[0].content must be a string or"),
         ([say("user", [{"type": "image_url"}])], {}, "messages[0].content[0].type must be 'text'"),
         ([say("assistant", tool_calls=[call(None)])], {}, "messages[0].tool_calls[0].function.name must be"),
