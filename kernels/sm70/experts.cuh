@@ -5,23 +5,7 @@
 #include "sm70/products.cuh"
 #include "sm70/routing.cuh"
 
-// MXFP4 for one token. With no tensor cores to feed, the scale can go into the float32 sums, which costs less.
-struct LateMxfp4 : Mxfp4 {
-  struct Eight { uint4 values; float scale; };
-
-  DEVICE LateMxfp4 line(int64 i, int columns) const { return {Mxfp4::line(i, columns)}; }
-  static DEVICE Eight decode(Run run, int i) {
-    return {unpack_fp4(word_of(run.codes, i)), scale_value(min(run.scale + FP4_SHORTFALL, 255))};
-  }
-};
-
-DEVICE float dot8(LateMxfp4::Eight a, uint4 b, float sum) { return fmaf(dot8(a.values, b, 0), a.scale, sum); }
-
-#if BITS == 4 && BATCH == 1
-using Routed = LateMxfp4;
-#else
 using Routed = FormatOf<BITS>::Type;
-#endif
 
 // W13 or W2 of one expert.
 template <class Format> struct Matrix {
@@ -56,11 +40,49 @@ struct Layer {
     }                                                                                       \
   } while (false)
 
+// `multiply_one` for MXFP4, which takes about as long to decode as to read. So the two overlap: a thread keeps a run of
+// inputs, and multiplies two lines at a time while the next two are on their way. The scales go into the float32 sums.
+// The even lines must be evenly spaced, and likewise the odd ones.
+template <class Lines>
+DEVICE void multiply_fp4(float (&sums)[8], Lines line, Row row, int columns, int sharer, int sharers) {
+  struct Pair { Mxfp4::Run runs[2]; };
+  Mxfp4 even = line(0), odd = line(1);
+  int apart = 2 * (line(2).codes - even.codes), stride = sharers * Mxfp4::RUN;
+  auto fetch = [&](int at) { return Pair{even.fetch(at), odd.fetch(at)}; };
+  auto column = [&](int done) { return min(done + sharer * Mxfp4::RUN, columns - Mxfp4::RUN); };
+  Pair next = fetch(column(0));
+#pragma unroll 1
+  for (int done = 0; done < columns; done += stride) {
+    // After the last pair of all, that pair is fetched again, so that no load waits behind a branch.
+    int at = column(done), afterwards = done + stride < columns ? column(done + stride) : at + 3 * apart;
+    uint4 x[4];
+#pragma unroll
+    for (int j = 0; j < 4; j++) x[j] = inputs_at<Mxfp4>(row, done + sharer * Mxfp4::RUN + 8 * j, columns);
+#pragma unroll 1
+    for (int turn = 1; turn <= 4; turn++) {
+      Pair pair = next;
+      next = fetch(turn < 4 ? at + turn * apart : afterwards);
+      start_loads();
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        float part = 0;
+#pragma unroll
+        for (int j = 0; j < 4; j++) part = dot8(unpack_fp4(word_of(pair.runs[i].codes, j)), x[j], part);
+        float sum = fmaf(part, scale_value(min(pair.runs[i].scale + FP4_SHORTFALL, 255)), sums[i]);
+        // Registers take no index, so the sums go round.
+        sums[i] = sums[i + 2], sums[i + 2] = sums[i + 4], sums[i + 4] = sums[i + 6], sums[i + 6] = sum;
+      }
+    }
+  }
+}
+
 // One token times eight lines, whose columns `sharers` threads share: 16, or whole warps. Each thread gets the sums of
 // its 16 or its warp, for the two lines from 2 * mma_product() on.
 template <class Lines> DEVICE float2 multiply_eight(Lines line, Row row, int columns, int sharers) {
   float sums[8] = {};
-  multiply_one<1>(sums, line, row, columns, threadIdx.x & (sharers - 1), sharers);
+  int sharer = threadIdx.x & (sharers - 1);
+  if constexpr (decltype(line(0))::RUN == Mxfp4::RUN) multiply_fp4(sums, line, row, columns, sharer, sharers);
+  else multiply_one<1>(sums, line, row, columns, sharer, sharers);
   float2 pair = add_products(sums);
   pair = {warp_sum<4>(pair.x), warp_sum<4>(pair.y)};
   if (sharers > 16) pair = {pair.x + shuffle_xor(pair.x, 16), pair.y + shuffle_xor(pair.y, 16)};
@@ -91,3 +113,24 @@ DEVICE void multiply_strip(Matrix<Format> w2, int size, int first, int piece, In
       if (first + 8 * m < size) finish(few_token(), first + 8 * m + few_line(), sums[m][0]);
   }
 }
+
+#if BATCH > 8
+// More tokens. FP8 needs a second set of sums, for which there are only registers at 32 tokens a time.
+union GroupedTile {
+  static constexpr int LINES = ManyTile<BATCH>::LINES;
+  ManyTile<BATCH> whole;
+  ManyTile<32> part;
+
+  template <class Lines, class Inputs, class Finish>
+  DEVICE void multiply(Lines line, Inputs row, int columns, Finish finish) {
+    if constexpr (decltype(line(0))::SCALED) {
+#pragma unroll 1
+      for (int first = 0; first < BATCH; first += 32)
+        part.multiply(line, [&](int t) { return row(first + t); }, columns,
+                      [&](int t, int i, float2 sums) { finish(first + t, i, sums); });
+    } else {
+      whole.multiply(line, row, columns, finish);
+    }
+  }
+};
+#endif

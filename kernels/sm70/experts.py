@@ -42,6 +42,8 @@ class _Mixture:
         self.x, self.weights, self.limit = x, routes.weights.contiguous(), float(experts.limit)
         (self.tokens, self.size), top_k, (self.w13, self.w2) = x.shape, routes.experts.shape[1], layers(experts)
         places, self.widths = top_k + bool(experts.shared), widths(self.w13)
+        if self.size % 8 or any(width % 8 for width in self.widths) or self.w2.codes.shape[1] != self.size:
+            raise ValueError("an expert whose sizes are not multiples of 8 must be float16 throughout")
         self.routing = _Routing(routes.experts.contiguous(), top_k, places, experts.first, len(self.w13.codes))
         self.slots, self.rows = self.tokens * places, _rows(self.tokens, self.tokens * top_k / experts.total)
 
@@ -92,6 +94,8 @@ def _padded(w13: Any, w2: Any) -> tuple[Any, Any]:
 def _mix(path: Callable[[_Mixture], Tensor], x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     if routes.experts.shape[1] > MOST_TOP_K:
         raise ValueError(f"a token may take at most {MOST_TOP_K} experts, not {routes.experts.shape[1]}")
+    if x.dtype != torch.float16:
+        raise ValueError(f"the sm70 kernels multiply float16, not {x.dtype}")
     if not len(x):
         return torch.empty_like(x)
     size, (w13, w2) = x.shape[1], _padded(experts.w13, experts.w2)

@@ -2,9 +2,6 @@
 // in turn and leave each route's part in shared memory, rounded to half. The parts are then added up.
 #include "sm70/experts.cuh"
 
-#ifndef DOWN_BLOCKS
-#define DOWN_BLOCKS 2
-#endif
 constexpr int THREADS = 256, MOST_SLOTS = BATCH * (MOST_TOP_K + 1);
 struct Job { int expert, slot, piece; };
 struct Shared {
@@ -16,7 +13,7 @@ struct Shared {
 };
 SHARED_MEMORY(Shared)
 
-KERNEL(THREADS, DOWN_BLOCKS)
+KERNEL(THREADS, 2)
 experts_down(const half* hidden, half* out, const float* weights, int tokens, int size, const byte* codes,
              const byte* scales, const byte* shared_codes, const byte* shared_scales, int width, int shared_width,
              const int* numbers, int top_k, int places, int first, int count) {

@@ -4,13 +4,13 @@
 
 constexpr int WARPS = 4;
 #if BATCH > 8
-SHARED_MEMORY(ManyTile<BATCH>)
+SHARED_MEMORY(GroupedTile)
 #endif
 
 template <class Format, class Inputs, class Finish>
 DEVICE void multiply_outputs(Matrix<Format> w2, int size, Inputs row, Finish finish) {
 #if BATCH > 8
-  int first = blockIdx.x * ManyTile<BATCH>::LINES;
+  int first = blockIdx.x * GroupedTile::LINES;
   auto line = [&](int i) { return w2.line(min(first + i, size - 1), size, w2.width); };
   shared().multiply(line, row, w2.width, [&](int t, int i, float2 sums) {
     if (first + i < size) finish(t, first + i, sums);

@@ -9,5 +9,6 @@ KERNEL(THREADS, 8) experts_sum(const half* parts, half* out, const float* weight
   int64 token = blockIdx.x;
   int column = 2 * (blockIdx.y * THREADS + threadIdx.x);
   if (column >= size) return;
-  store(out + token * size + column, routing.weighted_sum(token, weights, parts + token * places * size + column, size));
+  half2 sum = routing.weighted_sum(token, weights, parts + token * places * size + column, size);
+  store(out + token * size + column, sum);
 }

@@ -6,14 +6,10 @@
 // there are blocks for each tile, and the lines of `hidden` follow `order`.
 #include "sm70/experts.cuh"
 
-#ifndef UP_WARPS
-#define UP_WARPS 4
-#define UP_BLOCKS 4
-#endif
-constexpr int WARPS = UP_WARPS;
+constexpr int WARPS = BATCH == 1 ? 2 : 4;
 
 #if BATCH == 1
-constexpr int LINES = 8, BLOCKS = UP_BLOCKS;
+constexpr int LINES = 8;
 struct Product {
   float2 shares[WARPS][LINES / 2];
 
@@ -28,11 +24,11 @@ struct Product {
   }
 };
 #elif BATCH == 8
-constexpr int LINES = 16, BLOCKS = 4;
+constexpr int LINES = 16;
 using Product = FewTile<LINES / 8, 1, WARPS>;
 #else
-using Product = ManyTile<BATCH>;
-constexpr int LINES = Product::LINES, BLOCKS = 2;
+using Product = GroupedTile;
+constexpr int LINES = Product::LINES;
 #endif
 SHARED_MEMORY(Product)
 
@@ -55,7 +51,7 @@ DEVICE void multiply_pairs(Matrix<Format> w13, int size, Inputs row, Put put) {
   });
 }
 
-KERNEL(32 * WARPS, BLOCKS)
+KERNEL(32 * WARPS, (BATCH > 8 ? 8 : 16) / WARPS)
 experts_up(const half* x, half* hidden, const int* order, const Tile* tiles, int tokens, int size, float limit,
            const byte* codes, const byte* scales, const byte* shared_codes, const byte* shared_scales, int width,
            int shared_width, const int* numbers, int top_k, int places, int first, int count) {

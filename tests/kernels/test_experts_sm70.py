@@ -19,6 +19,7 @@ from tests.kernels.test_experts import (
     TP8,
     full,
     make_experts,
+    make_stack,
     make_tokens,
 )
 
@@ -29,6 +30,7 @@ TOP_16 = (72, 40, False, 88, False, 20, 24, 16)
 MANY_EXPERTS = (32, 32, True, 0, False, 1100, 1200, 4)
 LONG_LINES = (1152, 1056, True, 384, True, 2, 3, 2)
 each_product = pytest.mark.parametrize("tokens", [1, 3, full(40)])
+each_plain_product = pytest.mark.parametrize("tokens", [1, full(3), full(40)])
 
 
 def assert_same_bits(actual, expected):
@@ -77,7 +79,7 @@ def test_replayed_router_order_equals_the_sorted_path(model):
 
 
 @pytest.mark.parametrize("model", [PACKED, full(AWKWARD), full(TOP_16)])
-@pytest.mark.parametrize("tokens", [9, 40, full(150)])
+@pytest.mark.parametrize("tokens", [9, full(40), full(150)])
 def test_the_sorted_path_reads_no_scratch_that_it_did_not_write(model, tokens):
     experts, (x, routes) = make_experts(model, HALF), make_tokens(model, tokens, HALF)
     assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
@@ -107,7 +109,7 @@ def test_nan_survives_the_clamps(tokens):
     assert out[0].isnan().all() and out[1:].isfinite().all()
 
 
-@each_product
+@each_plain_product
 @pytest.mark.parametrize("side", [0, 1])
 def test_nan_survives_each_clamp_alone(tokens, side):
     w13, w2 = torch.ones(1, 2, 32, 32, dtype=HALF, device=DEVICE), torch.ones(1, 32, 32, dtype=HALF, device=DEVICE)
@@ -116,7 +118,7 @@ def test_nan_survives_each_clamp_alone(tokens, side):
     assert mix_experts(w2.new_ones(tokens, 32), routes, Experts(w13.flatten(1, 2), w2, 0, 1, 10.0)).isnan().all()
 
 
-@each_product
+@each_plain_product
 @pytest.mark.parametrize(("value", "gain", "expected"), [(32, 32, 2**13), (32, -64, -torch.inf), (256, 0.5, torch.inf)])
 def test_an_output_or_hidden_value_past_the_range_is_infinite(tokens, value, gain, expected):
     """The hidden value is `value` squared. A quarter of a saturated output would look like a sound one."""
@@ -126,7 +128,18 @@ def test_an_output_or_hidden_value_past_the_range_is_infinite(tokens, value, gai
     assert (mix_experts(w2.new_full((tokens, 32), value), routes, Experts(w13, w2, 0, 1, torch.inf)) == expected).all()
 
 
-def test_too_many_routes_are_refused():
-    model = (*AWKWARD[:-1], 32)
+def test_what_the_kernels_cannot_do_is_refused():
+    experts, (x, routes) = make_experts(AWKWARD, HALF), make_tokens(AWKWARD, 1, HALF)
     with pytest.raises(ValueError, match="at most 16"):
-        mix_experts(*make_tokens(model, 1, HALF), make_experts(model, HALF))
+        mix_experts(*make_tokens((*AWKWARD[:-1], 17), 1, HALF), experts)
+    with pytest.raises(ValueError, match=r"float16, not torch\.float32"):
+        mix_experts(x.float(), routes, experts)
+    with pytest.raises(ValueError, match="multiples of 8"):
+        mix_experts(x, routes, experts._replace(w2=make_stack(6, 56, 32, HALF, True)))
+
+
+def test_views_serve_as_inputs():
+    experts, (x, routes) = make_experts(PACKED, HALF), make_tokens(PACKED, 3, HALF)
+    shifted = torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)
+    strided = Routes(*(part.T.contiguous().T for part in routes))
+    assert_same_bits(mix_experts(shifted, strided, experts), mix_experts(x, routes, experts))
