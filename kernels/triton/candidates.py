@@ -7,7 +7,7 @@ from torch import Tensor
 
 from enfilade.kernels import layouts
 from enfilade.kernels.layouts import Rows, Sampling
-from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, on_volta, power_of_two
 from enfilade.kernels.triton.scores import INF, flip, gumbel_noise
 
 LIVE = tl.constexpr(layouts.LIVE)
@@ -138,6 +138,7 @@ def walk_candidates(
         _choose_successors, (sequences, depth), values.contiguous(), ids, gates.contiguous(), predecessors, successors,
         choices, row_ids, rows.tokens, rows.length, rows.finish, sampling.seed, sampling.temperature,
         rows.tokens.stride(0), count, gates.shape[2], padded, 1024 // padded,
+        maxnreg=128 if on_volta(ids.device) else None,
     )  # fmt: skip
     args = (choices, ids, drafts, row_ids, rows.finish, depth, count, power_of_two(depth), padded)
     launch(_walk, (sequences,), *args, num_warps=1)

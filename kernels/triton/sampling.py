@@ -12,7 +12,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import Batch, Rows, Sampling
 from enfilade.kernels.reference import sampling as reference
-from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, on_volta, power_of_two
 from enfilade.kernels.triton.scores import INF, flip, gumbel_noise, load_scores
 
 BLOCK = tl.constexpr(2048)
@@ -217,7 +217,8 @@ def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed
         sampling.frequency_penalty, sampling.presence_penalty, sampling.top_k, sampling.min_length, sampling.adjusted,
         int(allowed is not None), width, rows.drafts.shape[1], vocabulary, padded,
     )  # fmt: skip
+    warps = 8 if on_volta(logits.device) else 16  # More would have too few registers each.
     # With no fused multiply-adds, a score has the same bits wherever it is computed.
     launch(_sample, (slots, blocks), *args, FIRST_PASS=True, num_warps=8, enable_fp_fusion=False)
-    launch(_sample, (slots,), *args, FIRST_PASS=False, num_warps=16, enable_fp_fusion=False)
+    launch(_sample, (slots,), *args, FIRST_PASS=False, num_warps=warps, enable_fp_fusion=False)
     return picks

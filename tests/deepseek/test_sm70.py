@@ -12,7 +12,7 @@ from enfilade.kernels.formats import Mxfp4
 from enfilade.launch.cli import run
 from enfilade.parallel.packed import check_float16_scales
 from enfilade.runtime.drafters.deepseek.base import Drafting
-from enfilade.runtime.errors import ConfigError, GenerationError
+from enfilade.runtime.errors import ConfigError, EnfiladeError, GenerationError
 from tests.deepseek.checks import EXACT, scores_of
 from tests.deepseek.equations import network
 from tests.deepseek.tiny import write_deepseek
@@ -134,6 +134,16 @@ def test_an_expert_that_overflows_fails_only_the_request_that_chose_it(tmp_path)
     with LLM(folder, device="cpu", **SMALL) as llm:
         for ours, theirs in zip(found, llm.generate([good.prompt_token_ids for good in found], params), strict=True):
             assert ours.token_ids == theirs.token_ids
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("wq_b", "queries"), ("compressor.wkv", "values"), ("compressor.norm", "keys")]
+)
+def test_an_indexer_that_could_overflow_is_refused(tmp_path, name, kind):
+    folder, name = write_deepseek(tmp_path, **SHALLOW), f"layers.0.attn.indexer.{name}.weight"
+    edit(folder / "model-layers-0.safetensors", lambda tensors: tensors[name][-1].mul_(1e4))
+    with pytest.raises(EnfiladeError, match=f"the {kind} of layers.0.attn.indexer could reach"):
+        LLM(folder, device="cpu", **HALF)
 
 
 @pytest.mark.parametrize(("scale", "code", "fine"), [(113, 7, 1), (140, 7, 1), (1, 0x88, 1), (112, 1, 0), (141, 0, 0)])

@@ -25,6 +25,12 @@ def volta(monkeypatch):
         yield import_module("enfilade.kernels.sm70")
 
 
+@pytest.fixture
+def route(request, poisoned_scratch):
+    """The ops of the route that a test names, by an indirect parameter."""
+    return request.getfixturevalue("volta") if request.param == "sm70" else import_module("enfilade.kernels.triton")
+
+
 @pytest.fixture(params=[routes.TRITON, pytest.param(routes.VOLTA, marks=pytest.mark.gpu)])
 def either_build(request):
     """For the Triton kernels that both routes use: on a card, also from their sm_70 PTX."""

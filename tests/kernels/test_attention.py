@@ -37,11 +37,6 @@ ROUTES = [
 ]
 
 
-@pytest.fixture
-def route(request, poisoned_scratch):
-    return request.getfixturevalue("volta") if request.param == "sm70" else tuned
-
-
 def each_route(cases=(("triton", torch.bfloat16), ("sm70", torch.float16))):
     return pytest.mark.parametrize(("route", "dtype"), cases, indirect=["route"])
 
@@ -67,6 +62,7 @@ def check_attend(route, rows, batch, shape, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("normed", [True, False])
+@pytest.mark.usefixtures("either_build")
 def test_rope_store(dtype, shape, normed):
     kv_heads, group, size, page_size = shape
     rows, batch = mixed_batch(page_size, 2, 3)

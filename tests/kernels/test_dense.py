@@ -9,12 +9,8 @@ from tests.kernels.scenes import DTYPES, assert_rows_close, ints, on_gpu, randn
 from tests.kernels.test_projections import each_kind, in_16_bits
 
 
-@pytest.fixture
-def products(request):
-    return request.getfixturevalue("volta") if request.param == "sm70" else tuned
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.usefixtures("either_build")
 def test_embed(dtype):
     weight, ids = randn(9, 1100, dtype=dtype), ints([0, 4, 5, 13, 14, 7])
     assert torch.equal(tuned.embed(ids, weight, 5), reference.embed(ids, weight, 5))
@@ -22,6 +18,7 @@ def test_embed(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("hidden", "updated"), [(37, True), (2560, True), (2560, False)])
+@pytest.mark.usefixtures("either_build")
 def test_add_norm(dtype, hidden, updated):
     residual, weight = randn(6, hidden)[::2], randn(hidden, dtype=dtype)
     update, expected_residual = randn(3, hidden, dtype=dtype) if updated else None, residual.clone()
@@ -57,25 +54,25 @@ def test_add_norm_takes_a_float32_update_past_the_range_of_float16(dtype):
         on_gpu(1000, 9728, 2560, False),
     ],
 )
-def test_products(products, dtype, rows, outputs, columns, biased):
+def test_products(route, dtype, rows, outputs, columns, biased):
     x, weight = randn(rows, columns, dtype=dtype), randn(2 * outputs, columns, dtype=dtype, scale=columns**-0.5)
     bias = randn(2 * outputs, dtype=dtype) if biased else None
     expected = reference.gated_linear(x.double(), weight.double(), bias.double() if biased else None)
-    assert_rows_close(products.gated_linear(x, weight, bias), expected)
+    assert_rows_close(route.gated_linear(x, weight, bias), expected)
 
     weight, bias = weight[outputs:], bias[outputs:] if biased else None
     expected = reference.linear(x.double(), weight.double(), bias.double() if biased else None, None)
-    assert_rows_close(products.linear(x, weight, bias, None), expected)
+    assert_rows_close(route.linear(x, weight, bias, None), expected)
 
 
 @each_kind
 @pytest.mark.parametrize(
     ("rows", "outputs", "columns"), [(1, 13, 64), (3, 13, 1024), on_gpu(300, 1001, 64), on_gpu(5, 151936, 2560)]
 )
-def test_float32_logits_are_not_rounded_and_stay_inside_their_buffer(products, dtype, rows, outputs, columns):
+def test_float32_logits_are_not_rounded_and_stay_inside_their_buffer(route, dtype, rows, outputs, columns):
     x, weight = randn(rows, columns, dtype=dtype), randn(outputs, columns, dtype=dtype)
     bias, buffer = randn(outputs, dtype=dtype), randn(rows + 2, outputs).fill_(torch.nan)
-    products.linear(x, weight, bias, buffer[1:-1])
+    route.linear(x, weight, bias, buffer[1:-1])
     assert_rows_close(buffer[1:-1], reference.linear(x.double(), weight.double(), bias.double(), None))
     assert buffer[[0, -1]].isnan().all()
 
@@ -86,21 +83,21 @@ def test_float32_logits_are_not_rounded_and_stay_inside_their_buffer(products, d
     [(1, 13, 256), (7, 13, 1024), on_gpu(16, 2560, 9728), on_gpu(128, 2560, 4096)]
     + [on_gpu(rows, 151936, 256) for rows in (1, 8, 64, 65)],
 )
-def test_float32_products_pass_the_range_of_float16(products, dtype, rows, outputs, columns):
+def test_float32_products_pass_the_range_of_float16(route, dtype, rows, outputs, columns):
     x, weight = randn(rows, columns, dtype=dtype, scale=300), randn(outputs, columns, dtype=dtype, scale=300)
-    actual = products.linear(x, weight, None, randn(rows, outputs))
+    actual = route.linear(x, weight, None, randn(rows, outputs))
     assert_rows_close(actual, x.double() @ weight.double().T)
 
 
 @each_kind
-def test_a_strided_weight_is_refused(products, dtype):
+def test_a_strided_weight_is_refused(route, dtype):
     with pytest.raises(ValueError, match="contiguous"):
-        products.linear(randn(1, 8, dtype=dtype), randn(4, 16, dtype=dtype)[:, :8], None, None)
+        route.linear(randn(1, 8, dtype=dtype), randn(4, 16, dtype=dtype)[:, :8], None, None)
 
 
 @each_kind
-def test_no_rows(products, dtype):
+def test_no_rows(route, dtype):
     x, weight = randn(0, 24, dtype=dtype), randn(10, 24, dtype=dtype)
     assert tuned.add_norm(x.float(), None, weight[0], 0.1).shape == (0, 24)
-    assert products.linear(x, weight, None, None).shape == (0, 10)
-    assert products.gated_linear(x, weight, None).shape == (0, 5)
+    assert route.linear(x, weight, None, None).shape == (0, 10)
+    assert route.gated_linear(x, weight, None).shape == (0, 5)

@@ -8,7 +8,6 @@ import torch
 from enfilade.kernels import ops, reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.layouts import SPARE_ROW, STOPPED
-from tests.kernels import test_attention
 from tests.kernels.scenes import (
     DEVICE,
     DTYPES,
@@ -29,7 +28,6 @@ from tests.kernels.test_attention import each_route
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 # For cases that take the interpreter seconds
 DTYPES_SLOW = [torch.float32, on_gpu(torch.float16), on_gpu(torch.bfloat16)]
-route = test_attention.route
 
 
 def check_store_context(rows, plan, kv_heads, size, page_size, window, dtype):
@@ -45,6 +43,7 @@ def check_store_context(rows, plan, kv_heads, size, page_size, window, dtype):
 @pytest.mark.parametrize("dtype", DTYPES_SLOW)
 @pytest.mark.parametrize(("kv_heads", "size"), [(3, 24), on_gpu(8, 128)])
 @pytest.mark.parametrize(("window", "page_size"), [(0, 4), (3, 5)])
+@pytest.mark.usefixtures("either_build")
 def test_store_context(dtype, kv_heads, size, window, page_size):
     """Rounds that are whole, short of drafts and padding; chunks that outrun the ring, are finished, and are first."""
     rows = make_rows([50, 9, 40, 30, 9], 2, page_size=4)
@@ -131,6 +130,7 @@ def test_attend_block_long_and_skewed(route, dtype, sequences, longest, block, w
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("widened", [False, True])
 @pytest.mark.parametrize(("size", "taps", "channels", "groups"), [(2, 3, 600, 50), on_gpu(8, 2, 2560, 160)])
+@pytest.mark.usefixtures("either_build")
 def test_convolve_block(dtype, widened, size, taps, channels, groups):
     """The first block's NaN must stay there."""
     x = randn(3 * size, channels, scale=1e6) if widened else randn(3 * size, channels, dtype=dtype)
@@ -145,6 +145,7 @@ def test_convolve_block(dtype, widened, size, taps, channels, groups):
     ("vocabulary", "count"),
     [(0, 3), (5, 16), (300, 1), (4501, 7), on_gpu(151936, 16), on_gpu(248320, 64)],
 )
+@pytest.mark.usefixtures("either_build")
 def test_top_candidates(vocabulary, count):
     logits = randn(7, vocabulary + 16)[:, :vocabulary]
     logits[1] = logits[1].round()
@@ -162,6 +163,7 @@ def test_top_candidates(vocabulary, count):
     ("sequences", "depth", "count", "rank", "vocabulary"),
     [(4, 5, 5, 70, 50), on_gpu(24, 7, 16, 256, 151936), on_gpu(4, 31, 64, 40, 1000)],
 )
+@pytest.mark.usefixtures("either_build")
 def test_walk_candidates(dtype, sequences, depth, count, rank, vocabulary):
     """Small integers make every sum exact, and ties common. Every other row has a temperature."""
     rows = make_rows((randint(50, sequences) + 1).tolist(), vocabulary=vocabulary)

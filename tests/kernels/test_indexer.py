@@ -10,7 +10,6 @@ from enfilade.kernels.layouts import STOPPED, Entries
 from enfilade.kernels.reference.packing import pack_index_keys
 from enfilade.kernels.reference.sparse import index_scores
 from enfilade.kernels.triton import indexer
-from tests.kernels import test_attention
 from tests.kernels.scenes import DEVICE, make_plan, make_rotation, make_rows, on_gpu, randint, randn
 from tests.kernels.test_attention import each_route
 from tests.kernels.test_windows import columns, full, poisoned
@@ -18,7 +17,6 @@ from tests.kernels.test_windows import columns, full, poisoned
 SIZE, RATIO, PAGE = 128, 4, 128
 TINY, REAL = (16, 8), (64, 512)
 """Heads, and how many entries are chosen."""
-route = test_attention.route
 
 
 @pytest.fixture(autouse=True)

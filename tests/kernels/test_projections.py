@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from enfilade.kernels import triton
 from enfilade.kernels.formats import Fp8
 from enfilade.kernels.reference import dense as reference
 from enfilade.kernels.reference.packing import unpack_matrix
@@ -15,13 +14,8 @@ KINDS = [
     on_gpu("triton", torch.bfloat16),
     ("sm70", torch.float16),
 ]
-each_kind = pytest.mark.parametrize(("products", "dtype"), KINDS, indirect=["products"])
-in_16_bits = pytest.mark.parametrize(("products", "dtype"), KINDS[1:], indirect=["products"])
-
-
-@pytest.fixture
-def products(request):
-    return request.getfixturevalue("volta") if request.param == "sm70" else triton
+each_kind = pytest.mark.parametrize(("route", "dtype"), KINDS, indirect=["route"])
+in_16_bits = pytest.mark.parametrize(("route", "dtype"), KINDS[1:], indirect=["route"])
 
 
 def random_bytes(low, high, *shape):
@@ -53,9 +47,9 @@ def make_matrix(lines, columns, dtype, packed=True):
         on_gpu(2000, 8192, 4096, 8, True, True),
     ],
 )
-def test_project(products, dtype, tokens, lines, columns, groups, packed, float32):
+def test_project(route, dtype, tokens, lines, columns, groups, packed, float32):
     x, weight = randn(tokens, groups * columns, dtype=dtype), make_matrix(lines, columns, dtype, packed)
-    actual, expected = products.project(x, weight, groups, float32), reference.project(x, weight, groups, float32)
+    actual, expected = route.project(x, weight, groups, float32), reference.project(x, weight, groups, float32)
     assert actual.dtype == expected.dtype
     # Tensor cores truncate as they add, which shows in float32 over long lines.
     assert_rows_close(
@@ -74,17 +68,17 @@ def test_project(products, dtype, tokens, lines, columns, groups, packed, float3
         on_gpu(6, 16384, 1024, True),
     ],
 )
-def test_norm_project(products, dtype, tokens, lines, columns, packed):
+def test_norm_project(route, dtype, tokens, lines, columns, packed):
     x = randn(tokens, columns + 512, dtype=dtype, scale=300)[:, 256:-256]
     norm, weight = randn(columns, dtype=dtype), make_matrix(lines, columns, dtype, packed)
-    assert_rows_close(products.norm_project(x, norm, 1e4, weight), reference.norm_project(x, norm, 1e4, weight))
+    assert_rows_close(route.norm_project(x, norm, 1e4, weight), reference.norm_project(x, norm, 1e4, weight))
 
 
 @each_kind
 @pytest.mark.parametrize(
     ("tokens", "scales"), [(2, [140]), *(on_gpu(tokens, range(10, 246)) for tokens in (1, 2, 128, 2048))]
 )
-def test_every_fp8_code_is_exact(products, dtype, tokens, scales):
+def test_every_fp8_code_is_exact(route, dtype, tokens, scales):
     """Each token picks one column, and two neighbouring columns hold every code but the two of NaN."""
     scales = torch.tensor(scales, dtype=torch.uint8, device=DEVICE)[:, None]
     i, k = torch.arange(128 * len(scales), device=DEVICE)[:, None], torch.arange(128, device=DEVICE)
@@ -92,28 +86,28 @@ def test_every_fp8_code_is_exact(products, dtype, tokens, scales):
     weight = Fp8(codes.to(torch.uint8), scales)
     picks = torch.arange(tokens, device=DEVICE) % 128
     x = torch.eye(128, dtype=dtype, device=DEVICE)[picks]
-    assert torch.equal(products.project(x, weight, 1, True), unpack_matrix(weight).T[picks])
+    assert torch.equal(route.project(x, weight, 1, True), unpack_matrix(weight).T[picks])
 
 
-@pytest.mark.parametrize("products", ["triton", "sm70"], indirect=True)
+@pytest.mark.parametrize("route", ["triton", "sm70"], indirect=True)
 @pytest.mark.parametrize("tokens", [3, on_gpu(100)])
-def test_nan_stays_in_its_token(products, tokens):
+def test_nan_stays_in_its_token(route, tokens):
     x, weight = randn(tokens, 128, dtype=torch.float16), make_matrix(128, 128, torch.float16)
-    clean = products.norm_project(x, x[0], 0.1, weight)
+    clean = route.norm_project(x, x[0], 0.1, weight)
     x[1] = torch.nan
-    dirty = products.norm_project(x, x[0], 0.1, weight)
+    dirty = route.norm_project(x, x[0], 0.1, weight)
     assert dirty[1].isnan().all()
     assert torch.equal(dirty[0], clean[0]) and torch.equal(dirty[2:], clean[2:])
 
 
 @each_kind
-def test_no_tokens(products, dtype):
+def test_no_tokens(route, dtype):
     x, norm, weight = randn(0, 128, dtype=dtype), randn(128, dtype=dtype), make_matrix(256, 128, torch.float32)
-    assert products.project(x, weight, 1, False).shape == products.norm_project(x, norm, 0.1, weight).shape == (0, 256)
+    assert route.project(x, weight, 1, False).shape == route.norm_project(x, norm, 0.1, weight).shape == (0, 256)
 
 
 @each_kind
-def test_a_strided_weight_is_refused(products, dtype):
+def test_a_strided_weight_is_refused(route, dtype):
     codes, scales = make_matrix(128, 256, torch.float32)
     with pytest.raises(ValueError, match="contiguous"):
-        products.project(randn(1, 128, dtype=dtype), Fp8(codes[:, :128], scales[:, :1]), 1, False)
+        route.project(randn(1, 128, dtype=dtype), Fp8(codes[:, :128], scales[:, :1]), 1, False)

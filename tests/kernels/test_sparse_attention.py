@@ -29,15 +29,10 @@ TINY, REAL = Shape(3, 128, 16, 19, 8, 128), Shape(16, 512, 128, 133, 512, 256)
 # The ratio, and whether the tokens are a block.
 KINDS = {"window": (0, False), "chosen": (4, False), "complete": (128, False), "block": (0, True)}
 
-each_route = pytest.mark.parametrize("tuned", ["triton", "sm70"], indirect=True)
+each_route = pytest.mark.parametrize("route", ["triton", "sm70"], indirect=True)
 each_route_and_type = pytest.mark.parametrize(
-    ("tuned", "dtype"), [("triton", torch.bfloat16), ("sm70", torch.float16)], indirect=["tuned"]
+    ("route", "dtype"), [("triton", torch.bfloat16), ("sm70", torch.float16)], indirect=["route"]
 )
-
-
-@pytest.fixture
-def tuned(request):
-    return request.getfixturevalue("volta") if request.param == "sm70" else sparse_attention
 
 
 def make_scene(sequences, kind, shape, dtype, packed):
@@ -81,15 +76,15 @@ def make_scene(sequences, kind, shape, dtype, packed):
     return q, keys, ring, window, randn(heads, scale=3), tokens, make_rotation(end, ROTARY), entries, chosen, block
 
 
-def check(tuned, q, *args):
-    actual = tuned.attend_sparse(q, *args)
+def check(route, q, *args):
+    actual = route.attend_sparse(q, *args)
     assert actual.dtype == q.dtype
     assert_rows_close(actual.view(q.shape), reference.attend_sparse(q.float(), *args).view(q.shape))
     return actual
 
 
 @pytest.mark.parametrize(
-    ("tuned", "kind", "dtype", "packed"),
+    ("route", "kind", "dtype", "packed"),
     [
         ("triton", "window", torch.float16, False),
         ("triton", "chosen", torch.float32, True),
@@ -97,33 +92,33 @@ def check(tuned, q, *args):
         ("triton", "block", torch.float16, True),
         *(("sm70", kind, torch.float16, kind != "complete") for kind in KINDS),
     ],
-    indirect=["tuned"],
+    indirect=["route"],
 )
-def test_rounds(tuned, kind, dtype, packed):
-    check(tuned, *make_scene([(382, 2, 1), (2, 2, 0)], kind, TINY, dtype, packed))
+def test_rounds(route, kind, dtype, packed):
+    check(route, *make_scene([(382, 2, 1), (2, 2, 0)], kind, TINY, dtype, packed))
 
 
 @each_route
-def test_chunks_in_pairs(tuned):
+def test_chunks_in_pairs(route):
     """The second token of one pair completes an entry, and two chunks end in a token that has no partner."""
-    check(tuned, *make_scene([(126, 5, 1), (0, 3, 0)], "complete", TINY, torch.float16, True))
+    check(route, *make_scene([(126, 5, 1), (0, 3, 0)], "complete", TINY, torch.float16, True))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("tuned", "dtype", "packed"),
+    ("route", "dtype", "packed"),
     [
         ("triton", torch.float32, False),
         ("triton", torch.float16, True),
         ("sm70", torch.float16, False),
         ("sm70", torch.float16, True),
     ],
-    indirect=["tuned"],
+    indirect=["route"],
 )
 @pytest.mark.parametrize("sequences", [[(9000, 1, 0)], [(127, 3, 1), (0, 0, 2), (0, 21, 0), (250, 22, 0)]])
-def test_long_and_mixed(tuned, kind, dtype, packed, sequences):
-    check(tuned, *make_scene(sequences, kind, TINY._replace(heads=18), dtype, packed))
+def test_long_and_mixed(route, kind, dtype, packed, sequences):
+    check(route, *make_scene(sequences, kind, TINY._replace(heads=18), dtype, packed))
 
 
 def test_sm70_looks_a_long_list_up_in_pieces(volta):
@@ -161,24 +156,24 @@ def test_sm70_keeps_in_float32_what_a_half_cannot_hold(volta, key_scale, sink):
     ],
     ids=["token", "rounds", "batch", "mixed"],
 )
-def test_real_shapes(tuned, dtype, kind, sequences):
+def test_real_shapes(route, dtype, kind, sequences):
     scene = make_scene(sequences, kind, REAL, dtype, True)
-    assert torch.equal(check(tuned, *scene), tuned.attend_sparse(*scene))
+    assert torch.equal(check(route, *scene), route.attend_sparse(*scene))
 
 
 @pytest.mark.gpu
 @each_route_and_type
 @pytest.mark.parametrize("kind", ["window", "complete"])
-def test_many_rounds(tuned, dtype, kind):
+def test_many_rounds(route, dtype, kind):
     *first, tokens, rotation, entries, chosen, block = make_scene(
         [(127 * i, 1 + i % 6, 5 - i % 6) for i in range(50)], kind, REAL, dtype, True
     )
-    check(tuned, *first, tokens._replace(direct=300), rotation, entries, chosen, block)
+    check(route, *first, tokens._replace(direct=300), rotation, entries, chosen, block)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tuned", "kind", "heads", "dtype", "packed", "sequence"),
+    ("route", "kind", "heads", "dtype", "packed", "sequence"),
     [
         *(
             (route, *case)
@@ -193,10 +188,10 @@ def test_many_rounds(tuned, dtype, kind):
         ),
         ("triton", "chosen", 16, torch.float32, True, (3000, 3, 1)),
     ],
-    indirect=["tuned"],
+    indirect=["route"],
 )
-def test_other_shapes(tuned, kind, heads, dtype, packed, sequence):
-    check(tuned, *make_scene([sequence], kind, REAL._replace(heads=heads, ring=128, page=128), dtype, packed))
+def test_other_shapes(route, kind, heads, dtype, packed, sequence):
+    check(route, *make_scene([sequence], kind, REAL._replace(heads=heads, ring=128, page=128), dtype, packed))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -226,16 +221,16 @@ def test_sm70_decodes_every_code_under_every_scale(volta):
 
 @pytest.mark.parametrize("packed", [True, pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
-    ("tuned", "dtype"),
+    ("route", "dtype"),
     [("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)],
-    indirect=["tuned"],
+    indirect=["route"],
 )
-def test_nan_stays_in_its_sequence(tuned, dtype, packed):
+def test_nan_stays_in_its_sequence(route, dtype, packed):
     q, keys, *rest = make_scene([(40, 1, 1), (40, 1, 0)], "chosen", TINY, dtype, packed)
     key = torch.ones(1, TINY.size, dtype=dtype, device=DEVICE)
     key[0, 3] = torch.nan
     keys[:1] = pack_keys(key) if packed else key
-    actual = tuned.attend_sparse(q, keys, *rest)
+    actual = route.attend_sparse(q, keys, *rest)
     assert actual[0].isnan().all()
     assert actual[1:].isfinite().all()
 
@@ -255,14 +250,14 @@ def test_sm70_refuses_other_types(volta):
 
 
 @each_route
-def test_other_sizes_are_refused(tuned):
+def test_other_sizes_are_refused(route):
     with pytest.raises(ValueError, match="not 192"):
-        tuned.attend_sparse(*make_scene([(0, 1, 0)], "window", TINY._replace(size=192), torch.float32, False))
+        route.attend_sparse(*make_scene([(0, 1, 0)], "window", TINY._replace(size=192), torch.float32, False))
 
 
 @pytest.mark.gpu
 @each_route_and_type
-def test_rings_and_pages_past_two_to_the_31_bytes(tuned, dtype):
+def test_rings_and_pages_past_two_to_the_31_bytes(route, dtype):
     q, keys, ring, window, sinks, tokens, rotation, entries, *rest = make_scene(
         [(3000, 2, 0)], "chosen", REAL, dtype, True
     )
@@ -275,4 +270,4 @@ def test_rings_and_pages_past_two_to_the_31_bytes(tuned, dtype):
 
     (ring, rows), (cache, pages) = move(ring), move(entries.cache)
     entries = Entries(cache, entries.page_table[1:].repeat(len(ring), 1) + pages, entries.ratio)
-    check(tuned, q, keys, ring, window, sinks, tokens._replace(rows=tokens.rows + rows), rotation, entries, *rest)
+    check(route, q, keys, ring, window, sinks, tokens._replace(rows=tokens.rows + rows), rotation, entries, *rest)

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from enfilade.kernels import reference
-from enfilade.kernels import triton as triton_route
 from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
 from enfilade.kernels.layouts import SPARE_ROW, STOPPED, Compressor, Entries, Tokens
 from enfilade.kernels.reference import packing as formats
@@ -24,11 +23,6 @@ from tests.kernels.scenes import (
 )
 
 REAL_TYPES = [("triton", torch.bfloat16), ("sm70", torch.float16)]
-
-
-@pytest.fixture
-def tuned(request):
-    return request.getfixturevalue("volta") if request.param == "sm70" else triton_route
 
 
 def full(*values):
@@ -140,21 +134,21 @@ def mixed_batch(width, chunk, page_size=16, end=140):
     return reference.prepare(rows, plan, page_size)
 
 
-@pytest.mark.parametrize("tuned", ["triton", on_gpu("sm70")], indirect=True)
+@pytest.mark.parametrize("route", ["triton", on_gpu("sm70")], indirect=True)
 @pytest.mark.parametrize(("width", "chunk"), [(1, 3), (6, 700)])
-def test_locate(tuned, width, chunk):
+def test_locate(route, width, chunk):
     batch = mixed_batch(width, chunk, end=800)
-    actual, expected = tuned.locate(batch), reference.locate(batch)
+    actual, expected = route.locate(batch), reference.locate(batch)
     assert_fields_equal(actual, expected)
     assert actual.direct == expected.direct
 
 
-def check_store_window(tuned, tokens, dtype, packed, heads, size, ring_size):
+def check_store_window(route, tokens, dtype, packed, heads, size, ring_size):
     count, shape = len(tokens.rows), (8, ring_size, key_bytes(size) if packed else size)
     rings = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
     q = columns(count, heads * size, dtype, 300) if heads else None
     args, rotation = (q, columns(count, size, dtype, 300), randn(size, dtype=dtype), 0.1), make_rotation(1000, ROTARY)
-    queries, keys = tuned.store_window(*args, rings[0], tokens, rotation)
+    queries, keys = route.store_window(*args, rings[0], tokens, rotation)
     expected_queries, expected_keys = reference.store_window(*args, rings[1], tokens, rotation)
     assert_keys_close(keys, expected_keys, size)
     assert_keys_close(*rings, size)
@@ -163,14 +157,14 @@ def check_store_window(tuned, tokens, dtype, packed, heads, size, ring_size):
     else:
         assert queries is None
     rings[1].copy_(rings[0])
-    tuned.extend_ring(rings[0], keys, tokens)
+    route.extend_ring(rings[0], keys, tokens)
     reference.extend_ring(rings[1], keys, tokens)
     assert same_bits(*rings).all()
     assert (rings[0][SPARE_ROW].view(torch.uint8) == 0xFF).all()
 
 
 @pytest.mark.parametrize(
-    ("tuned", "dtype", "packed", "heads", "size", "window", "width", "chunk"),
+    ("route", "dtype", "packed", "heads", "size", "window", "width", "chunk"),
     [
         ("triton", torch.float16, True, 2, 128, 2, 2, 4),
         full("triton", torch.float32, False, 6, 128, 16, 3, 25),
@@ -184,29 +178,29 @@ def check_store_window(tuned, tokens, dtype, packed, heads, size, ring_size):
         on_gpu("sm70", torch.float16, True, 16, 512, 128, 6, 700),
         on_gpu("sm70", torch.float16, False, 64, 512, 128, 17, 200),
     ],
-    indirect=["tuned"],
+    indirect=["route"],
 )
-def test_store_window(tuned, dtype, packed, heads, size, window, width, chunk):
+def test_store_window(route, dtype, packed, heads, size, window, width, chunk):
     tokens = reference.locate(mixed_batch(width, chunk, end=800))
-    check_store_window(tuned, tokens, dtype, packed, heads, size, window + width - 1)
+    check_store_window(route, tokens, dtype, packed, heads, size, window + width - 1)
 
 
 @pytest.mark.parametrize(
-    ("tuned", "dtype", "packed", "size", "ring_size", "chunk"),
+    ("route", "dtype", "packed", "size", "ring_size", "chunk"),
     [
         ("triton", torch.float32, False, 128, 3, 5),
         on_gpu("triton", torch.bfloat16, True, 512, 133, 700),
         ("sm70", torch.float16, False, 128, 3, 5),
         on_gpu("sm70", torch.float16, True, 512, 133, 700),
     ],
-    indirect=["tuned"],
+    indirect=["route"],
 )
-def test_store_window_for_a_drafter(tuned, dtype, packed, size, ring_size, chunk):
+def test_store_window_for_a_drafter(route, dtype, packed, size, ring_size, chunk):
     """Every token is direct, positions are one less, and a sequence's first token may be padding."""
     tokens = reference.locate(mixed_batch(1, chunk, end=800))
     real = tokens.positions > 0
     shifted = tokens.rows * real, (tokens.positions - 1) * real, None, tokens.after * real, len(real)
-    check_store_window(tuned, type(tokens)(*shifted), dtype, packed, 0, size, ring_size)
+    check_store_window(route, type(tokens)(*shifted), dtype, packed, 0, size, ring_size)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -224,7 +218,7 @@ def test_sm70_stores_misaligned_lines_and_keeps_an_infinity_to_its_token(volta, 
 
 
 @pytest.mark.parametrize(
-    ("tuned", "dtype", "packed", "ratio", "size", "indexes", "width", "chunk"),
+    ("route", "dtype", "packed", "ratio", "size", "indexes", "width", "chunk"),
     [
         ("triton", torch.float16, True, 4, 128, True, 2, 6),
         ("triton", torch.float32, False, 128, 128, False, 2, 2),
@@ -238,9 +232,9 @@ def test_sm70_stores_misaligned_lines_and_keeps_an_infinity_to_its_token(volta, 
             for ratio, size in ((4, 512), (4, 128), (128, 512))
         ),
     ],
-    indirect=["tuned"],
+    indirect=["route"],
 )
-def test_compress(tuned, dtype, packed, ratio, size, indexes, width, chunk):
+def test_compress(route, dtype, packed, ratio, size, indexes, width, chunk):
     batch, slots = mixed_batch(width, chunk, 128, end=769), 8 if ratio == 4 else ratio
     tokens, channels = reference.locate(batch), slots // ratio * size
     tails = [poisoned(8, slots + width - 1, 2 * channels, dtype=torch.float32) for _ in range(2)]
@@ -253,23 +247,23 @@ def test_compress(tuned, dtype, packed, ratio, size, indexes, width, chunk):
     caches = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
     weights = Compressor(randn(ratio, channels), randn(size, dtype=dtype), 0.1, indexes)
     projected, rotation = columns(len(tokens.rows), 2 * channels, scale=3), make_rotation(800, ROTARY)
-    for route, tail, cache in zip((tuned, reference), tails, caches, strict=True):
-        route.compress(projected, weights, tail, Entries(cache, batch.page_table, ratio), tokens, rotation)
+    for each, tail, cache in zip((route, reference), tails, caches, strict=True):
+        each.compress(projected, weights, tail, Entries(cache, batch.page_table, ratio), tokens, rotation)
     assert same_bits(*tails).all()
     assert_keys_close(*caches, size, indexes)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tuned", "dtype"), REAL_TYPES, indirect=["tuned"])
-def test_rings_and_pages_past_two_to_the_31_elements(tuned, dtype):
+@pytest.mark.parametrize(("route", "dtype"), REAL_TYPES, indirect=["route"])
+def test_rings_and_pages_past_two_to_the_31_elements(route, dtype):
     rows = make_rows([4], page_size=128)
     batch = reference.prepare(rows, make_plan([1], 1), 128)
     tokens, rotation, norm = reference.locate(batch), make_rotation(8, ROTARY), randn(512, dtype=dtype)
     pool = torch.zeros(2, 2**31 + 2**16, dtype=torch.uint8, device=DEVICE)
     ring, cache = pool[:, : 133 * 592].view(2, 133, 592), pool[:, -32 * 592 :].view(2, 32, 592)
-    _, keys = tuned.store_window(None, randn(1, 512, dtype=dtype), norm, 0.1, ring, tokens, rotation)
+    _, keys = route.store_window(None, randn(1, 512, dtype=dtype), norm, 0.1, ring, tokens, rotation)
     assert torch.equal(ring[1, 3], keys[0])
     entries = Entries(cache, torch.ones_like(rows.page_table), 4)
     weights = Compressor(randn(4, 1024), norm, 0.1, False)
-    tuned.compress(randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, rotation)
+    route.compress(randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, rotation)
     assert cache[1, 0].any()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Compressor, Entries, Tokens
+from enfilade.kernels.reference.packing import unpack_matrix
 from enfilade.parallel.layers import Projection
 from enfilade.parallel.packed import last_rows
 from enfilade.parallel.topology import scaled
@@ -84,6 +85,21 @@ class Attention:
         if not walk.block:
             ops.extend_ring(ring, keys, tokens)
         return self.mesh.all_reduce(ops.project(ops.project(mixed, self.out_a, self.groups), self.out_b))
+
+    def check_float16(self, gain: Tensor) -> None:
+        """Any other overflow reaches the logits. The indexer's would only choose wrongly, so it must be impossible.
+
+        `gain` is that of the norm before this layer. A normed input's length bounds every product with it.
+        """
+        if not self.indexer:
+            return
+        g, own = self.geometry, self.indexer.width
+        queries = unpack_matrix(last_rows(self.queries, g.index_heads * g.index_size))
+        values = self.precise[-g.index_heads - own :][: own // 2].float()
+        keys = self.indexer.compressor.norm.float().diag()
+        for kind, weight in ("queries", queries * self.q_norm), ("values", values * gain), ("keys", keys):
+            if (most := float(weight.norm(dim=1).max()) * (2 * weight.shape[1]) ** 0.5) > 65504:  # RoPE adds the 2.
+                raise ConfigError(f"the {kind} of {self.name}.indexer could reach {most:.0f}; that needs bfloat16")
 
     def _entries(self, x: Tensor, index_queries: Tensor, walk: Walk) -> tuple[Entries | None, Tensor | None]:
         if not self.compression:

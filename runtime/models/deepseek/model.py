@@ -20,6 +20,8 @@ class Layer:
         g, weights, gate = parts.geometry, parts.weights, f"{name}.ffn.gate"
         self.before_attention = parts.hyper(f"{name}.hc_attn", f"{name}.attn_norm")
         self.attention = Attention(f"{name}.attn", ratio, parts)
+        if weights.dtype == torch.float16 and weights.device.type != "meta":
+            self.attention.check_float16(self.before_attention.norm)
         self.before_experts = parts.hyper(f"{name}.hc_ffn", f"{name}.ffn_norm")
         router = Router(
             weights.read(f"{gate}.weight", (g.experts, g.hidden)),

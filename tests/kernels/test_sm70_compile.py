@@ -1,0 +1,71 @@
+"""`launch doctor --compile` builds the whole route for Volta, and every kernel fits a V100."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import triton
+
+from enfilade.kernels import routes
+from enfilade.kernels.cuda import kernel as cuda
+from enfilade.kernels.cuda.nvrtc import find_nvrtc
+
+pytestmark = pytest.mark.skipif(not find_nvrtc(70), reason="needs NVRTC 12")
+SHARED_BYTES, REGISTERS = 96 * 1024, 64 * 1024
+NEWER_THAN_VOLTA = r"\.bf16|\.e4m3|\.e5m2|\.tf32|cp\.async|ldmatrix|griddepcontrol|mma\.sync\.aligned\.m16|\bredux\."
+FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse combine compress convolve_block embed
+extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
+store_context top_candidates top_entries verify walk"""
+ON_TENSOR_CORES = "attend attend_sparse experts_down experts_parts experts_up project_few project_many score_entries"
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    folder, hidden = tmp_path_factory.mktemp("sm70"), os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "enfilade.launch", "doctor", "--compile", "sm_70", "--out", folder]
+    subprocess.run(command, check=True, env=hidden)
+    return folder
+
+
+def name_of(path):
+    return path.name.partition("-")[0]
+
+
+def resources(cubin):
+    """Registers, and the bytes of the stack (where spills go) and of static shared memory."""
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin], text=True)
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", usage).groups())
+
+
+def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, monkeypatch):
+    route = import_module("enfilade.kernels.sm70")
+    import_module("enfilade.kernels.cuda.all_reduce")
+    monkeypatch.setattr(cuda, "find_nvrtc", lambda _: None)
+    with routes.choosing(routes.VOLTA, str(out)):
+        assert all(kernel.build(variant, 70) for kernel in cuda.KERNELS for variant in kernel.variants)
+    assert set(map(name_of, out.glob("*.cubin"))) == {
+        path.stem for path in Path(route.__file__).parents[1].rglob("*.cu")
+    }
+    assert set(map(name_of, out.glob("triton/*.cubin"))) == set(FROM_TRITON.split())
+
+
+def test_every_kernel_fits_a_v100_and_none_spills(out):
+    for path in out.rglob("*.ptx"):
+        ptx, (registers, stack, static) = path.read_text(), resources(path.with_suffix(".cubin"))
+        threads = int(re.search(r"\.(?:max|req)ntid (\d+)", ptx)[1])
+        dynamic = re.search(r"shared_bytes = (\d+)|^// (\d+) bytes of shared memory", ptx)
+        assert re.search(r"^\.target sm_70\b", ptx, re.MULTILINE), path.name
+        assert not re.search(NEWER_THAN_VOLTA, ptx), path.name
+        assert static + (int(dynamic[1] or dynamic[2]) if dynamic else 0) <= SHARED_BYTES, path.name
+        assert 0 < registers <= min(255, REGISTERS // threads), path.name
+        assert stack == 0, path.name
+
+
+def test_products_and_attention_use_tensor_cores(out):
+    assert {name_of(path) for path in out.rglob("*.ptx") if "mma.sync.aligned.m8n8k4" in path.read_text()} == set(
+        ON_TENSOR_CORES.split()
+    )

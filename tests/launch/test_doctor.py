@@ -1,0 +1,111 @@
+"""`launch doctor` on machines that are described to it, and on the one that is here."""
+
+import os
+
+import pytest
+import torch
+
+from enfilade.kernels import ops, reference, routes
+from enfilade.launch.cli import run
+from enfilade.launch.doctor import comparing, examination, machine
+from enfilade.launch.doctor.machine import Card, Machine
+from enfilade.launch.doctor.peers import try_collectives
+from enfilade.runtime.hardware import unfit
+
+CU126, CU130 = (
+    ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"],
+    ["sm_75", "sm_80", "sm_90", "compute_120"],
+)
+V100S = Machine([Card("V100", (7, 0), 31.7)] * 8, True, (13, 0), "580.1", "2.13.0+cu126", "12.6", CU126, "2.28", "3.7")
+FOR_VOLTA = "pip install torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126"
+
+
+def test_eight_v100s_with_the_right_torch_are_fine():
+    findings = {finding.subject: finding for finding in examination.judge(V100S, "auto")}
+    assert all(finding.fine for finding in findings.values())
+    assert (findings["cards"].text, findings["route"].text) == ("8 x V100, sm_70, 31.7 GiB", "sm70, in float16")
+
+
+@pytest.mark.parametrize(
+    ("changes", "kernels", "wrong"),
+    [
+        ({"cuda": "13.0", "built_for": CU130}, "auto", {"torch": FOR_VOLTA, "nccl": FOR_VOLTA}),
+        ({"cuda": "12.8", "built_for": CU130}, "auto", {"torch": "no kernels for V100 (sm_70)"}),
+        ({"cuda": None, "usable": False, "nccl": None}, "auto", {"torch": FOR_VOLTA, "nccl": "has none"}),
+        ({"driver": (11, 4), "usable": False}, "auto", {"driver": "525 or later", "torch": "too new for the driver"}),
+        ({"usable": False}, "auto", {"torch": "CUDA_VISIBLE_DEVICES"}),
+        ({"triton": None}, "auto", {"triton": FOR_VOLTA}),
+        ({"cards": [Card("P100", (6, 0), 16)]}, "auto", {"torch": "older than Volta"}),
+        ({"cards": [Card("B200", (10, 0), 180)]}, "auto", {"torch": "+cu130"}),
+        ({"cards": []}, "sm70", {"cards": "needs one"}),
+        ({}, "triton", {"route": "Ampere or later"}),
+    ],
+)
+def test_it_says_what_is_wrong_and_what_to_install(changes, kernels, wrong, monkeypatch, capsys):
+    described = V100S._replace(**changes)
+    found = {finding.subject: finding.text for finding in examination.judge(described, kernels) if not finding.fine}
+    assert found.keys() == wrong.keys() and all(advice in found[subject] for subject, advice in wrong.items())
+    monkeypatch.setattr(examination, "survey", lambda: described)
+    assert run(["doctor", "--kernels", kernels]) == 1
+    assert capsys.readouterr().out.count("WRONG") == len(wrong)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 9), (12, 1)])
+def test_a_card_is_served_by_an_earlier_one_of_its_family_or_by_ptx(capability):
+    assert unfit("a card", capability, CU130) is None
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about a PyTorch that finds no card")
+def test_it_finds_cards_and_links_that_torch_does_not(tmp_path, monkeypatch, capsys):
+    (tool := tmp_path / "nvidia-smi").write_text(
+        '#!/bin/sh\nif [ "$1" = topo ]; then printf "\\tGPU0\\tGPU1\\tCPU Affinity\\nGPU0\\t X \\tNV2\\t0-9\\n'
+        'GPU1\\tNV2\\t X \\t0-9\\n"; else echo "535.1, 7.0, 32768, Tesla V100, SXM2"; fi\n'
+    )
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert run(["doctor"]) == 1
+    out = capsys.readouterr().out
+    assert "1 x Tesla V100, SXM2, sm_70, 32.0 GiB" in out and FOR_VOLTA in out
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: a // 2 == b // 2)
+    assert machine.links(4) == "direct access within [0, 1] and [2, 3]\nGPU0  X     NV2\nGPU1  NV2   X"
+
+
+@pytest.mark.parametrize("flags", [["--compile", "sm_70"], ["--out", "x"], ["--compile", "sm_61", "--out", "x"]])
+def test_flags_that_make_no_sense_are_refused(flags, caplog):
+    assert run(["doctor", *flags]) == 2
+    assert "--compile" in caplog.text
+
+
+def test_a_wrong_result_and_a_wrong_store_are_found(monkeypatch):
+    class Faulty:
+        embed = staticmethod(reference.embed)
+
+        def linear(*args):
+            return reference.linear(*args) * 1.01
+
+        def add_norm(residual, *args):
+            return reference.add_norm(residual.clone(), *args)
+
+    def trial(*_):
+        x, weight = torch.randn(2, 8), torch.randn(8, 8)
+        ops.linear(ops.add_norm(ops.embed(torch.arange(2), weight, 0), x, weight[0], 0.1), weight)
+
+    monkeypatch.setattr(comparing, "run_trial", trial)
+    monkeypatch.setattr(ops, "_route", lambda _: reference if routes.chosen.name else Faulty)
+    with routes.choosing(None):
+        errors = comparing.compare_ops(torch.device("cpu"), "float16")
+    assert errors["embed"] == 0 and min(errors["linear"], errors["add_norm"]) > comparing.TOLERANCES["float16"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["triton", "sm70"])
+def test_every_op_agrees_with_its_reference_on_this_card(kernels, capsys):
+    code, out = run(["doctor", "--kernels", kernels]), capsys.readouterr().out
+    print(out)
+    assert code == 0 and all(f" {name} " in out for name in comparing.OPS)
+
+
+@pytest.mark.gpu
+def test_the_collectives_are_tried_in_one_stage_and_in_two():
+    lines = [f"cards {cards}: NCCL and the one-shot kernel work" for cards in ("0 to 3", "0 to 1", "2 to 3")]
+    assert try_collectives(["0"] * 4, "sm70", None) == [(line, True) for line in lines]
