@@ -11,9 +11,8 @@ from enfilade.kernels.reference import sampling as reference_sampling
 from enfilade.kernels.triton.scores import gumbel_noise, noise_bits
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling, randint, randn
 
-pytestmark = pytest.mark.usefixtures("either_build")
 # The interpreter computes with NumPy, which warns of the infinities that the sampler relies on.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("either_build")]
 
 # Vocabulary, and rounds of 3 positions
 SIZES = [(4501, 1), pytest.param((151936, 24), marks=pytest.mark.gpu)]
