@@ -71,14 +71,6 @@ DEVICE unsigned shuffle_bits(unsigned x, int lane) { return __shfl_sync(~0u, x, 
 DEVICE unsigned shuffle_xor_bits(unsigned x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
-// For weights, which are read once and written by no kernel: they pass L1 by.
-DEVICE uint4 load_once(const uint4* source) {
-  uint4 x;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(source));
-  return x;
-}
-
 // For what another card writes while the kernel runs.
 DEVICE uint4 load_fresh(const uint4* source) {
   uint4 x;

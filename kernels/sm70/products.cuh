@@ -133,7 +133,7 @@ DEVICE void multiply_few(float2 (&sums)[M][N], Lines line, Inputs row, int colum
   for (int i = 0; i < M * N; i++) sums[i / N][i % N] = add_products(c[i / N][i % N]);
 }
 
-// `multiply_few` by a block whose warps share the columns. Calls finish(token, line, sums) for each token and even line.
+// `multiply_few` by a block whose warps share the columns. Calls finish(token, line, sums) for each even line.
 template <int M, int N, int WARPS> struct FewTile {
   float2 shares[WARPS][M * N][32];
 

@@ -64,13 +64,13 @@ def test_eight_ranks_with_dspark_agree_with_one(tmp_path, caplog):
     prompt, answer, logits, draw = random_ids(0, 118), random_ids(1, 20), {}, Drafting.draw
 
     def watch(self, values, draft):
-        logits[int(self.anchor_positions[0]) + 1, draft] = values[0].cpu()
+        logits[int(self.anchor_positions[0]), draft] = values[0].cpu()
         return draw(self, values, draft)
 
     options = HALF | ON_SM70 | {"speculative_config": DSPARK, "trace_rounds": trace}
     with LLM(folder, enforce_eager=True, **options) as llm, mock.patch.object(Drafting, "draw", watch):
         forced(llm, prompt, answer)
-        answer[1:4] = drafts_in(trace)[len(prompt) + 1][:3]  # So that some are accepted.
+        answer[1:4] = drafts_in(trace)[len(prompt)][:3]  # So that some are accepted.
         one, wanted = scores_of(forced(llm, prompt, answer)), drafts_in(trace)
     with (
         caplog.at_level("INFO", "enfilade"),

@@ -145,10 +145,10 @@ void warp_mma(float* c, Offer offer, bool b_by_rows) {
   }
 }
 
-const char* run_grid(void (*kernel)(), Index grid, int count, unsigned long bytes, const Span* allowed, int allowed_count) {
+const char* run_grid(void (*kernel)(), Index grid, int count, unsigned long bytes, const Span* allowed, int number) {
   if (count % 32 || count > MOST_THREADS || bytes > MOST_SHARED || grid.y > 65535 || grid.z > 65535)
     return "no V100 can start this launch";
-  body = kernel, spans = allowed, span_count = allowed_count, shared_size = bytes, *problem = 0;
+  body = kernel, spans = allowed, span_count = number, shared_size = bytes, *problem = 0;
   block.grid = grid, block.shared = shared;
   static bool backwards;
   for (unsigned long i = 0; i < (unsigned long)grid.x * grid.y * grid.z && !*problem; i++) {

@@ -14,4 +14,4 @@ const Offer* meet_warp(Offer offer);
 unsigned warp_ballot(bool vote);
 void warp_mma(float* c, Offer offer, bool b_by_rows);
 // Returns what went wrong, or null. The kernel may touch `spans`, its shared memory and its stack.
-const char* run_grid(void (*kernel)(), Index grid, int threads, unsigned long shared_bytes, const Span* spans, int count);
+const char* run_grid(void (*kernel)(), Index grid, int threads, unsigned long shared, const Span* spans, int count);

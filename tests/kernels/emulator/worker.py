@@ -9,7 +9,7 @@ from tests.kernels import emulator, interpreter  # noqa: F401
 from tests.probes import ProbeWorker
 
 _CARD = torch.cuda.is_available()
-ON_SM70 = {"kernels": "sm70"} if _CARD else {"dtype": "float16", "worker_cls": f"{__name__}:EmulatedWorker"}
+ON_SM70 = {"dtype": "float16"} | ({"kernels": "sm70"} if _CARD else {"worker_cls": f"{__name__}:EmulatedWorker"})
 sm70_anywhere = pytest.mark.gpu if _CARD else pytest.mark.full
 
 

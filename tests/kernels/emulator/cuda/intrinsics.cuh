@@ -66,4 +66,3 @@ inline unsigned shuffle_xor_bits(unsigned x, int mask) { return shuffle_bits(x, 
 inline unsigned ballot(bool vote) { return warp_ballot(vote); }
 inline void mma(float (&c)[8], uint2 a, uint2 b) { warp_mma(c, {a.x, a.y, b.x, b.y}, false); }
 inline void mma_rows(float (&c)[8], uint2 a, uint2 b) { warp_mma(c, {a.x, a.y, b.x, b.y}, true); }
-inline uint4 load_once(const uint4* source) { return *source; }
