@@ -73,7 +73,10 @@ def load_transformers(config: EngineConfig, dtype: str, device: str, **settings:
     if config.options.load_format != "dummy":
         if config.model.raw.get("quantization_config"):  # Its own FP8 kernels would round the activations too.
             settings["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-        return AutoModelForCausalLM.from_pretrained(folder, **local, **settings).to(device).eval()
+        model = AutoModelForCausalLM.from_pretrained(folder, **local, **settings)
+        for weight in model.parameters() if dtype == "float32" else ():  # Release 5.17 unpacks to bfloat16 regardless.
+            weight.data = weight.data.float() if weight.is_floating_point() else weight.data
+        return model.to(device).eval()
     shapes = AutoConfig.from_pretrained(folder, **local)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(shapes, trust_remote_code=False, **settings).eval()
