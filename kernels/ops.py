@@ -104,9 +104,9 @@ def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Te
     """A Gated DeltaNet layer between its projections, as [tokens, heads * value size].
 
     A line of `x` is the convolution's channels, then the output's gates z, and each head's b and a. After the causal
-    convolution and SiLU, queries and keys get the length 1, and neighbouring heads share them. In float32, a token then
-    decays S, adds `k * delta` with `delta = sigmoid(b) * (v - k @ S)`, and reads `q @ S / sqrt(key size)`. The result
-    is the RMS norm of that, times `silu(z)`.
+    convolution and SiLU, queries and keys get the length 1, and neighbouring heads share them. They and the values are
+    rounded to x's type. In float32, a token then decays S, adds `k * delta` with `delta = sigmoid(b) * (v - k @ S)`,
+    and reads `q @ S / sqrt(key size)`. The result is the RMS norm of that, times `silu(z)`.
 
     A sequence starts where its row's last prefill chunk ended, or anywhere in its last round, the end included. Padding
     gives zeros, and a finished row is not written. What is pending from the first position on may be NaN.

@@ -38,7 +38,8 @@ def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Te
         q, k, v = _convolve(qkv, net.taps, state.ring[row], first).split([keys, keys, heads * size], dim=1)
         q, k = (part.view(count, -1, key_size).repeat_interleave(heads * key_size // keys, 1) for part in (q, k))
         q, k = (part * torch.rsqrt(part.square().sum(-1, keepdim=True) + L2_EPS) for part in (q, k))
-        v, beta = v.view(count, heads, size), b.float().sigmoid()[..., None]
+        q, k, v = (part.to(x.dtype).float() for part in (q, k, v.view(count, heads, size)))
+        beta = b.float().sigmoid()[..., None]
         decay = torch.exp(-net.rates * F.softplus(a.float() + net.step_bias))[..., None]
 
         matrix = state.matrix[row]

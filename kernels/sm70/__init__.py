@@ -1,6 +1,7 @@
 """Every op in float16 for Volta: CUDA C++ for products and attention, where Triton would use no tensor cores."""
 
 from enfilade.kernels.sm70.attention import attend, attend_block
+from enfilade.kernels.sm70.delta import gated_delta
 from enfilade.kernels.sm70.experts import mix_experts
 from enfilade.kernels.sm70.indexer import choose_entries
 from enfilade.kernels.sm70.products import gated_linear, linear, norm_project, project, route
@@ -25,6 +26,7 @@ __all__ = [
     "convolve_block",
     "embed",
     "extend_ring",
+    "gated_delta",
     "gated_linear",
     "linear",
     "locate",

@@ -4,6 +4,7 @@ from enfilade.kernels.triton.attention import attend
 from enfilade.kernels.triton.block_attention import attend_block
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
+from enfilade.kernels.triton.delta_blocks import gated_delta
 from enfilade.kernels.triton.experts import mix_experts
 from enfilade.kernels.triton.indexer import choose_entries
 from enfilade.kernels.triton.products import gated_linear, linear
@@ -28,6 +29,7 @@ __all__ = [
     "convolve_block",
     "embed",
     "extend_ring",
+    "gated_delta",
     "gated_linear",
     "linear",
     "locate",

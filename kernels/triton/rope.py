@@ -23,15 +23,25 @@ def _dims(BLOCK_HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _halves(line: tl.tensor, dims: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
-    return tl.load(line + dims, dims < HALF), tl.load(line + HALF + dims, dims < HALF)
+def _pairs(dims: tl.tensor, HALF: tl.constexpr, TURNING: tl.constexpr) -> tl.tuple:
+    """The two channels of each pair. The first `TURNING` pairs turn, and the others only share out what is left."""
+    if TURNING == HALF:
+        return dims, HALF + dims
+    else:
+        return tl.where(dims < TURNING, dims, TURNING + dims), tl.where(dims < TURNING, TURNING + dims, HALF + dims)
+
+
+@triton.jit
+def _halves(line: tl.tensor, dims: tl.tensor, HALF: tl.constexpr, TURNING: tl.constexpr) -> tl.tuple:
+    left, right = _pairs(dims, HALF, TURNING)
+    return tl.load(line + left, dims < HALF), tl.load(line + right, dims < HALF)
 
 
 @triton.jit
 def _rotate(
     qkv: tl.tensor, q: tl.tensor, entry: tl.tensor, angles: tl.tensor, q_gains: tl.tuple, k_gains: tl.tuple,
     dims: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
+    PAGE: tl.constexpr, TURNING: tl.constexpr,
 ) -> None:  # fmt: skip
     """`entry` is where the token's first key head goes, and `angles` is its position's line of the rotation."""
     HALF: tl.constexpr = SIZE // 2
@@ -41,40 +51,43 @@ def _rotate(
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     is_key = ~(is_query | is_value)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE + dims
-    a = tl.load(source, inside, 0.0).to(tl.float32)
-    b = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    cos, sin = _halves(angles, dims, HALF)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE
+    left, right = _pairs(dims, HALF, TURNING)
+    a = tl.load(source + left, inside, 0.0).to(tl.float32)
+    b = tl.load(source + right, inside, 0.0).to(tl.float32)
+    cos, sin = _halves(angles, dims, TURNING, TURNING)
     scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + eps)
     if q_gains is not None:
         a, b = tl.where(is_query, a * scale * q_gains[0], a), tl.where(is_query, b * scale * q_gains[1], b)
     if k_gains is not None:
         a, b = tl.where(is_key, a * scale * k_gains[0], a), tl.where(is_key, b * scale * k_gains[1], b)
-    a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
+    still = is_value if TURNING == HALF else is_value | (dims >= TURNING)
+    a, b = tl.where(still, a, a * cos - b * sin), tl.where(still, b, b * cos + a * sin)
 
     if HEADS > 0:
-        to_q = q + (token * HEADS + heads) * SIZE + dims
-        tl.store(to_q, a, inside & is_query)
-        tl.store(to_q + HALF, b, inside & is_query)
+        to_q = q + (token * HEADS + heads) * SIZE
+        tl.store(to_q + left, a, inside & is_query)
+        tl.store(to_q + right, b, inside & is_query)
     # A page holds its key heads and then its value heads, in the same order as `qkv`.
-    to_cache = entry + (heads - HEADS) * PAGE * SIZE + dims
-    tl.store(to_cache, a, inside & ~is_query)
-    tl.store(to_cache + HALF, b, inside & ~is_query)
+    to_cache = entry + (heads - HEADS) * PAGE * SIZE
+    tl.store(to_cache + left, a, inside & ~is_query)
+    tl.store(to_cache + right, b, inside & ~is_query)
 
 
 @kernel("qkv", "cache", "q", "rotation", "q_norm", "k_norm")
 def _rope_store(
     qkv: tl.tensor, cache: tl.tensor, q: tl.tensor, positions: tl.tensor, slots: tl.tensor, rotation: tl.tensor,
     q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
+    SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TURNING: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, dims = tl.program_id(0), _dims(BLOCK_HALF)
-    q_gains = None if q_norm is None else _halves(q_norm, dims, SIZE // 2)
-    k_gains = None if k_norm is None else _halves(k_norm, dims, SIZE // 2)
+    q_gains = None if q_norm is None else _halves(q_norm, dims, SIZE // 2, TURNING)
+    k_gains = None if k_norm is None else _halves(k_norm, dims, SIZE // 2, TURNING)
     await_inputs(PDL)
     position, slot = tl.load(positions + token).to(tl.int64), tl.load(slots + token).to(tl.int64)
-    entry = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE
-    _rotate(qkv, q, entry, rotation + position * SIZE, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE)
+    entry, angles = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE, rotation + position * 2 * TURNING
+    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, TURNING)
 
 
 def rope_store(
@@ -87,7 +100,7 @@ def rope_store(
     launch(
         _rope_store, (tokens, cdiv(all_heads, BLOCK_HEADS.value)),
         qkv.contiguous(), cache, q, batch.positions, batch.slots, rotation.contiguous(), q_norm, k_norm, eps,
-        heads, kv_heads, size, page_size, cache.stride(0), power_of_two(size // 2), num_warps=2,
+        heads, kv_heads, size, page_size, cache.stride(0), rotation.shape[1] // 2, power_of_two(size // 2), num_warps=2,
     )  # fmt: skip
     return q
 
@@ -100,7 +113,7 @@ def _store_context(
     BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, dims = tl.program_id(0), _dims(BLOCK_HALF)
-    gains = _halves(k_norm, dims, SIZE // 2)
+    gains = _halves(k_norm, dims, SIZE // 2, SIZE // 2)
     await_inputs(PDL)
     position = tl.load(positions + token)
     if RING:
@@ -116,7 +129,7 @@ def _store_context(
         page, place, wanted = slot // PAGE, slot % PAGE, slot // PAGE != SPARE_PAGE
     if wanted:
         entry, angles = cache + page.to(tl.int64) * PAGE_STRIDE + place * SIZE, rotation + position.to(tl.int64) * SIZE
-        _rotate(kv, None, entry, angles, None, gains, dims, eps, 0, KV_HEADS, SIZE, PAGE)
+        _rotate(kv, None, entry, angles, None, gains, dims, eps, 0, KV_HEADS, SIZE, PAGE, SIZE // 2)
 
 
 def store_context(
@@ -138,14 +151,14 @@ def _rotate_block(
     BLOCK: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence, j, dims = tl.program_id(0) // BLOCK, tl.program_id(0) % BLOCK, _dims(BLOCK_HALF)
-    q_gains, k_gains = _halves(q_norm, dims, SIZE // 2), _halves(k_norm, dims, SIZE // 2)
+    q_gains, k_gains = _halves(q_norm, dims, SIZE // 2, SIZE // 2), _halves(k_norm, dims, SIZE // 2, SIZE // 2)
     await_inputs(PDL)
     row = tl.load(row_ids + sequence)
     live = tl.load(finish + row) == LIVE
     anchor = tl.where(live, tl.load(lengths + row) - 1, 0)
     entry = own + (sequence.to(tl.int64) * 2 * KV_HEADS * BLOCK + j) * SIZE
     angles = rotation + (anchor + j).to(tl.int64) * SIZE
-    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, BLOCK)
+    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, BLOCK, SIZE // 2)
     if j + tl.program_id(1) == 0:
         tl.store(anchors + sequence, anchor)
         tl.store(counts + sequence, tl.where(live, BLOCK, 0))

@@ -1,4 +1,4 @@
-"""Steps that call every op at real shapes: a few layers of two models, with random weights and their drafters."""
+"""Steps that call every op at real shapes: a few layers of three models, with random weights and their drafters."""
 
 import json
 import tempfile
@@ -26,6 +26,7 @@ _DFLASH2 = {"mask_token_id": 0, "target_layer_ids": [0], "conv_group_size": 16, 
 _DFLASH2 |= {"selector_rank": 256, "selector_top_k": 16}
 _DEEPSEEK = {"num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "num_hash_layers": 1, "n_routed_experts": 32}
 _DEEPSEEK |= {"dspark_target_layer_ids": [1], "index_topk": 64}  # Few enough that the indexer has to choose.
+_HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 32768}
 
 
 def run_trial(device: torch.device, dtype: str) -> None:
@@ -58,10 +59,12 @@ def _configs(dtype: str) -> Iterator[EngineConfig]:
         block = {"num_hidden_layers": 1, "num_target_layers": 2, "block_size": 8, "dflash_config": _DFLASH2}
         dflash2 = folder("qwen3-4b-dflash", architectures=["DFlash2DraftModel"], **block)
         deepseek = replace(qwen3, model=folder("deepseek-v4-flash-0731", **_DEEPSEEK), tensor_parallel_size=4)
+        hybrid = replace(qwen3, model=folder("qwen3.8-27b", **_HYBRID), tensor_parallel_size=2)
         for options, drafter, count in (
             (qwen3, {"method": "ngram"}, 7),
             (qwen3, {"model": dflash2}, 7),
             (deepseek, {"method": "dspark"}, 5),
+            (hybrid, {"method": "ngram"}, 7),
         ):
             options = replace(options, speculative_config=drafter | {"num_speculative_tokens": count})
             yield configure(options, read_model_info(options.model, None), "cuda", 1, dtype)

@@ -1,7 +1,7 @@
 """Compile every kernel for a GPU that need not be there: `python -m tests.kernels.compile_offline 90 bfloat16 128`.
 
-The arguments are the capability, the type, and the head size or `deepseek`. Prints a line of JSON for each variant.
-It needs a process of its own, in which Triton is not the interpreter.
+The arguments are the capability, the type, and the head size, `deepseek` or `hybrid`. Prints a line of JSON for each
+variant. It needs a process of its own, in which Triton is not the interpreter.
 """
 
 import json
@@ -13,7 +13,7 @@ import torch
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.triton.offline import compile_only
-from tests.kernels import variants_attention, variants_experts, variants_keys
+from tests.kernels import variants_attention, variants_experts, variants_hybrid, variants_keys
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling
 
 
@@ -65,6 +65,8 @@ if __name__ == "__main__":
     if sys.argv[3] == "deepseek":
         for variants in (variants_attention, variants_experts, variants_keys):
             variants.call_every_op(getattr(torch, sys.argv[2]))
+    elif sys.argv[3] == "hybrid":
+        variants_hybrid.call_every_op(getattr(torch, sys.argv[2]))
     else:
         call_every_op(getattr(torch, sys.argv[2]), int(sys.argv[3]))
     for kernel in dict.fromkeys(kernels):

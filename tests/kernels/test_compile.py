@@ -28,6 +28,9 @@ MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts
         (90, "bfloat16", 128),
         (86, "float16", "deepseek"),
         (90, "bfloat16", "deepseek"),
+        (80, "float32", "hybrid"),
+        (86, "float16", "hybrid"),
+        (90, "bfloat16", "hybrid"),
     ],
 )
 def test_kernels_compile(capability, dtype, shapes, pytestconfig):
@@ -35,7 +38,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert len({kernel["name"] for kernel in kernels}) == 22
+    assert len({kernel["name"] for kernel in kernels}) == (8 if shapes == "hybrid" else 22)
     for kernel in kernels:
         assert kernel["shared"] <= CARDS[capability].shared_bytes, kernel
         assert kernel["waits"] == (capability >= 90), kernel

@@ -102,6 +102,9 @@ def _bytes(name: str, given: dict[str, Any]) -> float:
         return window + _entry_bytes(given["entries"], given["tokens"], given["chosen"])
     if name == "attend":
         return int((given["batch"].first + given["batch"].counts).sum()) * given["cache"][0, :, :, 0].nbytes
+    if name == "gated_delta":
+        state, earlier = given["state"], given["net"].taps[1:]
+        return _size(given["net"]) + int((given["batch"].counts > 0).sum()) * _size(state.matrix[0], earlier)
     if name == "attend_block":
         lengths = given["rows"].length[given["row_ids"]].clamp(max=given["window"] or 2**30)
         return int(lengths.sum()) * given["cache"][0, :, :, 0].nbytes

@@ -1,0 +1,27 @@
+"""Gated DeltaNet: Triton's kernels, which have no matrix product, around a float32 recurrence for prefill chunks.
+
+Blocks of tokens on tensor cores would round S to float16. Token by token, a head costs 65,536 operations a token, and
+at Qwen3.8-27B's shapes a V100's float32 units need for that a twentieth of the time of the layer's projections and MLP.
+"""
+
+from torch import Tensor
+
+from enfilade.kernels.cuda.kernel import Kernel
+from enfilade.kernels.layouts import Batch, DeltaNet, DeltaState
+from enfilade.kernels.triton.delta import Scratch, gated_delta_by
+from enfilade.kernels.triton.launching import cdiv
+
+DELTA_RECUR = Kernel("sm70/delta_recur.cu")
+COLUMNS = 32
+
+
+def _recur(scratch: Scratch, state: DeltaState, chunks: tuple[Tensor, ...], longest: int) -> None:
+    _, heads, key_size, size = state.matrix.shape
+    DELTA_RECUR(
+        (cdiv(size, COLUMNS), heads, chunks[0].shape[0]), *scratch, *state[:3], *chunks,
+        *(field.stride(0) for field in state[:3]), state.pending.shape[2], scratch.mixed.shape[1], key_size, size,
+    )  # fmt: skip
+
+
+def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Tensor:
+    return gated_delta_by(_recur, x, net, state, batch)
