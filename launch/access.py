@@ -145,7 +145,7 @@ def host_of(url: str) -> str:
 
 def read_origins(values: Sequence[str]) -> list[str]:
     """Each is an origin, or a JSON list of them as vLLM takes."""
-    origins = []
+    origins: list[str] = []
     for value in values:
         try:
             origins += json.loads(value) if value.lstrip().startswith("[") else [value]

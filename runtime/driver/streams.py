@@ -141,8 +141,7 @@ class Stream:
             self._pieces.append((piece, size, now))
             self._count(size)
             waiter, self._waiter = self._waiter, None
-        if waiter:
-            self._waker.wake(waiter)
+        self._waker.on_piece(waiter)
         self._backlog.trim(now)
 
     def _pop(self, enough: int) -> list[Output]:

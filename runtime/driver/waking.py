@@ -1,7 +1,7 @@
 """Wakes an event loop's readers from the engine's thread, and keeps them from starving that thread.
 
-Both need the one interpreter, and ranks idle while the engine waits for it. So after a turn of the readers the loop
-rests, and each reader then finds several pieces, which it can send in one write. Under a light load it never rests.
+Both need the one interpreter, and ranks idle while the engine waits for it. So after a long turn of the readers the
+loop rests while pieces keep coming. Each reader then finds several, which it can send in one write.
 """
 
 import asyncio
@@ -9,30 +9,33 @@ import threading
 import time
 from weakref import WeakKeyDictionary
 
-_REST = 2.0
-"""As a multiple of the processor time that the turn took."""
-_REST_PER_READER = 100e-6
+_REST = 4.0
+"""At most, as a multiple of the processor time that the turn took."""
+_REST_PER_READER = 200e-6
 """At most, since a reader may do work of its own."""
-_SHORTEST_REST = 1e-3
+_LULL = 2e-3
+"""With no piece for this long, the engine is waiting for its ranks."""
 
 
 class Waker:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiters: list[asyncio.Future[None]] = []
-        self._due = False
+        self._due = self._heard = False
 
     @staticmethod
     def of(loop: asyncio.AbstractEventLoop) -> "Waker":
         return _wakers.setdefault(loop, Waker())
 
-    def wake(self, waiter: asyncio.Future[None]) -> None:
-        """On any thread."""
-        with self._lock:
-            self._waiters.append(waiter)
-            due, self._due = self._due, True
-        if not due:
-            waiter.get_loop().call_soon_threadsafe(self._turn)
+    def on_piece(self, waiter: asyncio.Future[None] | None) -> None:
+        """On any thread. `waiter` is that of the piece's reader, if it has to be woken."""
+        self._heard = True
+        if waiter:
+            with self._lock:
+                self._waiters.append(waiter)
+                due, self._due = self._due, True
+            if not due:
+                waiter.get_loop().call_soon_threadsafe(self._turn)
 
     def _turn(self) -> None:
         with self._lock:
@@ -41,14 +44,18 @@ class Waker:
             if not waiter.done():
                 waiter.set_result(None)
         if waiters:  # It runs after the readers.
-            asyncio.get_running_loop().call_soon(self._rest, time.thread_time(), len(waiters))
+            asyncio.get_running_loop().call_soon(self._after_turn, time.thread_time(), len(waiters))
 
-    def _rest(self, began: float, readers: int) -> None:
-        seconds = min(_REST * (time.thread_time() - began), _REST_PER_READER * readers)
-        if seconds < _SHORTEST_REST:
-            self._turn()
+    def _after_turn(self, began: float, readers: int) -> None:
+        self._heard = True
+        self._rest(time.monotonic() + min(_REST * (time.thread_time() - began), _REST_PER_READER * readers))
+
+    def _rest(self, until: float) -> None:
+        if self._heard and time.monotonic() + _LULL < until:
+            self._heard = False
+            asyncio.get_running_loop().call_later(_LULL, self._rest, until)
         else:
-            asyncio.get_running_loop().call_later(seconds, self._turn)
+            self._turn()
 
 
 _wakers: WeakKeyDictionary[asyncio.AbstractEventLoop, Waker] = WeakKeyDictionary()

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from tests import oracle
 from tests.checkpoints import SMOL
 from tests.launch.clients import NGRAM, make_engine
 from tests.launch.web import COMPLETIONS, attached
@@ -49,7 +50,12 @@ def evaluate(folder, backend, arguments):
 def test_log_likelihoods_equal_those_of_the_transformers_backend(tmp_path):
     if subprocess.run([PYTHON, "-c", "import lm_eval, tenacity"], capture_output=True).returncode:
         pytest.skip("needs lm_eval[api], here or in the Python that LM_EVAL_PYTHON names")
+    from transformers import AutoTokenizer
+
     rows = [{"text": f"{PREAMBLE}Q: {question}\nA:", "choices": choices} for question, choices in QUESTIONS.items()]
+    hf = AutoTokenizer.from_pretrained(SMOL)
+    for row in rows[:2]:  # So that some choices are the greedy answer.
+        row["choices"] = [*row["choices"], hf.decode(oracle.greedy(SMOL, hf.encode(row["text"]), 2)).strip()]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     task = {"task": "local", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}}
     task |= {"test_split": "test", "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
@@ -62,7 +68,7 @@ def test_log_likelihoods_equal_those_of_the_transformers_backend(tmp_path):
         ours = evaluate(tmp_path, "local-completions", f"{endpoint},tokenizer={tokenizer.folder}")
     theirs = evaluate(tmp_path, "hf", f"pretrained={tokenizer.folder},dtype=float32")
 
-    lengths = [len(tokenizer.encode(f" {choice}")) for choices in QUESTIONS.values() for choice in choices]
+    lengths = [len(tokenizer.encode(f" {choice}")) for row in rows for choice in row["choices"]]
     worst = max(abs(a - b) / length for (a, _), (b, _), length in zip(ours, theirs, lengths, strict=True))
     print(f"{len(lengths)} choices of {sum(lengths)} tokens differ by {worst:.1e} a token at most")
     assert worst < 1e-3

@@ -28,8 +28,10 @@ def frontend(
 
     report = run_frontend_bench(model, streams, output_len, repeats)
     print(f"{streams} streams of {output_len} one-token events, on {report['machine']}")
-    for name, rates in (("Bare loop", report["bare_events_per_s"]), ("Enfilade", report["events_per_s"])):
-        print(f"{name:<10}{statistics.median(rates):>9,.0f} events/s  ({min(rates):,.0f} to {max(rates):,.0f})")
+    for name, key in (("Bare loop", "bare_events"), ("Enfilade", "events")):
+        rates = report[f"{key}_per_s"]
+        notes = f"({min(rates):,.0f} to {max(rates):,.0f}), {report[f'{key}_per_read']:.1f} to a read"
+        print(f"{name:<10}{statistics.median(rates):>9,.0f} events/s {notes}")
     print(f"{'Ratio':<10}{report['ratio']:>9.2f}")
     print(
         f"A prompt of {report['huge_prompt_characters']:,} characters took {report['huge_prompt_s'] * 1000:.0f} ms, "

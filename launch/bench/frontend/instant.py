@@ -5,7 +5,7 @@ from typing import Any
 
 from enfilade.parallel.group import Emit
 from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.steps import Budget, Outcome, Step, StepResult
+from enfilade.runtime.steps import Budget, Step, StepResult
 
 
 class InstantWorker:
@@ -31,8 +31,8 @@ class InstantWorker:
             tokens, limit = admission.tokens, admission.params.limit
             self._rows[admission.row] = (tokens * (limit // len(tokens)))[: limit - len(tokens)][::-1]
         rows = [*step.rounds, *(chunk.row for chunk in step.chunks)][: step.num_sampled]
-        outcomes = [
-            Outcome([left.pop()] if left else [], None if left else "length", 0) for left in map(self._rows.get, rows)
+        outcomes: list[Any] = [  # Plain tuples, as they come from another process.
+            ([left.pop()] if left else [], None if left else "length", 0) for left in map(self._rows.get, rows)
         ]
         self._emit("result", StepResult(step.id, outcomes, [], []))
 

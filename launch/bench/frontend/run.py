@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from enfilade.launch.access import KEY_VARIABLES
 from enfilade.launch.bench.frontend.streams import Reading, completion, read_all
@@ -22,6 +22,11 @@ from enfilade.runtime.errors import EnfiladeError
 _TEXT = "An enfilade is a row of rooms whose doors line up, so that one can look through them all. "
 _HUGE = 2**20 - 1
 """The longest prompt that is always tokenised. It is then refused, for having too many tokens."""
+
+
+class _Rate(NamedTuple):
+    per_second: float
+    per_read: float
 
 
 def run_frontend_bench(model: str, streams: int, tokens: int, repeats: int) -> dict[str, Any]:
@@ -39,19 +44,21 @@ def run_frontend_bench(model: str, streams: int, tokens: int, repeats: int) -> d
         "model": model,
         "streams": streams,
         "tokens": tokens,
-        "bare_events_per_s": [rate for rate, _ in rates],
-        "events_per_s": [rate for _, rate in rates],
-        "ratio": statistics.median(ours / bare for bare, ours in rates),
+        "bare_events_per_s": [bare.per_second for bare, _ in rates],
+        "events_per_s": [ours.per_second for _, ours in rates],
+        "bare_events_per_read": statistics.median(bare.per_read for bare, _ in rates),
+        "events_per_read": statistics.median(ours.per_read for _, ours in rates),
+        "ratio": statistics.median(ours.per_second / bare.per_second for bare, ours in rates),
         **pauses,
     }
 
 
-def _rate(port: int, streams: int, tokens: int) -> float:
+def _rate(port: int, streams: int, tokens: int) -> _Rate:
     began = time.perf_counter()
     readings = read_all(port, [completion(f"{number}. {_TEXT}", tokens) for number in range(streams)])
     seconds = time.perf_counter() - began
     _check(readings, tokens)
-    return streams * tokens / seconds
+    return _Rate(streams * tokens / seconds, streams * tokens / sum(len(reading.times) for reading in readings))
 
 
 def _pauses(port: int) -> dict[str, Any]:
