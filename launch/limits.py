@@ -7,6 +7,8 @@ MAX_MESSAGES = 2**14
 """In one conversation, with their tool calls."""
 MAX_NESTING = 128
 """Levels of objects and arrays in a JSON body."""
+MAX_CONTAINERS = 2**18
+"""Objects and arrays in a JSON body."""
 MAX_HEADER_BYTES = 2**16
 SILENCE = 60.0
 """Seconds that an HTTP client has for a request's headers, and for each further part of its body."""

@@ -1,12 +1,14 @@
 """A request's JSON: its limits, and the fields that every route reads alike."""
 
+import itertools
 import json
 import json.scanner
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
-from enfilade.launch.limits import MAX_NESTING, longest_text
+from enfilade.launch.limits import MAX_CONTAINERS, MAX_NESTING, longest_text
 from enfilade.launch.openai.errors import Refusal
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks
@@ -23,14 +25,30 @@ def parse_json(data: bytes) -> Any:
         raise ValueError(f"it has no {name}")
 
     decoder = json.JSONDecoder(parse_constant=no_constant)
-    if data.count(b",") > _MANY_VALUES:  # The parser in C would stop every other thread until it is done.
-        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    if sum(map(data.count, b",[{")) > _MANY_VALUES:
+        _slow_down(decoder)
     try:
         return decoder.decode(data.decode("utf-8-sig"))
     except RecursionError:
         raise InvalidRequest(_TOO_DEEP) from None
+    except InvalidRequest:
+        raise
     except ValueError as error:
         raise InvalidRequest(f"the body is not JSON: {error}") from None
+
+
+def _slow_down(decoder: Any) -> None:
+    """Parse in Python, and count the containers. The parser in C would stop every other thread until it is done."""
+    containers = itertools.count(1)
+
+    def counted(parse: Callable[..., Any], *arguments: Any) -> Any:
+        if next(containers) > MAX_CONTAINERS:
+            raise InvalidRequest(f"the body has more than {MAX_CONTAINERS} objects and arrays")
+        return parse(*arguments)
+
+    decoder.parse_array = partial(counted, decoder.parse_array)
+    decoder.parse_object = partial(counted, decoder.parse_object)
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
 
 
 def weigh(value: Any, levels: int = MAX_NESTING) -> int:

@@ -130,6 +130,7 @@ def test_prompt_logprobs_and_truncation(post, roomy_qwen3):
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "schema is missing"),
         (CHAT, {"guided_json": {"type": "nothing"}}, "nothing"),
         (CHAT, {"structured_outputs": {"json": {"title": "x" * 2**18}}}, "at most"),
+        (CHAT, {"unknown": [[]] * 2**18}, "262144 objects and arrays"),
         (CHAT, {"unknown": json.loads("[" * 128 + "]" * 128)}, "nested more than 128"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -146,6 +147,11 @@ def test_a_bad_field_is_named(post, url, fields, cause):
 def test_a_body_that_is_no_json_object(post, data):
     status, body = post(COMPLETIONS, data)
     assert status == 400 and body["error"]["message"].startswith("the body ")
+
+
+def test_a_body_of_many_values_is_read_like_any_other():
+    value = {"ids": list(range(2**17)), "rest": [{"a": "é\n", "b": [None, True, -1.5e3]}, {}], "text": "[{" * 2**18}
+    assert parse_json(json.dumps(value, indent=1).encode()) == value
 
 
 FIELDS = """model prompt messages n max_tokens max_completion_tokens logprobs top_logprobs echo stop logit_bias best_of
