@@ -112,6 +112,9 @@ class EngineOptions:
     prefix_checkpoint_bytes: int | None = _option(
         None, "Memory on each rank for the prefix cache's copies of per-row state. Default: a tenth of what is spare."
     )
+    prefix_features: str = _option(
+        "on", "off keeps a drafter's window out of prefix checkpoints: less memory, worse drafts.", kw_only=True
+    )
     block_size: int = _option(16, "Tokens in a page of KV: a power of two, up to 256. DeepSeek-V4 takes 128 at least.")
     kv_cache_dtype: str = _option(
         "auto", "auto is the model's own cache format. unquantized turns DeepSeek-V4's rounding off.", kw_only=True
@@ -137,6 +140,10 @@ class EngineOptions:
         return cls(model, **options)  # type: ignore[arg-type]
 
     @property
+    def saves_features(self) -> bool:
+        return self.prefix_features == "on"
+
+    @property
     def expert_groups(self) -> int:
         return self.expert_parallel_size or (self.tensor_parallel_size if self.enable_expert_parallel else 1)
 
@@ -156,6 +163,9 @@ class EngineOptions:
         _check.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         cache = "auto" if self.kv_cache_dtype is None else self.kv_cache_dtype
         keep("kv_cache_dtype", _check.choice("kv_cache_dtype", cache, ("auto", "unquantized", "fp8", "fp8_ds_mla")))
+        if isinstance(self.prefix_features, bool):
+            keep("prefix_features", "on" if self.prefix_features else "off")
+        _check.choice("prefix_features", self.prefix_features, ("on", "off"))
         _check.choice("device", self.device, ("auto", "cuda", "cpu"))
         _check.choice("kernels", self.kernels, ("auto", "triton", "sm70"))
         for name in (

@@ -12,6 +12,10 @@ class Budget(NamedTuple):
     page: int
     row_state: int
     """The part of a row that a checkpoint copies."""
+    features: int = 0
+    """The part of `row_state` that a checkpoint may lack."""
+    feature_span: int = 0
+    """`Drafter.feature_span`, whether or not checkpoints have room for features."""
 
 
 class RowParams(NamedTuple):
@@ -47,7 +51,7 @@ class Admission(NamedTuple):
     tokens: list[int]
     script: Sequence[int]
     checkpoint: int
-    """The spare row to take per-row state from. With zero, that state starts as zeros."""
+    """The slot to take per-row state from. With zero, that state starts as zeros."""
     page_copy: tuple[int, int] | None
     """(from, to), for a checkpoint inside a page."""
     params: RowParams
@@ -87,6 +91,24 @@ class Step(NamedTuple):
     """(sequence, positions to score, top logprobs wanted)"""
     masks: Sequence[tuple[bytes, Sequence[int]]] = ()
     """(compressed bits of the allowed tokens, where they apply: sequence * width + position in the round)"""
+    featureless: Sequence[int] = ()
+    """The places in `saves` of those that leave the drafter's features out."""
+    floors: Sequence[tuple[int, int]] = ()
+    """(row, position) for each admission that starts there with no features."""
+    retired: Sequence[int] = ()
+    """Rows that have lost their owner. Their features are cleared after the saves."""
+
+
+CAPTURE, RESTORE, FEATURE_RESTORE = "capture", "restore", "restore of features"
+
+
+class Fault(NamedTuple):
+    """A copy that failed. For a step that has saves or restores, every rank sends a receipt that lists its own."""
+
+    kind: str
+    place: int
+    """In the step's `saves` for a capture, and else in its `admissions`."""
+    cause: str
 
 
 class Outcome(NamedTuple):
@@ -108,3 +130,5 @@ class StepResult(NamedTuple):
     """For each entry of `Step.logprobs`, a `(logprob, top ids, top logprobs)` for each new token."""
     prompt_logprobs: list[Any]
     """The same for `Step.prompt_logprobs`."""
+    faults: Sequence[Fault] = ()
+    """The driver adds these, from the receipts."""

@@ -29,7 +29,12 @@ class Metrics:
         engine = self._frontend.engine
         families = [*_of_server(self._frontend)]
         if engine:
-            families += [*_of_engine(engine), *_of_requests(self._recorder), *_of_ranks(engine)]
+            families += [
+                *_of_engine(engine),
+                *_of_checkpoints(engine),
+                *_of_requests(self._recorder),
+                *_of_ranks(engine),
+            ]
         shared = {"model_name": self._frontend.model_name, "engine": "0"}
         for name, kind, meaning, samples in families:
             metric = Metric(name, meaning, kind)
@@ -77,6 +82,22 @@ def _of_engine(engine: Engine) -> Iterator[_Family]:
     accepted = dict.fromkeys(range(engine.config.max_drafts), 0) | dict(enumerate(stats.accepted_by_position))
     samples: list[_Sample] = [("_total", {"position": position}, count) for position, count in accepted.items()]
     yield "vllm:spec_decode_num_accepted_tokens_per_pos", "counter", "Drafts accepted at each position.", samples
+
+
+def _of_checkpoints(engine: Engine) -> Iterator[_Family]:
+    stats, room = engine.stats(), engine.capacity.num_checkpoints * engine.capacity.checkpoint_bytes
+
+    def by(label: str, **counts: int) -> list[_Sample]:
+        return [("_total", {label: value}, count) for value, count in counts.items()]
+
+    hits = by("features", restored=stats.hits_with_features, missing=stats.hits_without_features)
+    yield "enfilade:drafter_prefix_hits", "counter", "Prefix hits, by whether the drafter got its features.", hits
+    yield _gauge("enfilade:checkpoints", "Prefix checkpoints that are held.", stats.checkpoints)
+    yield _gauge("enfilade:checkpoint_bytes", "What they hold, on all ranks together.", stats.checkpoint_bytes)
+    yield _gauge("enfilade:checkpoint_capacity_bytes", "The memory that is set aside for them.", room)
+    yield _counter("enfilade:checkpoint_evictions", "Checkpoints that made way for others.", stats.checkpoint_evictions)
+    failures = by("copy", capture=stats.failed_captures, restore=stats.failed_restores)
+    yield "enfilade:checkpoint_failures", "counter", "Copies into or out of a checkpoint that failed.", failures
 
 
 def _of_requests(recorder: Recorder) -> Iterator[_Family]:

@@ -109,6 +109,7 @@ def _assess(config: EngineConfig, card: Card) -> dict[str, Any]:
         return {"stages": stages, "short_by_bytes": excess}
     for stage, b in zip(stages, budgets, strict=True):
         stage["row_bytes"], stage["cache_bytes"] = taken(b, rows, checkpoints, pages)
+        stage["checkpoint_bytes"], stage["feature_bytes"] = checkpoints * b.row_state, checkpoints * b.features
     read = sum(sum(rank_bytes(config, rank, 1, min(FLOOR_CONTEXT, config.max_model_len))) for rank in firsts)
     return {
         "stages": stages,

@@ -15,6 +15,7 @@ _TITLES = (
     "rows",
     "cache",
     "requests",
+    "checkpoints",
     "cache tokens",
     "longest context",
     "floor ms",
@@ -30,7 +31,7 @@ def render(report: Mapping[str, Any]) -> str:
     for layout in report["layouts"]:
         name = layout_name(layout["pp"], layout["tp"], layout["ep"])
         if "command" in layout:
-            totals = [f"{layout[key]:,}" for key in ("max_num_seqs", "cache_tokens", "longest_context")]
+            totals = [f"{layout[key]:,}" for key in ("max_num_seqs", "checkpoints", "cache_tokens", "longest_context")]
             totals.append(f"{layout['floor_ms']:.2f}")
             for i, stage in enumerate(layout["stages"]):
                 sizes = [_gib(stage[key]) for key in _SIZES]

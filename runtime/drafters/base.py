@@ -22,6 +22,11 @@ class Drafter(Stateful, ABC):
     """The keys that it reads from the speculative config."""
     taps: Collection[int] = ()
     """The target's layers whose output it reads."""
+    features: Collection[str] = ()
+    """The names in its `row_state` that a prefix checkpoint may lack. A row that starts without them finds zeros, and
+    the drafter must hide every position below that row's `step.state[FLOORS]`. All else is always restored."""
+    feature_span: int = 0
+    """With `features`: how many of the latest positions they depend on. So far past its floor, a row has them all."""
 
     max_count = 16
     """The most drafts in a round."""

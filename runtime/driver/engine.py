@@ -16,13 +16,14 @@ from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.guides import GATHERING, Guides
+from enfilade.runtime.driver.receipts import Receipts
 from enfilade.runtime.driver.recovery import Recovery
 from enfilade.runtime.driver.requests import Request, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seqs import STRIKES, Seq
 from enfilade.runtime.driver.startup import LoadingBar, bring_up, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
-from enfilade.runtime.driver.watching import RankStatus, Stats, Watcher
+from enfilade.runtime.driver.watching import RankStatus, Stats, Watcher, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import resolve
@@ -48,6 +49,7 @@ class Engine:
         self._open_count = 0
         self._answers: dict[Seq, Answer] = {}  # The engine thread's own.
         self._generated = 0
+        self._receipts = Receipts(config.num_ranks)
         self._trace = RoundTrace(options.trace_rounds)
         self._bar = LoadingBar(options.show_progress)
         self.ranks = make_ranks(config, self._on_event, lambda _: self._inbox.put(lambda: None))
@@ -135,25 +137,7 @@ class Engine:
         self._inbox.put(self._scheduler.cache.clear)
 
     def stats(self) -> Stats:
-        s = self._scheduler
-        gauges = len(s.running), max(0, self._open_count - len(s.running)), s.pool.size - s.pool.free
-        verified, accepted = tuple(s.acceptance.totals.verified), tuple(s.acceptance.totals.accepted)
-        counts = (
-            s.last_step,
-            s.preemptions,
-            s.cache_queries,
-            s.cache_hits,
-            self._generated,
-            sum(verified),
-            sum(accepted),
-        )
-        return Stats(
-            *gauges,
-            *counts,
-            drafts_by_position=verified,
-            accepted_by_position=accepted,
-            draft_length=s.draft_length.length,
-        )
+        return read_stats(self._scheduler, self._open_count, self._generated)
 
     def close(self) -> None:
         """Fail what is still running, and end the ranks."""
@@ -167,7 +151,9 @@ class Engine:
 
     def _on_event(self, rank: int, kind: str, data: Any) -> None:
         if kind == "result":
-            self._inbox.put(partial(self._confirm, StepResult(*data)))
+            self._inbox.put(partial(self._hear, self._receipts.on_result, StepResult(*data)))
+        elif kind == "receipt":
+            self._inbox.put(partial(self._hear, self._receipts.on_receipt, rank, *data))
         elif kind == "error":
             self.ranks.fail(RankFailure(rank, data))
         else:
@@ -175,6 +161,7 @@ class Engine:
 
     def _recover(self, failure: RankFailure) -> None:
         self._rebuilding, number = failure, self.restarts + 1
+        self._receipts.clear()
         if culprit := self._scheduler.restart(number):
             error = GenerationError(f"the ranks failed {STRIKES} times while they ran this request; at last {failure}")
             request_id = self._answers[culprit].request_id
@@ -238,6 +225,7 @@ class Engine:
             if self._rebuilding or gathering:
                 continue
             while step := scheduler.schedule():
+                self._receipts.expect(step)
                 self.ranks.cast("step", step)
                 for watcher in self.watchers:
                     watcher.on_step(len(step.rounds) * step.width + sum(chunk.size for chunk in step.chunks))
@@ -249,6 +237,11 @@ class Engine:
         for answer in answers:
             self._answers[answer.seq] = answer
             self._scheduler.add(answer.seq)
+
+    def _hear(self, take: Callable[..., None], *message: Any) -> None:
+        take(*message)
+        for result in self._receipts.complete():
+            self._confirm(result)
 
     def _confirm(self, result: StepResult) -> None:
         if not (flying := self._scheduler.in_flight) or result.id < flying[0][0].id:

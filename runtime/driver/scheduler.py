@@ -29,10 +29,18 @@ class Scheduler:
         self.waiting: OrderedDict[Seq, None] = OrderedDict()
         self.running: dict[Seq, None] = {}  # The oldest first.
         self.in_flight: deque[tuple[Step, list[tuple[Seq, int]]]] = deque()
-        self.last_step = self.preemptions = self.cache_queries = self.cache_hits = 0
+        self.last_step = self.preemptions = 0
         self._rows = list(range(capacity.max_num_seqs, 0, -1))
         self._generation = 0
         self._on_trial: Seq | None = None
+
+    @property
+    def cache_queries(self) -> int:
+        return self.cache.counts["prefix_cache_queries"]
+
+    @property
+    def cache_hits(self) -> int:
+        return self.cache.counts["prefix_cache_hits"]
 
     def add(self, seq: Seq) -> None:
         self.waiting[seq] = None
@@ -45,6 +53,7 @@ class Scheduler:
         if seq in self.running:
             del self.running[seq]
             self.pool.release(seq.pages)
+            self.cache.retire(seq)
             self._rows.append(seq.row)
             seq.pages, seq.generation = [], 0
 
@@ -64,8 +73,7 @@ class Scheduler:
         self.waiting = OrderedDict.fromkeys(sorted(order, key=lambda seq: len(seq.strikes) < STRIKES - 1))
         self.in_flight.clear()
         self.draft_length.forget_plans()
-        self.cache.clear()
-        self.cache.saves = []
+        self.cache.restart()
         return culprit
 
     def schedule(self) -> Step | None:
@@ -87,7 +95,7 @@ class Scheduler:
         admissions = list(self._admit(room, pages, prefills)) if self.preemptions == preemptions else []
         if not rounds and not prefills:
             return self.schedule() if self.preemptions > preemptions else None
-        saves, self.cache.saves = self.cache.saves, []  # Before the chunks, whose own are for the next step.
+        copies = self.cache.hand_over(step_id)  # Before the chunks, whose saves are for the next step.
         chunks = self._cut_chunks(prefills, budget)
 
         seqs = rounds + list(chunks)
@@ -95,7 +103,6 @@ class Scheduler:
         step = Step(
             id=step_id,
             needs=max([self.last_step - len(self.in_flight), *(seq.last_round for seq in rounds)]),
-            saves=saves,
             admissions=admissions,
             pages=pages,
             width=width,
@@ -106,6 +113,7 @@ class Scheduler:
             logprobs=[(i, seq.logprobs) for i, seq in enumerate(sampled) if seq.logprobs is not None],
             prompt_logprobs=list(_prompt_scoring(chunks, len(rounds))),
             masks=_masks(sampled, len(rounds), width),
+            **copies,
         )
         for i, seq in enumerate(sampled):
             seq.rounds, seq.last_round, seq.drafted = seq.rounds + 1, step_id, step.drafts and seq.params.speculate
@@ -125,6 +133,8 @@ class Scheduler:
         step, seqs = self.in_flight.popleft()
         assert step.id == result.id
         self.draft_length.confirmed(step.id)
+        for spoilt in reversed(self.cache.confirm(step.id, result.faults)):
+            self._requeue(spoilt)
         current = [seq if seq.generation == generation else None for seq, generation in seqs]
         for (i, _, _), prompt_scores in zip(step.prompt_logprobs, result.prompt_logprobs, strict=True):
             if seq := current[i]:
@@ -201,14 +211,17 @@ class Scheduler:
             youngest = next(reversed(self.running))
             if youngest is seq and seq.rounds:
                 return False  # What it has in flight may finish it, or show that it needs less.
-            self.remove(youngest)
-            self.add(youngest)
-            self.waiting.move_to_end(youngest, last=False)
+            self._requeue(youngest)
             self.preemptions += 1
             if youngest is seq:
                 return False
         self._grow(seq, wanted, added)
         return True
+
+    def _requeue(self, seq: Seq) -> None:
+        self.remove(seq)
+        self.add(seq)
+        self.waiting.move_to_end(seq, last=False)
 
     def _admit(self, room: int, added: list[tuple[int, int, int]], prefills: list[Seq]) -> Iterator[Admission]:
         """Give rows to waiting sequences, in order, while the step has room for their first tokens."""
@@ -232,12 +245,9 @@ class Scheduler:
             self._generation = self._generation % (2**31 - 1) + 1
             seq.row, seq.generation = self._rows.pop(), self._generation
             seq.published, seq.prefilled, seq.prefill_end = len(hit.pages), hit.position, len(seq.tokens)
-            seq.pages, seq.cuts, seq.prompt_scores = hit.pages, self.cache.cuts(seq, hit), []
+            seq.pages, seq.prompt_scores, seq.scheduled_at = hit.pages, [], seq.scheduled_at or time.monotonic()
             seq.rounds = seq.reach = 0
-            if seq.cached_tokens is None:
-                seq.cached_tokens, seq.scheduled_at = hit.position, time.monotonic()
-                self.cache_queries += len(seq.tokens)
-                self.cache_hits += hit.position
+            self.cache.admit(seq, hit)
             self.pool.share(hit.pages)
             added += [(seq.row, place, page) for place, page in enumerate(hit.pages)]
             self._grow(seq, wanted, added)

@@ -21,6 +21,12 @@ class Capacity(NamedTuple):
     prefix_caching: bool
     num_checkpoints: int = 0
     """Copies of per-row state. With any, a prefix hit must end at one."""
+    checkpoint_bytes: int = 0
+    """The size of one, on all ranks together."""
+    feature_bytes: int = 0
+    """The part of that which is the drafter's features. With zero, no checkpoint has them."""
+    feature_span: int = 0
+    """How many positions a row's features cover. Zero if the drafter has none, or cannot do without them."""
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +72,8 @@ class Seq:
     """The numbers of the restarts before which it was in flight."""
     danger: int = 0
     """Its strikes are forgotten once it is longer than this."""
+    floor: int = 0
+    """Its row has no features of the positions below this."""
 
 
 class Progress(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.results import Output
 
 
@@ -23,6 +24,43 @@ class Stats(NamedTuple):
     accepted_by_position: tuple[int, ...]
     draft_length: int
     """The present one, which is a gauge too."""
+    hits_with_features: int = 0
+    """In admissions. Both are zero unless the drafter keeps features in its rows."""
+    hits_without_features: int = 0
+    checkpoints: int = 0
+    """Those that are held now. A gauge, like their bytes on all ranks together."""
+    checkpoint_bytes: int = 0
+    checkpoint_evictions: int = 0
+    failed_captures: int = 0
+    failed_restores: int = 0
+
+
+def read_stats(scheduler: Scheduler, open_answers: int, generated_tokens: int) -> Stats:
+    """Safe on any thread."""
+    totals, counts, checkpoints = scheduler.acceptance.totals, scheduler.cache.counts, scheduler.cache.checkpoints
+    verified, accepted, running = tuple(totals.verified), tuple(totals.accepted), len(scheduler.running)
+    return Stats(
+        running=running,
+        waiting=max(0, open_answers - running),
+        used_pages=scheduler.pool.size - scheduler.pool.free,
+        steps=scheduler.last_step,
+        preemptions=scheduler.preemptions,
+        prefix_cache_queries=scheduler.cache_queries,
+        prefix_cache_hits=scheduler.cache_hits,
+        generated_tokens=generated_tokens,
+        draft_tokens=sum(verified),
+        accepted_tokens=sum(accepted),
+        drafts_by_position=verified,
+        accepted_by_position=accepted,
+        draft_length=scheduler.draft_length.length,
+        hits_with_features=counts["hits_with_features"],
+        hits_without_features=counts["hits_without_features"],
+        checkpoints=checkpoints.count,
+        checkpoint_bytes=checkpoints.size,
+        checkpoint_evictions=checkpoints.evictions,
+        failed_captures=counts["failed_captures"],
+        failed_restores=counts["failed_restores"],
+    )
 
 
 class RankStatus(NamedTuple):

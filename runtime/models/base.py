@@ -13,6 +13,9 @@ from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.layers import VocabTable, Weights
 from enfilade.runtime.config import EngineConfig, ModelInfo
 
+FLOORS = "rows.floors"
+"""In `Pass.state`: int32 [rows], the first position of which each row has the drafter's features."""
+
 
 class Spec(NamedTuple):
     """One item of a tensor whose first dimension the runner chooses: a token, a page or a row."""

@@ -44,10 +44,12 @@ def kept_free(config: EngineConfig) -> int:
 
 
 def budget(config: EngineConfig, place: Place, stage: Stage, spare: int, row_activations: int) -> Budget:
-    declared = stage.paged_state, stage.row_state, stage.scratch
-    page, state, scratch = (sum(spec.bytes for spec in specs.values()) for specs in declared)
+    saved = stage.checkpointed(config.options.saves_features)
+    declared = stage.paged_state, stage.row_state, stage.scratch, saved, stage.checkpointed(False)
+    page, state, scratch, checkpoint, required = (sum(spec.bytes for spec in specs.values()) for specs in declared)
     # A position has its logits and its mask, of which two more copies exist while it is uploaded.
     position = 4 * (config.model.vocab_size + 3 * mask_words(config.model.vocab_size))
     logits = (config.max_drafts + 1) * position if place.is_last else 0
     row = RowTable.bytes_per_row(config, place.is_last) + state + scratch + logits + row_activations
-    return Budget(spare, row, page, state)
+    span = max(stage.drafter.feature_span, 1) if stage.drafter and stage.features else 0
+    return Budget(spare, row, page, checkpoint, checkpoint - required, span)

@@ -1,6 +1,6 @@
 """The device's work in one step on one stage. Prefill, plain decoding and verification are all this one function."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,12 +11,13 @@ from enfilade.kernels import ops
 from enfilade.kernels.layouts import NUM_DRAFTS, Plan
 from enfilade.parallel.topology import Place
 from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.models.base import Pass
+from enfilade.runtime.models.base import FLOORS, Pass
+from enfilade.runtime.rank.checkpoints import CheckpointStore
 from enfilade.runtime.rank.masks import Masks
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.staging import upload
-from enfilade.runtime.steps import Admission, Chunk, RowParams, Step
+from enfilade.runtime.steps import CAPTURE, Admission, Chunk, Fault, RowParams, Step
 
 
 class Layout(NamedTuple):
@@ -68,35 +69,31 @@ class Round:
     ) -> None:
         self.stage, self.device, self._place, self._page_size = stage, device, place, config.options.block_size
         self.table = RowTable(config, rows, place.is_last, device)
-        self.state = {name: spec.zeros(rows + 1 + checkpoints, device) for name, spec in stage.row_state.items()}
+        self.state = {name: spec.zeros(rows + 1, device) for name, spec in stage.row_state.items()}
         self.state |= {name: spec.zeros(rows, device) for name, spec in stage.scratch.items()}
         for name, spec in stage.paged_state.items():
             self.state[name] = torch.empty(pages + 1, *spec.shape, dtype=spec.dtype, device=device)
+        self.state[FLOORS] = self.table.floors
+        self.checkpoints = CheckpointStore(stage, self.state, rows, checkpoints, config.options.saves_features, device)
         self._taps = dict.fromkeys(stage.drafter.taps, stage.drafter.tap) if stage.drafter else {}
         # One buffer for every graph's logits, which would otherwise each keep their own.
         positions = rows * (config.max_drafts + 1) if place.is_last else 0
         self._logits = torch.empty(positions, config.model.vocab_size, device=device)
         self._masks = Masks(positions, config.model.vocab_size, device)
 
-    def update(self, step: Step) -> None:
-        """Apply a step's deltas. The order matters: a row or a page may be read and then given away in one step."""
-        for row, checkpoint in step.saves:
-            self._copy(self.stage.row_state, row, checkpoint)
-        if step.admissions:
-            admissions = [Admission._make([*head, RowParams(*params)]) for *head, params in step.admissions]
-            self.table.admit(admissions)
-            for admission in admissions:
-                # With no checkpoint this copies the spare row, which is finished and so holds zeros.
-                self._copy(self.stage.row_state, admission.checkpoint, admission.row)
-                if admission.page_copy:
-                    self._copy(self.stage.paged_state, *admission.page_copy)
+    def update(self, step: Step) -> list[Fault] | None:
+        """Apply a step's deltas. If it has saves or restores, returns those that failed."""
+        admissions = [Admission._make([*head, RowParams(*params)]) for *head, params in step.admissions]
+        faults = self.checkpoints.update(step, admissions) if step.saves or step.retired or admissions else []
+        if admissions:
+            self.table.admit(admissions, floors=step.floors)
+        for kind, place, _ in faults:
+            if kind != CAPTURE:  # No kernel may meet state that does not match the row's position.
+                self.table.freeze(admissions[place].row)
         self.table.add_pages(step.pages)
         if step.masks and self._place.is_last:
             self._masks.put(step.masks)
-
-    def _copy(self, names: Iterable[str], source: int, target: int) -> None:
-        for name in names:
-            self.state[name][target] = self.state[name][source]
+        return faults if step.saves or any(admission.checkpoint for admission in admissions) else None
 
     def run(self, layout: Layout, carried: dict[str, Tensor]) -> Products:
         """Never waits for the device, so it can be captured."""

@@ -25,10 +25,10 @@ class RowTable:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         self._device, self._samples, count = device, samples, count + 1
-        self._progress = zeros(6, count)
+        self._progress = zeros(7, count)
         pages = -(-config.max_model_len // config.options.block_size)
         tables = zeros(count, config.max_model_len), zeros(count, pages), zeros(count, max(config.max_drafts, 1))
-        self.rows = Rows(*tables, *self._progress)
+        self.rows, self.floors = Rows(*tables, *self._progress[:-1]), self._progress[-1]
         self.rows.finish.fill_(AT_LIMIT)
         if samples:
             self._reals, self._integers = zeros(len(_REALS), count, dtype=torch.float32), zeros(len(_INTEGERS), count)
@@ -45,19 +45,25 @@ class RowTable:
     @staticmethod
     def bytes_per_row(config: EngineConfig, samples: bool) -> int:
         table = RowTable(config, 0, samples, torch.device("meta"))
-        return sum(tensor.nbytes for tensor in (*table.rows, *(table.sampling if samples else ())))
+        return sum(tensor.nbytes for tensor in (*table.rows, table.floors, *(table.sampling if samples else ())))
 
-    def admit(self, admissions: Sequence[Admission]) -> None:
+    def admit(self, admissions: Sequence[Admission], *, floors: Sequence[tuple[int, int]] = ()) -> None:
         """Overwrite rows for their new owners."""
         row_ids = upload([admission.row for admission in admissions], self._device, np.int64)
-        progress = []
+        progress, floor_of = [], dict(floors)
         for row, generation, tokens, script, *_, params in admissions:
             known = [*tokens, *script]
             self.rows.tokens[row, : len(known)].copy_(staged(known, self._device), non_blocking=True)
-            progress.append((len(tokens), params.limit, len(known), 0, LIVE, generation))
+            progress.append((len(tokens), params.limit, len(known), 0, LIVE, generation, floor_of.get(row, 0)))
         self._progress[:, row_ids] = upload(progress, self._device).T
         if self._samples:
             self._admit_sampling(admissions, row_ids)
+
+    def freeze(self, row: int) -> None:
+        """Make a row padding until its next admission. The last stage's commits say so, and no commit undoes it."""
+        self.rows.finish[row].fill_(AT_LIMIT)
+        if not self._samples:
+            self.rows.generation[row].zero_()
 
     def add_pages(self, pages: Sequence[tuple[int, int, int]]) -> None:
         width = self.rows.page_table.shape[1]

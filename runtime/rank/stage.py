@@ -1,6 +1,6 @@
 """A rank's share of the model and the drafter, with what the two declare taken together."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from enfilade.parallel.collectives import Mesh
@@ -35,6 +35,14 @@ class Stage:
             for kind in ("carried", "paged_state", "row_state", "scratch")
         ]
         return cls(model, drafter, *declared)
+
+    @property
+    def features(self) -> Collection[str]:
+        return self.drafter.features if self.drafter else ()
+
+    def checkpointed(self, features: bool) -> dict[str, Spec]:
+        """The per-row state that a checkpoint has room for."""
+        return {name: spec for name, spec in self.row_state.items() if features or name not in self.features}
 
     def ignores(self, name: str) -> bool:
         return (self.drafter if self.drafter and name.startswith("drafter.") else self.model).ignores(name)

@@ -122,7 +122,8 @@ class Worker:
             self._pass_on(step, products, len(padded) if padded else step.num_sampled)
 
     def update_rows(self, step: Step) -> None:
-        self.round.update(step)
+        if (faults := self.round.update(step)) is not None:
+            self.emit("receipt", (step.id, faults))
 
     def settle(self, step: int) -> None:
         """Apply the commits of all steps up to `step`."""

@@ -1,0 +1,189 @@
+"""The real scheduler, prefix cache, receipts and copies, on two stages whose only maths is a digest of the tokens."""
+
+import random
+import zlib
+from collections import deque
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from enfilade.kernels.layouts import LIVE
+from enfilade.runtime.driver.receipts import Receipts
+from enfilade.runtime.driver.seqs import Seq
+from enfilade.runtime.driver.startup import fit
+from enfilade.runtime.models.base import FLOORS, Spec
+from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.rank import checkpoints
+from enfilade.runtime.rank.memory import budget
+from enfilade.runtime.rank.round import Round
+from enfilade.runtime.rank.stage import Stage
+from enfilade.runtime.resolve import resolve
+from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE, Outcome, RowParams
+from tests.runtime.test_scheduler import FakeRanks, answer, make_scheduler
+
+PAGE, SPAN, LONGEST, ROWS, DRAFTS = 4, 6, 48, 3, 2
+NAN, JUNK = 7, -1
+"""A sequence with this token overflows."""
+FEATURES = {"ring": Spec((SPAN,), torch.int64), "kept": Spec((2,), torch.int64)}
+SPOILERS = {
+    "shape": lambda target: target.new_zeros(2, *target.shape),
+    "type": lambda target: target.float(),
+    "midway": lambda target: target[:1].expand_as(target),  # It passes the check, and PyTorch refuses to write it.
+}
+
+
+def digest(tokens):
+    return zlib.crc32(bytes(tokens)) + 1 if tokens else 0
+
+
+def make_stage(last, recurrent):
+    state = {"matrix": Spec((2,), torch.int64), "tail": Spec((3 + last,), torch.int64)} if recurrent else {}
+    features = FEATURES if last else {}
+    drafter = SimpleNamespace(features=tuple(features), feature_span=SPAN, taps=(), tap=None)
+    return Stage(None, drafter, {}, {"kv": Spec((PAGE,), torch.int64)}, state | features, {})
+
+
+@cache
+def configure(folder, **options):
+    sizes = {"max_model_len": LONGEST, "max_num_seqs": ROWS, "max_num_batched_tokens": 16, "block_size": PAGE}
+    drafter = {"method": "ngram", "num_speculative_tokens": DRAFTS}
+    return resolve(
+        EngineOptions.from_keywords(folder, pp=2, device="cpu", speculative_config=drafter, **sizes | options)
+    )
+
+
+def assert_holds(tensors, tokens, floor):
+    """That a row's or a slot's tensors, by name, are those of `tokens`."""
+    for name, tensor in tensors.items():
+        if name == "ring":
+            seen, ring = range(max(floor, len(tokens) - SPAN), len(tokens)), tensor.tolist()
+            assert [ring[at % SPAN] for at in seen] == [digest(tokens[: at + 1]) for at in seen]
+        elif name != "kept" or len(tokens) > floor:
+            assert set(tensor.tolist()) == {digest(tokens)}, name
+
+
+class Ranks(FakeRanks):
+    """Every read is checked. A row that a stage has frozen gives junk, as its state on the others would."""
+
+    def __init__(self, config, stages, capacity):
+        super().__init__(capacity, random.Random(0))
+        sizes = capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints
+        self.rounds = [Round(config, config.place(i), s, *sizes, torch.device("cpu")) for i, s in enumerate(stages)]
+        self.receipts, self.traps = [deque(), deque()], {}
+
+    def run(self, step):
+        for rank, runner in enumerate(self.rounds):
+            with mock.patch.object(checkpoints, "check", self._trapped(rank, checkpoints.check)):
+                if (faults := runner.update(step)) is not None:
+                    self.receipts[rank].append((step.id, faults))
+        floors, admitted = dict(step.floors), {admission.row: admission for admission in step.admissions}
+        for row in {*step.retired, *admitted}:
+            if row not in admitted or row in floors or not admitted[row].checkpoint or self._frozen(row)[1]:
+                assert not any(self.rounds[1].state[name][row].any() for name in FEATURES), "features outlived a row"
+        return super().run(step)
+
+    def _trapped(self, rank, check):
+        def trapped(pairs):
+            if pairs:
+                name, (source, target) = list(pairs.items())[-1]
+                saved = any(target._base is slots for slots in self.rounds[rank].checkpoints.slots.values())
+                kind = CAPTURE if saved else FEATURE_RESTORE if name in FEATURES else RESTORE
+                if how := self.traps.pop((rank, kind), None):
+                    pairs[name] = source, SPOILERS[how](target)
+            check(pairs)
+
+        return trapped
+
+    def _frozen(self, row):
+        return [runner.table.rows.finish[row] != LIVE for runner in self.rounds]
+
+    def compute(self, row, tokens, start):
+        spoilt = any(self._frozen(row))
+        wanted = [digest(tokens[: at + 1]) for at in range(len(tokens))]
+        for runner in self.rounds:
+            table, kv = runner.table.rows.page_table[row].tolist(), runner.state["kv"].numpy()
+            places = [table[at // PAGE] for at in range(len(tokens))], [at % PAGE for at in range(len(tokens))]
+            kv[places[0][start:], places[1][start:]] = JUNK if spoilt else wanted[start:]
+            if not spoilt:
+                assert kv[places].tolist() == wanted
+                own = {name: runner.state[name][row] for name in runner.stage.row_state}
+                assert_holds(own, tokens[:start], int(runner.state[FLOORS][row]))
+        self._store(row, tokens[: len(self.rows[row]["tokens"])], start)
+
+    def _store(self, row, tokens, start):
+        spoilt = any(self._frozen(row))
+        for runner in self.rounds:
+            for name in runner.stage.row_state:
+                line = runner.state[name].numpy()[row]
+                for at in range(start, len(tokens)):
+                    line[at % SPAN if name == "ring" else ...] = JUNK if spoilt else digest(tokens[: at + 1])
+
+    def commit(self, row, drafts, step):
+        state = self.rows[row]
+        if NAN in state["tokens"]:
+            state["finish"], self.last_commit[row] = "error", step.id
+            return Outcome([], "error", 0)
+        start, outcome = len(state["tokens"]), super().commit(row, drafts, step)
+        self._store(row, state["tokens"][:-1], start)
+        return outcome._replace(tokens=[9] * len(outcome.tokens)) if any(self._frozen(row)) else outcome
+
+
+class Rig:
+    """Steps run as they are planned. Their results and receipts arrive when a test says so."""
+
+    def __init__(self, folder, slots, pages=60, features="on", recurrent=True):
+        self.stages = [make_stage(last, recurrent) for last in (False, True)]
+        size = sum(spec.bytes for spec in self.stages[1].checkpointed(True).values())
+        options = {"prefix_checkpoint_bytes": slots * size, "num_gpu_blocks_override": pages}
+        self.config = config = configure(folder, prefix_features=features, **options)
+        self.capacity = fit(config, [budget(config, config.place(i), s, 2**30, 0) for i, s in enumerate(self.stages)])
+        self.scheduler, self.receipts = make_scheduler(self.capacity, 2, (DRAFTS,)), Receipts(2)
+        self.cache, self.table = self.scheduler.cache, self.scheduler.cache.checkpoints
+        self.ranks, self.results = Ranks(config, self.stages, self.capacity), deque()
+        self.wanted = {}
+
+    def submit(self, prompt, count=1, **fields):
+        seq = Seq(list(prompt), RowParams(len(prompt), min(len(prompt) + count, LONGEST)), **fields)
+        self.wanted[seq] = list(prompt) if NAN in prompt else answer(prompt, seq.params.limit)
+        self.scheduler.add(seq)
+        return seq
+
+    def plan(self):
+        while step := self.scheduler.schedule():
+            self.receipts.expect(step)
+            self.results.append(self.ranks.run(step))
+
+    def deliver(self, result=True, ranks=(0, 1)):
+        """The next message of each of these kinds."""
+        if result and self.results:
+            self.receipts.on_result(self.results.popleft())
+        for rank in ranks:
+            if self.ranks.receipts[rank]:
+                self.receipts.on_receipt(rank, *self.ranks.receipts[rank].popleft())
+        for complete in self.receipts.complete():
+            for seq, _, finish, *_ in self.scheduler.confirm(complete):
+                assert seq.tokens == self.wanted[seq][: len(seq.tokens)], "a wrong token got out"
+                assert (finish == "error") == (NAN in seq.tokens)
+                if finish:
+                    assert seq.tokens == self.wanted.pop(seq)
+        self.plan()
+
+    def drain(self):
+        for _ in range(2000):
+            if not self.wanted and not self.scheduler.in_flight:
+                return
+            self.deliver()
+        raise AssertionError("a request never ended")
+
+    def run(self, prompt, **fields):
+        seq = self.submit(prompt, **fields)
+        self.drain()
+        return seq
+
+    def lose_ranks(self):
+        self.results.clear()
+        self.receipts.clear()
+        self.ranks = Ranks(self.config, self.stages, self.capacity)
+        self.wanted.pop(self.scheduler.restart(0), None)
