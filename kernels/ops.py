@@ -172,14 +172,18 @@ def attend_block(
     eps: float,
     window: int,
     causal: bool,
+    *,
+    floors: Tensor | None = None,
 ) -> Tensor:
     """Attention of each row's block, which starts at its anchor, over the context before the anchor and the block.
 
     `qkv` is [sequences * block size, (heads + 2 * KV heads) * head size], not yet normed or rotated, and is not stored.
     `cache` is as `store_context` left it, and may hold NaN elsewhere. Position p sees position k if |p - k| < `window`
     (zero is no window) and, if `causal`, k <= p. The scale is 1 / sqrt(head size). Finished rows give zeros.
+    No position below its row's entry in `floors` is read. A floor is never past the anchor.
     """
-    return _route(qkv.device).attend_block(qkv, cache, rows, row_ids, rotation, q_norm, k_norm, eps, window, causal)
+    norms = q_norm, k_norm, eps
+    return _route(qkv.device).attend_block(qkv, cache, rows, row_ids, rotation, *norms, window, causal, floors=floors)
 
 
 def convolve_block(x: Tensor, base: Tensor, deltas: Tensor, size: int) -> Tensor:
@@ -324,12 +328,16 @@ def attend_sparse(
     entries: Entries | None = None,
     chosen: Tensor | None = None,
     block: bool = False,
+    *,
+    floors: Tensor | None = None,
 ) -> Tensor:
     """One softmax over a token's window, its entries and its head's sink, as [tokens, heads * size].
 
     `q` and `keys` are from `store_window`, and earlier keys are in the ring. A key is also its own value, and the
     result is rotated back. The entries are those `chosen`, or else all that are complete. In a `block`, each token sees
     the whole block and the `window` positions before it. The scale is 1 / sqrt(size). Padding gives zeros. What no
-    token of a sequence sees may hold anything, NaN included.
+    token of a sequence sees may hold anything, NaN included. A window starts no earlier than its row's entry in
+    `floors`, which is never past the sequence's first token.
     """
-    return _route(q.device).attend_sparse(q, keys, ring, window, sinks, tokens, rotation, entries, chosen, block)
+    seen = entries, chosen, block
+    return _route(q.device).attend_sparse(q, keys, ring, window, sinks, tokens, rotation, *seen, floors=floors)

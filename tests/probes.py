@@ -11,7 +11,9 @@ from enfilade.kernels import ops
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.models.base import Spec
+from enfilade.runtime.rank import checkpoints
 from enfilade.runtime.rank.worker import Worker
+from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE
 
 CYCLE, POISON = -1, 299
 PROBE = {"worker_cls": "tests.probes:ProbeWorker", "show_progress": False}
@@ -164,6 +166,43 @@ class Allergic(ProbeWorker):
     def corrupt(self, rank):
         if rank == self.place.rank:
             self.stage.model.layers[min(self.stage.model.layers)].mlp_norm[3] += 1
+
+
+SPOILERS = {
+    "shape": lambda target: target.new_zeros(2, *target.shape),
+    "type": lambda target: target.double(),
+    "midway": lambda target: target.as_strided(target.shape, [0] * target.ndim),  # PyTorch refuses to write it.
+}
+
+
+def spoiling(runner, traps):
+    """A patch that spoils the last tensor of a checkpoint's next copy. `traps` has a spoiler's name by kind of copy."""
+
+    def trapped(pairs, check=checkpoints.check):
+        if pairs:
+            name, (source, target) = list(pairs.items())[-1]
+            saved = any(target._base is slots for slots in runner.checkpoints.slots.values())
+            if how := traps.pop(CAPTURE if saved else FEATURE_RESTORE if name in runner.stage.features else RESTORE, 0):
+                pairs[name] = source, SPOILERS[how](target)
+        check(pairs)
+
+    return mock.patch.object(checkpoints, "check", trapped)
+
+
+class Clumsy(ProbeWorker):
+    """When it is told to, it fails at the end of a checkpoint's copy."""
+
+    def start(self, *arguments):
+        self.traps = {}
+        return super().start(*arguments)
+
+    def spoil(self, rank, kind):
+        if rank == self.place.rank:
+            self.traps[kind] = "midway"
+
+    def update_rows(self, step):
+        with spoiling(self.round, self.traps):
+            super().update_rows(step)
 
 
 class DiesLoading(Worker):

@@ -37,6 +37,8 @@ def attend_block(
     eps: float,
     window: int,
     causal: bool,
+    *,
+    floors: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, _, head_size = cache.shape
     blocks = qkv.view(len(row_ids), len(qkv) // len(row_ids), -1, head_size)
@@ -46,7 +48,8 @@ def attend_block(
         if rows.finish[row] != LIVE:
             continue
         anchor = int(rows.length[row]) - 1
-        positions = torch.arange(max(anchor - window + 1, 0) if window else 0, anchor + size, device=qkv.device)
+        floor = 0 if floors is None else int(floors[row])
+        positions = torch.arange(max(anchor - window + 1, floor) if window else floor, anchor + size, device=qkv.device)
         past, own = positions[:-size], positions[-size:]
         pages, places = _places(cache, rows.page_table, row, past, window)
         q, k, v = blocks[i].split([heads, kv_heads, kv_heads], dim=1)

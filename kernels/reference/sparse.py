@@ -148,10 +148,12 @@ def attend_sparse(
     entries: Entries | None,
     chosen: Tensor | None,
     block: bool,
+    *,
+    floors: Tensor | None = None,
 ) -> Tensor:
     out, size = torch.zeros_like(q), q.shape[2]
     for sequence in _sequences(tokens):
-        start = max(sequence.first - window + (not block), 0)
+        start = max(sequence.first - window + (not block), 0 if floors is None else int(floors[sequence.row]))
         known = sequence.history(ring, keys, start)
         where = torch.arange(start, sequence.end, device=q.device)
         known = torch.cat([known, sequence.complete(entries)]) if entries else known

@@ -45,13 +45,15 @@ DEVICE bool all_finite(uint4 x) {
 
 // With no `page_table`, a row's keys are in a ring: the page of its own number. With `own`, the keys of the tokens
 // themselves are there, in a page for each sequence. A token sees `behind` positions before its own and `ahead` after.
+// If `FLOORED`, it sees none below its row's entry in `floors`.
 KERNEL(THREADS, 8 / WARPS) attend(
     const half* q, const half* cache, const half* own, half* out, float* means, float* masses, int* bounds,
     const int* page_table, const int* rows, const int* offsets, const int* firsts, const int* counts, int64 page_stride,
     int page_size, int max_pages, int first_sequence, int sequences, int shares, int max_lines, int group, int size,
-    int behind, int ahead, float scale) {
+    int behind, int ahead, float scale, const int* floors) {
   rows += first_sequence, offsets += first_sequence, firsts += first_sequence, counts += first_sequence;
-  auto steps = [&](int i) { return counts[i] ? cdiv(min(firsts[i], behind) + counts[i], KEYS) : 0; };
+  auto floor_of = [&](int i) { return FLOORED ? floors[rows[i]] : 0; };
+  auto steps = [&](int i) { return counts[i] ? cdiv(min(firsts[i] - floor_of(i), behind) + counts[i], KEYS) : 0; };
   Part part = shares ? find_part(steps, sequences, shares) : Part{int(blockIdx.z), 0, 1};
   if (!part.count) return;
   int sequence = part.sequence, head = blockIdx.x, kv_heads = gridDim.x;
@@ -64,7 +66,8 @@ KERNEL(THREADS, 8 / WARPS) attend(
   int real_lines = count * group, lines = shares ? real_lines : (offsets[sequence + 1] - offset) * group;
   if (tile_line >= lines) return;
   int first_token = first + tile_line / group, last_token = first + (tile_line + LINES - 1) / group;
-  auto cut = [&](int index) { return max(first - behind, 0) + steps(sequence) * index / part.count * KEYS; };
+  int oldest = max(first - behind, floor_of(sequence));
+  auto cut = [&](int index) { return oldest + steps(sequence) * index / part.count * KEYS; };
   int begin = cut(part.index), end = min(cut(part.index + 1), min(first + count, last_token + ahead + 1));
   if (tile_line >= real_lines) end = begin;
 

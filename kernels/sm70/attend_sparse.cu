@@ -83,12 +83,14 @@ DEVICE void stage_means(const Sums& sums, Tile& tile, const float* angles, int s
 }
 
 // Leaves a part's `means` and, if there are several parts, their log `masses`. The first part has the sink. `count`
-// is the most entries that a token has. Strides of rings and pages are in bytes.
+// is the most entries that a token has. Strides of rings and pages are in bytes. If `FLOORED`, a window starts no
+// earlier than its row's entry in `floors`.
 KERNEL(THREADS, 2) attend_sparse(
     const half* q, const byte* fresh, const byte* ring, const byte* cache, const int* page_table, const int* chosen,
     const float* sinks, const float* rotation, const int* rows, const int* positions, const int* befores,
     const int* afters, half* means, float* masses, int64 ring_stride, int64 page_stride, int64 table_stride,
-    int ring_size, int page_size, int ratio, int count, int window, int in_block, int heads, int size, float scale) {
+    int ring_size, int page_size, int ratio, int count, int window, int in_block, int heads, int size, float scale,
+    const int* floors) {
   Shared& s = shared();
   int64 token = blockIdx.x;
   // A thread's `line` is its head in the softmax, and the key that it helps to unpack.
@@ -107,7 +109,7 @@ KERNEL(THREADS, 2) attend_sparse(
   // The list is read again where it is needed, since no register is free to keep it through the products.
   auto read_list = [&] {
     int row = rows[token], position = positions[token], first = position - befores[token], after = afters[token];
-    int oldest = max(in_block ? first - window : position + 1 - window, 0);
+    int oldest = max(in_block ? first - window : position + 1 - window, FLOORED ? floors[row] : 0);
     int span = position + 1 + (in_block ? after : 0) - oldest;
     return List{row, position, first, oldest, span, row == SPARE_ROW ? 0 : span + min((position + 1) / ratio, count)};
   };

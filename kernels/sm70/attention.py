@@ -13,8 +13,8 @@ from enfilade.kernels.triton.launching import cdiv, power_of_two
 from enfilade.kernels.triton.rope import rotate_block
 
 ATTEND = Kernel(
-    "sm70/attend.cu", where=lambda ALIGNED, WARPS, **_: ALIGNED or WARPS == 4,
-    DIMS=(64, 128, 256), WARPS=(1, 4), ALIGNED=(0, 1),
+    "sm70/attend.cu", where=lambda ALIGNED, FLOORED, WARPS, **_: (ALIGNED and not FLOORED) or WARPS == 4,
+    DIMS=(64, 128, 256), WARPS=(1, 4), ALIGNED=(0, 1), FLOORED=(0, 1),
 )  # fmt: skip
 WARP_VALUES, PROCESSOR_WARPS = 2048, 8
 """A warp holds this many values of the queries, and a multiprocessor has registers for this many warps."""
@@ -33,20 +33,20 @@ class Sequences(NamedTuple):
 
 def _attend(
     q: Tensor, cache: Tensor, out: Tensor, where: Sequences, sequences: range, longest: int, split: bool, scale: float,
-    own: Tensor | None = None, behind: int = NO_WINDOW, ahead: int = 0,
+    own: Tensor | None = None, behind: int = NO_WINDOW, ahead: int = 0, floors: Tensor | None = None,
 ) -> None:  # fmt: skip
     _, _, kv_heads, page_size, size = cache.shape
     group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 64)
     lines, aligned = longest * group, (2 * size | 2 * cache.stride(0) | cache.data_ptr() | q.data_ptr()) % 16 == 0
-    warps = 1 if aligned and lines * dims <= WARP_VALUES else 4
+    warps = 1 if aligned and floors is None and lines * dims <= WARP_VALUES else 4
     tiles = Tiles(warps * WARP_VALUES // dims, 0, warps, 1, PROCESSOR_WARPS // warps)
     parts = Split(q, kv_heads, count, lines, tiles, max_shares=MAX_SHARES) if split else None
     ATTEND(
         parts.grid if parts else (kv_heads, cdiv(lines, tiles.lines), count), q, cache, own, out,
         *(parts.scratch if parts else (None,) * 3), *where, cache.stride(0), page_size,
         0 if where.page_table is None else where.page_table.stride(0), sequences.start, count,
-        parts.shares if parts else 0, lines, group, size, behind, ahead, scale * math.log2(math.e),
-        DIMS=dims, WARPS=warps, ALIGNED=aligned,
+        parts.shares if parts else 0, lines, group, size, behind, ahead, scale * math.log2(math.e), floors,
+        DIMS=dims, WARPS=warps, ALIGNED=aligned, FLOORED=floors is not None,
     )  # fmt: skip
     if parts:
         parts.combine(out, where.offsets, where.counts, sequences.start)
@@ -63,12 +63,12 @@ def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
 
 def attend_block(
     qkv: Tensor, cache: Tensor, rows: Rows, row_ids: Tensor, rotation: Tensor, q_norm: Tensor, k_norm: Tensor,
-    eps: float, window: int, causal: bool,
+    eps: float, window: int, causal: bool, *, floors: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     q, own, *columns = rotate_block(qkv, cache.shape[2], rows, row_ids, rotation, q_norm, k_norm, eps)
     (block, size), behind = own.shape[3:], (window or NO_WINDOW) - 1
     out = q.new_empty(q.shape[0], q.shape[1] * size)
     where = Sequences(None if window else rows.page_table, row_ids, *columns)
     ahead = 0 if causal else min(behind, block)
-    _attend(q, cache, out, where, range(len(row_ids)), block, True, size**-0.5, own, behind, ahead)
+    _attend(q, cache, out, where, range(len(row_ids)), block, True, size**-0.5, own, behind, ahead, floors)
     return out

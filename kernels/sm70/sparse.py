@@ -11,7 +11,7 @@ from enfilade.kernels.triton.launching import card, cdiv
 from enfilade.kernels.triton.sparse_attention import MOST_PARTS, check_size, merge
 
 STORE_WINDOW = Kernel("sm70/store_window.cu", PACKED=(0, 1))
-ATTEND_SPARSE = Kernel("sm70/attend_sparse.cu", PACKED=(0, 1))
+ATTEND_SPARSE = Kernel("sm70/attend_sparse.cu", PACKED=(0, 1), FLOORED=(0, 1))
 BLOCK_LINES, BLOCK_HEADS, TILE = 4, 16, 16
 
 
@@ -46,7 +46,7 @@ def store_window(
 
 def attend_sparse(
     q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, rotation: Tensor,
-    entries: Entries | None, chosen: Tensor | None, block: bool,
+    entries: Entries | None, chosen: Tensor | None, block: bool, *, floors: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
     check_size(size)
@@ -67,7 +67,7 @@ def attend_sparse(
         (num_tokens, groups, parts), _aligned(q.contiguous()), keys.contiguous(), ring, cache, table, chosen, sinks,
         rotation.contiguous(), tokens.rows, tokens.positions, tokens.before, tokens.after, means, masses,
         _stride_bytes(ring), page_stride, table_stride, ring.shape[1], page_size, ratio, count, window, block, heads,
-        size, math.log2(math.e) * size**-0.5, PACKED=ring.dtype == torch.uint8,
+        size, math.log2(math.e) * size**-0.5, floors, PACKED=ring.dtype == torch.uint8, FLOORED=floors is not None,
     )  # fmt: skip
     if masses is not None:
         merge(means, masses, out)

@@ -27,31 +27,35 @@ NO_WINDOW = 2**30
 
 
 @triton.jit
-def _steps(anchor: tl.tensor, window: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(tl.minimum(anchor, window - 1), KEYS) + 1
+def _steps(context: tl.tensor, window: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.minimum(context, window - 1), KEYS) + 1
 
 
 @kernel("q", "own", "cache", "means", "masses")
 def _attend_block(
     q: tl.tensor, own: tl.tensor, cache: tl.tensor, means: tl.tensor, masses: tl.tensor, bounds: tl.tensor,
-    page_table: tl.tensor, row_ids: tl.tensor, anchors: tl.tensor, counts: tl.tensor, max_pages: tl.tensor,
-    sequences: tl.tensor, shares: tl.tensor, window: tl.tensor, ahead: tl.tensor, scale: tl.tensor, RING: tl.constexpr,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr, DIMS: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr, OWN_KEYS: tl.constexpr,
-    SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+    page_table: tl.tensor, row_ids: tl.tensor, anchors: tl.tensor, counts: tl.tensor, floors: tl.tensor,
+    max_pages: tl.tensor, sequences: tl.tensor, shares: tl.tensor, window: tl.tensor, ahead: tl.tensor,
+    scale: tl.tensor, RING: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, DIMS: tl.constexpr, LINES: tl.constexpr,
+    KEYS: tl.constexpr, OWN_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token sees `window - 1` positions before its own, and `ahead` after it."""
     head, i = tl.program_id(0), tl.arange(0, SEQUENCES)
     lines, dims = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
     inside, real, j = i < sequences, lines < BLOCK * GROUP, lines // GROUP
     await_inputs(PDL)
-    steps = tl.where(tl.load(counts + i, inside, 0) > 0, _steps(tl.load(anchors + i, inside, 0), window, KEYS), 0)
+    contexts = tl.load(anchors + i, inside, 0)
+    if floors is not None:
+        contexts -= tl.load(floors + tl.load(row_ids + i, inside, 0))
+    steps = tl.where(tl.load(counts + i, inside, 0) > 0, _steps(contexts, window, KEYS), 0)
     sequence, pieces, piece = find_part(steps, inside, shares, bounds)
     if pieces != 0:
         anchor, row = tl.load(anchors + sequence), tl.load(row_ids + sequence).to(tl.int64)
         places = line_places(sequence * BLOCK, head, lines, KV_HEADS, GROUP, SIZE) + dims
         queries = tl.load(q + places, real[:, None] & (dims < SIZE), 0.0)
-        first, length = tl.maximum(anchor - window + 1, 0), _steps(anchor, window, KEYS)
+        floor = 0 if floors is None else tl.load(floors + row)
+        first, length = tl.maximum(anchor - window + 1, floor), _steps(anchor - floor, window, KEYS)
         begin = first + length * piece // pieces * KEYS
         end = tl.minimum(first + length * (piece + 1) // pieces * KEYS, anchor)
         keys = cache + head * PAGE * SIZE + (row * PAGE_STRIDE if RING else 0)
@@ -80,6 +84,8 @@ def attend_block(
     eps: float,
     window: int,
     causal: bool,
+    *,
+    floors: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, page_size, size = cache.shape
     q, own, offsets, anchors, counts = rotate_block(qkv, kv_heads, rows, row_ids, rotation, q_norm, k_norm, eps)
@@ -89,7 +95,7 @@ def attend_block(
     # Looking pages up takes half of the pipeline's stages, and a ring has none to look up.
     stages = tiles.stages // 2 + 1 if window else tiles.stages
     launch(
-        _attend_block, parts.grid, q, own, cache, *parts.scratch, rows.page_table, row_ids, anchors, counts,
+        _attend_block, parts.grid, q, own, cache, *parts.scratch, rows.page_table, row_ids, anchors, counts, floors,
         rows.page_table.stride(0), sequences, parts.shares, reach, 0 if causal else reach - 1,
         math.log2(math.e) / math.sqrt(size), window > 0, kv_heads, group, size, page_size, cache.stride(0), block,
         max(power_of_two(size), 16), tiles.lines, tiles.keys, min(max(power_of_two(block), 16), tiles.keys),

@@ -142,10 +142,10 @@ def _store_means(
 def _attend_listed(
     q: tl.tensor, keys: tl.tensor, ring: tl.tensor, cache: tl.tensor, pages: tl.tensor, chosen: tl.tensor,
     sinks: tl.tensor, rotation: tl.tensor, rows: tl.tensor, positions: tl.tensor, befores: tl.tensor,
-    afters: tl.tensor, means: tl.tensor, masses: tl.tensor, max_pages: tl.tensor, count: tl.tensor, window: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, RING: tl.constexpr, RING_STRIDE: tl.constexpr,
-    RATIO: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PAIRED: tl.constexpr,
-    KEYS: tl.constexpr, PDL: tl.constexpr,
+    afters: tl.tensor, floors: tl.tensor, means: tl.tensor, masses: tl.tensor, max_pages: tl.tensor, count: tl.tensor,
+    window: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, RING: tl.constexpr,
+    RING_STRIDE: tl.constexpr, RATIO: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+    PAIRED: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Leave a part's mean and its log mass. The first part has the sink.
 
@@ -159,6 +159,7 @@ def _attend_listed(
     await_inputs(PDL)
     row, position, before = tl.load(rows + token), tl.load(positions + token), tl.load(befores + token)
     first, partner = position - before, tl.minimum(tl.load(afters + token), 1) if PAIRED else 0
+    floor = 0 if floors is None else tl.load(floors + row)
     oldest, span = position - window + 1, window + partner
     if BLOCK:
         oldest, span = first - window, window + before + 1 + tl.load(afters + token)
@@ -187,7 +188,7 @@ def _attend_listed(
             at = start + tl.arange(0, KEYS)
             where = oldest + at
             starts = tl.where(where < first, ring + where % RING * WIDTH, keys + (where - first) * WIDTH)
-            exist = (at < span) & (where >= 0)
+            exist = (at < span) & (where >= floor)
             if cache is not None:
                 starts = tl.where(page >= 0, cache + page.to(tl.int64) * PAGE_STRIDE + numbers % PAGE * WIDTH, starts)
                 exist |= page >= 0
@@ -251,7 +252,7 @@ def _choose_tiles(q: Tensor, programs: int, growing: bool) -> tuple[int, int]:
 
 def attend_sparse(
     q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, rotation: Tensor,
-    entries: Entries | None, chosen: Tensor | None, block: bool,
+    entries: Entries | None, chosen: Tensor | None, block: bool, *, floors: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
     check_size(size)
@@ -269,9 +270,9 @@ def attend_sparse(
     masses = q.new_empty(num_tokens, parts, heads, dtype=torch.float32) if parts > 1 else None
     launch(
         _attend_listed, (num_tokens, cdiv(heads, 16), parts), q.contiguous(), keys.contiguous(), ring, cache, table,
-        chosen, sinks, rotation, tokens.rows, tokens.positions, tokens.before, tokens.after, means, masses, max_pages,
-        count, window, heads, size, ring.shape[2], ring.shape[1], ring.stride(0), ratio, page, page_stride, block,
-        paired, tile, num_warps=4, num_stages=1,
+        chosen, sinks, rotation, tokens.rows, tokens.positions, tokens.before, tokens.after, floors, means, masses,
+        max_pages, count, window, heads, size, ring.shape[2], ring.shape[1], ring.stride(0), ratio, page, page_stride,
+        block, paired, tile, num_warps=4, num_stages=1,
     )  # fmt: skip
     if masses is not None:
         merge(means, masses, out)

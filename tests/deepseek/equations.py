@@ -116,15 +116,15 @@ class Network:
         best = scores.topk(min(self.c["index_topk"], len(k))).indices
         return visible & torch.zeros_like(visible).scatter(1, best, True)
 
-    def attention(self, name, x, ratio=0, context=None):
-        """With `context`, the features of the positions so far, `x` is a DSpark block."""
+    def attention(self, name, x, ratio=0, context=None, floor=0):
+        """With `context`, the features of the positions so far, `x` is a DSpark block. No key is below `floor`."""
         c, start = self.c, 0 if context is None else len(context)
         t, window = torch.arange(start, start + len(x)), c["sliding_window"]
         latent = self.norm(f"{name}.q_norm", self.linear(f"{name}.wq_a", x))
         q = self.rope(rms(self.linear(f"{name}.wq_b", latent).view(len(x), -1, c["head_dim"])), t, ratio)
-        keys, seen = self.keys(name, x, t, ratio), (t <= t[:, None]) & (t > t[:, None] - window)
+        keys, seen = self.keys(name, x, t, ratio), (t <= t[:, None]) & (t > t[:, None] - window) & (t >= floor)
         if context is not None:
-            keys = torch.cat([self.keys(name, context, torch.arange(start))[-window:], keys])
+            keys = torch.cat([self.keys(name, context, torch.arange(start))[floor:][-window:], keys])
             seen = torch.ones(len(x), len(keys), dtype=torch.bool)
         if ratio and len(x) >= ratio:
             entries = self.entries(f"{name}.compressor", x, ratio)
@@ -166,8 +166,10 @@ class Network:
         y = function(self.norm(f"{name}.{kind}_norm", torch.einsum("ti,tid->td", pre, streams)))
         return post[:, :, None] * y[:, None] + torch.einsum("tij,tid->tjd", mix, streams)
 
-    def block(self, name, streams, ids, ratio=0, context=None):
-        streams = self.sublayer(name, "attn", streams, lambda x: self.attention(f"{name}.attn", x, ratio, context))
+    def block(self, name, streams, ids, ratio=0, context=None, floor=0):
+        streams = self.sublayer(
+            name, "attn", streams, lambda x: self.attention(f"{name}.attn", x, ratio, context, floor)
+        )
         return self.sublayer(name, "ffn", streams, lambda x: self.moe(f"{name}.ffn", x, ids))
 
     def collapse(self, prefix, streams):
@@ -185,19 +187,18 @@ class Network:
             after.append(self.block(f"layers.{i}", after[-1], ids, self.c["compress_ratios"][i]))
         return after[1:]
 
-    def mtp(self, trunk, ids, count, pick):
+    def mtp(self, trunk, ids, count, pick, floor=0):
         """Drafts after the anchor, which ends `ids`. `pick` takes logits and their position."""
         sources, ids = trunk[-1][: len(ids) - 1], list(ids)
         for _ in range(count):
             e = self.linear("mtp.0.e_proj", self.norm("mtp.0.enorm", self.w["embed"][ids[1:]]))
-            streams = self.block(
-                "mtp.0", e[:, None] + self.linear("mtp.0.h_proj", self.norm("mtp.0.hnorm", sources)), None
-            )
+            joined = e[:, None] + self.linear("mtp.0.h_proj", self.norm("mtp.0.hnorm", sources))
+            streams = self.block("mtp.0", joined, None, floor=floor)
             ids.append(pick(self.logits(streams[-1:], "mtp.0.")[0], len(ids)))
             sources = torch.cat([sources, streams[-1:]])
         return ids[-count:]
 
-    def dspark(self, trunk, ids, count, pick, threshold=0):
+    def dspark(self, trunk, ids, count, pick, threshold=0, floor=0):
         """Likewise, up to the first draft whose confidence is below `threshold`."""
         c, chain = self.c, ids[-1:]
         taps = torch.cat([trunk[layer][: len(ids) - 1].mean(1) for layer in c["dspark_target_layer_ids"]], 1)
@@ -205,7 +206,7 @@ class Network:
         block = chain + [c["dspark_noise_token_id"]] * (max(c["dspark_block_size"], count) - 1)
         streams = self.w["embed"][block][:, None].expand(-1, 4, -1)
         for stage in range(3):
-            streams = self.block(f"mtp.{stage}", streams, None, context=features)
+            streams = self.block(f"mtp.{stage}", streams, None, context=features, floor=floor)
         hidden, base = self.collapse("mtp.2.", streams), self.logits(streams, "mtp.2.")
         for i in range(count):
             latent = self.w["mtp.2.markov_head.markov_w1"][chain[-1]]

@@ -39,9 +39,8 @@ def call_every_op(dtype, size):
     norm = empty(size)
     for context, window, block in (cache, 0, 16), (empty(1, 2, 8, 2055, size), 2048, 7):
         tuned.store_context(empty(plan.num_tokens, 16 * size), context, batch, rotation, norm, 0.1, window)
-        tuned.attend_block(
-            empty(6 * block, 48 * size), context, rows, plan.rows, rotation, norm, norm, 0.1, window, False
-        )
+        blocks = empty(6 * block, 48 * size), context, rows, plan.rows, rotation, norm, norm, 0.1, window, False
+        tuned.attend_block(*blocks, floors=rows.length if window else None)
     tuned.convolve_block(empty(8, 2560), empty(2, 2560), empty(8, 2, 160), 8)
     values, ids = (x.view(6, 7, 16) for x in tuned.top_candidates(empty(42, 151936, dtype=torch.float32), 16))
     tuned.walk_candidates(values, ids, empty(6, 7, 256), empty(9, 256), empty(9, 256), rows, sampling, plan.rows)

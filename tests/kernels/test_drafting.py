@@ -106,6 +106,31 @@ def test_attend_block_of_one_sequence(route, dtype, length, window, page_size, c
     check_attend_block(route, [length], [1], (1, 1, 16, page_size), 7, window, causal, dtype)
 
 
+@each_route([("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)])
+@pytest.mark.parametrize(
+    ("shape", "window", "causal"),
+    [
+        ((1, 2, 16, 137), 130, False),
+        on_gpu((8, 4, 128, 2055), 2048, False),
+        *(pytest.param((1, 2, size, 75), 70, True, marks=pytest.mark.full) for size in (18, 90, 128, 130, 256)),
+    ],
+    ids=lambda value: f"size{value[2]}" if isinstance(value, tuple) else None,
+)
+def test_attend_block_reads_nothing_below_a_floor(route, dtype, shape, window, causal):
+    """Floors inside the window, at the anchor, before the window and near the anchor. The last row has finished."""
+    (kv_heads, group, size, ring), anchor, block = shape, 2 * window + 9, 5
+    rows, row_ids = make_rows([anchor + 1] * 4 + [1], page_size=16), make_row_ids([4, 0, 1, 5, 3, 2])
+    rows.finish[-1], floors = STOPPED, make_row_ids([0, anchor - window + 4, anchor, 7, anchor - 3, 99])
+    cache = make_context(rows, kv_heads, size, ring, window, dtype)
+    for row, floor in enumerate(floors.tolist()):
+        cache[row, :, :, [at % ring for at in range(anchor - window, floor)]] = torch.nan
+    qkv, norms = randn(len(row_ids) * block, (group + 2) * kv_heads * size, dtype=dtype), randn(2, size, dtype=dtype)
+    args = qkv, cache, rows, row_ids, make_rotation(anchor + block, size), *norms, 0.1, window, causal
+    actual = route.attend_block(*args, floors=floors)
+    assert actual.isfinite().all()
+    assert_rows_close(actual, reference.attend_block(*args, floors=floors))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(12))
 def test_sm70_attends_to_random_blocks(volta, poisoned_scratch, seed):

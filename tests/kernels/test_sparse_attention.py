@@ -76,10 +76,10 @@ def make_scene(sequences, kind, shape, dtype, packed):
     return q, keys, ring, window, randn(heads, scale=3), tokens, make_rotation(end, ROTARY), entries, chosen, block
 
 
-def check(route, q, *args):
-    actual = route.attend_sparse(q, *args)
+def check(route, q, *args, **floors):
+    actual = route.attend_sparse(q, *args, **floors)
     assert actual.dtype == q.dtype
-    assert_rows_close(actual.view(q.shape), reference.attend_sparse(q.float(), *args).view(q.shape))
+    assert_rows_close(actual.view(q.shape), reference.attend_sparse(q.float(), *args, **floors).view(q.shape))
     return actual
 
 
@@ -96,6 +96,21 @@ def check(route, q, *args):
 )
 def test_rounds(route, kind, dtype, packed):
     check(route, *make_scene([(382, 2, 1), (2, 2, 0)], kind, TINY, dtype, packed))
+
+
+@pytest.mark.parametrize(
+    ("route", "dtype"), [("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)],
+    indirect=["route"],
+)  # fmt: skip
+@pytest.mark.parametrize(("kind", "packed"), [("window", False), ("block", True)])
+@pytest.mark.parametrize("shape", [TINY, on_gpu(REAL)], ids=["tiny", "real"])
+def test_nothing_below_a_floor_is_read(route, dtype, kind, packed, shape):
+    """Floors inside the window, at the first token, and before the window."""
+    count, floors = 3 if kind == "block" else 1, make_row_ids([0, 295, 300, 100])
+    q, keys, ring, *rest = make_scene([(300, count, 1), (300, count, 0), (300, count, 0)], kind, shape, dtype, packed)
+    for row, floor in enumerate(floors.tolist()):
+        ring[row, [at % shape.ring for at in range(300 - shape.window, floor)]] = 255 if packed else torch.nan
+    assert check(route, q, keys, ring, *rest, floors=floors).isfinite().all()
 
 
 @each_route

@@ -5,7 +5,6 @@ import zlib
 from collections import deque
 from functools import cache
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 
@@ -15,23 +14,18 @@ from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.driver.startup import fit
 from enfilade.runtime.models.base import FLOORS, Spec
 from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.rank import checkpoints
 from enfilade.runtime.rank.memory import budget
 from enfilade.runtime.rank.round import Round
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.resolve import resolve
-from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE, Outcome, RowParams
+from enfilade.runtime.steps import Outcome, RowParams
+from tests.probes import spoiling
 from tests.runtime.test_scheduler import FakeRanks, answer, make_scheduler
 
 PAGE, SPAN, LONGEST, ROWS, DRAFTS = 4, 6, 48, 3, 2
 NAN, JUNK = 7, -1
 """A sequence with this token overflows."""
 FEATURES = {"ring": Spec((SPAN,), torch.int64), "kept": Spec((2,), torch.int64)}
-SPOILERS = {
-    "shape": lambda target: target.new_zeros(2, *target.shape),
-    "type": lambda target: target.float(),
-    "midway": lambda target: target[:1].expand_as(target),  # It passes the check, and PyTorch refuses to write it.
-}
 
 
 def digest(tokens):
@@ -71,11 +65,11 @@ class Ranks(FakeRanks):
         super().__init__(capacity, random.Random(0))
         sizes = capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints
         self.rounds = [Round(config, config.place(i), s, *sizes, torch.device("cpu")) for i, s in enumerate(stages)]
-        self.receipts, self.traps = [deque(), deque()], {}
+        self.receipts, self.traps = [deque(), deque()], [{}, {}]
 
     def run(self, step):
         for rank, runner in enumerate(self.rounds):
-            with mock.patch.object(checkpoints, "check", self._trapped(rank, checkpoints.check)):
+            with spoiling(runner, self.traps[rank]):
                 if (faults := runner.update(step)) is not None:
                     self.receipts[rank].append((step.id, faults))
         floors, admitted = dict(step.floors), {admission.row: admission for admission in step.admissions}
@@ -83,18 +77,6 @@ class Ranks(FakeRanks):
             if row not in admitted or row in floors or not admitted[row].checkpoint or self._frozen(row)[1]:
                 assert not any(self.rounds[1].state[name][row].any() for name in FEATURES), "features outlived a row"
         return super().run(step)
-
-    def _trapped(self, rank, check):
-        def trapped(pairs):
-            if pairs:
-                name, (source, target) = list(pairs.items())[-1]
-                saved = any(target._base is slots for slots in self.rounds[rank].checkpoints.slots.values())
-                kind = CAPTURE if saved else FEATURE_RESTORE if name in FEATURES else RESTORE
-                if how := self.traps.pop((rank, kind), None):
-                    pairs[name] = source, SPOILERS[how](target)
-            check(pairs)
-
-        return trapped
 
     def _frozen(self, row):
         return [runner.table.rows.finish[row] != LIVE for runner in self.rounds]

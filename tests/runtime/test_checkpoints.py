@@ -11,7 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from enfilade.runtime.driver.watching import read_stats
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE
-from tests.runtime.checkpoint_rig import FEATURES, NAN, PAGE, SPAN, SPOILERS, Rig, assert_holds
+from tests.probes import SPOILERS
+from tests.runtime.checkpoint_rig import FEATURES, NAN, PAGE, SPAN, Rig, assert_holds
 from tests.runtime.test_scheduler import check_books
 
 STEM, OTHER = (random.Random(seed).choices((1, 2), k=40) for seed in (0, 1))
@@ -59,7 +60,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(trap=st.sampled_from(TRAPS), how=st.sampled_from(list(SPOILERS)), seed=st.integers(0, 999))
     def ask_and_spoil_the_next_copy(self, trap, how, seed):
-        self.rig.ranks.traps[trap] = how
+        self.rig.ranks.traps[trap[0]][trap[1]] = how
         self.ask(seed, 1, seed % 8)
 
     @rule(messages=st.integers(1, 6), result=st.booleans(), ranks=st.sampled_from([(0, 1), (0,), (1,), ()]))
@@ -125,7 +126,7 @@ def without_features(folder, slots=8):
     """A rig whose checkpoint after 16 tokens has lost its features."""
     rig = Rig(folder, slots)
     rig.run(STEM[:25])
-    rig.ranks.traps[1, FEATURE_RESTORE] = "midway"
+    rig.ranks.traps[1][FEATURE_RESTORE] = "midway"
     seq = rig.run([*STEM[:16], 3])
     assert (seq.cached_tokens, seq.floor, held(rig)[0]) == (16, 16, (16, False))
     return rig
@@ -137,7 +138,7 @@ def test_a_failed_upgrade_leaves_the_old_checkpoint_and_the_next_one_replaces_it
     rig = without_features(tiny_qwen3)
     rig.run([3])  # Its step carries the capture of the answer before it.
     rig.run([3])
-    rig.ranks.traps[rank, CAPTURE] = how
+    rig.ranks.traps[rank][CAPTURE] = how
     for features in (False, True):
         rig.run([*STEM[:16], *OTHER[:20]], prompt_logprobs=0)
         seq = rig.run([*STEM[:16], 4])
@@ -158,7 +159,7 @@ def test_a_failed_capture_in_a_full_cache_evicts_nothing(tiny_qwen3):
         rig.run([token] * 2)
     rig.run([15] * 2)  # This one adds nothing, but its step carries the last capture.
     before, evictions = set(rig.table._by_key), rig.table.evictions
-    rig.ranks.traps[0, CAPTURE] = "midway"
+    rig.ranks.traps[0][CAPTURE] = "midway"
     rig.run([20] * 2)
     assert rig.run([20] * 3).cached_tokens == 0
     assert rig.cache.counts["failed_captures"] == 1 and rig.table.evictions == evictions > 0
@@ -168,7 +169,7 @@ def test_a_failed_capture_in_a_full_cache_evicts_nothing(tiny_qwen3):
 @pytest.mark.parametrize("how", ["shape", "type"])
 def test_a_mismatch_is_found_before_any_copy(tiny_qwen3, how, caplog):
     rig = Rig(tiny_qwen3, 8)
-    rig.ranks.traps[1, CAPTURE] = how
+    rig.ranks.traps[1][CAPTURE] = how
     rig.submit(STEM[: 2 * PAGE + 9])
     rig.plan()
     written = [[bool(t.any()) for t in runner.checkpoints.slots.values()] for runner in rig.ranks.rounds]

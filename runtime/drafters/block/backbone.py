@@ -16,7 +16,7 @@ from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.layers import Weights
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.drafters.block.config import BlockConfig, SelectorConfig
-from enfilade.runtime.models.base import Pass, Spec
+from enfilade.runtime.models.base import FLOORS, Pass, Spec
 from enfilade.runtime.models.llama import Attention, Mlp
 
 
@@ -78,8 +78,9 @@ class DraftLayer:
     def _attend(self, x: Tensor, blocks: Blocks) -> Tensor:
         a = self.attention
         assert a.q_norm is not None and a.k_norm is not None
-        context = blocks.state[a.name], blocks.rows, blocks.row_ids
-        mixed = ops.attend_block(a.qkv(x), *context, a.rotation, a.q_norm, a.k_norm, self.eps, self.window, self.causal)
+        context = blocks.state[a.name], blocks.rows, blocks.row_ids, a.rotation, a.q_norm, a.k_norm, self.eps
+        floors = blocks.state.get(FLOORS) if self.window else None  # Pages come whole with every hit.
+        mixed = ops.attend_block(a.qkv(x), *context, self.window, self.causal, floors=floors)
         return a.out(mixed, self.widen)
 
     def _feed_forward(self, x: Tensor) -> Tensor:

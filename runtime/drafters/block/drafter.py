@@ -85,6 +85,7 @@ class BlockDrafter(Drafter):
         self.confidence = Confidence(block, self.picker, weights) if block.confidence_inputs else None
         self.threshold = config.speculative.settings.get("confidence_threshold", 0)
         self.paged_state, self.row_state = self.backbone.paged_state, self.backbone.row_state
+        self.features, self.feature_span = tuple(self.row_state), max(block.windows)
         self.scratch = self.picker.scratch
 
     def ignores(self, name: str) -> bool:

@@ -15,9 +15,9 @@ from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models import model_class
-from enfilade.runtime.models.base import Model, Pass, Spec
+from enfilade.runtime.models.base import FLOORS, Model, Pass, Spec
 from enfilade.runtime.models.deepseek.model import DeepSeekV4
-from enfilade.runtime.models.deepseek.parts import Parts
+from enfilade.runtime.models.deepseek.parts import Parts, Walk
 
 _check = Checks(ConfigError)
 
@@ -50,6 +50,7 @@ class DraftHead(Drafter, ABC):
         if mesh.place.is_last:
             self.embedding, self.head = target.input_table(weights), target.head
         self._build(parts, target)
+        self.features, self.feature_span = tuple(self.row_state), self.geometry.window
 
     @abstractmethod
     def _build(self, parts: Parts, target: Model) -> None:
@@ -57,6 +58,9 @@ class DraftHead(Drafter, ABC):
 
     def _declare_logits(self, positions: int) -> None:
         self.scratch = {"drafter.logits": Spec((positions, self.geometry.vocab_size), torch.float32)}
+
+    def _walk(self, ids: Tensor, tokens: Tokens, step: Pass, block: bool = False) -> Walk:
+        return Walk(ids, tokens, step.batch, step.state, block, step.state.get(FLOORS))
 
     def _logits(self, hidden: Tensor, step: Pass) -> Tensor:
         return self.head.logits(hidden, step.state["drafter.logits"].flatten(0, 1)[: len(hidden)])

@@ -22,7 +22,7 @@ from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Model, Pass, Spec
 from enfilade.runtime.models.deepseek.config import Geometry
 from enfilade.runtime.models.deepseek.model import Layer
-from enfilade.runtime.models.deepseek.parts import Parts, Walk
+from enfilade.runtime.models.deepseek.parts import Parts
 
 _FEATURES = "drafter.features"
 _HEADROOM = 64
@@ -107,7 +107,7 @@ class DSparkHead(DraftHead):
         ids = drafting.anchors.new_full((sequences, self.size), self.noise_id)
         ids[:, 0] = drafting.anchors
         tokens = drafting.tokens(drafting.anchor_positions, self.size, direct=False)
-        walk = Walk(ids.flatten(), tokens, step.batch, step.state, block=True)
+        walk = self._walk(ids.flatten(), tokens, step, block=True)
         streams, update = self.embedding.embed(walk.ids)[:, None].repeat(1, self.geometry.streams, 1), None
         for layer in self.layers:
             update = layer(streams, update, walk)

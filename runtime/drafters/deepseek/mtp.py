@@ -1,7 +1,8 @@
 """MTP: one layer that reads the target's streams at a position with the next token, and predicts the token after that.
 
 So the key at position t needs token t + 1. It is made when that token arrives, from streams that the row has kept. A
-row's state then depends on the tokens so far alone, and a prefix hit may go on with any token.
+row's state then depends on the tokens so far alone, and a prefix hit may go on with any token. A row that starts
+without them makes one key from zeros, which lies just below its floor.
 """
 
 from dataclasses import replace
@@ -15,7 +16,7 @@ from enfilade.runtime.config import ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting
 from enfilade.runtime.models.base import Model, Pass, Spec
 from enfilade.runtime.models.deepseek.model import Layer
-from enfilade.runtime.models.deepseek.parts import Parts, Walk
+from enfilade.runtime.models.deepseek.parts import Parts
 
 _KEPT = "mtp.streams"
 _LONGEST_AUTOMATIC = 3
@@ -71,7 +72,7 @@ class MtpHead(DraftHead):
         normed, ids = step.state[_KEPT][row_ids], [drafting.anchors]
         for i in range(self.max_drafts):
             streams, tokens = self._join(normed, ids[-1]), drafting.tokens(drafting.anchor_positions + (i - 1), 1, True)
-            update = self.layer(streams, None, Walk(ids[-1], tokens, step.batch, step.state))
+            update = self.layer(streams, None, self._walk(ids[-1], tokens, step))
             hidden, _ = ops.mix_streams(streams, update, self.before_head)
             ids.append(drafting.draw(self._logits(hidden, step), i))
             normed = self._normed(streams)

@@ -80,8 +80,8 @@ class Attention:
         queries = ops.norm_project(latent, self.q_norm, g.eps, self.queries)
         q, keys = ops.store_window(queries[:, : self.query_width], kv, self.kv_norm, g.eps, ring, tokens, rotation)
         assert q is not None
-        entries, chosen = self._entries(x, queries[:, self.query_width :], walk)
-        mixed = ops.attend_sparse(q, keys, ring, g.window, self.sinks, tokens, rotation, entries, chosen, walk.block)
+        seen = *self._entries(x, queries[:, self.query_width :], walk), walk.block
+        mixed = ops.attend_sparse(q, keys, ring, g.window, self.sinks, tokens, rotation, *seen, floors=walk.floors)
         if not walk.block:
             ops.extend_ring(ring, keys, tokens)
         return self.mesh.all_reduce(ops.project(ops.project(mixed, self.out_a, self.groups), self.out_b))

@@ -25,6 +25,8 @@ class Walk(NamedTuple):
     state: Mapping[str, Tensor]
     block: bool = False
     """Whether each sequence is a drafter's block, which sees all of itself and is not stored."""
+    floors: Tensor | None = None
+    """For a draft head: each row's windows hold nothing below this position."""
 
 
 class Parts:

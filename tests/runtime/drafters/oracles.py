@@ -50,16 +50,17 @@ class Oracle:
         return torch.cat([states[layer + 1] for layer in self.model.target_layer_ids], dim=-1)
 
     @torch.no_grad()
-    def hidden(self, tokens):
+    def hidden(self, tokens, floor=0):
         size, scale = self.model.block_size, self.config["dflash_config"].get("input_embedding_scale", 1)
         block = torch.tensor([tokens[-1:] + [self.model.mask_token_id] * (size - 1)])
-        positions = torch.arange(len(tokens) - 1 + size)[None]
-        embedded = self.embedding(block) * scale
-        return self.model(position_ids=positions, noise_embedding=embedded, target_hidden=self.taps(tokens[:-1]))
+        positions = torch.arange(floor, len(tokens) - 1 + size)[None]
+        embedded, context = self.embedding(block) * scale, self.taps(tokens[:-1])[:, floor:]
+        return self.model(position_ids=positions, noise_embedding=embedded, target_hidden=context)
 
     @torch.no_grad()
-    def propose(self, tokens):
-        hidden, anchor, name = self.hidden(tokens), torch.tensor(tokens[-1:]), self.config["architectures"][0]
+    def propose(self, tokens, floor=0):
+        """From a context that starts at `floor`."""
+        hidden, anchor, name = self.hidden(tokens, floor), torch.tensor(tokens[-1:]), self.config["architectures"][0]
         if "DSpark" in name:
             chain = self.model.markov_head.sample_block_tokens
             return chain(self.head(hidden), first_prev_token_ids=anchor, hidden_states=hidden)[0][0].tolist()
