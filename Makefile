@@ -7,6 +7,8 @@ READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.installed)
 TORCH ?= torch==2.13.0
 # The drafters' own implementations, which the tests compare with. Their pinned dependencies are not needed.
 ORACLES := dflash==0.1.0 specforge==0.2.0
+# The compiler that PyTorch's build for V100s brings, so that the tests see the kernels that their owners get.
+NVRTC := nvidia-cuda-nvrtc-cu12==12.6.77
 # Most tests are one busy thread, so two files run at a time.
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile
 
@@ -37,6 +39,6 @@ lint: $(READY)
 $(VENV)/.installed: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet $(TORCH)
-	$(PYTHON) -m pip install --quiet --editable '.[dev]'
+	$(PYTHON) -m pip install --quiet $(NVRTC) --editable '.[dev]'
 	$(PYTHON) -m pip install --quiet --no-deps $(ORACLES)
 	touch $@

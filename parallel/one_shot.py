@@ -31,7 +31,7 @@ class OneShot:
         try:
             self._connect()
             self._try_out()
-        except Unavailable:
+        except BaseException:
             self.close()
             raise
         self.patience = PATIENCE
@@ -68,7 +68,8 @@ class OneShot:
                 kernel.all_reduce(nothing, nothing, 0, self._given_up, 0)
         except KernelError as error:
             problem = str(error)
-        self._agree("NCCL_P2P_DISABLE is set" if os.environ.get("NCCL_P2P_DISABLE", "0") != "0" else problem)
+        limited = os.environ.get("NCCL_P2P_DISABLE", "0") != "0" or os.environ.get("NCCL_P2P_LEVEL")
+        self._agree("NCCL_P2P_DISABLE or NCCL_P2P_LEVEL is set" if limited else problem)
         if len(set(self._gather(_machine()))) > 1:
             raise Unavailable("the shards are on several machines")
         addresses = []

@@ -22,11 +22,6 @@ DEVICE float2 widen(unsigned x) {
   return KIND == 1 ? to_floats(x) : float2{__uint_as_float(x << 16), __uint_as_float(x & 0xFFFF0000)};
 }
 
-DEVICE unsigned to_bfloat16(float x) {
-  unsigned bits = __float_as_uint(x);
-  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
-}
-
 DEVICE unsigned narrow(float2 x) {
   if (KIND == 0) return __float_as_uint(x.x);
   return KIND == 1 ? to_halves(x.x, x.y) : to_bfloat16(x.x) | to_bfloat16(x.y) << 16;

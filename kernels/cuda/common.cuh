@@ -16,6 +16,11 @@ DEVICE int warp_id() { return threadIdx.x / 32; }
 template <class T> DEVICE T load(const void* source) { return *static_cast<const T*>(source); }
 template <class T> DEVICE void store(void* target, T value) { *static_cast<T*>(target) = value; }
 
+DEVICE unsigned to_bfloat16(float x) {
+  unsigned bits = __float_as_uint(x);
+  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
+}
+
 DEVICE int shuffle(int x, int lane) { return shuffle_bits(x, lane); }
 DEVICE float shuffle(float x, int lane) { return __uint_as_float(shuffle_bits(__float_as_uint(x), lane)); }
 DEVICE int shuffle_xor(int x, int mask) { return shuffle_xor_bits(x, mask); }

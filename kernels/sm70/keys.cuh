@@ -29,11 +29,6 @@ DEVICE unsigned to_fp8(float x, unsigned scale) {
   return scale == NAN_SCALE ? 0x7F : code | (__float_as_uint(x) >> 24 & 0x80);
 }
 
-DEVICE unsigned to_bfloat16(float x) {
-  unsigned bits = __float_as_uint(x);
-  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
-}
-
 // Store the channels from `channel` on. A group's first lane adds its scale, and the rotary lanes the padding.
 DEVICE void store_packed(byte* key, int size, int channel, const float (&x)[8], unsigned scale) {
   int plain = rotary_offset(size);

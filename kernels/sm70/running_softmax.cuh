@@ -7,7 +7,7 @@
 #include "sm70/own_row.cuh"
 
 constexpr int SIDES = DIMS / 64, WARP_LINES = 32 / SIDES;
-constexpr int KEYS = WARPS > 1 ? 32 : DIMS > 128 ? 8 : 16;
+constexpr int KEYS = (WARPS > 1 ? 32 : 16) / (DIMS > 128 ? 2 : 1);
 
 // With two spare pieces, the four keys that a quarter of a warp reads lie in different banks.
 struct Tile { uint4 keys[KEYS][DIMS / 8 + 2], values[KEYS][DIMS / 8 + 2]; };

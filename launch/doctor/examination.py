@@ -18,6 +18,8 @@ from enfilade.runtime.hardware import install_torch, unfit
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import gpu_route
 
+_DRIVER = "install NVIDIA's driver 580, which serves every card from Volta on; a V100 needs its proprietary module"
+
 
 class Finding(NamedTuple):
     subject: str
@@ -31,17 +33,19 @@ def examine(kernels: str, cache: str | None) -> Iterator[Finding]:
     if not (machine.usable and all(finding.fine for finding in findings)):
         return
     route = _route(machine, kernels)
-    with routes.choosing(route, cache):
-        yield _compiler(machine, route)
-        yield from _kernels(route)
-    if (count := len(machine.cards)) > 1:
+    if (count := len(machine.cards)) > 1:  # First, since a card may allow only one process at a time.
         yield Finding("links", links(count))
         for text, fine in try_collectives(_visible(count), route, cache):
             yield Finding("all-reduce", text, fine)
+    with routes.choosing(route, cache):
+        yield _compiler(machine, route)
+        yield from _kernels(route)
 
 
 def judge(machine: Machine, kernels: str) -> Iterator[Finding]:
     """All that can be said without running a kernel."""
+    if machine.complaint:
+        yield Finding("driver", f"nvidia-smi says: {machine.complaint}\n{_DRIVER}", False)
     if not machine.cards:
         yield Finding(
             "cards", "none found" + f", and --kernels {kernels} needs one" * (kernels != "auto"), kernels == "auto"
@@ -54,8 +58,7 @@ def judge(machine: Machine, kernels: str) -> Iterator[Finding]:
     oldest, driver = min(card.capability for card in machine.cards), machine.driver or (0, 0)
     install = "run: " + install_torch(oldest, driver)
     about = f"{machine.driver_release}, for CUDA up to {driver[0]}.{driver[1]}"
-    least, release = ((12, 0), 525) if oldest < (10, 0) else ((13, 0), 580)
-    yield _finding("driver", about, driver < least and f"install NVIDIA's driver {release} or later")
+    yield _finding("driver", about, driver < (12 if oldest < (10, 0) else 13, 0) and _DRIVER)
     built = f"CUDA {machine.cuda}" if machine.cuda else "the CPU"
     yield _finding("torch", f"{machine.torch}, built for {built}", _torch_problem(machine, install))
     if len(machine.cards) > 1 or machine.nccl:

@@ -30,6 +30,8 @@ class Machine(NamedTuple):
     built_for: list[str]
     nccl: str | None
     triton: str | None
+    complaint: str = ""
+    """What nvidia-smi said, if it is there and described no card."""
 
 
 def survey() -> Machine:
@@ -39,7 +41,7 @@ def survey() -> Machine:
         cards = [Card(each.name, (each.major, each.minor), each.total_memory / 2**30) for each in found]
     query = "--query-gpu=driver_version,compute_cap,memory.total,name", "--format=csv,noheader,nounits"
     release, newest, nccl, triton = "", None, None, None
-    for line in _nvidia_smi(*query):
+    for line in (lines := _nvidia_smi(*query)):
         with suppress(ValueError):
             release, capability, mebibytes, name = line.split(", ", 3)
             major, minor = map(int, capability.split("."))
@@ -51,7 +53,8 @@ def survey() -> Machine:
     if torch.distributed.is_available() and torch.distributed.is_nccl_available():
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
     built_for = torch.cuda.get_arch_list()
-    return Machine(cards, usable, newest, release, torch.__version__, torch.version.cuda, built_for, nccl, triton)
+    software = torch.__version__, torch.version.cuda, built_for, nccl, triton
+    return Machine(cards, usable, newest, release, *software, "" if cards else " ".join(lines).strip())
 
 
 def links(count: int) -> str:
@@ -69,6 +72,7 @@ def links(count: int) -> str:
 
 def _nvidia_smi(*arguments: str) -> list[str]:
     try:
-        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60).stdout.split("\n")
+        done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60)
+        return (done.stdout + done.stderr).split("\n")
     except (OSError, subprocess.TimeoutExpired):
         return []

@@ -43,16 +43,17 @@ class Answer:
     def advance(self, progress: Progress) -> Output:
         """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""
         seq, piece = self.seq, self._piece()
+        if unscored := next((i for i, (score, *_) in enumerate(seq.prompt_scores, 1) if score != score), None):
+            piece.finish_reason, piece.error = "error", _not_finite(unscored)
+            return piece
         piece.token_ids, piece.finish_reason = progress.tokens, progress.finish
         if progress.finish == "stop":
             piece.stop_reason = progress.tokens[-1]
         if self._text:
             self._add_text(piece, self._text)
         if piece.finish_reason == "error":
-            piece.error = (self.guide.failure if self.guide else None) or GenerationError(
-                f"the model's logits at position {len(seq.tokens)} are not finite, or no token is allowed there; "
-                "in float16, try bfloat16 or float32"
-            )
+            failure = self.guide.failure if self.guide else None
+            piece.error = failure or _not_finite(len(seq.tokens), ", or no token is allowed there")
         if progress.scores is not None:
             piece.logprobs = _logprobs(piece.token_ids, progress.scores)
         if self._count == 0 and self._params.prompt_logprobs is not None:
@@ -101,6 +102,13 @@ class Answer:
                 piece.text += self._stops.flush() + text.flush()
         if not self._params.detokenize:
             piece.text = ""
+
+
+def _not_finite(position: int, otherwise: str = "") -> GenerationError:
+    return GenerationError(
+        f"the model's logits at position {position} are not finite{otherwise}; "
+        "in float16, try bfloat16 or float32, which need Ampere or later"
+    )
 
 
 def _logprobs(tokens: Sequence[int], scores: list[Any]) -> list[TokenLogprobs]:

@@ -32,7 +32,7 @@ def test_eight_v100s_with_the_right_torch_are_fine():
         ({"cuda": "13.0", "built_for": CU130}, "auto", {"torch": FOR_VOLTA, "nccl": FOR_VOLTA}),
         ({"cuda": "12.8", "built_for": CU130}, "auto", {"torch": "no kernels for V100 (sm_70)"}),
         ({"cuda": None, "usable": False, "nccl": None}, "auto", {"torch": FOR_VOLTA, "nccl": "has none"}),
-        ({"driver": (11, 4), "usable": False}, "auto", {"driver": "525 or later", "torch": "too new for the driver"}),
+        ({"driver": (11, 4), "usable": False}, "auto", {"driver": "driver 580", "torch": "too new for the driver"}),
         ({"usable": False}, "auto", {"torch": "CUDA_VISIBLE_DEVICES"}),
         ({"triton": None}, "auto", {"triton": FOR_VOLTA}),
         ({"cards": [Card("P100", (6, 0), 16)]}, "auto", {"torch": "older than Volta"}),
@@ -66,6 +66,11 @@ def test_it_finds_cards_and_links_that_torch_does_not(tmp_path, monkeypatch, cap
     assert run(["doctor"]) == 1
     out = capsys.readouterr().out
     assert "1 x Tesla V100, SXM2, sm_70, 32.0 GiB" in out and FOR_VOLTA in out
+    script = tool.read_text()
+    tool.write_text('#!/bin/sh\necho "Field compute_cap is not a valid field to query."; exit 2\n')
+    assert run(["doctor"]) == 1
+    assert "WRONG driver      nvidia-smi says: Field compute_cap" in capsys.readouterr().out
+    tool.write_text(script)
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: a // 2 == b // 2)
     assert machine.links(4) == "direct access within [0, 1] and [2, 3]\nGPU0  X     NV2\nGPU1  NV2   X"
 
@@ -83,8 +88,8 @@ def test_a_wrong_result_and_a_wrong_store_are_found(monkeypatch):
         def linear(*args):
             return reference.linear(*args) * 1.01
 
-        def add_norm(residual, *args):
-            return reference.add_norm(residual.clone(), *args)
+        def add_norm(residual, *args, **options):
+            return reference.add_norm(residual.clone(), *args, **options)
 
     def trial(*_):
         x, weight = torch.randn(2, 8), torch.randn(8, 8)

@@ -167,6 +167,24 @@ def test_an_overflow_is_an_error_for_its_own_request_only(copy):
         assert (good.finish_reason, len(good.token_ids)) == ("length", 6)
 
 
+def test_an_overflow_that_reaches_only_a_prompts_logprob_is_an_error(copy):
+    def plant(tensors):  # The last layer's output at an earlier token reaches no later one.
+        for name, tensor in tensors.items():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                tensor[0] = 0
+        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][9, 0] = 50
+        last = max(name for name in tensors if name.endswith("gate_proj.weight"))
+        tensors[last][:, 0] = tensors[last.replace("gate", "up")][:, 0] = 300
+
+    edit_weights(copy, plant)
+    with LLM(copy, dtype="float16", show_progress=False) as llm:
+        assert llm.generate([[1, 9, 2, 3]], greedy_params(2, logit_bias={9: -100}))[0].finish_reason == "length"
+        with pytest.raises(GenerationError, match="position 2 are not finite"):
+            llm.generate([[1, 9, 2, 3]], greedy_params(20, prompt_logprobs=0, logit_bias={9: -100}))
+        assert llm.engine.stats().used_pages == 0
+
+
 BROKEN_WEIGHTS = {
     "no tensor lm_head.weight": lambda t: t.pop("lm_head.weight"),
     "no tensor model.layers.4.self_attn.k_norm": lambda t: t.pop("model.layers.4.self_attn.k_norm.weight"),
