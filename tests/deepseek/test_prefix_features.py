@@ -9,14 +9,22 @@ from tests.deepseek.checks import EXACT
 from tests.deepseek.equations import network
 from tests.deepseek.test_heads import SHALLOW
 from tests.deepseek.tiny import write_deepseek
-from tests.runtime.drafters.prefix_checks import CLUMSY, Hits
+from tests.runtime.drafters.prefix_checks import CLUMSY, Hits, assert_graphs_read_floors
 
 
 @pytest.fixture(scope="module", params=["mtp", "dspark"])
-def start(request, tmp_path_factory):
-    head = request.param
+def head(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(head, tmp_path_factory):
     taps = {"dspark_target_layer_ids": [1, 0]} if head == "dspark" else {}
-    folder = write_deepseek(tmp_path_factory.mktemp(head), head, **SHALLOW, **taps)
+    return write_deepseek(tmp_path_factory.mktemp(head), head, **SHALLOW, **taps)
+
+
+@pytest.fixture
+def start(head, folder):
     model, speculative = network(folder), {"method": head, "num_speculative_tokens": 3}
 
     def oracle(ids, floor):
@@ -47,3 +55,9 @@ def test_failed_copies_change_no_answer_and_features_return(start, pp):
     with start(pp=pp) as hits:
         hits.assert_features_return()
         hits.assert_failed_copies_harm_nobody()
+
+
+@pytest.mark.gpu
+def test_graphs_read_floors(head, folder, tmp_path):
+    speculative = {"method": head, "num_speculative_tokens": 3}
+    assert_graphs_read_floors(folder, speculative, 128, tmp_path / "trace", kv_cache_dtype="unquantized")

@@ -52,6 +52,18 @@ def test_rows_give_way_to_a_context_that_is_asked_for(plan):
     assert default["max_num_seqs"] > asked["max_num_seqs"]
 
 
+def test_a_checkpoint_counts_the_drafters_features_unless_they_are_off(plan):
+    line = """--gpus 8 --gpu v100-32gb --tp 8 --ep 1 -sc '{"method": "dspark"}' --prefix-checkpoint-bytes 2G"""
+    on, off = (plan(FLASH, f"{line} --prefix-features {word}")[0][1, 8, 1] for word in ("on", "off"))
+    (whole, features), bare = (
+        [each["stages"][0][key] // each["checkpoints"] for key in ("checkpoint_bytes", "feature_bytes")]
+        for each in (on, off)
+    )
+    assert features == 3 * (128 + 5) * 592  # Three layers' rings of packed keys.
+    assert bare == [whole - features, 0] and "--prefix-features off" in off["command"]
+    assert on["checkpoints"] == 2 * GIB // whole < off["checkpoints"]
+
+
 def test_the_command_is_one_that_launch_takes(plan, launch, tiny_qwen3, tmp_path):
     (folder := tmp_path / "it's a model").symlink_to(tiny_qwen3)
     line = """--gpus 1 --gpu A100-40GB --no-enable-prefix-caching -sc '{"method": "ngram"}'"""

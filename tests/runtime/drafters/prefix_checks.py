@@ -1,10 +1,30 @@
 """What any drafter with features must propose after a prefix hit. The text would be right even if it had none."""
 
-from enfilade import Request
+import json
+
+from enfilade import LLM, Request
 from tests.oracle import random_ids
 from tests.runtime.helpers import assert_same_logprobs, greedy_params, ids_of
 
 CLUMSY = {"worker_cls": "tests.probes:Clumsy", "max_num_seqs": 2, "rank_timeout": 60}
+
+
+def assert_graphs_read_floors(target, speculative, length, trace, device="cuda", **options):
+    """Hits with features, and without them after a failed restore, propose on a card what they do on the CPU."""
+    stems, found = [random_ids(seed, length) for seed in range(2)], []
+    options |= CLUMSY | {"dtype": "float32", "max_model_len": 200, "max_num_batched_tokens": 64, "show_progress": False}
+    options |= {"num_gpu_blocks_override": 40, "prefix_checkpoint_bytes": 2**24, "trace_rounds": trace}
+    for where in ("cpu", device):
+        with LLM(target, speculative_config=speculative, device=where, **options) as llm:
+            llm.generate([stem + random_ids(4, 8) for stem in stems], greedy_params(1))
+            llm.engine.ranks.call("spoil", 0, "restore of features")
+            llm.run([Request([*stem, 3], greedy_params(8), request_id=f"hit {i}") for i, stem in enumerate(stems)])
+            stats = llm.engine.stats()
+        assert (stats.hits_with_features, stats.hits_without_features, stats.failed_restores) == (1, 1, 1)
+        rounds = map(json.loads, trace.read_text().splitlines())
+        found.append(sorted((each["request_id"], each["position"], each["drafts"]) for each in rounds))
+        trace.unlink()
+    assert found[0] == found[1] and len(found[0]) > 8
 
 
 class Hits:

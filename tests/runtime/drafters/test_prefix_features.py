@@ -5,12 +5,14 @@ from contextlib import contextmanager
 import pytest
 
 from enfilade import LLM
+from enfilade.launch.metrics.collector import Metrics
 from enfilade.runtime.errors import ConfigError
 from tests.hybrid.tiny import write_hybrid
+from tests.launch.clients import attached
 from tests.oracle import random_ids
 from tests.runtime.drafters.oracles import Oracle
-from tests.runtime.drafters.prefix_checks import CLUMSY, Hits
-from tests.runtime.drafters.tiny import DRAFTS, WINDOW, Traced, tiny_config
+from tests.runtime.drafters.prefix_checks import CLUMSY, Hits, assert_graphs_read_floors
+from tests.runtime.drafters.tiny import DRAFTS, WINDOW, Traced, save_random, tiny_config
 from tests.runtime.helpers import greedy_params
 
 
@@ -54,6 +56,38 @@ def test_with_features_off_the_drafters_context_starts_at_the_floor(request, tmp
         hits.assert_floored()
         capacity = hits.llm.engine.capacity
     assert (capacity.num_checkpoints > 0, capacity.feature_bytes) == (target == "hybrid", 0)
+
+
+def test_the_metrics_count_hits_bytes_evictions_and_failures(tiny_qwen3, tmp_path):
+    def scrape():
+        samples = (sample for family in Metrics(server.frontend).collect() for sample in family.samples)
+        return {(s.name.removeprefix("enfilade:"), *list(s.labels.values())[2:]): s.value for s in samples}
+
+    ring = 2 * 2 * 2 * (WINDOW + 7) * 32 * 4
+    with hits_of(tiny_qwen3, tmp_path, prefix_checkpoint_bytes=2 * ring) as hits, attached(hits.llm.engine) as server:
+        prompt = hits.stems[0] + random_ids(4, 8)
+        hits.play([prompt] * 3, 1)
+        assert scrape()["checkpoint_bytes",] == 2 * ring
+        hits.llm.engine.ranks.call("spoil", 0, "restore of features")
+        hits.play([prompt], 2)  # The end of its answer evicts the one before, and has no features either.
+        found = scrape()
+    wanted = {
+        ("drafter_prefix_hits_total", "restored"): 2,
+        ("drafter_prefix_hits_total", "missing"): 1,
+        ("checkpoints",): 2,
+        ("checkpoint_bytes",): 0,
+        ("checkpoint_capacity_bytes",): 2 * ring,
+        ("checkpoint_evictions_total",): 1,
+        ("checkpoint_failures_total", "capture"): 0,
+        ("checkpoint_failures_total", "restore"): 1,
+    }
+    assert {key: found[key] for key in wanted} == wanted
+
+
+@pytest.mark.gpu
+def test_graphs_read_floors(hybrid, tmp_path):
+    speculative = {"model": save_random(tmp_path, tiny_config("dflash2"), hybrid), "num_speculative_tokens": 7}
+    assert_graphs_read_floors(hybrid, speculative, 48, tmp_path / "trace")
 
 
 def test_a_floor_leaves_a_drafters_full_attention_whole(tiny_qwen3, tmp_path):
