@@ -133,8 +133,19 @@ def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
     for source in (raw, generation):
         if (ids := source.get("eos_token_id")) is not None:
             eos += _check.ids("eos_token_id", ids if isinstance(ids, list) else [ids])
+    if isinstance(text, dict):  # Their configs may name only the end of a document, and not that of a turn.
+        eos += _tokenizer_eos(folder)
     eos_token_ids = tuple(token for token in dict.fromkeys(eos) if token < vocab_size)
     return ModelInfo(folder, raw, architectures[0], vocab_size, eos_token_ids, _default_sampling(generation))
+
+
+def _tokenizer_eos(folder: Path) -> list[int]:
+    paths = folder / "tokenizer_config.json", folder / "tokenizer.json"
+    if not all(path.exists() for path in paths):
+        return []
+    name, added = read_json(paths[0]).get("eos_token"), read_json(paths[1]).get("added_tokens")
+    tokens = [token for token in added if isinstance(token, dict)] if isinstance(added, list) else []
+    return _check.ids("the tokenizer's EOS", [token.get("id") for token in tokens if token.get("content") == name])
 
 
 def _default_sampling(generation: dict[str, Any]) -> dict[str, Any]:
