@@ -1,7 +1,7 @@
 """Gated DeltaNet: Triton's kernels, which have no matrix product, around a float32 recurrence for prefill chunks.
 
-Blocks of tokens on tensor cores would round S to float16. Token by token, a head costs 65,536 operations a token, and
-at Qwen3.8-27B's shapes a V100's float32 units need for that a twentieth of the time of the layer's projections and MLP.
+Blocks of tokens on tensor cores would round S to float16. Token by token, a head takes 65,536 multiplications. At
+Qwen3.8-27B's shapes and a V100's peak rates, that is a fifteenth of the time of the layer's projections and MLP.
 """
 
 from torch import Tensor

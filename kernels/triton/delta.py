@@ -17,7 +17,7 @@ from enfilade.kernels.reference import delta
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 
 L2_EPS = tl.constexpr(delta.L2_EPS)
-ROUND_TILE, ROUND_WARPS, PREFILL_TILE, PREFILL_WARPS = 8, 8, 16, 4
+ROUND_TILE, ROUND_WARPS, PREFILL_TILE, PREFILL_WARPS = 4, 4, 8, 4
 
 
 class Scratch(NamedTuple):
@@ -58,7 +58,7 @@ def _convolve(
     TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The convolution and SiLU of `SIZE` channels, for the tokens `t` of the sequence that starts at `x`."""
-    dims = tl.arange(0, DIMS)[None, :]
+    dims = tl.broadcast_to(tl.arange(0, DIMS)[None, :], (t.shape[0], DIMS))  # The taps then need no other layout.
     channels, real = start + dims, (t < count) & (dims < SIZE)
     total = tl.zeros((t.shape[0], DIMS), tl.float32)
     for tap in tl.static_range(TAPS):

@@ -7,7 +7,8 @@ delta depends on those before it, and together they solve a triangular system:
     read = exp(G) * q @ S + (D * q @ k.T) @ deltas
 
 The two square matrices need no S, so one kernel makes them for all blocks at once, and a second carries S through the
-blocks. S and the sums are float32, and the products' operands have the activations' type.
+blocks. S and the sums are float32, and the products' operands have the activations' type. The inverse is the exception,
+and is the sum of two such matrices: where a token repeats, its rows nearly cancel, and their errors would add up.
 """
 
 from typing import NamedTuple
@@ -30,12 +31,24 @@ class Tiles(NamedTuple):
     stages: int
 
 
-TILES, FLOAT32_TILES = Tiles(64, 32, 4, 2), Tiles(16, 16, 4, 1)
+# Run any other tiles on Hopper first: with 32 columns and one stage, ptxas 12.8 gives the products wrong addresses.
+TILES, FLOAT32_TILES = Tiles(64, 64, 4, 2), Tiles(16, 16, 4, 1)
 
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     return tl.dot(a.to(TYPE), b.to(TYPE), input_precision="ieee")
+
+
+@triton.jit
+def _rest(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """What rounding takes away."""
+    return x - x.to(TYPE).to(tl.float32)
+
+
+@triton.jit
+def _fine_dot(a: tl.tensor, b: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return _dot(_rest(a, TYPE), b, TYPE) + _dot(a, _rest(b, TYPE), TYPE) + _dot(a, b, TYPE)
 
 
 @triton.jit
@@ -45,7 +58,7 @@ def _invert(below: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     inverse, size = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -below, 0.0)), 2
     while size < below.shape[0]:
         between = tl.where(((i ^ j) >= size) & ((i ^ j) < 2 * size), below, 0.0)
-        inverse -= _dot(_dot(inverse, between, TYPE), inverse, TYPE)
+        inverse -= _fine_dot(_fine_dot(inverse, between, TYPE), inverse, TYPE)
         size *= 2
     return inverse
 
@@ -67,7 +80,7 @@ def _delta_solve(
     firsts: tl.tensor, counts: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr,
     V: tl.constexpr, KEYS: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Leave each token's G in `totals`, and its lines of the two matrices in `squares`."""
+    """Leave each token's G in `totals`, and in `squares` its lines of the inverse, of that one's rest, and of the scores."""
     TYPE: tl.constexpr = mixed.dtype.element_ty
     head, start, i = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * TOKENS, tl.arange(0, TOKENS)
     await_inputs(PDL)
@@ -79,12 +92,12 @@ def _delta_solve(
         beta, total = tl.load(gates + 2 * at, real, 0.0), tl.cumsum(tl.load(gates + 2 * at + 1, real, 0.0))
         tl.store(totals + at, total, real)
         decays = tl.exp(tl.where(i[:, None] >= i[None, :], total[:, None] - total[None, :], -float("inf")))
-        target = squares + at[:, None] * 2 * TOKENS + i[None, :]
-        tl.store(target + TOKENS, decays * _dot(q, tl.trans(k), TYPE), real[:, None])
+        target = squares + at[:, None] * 3 * TOKENS + i[None, :]
+        tl.store(target + 2 * TOKENS, decays * _dot(q, tl.trans(k), TYPE), real[:, None])
         below = tl.where(i[:, None] > i[None, :], beta[:, None] * decays * _dot(k, tl.trans(k), TYPE), 0.0)
-        # No entry of the inverse is much above 1, so float16's longer mantissa costs nothing.
-        inverse = _invert(below, tl.float32 if TYPE == tl.float32 else tl.float16)
-        tl.store(target, inverse * beta[None, :], real[:, None])
+        inverse = _invert(below, TYPE) * beta[None, :]
+        tl.store(target, inverse, real[:, None])
+        tl.store(target + TOKENS, _rest(inverse, TYPE), real[:, None])
 
 
 @kernel("mixed", "squares", "read", "matrix", "matrix_stride")
@@ -114,9 +127,11 @@ def _delta_scan(
             source = mixed + tokens[:, None] * (2 * KEY_HEADS * K + HEADS * V) + 2 * KEY_HEADS * K + head * V
             v, total = tl.load(source + values[None, :], own, 0.0), tl.load(totals + at, real, 0.0)[:, None]
             last = tl.load(totals + (offset + tl.minimum(start + TOKENS, count) - 1) * HEADS + head)
-            square = squares + at[:, None] * 2 * TOKENS + i[None, :]
-            inverse, scores = tl.load(square, real[:, None], 0.0), tl.load(square + TOKENS, real[:, None], 0.0)
-            deltas = _dot(inverse, v - tl.exp(total) * _dot(k, state, TYPE), TYPE)
+            square = squares + at[:, None] * 3 * TOKENS + i[None, :]
+            inverse, rest = tl.load(square, real[:, None], 0.0), tl.load(square + TOKENS, real[:, None], 0.0)
+            scores = tl.load(square + 2 * TOKENS, real[:, None], 0.0)
+            surprise = v - tl.exp(total) * _dot(k, state, TYPE)
+            deltas = _dot(rest, surprise, TYPE) + _dot(inverse, surprise, TYPE)
             seen = tl.exp(total) * _dot(q, state, TYPE) + _dot(scores, deltas, TYPE)
             tl.store(read + at[:, None] * V + values[None, :], seen, own)
             state = state * tl.exp(last) + _dot(tl.trans(k), deltas * tl.exp(last - total), TYPE)
@@ -128,7 +143,7 @@ def _recur(scratch: Scratch, state: DeltaState, chunks: tuple[Tensor, ...], long
     tiles, (tokens, channels) = FLOAT32_TILES if mixed.dtype == torch.float32 else TILES, mixed.shape
     key_heads = (channels - heads * size) // (2 * key_size)
     shape = key_heads, heads, key_size, size, max(power_of_two(key_size), 16), tiles.tokens
-    squares, totals = mixed.new_empty(tokens, heads, 2, tiles.tokens), gates.new_empty(tokens, heads)
+    squares, totals = mixed.new_empty(tokens, heads, 3, tiles.tokens), gates.new_empty(tokens, heads)
     launch(_delta_solve, (cdiv(longest, tiles.tokens) * heads, count), mixed, gates, squares, totals, *chunks, *shape)
     launch(
         _delta_scan, (cdiv(size, tiles.columns), heads, count), mixed, squares, totals, read, *state[:3],

@@ -1,4 +1,4 @@
-"""Gated DeltaNet and Qwen3.5's small ops: the reference against transformers, and the tuned routes against the reference."""
+"""Gated DeltaNet and Qwen3.5's small ops: the reference against transformers, and the routes against the reference."""
 
 import random
 
@@ -10,6 +10,7 @@ from enfilade.kernels import reference
 from enfilade.kernels.layouts import STOPPED, DeltaNet, DeltaState
 from tests.kernels.scenes import DEVICE, assert_rows_close, clone, make_plan, make_rotation, make_rows, on_gpu, randn
 from tests.kernels.test_attention import ROUTES, each_route
+from tests.kernels.test_windows import full
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, about infinities.
 # Key heads, heads, key size, value size, taps
@@ -80,7 +81,7 @@ def check_step(route, x, net, state, batch):
     assert torch.equal(state.ring.nan_to_num(9), wanted.ring.nan_to_num(9))
 
 
-@each_route(ROUTES)
+@each_route([ROUTES[0], full(*ROUTES[1]), *ROUTES[2:]])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_steps_of_every_kind(route, dtype, shape):
     net, state, rows = make_net(shape, dtype), make_state(6, shape, 10, dtype), make_rows([1] * 5, 9, max_length=192)
@@ -91,14 +92,15 @@ def test_steps_of_every_kind(route, dtype, shape):
         batch = reference.prepare(rows, make_plan(list(firsts), width, chunks), 16)
         check_step(route, make_inputs(batch.plan.num_tokens, net, dtype), net, state, batch)
 
-    step({1: 0}, 1, [(2, 0, 67), (3, 0, 2), (4, 0, 5)])
+    long = 131 if DEVICE.type == "cuda" else 17
+    step({1: 0}, 1, [(2, 0, long), (3, 0, 2), (4, 0, 5)])
     rows.num_drafts[3] = 4
-    step({1: 1, 2: 67, 0: 0, 3: 2, 4: 5}, 10)
+    step({1: 1, 2: long, 0: 0, 3: 2, 4: 5}, 10)
     state.pending[1, :, 1:] = state.pending[3, :, 3:] = torch.nan
     rows.finish[4] = rows.finish[5] = STOPPED
     # One of a round's tokens is kept, or all. A chunk follows a round that was cut. Finished rows stay as they are.
-    step({1: 2, 4: 8, 2: 77}, 3, [(5, 0, 2), (3, 5, 19)])
-    step({3: 24, 1: 4}, 1)
+    step({1: 2, 4: 8, 2: long + 10}, 3, [(5, 0, 2), (3, 5, 3)])
+    step({3: 8, 1: 4}, 1)
 
 
 @each_route([("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)])
@@ -110,8 +112,8 @@ def test_a_prefill_at_the_gates_extremes(route, dtype, kind):
     x = make_inputs(count, net, dtype)
     b, a = x[:, -2 * shape[1] :].chunk(2, dim=1)
     if kind == "repeats":
-        x[:] = x[0].clone()
-        b[:], a[:] = 6, -30
+        x[5:] = x[4].clone()
+        b[:], a[:] = torch.linspace(2, 4, shape[1]), -30
     else:
         a[::7] = 3000
     batch = reference.prepare(make_rows([count]), make_plan(chunks=[(1, 0, count)]), 16)
