@@ -16,6 +16,7 @@ _BATCH = typer.Option(metavar="N,N,...", help="The batch sizes to time.")
 _CONTEXT = typer.Option(help="Tokens in each prompt. Default: 4096, or as many as fit.")
 _OUTPUT = typer.Option(help="Tokens to decode with the whole batch running.")
 _TRANSFORMERS = typer.Option("--transformers", help="Also time transformers' eager decoding.")
+_HIT = typer.Option("--prefix-hit", help="Also time the first token when the same prompts come again.")
 _JSON = typer.Option("--json", metavar="FILE", help="Also write the results to FILE.")
 _check = Checks(ConfigError)
 
@@ -28,6 +29,7 @@ def bench(
     output_len: Annotated[int, _OUTPUT] = 128,
     transformers: Annotated[bool, _TRANSFORMERS] = False,
     json_file: Annotated[Path | None, _JSON] = None,
+    prefix_hit: Annotated[bool, _HIT] = False,
 ) -> None:
     """Time decode steps, and compare them with the time that reading their bytes must take.
 
@@ -45,7 +47,7 @@ def bench(
     from enfilade.launch.bench.report import render
     from enfilade.launch.bench.run import run_bench
 
-    report = run_bench(options, list(dict.fromkeys(batches)), context_len, output_len, transformers)
+    report = run_bench(options, list(dict.fromkeys(batches)), context_len, output_len, transformers, hits=prefix_hit)
     print(render(report))
     if json_file:
         write_atomically(json_file, json.dumps(report, indent=2) + "\n")

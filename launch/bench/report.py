@@ -30,6 +30,8 @@ def render(report: Mapping[str, Any]) -> str:
     ]
     if drafted := [_acceptance_line(result) for result in results if result["accepted_by_position"]]:
         parts.append(table([["batch", "steps with drafts", "accepted, by position"], *drafted]))
+    if hits := [_hit_line(result) for result in results if result.get("hit")]:
+        parts.append(table([["batch", "cached tokens", "first token on a hit, ms", "times sooner"], *hits]))
     if theirs := [_baseline_line(result) for result in results if result["transformers"]]:
         titles = ["batch", "step ms", "over ours", "first token ms"]
         parts.append(
@@ -43,6 +45,11 @@ def render(report: Mapping[str, Any]) -> str:
 def _acceptance_line(result: Mapping[str, Any]) -> list[str]:
     shares = " ".join(f"{share:.2f}" for share in result["accepted_by_position"])
     return [str(result["batch_size"]), f"{result['drafting_share']:.0%}", shares]
+
+
+def _hit_line(result: Mapping[str, Any]) -> list[str]:
+    first, cached = result["hit"]["first_token_ms"], result["hit"]["cached_tokens"]
+    return [str(result["batch_size"]), str(cached), f"{first:.1f}", f"{result['first_token_ms'] / first:.1f}"]
 
 
 def _baseline_line(result: Mapping[str, Any]) -> list[str]:

@@ -3,8 +3,10 @@
 import platform
 import random
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
+from statistics import median, median_low
 from typing import Any
 
 import torch
@@ -23,13 +25,21 @@ from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import resolve
 
 FORMAT, VERSION = "enfilade-bench", 1
-_WARM_UP_TOKENS = 16
+_WARM_UP_TOKENS, _HIT_REPEATS = 16, 3
 
 
 def run_bench(
-    options: EngineOptions, batches: Sequence[int], context_len: int | None, output_len: int, transformers: bool
+    options: EngineOptions,
+    batches: Sequence[int],
+    context_len: int | None,
+    output_len: int,
+    transformers: bool,
+    *,
+    hits: bool = False,
 ) -> dict[str, Any]:
     """The report, as it is written to JSON."""
+    if hits and not options.enable_prefix_caching:
+        raise ConfigError("--prefix-hit needs the prefix cache, which is off")
     config, largest = resolve(options), max(batches)
     fit_context(config, config.max_model_len, largest, context_len, output_len)  # Refuses before the ranks load.
     if config.device == "cuda" and not torch.cuda.is_available():
@@ -40,7 +50,7 @@ def run_bench(
         capacity = llm.engine.capacity
         context = fit_context(config, capacity.max_model_len, largest, context_len, output_len)
         check_capacity(capacity, largest, context + output_len + head_start(config, largest, context))
-        results = [_measure(llm.engine, batch, context, output_len, bandwidth) for batch in batches]
+        results = [_measure(llm.engine, batch, context, output_len, bandwidth, hits) for batch in batches]
     notes = caveats(config)
     if transformers:
         progress(options.show_progress, "Timing transformers")
@@ -74,17 +84,30 @@ def caveats(config: EngineConfig) -> list[str]:
     return notes
 
 
-def _measure(engine: Engine, batch: int, context: int, output_len: int, bandwidth: float) -> dict[str, Any]:
+def _measure(engine: Engine, batch: int, context: int, output_len: int, bandwidth: float, hits: bool) -> dict[str, Any]:
     progress(engine.config.options.show_progress, f"Timing a batch of {batch}")
     generator, lead = random.Random(batch), head_start(engine.config, batch, context)
     run_batch(engine, batch, context, lead + min(output_len, _WARM_UP_TOKENS), generator)
+    same_prompts = copy(generator)
     timing = summarise(run_batch(engine, batch, context, lead + output_len, generator), context)
+    hit = _time_hit(engine, batch, context, same_prompts) if hits else None
     # The floor is the median step's. With an automatic length, that may be one that runs no drafter.
     config = engine.config if timing.drafting_share >= 0.5 else replace(engine.config, speculative=None)
     read = step_bytes(config, batch, timing.mean_context)
     floor_ms = 1e3 * sum(read) / bandwidth
     floor = {"weight_bytes": read.weights, "cache_bytes": read.cache, "floor_ms": floor_ms}
-    return {"batch_size": batch, **timing._asdict(), **floor, "ratio": timing.step_ms / floor_ms, "transformers": None}
+    ratio = timing.step_ms / floor_ms
+    return {"batch_size": batch, **timing._asdict(), **floor, "ratio": ratio, "hit": hit, "transformers": None}
+
+
+def _time_hit(engine: Engine, batch: int, context: int, generator: random.Random) -> dict[str, float]:
+    """Send the last batch's prompts again. The figures are the median row's of a few times."""
+    runs = [run_batch(engine, batch, context, 1, copy(generator), cached=True) for _ in range(_HIT_REPEATS)]
+    firsts = [row[0] for rows in runs for row in rows]
+    return {
+        "first_token_ms": 1e3 * median(first.seconds for first in firsts),
+        "cached_tokens": median_low(first.cached for first in firsts),
+    }
 
 
 def versions() -> dict[str, str | None]:

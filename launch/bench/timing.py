@@ -23,6 +23,8 @@ class Arrival(NamedTuple):
     drafts: int = 0
     """How many this round verified."""
     accepted: int = 0
+    cached: int = 0
+    """How many of its prompt's tokens came from the prefix cache."""
 
 
 class Timing(NamedTuple):
@@ -40,9 +42,9 @@ class Timing(NamedTuple):
 
 
 def run_batch(
-    engine: Engine, batch: int, context: int, max_tokens: int, generator: random.Random
+    engine: Engine, batch: int, context: int, max_tokens: int, generator: random.Random, *, cached: bool = False
 ) -> list[list[Arrival]]:
-    """Generate from new random prompts, and return what arrived for each row and when."""
+    """Generate from random prompts, and return what arrived for each row and when. Only `cached` lets them hit."""
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     ids = range(engine.config.model.vocab_size)
     requests = [Request(generator.choices(ids, k=context), params) for _ in range(batch)]
@@ -52,11 +54,13 @@ def run_batch(
     def sink(piece: Output) -> None:
         row = rows[piece.request_id]
         tokens = (row[-1].tokens if row else 0) + len(piece.token_ids)
-        row.append(Arrival(time.perf_counter() - start, tokens, piece.draft_tokens, piece.accepted_tokens))
+        counts = piece.draft_tokens, piece.accepted_tokens, piece.cached_tokens
+        row.append(Arrival(time.perf_counter() - start, tokens, *counts))
         if piece.finish_reason:
             ended.put(piece)
 
-    engine.reset_prefix_cache()
+    if not cached:
+        engine.reset_prefix_cache()
     start = time.perf_counter()
     engine.submit(requests, sink, bounded=False)
     for _ in requests:
