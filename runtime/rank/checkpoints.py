@@ -44,7 +44,7 @@ class CheckpointStore:
 
     def update(self, step: Step, admissions: Sequence[Admission]) -> list[Fault]:
         """The order matters: in one step a row may be saved and given away, and a checkpoint made and hit."""
-        faults = []
+        faults: list[Fault] = []
         for i, (row, slot) in enumerate(step.saves):
             faults += self._capture(i, row, slot, i not in step.featureless)
         for row in step.retired:

@@ -53,7 +53,7 @@ def test_rows_give_way_to_a_context_that_is_asked_for(plan):
 
 
 def test_a_checkpoint_counts_the_drafters_features_unless_they_are_off(plan):
-    line = """--gpus 8 --gpu v100-32gb --tp 8 --ep 1 -sc '{"method": "dspark"}' --prefix-checkpoint-bytes 2G"""
+    line = """--gpus 8 --gpu h100-80gb --tp 8 --ep 1 -sc '{"method": "dspark"}' --prefix-checkpoint-bytes 2G"""
     on, off = (plan(FLASH, f"{line} --prefix-features {word}")[0][1, 8, 1] for word in ("on", "off"))
     (whole, features), bare = (
         [each["stages"][0][key] // each["checkpoints"] for key in ("checkpoint_bytes", "feature_bytes")]

@@ -16,7 +16,7 @@ from tests.runtime.checkpoint_rig import FEATURES, NAN, PAGE, SPAN, Rig, assert_
 from tests.runtime.test_scheduler import check_books
 
 STEM, OTHER = (random.Random(seed).choices((1, 2), k=40) for seed in (0, 1))
-TRAPS = [(1, FEATURE_RESTORE), (0, CAPTURE), (1, CAPTURE), (0, RESTORE), (1, RESTORE)]
+TRAPS = [(1, FEATURE_RESTORE)] * 3 + [(0, CAPTURE), (1, CAPTURE), (0, RESTORE), (1, RESTORE)]
 
 
 class Machine(RuleBasedStateMachine):
@@ -48,7 +48,7 @@ class Machine(RuleBasedStateMachine):
         draw = random.Random(f"{seed} {len(self.texts)}")
         for _ in range(together):
             text = draw.choice(self.texts[-6:] + self.texts[:2])[: draw.choice([33, 33, 33, 13, 22])]
-            prompt = text + draw.choices((1, 2), k=draw.choice([1, 1, 3, 12]))
+            prompt = text + draw.choices((1, 2), k=draw.choice([1, 1, 3, SPAN - 1, 12]))
             if draw.random() < 0.03:
                 self.rig.submit([*text, *[NAN] * 12])
             else:
@@ -109,7 +109,7 @@ class Machine(RuleBasedStateMachine):
             self.reached["page copies"] += rig.ranks.page_copies
 
 
-@pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [50, pytest.param(600, marks=pytest.mark.full)])
 def test_nothing_stale_is_read_and_every_byte_is_counted(tiny_qwen3, examples):
     reached = Counter()
     how = settings(max_examples=examples, stateful_step_count=40, suppress_health_check=list(HealthCheck))
