@@ -80,7 +80,7 @@ def _delta_solve(
     firsts: tl.tensor, counts: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr,
     V: tl.constexpr, KEYS: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Leave each token's G in `totals`, and in `squares` its lines of the inverse, of that one's rest, and of the scores."""
+    """Leave each token's G in `totals`, and in `squares` its lines of the inverse's two parts and of the scores."""
     TYPE: tl.constexpr = mixed.dtype.element_ty
     head, start, i = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * TOKENS, tl.arange(0, TOKENS)
     await_inputs(PDL)

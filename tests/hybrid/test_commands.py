@@ -63,13 +63,13 @@ def test_plan_lists_the_layouts_of_four_v100s(report):
     assert sum(stage["weight_bytes"] for stage in layouts[2]["stages"]) == pytest.approx(53.8e9, rel=0.01)
 
 
-def test_bench_reports_the_first_token_on_a_hit(hybrid, report, capsys):
+def test_bench_reports_the_first_token_on_a_hit(hybrid, report, capsys, caplog):
     line = "bench", hybrid, "--device", "cpu", "--max-num-seqs", 2, "--context-len", 100, "--output-len", 4
     (result,) = report(*line, "--prefix-hit", "--transformers")["results"]
     assert 80 <= result["hit"]["cached_tokens"] < 100 and result["transformers"]["step_ms"] > 0
     assert "first token on a hit" in capsys.readouterr().out
     assert run([*map(str, line), "--prefix-hit", "--no-enable-prefix-caching"]) != 0
-    assert "needs the prefix cache" in capsys.readouterr().err
+    assert "needs the prefix cache" in caplog.text
 
 
 def test_a_shards_floor_counts_the_state(hybrid, report):
