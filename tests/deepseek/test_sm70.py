@@ -85,7 +85,6 @@ def test_eight_ranks_with_dspark_agree_with_one(tmp_path, caplog):
     errors, cost = (scores_of(result) - one).abs(), (references[0] - references[1]).abs()
     equal = sum(found[position] == wanted[position] for position in found.keys() & wanted.keys())
     print(f"median {errors.median():.1e} ({cost.median():.1e}), most {errors.max():.1e} ({cost.max():.1e})")
-    print("over 0.02:", [(x - references[0]).abs().gt(0.02).nonzero().flatten() for x in (one, scores_of(result))])
     print(f"{equal} of {len(wanted)} proposals equal, {result.accepted_tokens} drafts accepted")
     for share in (0.5, 0.9):
         assert max(errors.quantile(share), (one - references[0]).abs().quantile(share)) < 2 * cost.quantile(share)
