@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from enfilade.launch.limits import MAX_HEADER_BYTES, SILENCE
@@ -27,7 +28,11 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         """It counts what has come since the last headers or part of a body, so trailers too."""
         self._header_bytes += len(data)
-        super().data_received(data)
+        super().data_received(b"")  # It stops the idle timer.
+        try:
+            self._parse(memoryview(data))
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.send_400_response("Invalid HTTP request received.")
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES >> 10} KiB.")
 
@@ -37,15 +42,32 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._got_headers()
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
         super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
     def shutdown(self) -> None:
         super().shutdown()
         self.loop.call_later(_STOP_GRACE, self.transport.abort)
+
+    def _parse(self, data: memoryview) -> None:
+        """Java's client offers HTTP/2 in `Upgrade`, at which httptools skips the body. So parse again without that."""
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as offer:
+                data = data[offer.args[0] :]
+            start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+            headers = [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.feed_data(b"\r\n".join([start, *headers, b"", b""]))
 
     def _expect_headers(self) -> None:
         self._deadline = self._deadline or self.loop.call_later(SILENCE, self.transport.abort)
