@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Self
 
 from enfilade.runtime.driver.engine import Engine
@@ -15,6 +15,8 @@ from enfilade.runtime.errors import QueueFull
 from enfilade.runtime.results import Output
 
 _TRIM_EVERY = 0.05
+_compiling = ThreadPoolExecutor(32, "enfilade-grammars")
+"""Constrained requests wait here for their grammars, so that they take no thread from any other."""
 
 
 class ReaderTooSlow(QueueFull):
@@ -74,7 +76,9 @@ class Stream:
         self.size = 0
         self.unfinished = 0
         """The answers whose last piece has not been taken."""
-        self._engine, self._requests, self._executor = engine, requests, executor
+        # The engine is the one to refuse params of another type.
+        constrained = any(getattr(request.params, "structured_outputs", None) for request in requests)
+        self._engine, self._requests, self._executor = engine, requests, _compiling if constrained else executor
         self._backlog, self._loop = backlog or Backlog(float("inf")), asyncio.get_running_loop()
         self._pieces: deque[tuple[Output, int, float]] = deque()
         self._waker = Waker.of(self._loop)

@@ -15,7 +15,7 @@ import openai
 import pytest
 from grpc import StatusCode
 
-from enfilade import RankFailure, Request, SamplingParams
+from enfilade import InvalidRequest, RankFailure, Request, SamplingParams
 from enfilade.launch.access import Access, read_origins
 from enfilade.launch.bench.frontend.streams import completion, read_all
 from enfilade.launch.frontend import Frontend
@@ -217,6 +217,45 @@ def test_prompts_that_take_long_to_tokenise_hold_up_no_other(engine, monkeypatch
         finally:
             release.set()
         assert {each.result()[0] for each in waiting} == {200}
+
+
+def test_grammars_that_take_long_to_compile_hold_up_no_free_request(engine, monkeypatch):
+    release, prepare, compiling = threading.Event(), engine.guides.prepare, []
+
+    def held(params, seqs):
+        if params.structured_outputs:
+            compiling.append(params)
+            assert release.wait(120)
+            raise InvalidRequest("it takes too long")
+        return prepare(params, seqs)
+
+    monkeypatch.setattr(engine.guides, "prepare", held)
+    count = 32  # asyncio's own pool never has more threads.
+    with attached(engine) as server, ThreadPoolExecutor(count) as pool:
+        waiting = [pool.submit(ask, server.address, COMPLETIONS, SHORT | {"regex": "a"}) for _ in range(count)]
+        try:
+            eventually(lambda: len(compiling) == count)
+            assert ask(server.address, COMPLETIONS, SHORT)[0] == 200
+        finally:
+            release.set()
+        assert {each.result()[0] for each in waiting} == {400}
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("write_size", [7, 2**16])
+def test_an_offer_of_http_2_loses_no_body(engine, chunked, write_size):
+    body = b'{"prompt": "abc"}'
+    framed = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" if chunked else b"Content-Length: %d\r\n\r\n%s"
+    start = (
+        b"POST /tokenize HTTP/1.1\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\nConnection: Upgrade, HTTP2-Settings"
+    )
+    data = b"".join(start + end + framed % (len(body), body) for end in (b"\r\n", b", close\r\n"))
+    with attached(engine) as server, connect(server) as client:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for at in range(0, len(data), write_size):
+            client.sendall(data[at : at + write_size])
+        answers = b"".join(iter(lambda: client.recv(2**16), b""))
+    assert answers.count(b"HTTP/1.1 ") == answers.count(b'{"count":3,') == 2
 
 
 def test_both_protocols_share_the_queue_and_the_counts(engine):

@@ -1,6 +1,5 @@
 """The methods of `enfilade.v1.Enfilade`."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import aclosing
@@ -47,7 +46,7 @@ class TextService:
     ) -> None:
         async with refusing(context):
             with self._frontend.call(context.peer(), message.ByteSize()) as call:
-                request, make_parser = await asyncio.to_thread(read, message, call.engine)
+                request, make_parser = await call.run(partial(read, message, call.engine))
                 parsers: dict[int, Parse] = defaultdict(make_parser)
                 # A cancelled call or a missed deadline cancels this task. Leaving the stream aborts the request.
                 async with aclosing(call.pieces(request)) as pieces:
