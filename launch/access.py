@@ -176,13 +176,6 @@ def _digest(key: str) -> bytes:
 
 
 def _read(flag: str, path: str | Path) -> bytes:
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise ConfigError(f"{flag} {path} is not a regular file")
-        with open(path, "rb") as file:
-            data = file.read(_MAX_PEM_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {flag} {path}: {error.strerror}") from None
-    if len(data) > _MAX_PEM_BYTES:
-        raise ConfigError(f"{flag} {path} is larger than {_MAX_PEM_BYTES >> 20} MiB")
-    return data
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(f"{flag} {path} is not a regular file")
+    return Checks(ConfigError).file(f"{flag} {path}", path, _MAX_PEM_BYTES)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
+from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 
 _MAX_BYTES, _MAX_DEPTH = 256 * 1024, 8
@@ -26,13 +27,13 @@ class Setting(NamedTuple):
 
 def read_config(path: str) -> list[Setting]:
     """The file's settings, without those that are left empty."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read --config {path}: {getattr(error, 'strerror', error)}") from None
-    if len(data) > _MAX_BYTES:
-        raise ConfigError(f"{path} is larger than {_MAX_BYTES // 1024} KiB")
+    root = read_yaml(f"--config {path}", path)
+    return [] if root is None or _is_null(root) else _Reader(path).settings(root)
+
+
+def read_yaml(name: str, path: str) -> yaml.Node | None:
+    """A small file's nodes, which know their lines. None if it is empty."""
+    data = Checks(ConfigError).file(name, path, _MAX_BYTES)
     try:
         open_collections = 0
         for event in yaml.parse(data, yaml.SafeLoader):  # Composing would recurse.
@@ -40,7 +41,7 @@ def read_config(path: str) -> list[Setting]:
             open_collections -= isinstance(event, yaml.CollectionEndEvent)
             if open_collections > _MAX_DEPTH:
                 raise ConfigError(f"{path} is nested more than {_MAX_DEPTH} deep")
-        root = yaml.compose(data, yaml.SafeLoader)
+        return yaml.compose(data, yaml.SafeLoader)
     except ConfigError:
         raise
     except yaml.MarkedYAMLError as error:
@@ -53,7 +54,6 @@ def read_config(path: str) -> list[Setting]:
         raise ConfigError(f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}") from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise ConfigError(f"{path} is not UTF-8 text") from None
-    return [] if root is None or _is_null(root) else _Reader(path).settings(root)
 
 
 def json_value(text: str) -> Any:

@@ -25,6 +25,15 @@ _PANEL = "Engine"
 _LEVELS = "debug", "info", "warning", "error"
 
 
+def _chat(text: str, metavar: str) -> Any:
+    return typer.Option(help=f"{text} Default: the model's.", metavar=metavar, rich_help_panel="Chat")
+
+
+ChatTemplate = Annotated[str | None, _chat("A Jinja chat template, or a file with one.", "FILE")]
+ToolCallParser = Annotated[str | None, _chat("How tool calls are written, by vLLM's name.", "NAME")]
+ReasoningParser = Annotated[str | None, _chat("How reasoning is written, by vLLM's name.", "NAME")]
+
+
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replace the command's first parameter, `options: EngineOptions`, by MODEL and a flag for each option.
 

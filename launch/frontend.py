@@ -68,12 +68,12 @@ class Frontend:
         trouble = self.engine.trouble
         return "recovering" if trouble else "serving", trouble
 
-    def complaint(self, trusted: bool) -> str | None:
-        """Why health is red, if it is. A cause may name paths and hosts, so only a `trusted` client gets it whole."""
+    def health(self, trusted: bool) -> tuple[bool, str]:
+        """Whether it is green, and why. A cause may name paths and hosts, so only a `trusted` client gets it whole."""
         state, trouble = self.condition()
-        if trouble is None or trusted:
-            return str(trouble) if trouble else None
-        return f"rank {trouble.rank} failed" if isinstance(trouble, RankFailure) else state
+        if trusted and trouble:
+            return False, str(trouble)
+        return not trouble, f"rank {trouble.rank} failed" if isinstance(trouble, RankFailure) else state
 
     def loaded(self) -> Engine:
         """The engine, unless it is too early or too late for a new call."""

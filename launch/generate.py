@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from enfilade.launch.flags import with_engine_options
+from enfilade.launch.flags import ChatTemplate, ReasoningParser, ToolCallParser, with_engine_options
 from enfilade.launch.jsonl import InputFile, OutputFile
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.errors import ConfigError, GenerationError
@@ -25,10 +25,6 @@ _log = logging.getLogger("enfilade")
 
 def _sampling(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Sampling (defaults: the model's generation_config.json)")
-
-
-def _chat(text: str, metavar: str) -> Any:
-    return typer.Option(help=f"{text} Default: the model's.", metavar=metavar, rich_help_panel="Chat")
 
 
 @with_engine_options
@@ -66,9 +62,9 @@ def generate(
         bool | None,
         typer.Option(help="Carry --output on, or start again. Default: carry on if this same run was interrupted."),
     ] = None,
-    chat_template: Annotated[str | None, _chat("A Jinja chat template, or a file with one.", "FILE")] = None,
-    tool_call_parser: Annotated[str | None, _chat("How tool calls are written, by vLLM's name.", "NAME")] = None,
-    reasoning_parser: Annotated[str | None, _chat("How reasoning is written, by vLLM's name.", "NAME")] = None,
+    chat_template: ChatTemplate = None,
+    tool_call_parser: ToolCallParser = None,
+    reasoning_parser: ReasoningParser = None,
 ) -> None:
     """Answer one prompt, or a JSONL file of them."""
     given = {

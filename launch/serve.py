@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from enfilade.launch.flags import with_engine_options
+from enfilade.launch.flags import ChatTemplate, ReasoningParser, ToolCallParser, with_engine_options
 from enfilade.launch.signals import StopSignals
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
@@ -21,10 +21,6 @@ _DESCRIPTORS = 2**16
 
 def _port(text: str) -> Any:
     return typer.Option(min=0, max=65535, help=f"{text} 0 picks a free one.")
-
-
-def _chat(text: str, metavar: str) -> Any:
-    return typer.Option(help=f"{text} Default: the model's.", metavar=metavar, rich_help_panel="Chat")
 
 
 def _access(text: str, metavar: str) -> Any:
@@ -57,9 +53,9 @@ def serve(
         list[str] | None,
         _access("Web pages that may call. May be repeated. Default: any with a key, or else local ones.", "ORIGIN"),
     ] = None,
-    chat_template: Annotated[str | None, _chat("A Jinja chat template, or a file with one.", "FILE")] = None,
-    tool_call_parser: Annotated[str | None, _chat("How tool calls are written, by vLLM's name.", "NAME")] = None,
-    reasoning_parser: Annotated[str | None, _chat("How reasoning is written, by vLLM's name.", "NAME")] = None,
+    chat_template: ChatTemplate = None,
+    tool_call_parser: ToolCallParser = None,
+    reasoning_parser: ReasoningParser = None,
     enable_auto_tool_choice: Annotated[
         bool,
         typer.Option(

@@ -6,6 +6,7 @@ import numbers
 import reprlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 
@@ -47,6 +48,17 @@ class Checks:
         if all(type(token) is int and 0 <= token < vocab_size for token in ids):
             return list(ids)
         return [self.integer(f"each id in {name}", token, 0, vocab_size - 1) for token in ids]
+
+    def file(self, name: str, path: str | Path, limit: int) -> bytes:
+        """The content of a file of at most `limit` bytes."""
+        try:
+            with open(path, "rb") as file:
+                data = file.read(limit + 1)
+        except (OSError, ValueError) as error:
+            raise self.error(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+        if len(data) > limit:
+            raise self.error(f"{name} is larger than {f'{limit >> 20} MiB' if limit >> 20 else f'{limit >> 10} KiB'}")
+        return data
 
     def known(self, kind: str, names: Iterable[Any], known: Collection[str]) -> None:
         """Refuse the first name that is not known, and suggest the nearest that is."""

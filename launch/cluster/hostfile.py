@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 
 import yaml
 
+from enfilade.launch.config_file import read_yaml
 from enfilade.parallel.cluster import is_loopback, resolve
 from enfilade.parallel.errors import ConfigError
 
-_MAX_BYTES, _MAX_DEPTH, _MAX_HOSTS = 256 * 1024, 8, 256
+_MAX_HOSTS = 256
 _SHARED_KEYS = "user", "port", "identity_file", "ssh_config", "python", "slots", "env"
 _HOST_KEYS = "address", "ssh", *_SHARED_KEYS
 _FILE_KEYS = "hosts", "ray_port", "jobs_port", *_SHARED_KEYS
@@ -54,26 +55,7 @@ class HostFile:
 
 
 def read_host_file(path: str) -> HostFile:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    if len(data) > _MAX_BYTES:
-        raise ConfigError(f"{path} is larger than {_MAX_BYTES // 1024} KiB")
-    try:
-        depth = 0
-        for event in yaml.parse(data, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_DEPTH:
-                raise ConfigError(f"{path} is nested more than {_MAX_DEPTH} deep")
-        root = yaml.compose(data, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{where}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from None
-    if root is None:
+    if (root := read_yaml(path, path)) is None:
         raise ConfigError(f"{path} is empty; it needs a list of hosts")
     return _Reader(path).file(root)
 

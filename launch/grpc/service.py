@@ -19,7 +19,6 @@ from enfilade.launch.grpc.health import HealthService
 from enfilade.launch.grpc.info import LoadMeter, model_info, server_info, tokenizer_chunks
 from enfilade.launch.grpc.refusals import refuse, refusing
 from enfilade.runtime.driver.engine import Engine
-from enfilade.runtime.errors import RankFailure
 from enfilade.runtime.results import Output, PositionCounts
 
 __all__ = ["SERVICE_NAME", "EngineService", "HealthService"]
@@ -76,11 +75,8 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         return pb.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
-        state, trouble = self._frontend.condition()
-        message = str(trouble or state)
-        if not self._access.allows(authorization(context.invocation_metadata())):  # A cause may name paths and hosts.
-            message = f"rank {trouble.rank} failed" if isinstance(trouble, RankFailure) else state
-        return pb.HealthCheckResponse(healthy=not trouble, message=one_line(message))
+        healthy, message = self._frontend.health(self._access.allows(authorization(context.invocation_metadata())))
+        return pb.HealthCheckResponse(healthy=healthy, message=one_line(message))
 
     async def GetModelInfo(self, request: Any, context: Any) -> Any:
         await self._loaded(context)

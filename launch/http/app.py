@@ -27,7 +27,8 @@ def make_app(frontend: Frontend, access: Access, registry: CollectorRegistry) ->
         app.router.add_route(url, CallRoute(frontend, url), ["POST"])  # type: ignore[arg-type]
 
     async def health(request: Request) -> Response:
-        if cause := frontend.complaint(access.allows(request.headers.get("authorization"))):
+        healthy, cause = frontend.health(access.allows(request.headers.get("authorization")))
+        if not healthy:
             raise EngineClosed(cause)
         return Response()
 

@@ -49,14 +49,11 @@ def _read_template(given: str) -> str:
     text, name = str(given), "--chat-template"
     if not _is_template(text) or os.path.isfile(text):
         name += f" {text[:200]}"
+        content = _check.file(name, os.path.expanduser(text), MAX_TEMPLATE_BYTES)
         try:
-            with open(os.path.expanduser(text), "rb") as file:
-                content = file.read(MAX_TEMPLATE_BYTES + 1)
-            if len(content) > MAX_TEMPLATE_BYTES:
-                raise ValueError(f"it is larger than {MAX_TEMPLATE_BYTES >> 20} MiB")
             text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+        except UnicodeError as error:
+            raise ConfigError(f"cannot read {name}: {error}") from None
     if not _is_template(text):
         raise ConfigError(f"{name} holds no Jinja template")
     _check_syntax(name, text)

@@ -9,6 +9,7 @@ from string import Formatter
 from typing import Any
 
 from enfilade.runtime.chat.markers import DSML, THINK, THINK_END
+from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 
 ARCHITECTURE = "DeepseekV4ForCausalLM"
@@ -79,15 +80,9 @@ class Texts:
     @cached_property
     def _assigned(self) -> dict[str, ast.expr]:
         """The last value given to each top-level name. A failure is not kept, so the file can be added later."""
-        try:
-            if not (path := self._path()).is_file():
-                raise ValueError("there is no such file")
-            with path.open("rb") as file:
-                source = file.read(MAX_FILE_BYTES + 1)
-        except OSError as error:
-            raise ValueError(f"it cannot be read: {error.strerror}") from None
-        if len(source) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        if not os.path.isfile(path := self._path()):
+            raise ValueError("there is no such file")
+        source = Checks(ValueError).file("it", path, MAX_FILE_BYTES)
         try:
             statements = ast.parse(source, path.name).body
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
