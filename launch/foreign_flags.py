@@ -53,6 +53,9 @@ _ADVICE = {
         "--grammar-backend --guided-decoding-backend --structured-outputs-config"
     ),
     "leave it out: the checkpoint's own format is used, and only DeepSeek-V4's may be quantised": "--quantization -q",
+    "leave it out: messages take the form that the template reads": "--chat-template-content-format",
+    "leave it out: only text is served": "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type",
+    "set chat_template_kwargs in each request, or use --chat-template": "--default-chat-template-kwargs",
     "merge the adapter into the checkpoint": "--enable-lora --lora-modules --lora-paths --max-loras --max-lora-rank",
     "edit config.json in a copy of the model's folder": "--hf-overrides --rope-scaling --json-model-override-args",
     "set sampling fields in each request, or edit the model's generation_config.json": (

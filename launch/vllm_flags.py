@@ -16,9 +16,10 @@ _HARMLESS: dict[str, tuple[str, ...]] = {
     for name, values in HARMLESS.items()
 }
 _HARMLESS |= {"--no-" + name.replace("_", "-"): () for name, values in HARMLESS.items() if False in values}
-_HARMLESS |= dict.fromkeys(("--grpc", "--no-enable-log-requests", "--no-enable-lora"), ())
+_HARMLESS |= dict.fromkeys(("--grpc", "--no-enable-log-requests", "--no-enable-lora", "--language-model-only"), ())
 _HARMLESS |= dict.fromkeys(("--enable-prompt-tokens-details", "--disable-uvicorn-access-log"), ())
 _HARMLESS |= {"-dp": ("1",), "--cpu-offload-gb": ("0",), "--swap-space": ("0",), "--generation-config": ("auto",)}
+_HARMLESS |= dict.fromkeys(("--runner", "--task"), ("auto", "generate"))
 _DRAFTS = "--speculative-config", "-sc"
 _DRAFT_KEYS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 _SEVERAL = "--api-key", "--served-model-name"
