@@ -73,13 +73,13 @@ class Prompter:
             return Job([self.request(**fields)], lambda answers: result_line(answers, custom_id=line.custom_id))
         body = Body(self._with_thinking(line), self.engine)
         turn, ids = open_turn(body, self._settings)
-        request = self.request(ids, **fields | {"structured_outputs": turn.constraint(constraint(body))})
+        params = SamplingParams.from_mapping(self._defaults | fields | {"structured_outputs": constraint(body)})
 
         def result(answers: Sequence[Output]) -> bytes:
             replies = [turn.parser().feed(answer.text, last=True) for answer in answers]
             return result_line(answers, replies=replies, custom_id=line.custom_id)
 
-        return Job([request], result)
+        return Job([Request(ids, turn.params(params))], result)
 
     def _openai_job(self, line: Line) -> Job:
         given = {name: value for name, value in line["body"].items() if value is not None}

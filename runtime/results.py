@@ -1,5 +1,6 @@
 """What comes out of the engine."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +13,11 @@ class TokenLogprobs(NamedTuple):
     """None for the prompt's first token."""
     top: dict[int, float]
     """The likeliest tokens at its position, best first."""
+
+
+def json_logprob(logprob: float | None) -> float | None:
+    """JSON has no infinity, so -9999 is the least. NaN is null: it must not pass for a token that is unlikely."""
+    return None if logprob is None or math.isnan(logprob) else max(-9999.0, logprob)
 
 
 @dataclass(slots=True)

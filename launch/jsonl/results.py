@@ -10,11 +10,10 @@ from enfilade.launch.jsonl.input import Line
 from enfilade.launch.openai.errors import error_response
 from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.errors import EnfiladeError
-from enfilade.runtime.results import Output, TokenLogprobs
+from enfilade.runtime.results import Output, TokenLogprobs, json_logprob
 
 # JSON allows these in a string, but some readers take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _CANCELLED = "batch_cancelled"
 _UNFINISHED = re.compile(r"line \d+: not finished: ")
 
@@ -83,8 +82,8 @@ def _logprobs(entries: Sequence[TokenLogprobs]) -> list[dict[str, Any]]:
     return [
         {
             "token_id": entry.token_id,
-            "logprob": None if entry.logprob is None else max(_LOWEST_LOGPROB, entry.logprob),
-            "top": {token: max(_LOWEST_LOGPROB, value) for token, value in entry.top.items()},
+            "logprob": json_logprob(entry.logprob),
+            "top": {token: json_logprob(value) for token, value in entry.top.items()},
         }
         for entry in entries
     ]

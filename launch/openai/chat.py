@@ -27,9 +27,9 @@ class Chat(Exchange):
             body,
             max_tokens=body.get("max_completion_tokens", body.get("max_tokens")),
             logprobs=top if body.switch("logprobs") else None,
-            structured_outputs=turn.constraint(requested),
+            structured_outputs=requested,
         )
-        super().__init__(body, [fit(body, "messages", ids, params, params.max_tokens or 1)], params)
+        super().__init__(body, [fit(body, "messages", ids, params, params.max_tokens or 1)], turn.params(params))
         self._parsers: dict[int, Any] = defaultdict(turn.parser)
         self._calls: Counter[int] = Counter()
         self._shows_reasoning = body.switch("include_reasoning", True)

@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from enfilade.launch.openai.spelling import Spelling
-from enfilade.runtime.results import TokenLogprobs
-
-_LOWEST = -9999.0
-"""JSON has no infinity."""
+from enfilade.runtime.results import TokenLogprobs, json_logprob
 
 
 class Columns:
@@ -28,7 +25,7 @@ class Columns:
         entries = [*prompt, *entries]
         return {
             "tokens": [self._spelling.text(entry.token_id) for entry in entries],
-            "token_logprobs": [None if entry.logprob is None else _finite(entry.logprob) for entry in entries],
+            "token_logprobs": [json_logprob(entry.logprob) for entry in entries],
             "top_logprobs": list(map(self._top, entries)),
             "text_offset": offsets,
         }
@@ -46,18 +43,18 @@ class Columns:
         self._offset = len(echo)
         return offsets
 
-    def _top(self, entry: TokenLogprobs) -> dict[str, float] | None:
+    def _top(self, entry: TokenLogprobs) -> dict[str, float | None] | None:
         if entry.logprob is None:
             return None
-        top: dict[str, float] = {}
+        top: dict[str, float | None] = {}
         for token, logprob in _with_own(entry).items():
-            top.setdefault(self._spelling.text(token), _finite(logprob))
+            top.setdefault(self._spelling.text(token), json_logprob(logprob))
         return top
 
 
 def chat_logprobs(entries: Sequence[TokenLogprobs], spelling: Spelling) -> dict[str, Any]:
     def one(token: int, logprob: float | None) -> dict[str, Any]:
-        return {"token": spelling.text(token), "logprob": _finite(logprob), "bytes": list(spelling.raw(token))}
+        return {"token": spelling.text(token), "logprob": json_logprob(logprob), "bytes": list(spelling.raw(token))}
 
     content = [one(token, own) | {"top_logprobs": [one(*each) for each in top.items()]} for token, own, top in entries]
     return {"content": content, "refusal": None}
@@ -69,7 +66,7 @@ def prompt_logprobs(entries: Sequence[TokenLogprobs], spelling: Spelling) -> lis
     def position(entry: TokenLogprobs) -> dict[str, Any]:
         return {
             str(token): {
-                "logprob": _finite(logprob),
+                "logprob": json_logprob(logprob),
                 "rank": rank if token in entry.top else None,
                 "decoded_token": spelling.text(token),
             }
@@ -81,7 +78,3 @@ def prompt_logprobs(entries: Sequence[TokenLogprobs], spelling: Spelling) -> lis
 
 def _with_own(entry: TokenLogprobs) -> dict[int, Any]:
     return entry.top | {entry.token_id: entry.logprob}
-
-
-def _finite(logprob: float | None) -> float:
-    return logprob if logprob is not None and logprob > _LOWEST else _LOWEST

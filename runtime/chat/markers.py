@@ -17,4 +17,4 @@ TOOL_CALL, TOOL_CALL_END = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 
 ANSWER_TOKENS = (DSML, THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
-"""An answer cannot be parsed without these, so they stay in its text even where a tokenizer calls them special."""
+"""An answer cannot be parsed without these, so `keep_markers` keeps them even where a tokenizer calls them special."""

@@ -11,6 +11,7 @@ from enfilade.runtime.errors import InvalidRequest
 MAX_DEPTH = 64
 """Of arrays and objects in a tool, in a response format, or in the value of one argument."""
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _ONLY_FOR = {
     "tools": ("system", "developer"),
     "response_format": ("system", "developer"),
@@ -119,9 +120,10 @@ def read_content(place: str, content: Any, joint: str = "\n\n") -> str:
         _check.refuse(place, "a string or a list of text parts", content)
     texts = []
     for at, part in read_objects(place, content):
-        if part.get("type") != "text":
-            _check.refuse(f"{at}.type", "'text'", part.get("type"))
-        texts.append(read_text(f"{at}.text", part.get("text")))
+        if (kind := part.get("type")) not in _TEXT_PARTS:
+            _check.refuse(f"{at}.type", "'text'", kind)
+        name = "refusal" if kind == "refusal" else "text"
+        texts.append(read_text(f"{at}.{name}", part.get(name)))
     return joint.join(texts)
 
 

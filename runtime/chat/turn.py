@@ -7,7 +7,8 @@ from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.markers import THINK, THINK_END
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
 from enfilade.runtime.errors import InvalidRequest
-from enfilade.runtime.sampling.structured import StructuredOutputs
+from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.sampling.structured import StructuredOutputs, read_structure
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Turn:
     def parser(self) -> ReplyParser:
         """A fresh one, for one answer."""
         return ReplyParser(self.thinking, syntax=self.syntax)
+
+    def params(self, given: SamplingParams) -> SamplingParams:
+        """`given` under this turn's `constraint`, and with the markers kept if its parser looks for any."""
+        constraint = self.constraint(read_structure(given.structured_outputs))
+        parses = bool(self.syntax.calls or self.syntax.may_think or self.thinking)
+        return replace(given, structured_outputs=constraint, keep_markers=given.keep_markers or parses)
 
     def constraint(self, requested: StructuredOutputs | None) -> StructuredOutputs | None:
         """What to sample under: a call if one is forced, or else `requested`. The reasoning stays free."""

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from enfilade.runtime.chat import template
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.formats import ChatFormat
+from enfilade.runtime.chat.messages import read_tools
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.prompt import render
 from enfilade.runtime.chat.reply import Reply
@@ -37,8 +37,13 @@ class Tokenizer:
         added = {token for token, added in self.hf.added_tokens_decoder.items() if added.special}
         self._chat = ChatFormat(self.hf, folder, model)
         self._texts = self._chat.texts
-        self.special_ids = frozenset((added | set(self.hf.all_special_ids)) - set(self._chat.markers.values()))
-        """What `skip_special_tokens` leaves out."""
+        special = frozenset(added | set(self.hf.all_special_ids))
+        self.unparsed_ids = special - set(self._chat.markers.values())
+        """What `skip_special_tokens` leaves out with `keep_markers`."""
+        self.special_ids = self.unparsed_ids if self._texts else special
+        """What it leaves out otherwise. DeepSeek-V4's markers always stay, for `parse_chat`."""
+        self.lone_texts: dict[int, str] = {}
+        """Of each token that has been decoded on its own. All answers share them."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -130,14 +135,21 @@ class Tokenizer:
         return self.chat_parser(thinking=thinking).feed(text, last=True)
 
     def _apply_template(self, messages: Any, tools: Any, thinking: bool | None, reasoning_effort: str | None) -> str:
-        declared = Tools.read(tools, None, True)
-        source = template.choose_template(self.hf, None, bool(declared.declared))
-        if declared.declared and not template.takes_tools(source):
-            raise InvalidRequest("the model's chat template has no place for tools")
-        effort = {} if reasoning_effort is None else {"reasoning_effort": reasoning_effort}
-        return template.write_prompt(
-            Conversation(list(messages), declared, thinking, template_kwargs=effort), self.hf, source
-        )
+        if not self.hf.chat_template:
+            raise InvalidRequest("the model has no chat template")
+        options: dict[str, Any] = {}
+        if read_tools("tools", tools):
+            if "tools" not in str(self.hf.chat_template):
+                raise InvalidRequest("the model's chat template has no place for tools")
+            options["tools"] = list(tools)
+        if thinking is not None:
+            options["enable_thinking"] = _check.switch("thinking", thinking)
+        if reasoning_effort is not None:
+            options["reasoning_effort"] = reasoning_effort
+        try:
+            return self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
+        except Exception as error:
+            raise InvalidRequest(f"the chat template refused the messages: {error}") from error
 
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:

@@ -37,8 +37,9 @@ class Answer:
         self._last_token: float | None = None
         self._text = None
         if tokenizer and (request.params.detokenize or request.params.stop):
-            skipped = tokenizer.special_ids if request.params.skip_special_tokens else ()
-            self._text = Detokenizer(tokenizer.decode, seq.tokens, skipped)
+            special = tokenizer.unparsed_ids if request.params.keep_markers else tokenizer.special_ids
+            skipped = special if request.params.skip_special_tokens else ()
+            self._text = Detokenizer(tokenizer.decode, seq.tokens, skipped, lone_texts=tokenizer.lone_texts)
 
     def advance(self, progress: Progress) -> Output:
         """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""

@@ -10,8 +10,16 @@ _MAX_WINDOW = 64
 class Detokenizer:
     """A token's text can depend on the tokens before it, so each is decoded at the end of a short window."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], skipped: Collection[int]) -> None:
-        self._decode, self._skipped = decode, skipped
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        prompt: Sequence[int],
+        skipped: Collection[int],
+        *,
+        lone_texts: dict[int, str] | None = None,
+    ) -> None:
+        """`lone_texts` remembers what `decode` makes of single tokens, which saves the second decode of most pushes."""
+        self._decode, self._skipped, self._lone = decode, skipped, {} if lone_texts is None else lone_texts
         self._window = [token for token in prompt[-_MAX_CONTEXT:] if token not in skipped]
         self._shown = 0  # Characters of the window's text that are already out.
         if not self._shorten():
@@ -40,11 +48,16 @@ class Detokenizer:
     def _shorten(self) -> bool:
         """Keep the fewest last tokens that make whole text."""
         for count in range(1, min(len(self._window), _MAX_CONTEXT) + 1):
-            text = self._decode(self._window[-count:])
+            text = self._decode(self._window[-count:]) if count > 1 else self._alone(self._window[-1])
             if text and _BROKEN not in text:
                 self._window, self._shown = self._window[-count:], len(text)
                 return True
         return False
+
+    def _alone(self, token: int) -> str:
+        if token not in self._lone:
+            self._lone[token] = self._decode([token])
+        return self._lone[token]
 
 
 class StopStrings:
@@ -56,13 +69,15 @@ class StopStrings:
 
     def push(self, piece: str, may_stop: bool) -> tuple[str, str | None]:
         """The text that is now safe to show, and the stop string that ended it, if one did."""
+        if not self._stops:
+            return piece, None
         text = self._held + piece
         starts = [(text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops]
         if may_stop and (found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]):
             end, start, stop = min(found)
             self._held = ""
             return text[: end if self._include else start], stop
-        safe = min((_unfinished(text, stop) for stop in self._stops), default=len(text))
+        safe = min(_unfinished(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe], None
 

@@ -1,4 +1,4 @@
-"""How a request picks its tokens and when it stops. The names and meanings are vLLM's."""
+"""How a request picks its tokens and when it stops. The names and meanings are vLLM's, where it has them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -46,6 +46,8 @@ class SamplingParams:
     detokenize: bool = True
     """False leaves the text empty, which saves the driver's time."""
     skip_special_tokens: bool = True
+    keep_markers: bool = False
+    """Never skip the tokens that mark reasoning and tool calls. `Turn.params` sets it for its parser."""
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputs | Mapping[str, Any] | None = None
     """The form that the answer must take. A mapping becomes a `StructuredOutputs`."""
@@ -81,7 +83,7 @@ class SamplingParams:
         ):
             if getattr(self, name) is not None:
                 checked[name] = _check.integer(name, getattr(self, name), low, high)
-        for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
+        for name in ("ignore_eos", "detokenize", "skip_special_tokens", "keep_markers", "include_stop_str_in_output"):
             _check.switch(name, getattr(self, name))
         for name, value in checked.items():
             object.__setattr__(self, name, value)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import queue
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -11,16 +13,21 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from enfilade import InvalidRequest, Output
+from enfilade.launch.grpc.text.messages import chat_request
+from enfilade.launch.jsonl import Line, result_line
 from enfilade.launch.openai.body import parse_json
 from enfilade.launch.openai.exchange import to_json_in_parts
 from enfilade.launch.openai.routes import open_exchange
 from enfilade.launch.openai.spelling import Spelling
+from enfilade.launch.prompter import Prompter
+from enfilade.launch.remote import protocol
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.results import TokenLogprobs
 from tests import oracle
 from tests.checkpoints import VOCAB_SIZE
 from tests.launch.web import CHAT, COMPLETIONS, ask, attached, events
+from tests.runtime.chat_models import function, write_family
 
 HELLO = [{"role": "user", "content": "hello"}]
 PLAIN = {COMPLETIONS: {"prompt": "hello", "max_tokens": 3}, CHAT: {"messages": HELLO, "max_tokens": 3}}
@@ -243,9 +250,40 @@ def test_tokens_that_hold_part_of_a_character(engine, tmp_path):
         assert [spelling.text(token) for token in tokenizer.encode("é")[-2:]] == [r"bytes:\xc3", r"bytes:\xa9"]
 
 
-def test_a_logprob_of_minus_infinity_is_still_json(engine):
+@pytest.mark.parametrize(("value", "written"), [(-math.inf, -9999), (math.nan, None)])
+def test_a_logprob_that_is_not_finite_is_still_json(engine, value, written):
     exchange = open_exchange(COMPLETIONS, {"prompt": "a", "logprobs": 1}, engine)
-    scores = [TokenLogprobs(1, -math.inf, {2: 0.0})] * 600
-    response = exchange.response([Output(exchange.requests[0].request_id, 0, 1, logprobs=scores, finish_reason="stop")])
+    scores = [TokenLogprobs(1, value, {2: value})] * 600
+    answer = Output(exchange.requests[0].request_id, 0, 1, logprobs=scores, finish_reason="stop")
+    response = exchange.response([answer])
     assert parse_json(to_json_in_parts(response).encode()) == response
-    assert response["choices"][0]["logprobs"]["token_logprobs"] == [-9999] * 600
+    assert response["choices"][0]["logprobs"]["token_logprobs"] == [written] * 600
+    assert parse_json(result_line([answer]))["logprobs"][0] == {
+        "token_id": 1,
+        "logprob": written,
+        "top": {"2": written},
+    }
+
+
+@pytest.mark.parametrize(("family", "marker"), [("llama", "<|python_tag|>"), ("qwen3", "</think>")])
+def test_a_special_marker_is_kept_only_for_a_parser(engine, monkeypatch, tmp_path, family, marker):
+    tokenizer = Tokenizer(write_family(tmp_path, family, "special"))
+    monkeypatch.setattr(engine, "tokenizer", tokenizer)
+    (token,) = tokenizer.encode(marker, False)
+    assert tokenizer.decode([token], skip_special_tokens=True) == ""
+
+    def text(request):
+        pieces = queue.SimpleQueue()
+        engine.submit(
+            [replace(request, params=replace(request.params, logit_bias={token: 1e6}, max_tokens=1))], pieces.put
+        )
+        return pieces.get().text
+
+    body = {"prompt": "a", "messages": HELLO, "tools": [function("f")]}
+    assert [text(*open_exchange(url, body, engine).requests) for url in (COMPLETIONS, CHAT)] == ["", marker]
+    assert text(*open_exchange(CHAT, {"messages": HELLO}, engine).requests) == ("" if family == "llama" else marker)
+    assert text(*Prompter(engine, {}, False).job(Line(messages=HELLO, tools=body["tools"])).requests) == marker
+    message = protocol.message_class("ChatRequest")(messages=HELLO, tools_json=json.dumps(body["tools"]))
+    assert text(chat_request(message, engine)[0]) == ""
+    message.tool_mode = "auto"
+    assert text(chat_request(message, engine)[0]) == marker

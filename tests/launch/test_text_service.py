@@ -46,7 +46,7 @@ def client(shared_client, engine):
 def test_the_compiled_protocol_is_the_proto_files(tmp_path):
     assert protoc.main(["protoc", f"-I{FOLDER}", f"--descriptor_set_out={tmp_path / 'set'}", "enfilade.proto"]) == 0
     assert list(FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file) == [protocol.FILE]
-    sampling = {field.name for field in fields(SamplingParams)} - {"detokenize"}
+    sampling = {field.name for field in fields(SamplingParams)} - {"detokenize", "keep_markers"}
     assert set(protocol.Sampling.DESCRIPTOR.fields_by_name) == sampling
 
 

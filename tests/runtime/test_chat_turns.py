@@ -72,10 +72,17 @@ def test_messages_reach_a_template_in_the_shape_that_it_expects(model):
     )
     expected = f'{start}{{"name": "f", "parameters": {{"n": 1}}}}</s><s>ipython{end}'
     assert prompt(model("llama"), messages, tools=F) == expected
-    assert model("llama").decode(model("llama").encode_chat(messages, tools=F)) == expected
+    others = [{"type": "input_text", "text": "x"}, {"type": "refusal", "refusal": "y"}]
+    assert prompt(model("llama"), [say("assistant", others)]) == prompt(model("llama"), [say("assistant", PARTS)])
 
     parts_only = ChatSettings("{% for m in messages %}{% for p in m['content'] %}{{ p.text }}{% endfor %}{% endfor %}")
     assert prompt(model("plain"), settings=parts_only) == "q"
+
+
+def test_encode_chat_hands_a_template_the_messages_as_they_are(model):
+    tokenizer, messages = model("plain"), [say("developer", PARTS), say("user", {"any": 1}), say("assistant", None)]
+    expected = tokenizer.hf.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert tokenizer.decode(tokenizer.encode_chat(messages)) == expected
 
 
 def test_a_template_with_no_place_for_tools_has_them_spelled_out(model):
@@ -276,7 +283,7 @@ def wander(tokenizer, grammar, rng):
         if rng.random() < 0.5 or in_json or matcher.validate_tokens(picked) < len(picked):
             picked = [rng.choice([token for token, allowed in enumerate(mask) if allowed])]
         if picked == [257]:
-            return tokenizer.decode(ids, skip_special_tokens=True)
+            return tokenizer.decode([token for token in ids if token not in tokenizer.unparsed_ids])
         ids += picked
         assert matcher.consume_tokens(picked)
 
@@ -336,7 +343,7 @@ def check_forced_calls(llm, count, **sampling):
     schemas = {"weather": tools[0]["function"]["parameters"], "time": {"const": {}}}
     for choice, allowed in (("required", {"weather", "time"}), (function("weather"), {"weather"})):
         turn = llm.engine.tokenizer.open_chat([say("user", "Is it cold?")], tools=tools, tool_choice=choice)
-        params = SamplingParams(n=count, seed=0, structured_outputs=turn.constraint(None), **sampling)
+        params = turn.params(SamplingParams(n=count, seed=0, **sampling))
         ended = [each for each in llm.generate(turn.ids, params)[0].outputs if each.finish_reason == "stop"]
         assert len(ended) > count // 2
         for reply in (parse(turn, answer.text) for answer in ended):

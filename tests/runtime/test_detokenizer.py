@@ -59,6 +59,15 @@ def test_a_long_run_of_broken_bytes_takes_linear_work(smol):
     assert max(lengths) < 100
 
 
+def test_a_token_that_was_seen_before_takes_one_decode(smol):
+    ids, lone_texts, calls = smol.encode("Each of these words is whole."), {}, []
+    for _ in range(2):
+        calls.clear()
+        text = Detokenizer(lambda window: calls.append(1) or smol.decode(window), ids, (), lone_texts=lone_texts)
+        assert "".join(map(text.push, ids)) == smol.decode(ids)
+    assert len(calls) == len(ids)
+
+
 def test_sentencepiece_keeps_its_spaces_and_byte_fallback():
     pieces = ["▁", "▁Hello", "▁world", *(f"<0x{byte:02X}>" for byte in range(256))]
     core = Core(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))

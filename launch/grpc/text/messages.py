@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from enfilade.launch.limits import MAX_MESSAGES
@@ -18,7 +18,6 @@ from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.results import Output, TokenLogprobs
 from enfilade.runtime.sampling.params import SamplingParams
-from enfilade.runtime.sampling.structured import read_structure
 
 Parse = Callable[[Output], Reply]
 """What each piece of one answer adds to its reasoning, content and tool calls."""
@@ -46,8 +45,7 @@ def chat_request(
     if steering or params.structured_outputs or settings not in (None, ChatSettings()):
         kept = {"drop_thinking": False} if message.keep_reasoning else None
         turn = tokenizer.open_chat(turns, **shared, **steering, template_kwargs=kept, settings=settings)
-        params = replace(params, structured_outputs=turn.constraint(read_structure(params.structured_outputs)))
-        return Request(turn.ids, params, _id(message)), lambda: _parsing(turn.parser())
+        return Request(turn.ids, turn.params(params), _id(message)), lambda: _parsing(turn.parser())
 
     # Clients that ask for none of that rely on finding most models' markup in the text.
     prompt = tokenizer.encode_chat(turns, **shared, keep_reasoning=message.keep_reasoning)
