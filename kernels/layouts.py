@@ -71,7 +71,7 @@ class Sampling(NamedTuple):
     min_length: Tensor
     """Stop ids cannot be picked at positions below this."""
     adjusted: Tensor
-    """Zero when the row has no bias, penalty or `min_length`: the sampler then skips `marks` and `bias`."""
+    """Flags. Without 1 (a bias, penalty or `min_length`) the sampler skips `marks` and `bias`. With 2, its mask."""
     forced: Tensor
     """Non-zero: while the script lasts, it replaces what the row would pick."""
     single: Tensor

@@ -57,7 +57,7 @@ def test_router_order_equals_the_sorted_path(model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", [TP4, EP4, QWEN])
-def test_replayed_router_order_equals_the_sorted_path(model):
+def test_router_order_equals_the_sorted_path_in_a_replayed_graph(model):
     """The graphs share a pool, and each replay starts by filling its workspace with NaN."""
     experts, pool, graphs = make_experts(model, HALF), torch.cuda.graph_pool_handle(), {}
     for tokens in set(BATCHES):
