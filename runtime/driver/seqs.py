@@ -44,8 +44,6 @@ class Seq:
     keys: list[bytes] = field(default_factory=list)
     proposal: Sequence[int] = ()
     """The drafts for its next round."""
-    masks: Sequence[bytes] = ()
-    """What its grammar allows next, and after each of those drafts. Empty while they are being computed."""
     watched: Sequence[int] | None = None
     """A proposal that is being compared with the tokens that follow it, whether or not it is verified."""
     matched: int = 0
@@ -74,6 +72,8 @@ class Seq:
     """Its strikes are forgotten once it is longer than this."""
     floor: int = 0
     """Its row has no features of the positions below this."""
+    masks: Sequence[bytes] = ()
+    """What its grammar allows next, and after each of those drafts. Empty while they are being computed."""
 
 
 class Progress(NamedTuple):

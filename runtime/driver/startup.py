@@ -114,10 +114,15 @@ def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
     rows, checkpoints, pages = divide(config, budgets)
     caching = options.enable_prefix_caching and (checkpoints > 0 or not any(b.row_state for b in budgets))
     if options.enable_prefix_caching and not caching:
-        _log.warning("There is no room for a checkpoint of per-row state, so the prefix cache is off")
+        _log.warning(
+            "There is no room for a checkpoint of per-row state, so the prefix cache is off. "
+            "One takes %d bytes of prefix_checkpoint_bytes",
+            max(b.row_state for b in budgets),
+        )
     if pages < 1:
+        copies = "prefix_checkpoint_bytes, " if checkpoints else ""
         raise ConfigError(
-            "no memory is left for the KV cache; raise gpu_memory_utilization, lower max_num_seqs or "
+            f"no memory is left for the KV cache; raise gpu_memory_utilization, lower {copies}max_num_seqs or "
             "max_num_batched_tokens, or use more ranks"
         )
     longest = pages * size + 1  # A sequence's last token needs no KV.

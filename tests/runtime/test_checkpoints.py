@@ -9,10 +9,12 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from enfilade.runtime.driver.startup import fit
 from enfilade.runtime.driver.watching import read_stats
-from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE, Budget
 from tests.probes import SPOILERS
-from tests.runtime.checkpoint_rig import FEATURES, NAN, PAGE, SPAN, Rig, assert_holds
+from tests.runtime.checkpoint_rig import FEATURES, NAN, PAGE, SPAN, Rig, assert_holds, configure
 from tests.runtime.test_scheduler import check_books
 
 STEM, OTHER = (random.Random(seed).choices((1, 2), k=40) for seed in (0, 1))
@@ -178,6 +180,13 @@ def test_a_mismatch_is_found_before_any_copy(tiny_qwen3, how, caplog):
     assert (
         f"capture failed on rank 1: raised ValueError: kept cannot be copied from {torch.int64} [2] to" in caplog.text
     )
+
+
+def test_a_budget_that_is_too_small_or_too_large_is_named(tiny_qwen3, caplog):
+    rig = Rig(tiny_qwen3, 0)
+    assert not rig.capacity.prefix_caching and "takes 112 bytes of prefix_checkpoint_bytes" in caplog.text
+    with pytest.raises(ConfigError, match="lower prefix_checkpoint_bytes"):
+        fit(configure(tiny_qwen3, prefix_checkpoint_bytes=1000), [Budget(spare=1000, row=10, page=10, row_state=100)])
 
 
 def test_without_features_more_checkpoints_fit_and_a_model_with_no_row_state_needs_none(tiny_qwen3):
