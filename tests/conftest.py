@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from tests.checkpoints import write_tiny
+from tests.hybrid.tiny import write_hybrid
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -32,3 +33,9 @@ def pytest_runtest_setup(item):
 def tiny_qwen3(tmp_path_factory):
     """The folder of a tiny Qwen3 with a byte tokenizer."""
     return write_tiny(tmp_path_factory.mktemp("tiny-qwen3"))
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """The same of a tiny Qwen3.5."""
+    return write_hybrid(tmp_path_factory.mktemp("hybrid"))

@@ -51,9 +51,14 @@ def assert_a_cut_round_leaves_a_clean_checkpoint(llm, folder, answer):
         (cut,) = llm.run([Request(prompt, greedy_params(20, stop_token_ids=[answer[stop]]), script=answer)])
         assert cut.token_ids == answer[: stop + 1] and cut.draft_tokens >= 7
         for more in ([5], hf.random_ids(9, 20)):
-            turn = prompt + answer[:stop] + more
-            (result,) = llm.generate([turn], greedy_params(3, logprobs=0))
-            assert result.cached_tokens == len(prompt) + stop
-            wanted = hf.logprobs(folder, turn + result.token_ids)[len(turn) - 1 : -1]
-            found = [entry.logprob for entry in result.logprobs]
-            assert found == pytest.approx(wanted[range(3), result.token_ids].tolist(), abs=1e-3)
+            assert_resumes(llm, folder, prompt + answer[:stop] + more, len(prompt) + stop)
+
+
+def assert_resumes(llm, folder, turn, cached, **settings):
+    """Each answer starts from a hit, and has transformers' logprobs. Returns the last one's ids."""
+    for result in llm.generate([turn], greedy_params(3, logprobs=0, **settings)):
+        assert result.cached_tokens == cached
+        wanted = hf.logprobs(folder, turn + result.token_ids)[len(turn) - 1 : -1]
+        found = [entry.logprob for entry in result.logprobs]
+        assert found == pytest.approx(wanted[range(3), result.token_ids].tolist(), abs=1e-3)
+    return result.token_ids

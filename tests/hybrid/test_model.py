@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from string import ascii_lowercase
 
 import pytest
 
-from enfilade import LLM
+from enfilade import LLM, Request
 from enfilade.runtime.errors import ConfigError
 from tests.checkpoints import EOS
 from tests.hybrid import checks
@@ -47,6 +48,27 @@ def test_none_some_and_all_drafts_accepted_in_one_batch(llm, answers):
 
 def test_a_stop_inside_a_round_leaves_nothing_past_the_cut(llm, hybrid, answers):
     checks.assert_a_cut_round_leaves_a_clean_checkpoint(llm, hybrid, answers[3])
+
+
+@pytest.mark.parametrize(
+    ("count", "stop", "cached"), [(13, (), 52), (26, ["m"], 32)], ids=["the length limit", "a stop string"]
+)
+def test_several_answers_resume_after_a_round_that_was_cut_by(llm, hybrid, count, stop, cached):
+    prompt, script = PROMPTS[4], llm.engine.tokenizer.encode(ascii_lowercase)
+    llm.engine.reset_prefix_cache()
+    llm.engine.ranks.call("wrong_from", 2)
+    (cut,) = llm.run([Request(prompt, greedy_params(count, stop=stop), script=script, forced=True)])
+    assert cut.token_ids == script[:13] and 0 < cut.accepted_tokens < cut.draft_tokens
+    checks.assert_resumes(llm, hybrid, [*prompt, *cut.token_ids, 5], cached, n=3, temperature=1, seed=0)
+
+
+def test_a_constrained_answer_starts_at_a_checkpoint_and_leaves_one(llm, hybrid):
+    llm.engine.reset_prefix_cache()
+    turn = PROMPTS[4] + llm.generate([PROMPTS[4]], greedy_params(4))[0].token_ids
+    for _ in range(2):
+        ids = checks.assert_resumes(llm, hybrid, turn, len(turn) - 1, structured_outputs={"regex": "[0-9]{9}"})
+        assert llm.engine.tokenizer.decode(ids).isdigit()
+        turn += ids
 
 
 def test_preempted_rows_and_ngram_drafts(hybrid, answers):

@@ -21,9 +21,11 @@ def test_float32_is_right_with_drafts_and_cuts(hybrid):
         checks.assert_drafts_change_nothing(llm, answers)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            llm.generate(checks.PROMPTS)
+            results = llm.generate(checks.PROMPTS)
         finally:
             torch.cuda.set_sync_debug_mode("default")
+        stats = llm.engine.stats()  # A sync in a checkpoint's copy would fail that copy, and no request.
+        assert results[2].cached_tokens and (stats.failed_captures, stats.failed_restores) == (0, 0)
 
 
 @pytest.mark.parametrize(("kernels", "dtype"), [("triton", "bfloat16"), ("sm70", "float16")])

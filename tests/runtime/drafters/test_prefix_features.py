@@ -7,18 +7,12 @@ import pytest
 from enfilade import LLM
 from enfilade.launch.metrics.collector import Metrics
 from enfilade.runtime.errors import ConfigError
-from tests.hybrid.tiny import write_hybrid
 from tests.launch.clients import attached
 from tests.oracle import random_ids
 from tests.runtime.drafters.oracles import Oracle
 from tests.runtime.drafters.prefix_checks import CLUMSY, Hits, assert_graphs_read_floors
 from tests.runtime.drafters.tiny import DRAFTS, WINDOW, Traced, save_random, tiny_config
 from tests.runtime.helpers import greedy_params
-
-
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    return write_hybrid(tmp_path_factory.mktemp("hybrid"))
 
 
 @contextmanager
@@ -50,9 +44,10 @@ def test_a_copy_that_fails_on_one_rank_changes_no_answer(hits):
     hits.assert_failed_copies_harm_nobody()
 
 
+@pytest.mark.parametrize("pp", [1, pytest.param(2, marks=pytest.mark.full)])
 @pytest.mark.parametrize("target", ["hybrid", "tiny_qwen3"])
-def test_with_features_off_the_drafters_context_starts_at_the_floor(request, tmp_path, target):
-    with hits_of(request.getfixturevalue(target), tmp_path, prefix_features="off") as hits:
+def test_with_features_off_the_drafters_context_starts_at_the_floor(request, tmp_path, target, pp):
+    with hits_of(request.getfixturevalue(target), tmp_path, prefix_features="off", pp=pp) as hits:
         hits.assert_floored()
         capacity = hits.llm.engine.capacity
     assert (capacity.num_checkpoints > 0, capacity.feature_bytes) == (target == "hybrid", 0)
