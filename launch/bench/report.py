@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from enfilade.launch.gate.output import layout_name, table
+from enfilade.launch.output import layout_name, table
 
 _COLUMNS = (
     ("batch", "batch_size", "d"),

@@ -7,7 +7,7 @@ from typing import Any
 from enfilade.launch.cluster.record import Record, token_path
 from enfilade.launch.cluster.ssh import ask_all
 from enfilade.launch.cluster.survey import survey
-from enfilade.launch.gate.output import table
+from enfilade.launch.output import table
 from enfilade.parallel.cluster import find_cluster, recorded_jobs_url
 from enfilade.parallel.errors import EnfiladeError
 

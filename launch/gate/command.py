@@ -7,7 +7,7 @@ import typer
 
 from enfilade.launch.flags import with_engine_options
 from enfilade.launch.gate.golden import read_golden, write_golden
-from enfilade.launch.gate.output import check_writable
+from enfilade.launch.output import check_writable
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.options import EngineOptions
 

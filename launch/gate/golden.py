@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from enfilade.launch.gate.fingerprint import digest
 from enfilade.launch.gate.judge import Figures, Top
-from enfilade.launch.gate.output import write_atomically
+from enfilade.launch.output import write_atomically
 from enfilade.runtime.checkpoint.folder import read_json
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError

@@ -1,54 +1,5 @@
-"""Files, tables and progress lines, as the gate, the bench and the plan write them."""
+"""The released import path of the helpers in `enfilade.launch.output`."""
 
-import os
-import secrets
-import sys
-from collections.abc import Sequence
-from pathlib import Path
+from enfilade.launch.output import check_writable, layout_name, progress, table, write_atomically
 
-from enfilade.runtime.errors import ConfigError
-
-
-def check_writable(path: Path) -> None:
-    """Raise now what `write_atomically` would raise after the work."""
-    _write_beside(path, "", keep=False)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """Leave `path` with all of `text`, or as it was."""
-    _write_beside(path, text, keep=True)
-
-
-def _write_beside(path: Path, text: str, keep: bool) -> None:
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".enfilade-{secrets.token_hex(8)}"
-    try:
-        if path.exists() and not path.is_file():
-            raise ConfigError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
-        file = draft.open("x", encoding="utf-8")
-        try:
-            with file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if keep:
-                draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-
-
-def table(lines: Sequence[Sequence[str]]) -> str:
-    """Aligned columns, the first to the left. Nothing is cut to fit a terminal."""
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines)
-
-
-def layout_name(pp: int, tp: int, ep: int) -> str:
-    return f"PP {pp} x TP {tp}" + (f" x EP {ep}" if ep > 1 else "")
-
-
-def progress(shown: bool, text: str) -> None:
-    if shown:
-        print(text, file=sys.stderr, flush=True)
+__all__ = ["check_writable", "layout_name", "progress", "table", "write_atomically"]

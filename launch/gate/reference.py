@@ -13,7 +13,7 @@ import torch
 from enfilade.launch.gate.fingerprint import fingerprint
 from enfilade.launch.gate.golden import Case, Golden, seeded_cases
 from enfilade.launch.gate.judge import ASKED, STORED, Top, distance
-from enfilade.launch.gate.output import progress
+from enfilade.launch.output import progress
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.group import describe
 from enfilade.parallel.topology import Place

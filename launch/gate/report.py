@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from enfilade.launch.gate.judge import Distance, Figures
-from enfilade.launch.gate.output import table
+from enfilade.launch.output import table
 
 
 class Verdict(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from enfilade.launch.flags import with_engine_options
-from enfilade.launch.gate.output import check_writable, write_atomically
+from enfilade.launch.output import check_writable, write_atomically
 from enfilade.launch.plan.cards import CARDS
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError

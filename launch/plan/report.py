@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from enfilade.launch.gate.output import layout_name, table
+from enfilade.launch.output import layout_name, table
 from enfilade.launch.plan.layouts import FLOOR_CONTEXT
 
 _SIZES = "weight_bytes", "working_bytes", "row_bytes", "cache_bytes"

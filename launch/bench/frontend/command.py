@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from enfilade.launch.gate.output import check_writable, write_atomically
+from enfilade.launch.output import check_writable, write_atomically
 
 _MODEL = typer.Argument(metavar="MODEL", help="Only its config and its tokenizer are read.")
 _JSON = typer.Option("--json", metavar="FILE", help="Also write the results to FILE.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from enfilade.launch.gate.output import check_writable, write_atomically
+from enfilade.launch.output import check_writable, write_atomically
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 

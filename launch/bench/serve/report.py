@@ -7,7 +7,7 @@ from typing import Any
 
 from enfilade.launch.bench.serve.load import Load
 from enfilade.launch.console import one_line
-from enfilade.launch.gate.output import table
+from enfilade.launch.output import table
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 
