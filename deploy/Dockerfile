@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t enfilade .
-# No image has been built from this file. docs/deploy.md says what was checked.
+# No image has been built from this file. docs/tested.md says what was checked.
 FROM debian:bookworm-slim
 
 # Triton compiles a small C module at run time, and KubeRay's probes call wget.

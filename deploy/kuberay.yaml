@@ -1,5 +1,5 @@
 # Qwen3-4B at PP 2 x TP 2, on two pods of two cards each. It needs KubeRay 1.6 or later.
-# It has never been applied to a cluster. docs/deploy.md says what was checked.
+# It has never been applied to a cluster. docs/tested.md says what was checked.
 apiVersion: v1
 kind: ConfigMap
 metadata:
