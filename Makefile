@@ -1,5 +1,5 @@
-# `make demo`, `make test`, `make test-full`, `make test-gpu` and `make lint`. Each first installs into .venv what it
-# needs. To use an environment of your own instead, pass PYTHON=python3.
+# `make demo`, `make test`, `make test-full`, `make test-gpu`, `make lint` and `make bench`. Each first installs into
+# .venv what it needs. To use an environment of your own instead, pass PYTHON=python3.
 VENV := .venv
 PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.installed)
@@ -12,7 +12,7 @@ NVRTC := nvidia-cuda-nvrtc-cu12==12.6.77
 # Most tests are one busy thread, so two files run at a time.
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-full test-gpu lint
+.PHONY: demo test test-full test-gpu lint bench
 
 demo: $(READY)
 	$(PYTHON) -m enfilade.launch generate HuggingFaceTB/SmolLM2-135M-Instruct --pp 2 --share-gpus \
@@ -35,6 +35,9 @@ lint: $(READY)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(dir $(shell command -v $(PYTHON)))lint-imports --no-logo --no-cache
+
+bench: $(READY)
+	$(PYTHON) -m enfilade.launch bench all --out docs/figures --page docs/performance.md $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	python3 -m venv $(VENV)

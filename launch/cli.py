@@ -22,6 +22,7 @@ def _commands() -> Any:
     from enfilade.launch.bench.frontend.command import frontend
     from enfilade.launch.bench.serve.command import bench_serve
     from enfilade.launch.bench.shard.command import shard
+    from enfilade.launch.bench.suite.command import bench_all
     from enfilade.launch.cluster.command import cluster
     from enfilade.launch.doctor.command import doctor
     from enfilade.launch.gate.command import gate
@@ -49,6 +50,7 @@ def _commands() -> Any:
     for command in (serve, generate, chat, status, submit, plan, doctor, gate, bench):
         app.command()(command)
     app.add_typer(cluster, name="cluster")
+    app.command("bench all")(bench_all)
     app.command("bench serve")(bench_serve)
     app.command("bench shard")(shard)
     app.command("bench frontend")(frontend)

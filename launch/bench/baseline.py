@@ -1,4 +1,4 @@
-"""Times transformers' eager decoding: its default attention, its growing cache, and no compilation."""
+"""Times transformers with its defaults: eager decoding with a growing cache, and its continuous batching."""
 
 import inspect
 import time
@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from enfilade.launch.bench.workload import Job
 from enfilade.launch.gate.reference import load_transformers, release_memory
 from enfilade.parallel.group import describe
 from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.errors import EnfiladeError
 
 _MOST_STEPS = 32
 
@@ -50,3 +52,26 @@ def _decode(model: Any, ids: torch.Tensor, steps: int) -> list[float]:
         ids.tolist()
         arrivals.append(time.perf_counter() - start)
     return arrivals
+
+
+def time_continuous_batching(config: EngineConfig, jobs: Sequence[Job], warm_up: Sequence[Job]) -> tuple[float, str]:
+    """The seconds for `jobs`, and the attention that it chose."""
+    from transformers import GenerationConfig
+
+    model = load_transformers(config, config.dtype, config.device)
+    greedy = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=max(job.answer for job in jobs))
+    with model.continuous_batching_context_manager(generation_config=greedy) as manager:
+        _serve(manager, warm_up)
+        return _serve(manager, jobs), model.config._attn_implementation
+
+
+def _serve(manager: Any, jobs: Sequence[Job]) -> float:
+    start = time.perf_counter()
+    wanted = {manager.add_request(job.prompt, max_new_tokens=job.answer): job.answer for job in jobs}
+    while wanted:
+        if (result := manager.get_result(timeout=1)) is None:
+            if not manager.is_running():
+                raise EnfiladeError("transformers' continuous batching stopped")
+        elif (count := len(result.generated_tokens)) != (answer := wanted.pop(result.request_id)):
+            raise EnfiladeError(f"transformers gave {count} of an answer's {answer} tokens: {result.error}")
+    return time.perf_counter() - start

@@ -50,7 +50,7 @@ def run_bench(
         capacity = llm.engine.capacity
         context = fit_context(config, capacity.max_model_len, largest, context_len, output_len)
         check_capacity(capacity, largest, context + output_len + head_start(config, largest, context))
-        results = [_measure(llm.engine, batch, context, output_len, bandwidth, hits) for batch in batches]
+        results = [time_batch(llm.engine, batch, context, output_len, bandwidth, hits) for batch in batches]
     notes = caveats(config)
     if transformers:
         progress(options.show_progress, "Timing transformers")
@@ -84,12 +84,15 @@ def caveats(config: EngineConfig) -> list[str]:
     return notes
 
 
-def _measure(engine: Engine, batch: int, context: int, output_len: int, bandwidth: float, hits: bool) -> dict[str, Any]:
+def time_batch(
+    engine: Engine, batch: int, context: int, output_len: int, bandwidth: float, hits: bool = False, **sampling: Any
+) -> dict[str, Any]:
+    """One entry of the report's results."""
     progress(engine.config.options.show_progress, f"Timing a batch of {batch}")
     generator, lead = random.Random(batch), head_start(engine.config, batch, context)
-    run_batch(engine, batch, context, lead + min(output_len, _WARM_UP_TOKENS), generator)
+    run_batch(engine, batch, context, lead + min(output_len, _WARM_UP_TOKENS), generator, **sampling)
     same_prompts = copy(generator)
-    timing = summarise(run_batch(engine, batch, context, lead + output_len, generator), context)
+    timing = summarise(run_batch(engine, batch, context, lead + output_len, generator, **sampling), context)
     hit = _time_hit(engine, batch, context, same_prompts) if hits else None
     # The floor is the median step's. With an automatic length, that may be one that runs no drafter.
     config = engine.config if timing.drafting_share >= 0.5 else replace(engine.config, speculative=None)

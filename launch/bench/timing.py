@@ -42,10 +42,18 @@ class Timing(NamedTuple):
 
 
 def run_batch(
-    engine: Engine, batch: int, context: int, max_tokens: int, generator: random.Random, *, cached: bool = False
+    engine: Engine,
+    batch: int,
+    context: int,
+    max_tokens: int,
+    generator: random.Random,
+    *,
+    cached: bool = False,
+    temperature: float = 0,
+    top_p: float = 1,
 ) -> list[list[Arrival]]:
     """Generate from random prompts, and return what arrived for each row and when. Only `cached` lets them hit."""
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    params = SamplingParams(temperature=temperature, top_p=top_p, max_tokens=max_tokens, ignore_eos=True)
     ids = range(engine.config.model.vocab_size)
     requests = [Request(generator.choices(ids, k=context), params) for _ in range(batch)]
     rows: dict[str, list[Arrival]] = {request.request_id: [] for request in requests}

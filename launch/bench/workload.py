@@ -1,11 +1,32 @@
-"""Chooses lengths with which a whole batch decodes together, or refuses a batch that cannot."""
+"""Chooses lengths: mixed ones, or those with which a whole batch decodes together."""
+
+import random
+from typing import NamedTuple
 
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.scheduler import Capacity
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.sampling.params import SamplingParams
 
 DEFAULT_CONTEXT = 4096
+
+
+class Job(NamedTuple):
+    prompt: list[int]
+    answer: int
+    """Its length."""
+
+    @property
+    def params(self) -> SamplingParams:
+        return SamplingParams(temperature=0, max_tokens=self.answer, ignore_eos=True)
+
+
+def mixed_jobs(count: int, vocab_size: int, prompt: int, answer: int, seed: int = 0) -> list[Job]:
+    """Prompts from 1/64 of `prompt` up, with every doubling as likely, and answers evenly from 1/16 of `answer` up."""
+    draw = random.Random(seed)
+    lengths = [(prompt / 64 ** draw.random(), draw.uniform(answer / 16, answer)) for _ in range(count)]
+    return [Job(draw.choices(range(vocab_size), k=max(round(p), 1)), max(round(a), 1)) for p, a in lengths]
 
 
 def head_start(config: EngineConfig, batch: int, context: int) -> int:

@@ -43,10 +43,15 @@ class Alone(Mesh):
         return x.expand(self.place.tp, *x.shape)
 
 
+def resolve_alone(options: EngineOptions) -> EngineConfig:
+    """A layout of any size, of which one rank at a time has this machine's first device."""
+    config = resolve(replace(options, load_format="dummy", share_gpus=True, ray_address="local"))
+    return replace(config, ranks_per_gpu=min(config.ranks_per_gpu, 1))
+
+
 def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[int]) -> dict[str, Any]:
     """The report, as it is written to JSON."""
-    config = resolve(replace(options, load_format="dummy", share_gpus=True, ray_address="local"))
-    config = replace(config, ranks_per_gpu=min(config.ranks_per_gpu, 1))
+    config = resolve_alone(options)
     if max(contexts) + _HEADROOM > config.max_model_len:
         needed = max(contexts) + _HEADROOM
         raise ConfigError(

@@ -1,0 +1,43 @@
+"""How much of the time a card does nothing, from a trace of all that runs on it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+
+from enfilade.runtime.errors import ConfigError
+
+_LONG_GAP = 20e-6
+"""Shorter gaps lie between the kernels of one graph or one full queue. Longer ones are waits for the host."""
+_KERNELS = 16
+
+
+def profile(work: Callable[[], float]) -> dict[str, Any]:
+    """`work` returns its own seconds. Tracing slows the host, also afterwards, so time nothing else in this process."""
+    if not torch.cuda.is_available():
+        raise ConfigError("idle time can be traced only on a CUDA card")
+    with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False) as trace:
+        seconds = work()
+    assert trace.kineto_results
+    events = [event for event in trace.kineto_results.events() if event.device_type() == DeviceType.CUDA]
+    origin = min((event.start_ns() for event in events), default=0)
+    return summarise_spans(((e.name(), (e.start_ns() - origin) / 1e9, e.duration_ns() / 1e9) for e in events), seconds)
+
+
+def summarise_spans(spans: Iterable[tuple[str, float, float]], seconds: float) -> dict[str, Any]:
+    """Spans are (kernel, start, duration). One that overlaps an earlier one counts from where that ends."""
+    kernels: dict[str, float] = Counter()
+    reached = short_gaps = 0.0
+    for name, start, duration in sorted(spans, key=lambda span: span[1]):
+        short_gaps += start - reached if 0 < start - reached < _LONG_GAP else 0
+        kernels[name[:80]] += max(start + duration - max(start, reached), 0)
+        reached = max(reached, start + duration)
+    largest = sorted(kernels, key=kernels.__getitem__, reverse=True)[:_KERNELS]
+    return {
+        "seconds": seconds,
+        "idle": 1 - sum(kernels.values()) / seconds,
+        "idle_between_kernels": short_gaps / seconds,
+        "kernels": {name: kernels[name] / seconds for name in largest},
+    }

@@ -1,0 +1,74 @@
+"""The parts that keep the engine loaded with requests of mixed lengths: on one device, and in a simulated pipeline."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from enfilade.launch.bench.baseline import time_continuous_batching
+from enfilade.launch.bench.idle import profile
+from enfilade.launch.bench.pipeline.measure import measure_stages
+from enfilade.launch.bench.pipeline.run import simulate
+from enfilade.launch.bench.pipeline.times import StageTimes
+from enfilade.launch.bench.suite.figures import Figure, Measured, Sizes
+from enfilade.launch.bench.suite.text import stand_in_tokenizer
+from enfilade.launch.bench.workload import Job, mixed_jobs
+from enfilade.runtime.checkpoint.folder import read_model_info
+from enfilade.runtime.llm import LLM
+from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.resolve import resolve
+
+_WAVES = 12
+"""A simulation has this many requests for each row."""
+
+
+def throughput(sizes: Sizes) -> Measured:
+    options = sizes.dense.options(max_num_seqs=sizes.rows)
+    jobs, warm_up = _jobs(sizes, sizes.rows), _jobs(sizes, sizes.rows, answer=4, seed=1)
+    with stand_in_tokenizer(sizes.dense) as tokenizer, LLM(**vars(options) | {"tokenizer": tokenizer}) as llm:
+        _generate(llm, warm_up)
+        ours = _generate(llm, jobs)
+    theirs, attention = time_continuous_batching(resolve(options), jobs, warm_up[:8])
+    tokens, work = sum(job.answer for job in jobs), f"{sizes.dense.name}, {len(jobs)} requests of mixed lengths"
+    against = f"transformers' continuous batching, with {attention.removeprefix('paged|')}"
+    details = {"prompt_tokens": sum(len(job.prompt) for job in jobs), "output_tokens": tokens, "seconds": ours}
+    return [Figure(work, tokens / ours, "tokens/s", 3, against, tokens / theirs, at_least=True)], details
+
+
+def idle(sizes: Sizes) -> Measured:
+    options, jobs = sizes.dense.options(max_num_seqs=sizes.rows), _jobs(sizes, sizes.rows)
+    with stand_in_tokenizer(sizes.dense) as tokenizer, LLM(**vars(options) | {"tokenizer": tokenizer}) as llm:
+        _generate(llm, _jobs(sizes, sizes.rows, answer=4, seed=1))
+        details = profile(partial(_generate, llm, jobs))
+    return [Figure(f"The GPU's idle time on those {len(jobs)} requests", 100 * details["idle"], "%", 5)], details
+
+
+def stages(sizes: Sizes) -> Measured:
+    return [], measure_stages(_drafting(sizes), sizes.short_context // 2)._asdict()
+
+
+def pipeline(sizes: Sizes, times: StageTimes) -> Measured:
+    figures, details, jobs = [], {}, _jobs(sizes, _WAVES * sizes.rows)
+    with stand_in_tokenizer(sizes.dense) as tokenizer:
+        for count in (2, 4):
+            even, balanced = simulate(_drafting(sizes, pp=count, tokenizer=tokenizer), times, jobs)
+            work = f"Simulation: the least busy of {count} stages, with {','.join(map(str, balanced['layers']))} layers"
+            figures.append(Figure(work, 100 * min(balanced["busy"]), "%", 90, at_least=True))
+            details[str(count)] = {"even": even, "balanced": balanced}
+    return figures, details
+
+
+def _drafting(sizes: Sizes, **options: Any) -> EngineOptions:
+    limits = {"max_num_seqs": sizes.rows, "max_num_batched_tokens": sizes.step_tokens}
+    return sizes.dense.options(speculative_config={"model": str(sizes.drafter.folder)}, **limits, **options)
+
+
+def _jobs(sizes: Sizes, count: int, answer: int | None = None, seed: int = 0) -> list[Job]:
+    vocab_size = read_model_info(str(sizes.dense.folder), None).vocab_size
+    return mixed_jobs(count, vocab_size, sizes.short_context, answer or sizes.answer, seed)
+
+
+def _generate(llm: LLM, jobs: Sequence[Job]) -> float:
+    prompts, params, start = [job.prompt for job in jobs], [job.params for job in jobs], time.perf_counter()
+    llm.generate(prompts, params)
+    return time.perf_counter() - start
