@@ -19,6 +19,8 @@ from enfilade.runtime.driver.seqs import STRIKES, Capacity, Progress, Seq
 from enfilade.runtime.steps import Admission, Chunk, Outcome, Step, StepResult
 
 _MAX_PASSED_OVER = 64
+_SMALL_STEP = 512
+"""With fewer tokens, a step's time is mostly that of launching it and of reading the weights."""
 
 
 class Scheduler:
@@ -88,11 +90,11 @@ class Scheduler:
         rounds, width = self._pick_rounds(step_id, quiet)
         rounds = [seq for seq in rounds if seq in self.running and self._reserve(seq, width, pages)]
         width = width if rounds else 1
-        budget = 0 if quiet and rounds else self.capacity.max_num_batched_tokens - len(rounds) * width
 
         prefills = [seq for seq in self.running if seq.prefilled < seq.prefill_end]
-        room = budget - sum(seq.prefill_end - seq.prefilled for seq in prefills)
-        admissions = list(self._admit(room, pages, prefills)) if self.preemptions == preemptions else []
+        unread = sum(seq.prefill_end - seq.prefilled for seq in prefills)
+        budget = 0 if quiet and rounds else self._prefill_budget(unread, len(rounds) * width)
+        admissions = list(self._admit(budget - unread, pages, prefills)) if self.preemptions == preemptions else []
         if not rounds and not prefills:
             return self.schedule() if self.preemptions > preemptions else None
         copies = self.cache.hand_over(step_id)  # Before the chunks, whose saves are for the next step.
@@ -191,6 +193,13 @@ class Scheduler:
             chosen = set(sorted(ready, key=lambda seq: seq.last_round)[:share])
             ready = [seq for seq in ready if seq in chosen]
         return ready, width
+
+    def _prefill_budget(self, unread: int, round_tokens: int) -> int:
+        """A step that is longer than its neighbours idles the other stages. So prompts are spread over a trip."""
+        backlog = unread + sum(len(seq.tokens) for seq in islice(self.waiting, len(self._rows)))
+        pieces = min(backlog // max(_SMALL_STEP - round_tokens, _SMALL_STEP // 8), self._stages)
+        room = self.capacity.max_num_batched_tokens - round_tokens
+        return min(room, -(-backlog // pieces)) if pieces > 1 else room
 
     def _cut_chunks(self, prefills: list[Seq], budget: int) -> dict[Seq, Chunk]:
         """Share out the step's remaining tokens, oldest first. In the result, the chunks that are sampled lead."""

@@ -4,6 +4,7 @@ import random
 import zlib
 from collections import Counter, deque
 from itertools import accumulate
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -203,9 +204,11 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
     caching=st.booleans(),
     failures=st.sampled_from([0, 0.01, 0.1]),
     masked=st.sampled_from([0, 0, 0.5, 1]),
+    small_step=st.sampled_from([8, 512]),
 )
-def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(**case):
-    play(**case)
+def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(small_step, **case):
+    with patch("enfilade.runtime.driver.scheduler._SMALL_STEP", small_step):
+        play(**case)
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -249,6 +252,23 @@ def test_stages_work_on_different_microbatches(stages, requests):
     steps = steps_of(scheduler, 12 * stages)[2 * stages : 12 * stages]
     assert all(step.needs <= step.id - stages for step in steps)
     assert set(Counter(row for step in steps for row in step.rounds).values()) == {10}
+
+
+@pytest.mark.parametrize(
+    ("stages", "prompts", "sizes"),
+    [
+        (1, [8000], [8000]),
+        (2, [1000], [1000]),
+        (2, [8000], [4000, 2000, 1000, 1000]),
+        (4, [4000], [1000, 750, 563, 563, 562, 562]),
+        (2, [8000] * 4, [8192, 8192, 7808, 3904, 1952, 976, 976]),
+    ],
+)
+def test_a_pipeline_spreads_prompts_over_its_stages_unless_they_are_short_or_fill_every_step(stages, prompts, sizes):
+    scheduler = make_scheduler(Capacity(9000, 16, 8192, 4000, 16, False), stages)
+    for length in prompts:
+        scheduler.add(Seq([1] * length, RowParams(length, length + 1)))
+    assert [sum(chunk.size for chunk in step.chunks) for step in steps_of(scheduler, len(sizes))] == sizes
 
 
 def test_requests_with_one_prompt_prefill_it_once():
