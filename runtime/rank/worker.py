@@ -59,7 +59,7 @@ class Worker:
         self.emit("to load", survey.bytes)
         loader = Loader(files, self.device, dtype, config.options.seed, lambda size: self.emit("loaded", size))
         self.stage = Stage.build(config, self.mesh, loader)
-        self._checksum = checksum(self.stage) if config.num_ranks > 1 else []
+        self._checksum = checksum(self.stage) if config.num_ranks > 1 and config.options.max_restarts else []
         name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
         parts = [name, f"{ops.route_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
         if self.mesh.one_shot or self.mesh.no_one_shot:
@@ -192,11 +192,12 @@ class Worker:
 
     def _warm_up(self, rows: int) -> None:
         """Compile the kernels of the steps that run outside graphs, so that no request waits for that."""
-        most = self.config.max_num_batched_tokens
-        for size in (1, 2, 4, 8, 16, 32, 64, 256, 512, 1024, 2048, 4096):
-            self._rehearse(self.round, 0, 1, min(size, most))
-            for width in sorted({1, *(length + 1 for length in self.config.draft_lengths)}):
-                self._rehearse(self.round, min(size, rows - 1, most // width), width, 1)
+        most, widths = self.config.max_num_batched_tokens, {1, *(length + 1 for length in self.config.draft_lengths)}
+        sizes = 1, 2, 4, 8, 16, 32, 64, 256, 512, 1024, 2048, 4096
+        steps = {(0, 1, min(size, most)) for size in sizes}
+        steps |= {(min(size, rows - 1, most // width), width, 1) for size in sizes for width in widths}
+        for step in sorted(steps):
+            self._rehearse(self.round, *step)
 
     def _rehearse(self, runner: Round, rounds: int, width: int, chunk: int) -> None:
         """Run the real round on the spare row, where it changes nothing."""
