@@ -1,6 +1,6 @@
 """How much of the time a card does nothing, from a trace of all that runs on it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,7 +28,7 @@ def profile(work: Callable[[], float]) -> dict[str, Any]:
 
 def summarise_spans(spans: Iterable[tuple[str, float, float]], seconds: float) -> dict[str, Any]:
     """Spans are (kernel, start, duration). One that overlaps an earlier one counts from where that ends."""
-    kernels: dict[str, float] = Counter()
+    kernels: dict[str, float] = defaultdict(float)
     reached = short_gaps = 0.0
     for name, start, duration in sorted(spans, key=lambda span: span[1]):
         short_gaps += start - reached if 0 < start - reached < _LONG_GAP else 0

@@ -37,7 +37,8 @@ def sizes(tmp_path, monkeypatch):
         "DeepSeek": deepseek.tiny_config("dspark"),
     }
     models = [Model(name, save(tmp_path / name, config)) for name, config in configs.items()]
-    return Sizes(*models, context=40, short_context=32, long_context=200, answer=16, batch=3, rows=6, step_tokens=128)
+    lengths = {"context": 40, "short_context": 32, "long_context": 200, "answer": 16, "step_tokens": 128}
+    return Sizes(*models, **lengths, batch=3, rows=6, drafts=3)
 
 
 def measured(sizes, folder, *parts):
@@ -79,7 +80,7 @@ def test_the_parts_that_start_other_programs(sizes, tmp_path, monkeypatch):
     )
     parts = measured(sizes, tmp_path, "deepseek", "start", "stages", "pipeline", "throughput")["parts"]
     assert parts["throughput"]["details"]["output_tokens"] == sum(job.answer for job in mixed_jobs(6, 301, 32, 16))
-    assert list(parts["stages"]["details"]["tail"]) == ["1", "1, drafting", "2", "4", "6"]
+    assert list(parts["stages"]["details"]["tail"]) == ["1", "1, drafting", "4"]
     for count, runs in parts["pipeline"]["details"].items():
         for run in runs.values():
             assert (len(run["layers"]), sum(run["layers"])) == (int(count), 5)

@@ -34,7 +34,7 @@ def measure_stages(options: EngineOptions, context: int) -> StageTimes:
         first, last = (_Rank(config, rank, max(most, -(-budget // context)), context) for rank in range(2))
         layer: dict[str, Curve] = {}
         tail: dict[str, Curve] = {}
-        for width in (length + 1 for length in config.draft_lengths):
+        for width in sorted({1, *(length + 1 for length in config.draft_lengths)}):
             layer[kind(width)] = each = [(rows, first.rounds(rows, width, False) / front) for rows in counts]
             for drafts in {True, width > 1}:
                 extra = [(rows, last.rounds(rows, width, drafts) - back * seconds) for rows, seconds in each]

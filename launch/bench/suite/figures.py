@@ -34,6 +34,8 @@ class Sizes(NamedTuple):
     rows: int = 256
     """The requests that run at once."""
     step_tokens: int = 8192
+    drafts: int = 7
+    """In a round of the simulation."""
 
 
 class Figure(NamedTuple):

@@ -110,7 +110,8 @@ def _products(config: EngineConfig, tokens: int) -> Callable[[], object]:
     """All but the head's, on random values. Products of one shape share their tensors."""
     dtype = getattr(torch, config.dtype)
     stage = Stage.build(config, Mesh(config.place(0)), Survey(dtype))
-    shapes = [layer.weight.shape for layer in (*contents(stage, ColumnLinear), *contents(stage, RowLinear))]
+    layers: list[ColumnLinear | RowLinear] = [*contents(stage, ColumnLinear), *contents(stage, RowLinear)]
+    shapes = [layer.weight.shape for layer in layers]
     draw = partial(torch.randn, dtype=dtype, device=config.device)
     tensors = {(n, k): (draw(tokens, k), draw(n, k).div_(k**0.5).T, draw(tokens, n)) for n, k in set(shapes)}
     return lambda: [torch.mm(x, weight, out=out) for x, weight, out in (tensors[n, k] for n, k in shapes)]
