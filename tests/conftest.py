@@ -1,6 +1,7 @@
 """Settings and fixtures that every test folder shares."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -22,6 +23,21 @@ os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hide what the tests import from the garbage collector, or it would walk all that whenever an engine closes."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its own types as leaked.
 
 
 def pytest_runtest_setup(item):
