@@ -23,20 +23,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.waiting import eventually
+
 LAUNCH = [sys.executable, "-P", "-m", "enfilade.launch"]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 _ROOT = Path(__file__).parents[2]
 _PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
 _IP, _SSHD = shutil.which("ip", path=_PATH), shutil.which("sshd", path=_PATH)
-
-
-def wait_for(condition, seconds=120):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.2)
-    return value
 
 
 def _ip(*arguments):
@@ -124,7 +117,7 @@ class Host:
             f"PermitUserRC no\nSetEnv {settings}\n"
         )
         self._sshd = self.start(_SSHD, "-D", "-f", self.home / "sshd_config", "-E", self.home / "sshd.log")
-        wait_for(lambda: (self.home / "sshd.pid").exists() or self._sshd.poll() is not None)
+        eventually(lambda: (self.home / "sshd.pid").exists() or self._sshd.poll() is not None)
         assert self._sshd.poll() is None, (self.home / "sshd.log").read_text()
         return f"{self.address} {public}"
 

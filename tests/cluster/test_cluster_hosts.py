@@ -10,8 +10,9 @@ import time
 
 import pytest
 
-from tests.cluster.hosts import LAUNCH, network, wait_for
+from tests.cluster.hosts import LAUNCH, network
 from tests.launch.test_loopback import outside_calls
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.full
 
@@ -87,9 +88,9 @@ def test_a_cluster_from_up_to_down():
         assert pids_of(head, "raylet") | pids_of(worker, "raylet") == raylets and len(raylets) == 2
 
         worker.cut_off()
-        wait_for(lambda: states(desk) == ["alive", "gone"])
+        eventually(lambda: states(desk) == ["alive", "gone"])
         worker.reconnect()
-        wait_for(lambda: states(desk) == ["alive", "alive"], 240)
+        eventually(lambda: states(desk) == ["alive", "alive"], 240)
 
         (keeper,) = [pid for pid, command in worker.processes().items() if "node_keeper" in command]
         os.kill(keeper, signal.SIGKILL)
@@ -131,7 +132,7 @@ def test_an_up_that_fails_leaves_nothing():
         up_fails(f"{worker.address}: Ray did not start", env={"RAY_OVERRIDE_RESOURCES": "{"})
 
         up = head.start(*LAUNCH, "cluster", "up", hosts.cluster_file([0, 1]))
-        wait_for(lambda: pids_of(head, "gcs_server"))
+        eventually(lambda: pids_of(head, "gcs_server"))
         up.send_signal(signal.SIGINT)
         assert up.wait(60) == 130
         head.launch("cluster", "down")  # On a busy machine, the interrupted `up` may not have had time to.

@@ -9,10 +9,11 @@ import sys
 import pytest
 
 from enfilade import LLM
-from tests.cluster.hosts import LAUNCH, network, wait_for
+from tests.cluster.hosts import LAUNCH, network
 from tests.launch.certificates import write_certificates
 from tests.runtime.helpers import greedy_params
 from tests.runtime.outages import NOTICED_WITHIN
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.full
 CLIENT = """
@@ -29,7 +30,7 @@ def hosts():
         hosts[0].launch("cluster", "up", hosts.cluster_file(slots=[0, 2, 2, 2]))
         yield hosts
         hosts[0].launch("cluster", "down")
-        wait_for(lambda: not hosts.processes())
+        eventually(lambda: not hosts.processes())
 
 
 def rank_processes(hosts):
@@ -53,7 +54,7 @@ def test_a_client_on_another_host_streams_over_tls(hosts, tiny_qwen3, tmp_path):
     flags = "--pp", 2, "--tp", 2, "--host", head.address, "--grpc-port", 50051, *tls
     with (log := tmp_path / "log").open("w") as output:
         server = head.start(*LAUNCH, "serve", tiny_qwen3, *flags, env=key, stderr=output)
-    wait_for(lambda: "Serving" in log.read_text() or server.poll() is not None, 400)
+    eventually(lambda: "Serving" in log.read_text() or server.poll() is not None, 400)
     assert server.poll() is None and "warning" not in log.read_text(), log.read_text()
 
     reach = "--address", f"{head.address}:50051", "--ssl-ca-certs", pki / "ca.pem"
@@ -64,7 +65,7 @@ def test_a_client_on_another_host_streams_over_tls(hosts, tiny_qwen3, tmp_path):
     assert "API key" in hosts[3].launch("status", *reach, check=False).stderr
     server.terminate()
     assert server.wait(60) == 143
-    wait_for(lambda: not rank_processes(hosts))
+    eventually(lambda: not rank_processes(hosts))
 
 
 def test_streams_outlive_dead_frozen_and_cut_off_ranks_and_ranks_end_with_their_driver(hosts, tiny_qwen3):
@@ -103,7 +104,7 @@ def test_streams_outlive_dead_frozen_and_cut_off_ranks_and_ranks_end_with_their_
     finally:
         lost[0].reconnect()
     assert lost[0].address in trouble and replaced == [2, 3]
-    wait_for(lambda: len(rank_processes(hosts)) == 4)
+    eventually(lambda: len(rank_processes(hosts)) == 4)
 
     driver.kill()
-    wait_for(lambda: not rank_processes(hosts))
+    eventually(lambda: not rank_processes(hosts))

@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.cluster.hosts import LAUNCH, RAY, network, wait_for
+from tests.cluster.hosts import LAUNCH, RAY, network
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.full
 
@@ -60,28 +61,28 @@ def test_rays_own_commands_reach_it_and_stopping_a_job_frees_its_ranks(head, tin
     def ray(*arguments):
         return head.run(*RAY, *arguments, env=head.exports).stdout
 
-    wait_for(lambda: "Active:" in ray("status"))
+    eventually(lambda: "Active:" in ray("status"))
     assert f"{head.home}\n" in ray("job", "submit", "--", "printenv", "HOME")
     serve = ["launch", "serve", tiny_qwen3, "--pp", "2", "--grpc-port", "50051"]
     ray("job", "submit", "--no-wait", "--submission-id", "server", "--", *serve)
-    wait_for(lambda: head.run("ss", "-Hltn", "sport = :50051").stdout and len(ranks(head)) == 2, 300)
+    eventually(lambda: head.run("ss", "-Hltn", "sport = :50051").stdout and len(ranks(head)) == 2, 300)
     ray("job", "stop", "server")
-    wait_for(lambda: not ranks(head))
+    eventually(lambda: not ranks(head))
     assert not [command for command in head.processes().values() if "enfilade.launch serve" in command]
 
 
 def test_ctrl_c_stops_the_job(head, tiny_qwen3):
     serve = ["serve", tiny_qwen3, "--pp", "2", "--grpc-port", "0"]
     submit = head.start(*LAUNCH, "submit", "--", *serve, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    wait_for(lambda: len(ranks(head)) == 2, 300)
+    eventually(lambda: len(ranks(head)) == 2, 300)
     submit.send_signal(signal.SIGINT)
     assert "Traceback" not in submit.communicate(timeout=60)[1] and submit.returncode == 130
-    wait_for(lambda: not ranks(head))
+    eventually(lambda: not ranks(head))
 
 
 def test_down_ends_a_running_job_and_its_ranks(head, tiny_qwen3):
     job = head.launch("submit", "--no-wait", "--", "serve", tiny_qwen3, "--pp", "2", "--grpc-port", "0").stdout.strip()
-    wait_for(lambda: len(ranks(head)) == 2, 300)
+    eventually(lambda: len(ranks(head)) == 2, 300)
     assert job in head.run(*RAY, "job", "status", job, env=head.exports).stdout
     head.launch("cluster", "down")
     assert head.processes() == {}

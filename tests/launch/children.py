@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.launch.clients import eventually
+from tests.waiting import eventually
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -1,6 +1,5 @@
 """A server in this process, and a client made from the published stubs alone."""
 
-import time
 from contextlib import closing, contextmanager
 
 import grpc
@@ -86,12 +85,3 @@ def refusal(action):
     with pytest.raises(grpc.RpcError) as caught:
         action()
     return caught.value.code(), caught.value.details()
-
-
-def eventually(condition, seconds=120):
-    """The limit only turns a hang into a failure."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return value

@@ -5,12 +5,16 @@ from contextlib import closing
 
 import pytest
 
+from enfilade import Client
 from enfilade.launch import cli
 from enfilade.launch.access import KEY_VARIABLES
 from enfilade.launch.console import log_to_stderr
+from enfilade.launch.metrics.collector import Metrics
+from enfilade.launch.metrics.server import MetricsServer
 from tests.checkpoints import write_tiny
 from tests.launch.certificates import write_certificates
-from tests.launch.clients import NGRAM, eventually, make_engine
+from tests.launch.clients import NGRAM, attached, make_engine
+from tests.waiting import eventually
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +34,17 @@ def engine(shared_engine):
     """One engine for any number of servers. A test must leave no request in it."""
     yield shared_engine
     eventually(lambda: shared_engine.stats()[:3] == (0, 0, 0))
+
+
+@pytest.fixture
+def metered(engine, monkeypatch):
+    """A client of that engine, and the address of its metrics."""
+    monkeypatch.setattr(engine, "watchers", [])
+    with attached(engine) as server, Client(server.address) as client:
+        metrics = Metrics(server.frontend)
+        metrics.watch(engine)
+        with MetricsServer(metrics.registry) as exposed:
+            yield client, exposed.address
 
 
 @pytest.fixture(scope="session")

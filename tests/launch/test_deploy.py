@@ -12,34 +12,18 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from enfilade import Client
-from enfilade.launch.metrics.collector import Metrics
-from enfilade.launch.metrics.server import MetricsServer
 from tests.launch.children import ROOT
-from tests.launch.clients import attached, eventually
 from tests.launch.parsing import parse
 from tests.launch.scraping import families, fetch
+from tests.waiting import eventually
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 
 
-@pytest.fixture
-def served(engine, monkeypatch):
-    """A function that makes a request, and the address of the metrics."""
-    monkeypatch.setattr(engine, "watchers", [])
-    with attached(engine) as server, Client(server.address) as client:
-        (metrics := Metrics(server.frontend)).watch(engine)
-        with MetricsServer(metrics.registry) as exposed:
-            yield (
-                lambda: client.generate("abc" * 20, max_tokens=80, temperature=0, ignore_eos=True),
-                exposed.address,
-            )
-
-
-def test_the_dashboard_names_only_metrics_and_labels_that_exist(served):
-    labels = {sample.name: {"instance", *sample.labels} for family in families(served[1]) for sample in family.samples}
+def test_the_dashboard_names_only_metrics_and_labels_that_exist(metered):
+    labels = {sample.name: {"instance", *sample.labels} for family in families(metered[1]) for sample in family.samples}
     queries = [target["expr"] + target.get("legendFormat", "") for target in TARGETS]
     for query in queries + [variable["query"] for variable in DASHBOARD["templating"]["list"][1:]]:
         names = re.findall(r"\w+:\w+", query)
@@ -50,15 +34,15 @@ def test_the_dashboard_names_only_metrics_and_labels_that_exist(served):
 
 @pytest.mark.full
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus")
-def test_every_query_gives_numbers_in_prometheus(served, tmp_path):
-    job = {"job_name": "enfilade", "scrape_interval": "1s", "static_configs": [{"targets": [served[1]]}]}
+def test_every_query_gives_numbers_in_prometheus(metered, tmp_path):
+    job = {"job_name": "enfilade", "scrape_interval": "1s", "static_configs": [{"targets": [metered[1]]}]}
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
 
     def answers(target):
         query = re.sub(r"\$(model|instance)", ".*", target["expr"]).replace("$__rate_interval", "1m")
-        served[0]()
+        metered[0].generate("abc" * 20, max_tokens=80, temperature=0, ignore_eos=True)
         with suppress(ConnectionError):
             status, text = fetch(address, "/api/v1/query?" + urlencode({"query": query}))
             assert status in (200, 503), text

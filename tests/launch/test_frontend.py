@@ -13,7 +13,8 @@ from enfilade.launch.frontend import Frontend
 from enfilade.launch.limits import Limits
 from enfilade.runtime.driver.streams import Backlog, stream_request
 from tests.launch import clients
-from tests.launch.clients import NOT_SERVING, attached, eventually, refusal, split
+from tests.launch.clients import NOT_SERVING, attached, refusal, split
+from tests.waiting import eventually
 
 # A connection of its own with a small window, so that a reader that stops is felt after a few pieces.
 NARROW = ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024), ("grpc.use_local_subchannel_pool", 1)

@@ -10,7 +10,8 @@ from enfilade.launch.grpc.generation import to_request
 from enfilade.launch.grpc.server import MAX_REQUEST_BYTES
 from tests import oracle
 from tests.checkpoints import EOS, VOCAB_SIZE
-from tests.launch.clients import NGRAM, eventually, refusal, serving, split
+from tests.launch.clients import NGRAM, refusal, serving, split
+from tests.waiting import eventually
 
 PROMPT = oracle.random_ids(5, 40)
 

@@ -21,7 +21,8 @@ from enfilade import ConfigError
 from enfilade.launch.grpc.server import GrpcServer
 from tests import oracle
 from tests.checkpoints import BOS, EOS, VOCAB_SIZE, write_tiny
-from tests.launch.clients import NOT_SERVING, SERVING, Client, eventually, make_engine, refusal, serving
+from tests.launch.clients import NOT_SERVING, SERVING, Client, make_engine, refusal, serving
+from tests.waiting import eventually
 
 SERVICE = "vllm.grpc.engine.VllmEngine"
 

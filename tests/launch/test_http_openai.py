@@ -11,8 +11,9 @@ import pytest
 from enfilade.launch.access import Access
 from tests import oracle
 from tests.checkpoints import SMOL
-from tests.launch.clients import NGRAM, eventually, make_engine
+from tests.launch.clients import NGRAM, make_engine
 from tests.launch.web import attached, sdk
+from tests.waiting import eventually
 
 REPEATS = "red green blue, red green blue, red green blue, red"
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]

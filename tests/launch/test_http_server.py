@@ -26,9 +26,10 @@ from enfilade.runtime.driver.streams import Backlog, stream_request
 from tests.checkpoints import write_tiny
 from tests.launch import clients
 from tests.launch.children import Child
-from tests.launch.clients import eventually, make_engine, refusal
+from tests.launch.clients import make_engine, refusal
 from tests.launch.scraping import scrape, trusting
 from tests.launch.web import CHAT, COMPLETIONS, ENDLESS, ask, attached, begin, events, sdk
+from tests.waiting import eventually
 
 KEY = "k3y-of-the-test"
 SHORT = {"prompt": "a", "max_tokens": 1}

@@ -15,7 +15,8 @@ from enfilade.launch.jsonl import InputFile, OutputFile
 from enfilade.launch.prompter import Prompter
 from tests import oracle
 from tests.checkpoints import VOCAB_SIZE
-from tests.launch.clients import eventually, make_engine
+from tests.launch.clients import make_engine
+from tests.waiting import eventually
 
 REQUESTS = [{"prompt": "a\u2028b\x85c 模型", "max_tokens": 3}, {"prompt": [1, 2]}]
 TEXT = "".join(json.dumps(request, ensure_ascii=False) + "\n" for request in REQUESTS)

@@ -6,15 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from enfilade import Client, Output, RankFailure
+from enfilade import Output, RankFailure
 from enfilade.launch.access import Access
 from enfilade.launch.frontend import Frontend
 from enfilade.launch.metrics.collector import Metrics
 from enfilade.launch.metrics.recorder import Recorder
 from enfilade.launch.metrics.server import MetricsServer
 from enfilade.runtime.driver.watching import Times
-from tests.launch.clients import attached, eventually
 from tests.launch.scraping import families, fetch, scrape, trusting
+from tests.waiting import eventually
 
 VLLM = {
     "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc cache_config_info",
@@ -28,19 +28,8 @@ VLLM = {
 }
 
 
-@pytest.fixture
-def served(engine, monkeypatch):
-    """A client, and the address of the metrics."""
-    monkeypatch.setattr(engine, "watchers", [])
-    with attached(engine) as server, Client(server.address) as client:
-        metrics = Metrics(server.frontend)
-        metrics.watch(engine)
-        with MetricsServer(metrics.registry) as exposed:
-            yield client, exposed.address
-
-
-def test_the_names_types_and_labels_are_vllms(served):
-    samples = [(family.type, sample) for family in families(served[1]) for sample in family.samples]
+def test_the_names_types_and_labels_are_vllms(metered):
+    samples = [(family.type, sample) for family in families(metered[1]) for sample in family.samples]
     found = {(kind, sample.name) for kind, sample in samples if sample.name.startswith("vllm:")}
     endings = {"gauge": [""], "counter": [""], "histogram": ["_bucket", "_count", "_sum"]}
     assert found == {
@@ -53,8 +42,8 @@ def test_the_names_types_and_labels_are_vllms(served):
     assert labels["vllm:spec_decode_num_accepted_tokens_per_pos_total"]["position"] == "3"
 
 
-def test_the_values_follow_the_requests(served, engine):
-    client, address = served
+def test_the_values_follow_the_requests(metered, engine):
+    client, address = metered
     (letter,), before = engine.tokenizer.encode("a"), scrape(address)
     pieces = list(client.stream("a" * 40, max_tokens=20, logit_bias={letter: 100}))
     stopped = client.generate("a" * 40, logit_bias={letter: 100}, stop_token_ids=[letter])
@@ -104,15 +93,15 @@ def test_an_answer_that_is_cut_short_counts_only_what_happened():
     }
 
 
-def test_health_ranks_and_restarts(served, engine, monkeypatch):
+def test_health_ranks_and_restarts(metered, engine, monkeypatch):
     names = "enfilade:healthy", "enfilade:rank_healthy/0/0", "enfilade:restarts_total"
-    assert list(map(scrape(served[1]).get, names)) == [1, 1, 0]
+    assert list(map(scrape(metered[1]).get, names)) == [1, 1, 0]
     (rank,) = engine.rank_status()
     monkeypatch.setattr(engine, "rank_status", lambda: [rank._replace(healthy=False, timed_steps=4, step_seconds=0.5)])
     monkeypatch.setattr(type(engine), "trouble", RankFailure(0, "died"))
     monkeypatch.setattr(type(engine), "restarts", 2)
     names += "enfilade:stage_step_seconds_count/0/0", "enfilade:stage_step_seconds_sum/0/0"
-    assert list(map(scrape(served[1]).get, names)) == [0, 0, 2, 4, 0.5]
+    assert list(map(scrape(metered[1]).get, names)) == [0, 0, 2, 4, 0.5]
 
 
 def test_the_key_and_tls_cover_the_port_and_a_silent_client_holds_up_nobody(pki):

@@ -16,7 +16,8 @@ from enfilade.launch.console import plain_text
 from enfilade.launch.grpc.server import GrpcServer
 from enfilade.runtime.results import Output
 from tests.launch import clients
-from tests.launch.clients import NGRAM, NOT_SERVING, attached, eventually, make_engine
+from tests.launch.clients import NGRAM, NOT_SERVING, attached, make_engine
+from tests.waiting import eventually
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from grpc import StatusCode
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from tests.launch.children import Child, alive
-from tests.launch.clients import NOT_SERVING, SERVING, Client, eventually, refusal, split
+from tests.launch.clients import NOT_SERVING, SERVING, Client, refusal, split
+from tests.waiting import eventually
 
 INT, TERM = signal.SIGINT, signal.SIGTERM
 

@@ -13,7 +13,8 @@ from enfilade.launch.access import Access
 from tests import oracle
 from tests.checkpoints import SMOL
 from tests.launch.children import Child
-from tests.launch.clients import NGRAM, attached, eventually, serving
+from tests.launch.clients import NGRAM, attached, serving
+from tests.waiting import eventually
 
 pytestmark = [
     pytest.mark.full,

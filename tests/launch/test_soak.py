@@ -13,8 +13,8 @@ import pytest
 
 from enfilade import Client, InvalidRequest
 from tests.launch.children import Child
-from tests.launch.clients import eventually
 from tests.launch.scraping import scrape
+from tests.waiting import eventually
 
 REQUESTS, BATCH, KILLS = 2000, 200, {2: 1, 5: 0}
 """A kill is a batch's number and a rank."""

@@ -25,7 +25,8 @@ from tests import oracle
 from tests.checkpoints import VOCAB_SIZE
 from tests.deepseek.tiny import write_deepseek
 from tests.launch import clients
-from tests.launch.clients import SERVING, attached, eventually, make_engine, refusal
+from tests.launch.clients import SERVING, attached, make_engine, refusal
+from tests.waiting import eventually
 
 FOLDER = Path(protocol.__file__).parent
 HELLO = [{"role": "user", "content": "héllo"}]

@@ -1,7 +1,6 @@
 """Ways to run requests that several test files share."""
 
 import queue
-import time
 
 import pytest
 
@@ -50,10 +49,3 @@ class Stream:
 
     def token_ids(self):
         return [token for piece in self.drain() for token in piece.token_ids]
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)

@@ -4,7 +4,8 @@ import time
 
 from enfilade import Request, SamplingParams
 from tests.oracle import random_ids
-from tests.runtime.helpers import Stream, wait_until
+from tests.runtime.helpers import Stream
+from tests.waiting import eventually
 
 NOTICED_WITHIN = 10
 
@@ -29,11 +30,11 @@ def through_fault(llm, wanted, fault):
         stream.next()
     began = time.monotonic()
     fault()
-    wait_until(lambda: engine.trouble, 60)
+    eventually(lambda: engine.trouble, 60)
     noticed, trouble, open_then = time.monotonic() - began, str(engine.trouble), engine.stats()
-    wait_until(lambda: not engine.trouble or engine.failure, 400)
+    eventually(lambda: not engine.trouble or engine.failure, 400)
     tokens = engine.stats().generated_tokens
-    wait_until(lambda: engine.stats().generated_tokens > tokens or engine.failure, 120)
+    eventually(lambda: engine.stats().generated_tokens > tokens or engine.failure, 120)
     resumed = time.monotonic() - began
 
     assert (engine.failure, engine.restarts, open_then.running + open_then.waiting) == (None, restarts + 1, 8)

@@ -12,7 +12,8 @@ from enfilade import LLM, EngineClosed, InvalidRequest, QueueFull, Request, Samp
 from enfilade.runtime.driver.streams import stream_request
 from tests.oracle import random_ids
 from tests.probes import CYCLE, ORACLE, PROBE
-from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, ids_of, wait_until, with_oracle
+from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, ids_of, with_oracle
+from tests.waiting import eventually
 
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}}
 
@@ -53,7 +54,7 @@ def test_aborts_leak_nothing(plain, cramped):
                 engine.abort(request_id)
 
     engine.submit(requests, sink)
-    wait_until(lambda: len(ends) == 200)
+    eventually(lambda: len(ends) == 200, 30)
     assert set(ends) == {"abort"}
     assert engine.stats()[:3] == (0, 0, 0)
     whole_pool = random_ids(1, 120), greedy_params(9)
@@ -73,7 +74,7 @@ def test_a_full_queue_and_a_used_id_are_refused(cramped):
     for request in requests:
         engine.abort(request.request_id)
     release.set()
-    wait_until(lambda: engine.stats()[:3] == (0, 0, 0))
+    eventually(lambda: engine.stats()[:3] == (0, 0, 0), 30)
     assert len(cramped.generate([[1]] * 300, greedy_params(1))) == 300
 
 
@@ -166,7 +167,7 @@ def test_async_streams_join_to_the_whole_and_cancel_cleanly(plain):
 
     before = plain.engine.stats().generated_tokens
     *streams, cancelled = asyncio.run(main())
-    wait_until(lambda: plain.engine.stats()[:3] == (0, 0, 0))
+    eventually(lambda: plain.engine.stats()[:3] == (0, 0, 0), 30)
     assert isinstance(cancelled, asyncio.CancelledError)
     assert plain.engine.stats().generated_tokens - before < 400
     assert streams == [(result.text, result.token_ids) for result in plain.generate(["one", "two"], params)]
@@ -176,7 +177,7 @@ def test_leaving_a_stream_late_does_not_abort_the_next_user_of_its_id(plain):
     async def main():
         first = stream_request(plain.engine, Request([1], greedy_params(3), "reused"))
         await anext(first)
-        wait_until(lambda: plain.engine.stats()[:2] == (0, 0))
+        eventually(lambda: plain.engine.stats()[:2] == (0, 0), 30)
         second = Stream(plain, Request([1], greedy_params(40), "reused"))
         await first.aclose()
         return second.drain()[-1].finish_reason
@@ -197,7 +198,7 @@ def test_closing_ends_open_requests_and_refuses_new_ones(tiny_qwen3):
 def test_an_engine_that_nothing_refers_to_stops(tiny_qwen3):
     engine = LLM(tiny_qwen3, show_progress=False).engine
     gc.collect()
-    wait_until(lambda: engine.failure)
+    eventually(lambda: engine.failure, 30)
     assert isinstance(engine.failure, EngineClosed)
 
 

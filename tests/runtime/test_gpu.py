@@ -11,7 +11,8 @@ from enfilade.parallel.local_ray import connect_ray
 from tests import oracle as hf
 from tests.checkpoints import write_tiny
 from tests.probes import CYCLE, ORACLE, PROBE
-from tests.runtime.helpers import assert_same_logprobs, greedy_params, ids_of, wait_until, with_oracle
+from tests.runtime.helpers import assert_same_logprobs, greedy_params, ids_of, with_oracle
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.gpu
 SMALL = {"dtype": "float32", "max_num_seqs": 12, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 40}
@@ -79,7 +80,7 @@ def test_on_a_cluster_the_cards_are_asked_about_and_one_rank_is_an_actor(model, 
         assert ids_of(llm.generate(PROMPTS, greedy_params(9))) == ids_of(one_rank.generate(PROMPTS, greedy_params(9)))
         (status,) = llm.engine.rank_status()
         assert status.device.startswith("cuda:") and status.pid != os.getpid()
-        wait_until(lambda: llm.engine.rank_status()[0].step_seconds > 0)
+        eventually(lambda: llm.engine.rank_status()[0].step_seconds > 0, 30)
 
 
 def test_pp2_tp2_with_drafts_over_nccl_agrees_with_one_rank(model, one_rank):

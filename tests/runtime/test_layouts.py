@@ -10,7 +10,8 @@ from enfilade import LLM, RankFailure, Request, SamplingParams
 from tests.checkpoints import write_tiny
 from tests.oracle import greedy, random_ids
 from tests.probes import CYCLE, ORACLE, PROBE
-from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, ids_of, wait_until, with_oracle
+from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, ids_of, with_oracle
+from tests.waiting import eventually
 
 LAYOUTS = [
     (2, 1),
@@ -80,13 +81,13 @@ def test_a_lost_rank_is_named_and_nothing_hangs(ranks):
         stream = Stream(ranks, Request([1], greedy_params(290), speculate=False))
         stream.next()
     os.kill(processes[1].pid, signal.SIGSTOP if size == 3 else signal.SIGKILL)
-    wait_until(lambda: engine.failure)
+    eventually(lambda: engine.failure, 30)
     assert str(engine.failure).startswith("rank 1 is not responding" if size == 3 else "rank 1 died")
     if size > 2:
         assert stream.drain()[-1].error is engine.failure
     with pytest.raises(RankFailure, match="rank 1"):
         ranks.generate([[1]])
-    wait_until(lambda: not any(process.is_running() for process in processes))
+    eventually(lambda: not any(process.is_running() for process in processes), 30)
 
 
 def test_a_rank_that_dies_while_loading_is_named_with_its_last_words(tiny_qwen3, caplog):

@@ -10,8 +10,9 @@ import pytest
 from enfilade import LLM, EngineClosed, GenerationError, RankFailure, Request
 from tests.oracle import random_ids
 from tests.probes import ORACLE, POISON
-from tests.runtime.helpers import Stream, greedy_params, ids_of, wait_until
+from tests.runtime.helpers import Stream, greedy_params, ids_of
 from tests.runtime.outages import NOTICED_WITHIN, eight_requests, through_fault
+from tests.waiting import eventually
 
 ALLERGIC = {"worker_cls": "tests.probes:Allergic", "show_progress": False, "dtype": "float32", **ORACLE}
 
@@ -27,7 +28,7 @@ def survive(llm, wanted, rank, number):
     trouble, noticed, _ = through_fault(llm, wanted, lambda: victim.send_signal(number))
     assert trouble.startswith(f"rank {rank} {'died' if number == signal.SIGKILL else 'is not responding'}")
     assert noticed < NOTICED_WITHIN
-    wait_until(lambda: not victim.is_running())
+    eventually(lambda: not victim.is_running(), 30)
     assert pids(llm) == llm.engine.ranks.call("pid") and all(status.healthy for status in llm.engine.rank_status())
     return [rank for rank, (old, new) in enumerate(zip(before, pids(llm), strict=True)) if old != new]
 
@@ -50,7 +51,7 @@ def test_each_fault_in_turn_at_pp2_tp2(tiny_qwen3, wanted):
             assert survive(llm, wanted, rank, number) == [rank]
         llm.engine.ranks.call("corrupt", 0)
         os.kill((before := pids(llm))[2], signal.SIGKILL)
-        wait_until(lambda: llm.engine.trouble)
+        eventually(lambda: llm.engine.trouble, 30)
         assert ids_of(llm.run(eight_requests(9))) == [result.token_ids[:9] for result in wanted]
         assert [old == new for old, new in zip(before, pids(llm), strict=True)] == [False, True, False, True]
 
@@ -104,7 +105,7 @@ def test_restarts_are_bounded(tiny_qwen3):
     with LLM(tiny_qwen3, max_restarts=2, **ALLERGIC) as llm:
         for restarts in (1, 2):
             llm.engine.ranks.cast("throw", 0)
-            wait_until(lambda restarts=restarts: llm.engine.restarts == restarts and not llm.engine.trouble)
+            eventually(lambda restarts=restarts: llm.engine.restarts == restarts and not llm.engine.trouble, 30)
         stream = Stream(llm, Request([1], greedy_params(500)))
         llm.engine.ranks.cast("throw", 0)
         assert str(stream.drain()[-1].error) == (
@@ -119,11 +120,11 @@ def test_a_replacement_dies_while_the_survivor_waits_for_it(tiny_qwen3, wanted):
     with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
         before = pids(llm)
         os.kill(before[1], signal.SIGKILL)
-        wait_until(lambda: pids(llm)[1] != before[1], 120)
+        eventually(lambda: pids(llm)[1] != before[1], 120)
         time.sleep(0.7)  # The replacement is still importing PyTorch.
         assert llm.engine.trouble
         os.kill(pids(llm)[1], signal.SIGKILL)
-        wait_until(lambda: llm.engine.restarts == 2 and not llm.engine.trouble, 120)
+        eventually(lambda: llm.engine.restarts == 2 and not llm.engine.trouble, 120)
         assert ids_of(llm.run(eight_requests(9))) == [result.token_ids[:9] for result in wanted]
         assert pids(llm)[0] == before[0]
 
@@ -133,10 +134,10 @@ def test_abort_and_close_do_not_wait_for_a_rebuild(tiny_qwen3):
     with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
         survivor = psutil.Process(pids(llm)[0])
         os.kill(pids(llm)[1], signal.SIGKILL)
-        wait_until(lambda: llm.engine.restarts)
+        eventually(lambda: llm.engine.restarts, 30)
         assert [status.healthy for status in llm.engine.rank_status()] == [True, False]
         aborted, waiting = Stream(llm, Request([1], request_id="a")), Stream(llm, Request([2]))
         llm.engine.abort("a")
         assert (aborted.next().finish_reason, llm.engine.trouble is not None) == ("abort", True)
     assert isinstance(waiting.next().error, EngineClosed)
-    wait_until(lambda: not survivor.is_running())
+    eventually(lambda: not survivor.is_running(), 30)

@@ -17,8 +17,9 @@ from tests.deepseek.tiny import write_deepseek
 from tests.oracle import random_ids
 from tests.probes import ORACLE, PROBE
 from tests.runtime.drafters.tiny import DRAFTS, save_random, tiny_config
-from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, ids_of, wait_until
+from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, ids_of
 from tests.runtime.schemas import SCHEMAS, assert_valid
+from tests.waiting import eventually
 
 SMALL = {"dtype": "float32", "max_num_seqs": 12, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 20}
 LETTERS = {"regex": "[a-z]{40}"}
@@ -124,7 +125,7 @@ def through_fault(llm, alone, fault):
 def test_answers_outlive_a_rank(alone, ranks):
     def fault(masks):
         os.kill(ranks.engine.rank_status()[-1].pid, signal.SIGKILL)
-        wait_until(lambda: ranks.engine.restarts)
+        eventually(lambda: ranks.engine.restarts, 30)
         masks.resume()
 
     through_fault(ranks, alone, fault)
@@ -133,7 +134,7 @@ def test_answers_outlive_a_rank(alone, ranks):
 def test_answers_outlive_a_rank_in_the_drivers_process(model, alone):
     def fault(masks):
         llm.engine.ranks.cast("throw", 0)
-        wait_until(lambda: llm.engine.restarts)
+        eventually(lambda: llm.engine.restarts, 30)
         masks.resume()
 
     with LLM(model, device="cpu", **ORACLE, **PROBE) as llm:
@@ -201,7 +202,7 @@ def test_a_grammar_that_crashes_llguidance_or_takes_too_long_is_refused_and_othe
                 llm.run([ask(structure)])
             assert re.fullmatch("[a-z]{99}", "".join(piece.text for piece in stream.drain()))
         masks = psutil.Process(llm.engine.guides.client.process.pid)
-    wait_until(lambda: not masks.is_running())
+    eventually(lambda: not masks.is_running(), 30)
     with pytest.raises(EngineClosed):
         llm.run([ask(LETTERS)])
 
