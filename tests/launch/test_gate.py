@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 
+from enfilade.launch import output
 from enfilade.launch.cli import run
+from enfilade.launch.gate import output as released
 from enfilade.launch.gate import reference
 from enfilade.launch.gate.golden import read_golden, write_golden
 from enfilade.launch.gate.judge import EXACT_LIMITS, FIXED_LIMITS
@@ -152,6 +154,11 @@ def test_bad_flags_are_refused_before_any_work(tiny, tmp_path, monkeypatch, capl
     assert run(["gate", str(tiny), *flags]) == 2
     assert cause in caplog.text
     assert not list(tmp_path.iterdir())
+
+
+def test_the_output_helpers_keep_their_released_path():
+    for name in ("check_writable", "write_atomically", "table", "layout_name", "progress"):
+        assert getattr(released, name) is getattr(output, name)
 
 
 def test_the_commands_import_no_torch():
