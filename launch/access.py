@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import ipaddress
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
+from enfilade.parallel import cluster
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 
@@ -131,10 +131,13 @@ class Access:
 
 
 def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
+    """Of a host as a URL spells it."""
+    return host == "localhost" or cluster.is_loopback(host.strip("[]"))
+
+
+def as_host(ip: str) -> str:
+    """An address as it stands before a port."""
+    return f"[{ip}]" if ":" in ip else ip
 
 
 def host_of(url: str) -> str:

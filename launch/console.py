@@ -20,10 +20,15 @@ def plain_text(text: str) -> str:
 
 
 def write_text(text: str, stream: TextIO | None = None) -> None:
-    """Print another program's text at once, in whatever encoding `stream` has. The default is standard output."""
+    """Print another program's text at once, as `plain_text`."""
+    write_now(plain_text(text), stream)
+
+
+def write_now(text: str, stream: TextIO | None = None) -> None:
+    """Print at once, in whatever encoding `stream` has. The default is standard output."""
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    print(plain_text(text).encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
+    print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
 
 
 class _Formatter(logging.Formatter):

@@ -2,13 +2,13 @@
 
 import logging
 import queue
-import sys
 import time
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from enfilade.launch.console import write_now
 from enfilade.launch.flags import ChatTemplate, ReasoningParser, ToolCallParser, with_engine_options
 from enfilade.launch.jsonl import InputFile, OutputFile
 from enfilade.runtime.chat.settings import ChatSettings
@@ -112,13 +112,12 @@ def _answer_prompt(
     from enfilade.runtime.driver.engine import Engine
 
     pieces: queue.SimpleQueue[Output] = queue.SimpleQueue()
-    encoding = sys.stdout.encoding
     with closing(Engine(options)) as engine:
         prompter, start = Prompter(engine, sampling, chat, **chat_options), time.monotonic()
         engine.submit([prompter.request(prompt)], pieces.put)
         try:
             while not (piece := pieces.get()).error:
-                print(piece.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+                write_now(piece.text)
                 if piece.finish_reason:
                     break
         finally:

@@ -6,12 +6,13 @@ import os
 import re
 import secrets
 import shlex
-import sys
 from typing import Annotated, Any
 
 import typer
 
+from enfilade.launch.access import KEY_VARIABLES
 from enfilade.launch.cluster.job_folder import folder_variables
+from enfilade.launch.console import write_now
 from enfilade.launch.vllm_flags import respell
 from enfilade.parallel.errors import ConfigError
 
@@ -49,7 +50,7 @@ def submit(
     if _has_flag(arguments, "--api-key"):
         _log.warning("Anyone who can list the cluster's jobs can read --api-key")
     elif arguments[0] == "serve" and not _has_flag(stored, "--api-key"):
-        for name in sorted({"ENFILADE_API_KEY", "VLLM_API_KEY"} & os.environ.keys() - variables.keys()):
+        for name in sorted(set(KEY_VARIABLES) & os.environ.keys() - variables.keys()):
             _log.warning("%s is not sent with the job; the server has a key only if the head has one", name)
 
     from enfilade.launch.cluster.jobs import Jobs, find_jobs_url
@@ -113,7 +114,7 @@ class _Log:
     tail = ""
 
     def write(self, text: str) -> None:
-        print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), end="", flush=True)
+        write_now(text)
         self.tail = (self.tail + text)[-20_000:]
 
 

@@ -1,4 +1,4 @@
-"""The root of Enfilade's errors, and the two that ranks can raise."""
+"""The root of Enfilade's errors, the two that ranks can raise, and how they quote a cause."""
 
 
 class EnfiladeError(Exception):
@@ -18,3 +18,11 @@ class RankFailure(EnfiladeError, RuntimeError):
 
     def __str__(self) -> str:
         return f"rank {self.rank} {self.cause}"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def last_line(log: str) -> str:
+    return log.strip().rpartition("\n")[2]

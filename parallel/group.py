@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from enfilade.parallel.errors import EnfiladeError, RankFailure
+from enfilade.parallel.errors import EnfiladeError, RankFailure, first_line
 
 Emit = Callable[[str, Any], None]
 """How a worker tells the driver of an event: its kind, and its data."""
@@ -65,7 +65,7 @@ def run_command(worker: Any, command: tuple[str, Any, bool], emit: Emit) -> None
 
 def describe(error: BaseException) -> str:
     """An exception in one line."""
-    return f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return f"raised {type(error).__name__}: {first_line(error)}"
 
 
 class RankGroup(ABC):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from enfilade.parallel.cluster import connected_address, recorded_token, resolve, same_address, split_address
-from enfilade.parallel.errors import ConfigError, EnfiladeError
+from enfilade.parallel.errors import ConfigError, EnfiladeError, first_line, last_line
 from enfilade.parallel.gcs import check_joinable
 
 _SETTINGS = {
@@ -24,6 +24,15 @@ _SETTINGS = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would turn the program's SIGTERM into a stack dump and an abort.
     "RAY_ENABLE_AUTO_CONNECT": "0",  # A stray call must never start a Ray with the default settings.
 }
+NODE_FLAGS = (
+    f"--object-store-memory={80 * 2**20}",
+    "--dashboard-agent-listen-port=0",
+    "--min-worker-port=0",
+    "--max-worker-port=0",
+)
+"""Of every `ray start`. Steps bypass the object store, and with no fixed ports a node can run beside another Ray."""
+READY_FILE = "ray_current_cluster"
+"""`ray start` writes it in its temporary folder once the node is up."""
 _CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 makes Ray use loopback. It is read when Ray is imported.
 _START_TIMEOUT = 120
 _log = logging.getLogger("enfilade")
@@ -94,7 +103,7 @@ def _join_cluster(address: str) -> Any:
     try:
         _join(ray, f"{ip}:{port}", _node_ip_address=node)
     except (ConnectionError, RuntimeError) as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise ConfigError(f"could not join the Ray cluster at {address}: {cause}") from error
     return ray
 
@@ -128,10 +137,8 @@ def _free_ports() -> tuple[int, int]:
 def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[bytes]:
     head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
     head += [f"--port={port}", f"--temp-dir={home}", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
-    head += ["--num-cpus=0", f"--object-store-memory={80 * 2**20}"]
-    # No fixed ports, so that it can run beside another Ray. Its client server is unused, but cannot be turned off.
-    head += [f"--ray-client-server-port={client_port}"]
-    head += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+    head += ["--num-cpus=0", *NODE_FLAGS]
+    head += [f"--ray-client-server-port={client_port}"]  # That server is unused, but cannot be turned off.
     env = node_environment(home, "127.0.0.1")
     with (home / "head.log").open("wb") as log:
         keeper = [sys.executable, "-m", "enfilade.parallel.keeper", str(home), *head]
@@ -140,9 +147,9 @@ def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[byt
 
 def _await_head(keeper: subprocess.Popen[bytes], home: Path) -> None:
     deadline = time.monotonic() + _START_TIMEOUT
-    while not (home / "ray_current_cluster").exists():
+    while not (home / READY_FILE).exists():
         if keeper.poll() is not None or time.monotonic() > deadline:
-            last_words = (home / "head.log").read_text(errors="replace").strip().rpartition("\n")[2]
+            last_words = last_line((home / "head.log").read_text(errors="replace"))
             raise EnfiladeError(f"Ray did not start: {last_words or 'it timed out'}")
         time.sleep(0.05)
 

@@ -19,7 +19,7 @@ from enfilade.parallel.cluster import (
     split_address,
     token_refusal,
 )
-from enfilade.parallel.errors import ConfigError, EnfiladeError
+from enfilade.parallel.errors import ConfigError, EnfiladeError, last_line
 from enfilade.parallel.gcs import open_gcs, speaks_http
 
 _ENDED = "SUCCEEDED", "FAILED", "STOPPED"
@@ -131,5 +131,5 @@ class Jobs:
                 return json.loads(text)
         if not path and (status < 400 or status in (404, 405)):
             raise not_jobs
-        last_line = text.strip().rpartition("\n")[2][:300]
-        raise (Unreachable if status >= 500 else EnfiladeError)(f"{self.url} answered {status}: {last_line}")
+        kind = Unreachable if status >= 500 else EnfiladeError
+        raise kind(f"{self.url} answered {status}: {last_line(text)[:300]}")

@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 
 from enfilade.parallel.cluster import REAL_HOME_VARIABLE, is_loopback, split_address
-from enfilade.parallel.errors import EnfiladeError
-from enfilade.parallel.local_ray import make_temp_folder, node_environment
+from enfilade.parallel.errors import EnfiladeError, last_line
+from enfilade.parallel.local_ray import NODE_FLAGS, READY_FILE, make_temp_folder, node_environment
 from enfilade.parallel.records import (
     NODE,
     is_running,
@@ -85,9 +85,9 @@ class Node:
         record = {"id": self._cluster_id, "address": address, "jobs_url": jobs_url, "temp": str(temp)}
         write_record(self._folder, NODE, record | {"pid": keeper.pid, "process": process_identity(keeper.pid) or ""})
         deadline = time.monotonic() + START_TIMEOUT
-        while not (temp / "ray_current_cluster").exists():
+        while not (temp / READY_FILE).exists():
             if keeper.poll() is not None:
-                last_words = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else "stopped"
+                last_words = last_line(log.read_text(errors="replace")) if log.exists() else "stopped"
                 raise EnfiladeError(f"Ray did not start: {last_words}")
             if time.monotonic() > deadline:
                 raise EnfiladeError(f"Ray did not start in {START_TIMEOUT} s")
@@ -130,10 +130,7 @@ class Node:
             gpus = slots or cards
         else:
             gpus, cpus = 0, cpus if slots is None else slots
-        flags = ["--block", f"--node-ip-address={self._ip}", f"--num-cpus={cpus}", f"--num-gpus={gpus}"]
-        flags += [f"--object-store-memory={80 * 2**20}"]
-        # No fixed ports but the head's two, so that it can run beside another Ray.
-        flags += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+        flags = ["--block", f"--node-ip-address={self._ip}", f"--num-cpus={cpus}", f"--num-gpus={gpus}", *NODE_FLAGS]
         head, port = split_address(address)
         if head != self._ip:
             return [*flags, f"--address={address}"]

@@ -18,6 +18,7 @@ import psutil
 
 from enfilade.parallel.cluster import split_address
 from enfilade.parallel.keeper import adopt_orphans, end_descendants
+from enfilade.parallel.local_ray import READY_FILE
 from enfilade.parallel.records import process_identity
 
 _POLL = 0.25
@@ -56,7 +57,7 @@ def _run(command: list[str], ready: Path) -> bool:
 
 
 def keep_node(temp: str, address: str, command: list[str]) -> None:
-    ready, head = Path(temp, "ray_current_cluster"), "--head" in command
+    ready, head = Path(temp, READY_FILE), "--head" in command
     if not head and (error := _unreachable(address)):
         sys.exit(f"it cannot reach the head at {address} ({error.strerror or error})")
     adopt_orphans()

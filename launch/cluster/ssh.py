@@ -14,7 +14,7 @@ from enfilade.launch.cluster.agent import REPLY_MARK
 from enfilade.launch.cluster.hostfile import Host
 from enfilade.launch.cluster.node import START_TIMEOUT
 from enfilade.parallel.cluster import is_here
-from enfilade.parallel.errors import EnfiladeError
+from enfilade.parallel.errors import EnfiladeError, last_line
 
 _AGENT = "-P", "-m", "enfilade.launch.cluster.agent"
 _OPTIONS = "BatchMode=yes", "StrictHostKeyChecking=yes", "ConnectTimeout=10", "ServerAliveInterval=5"
@@ -88,7 +88,7 @@ def _exchange(host: Host, request: dict[str, Any], children: list[subprocess.Pop
 
 
 def _explain(host: Host, code: int, errors: str) -> str:
-    last = errors.strip().rpartition("\n")[2].rstrip(".") or f"exit code {code}"
+    last = last_line(errors).rstrip(".") or f"exit code {code}"
     if "Host key verification failed" in errors:
         return "its SSH host key is unknown or has changed (check it, and log in once with ssh)"
     if code in (126, 127):

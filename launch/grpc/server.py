@@ -13,7 +13,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto import vllm_engine_pb2_grpc
 
-from enfilade.launch.access import Access, bindable
+from enfilade.launch.access import Access, as_host, bindable
 from enfilade.launch.frontend import Frontend
 from enfilade.launch.grpc.guard import KeyGuard, credentials
 from enfilade.launch.grpc.health import HealthService
@@ -53,7 +53,7 @@ class GrpcServer:
         self._service = EngineService(self.frontend, self._access)
         self._closed: Future[None] = Future()
         bound: Future[str] = Future()
-        serving = self._serve(f"[{ip}]" if ":" in ip else ip, port, bound)
+        serving = self._serve(as_host(ip), port, bound)
         self._thread = threading.Thread(target=asyncio.run, args=(serving,), name="enfilade-grpc", daemon=True)
         self._thread.start()
         self.address = bound.result()

@@ -10,7 +10,7 @@ from typing import Self
 import uvicorn
 from starlette.types import ASGIApp
 
-from enfilade.launch.access import Access, bindable
+from enfilade.launch.access import Access, as_host, bindable
 from enfilade.launch.frontend import Frontend
 from enfilade.launch.http.app import make_app
 from enfilade.launch.http.connection import Connection
@@ -47,7 +47,7 @@ class Listener:
         config.load()
         config.ssl = access.ssl_context()
         listening = _listen(ip, port)
-        self.address = f"{f'[{ip}]' if ':' in ip else ip}:{listening.getsockname()[1]}"
+        self.address = f"{as_host(ip)}:{listening.getsockname()[1]}"
         self.url = f"{'https' if access.identity else 'http'}://{self.address}"
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listening],), name="enfilade-http", daemon=True)

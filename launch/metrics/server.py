@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, generate_latest
 
-from enfilade.launch.access import KEY_WANTED, Access, bindable
+from enfilade.launch.access import KEY_WANTED, Access, as_host, bindable
 from enfilade.runtime.errors import ConfigError
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -30,7 +30,7 @@ class MetricsServer:
             self._listener = _Listener(ip, port, registry, access)
         except OSError as error:
             raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-        self.address = f"{f'[{ip}]' if ':' in ip else ip}:{self._listener.server_address[1]}"
+        self.address = f"{as_host(ip)}:{self._listener.server_address[1]}"
         threading.Thread(target=self._listener.serve_forever, args=(0.1,), name="enfilade-metrics", daemon=True).start()
         _log.info("Metrics are at %s://%s/metrics", "https" if access.identity else "http", self.address)
 

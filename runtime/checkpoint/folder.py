@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 
+from enfilade.parallel.errors import first_line
 from enfilade.runtime.chat.texts import CHAT_FILES
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import ModelInfo
@@ -124,10 +125,7 @@ def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
     architectures = raw.get("architectures")
     if not (isinstance(architectures, list) and architectures and isinstance(architectures[0], str)):
         architectures = [f"{str(raw.get('model_type', 'unnamed')).capitalize()}ForCausalLM"]
-    for file in CHAT_FILES.get(architectures[0], ()):
-        if is_from_hub(name, folder) and not (folder / file).exists():
-            with contextlib.suppress(Exception):  # Other programs fill the cache without it, and plain chat needs none.
-                huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+    _fetch_chat_files(name, folder, architectures[0])
     vocab_size = _check.integer("config.json's vocab_size", raw.get("vocab_size"), 1)
     eos: list[int] = []
     for source in (raw, generation):
@@ -137,6 +135,14 @@ def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
         eos += _tokenizer_eos(folder)
     eos_token_ids = tuple(token for token in dict.fromkeys(eos) if token < vocab_size)
     return ModelInfo(folder, raw, architectures[0], vocab_size, eos_token_ids, _default_sampling(generation))
+
+
+def _fetch_chat_files(name: str, folder: Path, architecture: str) -> None:
+    """Other programs fill the cache without them. A failure is no error, since plain chat needs none."""
+    for file in CHAT_FILES.get(architecture, ()):
+        if is_from_hub(name, folder) and not (folder / file).exists():
+            with contextlib.suppress(Exception):
+                huggingface_hub.hf_hub_download(name, file, revision=folder.name)
 
 
 def _tokenizer_eos(folder: Path) -> list[int]:
@@ -162,5 +168,5 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = first_line(error) or type(error).__name__
         raise ConfigError(f"{name} is not a folder, and the hub did not supply it: {cause}") from error

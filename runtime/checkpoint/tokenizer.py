@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from enfilade.parallel.errors import first_line
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.formats import ChatFormat
 from enfilade.runtime.chat.messages import read_tools
@@ -30,8 +31,8 @@ class Tokenizer:
         try:
             self.hf: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ConfigError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {cause}") from error
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from error
         self.hf.clean_up_tokenization_spaces = False
         self._decoder = getattr(self.hf, "backend_tokenizer", self.hf)  # Several times quicker than the wrapper.
         added = {token for token, added in self.hf.added_tokens_decoder.items() if added.special}

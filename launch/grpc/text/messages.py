@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from enfilade.launch.limits import MAX_MESSAGES
+from enfilade.launch.limits import MAX_MESSAGES, longest_text
 from enfilade.launch.remote import protocol
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.reply import Reply
@@ -132,8 +132,8 @@ def _check_size(message: Any, max_model_len: int) -> None:
         raise InvalidRequest("there are no messages")
     if len(turns) > MAX_MESSAGES or len(turns) + sum(len(turn.tool_calls) for turn in turns) > MAX_MESSAGES:
         raise InvalidRequest(f"a conversation may have {MAX_MESSAGES} messages and tool calls at most")
-    size, longest = sum(turn.ByteSize() for turn in turns) + len(message.tools_json), max(2**20, 32 * max_model_len)
-    if size > longest:
+    size = sum(turn.ByteSize() for turn in turns) + len(message.tools_json)
+    if size > (longest := longest_text(max_model_len)):
         raise InvalidRequest(f"the conversation has {size} bytes, and no more than {longest} are ever read")
 
 
