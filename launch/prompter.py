@@ -91,8 +91,6 @@ class Prompter:
     def _with_thinking(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
         """The flags count for a line that does not itself say whether to think."""
         keywords = given if isinstance(given := fields.get("chat_template_kwargs"), dict) else {}
-        return (
-            fields
-            if any(name in fields or name in keywords for name in _THINKING)
-            else {**self._chat_options, **fields}
-        )
+        if any(name in fields or name in keywords for name in _THINKING):
+            return fields
+        return {**self._chat_options, **fields}

@@ -27,11 +27,10 @@ class OutputFile:
         self._file: int | None = None
         self._record: Record | None = None
         self._begun = False
+        run = hashlib.sha256(source.digest.digest() + ascii(settings).encode()).hexdigest()
         try:
             with self._errors(ConfigError):
-                self._check(
-                    source, hashlib.sha256(source.digest.digest() + ascii(settings).encode()).hexdigest(), resume
-                )
+                self._check(source, run, resume)
         except BaseException:
             self.close()
             raise

@@ -68,9 +68,8 @@ def judge(written: bytes, line: Line) -> Literal["done", "failed", "unfinished"]
         return None
     if not (error := record.get("error")):
         return "done"
-    return (
-        "unfinished" if _UNFINISHED.match(str(error.get("message") if isinstance(error, dict) else error)) else "failed"
-    )
+    message = error.get("message") if isinstance(error, dict) else error
+    return "unfinished" if _UNFINISHED.match(str(message)) else "failed"
 
 
 def _record(answer: Output) -> dict[str, Any]:

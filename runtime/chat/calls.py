@@ -127,3 +127,4 @@ def _json_or_python(text: str) -> str:
 
 
 read_call = DeepSeekCalls().read
+"""The released name of DeepSeek-V4's reader."""

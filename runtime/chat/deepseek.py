@@ -38,7 +38,6 @@ def write_prompt(conversation: Conversation, texts: Texts) -> str:
         keep_reasoning=not _check.switch("chat_template_kwargs.drop_thinking", options.get("drop_thinking", True)),
         reasoning_effort=_EFFORTS[_check.choice("reasoning_effort", effort, _EFFORTS)],
     )
-    opener = markers.ASSISTANT + (markers.THINK if thinking else markers.THINK_END)
-    return (
-        text if conversation.add_generation_prompt or conversation.continue_final_message else text.removesuffix(opener)
-    )
+    if conversation.add_generation_prompt or conversation.continue_final_message:
+        return text
+    return text.removesuffix(markers.ASSISTANT + (markers.THINK if thinking else markers.THINK_END))

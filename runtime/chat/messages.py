@@ -144,12 +144,12 @@ def _arguments(place: str, given: Any) -> tuple[Argument, ...]:
             arguments = {"arguments": given}  # The format's way to show a call that was not JSON.
     if not isinstance(arguments, Mapping):
         _check.refuse(place, "a JSON object", given)
-    return tuple(
-        Argument(read_text(f"each key of {place}", name), read_text(place, value), True)
-        if isinstance(value, str)
-        else Argument(read_text(f"each key of {place}", name), to_json(place, value), False)
-        for name, value in arguments.items()
-    )
+    return tuple(_argument(place, name, value) for name, value in arguments.items())
+
+
+def _argument(place: str, name: Any, value: Any) -> Argument:
+    name, is_string = read_text(f"each key of {place}", name), isinstance(value, str)
+    return Argument(name, read_text(place, value) if is_string else to_json(place, value), is_string)
 
 
 def read_function(place: str, holder: Mapping[str, Any]) -> dict[str, Any]:
