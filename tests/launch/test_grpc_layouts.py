@@ -37,17 +37,20 @@ def cases(model):
 
 
 @pytest.mark.parametrize(
-    ("pp", "tp", "drafts"),
+    ("family", "pp", "tp", "drafts"),
     [
-        (1, 1, False),
-        (1, 1, True),
-        (2, 1, True),
-        pytest.param(2, 1, False, marks=pytest.mark.full),
-        pytest.param(2, 2, False, marks=pytest.mark.full),
-        pytest.param(2, 2, True, marks=pytest.mark.full),
+        ("qwen3", 1, 1, False),
+        ("qwen3", 1, 1, True),
+        ("smol", 2, 1, True),
+        pytest.param("qwen3", 2, 1, True, marks=pytest.mark.full),
+        *(pytest.param("smol", 1, 1, drafts, marks=pytest.mark.full) for drafts in (False, True)),
+        *(
+            pytest.param(family, *layout, marks=pytest.mark.full)
+            for family in ("qwen3", "smol")
+            for layout in ((2, 1, False), (2, 2, False), (2, 2, True))
+        ),
     ],
 )
-@pytest.mark.parametrize("family", ["qwen3", "smol"])
 def test_ids_depend_on_neither_layout_drafts_nor_company(family, pp, tp, drafts, tiny_qwen3):
     model = SMOL if family == "smol" else tiny_qwen3
     requests, expected = cases(model)

@@ -14,8 +14,8 @@ from tests.runtime.helpers import Stream, assert_same_logprobs, greedy_params, i
 from tests.waiting import eventually
 
 LAYOUTS = [
-    (2, 1),
     (3, 1),
+    pytest.param((2, 1), marks=pytest.mark.full),
     pytest.param((2, 2), marks=pytest.mark.full),
     pytest.param((1, 4), marks=pytest.mark.full),
     pytest.param((4, 2), marks=pytest.mark.full),
