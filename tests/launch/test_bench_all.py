@@ -1,6 +1,5 @@
 """`launch bench all`, on tiny models. No test here depends on how fast the machine is."""
 
-import json
 from functools import partial
 from xml.etree import ElementTree
 
