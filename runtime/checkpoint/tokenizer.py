@@ -45,6 +45,8 @@ class Tokenizer:
         """What it leaves out otherwise. DeepSeek-V4's markers always stay, for `parse_chat`."""
         self.lone_texts: dict[int, str] = {}
         """Of each token that has been decoded on its own. All answers share them."""
+        self.byte_level = type(getattr(self._decoder, "decoder", None)).__name__ == "ByteLevel"
+        """Whether a token stands for the same bytes wherever it is."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

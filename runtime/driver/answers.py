@@ -39,14 +39,17 @@ class Answer:
         if tokenizer and (request.params.detokenize or request.params.stop):
             special = tokenizer.unparsed_ids if request.params.keep_markers else tokenizer.special_ids
             skipped = special if request.params.skip_special_tokens else ()
-            self._text = Detokenizer(tokenizer.decode, seq.tokens, skipped, lone_texts=tokenizer.lone_texts)
+            self._text = Detokenizer(
+                tokenizer.decode, seq.tokens, skipped, lone_texts=tokenizer.lone_texts, byte_level=tokenizer.byte_level
+            )
 
     def advance(self, progress: Progress) -> Output:
         """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""
         seq, piece = self.seq, self._piece()
-        if unscored := next((i for i, (score, *_) in enumerate(seq.prompt_scores, 1) if score != score), None):
-            piece.finish_reason, piece.error = "error", _not_finite(unscored)
-            return piece
+        for position, (score, *_) in enumerate(seq.prompt_scores, 1):
+            if score != score:
+                piece.finish_reason, piece.error = "error", _not_finite(position)
+                return piece
         piece.token_ids, piece.finish_reason = progress.tokens, progress.finish
         if progress.finish == "stop":
             piece.stop_reason = progress.tokens[-1]
@@ -62,8 +65,9 @@ class Answer:
             piece.prompt_logprobs += _logprobs(seq.tokens[1:], seq.prompt_scores)
             seq.prompt_scores = []
         self._count += len(piece.token_ids)
-        piece.draft_tokens = len(progress.drafts or ())
-        piece.accepted_tokens = min(len(piece.token_ids), progress.accepted)
+        if progress.drafts:
+            piece.draft_tokens = len(progress.drafts)
+            piece.accepted_tokens = min(len(piece.token_ids), progress.accepted)
         return piece
 
     def times(self, piece: Output) -> Times:

@@ -17,17 +17,25 @@ class Detokenizer:
         skipped: Collection[int],
         *,
         lone_texts: dict[int, str] | None = None,
+        byte_level: bool = False,
     ) -> None:
-        """`lone_texts` remembers what `decode` makes of single tokens, which saves the second decode of most pushes."""
+        """`lone_texts` remembers what `decode` makes of single tokens, which saves the second decode of most pushes.
+
+        With `byte_level`, a token always stands for the same bytes, and most pushes need no decode at all.
+        """
         self._decode, self._skipped, self._lone = decode, skipped, {} if lone_texts is None else lone_texts
         self._window = [token for token in prompt[-_MAX_CONTEXT:] if token not in skipped]
         self._shown = 0  # Characters of the window's text that are already out.
-        if not self._shorten():
+        self._byte_level, self._whole = byte_level, self._shorten()
+        if not self._whole:
             self._window = []
 
     def push(self, token: int) -> str:
         if token in self._skipped:
             return ""
+        if self._byte_level and self._whole and (text := self._alone(token)) and _BROKEN not in text:
+            self._window, self._shown = [token], len(text)
+            return text
         self._window.append(token)
         text = self._decode(self._window)
         whole = len(text.rstrip(_BROKEN))
@@ -36,7 +44,8 @@ class Detokenizer:
             whole = max(whole, len(text) - 3)
         piece = text[self._shown : whole]
         self._shown = max(self._shown, whole)
-        if not (whole == len(text) and self._shorten()) and overlong:
+        self._whole = whole == len(text) and self._shorten()
+        if overlong and not self._whole:
             self._window = self._window[-_MAX_CONTEXT:]
             self._shown = max(0, len(self._decode(self._window)) - (len(text) - self._shown))
         return piece

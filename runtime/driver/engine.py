@@ -246,10 +246,11 @@ class Engine:
     def _confirm(self, result: StepResult) -> None:
         if not (flying := self._scheduler.in_flight) or result.id < flying[0][0].id:
             return  # From before a failure.
-        guided = []
+        guided, traced = [], self.config.options.trace_rounds
         for progress in self._scheduler.confirm(result):
             answer = self._answers[progress.seq]
-            answer.trace(progress, self._trace)
+            if traced:
+                answer.trace(progress, self._trace)
             try:
                 piece = answer.advance(progress)
             except Exception as error:

@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import islice
+from operator import eq
 from typing import Any
 
 from enfilade.runtime.driver.acceptance import Acceptance
@@ -157,9 +158,8 @@ class Scheduler:
         return progress
 
     def _advance(self, seq: Seq, outcome: Outcome, scores: list[Any] | None, is_round: bool) -> Progress:
-        drafts, accepted = seq.proposal[: outcome.verified], 0
-        for draft, token in zip(() if seq.params.single else drafts, outcome.tokens, strict=False):
-            accepted += draft == token  # Only the last token can differ.
+        drafts = seq.proposal[: outcome.verified]
+        accepted = sum(map(eq, drafts, outcome.tokens)) if drafts and not seq.params.single else 0
         seq.tokens += outcome.tokens
         seq.rounds, seq.proposal, seq.masks, seq.prompt_logprobs = seq.rounds - 1, outcome.proposal, (), None
         if seq.strikes and len(seq.tokens) > seq.danger:
@@ -215,7 +215,9 @@ class Scheduler:
 
     def _reserve(self, seq: Seq, width: int, added: list[tuple[int, int, int]]) -> bool:
         """Give `seq` the pages for one more round, if need be by preempting younger rows. The oldest always runs."""
-        wanted = self._pages_for(min(len(seq.tokens) + seq.reach + width, seq.params.limit) - 1)
+        if (reach := len(seq.tokens) + seq.reach + width) - 1 <= len(seq.pages) * self.capacity.page_size:
+            return True
+        wanted = self._pages_for(min(reach, seq.params.limit) - 1)
         while wanted - len(seq.pages) > self.pool.free:
             youngest = next(reversed(self.running))
             if youngest is seq and seq.rounds:

@@ -24,8 +24,8 @@ def smol():
     return Tokenizer(locate(SMOL))
 
 
-def streamed(decode, ids, prompt=()):
-    text = Detokenizer(decode, prompt, ())
+def streamed(decode, ids, prompt=(), **options):
+    text = Detokenizer(decode, prompt, (), **options)
     return "".join(text.push(token) for token in ids) + text.flush()
 
 
@@ -45,7 +45,7 @@ def test_random_ids_stream_as_the_tokenizer_decodes_them(smol):
     for seed in range(50):
         rng = random.Random(seed)
         ids = [rng.choice(broken) if rng.random() < seed / 49 else rng.randrange(49152) for _ in range(150)]
-        assert streamed(smol.decode, ids) == smol.hf.decode(ids)
+        assert streamed(smol.decode, ids) == streamed(smol.decode, ids, byte_level=True) == smol.hf.decode(ids)
 
 
 def test_a_long_run_of_broken_bytes_takes_linear_work(smol):
@@ -59,16 +59,18 @@ def test_a_long_run_of_broken_bytes_takes_linear_work(smol):
     assert max(lengths) < 100
 
 
-def test_a_token_that_was_seen_before_takes_one_decode(smol):
+@pytest.mark.parametrize("byte_level", [False, True])
+def test_a_token_that_was_seen_before_takes_one_decode_or_none(smol, byte_level):
     ids, lone_texts, calls = smol.encode("Each of these words is whole."), {}, []
     for _ in range(2):
         calls.clear()
-        text = Detokenizer(lambda window: calls.append(1) or smol.decode(window), ids, (), lone_texts=lone_texts)
+        options = {"lone_texts": lone_texts, "byte_level": byte_level}
+        text = Detokenizer(lambda window: calls.append(1) or smol.decode(window), ids, (), **options)
         assert "".join(map(text.push, ids)) == smol.decode(ids)
-    assert len(calls) == len(ids)
+    assert smol.byte_level and len(calls) == (0 if byte_level else len(ids))
 
 
-def test_sentencepiece_keeps_its_spaces_and_byte_fallback():
+def test_sentencepiece_keeps_its_spaces_and_byte_fallback(tmp_path):
     pieces = ["▁", "▁Hello", "▁world", *(f"<0x{byte:02X}>" for byte in range(256))]
     core = Core(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
     core.decoder = decoders.Sequence(
@@ -76,6 +78,9 @@ def test_sentencepiece_keeps_its_spaces_and_byte_fallback():
     )
     ids = [2, 0, 0, *(3 + byte for byte in ("扉👧" * 20).encode()), 1]
     assert streamed(core.decode, ids, prompt=[1]) == " world  " + "扉👧" * 20 + " Hello"
+    core.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    assert not Tokenizer(tmp_path).byte_level
 
 
 @given(
