@@ -43,14 +43,20 @@ class Projection(NamedTuple):
     part: range
 
 
+def join(matrices: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, which on tensors with no data would spend seconds importing PyTorch's compiler."""
+    first = matrices[0]
+    if not first.is_meta:
+        return torch.cat(list(matrices))
+    return torch.empty(sum(map(len, matrices)), *first.shape[1:], dtype=first.dtype, device=first.device)
+
+
 class ColumnLinear:
     """Projections of one input, fused into one product. Each shard computes some of the outputs."""
 
     def __init__(self, weights: Weights, inputs: int, projections: Sequence[Projection], bias: bool) -> None:
-        self.weight = torch.cat([weights.read(f"{p.name}.weight", (p.outputs, inputs), p.part) for p in projections])
-        self.bias = (
-            torch.cat([weights.read(f"{p.name}.bias", (p.outputs,), p.part) for p in projections]) if bias else None
-        )
+        self.weight = join([weights.read(f"{p.name}.weight", (p.outputs, inputs), p.part) for p in projections])
+        self.bias = join([weights.read(f"{p.name}.bias", (p.outputs,), p.part) for p in projections]) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from enfilade.kernels.formats import FLOAT16_SCALES, FP4_GROUP, FP8_BLOCK, Fp8, Matrix, Mxfp4, Stack
 from enfilade.parallel.errors import ConfigError
-from enfilade.parallel.layers import Kind, Projection, Weights
+from enfilade.parallel.layers import Kind, Projection, Weights, join
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class PackedWeights:
         if plain := [matrix for matrix in matrices if isinstance(matrix, Tensor)]:
             if len(plain) < len(matrices):
                 raise ConfigError(f"{' and '.join(p.name for p in projections)} must all be quantised, or none of them")
-            return torch.cat(plain)
-        return Fp8(*map(torch.cat, zip(*matrices, strict=True)))
+            return join(plain)
+        return Fp8(*map(join, zip(*matrices, strict=True)))
 
     def stack(self, names: Sequence[str], shape: tuple[int, int], part: range, dim: int, together: int = 1) -> Stack:
         """Matrices of one shape. Each run of `together` of them is joined into one."""

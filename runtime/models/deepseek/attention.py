@@ -9,7 +9,7 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Compressor, Entries, Tokens
 from enfilade.kernels.reference.packing import unpack_matrix
-from enfilade.parallel.layers import Projection
+from enfilade.parallel.layers import Projection, join
 from enfilade.parallel.packed import last_rows
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.errors import ConfigError
@@ -62,7 +62,7 @@ class Attention:
             queries.append(whole("indexer.wq_b", g.index_heads * g.index_size))
             precise += [*self.indexer.projections, (f"{name}.indexer.weights_proj.weight", g.index_heads)]
         if precise:
-            self.precise = torch.cat([parts.weights.read(each, (outputs, g.hidden)) for each, outputs in precise])
+            self.precise = join([parts.weights.read(each, (outputs, g.hidden)) for each, outputs in precise])
         self.down = packed.joined(g.hidden, [whole("wq_a", g.query_rank), whole("wkv", g.head_size)])
         self.queries = packed.joined(g.query_rank, queries)
         self.q_norm, self.kv_norm = (
