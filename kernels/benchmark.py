@@ -152,6 +152,8 @@ def make_layer() -> dict[str, Tensor]:
 
 def copy_rate() -> float:
     """Bytes read and written in a microsecond."""
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a CUDA card")
     source, target = random(2, 2**30)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
     for event in events:
@@ -174,7 +176,7 @@ def report(workloads: list[tuple[int, int, int]], cases: Callable[..., Cases], r
 
 
 def main() -> None:
-    layers, head, rate = [make_layer() for _ in range(LAYERS)], random(VOCABULARY, HIDDEN, scale=0.02), copy_rate()
+    rate, layers, head = copy_rate(), [make_layer() for _ in range(LAYERS)], random(VOCABULARY, HIDDEN, scale=0.02)
     print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
     report(WORKLOADS, lambda *workload: Step(layers, head, *workload).cases(), rate)
     report(DRAFTING, lambda *workload: Step(layers[:DRAFT_LAYERS], head, *workload).drafting_cases(), rate)

@@ -48,7 +48,7 @@ def weight_bytes(chosen: Routes, experts: Experts) -> int:
 
 
 def main() -> None:
-    routed, rate = Experts(make_stack(*SHAPES[0]), make_stack(*SHAPES[1]), 0, EXPERTS, LIMIT), copy_rate()
+    rate, routed = copy_rate(), Experts(make_stack(*SHAPES[0]), make_stack(*SHAPES[1]), 0, EXPERTS, LIMIT)
     print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
     print("tokens  shared expert       MB     router order           sorted  gain")
     for tokens in 1, 8:

@@ -132,4 +132,4 @@ def _command(options: EngineOptions) -> str:
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
             words += [f"--{flag}", json.dumps(value) if isinstance(value, Mapping) else str(value)]
-    return shlex.join([*words, "--grpc-port", "50051"])
+    return shlex.join([*words, "--port", "8000", "--grpc-port", "50051"])

@@ -32,7 +32,7 @@ def test_eight_v100s_hold_what_is_known_of_the_published_model(plan):
     assert weights == pytest.approx([19.24, 19.04, 18.21], abs=0.015)
     assert [layouts[key]["step_bytes"] / 1e9 for key in ((1, 8, 1), (2, 4, 1))] == pytest.approx([2.6, 3.8], abs=0.06)
     assert layouts[2, 4, 4]["floor_ms"] > layouts[2, 4, 1]["floor_ms"]
-    assert f"launch serve {FLASH} --max-model-len 8192 --pp 2 --tp 4 --ep 4 --grpc-port 50051\n" in out
+    assert f"launch serve {FLASH} --max-model-len 8192 --pp 2 --tp 4 --ep 4 --port 8000 --grpc-port 50051\n" in out
     assert "float16" in out
 
 
