@@ -50,7 +50,7 @@ def launch(
     function: ctypes.c_void_p, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int, parameters: bytes
 ) -> None:
     size = ctypes.c_size_t(len(parameters))
-    words: list[Any] = [1, parameters, 2, ctypes.addressof(size), None]  # The buffer, its size and the end.
-    extra = (ctypes.c_char_p * len(words))(*words)
+    # The buffer, its size and the end.
+    extra = (ctypes.c_char_p * 5)(1, parameters, 2, ctypes.addressof(size), None)  # type: ignore[misc]
     sizes = *(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes
     call("cuLaunchKernel", function, *sizes, ctypes.c_void_p(stream), None, extra)
