@@ -68,9 +68,9 @@ def test_the_command_is_one_that_launch_takes(plan, launch, tiny_qwen3, tmp_path
     (folder := tmp_path / "it's a model").symlink_to(tiny_qwen3)
     line = """--gpus 1 --gpu A100-40GB --no-enable-prefix-caching -sc '{"method": "ngram"}'"""
     _, serve, *words = shlex.split(plan(folder, line)[0][1, 1, 1]["command"])
-    assert (serve, words[0], words[-2]) == ("serve", str(folder), "--grpc-port")
+    assert (serve, words[0], words[-4], words[-2]) == ("serve", str(folder), "--port", "--grpc-port")
     assert {"--no-enable-prefix-caching", '{"method": "ngram"}'} < set(words)
-    assert launch("generate", *words[:-2], "--prompt", "a", "--max-tokens", "1")[0] == 0
+    assert launch("generate", *words[:-4], "--prompt", "a", "--max-tokens", "1")[0] == 0
 
 
 def test_a_layout_that_the_model_cannot_take_says_why(plan, tiny_qwen3):
