@@ -45,7 +45,7 @@ class Checks:
         ids = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(ids, list | tuple | range):
             self.refuse(name, "a list of token ids", values)
-        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+        if not isinstance(ids, range) and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
             return list(ids)
         return [self.integer(f"each id in {name}", token, 0, vocab_size - 1) for token in ids]
 

@@ -36,7 +36,11 @@ def head_start(config: EngineConfig, batch: int, context: int) -> int:
         return 0
     if batch * width >= budget:
         raise ConfigError(f"a batch of {batch} needs --max-num-batched-tokens above {batch * width}, not {budget}")
-    return 0 if batch * context <= budget else width * -(-(batch - 1) * context // (budget - batch * width))
+    full_steps = 0 if batch * context <= budget else -(-(batch - 1) * context // (budget - batch * width))
+    # A pipeline reads the last prompts in shrinking shares, which at least halve with each trip.
+    stages = config.options.pipeline_parallel_size
+    trips = (min(batch * context, stages * budget) // 1024).bit_length() if stages > 1 else 0
+    return width * (full_steps + trips)
 
 
 def fit_context(config: EngineConfig, max_model_len: int, batch: int, asked: int | None, output_len: int) -> int:

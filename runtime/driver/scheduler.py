@@ -21,7 +21,7 @@ from enfilade.runtime.steps import Admission, Chunk, Outcome, Step, StepResult
 
 _MAX_PASSED_OVER = 64
 _SMALL_STEP = 512
-"""With fewer tokens, a step's time is mostly that of launching it and of reading the weights."""
+"""Prompts are not shared out in fewer tokens: each piece pays for launches and for reading the weights."""
 
 
 class Scheduler:
@@ -195,9 +195,9 @@ class Scheduler:
         return ready, width
 
     def _prefill_budget(self, unread: int, round_tokens: int) -> int:
-        """A step that is longer than its neighbours idles the other stages. So prompts are spread over a trip."""
+        """A step that is longer than its neighbours idles the other stages. So waiting prompts are shared out."""
         backlog = unread + sum(len(seq.tokens) for seq in islice(self.waiting, len(self._rows)))
-        pieces = min(backlog // max(_SMALL_STEP - round_tokens, _SMALL_STEP // 8), self._stages)
+        pieces = min(backlog // _SMALL_STEP, self._stages)
         room = self.capacity.max_num_batched_tokens - round_tokens
         return min(room, -(-backlog // pieces)) if pieces > 1 else room
 

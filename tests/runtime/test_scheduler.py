@@ -4,12 +4,13 @@ import random
 import zlib
 from collections import Counter, deque
 from itertools import accumulate
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from enfilade.launch.bench.workload import head_start
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.scheduler import Scheduler
@@ -269,6 +270,31 @@ def test_a_pipeline_spreads_prompts_over_its_stages_unless_they_are_short_or_fil
     for length in prompts:
         scheduler.add(Seq([1] * length, RowParams(length, length + 1)))
     assert [sum(chunk.size for chunk in step.chunks) for step in steps_of(scheduler, len(sizes))] == sizes
+
+
+def test_decoding_rows_make_a_prompts_pieces_no_smaller():
+    scheduler = make_scheduler(Capacity(9000, 256, 8192, 4000, 16, False), 4, (7,))
+    for _ in range(250):
+        scheduler.add(Seq([1], RowParams(1, 100)))
+    steps_of(scheduler, 12)
+    scheduler.add(Seq([1] * 2000, RowParams(2000, 2001)))
+    steps = [step for step in steps_of(scheduler, 12) if step.chunks]
+    assert [step.chunks[0].size for step in steps] == [667, 667, 666] and all(step.rounds for step in steps)
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 8), st.integers(2, 16), st.integers(1, 3000), st.sampled_from([64, 2048, 8192]))
+def test_the_bench_allows_for_the_first_rows_head_start(stages, batch, context, budget):
+    scheduler = make_scheduler(Capacity(9000, batch, budget, 4000, 16, False), stages)
+    for seq in (seqs := [Seq([1] * context, RowParams(context, 9000)) for _ in range(batch)]):
+        scheduler.add(seq)
+    while len(seqs[-1].tokens) == context:
+        while scheduler.schedule():
+            pass
+        step = scheduler.in_flight[0][0]
+        scheduler.confirm(StepResult(step.id, [Outcome([1], None, 0)] * step.num_sampled, [], []))
+    config = Mock(max_num_batched_tokens=budget, max_drafts=0, options=Mock(pipeline_parallel_size=stages))
+    assert len(seqs[0].tokens) - len(seqs[-1].tokens) <= head_start(config, batch, context)
 
 
 def test_requests_with_one_prompt_prefill_it_once():
