@@ -22,7 +22,9 @@ def profile(work: Callable[[], float]) -> dict[str, Any]:
         seconds = work()
     assert trace.kineto_results
     events = [event for event in trace.kineto_results.events() if event.device_type() == DeviceType.CUDA]
-    origin = min((event.start_ns() for event in events), default=0)
+    if not events:
+        raise ConfigError("PyTorch's profiler recorded nothing on the card; it needs CUPTI")
+    origin = min(event.start_ns() for event in events)
     return summarise_spans(((e.name(), (e.start_ns() - origin) / 1e9, e.duration_ns() / 1e9) for e in events), seconds)
 
 

@@ -147,7 +147,9 @@ def test_what_cannot_work_is_refused_before_any_is_measured(bench_all, tmp_path,
     (page := tmp_path / "page.md").write_text("Mine")
     assert "has no place for the figures" in bench_all("--page", str(page))[2]
     assert all(name in bench_all("--only", "moe,nothing")[2] for name in PARTS)
-    assert "needs the times of the part `stages`" in bench_all("--only", "pipeline")[2]
+    (marked := tmp_path / "marked.md").write_text(before := f"{BEGIN}\nNone yet\n{END}")
+    assert "needs the times of the part `stages`" in bench_all("--only", "pipeline", "--page", str(marked))[2]
+    assert marked.read_text() == before
     for foreign in "[]", "{", '{"format": "enfilade-bench", "version": 1}':
         (file := tmp_path / "my figures" / "figures.json").write_text(foreign)
         assert "choose another --out" in bench_all("--only", "moe")[2] and file.read_text() == foreign

@@ -32,12 +32,13 @@ def bench_all(
     from enfilade.launch.bench.suite.run import run_suite
 
     if set(asked) != {"pipeline"} and not torch.cuda.is_available():
-        raise ConfigError("`launch bench all` needs a CUDA card. With none, `--only pipeline` repeats the simulation")
+        raise ConfigError("`launch bench all` needs a CUDA card, except for `--only pipeline` after `stages` has run")
     out.mkdir(parents=True, exist_ok=True)
     results, failed = run_suite([name for name in PARTS if name in asked], out / "figures.json", Sizes())
-    print(table(results))
-    plots = write_plots(results, out)
-    if page:
-        write_page(page, results, plots)
+    if any(part["figures"] for part in results["parts"].values()):
+        print(table(results))
+        plots = write_plots(results, out)
+        if page:
+            write_page(page, results, plots)
     if failed:
         raise EnfiladeError(f"these parts failed, and have no new figures: {', '.join(failed)}")

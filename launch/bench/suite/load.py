@@ -25,11 +25,14 @@ _WAVES = 6
 
 def throughput(sizes: Sizes) -> Measured:
     options = sizes.dense.options(max_num_seqs=sizes.rows)
-    jobs, warm_up = _jobs(sizes, sizes.rows), _jobs(sizes, sizes.rows, answer=4, seed=1)
+    jobs = _jobs(sizes, sizes.rows)
+    same_lengths = [
+        Job([token // 2 for token in job.prompt], job.answer) for job in jobs
+    ]  # Attention may plan for each.
     with stand_in_tokenizer(sizes.dense) as tokenizer, LLM(**vars(options) | {"tokenizer": tokenizer}) as llm:
-        _generate(llm, warm_up)
+        _generate(llm, same_lengths)
         ours = _generate(llm, jobs)
-    theirs, attention = time_continuous_batching(resolve(options), jobs, warm_up[:8])
+    theirs, attention = time_continuous_batching(resolve(options), jobs, same_lengths)
     tokens, work = sum(job.answer for job in jobs), f"{sizes.dense.name}, {len(jobs)} requests of mixed lengths"
     against = f"transformers' continuous batching, with {attention.removeprefix('paged|')}"
     details = {"prompt_tokens": sum(len(job.prompt) for job in jobs), "output_tokens": tokens, "seconds": ours}
@@ -52,10 +55,11 @@ def pipeline(sizes: Sizes, times: StageTimes) -> Measured:
     figures, details, jobs = [], {}, _jobs(sizes, _WAVES * sizes.rows)
     with stand_in_tokenizer(sizes.dense) as tokenizer:
         for count in (2, 4):
-            even, balanced = simulate(_drafting(sizes, pp=count, tokenizer=tokenizer), times, jobs)
-            work = f"Simulation: how busy {count} stages of {', '.join(map(str, balanced['layers']))} layers are"
-            figures.append(Figure(work, 100 * fmean(balanced["busy"]), "%", 90, at_least=True))
-            details[str(count)] = {"even": even, "balanced": balanced}
+            runs = simulate(_drafting(sizes, pp=count, tokenizer=tokenizer), times, jobs)
+            details[str(count)] = dict(zip(("even", "balanced"), runs, strict=True))
+            for run in runs:
+                work = f"Simulation: how busy {count} stages of {', '.join(map(str, run['layers']))} layers are"
+                figures.append(Figure(work, 100 * fmean(run["busy"]), "%", 90, at_least=True))
     return figures, details
 
 
