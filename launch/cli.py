@@ -1,5 +1,6 @@
 """The `launch` command. It imports no PyTorch until a command needs it, so that `--help` is quick."""
 
+import gc
 import logging
 import sys
 from typing import Annotated, Any
@@ -81,6 +82,7 @@ def _report(cause: str) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], 200)  # Or the imports set off full collections that free nothing.
     restore_home()
     log_to_stderr()
     signals = StopSignals()
