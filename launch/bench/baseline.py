@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from enfilade.launch.bench.workload import Job
-from enfilade.launch.gate.reference import load_transformers, release_memory
+from enfilade.launch.device import release_memory
+from enfilade.launch.transformers_model import load_transformers
 from enfilade.parallel.group import describe
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.errors import EnfiladeError

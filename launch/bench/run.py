@@ -15,7 +15,7 @@ from enfilade.launch.bench.baseline import time_transformers
 from enfilade.launch.bench.floor import copy_bandwidth, step_bytes
 from enfilade.launch.bench.timing import run_batch, summarise
 from enfilade.launch.bench.workload import check_capacity, fit_context, head_start
-from enfilade.launch.gate.reference import device_name, release_memory
+from enfilade.launch.device import device_name, release_memory
 from enfilade.launch.output import progress
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.engine import Engine

@@ -1,26 +1,21 @@
 """Records a golden with transformers."""
 
-import gc
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-import psutil
 import torch
 
+from enfilade.launch.device import device_name, release_memory
 from enfilade.launch.gate.fingerprint import fingerprint
 from enfilade.launch.gate.golden import Case, Golden, seeded_cases
 from enfilade.launch.gate.judge import ASKED, STORED, Top, distance
 from enfilade.launch.output import progress
-from enfilade.parallel.collectives import Mesh
+from enfilade.launch.transformers_model import has_room, load_transformers
 from enfilade.parallel.group import describe
-from enfilade.parallel.topology import Place
-from enfilade.runtime.checkpoint.weights import Survey
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.models import model_class
 
 HALF_TYPES = ("bfloat16", "float16")
 
@@ -47,51 +42,6 @@ def record_golden(config: EngineConfig, half_types: Sequence[str]) -> Golden:
     source = {"device": device_name(device), "torch": str(torch.__version__), "transformers": version("transformers")}
     cases = [case._replace(tops=own) for case, own in zip(cases, tops, strict=True)]
     return Golden(fingerprint(config.model.folder), dtype, own_errors, source, cases)
-
-
-def has_room(config: EngineConfig, dtype: str, device: str) -> bool:
-    """Whether the whole model fits on one device. A checkpoint passes through the host's memory on its way."""
-    survey = Survey(getattr(torch, dtype))
-    unpacked = replace(config.model, raw={**config.model.raw, "quantization_config": None})
-    model_class(config.model.architecture)(replace(config, model=unpacked), Mesh(Place()), survey)
-    needed = 1.25 * survey.bytes
-    if device == "cuda" and (not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < needed + 2**30):
-        return False
-    return (device == "cuda" and config.options.load_format == "dummy") or psutil.virtual_memory().available > needed
-
-
-def load_transformers(config: EngineConfig, dtype: str, device: str, **settings: Any) -> Any:
-    """It is built in `dtype` and never cast, since a cast would round the RoPE frequencies too."""
-    from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
-    from transformers.utils.logging import disable_progress_bar
-
-    if not has_room(config, dtype, device):
-        raise ConfigError(f"there is too little free memory for transformers to hold the model in {dtype}")
-    disable_progress_bar()
-    folder, local = str(config.model.folder), {"local_files_only": True, "trust_remote_code": False}
-    settings["dtype"] = getattr(torch, dtype)
-    if config.options.load_format != "dummy":
-        if config.model.raw.get("quantization_config"):  # Its own FP8 kernels would round the activations too.
-            settings["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-        model = AutoModelForCausalLM.from_pretrained(folder, **local, **settings)
-        for weight in model.parameters() if dtype == "float32" else ():  # Release 5.17 unpacks to bfloat16 regardless.
-            weight.data = weight.data.float() if weight.is_floating_point() else weight.data
-        return model.to(device).eval()
-    shapes = AutoConfig.from_pretrained(folder, **local)
-    with torch.device(device):
-        return AutoModelForCausalLM.from_config(shapes, trust_remote_code=False, **settings).eval()
-
-
-def release_memory(device: str) -> None:
-    gc.collect()
-    if device == "cuda":
-        torch.cuda.empty_cache()
-
-
-def device_name(device: str) -> str:
-    if device != "cuda":
-        return "CPU"
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the cluster's GPUs"
 
 
 def _score(config: EngineConfig, dtype: str, cases: Sequence[Case], count: int) -> tuple[list[list[Top]], str]:

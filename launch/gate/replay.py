@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+from enfilade.launch.device import device_name
 from enfilade.launch.gate.fingerprint import fingerprint
 from enfilade.launch.gate.golden import FORCED_STEPS, LONGEST_PROMPT, Case, Golden
 from enfilade.launch.gate.judge import ASKED, Figures, Top, choose_limits, distance
-from enfilade.launch.gate.reference import device_name
 from enfilade.launch.gate.report import Report, Verdict
 from enfilade.launch.output import layout_name, progress
 from enfilade.runtime.checkpoint.folder import read_model_info

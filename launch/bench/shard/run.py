@@ -14,7 +14,7 @@ from enfilade.launch.bench.floor import copy_bandwidth
 from enfilade.launch.bench.run import versions
 from enfilade.launch.bench.shard.calls import Call, recording
 from enfilade.launch.bench.shard.clock import REPEATS, measure, now
-from enfilade.launch.gate.reference import device_name, release_memory
+from enfilade.launch.device import device_name, release_memory
 from enfilade.launch.output import progress
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.checkpoint.weights import Loader, Survey

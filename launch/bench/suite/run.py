@@ -16,7 +16,7 @@ from enfilade.launch.bench.run import versions
 from enfilade.launch.bench.suite import load, start, steps
 from enfilade.launch.bench.suite.figures import Measured, Sizes
 from enfilade.launch.bench.suite.page import Results, read_results
-from enfilade.launch.gate.reference import device_name, release_memory
+from enfilade.launch.device import device_name, release_memory
 from enfilade.launch.output import check_writable, write_atomically
 from enfilade.parallel.group import describe
 from enfilade.runtime.errors import ConfigError

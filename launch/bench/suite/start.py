@@ -7,7 +7,7 @@ import time
 
 from enfilade.launch.bench.suite.figures import Figure, Measured, Sizes
 from enfilade.launch.bench.suite.text import stand_in_tokenizer
-from enfilade.launch.gate.reference import release_memory
+from enfilade.launch.device import release_memory
 from enfilade.runtime.errors import EnfiladeError
 from enfilade.runtime.llm import LLM
 

@@ -16,7 +16,7 @@ from enfilade.launch.bench.shard.clock import now
 from enfilade.launch.bench.shard.run import run_shard
 from enfilade.launch.bench.suite.figures import Figure, Measured, Sizes
 from enfilade.launch.bench.workload import Job, check_capacity, head_start
-from enfilade.launch.gate.reference import release_memory
+from enfilade.launch.device import release_memory
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.layers import ColumnLinear, RowLinear
 from enfilade.runtime.checkpoint.weights import Survey
