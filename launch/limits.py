@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from enfilade.runtime.checks import longest_text as longest_text
+
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_MESSAGES = 2**14
 """In one conversation, with their tool calls."""
@@ -12,11 +14,6 @@ MAX_CONTAINERS = 2**18
 MAX_HEADER_BYTES = 2**16
 SILENCE = 60.0
 """Seconds that an HTTP client has for a request's headers, and for each further part of its body."""
-
-
-def longest_text(max_model_len: int) -> int:
-    """The size beyond which a prompt or a conversation is refused before it is tokenised."""
-    return max(2**20, 32 * max_model_len)
 
 
 @dataclass(frozen=True)

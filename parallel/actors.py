@@ -15,6 +15,7 @@ from enfilade.parallel.channel import DriverEnd
 from enfilade.parallel.errors import RankFailure
 from enfilade.parallel.group import Member, RankGroup, Vitals, WorkerSpec
 from enfilade.parallel.local_ray import connect_ray
+from enfilade.parallel.placement import shared_card_env
 from enfilade.parallel.rank_actor import ALL_HERE, BEAT, HALT, Invitation, RankActor
 from enfilade.parallel.rank_logs import RankLog
 from enfilade.parallel.seating import START_TIMEOUT, Seat, Seating
@@ -154,8 +155,7 @@ class RayRanks(RankGroup):
         else:
             env = {name: value for name, value in env.items() if not name.endswith("_SOCKET_IFNAME")}
         if self._ranks_per_gpu > 1:
-            # NCCL refuses two ranks on one card unless it takes them for two machines.
-            env |= {"NCCL_HOSTID": f"enfilade-{rank}", "NCCL_IB_DISABLE": "1"}
+            env |= shared_card_env(rank)
         steps, control = (channel.ticket for channel in self._channels)
         address, log = node.address if seating.spread else "127.0.0.1", self._logs[rank].path if beside else None
         return Invitation(self._spec, rank, steps, control, address, log, env, sys.path)

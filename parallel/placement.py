@@ -71,3 +71,8 @@ def shortage(nodes: Sequence[Node], stages: int, shards: int, share: float, unit
     if len(nodes) > 1:
         text += f" ({', '.join(f'{node.free:g} on {node.address}' for node in nodes[:16])})"
     return text + (f"; the {shards} shards of a stage must be on one node" if free >= wanted else "")
+
+
+def shared_card_env(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one card unless it takes them for two machines."""
+    return {"NCCL_HOSTID": f"enfilade-{rank}", "NCCL_IB_DISABLE": "1"}

@@ -68,3 +68,8 @@ class Checks:
                 raise self.error(
                     f"unknown {kind} {reprlib.repr(name)}" + (f"; did you mean {near[0]}?" if near else "")
                 )
+
+
+def longest_text(max_model_len: int) -> int:
+    """The size beyond which a prompt or a conversation is refused before it is tokenised."""
+    return max(2**20, 32 * max_model_len)

@@ -12,6 +12,7 @@ import torch
 
 from enfilade.kernels import routes
 from enfilade.parallel.collectives import connect, disconnect
+from enfilade.parallel.placement import shared_card_env
 from enfilade.parallel.topology import Place
 
 _TIMEOUT = 180
@@ -25,8 +26,8 @@ def try_collectives(cards: Sequence[str], route: str, cache: str | None) -> list
         try:
             for rank, card in enumerate(cards):
                 env = os.environ | {"CUDA_VISIBLE_DEVICES": card, "NCCL_SOCKET_IFNAME": "lo"}
-                if cards.count(card) > 1:  # NCCL refuses two ranks on one card unless it takes them for two machines.
-                    env |= {"NCCL_HOSTID": f"enfilade-{rank}", "NCCL_IB_DISABLE": "1"}
+                if cards.count(card) > 1:
+                    env |= shared_card_env(rank)
                 command = [
                     sys.executable,
                     "-P",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
-from enfilade.runtime.checks import Checks
+from enfilade.runtime.checks import Checks, longest_text
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.errors import InvalidRequest
@@ -86,7 +86,7 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
 
 def _prompt_ids(request: Request, max_model_len: int, vocab_size: int, tokenizer: Tokenizer | None) -> list[int]:
     prompt, kept = request.prompt, request.params.truncate_prompt_tokens
-    longest = max(2**20, 32 * max_model_len)  # Refused before the work of tokenising or checking it.
+    longest = longest_text(max_model_len)
     if isinstance(prompt, str | list | tuple) and len(prompt) > longest:
         raise InvalidRequest(f"the prompt's length is {len(prompt)}, and no more than {longest} is ever read")
     if isinstance(prompt, str):
