@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from enfilade.parallel.collectives import Mesh
+
 T = TypeVar("T")
 
 
 def contents(root: Any, kind: type[T]) -> Iterator[T]:
-    """Each object of a kind that `root` holds, at any depth, once."""
+    """Each object of a kind that `root` holds, at any depth, once. A mesh's buffers are not the stage's."""
     pending, seen = [root], set()
     while pending:
         if isinstance(item := pending.pop(), int | float | str | type) or id(item) in seen:
@@ -22,7 +24,7 @@ def contents(root: Any, kind: type[T]) -> Iterator[T]:
             pending += item.values()
         elif isinstance(item, tuple | list):
             pending += item
-        elif not isinstance(item, Tensor):
+        elif not isinstance(item, Tensor | Mesh):
             pending += getattr(item, "__dict__", {}).values()
 
 

@@ -137,6 +137,8 @@ class Worker:
 
     def interrupt(self) -> None:
         """On another thread: free a rank that waits for a peer that is gone."""
+        if one_shot := self.mesh.one_shot:
+            one_shot.give_up()  # First, as freeing a graph may wait for a device that it keeps busy.
         if hasattr(self, "graphs"):
             self.graphs.forget()
         sever(self.mesh)

@@ -3,11 +3,17 @@
 import os
 import signal
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from enfilade import LLM, EngineClosed, GenerationError, RankFailure, Request
+from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.rank.worker import Worker
+from enfilade.runtime.resolve import resolve
 from tests.oracle import random_ids
 from tests.probes import ORACLE, POISON
 from tests.runtime.helpers import Stream, greedy_params, ids_of
@@ -63,7 +69,19 @@ def test_a_rank_dies_during_nccl_traffic(tiny_qwen3):
         wanted = llm.run(eight_requests(40))
         for rank in (3, 0):
             print("replaced:", replaced := survive(llm, wanted, rank, signal.SIGKILL))
-            assert rank in replaced
+            assert rank in replaced and len(replaced) < 4
+
+
+@torch.no_grad()  # A worker turns gradients off for its thread.
+def test_a_rank_keeps_its_weights_although_its_all_reduce_loses_its_buffers(tiny_qwen3):
+    worker = Worker(resolve(EngineOptions(tiny_qwen3, device="cpu")), 0, "", lambda *_: None)
+    worker.config = replace(worker.config, options=replace(worker.config.options, pipeline_parallel_size=2))
+    worker.mesh.one_shot = SimpleNamespace(inboxes=torch.arange(2), give_up=lambda: None, close=lambda: None)
+    worker.load()
+    worker.interrupt()
+    assert worker.release()
+    worker.stage.model.norm[0] += 1
+    assert not worker.release()
 
 
 @pytest.mark.parametrize("pp", [1, pytest.param(2, marks=pytest.mark.full)])
