@@ -19,6 +19,8 @@ class Place:
     ep: int = 1
     partition: tuple[int, ...] = field(default=(), kw_only=True)
     """How many layers each stage has, if the user chose."""
+    tail: float = field(default=0, kw_only=True)
+    """How many layers the last stage's other work is worth, if the default split is to allow for that."""
 
     @property
     def stage(self) -> int:
@@ -43,7 +45,7 @@ class Place:
         sizes = [count // self.pp] * self.pp
         for spare in range(count % self.pp):
             sizes[-2 - spare] += 1
-        sizes = list(self.partition) or sizes
+        sizes = list(self.partition) or (balance(count, self.pp, self.tail) if self.tail else sizes)
         if (len(sizes), sum(sizes)) != (self.pp, count):
             raise ConfigError(
                 f"pp_layer_partition (VLLM_PP_LAYER_PARTITION) puts {sum(sizes)} layers on {len(sizes)} stages, "
@@ -91,6 +93,14 @@ class Place:
         head, sharers = next((i, part) for i, part in enumerate(split(self.tp, kv_heads)) if self.shard in part)
         own = split(group, len(sharers))[self.shard - sharers.start]
         return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
+
+
+def balance(depth: int, stages: int, tail: float) -> list[int]:
+    """Each stage's layers, if the last has other work that is worth `tail` of them."""
+    layers = [1] * stages
+    for _ in range(depth - stages):
+        layers[min(range(stages), key=lambda stage: layers[stage] + tail * (stage == stages - 1))] += 1
+    return layers
 
 
 def split(count: int, parts: int) -> list[range]:

@@ -61,6 +61,8 @@ class EngineConfig:
     """The route of every rank. None on the CPU."""
     kernel_cache: str | None = None
     """An absolute path, since ranks have folders of their own."""
+    tail_layers: float = 0
+    """`Place.tail`"""
 
     @property
     def num_ranks(self) -> int:
@@ -87,4 +89,4 @@ class EngineConfig:
         options = self.options
         grid = options.pipeline_parallel_size, options.tensor_parallel_size, rank, options.expert_groups
         sizes = str(options.pp_layer_partition).split(",") if options.pp_layer_partition else ()
-        return Place(*grid, partition=tuple(map(int, sizes)))
+        return Place(*grid, partition=tuple(map(int, sizes)), tail=self.tail_layers)

@@ -74,7 +74,21 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
             f"max_num_batched_tokens is {config.max_num_batched_tokens}, too few for a round of "
             f"{config.max_drafts} drafts and their anchor"
         )
-    return config
+    return with_tail(config)
+
+
+def with_tail(config: EngineConfig) -> EngineConfig:
+    """Weigh a separate drafter's layers, and the two readings of a head, against one of the target's layers."""
+    if config.options.pipeline_parallel_size == 1 or not (config.speculative and config.speculative.folder):
+        return config
+    place, survey = config.place(config.num_ranks - 1), Survey(getattr(torch, config.dtype))
+    stage = Stage.build(config, Mesh(place), survey)
+    depth, _ = stage.model.depth_and_width(config.model)
+    layers = {name: size for name, size in survey.sizes.items() if ".layers." in name}
+    drafter = sum(size for name, size in layers.items() if name.startswith("drafter."))
+    heads = sum(owner.head.weight.nbytes for owner in (stage.model, stage.drafter) if owner and hasattr(owner, "head"))
+    layer = max(sum(layers.values()) - drafter, 1) / len(place.layers(depth))
+    return replace(config, tail_layers=(drafter + heads) / layer)
 
 
 def gpu_route(options: EngineOptions, card: str, has_bf16: bool) -> str:

@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+PREFILL_SIZES = (64, 128, 256, 384, 512, 640, 768, 1024)
+"""Ranks pad a small step's prompt tokens to one of these, and its chunks to `CHUNKS_IN_GRAPH` at most."""
+CHUNKS_IN_GRAPH = 8
+
 
 class Budget(NamedTuple):
     """A rank's memory, in bytes."""

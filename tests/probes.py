@@ -3,15 +3,18 @@
 import os
 import sys
 import threading
+from dataclasses import replace
 from unittest import mock
 
 import torch
 
 from enfilade.kernels import ops
+from enfilade.kernels.layouts import SPARE_ROW
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.models.base import Spec
 from enfilade.runtime.rank import checkpoints
+from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.worker import Worker
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE
 
@@ -134,6 +137,24 @@ class ProbeWorker(Worker):
                 length, drafts = int(rows.length[row]), rows.drafts[row, : rows.num_drafts[row]].tolist()
                 if not rows.finish[row]:
                     self.seen.append([rows.tokens[row, :length].tolist(), drafts])
+
+
+class PaddingWorker(ProbeWorker):
+    """Pads small prefills as a card would, also on the CPU."""
+
+    def start(self, rows, *arguments):
+        graphs, self.filled = super().start(rows, *arguments), 0
+        if self.device.type == "cpu":
+            self.graphs = Graphs(replace(self.config, device="cuda"), self.round, rows, self.place)
+        return graphs
+
+    def update_rows(self, step):
+        super().update_rows(step)
+        self.filled += bool(step.chunks and step.rounds and SPARE_ROW in (chunk.row for chunk in step.chunks))
+
+    def padded_steps(self):
+        """Of those that had both rounds and chunks."""
+        return self.filled
 
 
 class LenientVerifier(Worker):

@@ -6,8 +6,9 @@ from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
 from enfilade.kernels.triton.delta_blocks import gated_delta
 from enfilade.kernels.triton.experts import mix_experts
+from enfilade.kernels.triton.gated_tiles import gated_linear
 from enfilade.kernels.triton.indexer import choose_entries
-from enfilade.kernels.triton.products import gated_linear, linear
+from enfilade.kernels.triton.products import linear
 from enfilade.kernels.triton.projections import norm_project, project
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify

@@ -22,7 +22,7 @@ from enfilade.runtime.models import model_class
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.memory import budget, kept_free
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.resolve import configure, gpu_dtype, gpu_route
+from enfilade.runtime.resolve import configure, gpu_dtype, gpu_route, with_tail
 from enfilade.runtime.steps import Budget
 
 FORMAT, VERSION = "enfilade-plan", 1
@@ -53,7 +53,8 @@ def make_plan(options: EngineOptions, gpus: int, name: str, card: Card, only: On
             options, pipeline_parallel_size=pp, tensor_parallel_size=tp, expert_parallel_size=ep if ep > 1 else None
         )
         try:
-            found = _assess(replace(base, options=replace(own, block_size=base.options.block_size)), card)
+            config = replace(base, options=replace(own, block_size=base.options.block_size), tail_layers=0)
+            found = _assess(with_tail(config), card)
         except ConfigError as error:
             found = {"refused": str(error)}
         if "longest_context" in found:

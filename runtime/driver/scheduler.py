@@ -17,11 +17,12 @@ from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.pages import PagePool
 from enfilade.runtime.driver.prefixes import PrefixCache
 from enfilade.runtime.driver.seqs import STRIKES, Capacity, Progress, Seq
-from enfilade.runtime.steps import Admission, Chunk, Outcome, Step, StepResult
+from enfilade.runtime.steps import CHUNKS_IN_GRAPH, PREFILL_SIZES, Admission, Chunk, Outcome, Step, StepResult
 
 _MAX_PASSED_OVER = 64
 _SMALL_STEP = 512
 """Prompts are not shared out in fewer tokens: each piece pays for launches and for reading the weights."""
+_SLOWEST_PACE = 256
 
 
 class Scheduler:
@@ -197,8 +198,12 @@ class Scheduler:
     def _prefill_budget(self, unread: int, round_tokens: int) -> int:
         """A step that is longer than its neighbours idles the other stages. So waiting prompts are shared out."""
         backlog = unread + sum(len(seq.tokens) for seq in islice(self.waiting, len(self._rows)))
-        pieces = min(backlog // _SMALL_STEP, self._stages)
         room = self.capacity.max_num_batched_tokens - round_tokens
+        if round_tokens and self._stages > 1 and len(self.waiting) > len(self._rows):
+            # Requests queue for rows anyway, so an even pace counts for more than an early first token.
+            pace = max(backlog // (2 * self._stages) + CHUNKS_IN_GRAPH, _SLOWEST_PACE)
+            return min(room, next((size for size in PREFILL_SIZES if size >= pace), pace) - CHUNKS_IN_GRAPH)
+        pieces = min(backlog // _SMALL_STEP, self._stages)
         return min(room, -(-backlog // pieces)) if pieces > 1 else room
 
     def _cut_chunks(self, prefills: list[Seq], budget: int) -> dict[Seq, Chunk]:

@@ -18,6 +18,7 @@ from enfilade.kernels.layouts import (
     LIVE,
     NOT_FINITE,
     NUM_DRAFTS,
+    SPARE_ROW,
     STOPPED,
     VERIFIED,
     Rows,
@@ -117,4 +118,6 @@ class Reporter:
             scored.append(logprobs.to_lists(pending.scores[top], span))
             taken[top] += step.width
         prompts = [logprobs.to_lists(scores, slice(None)) for scores in pending.prompt_scores]
+        rows = [*step.rounds, *(chunk.row for chunk in step.chunks)]
+        outcomes = [outcome for outcome, row in zip(outcomes, rows, strict=False) if row != SPARE_ROW]
         return StepResult(step.id, outcomes, scored, prompts)

@@ -14,6 +14,7 @@ from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.models.base import FLOORS, Pass
 from enfilade.runtime.rank.checkpoints import CheckpointStore
 from enfilade.runtime.rank.masks import Masks
+from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.staging import upload
@@ -26,6 +27,8 @@ class Layout(NamedTuple):
     plan: Plan
     sampled_tokens: Tensor | None
     drafts: bool
+    table: Tensor | None = None
+    """The columns of `tabulate`, joined. The tensors above are views of it."""
 
 
 class Products(NamedTuple):
@@ -37,21 +40,27 @@ class Products(NamedTuple):
     commit: Tensor | None = None
 
 
-def lay_out(
-    rounds: Sequence[int], width: int, chunks: Sequence[Chunk], sampled: int, drafts: bool, device: torch.device
-) -> Layout:
+def tabulate(rounds: Sequence[int], width: int, chunks: Sequence[Chunk], sampled: int) -> tuple[list[int], ...]:
+    """A plan's rows, offsets and starts, and the tokens to sample."""
     rows = [*rounds, *(chunk.row for chunk in chunks)]
     offsets = list(accumulate([width] * len(rounds) + [chunk.size for chunk in chunks], initial=0))
     starts = [0] * len(rounds) + [chunk.start for chunk in chunks]
     # Logits come `width` to a sequence. A chunk needs only its last token's, and repeats it to fill the rest.
     tokens = list(range(len(rounds) * width)) if chunks else []
     tokens += [end - 1 for end in offsets[len(rounds) + 1 : sampled + 1] for _ in range(width)]
-    columns = (rows, offsets, starts, tokens)
-    *tables, sampled_tokens = upload(rows + offsets + starts + tokens, device).split([len(c) for c in columns])
+    return rows, offsets, starts, tokens
+
+
+def lay_out(
+    rounds: Sequence[int], width: int, chunks: Sequence[Chunk], sampled: int, drafts: bool, device: torch.device
+) -> Layout:
+    rows, offsets, starts, tokens = columns = tabulate(rounds, width, chunks, sampled)
+    table = upload(rows + offsets + starts + tokens, device)
+    *tables, sampled_tokens = table.split([len(column) for column in columns])
     longest = max((chunk.size for chunk in chunks), default=0)
     end = max((chunk.start + chunk.size for chunk in chunks), default=0)
     plan = Plan(tables[0], tables[1], tables[2], offsets[-1], len(rounds), sampled, width, longest, end)
-    return Layout(plan, sampled_tokens if chunks else None, drafts)
+    return Layout(plan, sampled_tokens if chunks else None, drafts, table)
 
 
 class Round:
@@ -70,14 +79,15 @@ class Round:
         self.stage, self.device, self._place, self._page_size = stage, device, place, config.options.block_size
         self.table = RowTable(config, rows, place.is_last, device)
         self.state = {name: spec.zeros(rows + 1, device) for name, spec in stage.row_state.items()}
-        self.state |= {name: spec.zeros(rows, device) for name, spec in stage.scratch.items()}
+        self.most_sampled = rows + MOST_SAMPLED_CHUNKS
+        self.state |= {name: spec.zeros(self.most_sampled, device) for name, spec in stage.scratch.items()}
         for name, spec in stage.paged_state.items():
             self.state[name] = torch.empty(pages + 1, *spec.shape, dtype=spec.dtype, device=device)
         self.state[FLOORS] = self.table.floors
         self.checkpoints = CheckpointStore(stage, self.state, rows, checkpoints, config.options.saves_features, device)
         self._taps = dict.fromkeys(stage.drafter.taps, stage.drafter.tap) if stage.drafter else {}
         # One buffer for every graph's logits, which would otherwise each keep their own.
-        positions = rows * (config.max_drafts + 1) if place.is_last else 0
+        positions = self.most_sampled * (config.max_drafts + 1) if place.is_last else 0
         self._logits = torch.empty(positions, config.model.vocab_size, device=device)
         self._masks = Masks(positions, config.model.vocab_size, device)
 

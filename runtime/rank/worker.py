@@ -89,7 +89,7 @@ class Worker:
         self.graphs = Graphs(self.config, self.round, rows, self.place)
         self.pipeline = Pipeline(self.mesh, self.device)
         if self.device.type == "cuda":
-            self._warm_up(rows)
+            self._warm_up()
             self.graphs.capture()
         if self.place.is_last and self.place.shard == 0:
             emit = self.emit
@@ -102,6 +102,8 @@ class Worker:
             self.mesh.one_shot.check()
         step = Step(*message)
         step = step._replace(chunks=[Chunk(*chunk) for chunk in step.chunks])
+        filled = self.graphs.pad_prefill(step)
+        step = filled or step
         padded = None if step.chunks else self.graphs.padded(step.rounds, step.width)
         carried = {}
         if not self.place.is_first:
@@ -113,6 +115,8 @@ class Worker:
         with self.stopwatch.step():
             if padded:
                 products = self.graphs.run(padded, step.width, step.drafts, carried)
+            elif filled:
+                products = self.graphs.run_prefill(step, carried)
             else:
                 layout = lay_out(step.rounds, step.width, step.chunks, step.num_sampled, step.drafts, self.device)
                 products = self.round.run(layout, carried)
@@ -192,12 +196,14 @@ class Worker:
         if self.reporter:
             self.reporter.report(step, products, prompt_scores)
 
-    def _warm_up(self, rows: int) -> None:
-        """Compile the kernels of the steps that run outside graphs, so that no request waits for that."""
+    def _warm_up(self) -> None:
+        """Compile the kernels, so that no request waits for that."""
         most, widths = self.config.max_num_batched_tokens, {1, *(length + 1 for length in self.config.draft_lengths)}
         sizes = 1, 2, 4, 8, 16, 32, 64, 256, 512, 1024, 2048, 4096
         steps = {(0, 1, min(size, most)) for size in sizes}
-        steps |= {(min(size, rows - 1, most // width), width, 1) for size in sizes for width in widths}
+        steps |= {
+            (min(size, self.round.most_sampled - 1, most // width), width, 1) for size in sizes for width in widths
+        }
         for step in sorted(steps):
             self._rehearse(self.round, *step)
 

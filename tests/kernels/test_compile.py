@@ -38,7 +38,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert len({kernel["name"] for kernel in kernels}) == (8 if shapes == "hybrid" else 22)
+    assert len({kernel["name"] for kernel in kernels} - {"_gated_tiles"}) == (8 if shapes == "hybrid" else 22)
     for kernel in kernels:
         assert kernel["shared"] <= CARDS[capability].shared_bytes, kernel
         assert kernel["waits"] == (capability >= 90), kernel

@@ -5,6 +5,7 @@ import torch
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
+from enfilade.kernels.triton.gated_tiles import gated_tiles
 from tests.kernels.scenes import DTYPES, assert_rows_close, ints, on_gpu, randn
 from tests.kernels.test_projections import each_kind, in_16_bits
 
@@ -63,6 +64,18 @@ def test_products(route, dtype, rows, outputs, columns, biased):
     weight, bias = weight[outputs:], bias[outputs:] if biased else None
     expected = reference.linear(x.double(), weight.double(), bias.double() if biased else None, None)
     assert_rows_close(route.linear(x, weight, bias, None), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("rows", "outputs", "columns"), [(2100, 136, 80), on_gpu(5000, 9728, 2560)])
+def test_gated_tiles_stay_inside_their_buffer(dtype, rows, outputs, columns):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    x, weight = randn(rows, columns, dtype=dtype), randn(2 * outputs, columns, dtype=dtype, scale=columns**-0.5)
+    buffer = randn(rows + 2, outputs, dtype=dtype).fill_(torch.nan)
+    gated_tiles(x, weight, buffer[1:-1])
+    assert_rows_close(buffer[1:-1], reference.gated_linear(x.double(), weight.double(), None))
+    assert buffer[[0, -1]].isnan().all()
 
 
 @each_kind

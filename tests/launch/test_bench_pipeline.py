@@ -39,6 +39,7 @@ def test_a_stage_that_waits_for_its_host_is_not_busy():
     timeline = Timeline(TIMES, [10, 7])
     assert [timeline.add(step(n, chunk=2), 0) for n in (1, 2)] == pytest.approx([50, 90], abs=10 * LINK)
     assert [worked for _, worked in timeline.work] == [[10, 10]] * 2
+    assert Timeline(TIMES, [10, 7]).add(step(chunk=2), 0, in_graph=True) == pytest.approx(20, abs=10 * LINK)
 
 
 def test_the_last_stage_gives_up_layers_for_its_other_work():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from enfilade import LLM, ConfigError, SamplingParams
 from enfilade.launch import cli
+from enfilade.launch.bench.suite.figures import Sizes
 from enfilade.launch.config_file import read_config
 from enfilade.launch.foreign_flags import INSTEAD
 from enfilade.runtime.options import EngineOptions
@@ -227,6 +228,17 @@ def test_the_layer_partition(tiny_qwen3, monkeypatch):
     ]:
         with pytest.raises(ConfigError, match=cause):
             stages(**options)
+
+
+def test_by_default_the_stage_with_a_separate_drafter_has_fewer_layers():
+    def sizes(drafter, **options):
+        options = Sizes().dense.options(device="cpu", speculative_config=drafter, **options)
+        config = resolve(options)
+        return [len(config.place(rank).layers(36)) for rank in range(0, config.num_ranks, config.place(0).tp)]
+
+    dflash = {"model": str(Sizes().drafter.folder)}
+    assert sizes(dflash, pp=2) == sizes(dflash, pp=2, tp=2) == [24, 12] and sizes(dflash, pp=4) == [12, 12, 11, 1]
+    assert sizes({"method": "ngram"}, pp=2) == sizes(dflash, pp=2, pp_layer_partition="18,18") == [18, 18]
 
 
 @pytest.mark.full

@@ -282,6 +282,17 @@ def test_decoding_rows_make_a_prompts_pieces_no_smaller():
     assert [step.chunks[0].size for step in steps] == [667, 667, 666] and all(step.rounds for step in steps)
 
 
+@pytest.mark.parametrize(("stages", "sizes"), [(1, [2900]), (4, [376, 376, 376, 248, 248, 248, 248, 248, 248, 248])])
+def test_while_requests_queue_for_rows_a_pipeline_reads_prompts_at_an_even_pace(stages, sizes):
+    scheduler = make_scheduler(Capacity(9000, 9, 8192, 4000, 16, False), stages)
+    for _ in range(8):
+        scheduler.add(Seq([1], RowParams(1, 100)))
+    steps_of(scheduler, 12)
+    for _ in range(2):
+        scheduler.add(Seq([1] * 2900, RowParams(2900, 3000)))
+    assert [step.chunks[0].size for step in steps_of(scheduler, 20) if step.chunks][:10] == sizes
+
+
 @settings(max_examples=60)
 @given(st.integers(1, 8), st.integers(2, 16), st.integers(1, 3000), st.sampled_from([64, 2048, 8192]))
 def test_the_bench_allows_for_the_first_rows_head_start(stages, batch, context, budget):

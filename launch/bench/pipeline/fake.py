@@ -5,11 +5,13 @@ import random
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from enfilade.launch.bench.pipeline.times import StageTimes
 from enfilade.parallel.group import Emit
 from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.rank.padding import PrefillPadding
 from enfilade.runtime.steps import Budget, Chunk, RowParams, Step, StepResult
 
 ACCEPTANCE = 0.75
@@ -28,12 +30,12 @@ class Timeline:
         self.work: list[tuple[float, list[float]]] = []
         """For each step: when it ended, and how long each stage's device worked on it."""
 
-    def add(self, step: Step, now: float) -> float:
-        """Queue a step that has just arrived, and return when it ends."""
+    def add(self, step: Step, now: float, in_graph: bool = False) -> float:
+        """Queue a step that has just arrived, and return when it ends. `in_graph` is for one with chunks."""
         ready, worked, last = self._commits.get(step.needs, 0.0) + LINK, [], len(self._layers) - 1
         for stage, layers in enumerate(self._layers):
             launch = max(now, self._hosts[stage])
-            self._hosts[stage] = launch + self._times.host(step, layers)
+            self._hosts[stage] = launch + (0 if in_graph else self._times.host(step, layers))
             worked.append(self._times.device(step, layers, stage == last))
             # A device that catches up with its host waits for it.
             self._devices[stage] = max(max(launch, ready, self._devices[stage]) + worked[-1], self._hosts[stage])
@@ -54,6 +56,7 @@ class _Row:
 class TimedWorker:
     def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
         self._plays, self._max_drafts, self._emit = config.place(rank).is_last, config.max_drafts, emit
+        self._pad = PrefillPadding(replace(config, device="cuda"), config.max_num_seqs)
         self._rows: dict[int, _Row] = {}
         self._random = random.Random(0)
         self._due: queue.SimpleQueue[tuple[float, StepResult]] = queue.SimpleQueue()
@@ -80,7 +83,8 @@ class TimedWorker:
             return
         step = Step(*message)
         step = step._replace(chunks=[Chunk(*chunk) for chunk in step.chunks])
-        due = self._timeline.add(step, time.monotonic())
+        filled = self._pad(step)
+        due = self._timeline.add(filled or step, time.monotonic(), in_graph=bool(filled))
         for row, _, tokens, *_, params in step.admissions:
             self._rows[row] = _Row(tokens, RowParams(*params).limit, self._max_drafts)
         rows = [*step.rounds, *(chunk.row for chunk in step.chunks)][: step.num_sampled]

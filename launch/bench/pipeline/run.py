@@ -6,7 +6,7 @@ from typing import Any
 
 from enfilade.launch.bench.pipeline.times import StageTimes
 from enfilade.launch.bench.workload import Job
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import Place, balance
 from enfilade.runtime.driver.watching import Times, Watcher
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.llm import LLM
@@ -14,25 +14,18 @@ from enfilade.runtime.models import model_class
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.results import Output
 
+__all__ = ["balance", "simulate"]
+
 
 def simulate(options: EngineOptions, times: StageTimes, jobs: Sequence[Job]) -> list[dict[str, Any]]:
-    """Two runs: with the layers divided evenly, and then so that the stages would have had equal work."""
+    """Two runs: with the layers divided evenly, and then as the engine divides them."""
     worker, stages = f"{__package__}.fake:TimedWorker", options.pipeline_parallel_size
     options = replace(options, worker_cls=worker, device="cpu", load_format="dummy", ray_address="local")
     with LLM(**vars(options)) as llm:
-        model = llm.engine.config.model
-        depth, _ = model_class(model.architecture).depth_and_width(model)
-        even = _run(llm, times, [len(Place(stages, 1, stage).layers(depth)) for stage in range(stages)], jobs)
-        layer = even["busy"][0] / even["layers"][0]
-        return [even, _run(llm, times, balance(depth, stages, even["busy"][-1] / layer - even["layers"][-1]), jobs)]
-
-
-def balance(depth: int, stages: int, tail: float) -> list[int]:
-    """Each stage's layers, if the last has other work that is worth `tail` of them."""
-    layers = [1] * stages
-    for _ in range(depth - stages):
-        layers[min(range(stages), key=lambda stage: layers[stage] + tail * (stage == stages - 1))] += 1
-    return layers
+        config = llm.engine.config
+        depth, _ = model_class(config.model.architecture).depth_and_width(config.model)
+        even, chosen = [Place(stages, 1, stage) for stage in range(stages)], map(config.place, range(stages))
+        return [_run(llm, times, [len(place.layers(depth)) for place in places], jobs) for places in (even, chosen)]
 
 
 class _Load(Watcher):

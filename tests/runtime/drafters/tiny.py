@@ -103,6 +103,10 @@ class Traced(LLM):
     def __init__(self, target, drafter, trace: Path, drafts, settings=(), **options):
         speculative = {"method": "dflash", "model": drafter, "num_speculative_tokens": drafts} | dict(settings)
         options = {"dtype": "float32", "max_num_seqs": 16} | PROBE | options
+        if (stages := options.get("pp", 1)) > 1:  # Evenly, so that the taps are on several.
+            raw = json.loads(Path(target, "config.json").read_text())
+            depth = raw.get("text_config", raw)["num_hidden_layers"]
+            options["pp_layer_partition"] = [len(Place(stages, 1, i).layers(depth)) for i in range(stages)]
         super().__init__(target, speculative_config=speculative, trace_rounds=trace, **options)
         self.trace = trace
 
