@@ -84,10 +84,10 @@ def with_tail(config: EngineConfig) -> EngineConfig:
     place, survey = config.place(config.num_ranks - 1), Survey(getattr(torch, config.dtype))
     stage = Stage.build(config, Mesh(place), survey)
     depth, _ = stage.model.depth_and_width(config.model)
-    layers = {name: size for name, size in survey.sizes.items() if ".layers." in name}
+    layers = {name: size for name, size in survey.sizes.items() if "layers" in name.split(".")}
     drafter = sum(size for name, size in layers.items() if name.startswith("drafter."))
     heads = sum(owner.head.weight.nbytes for owner in (stage.model, stage.drafter) if owner and hasattr(owner, "head"))
-    layer = max(sum(layers.values()) - drafter, 1) / len(place.layers(depth))
+    layer = (sum(layers.values()) - drafter) / len(place.layers(depth))
     return replace(config, tail_layers=(drafter + heads) / layer)
 
 

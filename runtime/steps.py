@@ -20,6 +20,8 @@ class Budget(NamedTuple):
     """The part of `row_state` that a checkpoint may lack."""
     feature_span: int = 0
     """`Drafter.feature_span`, whether or not checkpoints have room for features."""
+    graph_tokens: int = 0
+    """The most tokens in a step that has a prefill and runs as a graph."""
 
 
 class RowParams(NamedTuple):

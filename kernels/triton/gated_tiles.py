@@ -1,5 +1,6 @@
 """A long prefill's gated product on Hopper. The gate is applied in registers, which saves cuBLAS's round trip."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -41,9 +42,10 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    processors, shared_bytes, _ = card(x.device)
-    tiles = len(x) // ROWS.value * (len(weight) // (2 * OUTPUTS.value))
-    if len(x) < 1024 or tiles < LEAST_WAVES * processors or shared_bytes < 227 * 1024:
+    device, tiles = card(x.device), len(x) // ROWS.value * (len(weight) // (2 * OUTPUTS.value))
+    if len(x) < 1024 or tiles < LEAST_WAVES * device.processors or not device.pdl:
+        return False
+    if x.is_cuda and torch.cuda.get_device_capability(x.device) != (9, 0):
         return False
     aligned = weight.shape[1] % 16 == len(weight) % 16 == x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
     return aligned and x.element_size() == 2 and x.is_contiguous() and weight.is_contiguous()

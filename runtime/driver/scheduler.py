@@ -23,6 +23,7 @@ _MAX_PASSED_OVER = 64
 _SMALL_STEP = 512
 """Prompts are not shared out in fewer tokens: each piece pays for launches and for reading the weights."""
 _SLOWEST_PACE = 256
+"""The same in a graph, which has no launches."""
 
 
 class Scheduler:
@@ -199,7 +200,8 @@ class Scheduler:
         """A step that is longer than its neighbours idles the other stages. So waiting prompts are shared out."""
         backlog = unread + sum(len(seq.tokens) for seq in islice(self.waiting, len(self._rows)))
         room = self.capacity.max_num_batched_tokens - round_tokens
-        if round_tokens and self._stages > 1 and len(self.waiting) > len(self._rows):
+        in_graph = 0 < round_tokens <= self.capacity.graph_tokens - _SLOWEST_PACE
+        if in_graph and self._stages > 1 and len(self.waiting) > len(self._rows):
             # Requests queue for rows anyway, so an even pace counts for more than an early first token.
             pace = max(backlog // (2 * self._stages) + CHUNKS_IN_GRAPH, _SLOWEST_PACE)
             return min(room, next((size for size in PREFILL_SIZES if size >= pace), pace) - CHUNKS_IN_GRAPH)

@@ -27,6 +27,8 @@ class Capacity(NamedTuple):
     """The part of that which is the drafter's features. With zero, no checkpoint has them."""
     feature_span: int = 0
     """How many positions a row's features cover. Zero if the drafter has none, or cannot do without them."""
+    graph_tokens: int = 0
+    """`Budget.graph_tokens`"""
 
 
 @dataclass(eq=False, slots=True)

@@ -132,4 +132,4 @@ def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
         _log.warning("The KV cache holds less than the model's context, so max_model_len is %d", longest)
     sizes = (min(config.max_model_len, longest), rows, config.max_num_batched_tokens, pages, size, caching, checkpoints)
     whole, features = sum(b.row_state for b in budgets), sum(b.features for b in budgets)
-    return Capacity(*sizes, whole, features, max(b.feature_span for b in budgets))
+    return Capacity(*sizes, whole, features, max(b.feature_span for b in budgets), budgets[0].graph_tokens)

@@ -8,7 +8,7 @@ import torch
 from enfilade.parallel.topology import Place
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.rank.masks import mask_words
-from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS
+from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS, graph_tokens
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.sampling import logprobs
@@ -53,4 +53,5 @@ def budget(config: EngineConfig, place: Place, stage: Stage, spare: int, row_act
     logits = (config.max_drafts + 1) * position if place.is_last else 0
     row = RowTable.bytes_per_row(config, place.is_last) + state + scratch + logits + row_activations
     span = max(stage.drafter.feature_span, 1) if stage.drafter and stage.features else 0
-    return Budget(spare - MOST_SAMPLED_CHUNKS * (scratch + logits), row, page, checkpoint, checkpoint - required, span)
+    spare -= MOST_SAMPLED_CHUNKS * (scratch + logits)
+    return Budget(spare, row, page, checkpoint, checkpoint - required, span, graph_tokens(config))

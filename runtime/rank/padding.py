@@ -25,6 +25,15 @@ def graph_sizes(config: EngineConfig, rows: int, width: int) -> list[int]:
     return [size for size in _SIZES if size < largest] + [largest]
 
 
+def graph_tokens(config: EngineConfig) -> int:
+    """The most in a graph with a prefill. Beyond that the device is slower than its host, and padding is a loss."""
+    if config.device != "cuda" or config.options.enforce_eager:
+        return 0
+    _, hidden = model_class(config.model.architecture).depth_and_width(config.model)
+    speed = config.options.tensor_parallel_size * (_AT_WIDTH / hidden) ** 2 / (6 if config.kernels == VOLTA else 1)
+    return min(int(_MOST_TOKENS * min(speed, 1)), config.max_num_batched_tokens)
+
+
 def sampled_chunks(tokens: int) -> int:
     """The smallest prefill has few chunks in all, so that attention splits a long context's keys."""
     return 2 if tokens == PREFILL_SIZES[0] else MOST_SAMPLED_CHUNKS
@@ -44,14 +53,8 @@ def fill_chunks(sampled: list[Chunk], others: list[Chunk], tokens: int) -> list[
 
 
 class PrefillPadding:
-    """Only small steps have graphs. In a larger one the device is slower than its host, and padding would be a loss."""
-
     def __init__(self, config: EngineConfig, rows: int) -> None:
-        _, hidden = model_class(config.model.architecture).depth_and_width(config.model)
-        speed = config.options.tensor_parallel_size * (_AT_WIDTH / hidden) ** 2 / (6 if config.kernels == VOLTA else 1)
-        has_graphs = config.device == "cuda" and not config.options.enforce_eager
-        most = min(_MOST_TOKENS * min(speed, 1), config.max_num_batched_tokens) if has_graphs else 0
-        rounds = {(0, 1)}
+        most, rounds = graph_tokens(config), {(0, 1)}
         for width in (length + 1 for length in config.draft_lengths):
             for largest in graph_sizes(config, rows, width)[-1:]:
                 rounds |= {(min(-(-tokens // width), largest), width) for tokens in _ROUND_TOKENS}

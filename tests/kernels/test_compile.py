@@ -38,7 +38,9 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert len({kernel["name"] for kernel in kernels} - {"_gated_tiles"}) == (8 if shapes == "hybrid" else 22)
+    names = {kernel["name"] for kernel in kernels}
+    assert len(names - {"_gated_tiles"}) == (8 if shapes == "hybrid" else 22)
+    assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:
         assert kernel["shared"] <= CARDS[capability].shared_bytes, kernel
         assert kernel["waits"] == (capability >= 90), kernel

@@ -67,7 +67,9 @@ def test_products(route, dtype, rows, outputs, columns, biased):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize(("rows", "outputs", "columns"), [(2100, 136, 80), on_gpu(5000, 9728, 2560)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "columns"), [(2100, 136, 80), on_gpu(1300, 8200, 1040), on_gpu(5000, 9728, 2560)]
+)
 def test_gated_tiles_stay_inside_their_buffer(dtype, rows, outputs, columns):
     if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
@@ -76,6 +78,8 @@ def test_gated_tiles_stay_inside_their_buffer(dtype, rows, outputs, columns):
     gated_tiles(x, weight, buffer[1:-1])
     assert_rows_close(buffer[1:-1], reference.gated_linear(x.double(), weight.double(), None))
     assert buffer[[0, -1]].isnan().all()
+    if outputs > 8192:
+        assert torch.equal(tuned.gated_linear(x, weight, None), buffer[1:-1])
 
 
 @each_kind

@@ -18,7 +18,9 @@ from enfilade.launch.foreign_flags import INSTEAD
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import resolve
 from tests import oracle
+from tests.deepseek.tiny import write_deepseek
 from tests.launch.parsing import commands, documented, parse
+from tests.runtime.drafters.tiny import save, tiny_config
 
 PAGE = (Path(__file__).parents[2] / "docs/switching.md").read_text()
 EXAMPLE = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1]
@@ -239,6 +241,15 @@ def test_by_default_the_stage_with_a_separate_drafter_has_fewer_layers():
     dflash = {"model": str(Sizes().drafter.folder)}
     assert sizes(dflash, pp=2) == sizes(dflash, pp=2, tp=2) == [24, 12] and sizes(dflash, pp=4) == [12, 12, 11, 1]
     assert sizes({"method": "ngram"}, pp=2) == sizes(dflash, pp=2, pp_layer_partition="18,18") == [18, 18]
+
+
+def test_deepseeks_layers_are_weighed_too(tmp_path):
+    target = write_deepseek(tmp_path / "model")
+    raw = json.loads((target / "config.json").read_text())
+    like = {"hidden_size": raw["hidden_size"], "vocab_size": raw["vocab_size"]}
+    drafter = save(tmp_path / "drafter", tiny_config("dflash", num_target_layers=raw["num_hidden_layers"], **like))
+    options = {"device": "cpu", "pp": 2, "load_format": "dummy", "speculative_config": {"model": drafter}}
+    assert 0 < resolve(EngineOptions.from_keywords(target, **options)).tail_layers < 2
 
 
 @pytest.mark.full

@@ -282,9 +282,12 @@ def test_decoding_rows_make_a_prompts_pieces_no_smaller():
     assert [step.chunks[0].size for step in steps] == [667, 667, 666] and all(step.rounds for step in steps)
 
 
-@pytest.mark.parametrize(("stages", "sizes"), [(1, [2900]), (4, [376, 376, 376, 248, 248, 248, 248, 248, 248, 248])])
-def test_while_requests_queue_for_rows_a_pipeline_reads_prompts_at_an_even_pace(stages, sizes):
-    scheduler = make_scheduler(Capacity(9000, 9, 8192, 4000, 16, False), stages)
+@pytest.mark.parametrize(
+    ("stages", "graph_tokens", "sizes"),
+    [(1, 1536, [2900]), (4, 1536, [376] * 3 + [248] * 7), (4, 0, [725, 544, 544, 544, 543])],
+)
+def test_while_requests_queue_for_rows_a_pipeline_with_graphs_reads_at_an_even_pace(stages, graph_tokens, sizes):
+    scheduler = make_scheduler(Capacity(9000, 9, 8192, 4000, 16, False, graph_tokens=graph_tokens), stages)
     for _ in range(8):
         scheduler.add(Seq([1], RowParams(1, 100)))
     steps_of(scheduler, 12)

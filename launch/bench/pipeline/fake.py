@@ -11,7 +11,7 @@ from typing import Any
 from enfilade.launch.bench.pipeline.times import StageTimes
 from enfilade.parallel.group import Emit
 from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.rank.padding import PrefillPadding
+from enfilade.runtime.rank.padding import PrefillPadding, graph_tokens
 from enfilade.runtime.steps import Budget, Chunk, RowParams, Step, StepResult
 
 ACCEPTANCE = 0.75
@@ -56,7 +56,8 @@ class _Row:
 class TimedWorker:
     def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
         self._plays, self._max_drafts, self._emit = config.place(rank).is_last, config.max_drafts, emit
-        self._pad = PrefillPadding(replace(config, device="cuda"), config.max_num_seqs)
+        self._on_card = replace(config, device="cuda")
+        self._pad = PrefillPadding(self._on_card, config.max_num_seqs)
         self._rows: dict[int, _Row] = {}
         self._random = random.Random(0)
         self._due: queue.SimpleQueue[tuple[float, StepResult]] = queue.SimpleQueue()
@@ -66,7 +67,7 @@ class TimedWorker:
         return "a simulated rank"
 
     def measure(self) -> Budget:
-        return Budget(spare=2**40, row=1, page=1, row_state=0)
+        return Budget(spare=2**40, row=1, page=1, row_state=0, graph_tokens=graph_tokens(self._on_card))
 
     def start(self, rows: int, pages: int, checkpoints: int) -> int:
         return 0
