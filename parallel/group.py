@@ -24,7 +24,7 @@ class WorkerSpec(NamedTuple):
     """Each rank builds `import_path(config, rank, rendezvous, emit)`.
 
     When its group fails, a worker gets `interrupt()` on another thread, then `release()`. If that returns True, it gets
-    `rejoin(rendezvous, emit)` in place of being built again.
+    `rejoin(rendezvous, emit)` in place of being built again, on a new thread that then runs its commands.
     """
 
     import_path: str

@@ -59,6 +59,15 @@ class RankActor:
 
     def serve(self, invitation: Invitation) -> tuple[str, str] | None:
         """Run the group's commands until it is halted. An error comes back as one line and its traceback."""
+        if self._worker is None:
+            return self._attempt(invitation)
+        # NCCL keeps state for each thread, which a call that was cut short may have left half changed.
+        errors: list[tuple[str, str] | None] = []
+        (thread := threading.Thread(target=lambda: errors.append(self._attempt(invitation)), daemon=True)).start()
+        thread.join()
+        return errors[0]
+
+    def _attempt(self, invitation: Invitation) -> tuple[str, str] | None:
         try:
             self._serve(invitation)
         except Exception as error:  # Ray would print it if nobody asked, and most are echoes of a peer's death.

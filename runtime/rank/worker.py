@@ -41,13 +41,7 @@ class Worker:
         self.reporter: Reporter | None = None
         self.stopwatch = Stopwatch(self.device)
         self._checksum: list[int] | None = None
-        if config.device == "cuda":
-            torch.cuda.set_device(self.device)
-        elif config.num_ranks > 1:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            torch.set_num_threads(max(1, cores // config.num_ranks))
-        torch.set_grad_enabled(False)
-        routes.choose(config.kernels, config.kernel_cache)
+        self._set_up_thread()
         self.mesh = self._connect(rendezvous)
 
     def load(self) -> str:
@@ -163,6 +157,7 @@ class Worker:
 
     def rejoin(self, rendezvous: Any, emit: Emit) -> None:
         self.emit = emit
+        self._set_up_thread()
         vars(self.mesh).update(vars(self._connect(rendezvous)))  # The layers refer to this one.
 
     def close(self) -> None:
@@ -174,6 +169,16 @@ class Worker:
         gc.collect()
         if on_gpu:
             torch.cuda.empty_cache()
+
+    def _set_up_thread(self) -> None:
+        config = self.config
+        if config.device == "cuda":
+            torch.cuda.set_device(self.device)
+        elif config.num_ranks > 1:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            torch.set_num_threads(max(1, cores // config.num_ranks))
+        torch.set_grad_enabled(False)
+        routes.choose(config.kernels, config.kernel_cache)
 
     def _connect(self, rendezvous: Any) -> Mesh:
         return connect(self.place, self.device, rendezvous, one_shot=not self.config.options.disable_custom_all_reduce)
