@@ -14,6 +14,8 @@ BAND = tl.constexpr(16)
 """Tiles go down this many tiles of rows before they move to the next outputs, so that those rows stay in L2."""
 LEAST_WAVES = 4
 """With fewer, the last would leave too much of the card idle."""
+MOST_COLUMNS = 2560
+"""A wider product has less to save for each multiplication, and is left to cuBLAS."""
 
 
 @kernel("columns")
@@ -43,7 +45,7 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     device, tiles = card(x.device), len(x) // ROWS.value * (len(weight) // (2 * OUTPUTS.value))
-    if len(x) < 1024 or tiles < LEAST_WAVES * device.processors or not device.pdl:
+    if len(x) < 1024 or x.shape[1] > MOST_COLUMNS or tiles < LEAST_WAVES * device.processors or not device.pdl:
         return False
     if x.is_cuda and torch.cuda.get_device_capability(x.device) != (9, 0):
         return False
