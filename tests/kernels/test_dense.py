@@ -6,6 +6,7 @@ import torch
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.triton.gated_tiles import gated_tiles
+from enfilade.kernels.triton.offline import CARDS
 from tests.kernels.scenes import DTYPES, assert_rows_close, ints, on_gpu, randn
 from tests.kernels.test_projections import each_kind, in_16_bits
 
@@ -80,6 +81,25 @@ def test_gated_tiles_stay_inside_their_buffer(dtype, rows, outputs, columns):
     assert buffer[[0, -1]].isnan().all()
     if outputs > 8192:
         assert torch.equal(tuned.gated_linear(x, weight, None), buffer[1:-1])
+
+
+@pytest.mark.parametrize(
+    ("capability", "rows", "outputs", "columns", "fused"),
+    [
+        (90, 4096, 9728, 2560, True),
+        (90, 4096, 17408, 5120, False),
+        (90, 1023, 17408, 2560, False),
+        (90, 1024, 4864, 2560, False),
+        (80, 4096, 9728, 2560, False),
+    ],
+)
+def test_only_long_narrow_gated_products_on_hopper_are_fused(monkeypatch, capability, rows, outputs, columns, fused):
+    module = "enfilade.kernels.triton.gated_tiles"
+    monkeypatch.setattr(f"{module}.card", lambda _: CARDS[capability])
+    monkeypatch.setattr(f"{module}.gated_tiles", lambda *_: True)
+    monkeypatch.setattr(f"{module}.products.gated_linear", lambda *_: False)
+    x, weight = (torch.empty(count, columns, dtype=torch.bfloat16, device="meta") for count in (rows, 2 * outputs))
+    assert tuned.gated_linear(x, weight, None) is fused
 
 
 @each_kind
