@@ -1,6 +1,7 @@
 // Stands in for kernels/cuda/intrinsics.cuh, and for what the CUDA compiler declares itself.
 #pragma once
 #include <math.h>
+#include <time.h>
 
 #include <utility>
 
@@ -66,3 +67,7 @@ inline unsigned shuffle_xor_bits(unsigned x, int mask) { return shuffle_bits(x, 
 inline unsigned ballot(bool vote) { return warp_ballot(vote); }
 inline void mma(float (&c)[8], uint2 a, uint2 b) { warp_mma(c, {a.x, a.y, b.x, b.y}, false); }
 inline void mma_rows(float (&c)[8], uint2 a, uint2 b) { warp_mma(c, {a.x, a.y, b.x, b.y}, true); }
+
+inline void __threadfence_system() {}
+inline uint4 load_fresh(const uint4* source) { return *source; }
+inline long long nanoseconds() { return clock() * (1000000000 / CLOCKS_PER_SEC); }
