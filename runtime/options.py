@@ -72,7 +72,10 @@ class EngineOptions:
 
     pipeline_parallel_size: int = _option(1, "Pipeline stages.")
     pp_layer_partition: Sequence[int] | str | None = _option(
-        None, "Layers on each stage, as in 22,21. Default: $VLLM_PP_LAYER_PARTITION, or an even split.", kw_only=True
+        None,
+        "Layers on each stage, as in 22,21. Default: $VLLM_PP_LAYER_PARTITION, or an even split, "
+        "in which a block drafter takes the place of some of the last stage's layers.",
+        kw_only=True,
     )
     tensor_parallel_size: int = _option(1, "Shards in each stage.")
     expert_parallel_size: int | None = _option(

@@ -91,6 +91,13 @@ def with_tail(config: EngineConfig) -> EngineConfig:
     return replace(config, tail_layers=(drafter + heads) / layer)
 
 
+def stage_layers(config: EngineConfig) -> list[int]:
+    """How many layers each stage has."""
+    depth, _ = model_class(config.model.architecture).depth_and_width(config.model)
+    firsts = range(0, config.num_ranks, config.options.tensor_parallel_size)
+    return [len(config.place(rank).layers(depth)) for rank in firsts]
+
+
 def gpu_route(options: EngineOptions, card: str, has_bf16: bool) -> str:
     """The cards that lack bfloat16 are those for which Triton uses no tensor cores."""
     if options.dtype == "bfloat16" and not has_bf16:

@@ -22,7 +22,7 @@ from enfilade.runtime.models import model_class
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.memory import budget, kept_free
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.resolve import configure, gpu_dtype, gpu_route, with_tail
+from enfilade.runtime.resolve import configure, gpu_dtype, gpu_route, stage_layers, with_tail
 from enfilade.runtime.steps import Budget
 
 FORMAT, VERSION = "enfilade-plan", 1
@@ -98,7 +98,10 @@ def _assess(config: EngineConfig, card: Card) -> dict[str, Any]:
     ranks = [_rank(config, rank, card) for rank in firsts]
     budgets = [rank.budget for rank in ranks]
     rows, checkpoints, pages = divide(config, budgets)
-    stages = [{"weight_bytes": rank.weights, "working_bytes": rank.working} for rank in ranks]
+    stages = [
+        {"layers": layers, "weight_bytes": rank.weights, "working_bytes": rank.working}
+        for layers, rank in zip(stage_layers(config), ranks, strict=True)
+    ]
 
     def taken(b: Budget, rows: int, checkpoints: int, pages: int) -> tuple[int, int]:
         return (rows + 1) * b.row + checkpoints * b.row_state, (pages + 1) * b.page

@@ -10,6 +10,7 @@ _SIZES = "weight_bytes", "working_bytes", "row_bytes", "cache_bytes"
 _TITLES = (
     "layout",
     "stage",
+    "layers",
     "weights",
     "working",
     "rows",
@@ -34,7 +35,7 @@ def render(report: Mapping[str, Any]) -> str:
             totals = [f"{layout[key]:,}" for key in ("max_num_seqs", "checkpoints", "cache_tokens", "longest_context")]
             totals.append(f"{layout['floor_ms']:.2f}")
             for i, stage in enumerate(layout["stages"]):
-                sizes = [_gib(stage[key]) for key in _SIZES]
+                sizes = [str(stage["layers"]), *(_gib(stage[key]) for key in _SIZES)]
                 lines.append(["", str(i), *sizes, *[""] * len(totals)] if i else [name, "0", *sizes, *totals])
             commands.append(layout["command"])
         elif "refused" in layout:

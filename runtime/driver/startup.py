@@ -14,6 +14,7 @@ from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus
 from enfilade.runtime.errors import ConfigError, RankFailure
+from enfilade.runtime.resolve import stage_layers
 from enfilade.runtime.steps import Budget
 
 _log = logging.getLogger("enfilade")
@@ -59,6 +60,8 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacit
     for at, description in zip(rank_status(config, ranks), descriptions, strict=True):
         where = f"stage {at.stage}, shard {at.shard}, on {at.node} {at.device}"
         _log.info("Rank %d is %s: %s, %s", at.rank, where, description, config.dtype)
+    if config.options.pipeline_parallel_size > 1:
+        _log.info("Layers on each stage: %s", ",".join(map(str, stage_layers(config))))
     capacity = fit(config, [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)])
     start_ranks(config, ranks, capacity)
     return capacity

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from enfilade.launch import output
+from enfilade.launch.bench.suite.figures import Sizes
 from enfilade.launch.cli import run
 from enfilade.launch.gate import output as released
 from enfilade.launch.gate import reference
@@ -16,6 +17,7 @@ from enfilade.launch.gate.reference import HALF_TYPES, record_golden
 from enfilade.launch.gate.replay import gate_config, replay
 from enfilade.launch.gate.report import render
 from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.resolve import resolve, stage_layers
 from tests.checkpoints import SMOL, write_tiny
 
 PASSES = ["single", "single again", "batched", "9 in 16", "5 in 8", "drafts"]
@@ -51,6 +53,18 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="module")
 def golden(tiny):
     return record_golden(configure(tiny), [])
+
+
+def test_it_replays_the_stages_that_would_serve():
+    flags = {
+        "device": "cpu",
+        "load_format": "dummy",
+        "pp": 2,
+        "speculative_config": {"model": str(Sizes().drafter.folder)},
+    }
+    for partition, expected in (None, [24, 12]), ("20,16", [20, 16]):
+        config = configure(Sizes().dense.folder, pp_layer_partition=partition, **flags)
+        assert stage_layers(resolve(config.options)) == expected
 
 
 def test_records_and_replays_by_default(tiny, capsys):

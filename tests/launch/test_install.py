@@ -56,4 +56,4 @@ def test_generate_at_pp_2(origin, tiny_qwen3, tmp_path):
     (tmp_path / "in").write_text(json.dumps({"prompt": [1, 2, 3], "temperature": 0, "max_tokens": 8}))
     done = run(tmp_path / "env/bin/launch", "generate", tiny_qwen3, "--pp", "2", "--input", "in", cwd=tmp_path)
     assert json.loads(done.stdout)["token_ids"] == oracle.greedy(tiny_qwen3, [1, 2, 3], 8)
-    assert "Rank 1 is stage 1" in done.stderr
+    assert "Rank 1 is stage 1" in done.stderr and "Layers on each stage: " in done.stderr

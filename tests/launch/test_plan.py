@@ -64,6 +64,13 @@ def test_a_checkpoint_counts_the_drafters_features_unless_they_are_off(plan):
     assert on["checkpoints"] == 2 * GIB // whole < off["checkpoints"]
 
 
+def test_each_stages_layers_are_given(plan):
+    line = f"""--gpus 2 --gpu h100-80gb -sc '{{"model": "{SHAPES / "qwen3-4b-dflash"}"}}'"""
+    layouts, out = plan(SHAPES / "qwen3-4b", line)
+    assert [[stage["layers"] for stage in layouts[key]["stages"]] for key in ((1, 2, 1), (2, 1, 1))] == [[36], [24, 12]]
+    assert ["PP", "2", "x", "TP", "1", "0", "24"] in [line.split()[:7] for line in out.splitlines()]
+
+
 def test_the_command_is_one_that_launch_takes(plan, launch, tiny_qwen3, tmp_path):
     (folder := tmp_path / "it's a model").symlink_to(tiny_qwen3)
     line = """--gpus 1 --gpu A100-40GB --no-enable-prefix-caching -sc '{"method": "ngram"}'"""

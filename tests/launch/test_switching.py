@@ -16,7 +16,7 @@ from enfilade.launch.bench.suite.figures import Sizes
 from enfilade.launch.config_file import read_config
 from enfilade.launch.foreign_flags import INSTEAD
 from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve
+from enfilade.runtime.resolve import resolve, stage_layers
 from tests import oracle
 from tests.deepseek.tiny import write_deepseek
 from tests.launch.parsing import commands, documented, parse
@@ -235,8 +235,7 @@ def test_the_layer_partition(tiny_qwen3, monkeypatch):
 def test_by_default_the_stage_with_a_separate_drafter_has_fewer_layers():
     def sizes(drafter, **options):
         options = Sizes().dense.options(device="cpu", speculative_config=drafter, **options)
-        config = resolve(options)
-        return [len(config.place(rank).layers(36)) for rank in range(0, config.num_ranks, config.place(0).tp)]
+        return stage_layers(resolve(options))
 
     dflash = {"model": str(Sizes().drafter.folder)}
     assert sizes(dflash, pp=2) == sizes(dflash, pp=2, tp=2) == [24, 12] and sizes(dflash, pp=4) == [12, 12, 11, 1]

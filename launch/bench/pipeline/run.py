@@ -10,8 +10,8 @@ from enfilade.parallel.topology import Place, balance
 from enfilade.runtime.driver.watching import Times, Watcher
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.llm import LLM
-from enfilade.runtime.models import model_class
 from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.resolve import stage_layers
 from enfilade.runtime.results import Output
 
 __all__ = ["balance", "simulate"]
@@ -22,10 +22,9 @@ def simulate(options: EngineOptions, times: StageTimes, jobs: Sequence[Job]) -> 
     worker, stages = f"{__package__}.fake:TimedWorker", options.pipeline_parallel_size
     options = replace(options, worker_cls=worker, device="cpu", load_format="dummy", ray_address="local")
     with LLM(**vars(options)) as llm:
-        config = llm.engine.config
-        depth, _ = model_class(config.model.architecture).depth_and_width(config.model)
-        even, chosen = [Place(stages, 1, stage) for stage in range(stages)], map(config.place, range(stages))
-        return [_run(llm, times, [len(place.layers(depth)) for place in places], jobs) for places in (even, chosen)]
+        chosen = stage_layers(llm.engine.config)
+        even = [len(Place(stages, 1, stage).layers(sum(chosen))) for stage in range(stages)]
+        return [_run(llm, times, layers, jobs) for layers in (even, chosen)]
 
 
 class _Load(Watcher):
