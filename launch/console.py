@@ -3,6 +3,8 @@
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 # Control characters but tabs and line feeds, the overrides of text direction, and halves of characters.
@@ -43,3 +45,22 @@ def log_to_stderr() -> None:
     log = logging.getLogger("enfilade")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def notes_held_back() -> Iterator[None]:
+    """While an answer is printed piece by piece, log lines below a warning wait for its end."""
+    log, held = logging.getLogger("enfilade"), list[logging.LogRecord]()
+
+    def passes(record: logging.LogRecord) -> bool:
+        if waits := record.levelno < logging.WARNING:
+            held.append(record)
+        return not waits
+
+    log.addFilter(passes)
+    try:
+        yield
+    finally:
+        log.removeFilter(passes)
+        for record in held:
+            log.handle(record)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from enfilade.launch.console import write_now
+from enfilade.launch.console import notes_held_back, write_now
 from enfilade.launch.flags import ChatTemplate, ReasoningParser, ToolCallParser, with_engine_options
 from enfilade.launch.jsonl import InputFile, OutputFile
 from enfilade.runtime.chat.settings import ChatSettings
@@ -115,13 +115,14 @@ def _answer_prompt(
     with closing(Engine(options)) as engine:
         prompter, start = Prompter(engine, sampling, chat, **chat_options), time.monotonic()
         engine.submit([prompter.request(prompt)], pieces.put)
-        try:
-            while not (piece := pieces.get()).error:
-                write_now(piece.text)
-                if piece.finish_reason:
-                    break
-        finally:
-            print(flush=True)
+        with notes_held_back():
+            try:
+                while not (piece := pieces.get()).error:
+                    write_now(piece.text)
+                    if piece.finish_reason:
+                        break
+            finally:
+                print(flush=True)
         if piece.error:
             raise piece.error
         _summarise(engine, start)

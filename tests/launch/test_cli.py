@@ -1,6 +1,7 @@
 """The command line: flags, errors and `generate --prompt`."""
 
 import json
+import logging
 import re
 import socket
 import subprocess
@@ -13,6 +14,17 @@ from transformers import AutoTokenizer
 from enfilade.launch.vllm_flags import translate
 from tests import oracle
 from tests.launch.clients import NGRAM
+
+
+def test_a_note_waits_for_the_end_of_a_streamed_answer(launch, tiny_qwen3, monkeypatch):
+    def write_and_log(text):
+        logging.getLogger("enfilade").info("note")
+        logging.getLogger("enfilade").warning("urgent")
+
+    monkeypatch.setattr("enfilade.launch.generate.write_now", write_and_log)
+    code, _, err = launch("generate", tiny_qwen3, "--prompt", "a", "--max-tokens", "3", "--ignore-eos")
+    lines = [line for line in err.splitlines() if line in ("note", "warning: urgent")]
+    assert code == 0 and (pieces := len(lines) // 2) and lines == ["warning: urgent"] * pieces + ["note"] * pieces
 
 
 def test_help_and_version_import_nothing_heavy():
