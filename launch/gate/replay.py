@@ -19,7 +19,7 @@ from enfilade.runtime.errors import ConfigError, GenerationError
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.graphs import graph_sizes
-from enfilade.runtime.resolve import configure, resolve, stage_layers
+from enfilade.runtime.resolve import resolve, stage_layers, with_tail
 from enfilade.runtime.results import Result
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -51,7 +51,7 @@ def gate_config(options: EngineOptions) -> EngineConfig:
     }
     config = resolve(replace(options, speculative_config=script, **changes))
     _check_context(config.max_model_len)
-    served = configure(options, config.model, config.device, config.ranks_per_gpu, config.dtype)
+    served = with_tail(replace(config, speculative=asked or None))
     if served.tail_layers:  # The user's drafter would have moved the stages' borders.
         config = replace(config, options=replace(config.options, pp_layer_partition=stage_layers(served)))
     return config
