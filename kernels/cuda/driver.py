@@ -1,12 +1,14 @@
 """The few calls of the CUDA driver that PyTorch does not offer. They act on the thread's current context."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from enfilade.kernels.errors import KernelError
 
 _MAX_DYNAMIC_SHARED_SIZE = 8
+_UINT16, _SWIZZLE_128, _PROMOTE_128 = 1, 3, 2
 
 
 @cache
@@ -46,11 +48,29 @@ def load_function(image: bytes, name: str, shared_bytes: int) -> ctypes.c_void_p
     return function
 
 
+def describe_tensor(address: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> bytes:
+    """A tensor of 16-bit values, for Hopper's copy engine to read boxes of, and to swizzle them.
+
+    The innermost dimension comes first, and has no stride. The others' are in bytes.
+    """
+    room, wide, narrow = ctypes.create_string_buffer(192), ctypes.c_uint64 * len(sizes), ctypes.c_uint32 * len(sizes)
+    aligned = ctypes.c_void_p(ctypes.addressof(room) + -ctypes.addressof(room) % 64)
+    shape = len(sizes), ctypes.c_void_p(address), wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(sizes))
+    call("cuTensorMapEncodeTiled", aligned, _UINT16, *shape, 0, _SWIZZLE_128, _PROMOTE_128, 0)
+    return ctypes.string_at(aligned, 128)
+
+
 def launch(
-    function: ctypes.c_void_p, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int, parameters: bytes
-) -> None:
-    size = ctypes.c_size_t(len(parameters))
-    # The buffer, its size and the end.
-    extra = (ctypes.c_char_p * 5)(1, parameters, 2, ctypes.addressof(size), None)  # type: ignore[misc]
+    function: ctypes.c_void_p, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int,
+    parameters: bytes | list[bytes],
+) -> None:  # fmt: skip
+    """`parameters` are packed together, or one by one."""
+    each = extra = None
+    if isinstance(parameters, list):
+        each = (ctypes.c_char_p * len(parameters))(*parameters)
+    else:
+        size = ctypes.c_size_t(len(parameters))
+        # The buffer, its size and the end.
+        extra = (ctypes.c_char_p * 5)(1, parameters, 2, ctypes.addressof(size), None)  # type: ignore[misc]
     sizes = *(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes
-    call("cuLaunchKernel", function, *sizes, ctypes.c_void_p(stream), None, extra)
+    call("cuLaunchKernel", function, *sizes, ctypes.c_void_p(stream), each, extra)

@@ -25,6 +25,8 @@ from enfilade.kernels.errors import KernelError
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS: list["Kernel"] = []
 """All that have been declared."""
+HOPPER = 90
+"""A kernel with this target may use the instructions that neither earlier nor later cards have."""
 
 Variant = tuple[int, ...]
 Launcher = Callable[[tuple[int, ...], Sequence[Any]], None]
@@ -82,7 +84,8 @@ class Kernel:
                 f"{stem} is not in {folder}, and no NVRTC here builds for sm_{target}: run `{INSTALL}`, or point "
                 f"--kernel-cache at what `launch doctor --compile sm_{target}` of this release wrote"
             )
-        options = *_OPTIONS, f"--gpu-architecture=sm_{target}", f"--include-path={ROOT}", *self.defines(variant)
+        architecture = f"sm_{target}" + "a" * (self.target == HOPPER)
+        options = *_OPTIONS, f"--gpu-architecture={architecture}", f"--include-path={ROOT}", *self.defines(variant)
         built = compiler.compile(self.source, options)
         with suppress(OSError):
             save(built, folder, stem)
@@ -107,15 +110,22 @@ def addresses(args: Sequence[Any]) -> list[Any]:
     return [x.data_ptr() if isinstance(x, Tensor) else 0 if x is None else x for x in args]
 
 
-def read_entry(ptx: bytes) -> tuple[Callable[..., bytes], int, int]:
+def read_entry(ptx: bytes) -> tuple[Callable[..., bytes | list[bytes]], int, int]:
     """How to pack a kernel's parameters, and the threads and bytes of shared memory that its source declares."""
     text = ptx.decode()
     entry = re.search(r"\.entry \w+\(([^)]*)\)\s*\.maxntid (\d+)", text)
     if not entry:
         raise KernelError("a file in the kernel cache is damaged: delete it, or write it again")
-    layout = struct.Struct("".join(_PACKING[kind] for kind in re.findall(r"\.param \.(\w+)", entry[1])))
+    parameters = re.findall(r"\.param \.(\w+)[^,[]*(?:\[(\d+))?", entry[1])
+    kinds = [f"{size}s" if size else _PACKING[kind] for kind, size in parameters]
+
+    def one_by_one(*values: Any) -> list[bytes]:
+        """Only the driver knows where an aligned structure goes."""
+        return [struct.pack(kind, value) for kind, value in zip(kinds, values, strict=True)]
+
+    pack = one_by_one if any(size for _, size in parameters) else struct.Struct("".join(kinds)).pack
     shared = re.search(r"\bshared_bytes = (\d+);", text)
-    return layout.pack, int(entry[2]), int(shared[1]) if shared else 0
+    return pack, int(entry[2]), int(shared[1]) if shared else 0
 
 
 def save(built: Built, folder: Path, stem: str) -> None:

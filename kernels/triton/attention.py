@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from enfilade.kernels.cuda import attend_chunks
 from enfilade.kernels.layouts import Batch, Plan
 from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, on_volta, power_of_two
 
@@ -262,6 +263,9 @@ def passes(plan: Plan) -> Iterator[tuple[range, int, bool]]:
 def _attend(
     q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, longest: int, split: bool
 ) -> None:
+    if not split and attend_chunks.takes(q, cache):
+        attend_chunks.attend_chunks(q, cache, out, batch, scale, sequences, card(q.device).processors)
+        return
     _, _, kv_heads, page_size, size = cache.shape
     group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 16)
     table, plan, lines, few = batch.page_table, batch.plan, longest * group, count <= FEW_SEQUENCES

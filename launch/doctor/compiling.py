@@ -35,7 +35,8 @@ def compile_route(out: Path) -> tuple[int, int]:
             save(kernel.build(variant, _TARGET), out, kernel.stem(variant, _TARGET))  # Here it may not fail in silence.
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        builds = [pool.submit(build, each, variant) for each in KERNELS if each.target for variant in each.variants]
+        kernels = [each for each in KERNELS if each.target == _TARGET]
+        builds = [pool.submit(build, each, variant) for each in kernels for variant in each.variants]
         compiled = compile_only(_TARGET)
         with routes.choosing(routes.VOLTA), torch.no_grad():
             run_trial(torch.device("meta"), "float16")

@@ -20,7 +20,8 @@ from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.resolve import configure
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 
-_PROMPT, _LONGEST = 300, 512
+_SHORT, _LONG, _ROOM = 512, 1280, 212
+"""Contexts, and what a prompt leaves of them. The long one is for Hopper's fused gated product."""
 _SHAPES = Path(bench.__file__).with_name("shapes")
 _DFLASH2 = {"mask_token_id": 0, "target_layer_ids": [0], "conv_group_size": 16, "conv_kernel_size": 2}
 _DFLASH2 |= {"selector_rank": 256, "selector_top_k": 16}
@@ -34,14 +35,15 @@ def run_trial(device: torch.device, dtype: str) -> None:
     for config in _configs(dtype):
         kind, mesh = getattr(torch, dtype), Alone(config.place(0))
         weights = Survey(kind) if device.type == "meta" else Loader(None, device, kind, 0, lambda _: None)
-        pages = _LONGEST // config.options.block_size
+        longest = config.max_model_len
+        pages, length = longest // config.options.block_size, longest - _ROOM
         runner = Round(config, mesh.place, Stage.build(config, mesh, weights), 1, pages, 0, device)
         for tensor in runner.state.values():
             tensor.zero_()
-        prompt = [i * i % 97 * 331 for i in range(_PROMPT)]
-        runner.table.admit([Admission(1, 1, prompt, (), 0, None, RowParams(_PROMPT, _LONGEST, temperature=0.5))])
+        prompt = [i * i % 97 * 331 for i in range(length)]
+        runner.table.admit([Admission(1, 1, prompt, (), 0, None, RowParams(length, longest, temperature=0.5))])
         runner.table.add_pages([(1, i, pages - i) for i in range(pages)])
-        runner.run(lay_out([], 1, [Chunk(1, 0, _PROMPT)], 1, False, device), {})
+        runner.run(lay_out([], 1, [Chunk(1, 0, length)], 1, False, device), {})
         for width in (1, config.max_drafts + 1):
             runner.run(lay_out([1], width, [], 1, True, device), {})
 
@@ -55,13 +57,13 @@ def _configs(dtype: str) -> Iterator[EngineConfig]:
             (path / "config.json").write_text(json.dumps(raw | changes))
             return str(path)
 
-        qwen3 = EngineOptions(folder("qwen3-4b", num_hidden_layers=2), max_model_len=_LONGEST)
+        qwen3 = EngineOptions(folder("qwen3-4b", num_hidden_layers=2), max_model_len=_SHORT)
         block = {"num_hidden_layers": 1, "num_target_layers": 2, "block_size": 8, "dflash_config": _DFLASH2}
         dflash2 = folder("qwen3-4b-dflash", architectures=["DFlash2DraftModel"], **block)
         deepseek = replace(qwen3, model=folder("deepseek-v4-flash-0731", **_DEEPSEEK), tensor_parallel_size=4)
         hybrid = replace(qwen3, model=folder("qwen3.8-27b", **_HYBRID), tensor_parallel_size=2)
         for options, drafter, count in (
-            (qwen3, {"method": "ngram"}, 7),
+            (replace(qwen3, max_model_len=_LONG), {"method": "ngram"}, 7),
             (qwen3, {"model": dflash2}, 7),
             (deepseek, {"method": "dspark"}, 5),
             (hybrid, {"method": "ngram"}, 7),

@@ -1,14 +1,21 @@
 """The pool of pages, and the prefix cache that lives in the ones that no request holds."""
 
 import hashlib
-from array import array
+import struct
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a page by its tokens and, through its parent's key, all those before it."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
+
+
+def page_keys(parent: bytes, tokens: Sequence[int], size: int) -> Iterator[bytes]:
+    """The `page_key` of each of a run of pages."""
+    data, step = struct.pack(f"{len(tokens)}i", *tokens), 4 * size
+    for start in range(0, len(data), step):
+        yield (parent := hashlib.sha256(parent + data[start : start + step]).digest())
 
 
 class PagePool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from enfilade.runtime.driver.checkpoints import Checkpoint, Checkpoints
-from enfilade.runtime.driver.pages import PagePool, page_key
+from enfilade.runtime.driver.pages import PagePool, page_key, page_keys
 from enfilade.runtime.driver.seqs import Capacity, Seq
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, Fault
 
@@ -201,6 +201,6 @@ class PrefixCache:
     def _keys(self, seq: Seq, tokens: int) -> list[bytes]:
         """The keys of the full pages among the first `tokens`."""
         count = tokens // self._size if self._capacity.prefix_caching else 0
-        for start in range(len(seq.keys) * self._size, count * self._size, self._size):
-            seq.keys.append(page_key(seq.keys[-1] if seq.keys else b"", seq.tokens[start : start + self._size]))
+        if new := seq.tokens[len(seq.keys) * self._size : count * self._size]:
+            seq.keys += page_keys(seq.keys[-1] if seq.keys else b"", new, self._size)
         return seq.keys[:count]

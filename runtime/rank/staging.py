@@ -1,5 +1,6 @@
 """Copies between the host and the device that never make the host wait."""
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,23 @@ import torch
 from torch import Tensor
 
 
-def staged(values: Sequence[Any], device: torch.device, dtype: type = np.int32) -> Tensor:
+def staged(values: Sequence[Any] | np.ndarray, device: torch.device, dtype: type = np.int32) -> Tensor:
     """A host tensor that `device` can read later. PyTorch reuses pinned memory only once its copies have run."""
     tensor = torch.from_numpy(np.array(values, dtype=dtype))
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
-def upload(values: Sequence[Any], device: torch.device, dtype: type = np.int32) -> Tensor:
+def upload(values: Sequence[Any] | np.ndarray, device: torch.device, dtype: type = np.int32) -> Tensor:
     return staged(values, device, dtype).to(device, non_blocking=True)
+
+
+def scatter(words: Tensor, values: dict[int, int]) -> None:
+    """Write int32 values to their places, with one upload."""
+    if not (count := len(values)):
+        return
+    packed = np.frombuffer(struct.pack(f"{count}q{count}i", *values, *values.values()), np.int32)
+    places, new = upload(packed, words.device).split([2 * count, count])
+    words.index_copy_(0, places.view(torch.int64), new)
 
 
 def download(tensor: Tensor) -> Tensor:

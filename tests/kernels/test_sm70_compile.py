@@ -12,6 +12,7 @@ import triton
 
 from enfilade.kernels import routes
 from enfilade.kernels.cuda import kernel as cuda
+from enfilade.kernels.cuda.attend_chunks import ATTEND_CHUNKS
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
 
 pytestmark = pytest.mark.skipif(not find_nvrtc(70), reason="needs NVRTC 12")
@@ -47,10 +48,10 @@ def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, monkeypatch):
     import_module("enfilade.kernels.cuda.all_reduce")
     monkeypatch.setattr(cuda, "find_nvrtc", lambda _: None)
     with routes.choosing(routes.VOLTA, str(out)):
-        assert all(kernel.build(variant, 70) for kernel in cuda.KERNELS for variant in kernel.variants)
-    assert set(map(name_of, out.glob("*.cubin"))) == {
-        path.stem for path in Path(route.__file__).parents[1].rglob("*.cu")
-    }
+        kernels = [kernel for kernel in cuda.KERNELS if kernel is not ATTEND_CHUNKS]
+        assert all(kernel.build(variant, 70) for kernel in kernels for variant in kernel.variants)
+    sources = {path.stem for path in Path(route.__file__).parents[1].rglob("*.cu")}
+    assert set(map(name_of, out.glob("*.cubin"))) == sources - {ATTEND_CHUNKS.name}
     assert set(map(name_of, out.glob("triton/*.cubin"))) == set(FROM_TRITON.split())
 
 

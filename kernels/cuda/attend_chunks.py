@@ -1,0 +1,46 @@
+"""Hopper's attention for prefill chunks. Triton cannot run a softmax beside the tensor cores, and this kernel does."""
+
+from functools import cache, lru_cache
+
+import torch
+from torch import Tensor
+
+from enfilade.kernels.cuda import driver
+from enfilade.kernels.cuda.kernel import HOPPER, Kernel
+from enfilade.kernels.cuda.nvrtc import find_nvrtc
+from enfilade.kernels.layouts import Batch
+
+SIZE, BOX = 128, 16
+_KINDS = {torch.float16: 1, torch.bfloat16: 2}
+ATTEND_CHUNKS = Kernel("cuda/attend_chunks.cu", target=HOPPER, KIND=_KINDS.values())
+
+
+def takes(q: Tensor, pages: Tensor) -> bool:
+    fits = q.shape[2] == SIZE and q.dtype in _KINDS and pages.shape[3] % BOX == 0
+    return fits and _serves(q.device) and (q.data_ptr() | pages.data_ptr() | 2 * pages.stride(0)) % 16 == 0
+
+
+@cache
+def _serves(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0) and bool(find_nvrtc(HOPPER))
+
+
+@lru_cache(1024)
+def _boxes(device: torch.device, address: int, pages: int, rows: int, stride: int) -> bytes:
+    """A box lands as a ring's tile has it: eight rows' first halves, their second halves, and so the next eight."""
+    driver.use_device(device.index)
+    sizes, strides = (SIZE // 2, 8, 2, rows // 8, pages), (2 * SIZE, SIZE, 16 * SIZE, 2 * stride)
+    return driver.describe_tensor(address, sizes, strides, (*sizes[:3], BOX // 8, 1))
+
+
+def attend_chunks(
+    q: Tensor, pages: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, processors: int
+) -> None:
+    """`scale` makes the scores those of base 2."""
+    (count, _, kv_heads, page_size, _), plan, table = pages.shape, batch.plan, batch.page_table
+    boxes = _boxes(q.device, pages.data_ptr(), count, 2 * kv_heads * page_size, pages.stride(0))
+    ATTEND_CHUNKS(
+        (processors,), q, pages, out, table, plan.rows, plan.offsets, batch.first, batch.counts, boxes, pages.stride(0),
+        page_size.bit_length() - 1, table.stride(0), sequences.start, len(sequences), kv_heads, q.shape[1] // kv_heads,
+        scale, KIND=_KINDS[q.dtype],
+    )  # fmt: skip
