@@ -96,6 +96,8 @@ class Step:
         for name, (_, columns) in PRODUCTS.items():
             product = partial(ops.gated_linear if name == "gated" else ops.linear, random(tokens, columns))
             yield name, [partial(product, layer[name]) for layer in self.layers], self.layers[0][name].nbytes
+        add = partial(ops.add_linear, x.float(), random(tokens, INTERMEDIATE))
+        yield "down, added", [partial(add, layer["down"]) for layer in self.layers], self.layers[0]["down"].nbytes
         yield "head", [partial(ops.linear, x[: len(logits)], self.head, out=logits)] * 4, self.head.nbytes
         yield "attend", [partial(ops.attend, q, cache, batch, SIZE**-0.5) for cache in self.caches], self.cache_bytes
         for call in (

@@ -69,6 +69,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
     return _route(x.device).linear(x, weight, bias, out)
 
 
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
+    """Add `x @ weight.T`, unrounded, to the float32 `residual` in place. It is tuned for many rows only."""
+    _route(x.device).add_linear(residual, x, weight)
+
+
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`, where the weight's rows are the gate's followed by the up projection's."""
     return _route(x.device).gated_linear(x, weight, bias)

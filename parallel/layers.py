@@ -12,6 +12,8 @@ from enfilade.parallel.collectives import Mesh
 
 Kind = Literal["activations", "float32", "fp8", "fp8 scales", "fp4", "fp4 scales"]
 """What a tensor is read as. The first two are converted; the others are bytes, as they are stored."""
+LONG_PRODUCT = 2048
+"""With fewer rows, a product's output is still in L2 when the next norm reads it."""
 
 
 class Weights(Protocol):
@@ -82,6 +84,13 @@ class RowLinear:
     def __call__(self, x: Tensor, float32: bool = False) -> Tensor:
         out = x.new_empty(len(x), len(self.weight), dtype=torch.float32) if float32 else None
         return self.mesh.all_reduce(ops.linear(x, self.weight, self.bias, out))
+
+    def update(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
+        """What is left to add to a float32 stream. A long product on one shard adds itself, and saves a round trip."""
+        if residual is None or len(x) < LONG_PRODUCT or self.mesh.place.tp > 1 or self.bias is not None:
+            return self(x)
+        ops.add_linear(residual, x, self.weight)
+        return None
 
 
 class VocabTable:

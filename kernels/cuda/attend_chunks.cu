@@ -161,8 +161,8 @@ DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side
   auto position = [&](int line) { return task.first + line / chunks.group; };
   Softmax softmax{scale, position(task.line) + 1, {position(line) - lane % 4 * 2, position(line + 8) - lane % 4 * 2}};
   await_batch<0>(scores);
-  fence_for_engines();  // Or the copy engine can overwrite queries that are still being read.
-  ring.release(slot), ring.release(keys);
+  ring.release(slot);  // No sooner: an arrival can overtake the loads of the queries, and so can the next copy.
+  ring.release(keys);
   softmax.weigh(scores, 0);
   narrow(weights, scores);
 

@@ -2,7 +2,16 @@
 
 from enfilade.kernels.reference.attention import attend, rope_store
 from enfilade.kernels.reference.delta import gated_delta
-from enfilade.kernels.reference.dense import add_norm, embed, gated_linear, linear, norm_project, project, sigmoid_gate
+from enfilade.kernels.reference.dense import (
+    add_linear,
+    add_norm,
+    embed,
+    gated_linear,
+    linear,
+    norm_project,
+    project,
+    sigmoid_gate,
+)
 from enfilade.kernels.reference.drafting import (
     attend_block,
     convolve_block,
@@ -17,6 +26,7 @@ from enfilade.kernels.reference.sparse import attend_sparse, choose_entries, com
 from enfilade.kernels.reference.streams import mix_streams, spread
 
 __all__ = [
+    "add_linear",
     "add_norm",
     "apply_commit",
     "attend",

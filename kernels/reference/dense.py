@@ -39,6 +39,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
     return product if out is None else out.copy_(product)
 
 
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
+    residual += F.linear(x.float(), weight.float())
+
+
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     gate, up = F.linear(x, weight, bias).float().chunk(2, dim=-1)
     return (F.silu(gate) * up).to(x.dtype)

@@ -8,6 +8,7 @@ from enfilade.kernels.sm70.products import gated_linear, linear, norm_project, p
 from enfilade.kernels.sm70.sparse import attend_sparse, store_window
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
+from enfilade.kernels.triton.products import add_linear
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.sampling import sample
@@ -16,6 +17,7 @@ from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed, s
 from enfilade.kernels.triton.windows import extend_ring, locate
 
 __all__ = [
+    "add_linear",
     "add_norm",
     "apply_commit",
     "attend",

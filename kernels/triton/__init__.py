@@ -8,7 +8,7 @@ from enfilade.kernels.triton.delta_blocks import gated_delta
 from enfilade.kernels.triton.experts import mix_experts
 from enfilade.kernels.triton.gated_tiles import gated_linear
 from enfilade.kernels.triton.indexer import choose_entries
-from enfilade.kernels.triton.products import linear
+from enfilade.kernels.triton.products import add_linear, linear
 from enfilade.kernels.triton.projections import norm_project, project
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
@@ -20,6 +20,7 @@ from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed, s
 from enfilade.kernels.triton.windows import extend_ring, locate, store_window
 
 __all__ = [
+    "add_linear",
     "add_norm",
     "apply_commit",
     "attend",

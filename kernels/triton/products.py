@@ -174,6 +174,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
     return out if bias is None else out.add_(bias)
 
 
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
+    if x.dtype == residual.dtype:
+        residual.addmm_(x, weight.T)
+    else:
+        torch.addmm(residual, x, weight.T, out_dtype=residual.dtype, out=residual)
+
+
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty(x.shape[0], weight.shape[0] // 2)
     if 0 < x.shape[0] <= MAX_ROWS:

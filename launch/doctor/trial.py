@@ -20,8 +20,8 @@ from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.resolve import configure
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 
-_SHORT, _LONG, _ROOM = 512, 1280, 212
-"""Contexts, and what a prompt leaves of them. The long one is for Hopper's fused gated product."""
+_SHORT, _LONG, _ROOM = 512, 2304, 212
+"""Contexts, and what a prompt leaves of them. The long one is for the products that are fused when long."""
 _SHAPES = Path(bench.__file__).with_name("shapes")
 _DFLASH2 = {"mask_token_id": 0, "target_layer_ids": [0], "conv_group_size": 16, "conv_kernel_size": 2}
 _DFLASH2 |= {"selector_rank": 256, "selector_top_k": 16}

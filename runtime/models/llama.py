@@ -1,6 +1,7 @@
 """Llama, and Qwen3, which is Llama with a norm on each query and key head.
 
 The residual stream is float32. Each sublayer returns an update, and the next norm adds it to the stream as it reads.
+One that is given the stream may add the update itself, and return None.
 """
 
 from collections.abc import Callable, Mapping
@@ -80,10 +81,10 @@ class Attention:
             weights.read(f"{name}.{part}_norm.weight", (g.head_size,)) if g.head_norms else None for part in "qk"
         )
 
-    def __call__(self, x: Tensor, step: Pass) -> Tensor:
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor | None:
         cache = step.state[self.name]
         q = ops.rope_store(self.qkv(x), cache, step.batch, self.rotation, self.q_norm, self.k_norm, self.eps)
-        return self.out(ops.attend(q, cache, step.batch, self.scale))
+        return self.out.update(ops.attend(q, cache, step.batch, self.scale), residual)
 
 
 class Mlp:
@@ -93,8 +94,8 @@ class Mlp:
         self.up = ColumnLinear(weights, g.hidden, projections, g.mlp_bias)
         self.down = RowLinear(weights, mesh, f"{name}.down_proj", (g.hidden, g.intermediate), part, g.mlp_bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.up.gated(x))
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
+        return self.down.update(self.up.gated(x), residual)
 
 
 class Layer:
@@ -115,10 +116,11 @@ class Layer:
         self.mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight", (g.hidden,))
         self.mlp = mlp or Mlp(f"{name}.mlp", g, mesh, weights)
 
-    def __call__(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor | None:
         x = ops.add_norm(residual, update, self.attention_norm, self.eps, plus_one=self.plus_one)
-        x = ops.add_norm(residual, self.attention(x, step), self.mlp_norm, self.eps, plus_one=self.plus_one)
-        return self.mlp(x)
+        update = self.attention(x, step, residual) if isinstance(self.attention, Attention) else self.attention(x, step)
+        x = ops.add_norm(residual, update, self.mlp_norm, self.eps, plus_one=self.plus_one)
+        return self.mlp(x, residual) if isinstance(self.mlp, Mlp) else self.mlp(x)
 
 
 class Llama(Model):
@@ -204,11 +206,11 @@ class Llama(Model):
         for number, layer in self.layers.items():
             update = layer(residual, update, step)
             if number in taps:
-                taps[number](step, number, residual + update)
+                taps[number](step, number, residual.clone() if update is None else residual + update)
         if self.place.is_last:
             return ops.add_norm(residual, update, self.norm, self.geometry.eps, plus_one=self.geometry.plus_one)
-        assert update is not None
-        residual += update
+        if update is not None:
+            residual += update
         return None
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:

@@ -126,6 +126,17 @@ def test_float32_products_pass_the_range_of_float16(route, dtype, rows, outputs,
     assert_rows_close(actual, x.double() @ weight.double().T)
 
 
+@pytest.mark.gpu
+@each_kind
+@pytest.mark.parametrize(("rows", "outputs", "columns"), [(2049, 37, 1111), (4096, 2560, 9728)])
+def test_a_product_is_added_unrounded_and_past_the_range_of_float16(route, dtype, rows, outputs, columns):
+    x, weight = randn(rows, columns, dtype=dtype, scale=100), randn(outputs, columns, dtype=dtype, scale=100)
+    before = randn(rows + 2, outputs, scale=1e6)
+    route.add_linear((after := before.clone())[1:-1], x, weight)
+    assert_rows_close(after[1:-1], before[1:-1] + x.double() @ weight.double().T)
+    assert torch.equal(after[[0, -1]], before[[0, -1]])
+
+
 @each_kind
 def test_a_strided_weight_is_refused(route, dtype):
     with pytest.raises(ValueError, match="contiguous"):

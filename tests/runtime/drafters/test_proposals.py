@@ -131,6 +131,11 @@ def test_variants(tiny_qwen3, check, name):
     check(Oracle(tiny_config(kind, nested, **top), tiny_qwen3), drafts)
 
 
+def test_taps_see_the_products_that_add_themselves(tiny_qwen3, check, monkeypatch):
+    monkeypatch.setattr("enfilade.parallel.layers.LONG_PRODUCT", 2)
+    check(Oracle(tiny_config("dflash"), tiny_qwen3), DRAFTS["dflash"])
+
+
 def test_default_taps_and_a_tied_llama_target(tmp_path, check):
     target = write_tiny(
         tmp_path / "llama",
