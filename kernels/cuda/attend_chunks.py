@@ -1,5 +1,6 @@
 """Hopper's attention for prefill chunks. Triton cannot run a softmax beside the tensor cores, and this kernel does."""
 
+import logging
 from functools import cache, lru_cache
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from enfilade.kernels.cuda import driver
 from enfilade.kernels.cuda.kernel import HOPPER, Kernel
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
+from enfilade.kernels.errors import KernelError
 from enfilade.kernels.layouts import Batch
 
 SIZE, BOX = 128, 16
@@ -17,12 +19,19 @@ ATTEND_CHUNKS = Kernel("cuda/attend_chunks.cu", target=HOPPER, KIND=_KINDS.value
 
 def takes(q: Tensor, pages: Tensor) -> bool:
     fits = q.shape[2] == SIZE and q.dtype in _KINDS and pages.shape[3] % BOX == 0
-    return fits and _serves(q.device) and (q.data_ptr() | pages.data_ptr() | 2 * pages.stride(0)) % 16 == 0
+    return fits and (q.data_ptr() | pages.data_ptr() | 2 * pages.stride(0)) % 16 == 0 and _serves(q.device, q.dtype)
 
 
 @cache
-def _serves(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0) and bool(find_nvrtc(HOPPER))
+def _serves(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0) or not find_nvrtc(HOPPER):
+        return False
+    try:
+        ATTEND_CHUNKS((0,), torch.empty(0, device=device), KIND=_KINDS[dtype])  # An empty grid only loads it.
+    except KernelError as error:
+        logging.getLogger("enfilade").warning("Prefills will use Triton's slower attention: %s", error)
+        return False
+    return True
 
 
 @lru_cache(1024)

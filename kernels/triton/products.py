@@ -177,7 +177,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
 def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
     if x.dtype == residual.dtype:
         residual.addmm_(x, weight.T)
-    else:
+    elif not x.is_meta:  # There, PyTorch 2.11 and earlier refuse `out_dtype`.
         torch.addmm(residual, x, weight.T, out_dtype=residual.dtype, out=residual)
 
 

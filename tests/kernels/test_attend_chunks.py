@@ -12,6 +12,7 @@ from enfilade.kernels import triton as tuned
 from enfilade.kernels.cuda import attend_chunks
 from enfilade.kernels.cuda.kernel import HOPPER, read_entry
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
+from enfilade.kernels.errors import KernelError
 from enfilade.kernels.layouts import STOPPED
 from enfilade.kernels.triton.offline import CARDS
 from tests.kernels.scenes import assert_rows_close, make_cache, make_plan, make_rows, randn
@@ -102,11 +103,13 @@ def test_one_graph_serves_every_start(attend):
 
 
 @pytest.mark.gpu
-def test_small_pages_and_a_host_with_no_compiler_are_left_to_triton(monkeypatch):
-    monkeypatch.setattr(attend_chunks, "ATTEND_CHUNKS", None)
-    args = scene([(3, 200)], torch.bfloat16, page_size=8)
-    check(tuned.attend(*args), *args)
-    monkeypatch.setattr(attend_chunks, "find_nvrtc", lambda _: None)
+def test_small_pages_and_a_compiler_that_fails_are_left_to_triton(monkeypatch, caplog):
+    def fail(*_, **__):
+        raise KernelError("no builtins")
+
+    monkeypatch.setattr(attend_chunks, "ATTEND_CHUNKS", fail)
     monkeypatch.setattr(attend_chunks, "_serves", attend_chunks._serves.__wrapped__)
-    args = scene([(3, 200)], torch.bfloat16)
-    check(tuned.attend(*args), *args)
+    for page_size in 8, 16:
+        args = scene([(3, 200)], torch.bfloat16, page_size=page_size)
+        check(tuned.attend(*args), *args)
+        assert ("no builtins" in caplog.text) == (page_size == 16 and torch.cuda.get_device_capability() == (9, 0))
