@@ -13,7 +13,7 @@ from enfilade.parallel.collectives import Mesh
 Kind = Literal["activations", "float32", "fp8", "fp8 scales", "fp4", "fp4 scales"]
 """What a tensor is read as. The first two are converted; the others are bytes, as they are stored."""
 LONG_PRODUCT = 2048
-"""With fewer rows, a product's output is still in L2 when the next norm reads it."""
+"""With fewer rows, adding in the product gains nothing on an H100."""
 
 
 class Weights(Protocol):
