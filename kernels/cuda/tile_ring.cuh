@@ -18,12 +18,12 @@ struct Ring {
   int slot = 0, lap = 0;
 
   DEVICE Ring() {
-    if (threadIdx.x < SLOTS) make_barrier(full(threadIdx.x), 128), make_barrier(empty(threadIdx.x), 8);
+    if (threadIdx.x < SLOTS) make_barrier(full(threadIdx.x), 128), make_barrier(empty(threadIdx.x), 256);
     fence_for_engines();
     __syncthreads();
   }
   DEVICE unsigned tile(int i) const { return start + i * TILE_BYTES; }
-  // Every filling thread arrives at the first, and every reading warp at the second.
+  // Every filling thread arrives at the first, and every reading thread at the second.
   DEVICE unsigned full(int i) const { return tile(SLOTS) + 16 * i; }
   DEVICE unsigned empty(int i) const { return full(i) + 8; }
 
@@ -34,7 +34,6 @@ struct Ring {
   }
   DEVICE int await_empty() { return await_phase(empty(slot), lap ^ 1), next(); }
   DEVICE int await_full() { return await_phase(full(slot), lap), next(); }
-  DEVICE void release(int i) const {
-    if (lane_id() == 0) arrive(empty(i));
-  }
+  // An arrival orders only the reads of its own thread, so one lane cannot free a tile for its warp.
+  DEVICE void release(int i) const { arrive(empty(i)); }
 };

@@ -1,7 +1,9 @@
 """Hopper's attention for prefill chunks. With no such card it is only compiled."""
 
 import random
+import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -88,6 +90,24 @@ def test_many_runs_give_the_same_bits(attend, chunks):
     args = scene(chunks, torch.bfloat16)
     check(first := attend(*args), *args)
     assert all(torch.equal(attend(*args), first) for _ in range(300))
+
+
+@pytest.mark.gpu
+@in_16_bits
+def test_tiles_that_are_used_again(attend, dtype):
+    """There are so many tasks that each block's ring wraps round, also onto the tile of its queries."""
+    for chunks, group in ([(3, 70)] * 30, 4), ([(0, 1100), (517, 129)], 4), ([(130, 300)] * 4, 7):
+        args = scene(chunks, dtype, group=group)
+        check(attend(*args), *args)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_racecheck_finds_no_hazard(attend):
+    racecheck = ["compute-sanitizer", "--tool", "racecheck", "--kernel-name", "kns=attend_chunks"]
+    workload = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_tiles_that_are_used_again"]
+    report = subprocess.run([*racecheck, *workload], capture_output=True, text=True).stdout
+    assert "2 passed" in report and "0 hazards displayed (0 errors, 0 warnings)" in report, report[-4000:]
 
 
 @pytest.mark.gpu
