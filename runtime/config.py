@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from enfilade.parallel.topology import Place
+from enfilade.runtime.checkpoint.catalog import Catalog
 from enfilade.runtime.options import EngineOptions
 
 
@@ -63,6 +64,8 @@ class EngineConfig:
     """An absolute path, since ranks have folders of their own."""
     tail_layers: float = 0
     """`Place.tail`"""
+    catalogs: Mapping[str, Catalog] = field(default_factory=dict)
+    """The tensors of each of `folders`. With dummy weights there are none."""
 
     @property
     def num_ranks(self) -> int:
@@ -84,6 +87,11 @@ class EngineConfig:
         """The checkpoints, by the prefix of their tensors' names."""
         drafter = self.speculative.folder if self.speculative else None
         return {"": self.model.folder} | ({"drafter.": drafter} if drafter else {})
+
+    @property
+    def checkpoint_names(self) -> dict[str, str]:
+        """What the user called each of `folders`."""
+        return {"": self.options.model} | ({"drafter.": self.speculative.name} if self.speculative else {})
 
     def place(self, rank: int) -> Place:
         options = self.options

@@ -13,8 +13,6 @@ from enfilade.parallel.placement import list_nodes, reachable
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.options import EngineOptions
 
-_SLIVER = 0.001
-"""Of a GPU: enough for Ray to show it to a task."""
 _FREE_TIMEOUT, _PROBE_TIMEOUT = 20, 300
 
 
@@ -54,7 +52,9 @@ def find_hardware(options: EngineOptions) -> Hardware:
             f"PP {pp} x TP {tp} needs {pp * tp} GPUs, and {'the cluster' if cluster else 'this machine'} has {count}; "
             "share_gpus lets ranks share them, slowly"
         )
-    return Hardware(cluster, -(-pp * tp // count), _cluster_cards(ray) if cluster else _local_cards())
+    # A single rank takes the first GPU. Ray may give its actors any.
+    cards = _cluster_cards(ray) if cluster else _local_cards(1 if pp * tp == 1 else count)
+    return Hardware(cluster, -(-pp * tp // count), cards)
 
 
 def unfit(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
@@ -74,21 +74,33 @@ def install_torch(capability: tuple[int, int], driver: tuple[int, int] = (13, 0)
     return f"pip install torch==2.13.0+{build} --index-url https://download.pytorch.org/whl/{build}"
 
 
-def _local_cards() -> Cards:
-    properties = torch.cuda.get_device_properties(0)
-    if problem := unfit(properties.name, (properties.major, properties.minor), torch.cuda.get_arch_list()):
-        raise ConfigError(problem)
-    return Cards(properties.name, properties.major >= 8, properties.total_memory)
+def _local_cards(count: int) -> Cards:
+    """The least of this machine's first `count` GPUs."""
+    found = []
+    for index in range(count):
+        properties = torch.cuda.get_device_properties(index)
+        if problem := unfit(properties.name, (properties.major, properties.minor), torch.cuda.get_arch_list()):
+            raise ConfigError(problem)
+        found.append(Cards(properties.name, properties.major >= 8, properties.total_memory))
+    return _least(found)
+
+
+def _least(found: Sequence[Cards]) -> Cards:
+    return min(found, key=lambda cards: cards.has_bf16)._replace(memory=min(cards.memory for cards in found))
 
 
 def _cluster_cards(ray: Any) -> Cards:
     deadline = time.monotonic() + _FREE_TIMEOUT
-    while not (nodes := [node for node in reachable(list_nodes(ray, "GPU")) if node.free >= _SLIVER]):
+    while not (nodes := [node for node in reachable(list_nodes(ray, "GPU")) if node.free > 0]):
         if time.monotonic() > deadline:
             raise ConfigError("all of the cluster's GPUs are in use")
         time.sleep(0.2)
-    probe, on = ray.remote(num_cpus=0, num_gpus=_SLIVER)(_local_cards), ray.util.scheduling_strategies
-    asked = [probe.options(scheduling_strategy=on.NodeAffinitySchedulingStrategy(n.id, False)).remote() for n in nodes]
+    # Ray shows a task that asks for no GPU all of its node's, and hands out the first `total` of them.
+    probe, on = ray.remote(num_cpus=0, max_calls=1)(_local_cards), ray.util.scheduling_strategies
+    asked = [
+        probe.options(scheduling_strategy=on.NodeAffinitySchedulingStrategy(node.id, False)).remote(int(node.total))
+        for node in nodes
+    ]
     found = []
     for node, answer in zip(nodes, asked, strict=True):
         try:
@@ -96,4 +108,4 @@ def _cluster_cards(ray: Any) -> Cards:
         except (ray.exceptions.RayError, TimeoutError) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise ConfigError(f"Ray says that {node.address} has a GPU, but PyTorch cannot use it: {cause}") from error
-    return min(found, key=lambda cards: cards.has_bf16)._replace(memory=min(cards.memory for cards in found))
+    return _least(found)

@@ -8,8 +8,11 @@ import torch
 
 from enfilade.kernels.routes import TRITON, VOLTA, named_cache
 from enfilade.parallel.collectives import Mesh
-from enfilade.runtime.checkpoint.folder import download_weights, read_model_info
-from enfilade.runtime.checkpoint.weights import Survey, TensorFiles
+from enfilade.runtime.checkpoint.catalog import Catalog, read_catalog
+from enfilade.runtime.checkpoint.hub import download_weights
+from enfilade.runtime.checkpoint.model_info import read_model_info
+from enfilade.runtime.checkpoint.tensor_files import TensorFiles
+from enfilade.runtime.checkpoint.weights import Survey
 from enfilade.runtime.config import EngineConfig, ModelInfo
 from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.errors import ConfigError
@@ -33,11 +36,18 @@ def resolve(options: EngineOptions) -> EngineConfig:
     if options.load_format != "dummy":
         if cards or not cluster:
             _check_fit(config, stage_bytes, cards)
-        download_weights(options.model, model.folder)
-        if config.speculative and config.speculative.folder:
-            download_weights(config.speculative.name, config.speculative.folder)
-        _rehearse(config, TensorFiles(config.folders))
+        config = replace(config, catalogs=_list_checkpoints(config))
+        _rehearse(config, TensorFiles(config))
     return config
+
+
+def _list_checkpoints(config: EngineConfig) -> dict[str, Catalog]:
+    catalogs = {}
+    for prefix, folder in config.folders.items():
+        download_weights(config.checkpoint_names[prefix], folder)
+        is_target = prefix == ""
+        catalogs[prefix] = read_catalog(folder, model_class(config.model.architecture).rename if is_target else str)
+    return catalogs
 
 
 def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_gpu: int, dtype: str) -> EngineConfig:
@@ -130,9 +140,17 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
         stage = Stage.build(config, Mesh(place), survey)
         read.update(survey.sizes)
         sizes[place.stage] = max(sizes[place.stage], survey.bytes)
-    if files and (unread := [name for name in files.names - read if not stage.ignores(name)]):
-        raise ConfigError(f"the checkpoint has a tensor {min(unread)} that its config.json has no use for")
+    if files:
+        _refuse_unread(files, read, stage)
     return sizes
+
+
+def _refuse_unread(files: TensorFiles, read: set[str], stage: Stage) -> None:
+    """A tensor that would change the output is never dropped."""
+    for name in sorted(files.locations.keys() - read):
+        if stage.ignores(name) or (name.endswith(".bias") and not files.peek(name).any()):
+            continue
+        raise ConfigError(f"the checkpoint has a tensor {name} that its config.json has no use for")
 
 
 def _check_fit(config: EngineConfig, stage_bytes: list[int], cards: Cards | None) -> None:

@@ -1,8 +1,11 @@
 """Tiny checkpoints in the published layout, written by transformers with every parameter randomised."""
 
+import json
+import os
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 301
@@ -59,3 +62,26 @@ def write_byte_tokenizer(folder: Path) -> None:
     template = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant: "
     wrapped = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
     wrapped.save_pretrained(folder)
+
+
+def edit_json(path, drop=(), **changes):
+    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(content | changes))
+
+
+def edit_weights(folder, change, file="model.safetensors"):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / file).items()}
+    change(tensors)
+    save_file(tensors, folder / file, {"format": "pt"})
+
+
+def nudge_one_weight(folder):
+    """Change one number in place, and put the file's date back."""
+    path = folder / "model.safetensors"
+    before, data = path.stat(), bytearray(path.read_bytes())
+    header_size = int.from_bytes(data[:8], "little")
+    start, _ = json.loads(data[8 : 8 + header_size])["lm_head.weight"]["data_offsets"]
+    data[8 + header_size + start + 5002] ^= 1
+    with path.open("r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -51,6 +51,12 @@ def tiny_qwen3(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("tiny-qwen3"))
 
 
+@pytest.fixture
+def copy(tiny_qwen3, tmp_path):
+    """A copy of that folder, which a test may change."""
+    return shutil.copytree(tiny_qwen3, tmp_path / "copy")
+
+
 @pytest.fixture(scope="session")
 def hybrid(tmp_path_factory):
     """The same of a tiny Qwen3.5."""

@@ -11,7 +11,7 @@ import torch
 
 from enfilade.launch import bench
 from enfilade.launch.bench.shard.run import Alone
-from enfilade.runtime.checkpoint.folder import read_model_info
+from enfilade.runtime.checkpoint.model_info import read_model_info
 from enfilade.runtime.checkpoint.weights import Loader, Survey
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.options import EngineOptions

@@ -11,7 +11,7 @@ from enfilade.launch.gate.golden import FORCED_STEPS, LONGEST_PROMPT, Case, Gold
 from enfilade.launch.gate.judge import ASKED, Figures, Top, choose_limits, distance
 from enfilade.launch.gate.report import Report, Verdict
 from enfilade.launch.output import layout_name, progress
-from enfilade.runtime.checkpoint.folder import read_model_info
+from enfilade.runtime.checkpoint.model_info import read_model_info
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.driver.requests import Request

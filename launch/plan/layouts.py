@@ -12,7 +12,7 @@ from enfilade.kernels.routes import TRITON
 from enfilade.launch.bench.floor import rank_bytes
 from enfilade.launch.plan.cards import Card
 from enfilade.parallel.collectives import Mesh
-from enfilade.runtime.checkpoint.folder import read_model_info
+from enfilade.runtime.checkpoint.model_info import read_model_info
 from enfilade.runtime.checkpoint.weights import Survey
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.startup import divide

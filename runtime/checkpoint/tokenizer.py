@@ -1,6 +1,7 @@
 """Text to ids and back. This is the only module of the runtime that imports transformers, and no rank imports it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.tools import Tools
 from enfilade.runtime.chat.turn import Turn
-from enfilade.runtime.checkpoint.folder import locate
+from enfilade.runtime.checkpoint.folder import read_json
+from enfilade.runtime.checkpoint.hub import locate
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
@@ -25,11 +27,9 @@ _check = Checks(InvalidRequest)
 class Tokenizer:
     def __init__(self, folder: Path, model: ModelInfo | None = None) -> None:
         """`model` decides the chat format. Without it, that is the template in `folder`."""
-        from transformers import AutoTokenizer
-
         self.folder = folder
         try:
-            self.hf: Any = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+            self.hf: Any = _load(folder)
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from error
@@ -45,7 +45,7 @@ class Tokenizer:
         """What it leaves out otherwise. DeepSeek-V4's markers always stay, for `parse_chat`."""
         self.lone_texts: dict[int, str] = {}
         """Of each token that has been decoded on its own. All answers share them."""
-        self.byte_level = type(getattr(self._decoder, "decoder", None)).__name__ == "ByteLevel"
+        self.byte_level = _is_byte_level(self.hf)
         """Whether a token stands for the same bytes wherever it is."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -153,6 +153,31 @@ class Tokenizer:
             return self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
         except Exception as error:
             raise InvalidRequest(f"the chat template refused the messages: {error}") from error
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    if not _is_byte_level(loaded) and (path := folder / "tokenizer.json").exists():
+        stored_decoder = read_json(path).get("decoder") or {}
+        # transformers 5.17 rebuilds all that is labelled LlamaTokenizerFast as SentencePiece, and loses the spaces.
+        if stored_decoder.get("type") == "ByteLevel":
+            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    return loaded
+
+
+def _is_byte_level(hf: Any) -> bool:
+    decoder = getattr(getattr(hf, "backend_tokenizer", None), "decoder", None)
+    return type(decoder).__name__ == "ByteLevel"
+
+
+def with_tokenizer_eos(config: EngineConfig, tokenizer: Tokenizer | None) -> EngineConfig:
+    """The configs of a fine-tune may name only the end of a document, and its tokenizer the end of a turn."""
+    model, eos = config.model, tokenizer.hf.eos_token_id if tokenizer else None
+    if eos is None or eos >= model.vocab_size or eos in model.eos_token_ids:
+        return config
+    return replace(config, model=replace(model, eos_token_ids=(*model.eos_token_ids, eos)))
 
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:

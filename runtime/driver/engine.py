@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from enfilade.parallel.group import WorkerSpec
-from enfilade.runtime.checkpoint.tokenizer import load_tokenizer
+from enfilade.runtime.checkpoint.tokenizer import load_tokenizer, with_tokenizer_eos
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.draft_length import DraftLength
@@ -21,7 +21,7 @@ from enfilade.runtime.driver.recovery import Recovery
 from enfilade.runtime.driver.requests import Request, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seqs import STRIKES, Seq
-from enfilade.runtime.driver.startup import LoadingBar, bring_up, make_ranks, rank_status
+from enfilade.runtime.driver.startup import LoadingBar, bring_back, bring_up, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.driver.watching import RankStatus, Stats, Watcher, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
@@ -58,7 +58,8 @@ class Engine:
                 tokenizer = pool.submit(load_tokenizer, config)  # Its imports take as long as Ray's start.
                 self.ranks.start(WorkerSpec(options.worker_cls, config))
             self.tokenizer = tokenizer.result()
-            self.capacity = bring_up(config, self.ranks, self._bar)
+            self.config = config = with_tokenizer_eos(config, self.tokenizer)
+            self.capacity, weights = bring_up(config, self.ranks, self._bar)
         except BaseException:
             self.ranks.close()
             self._trace.close()
@@ -68,7 +69,8 @@ class Engine:
         length = DraftLength(config.draft_lengths, acceptance, stages, 0.2 if drafter and drafter.folder else 0.02)
         self._scheduler = Scheduler(self.capacity, stages, length, acceptance)
         self.guides = Guides(config.model, self.tokenizer, self._inbox.put)
-        self._recovery = Recovery(config, self.ranks, self.capacity, self._on_rebuilt)
+        ready_again = partial(bring_back, config, self.ranks, self.capacity, weights)
+        self._recovery = Recovery(config, self.ranks, ready_again, self._on_rebuilt)
         self._thread = threading.Thread(target=self._serve, name="enfilade-engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # After Ray's hooks, so that it runs before them.

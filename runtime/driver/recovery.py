@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable
 
 from enfilade.parallel.group import RankGroup, describe
 from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.driver.seqs import Capacity
-from enfilade.runtime.driver.startup import start_ranks
 from enfilade.runtime.errors import EnfiladeError, RankFailure
 
 WINDOW = 600
@@ -17,12 +15,16 @@ _log = logging.getLogger("enfilade")
 
 
 class Recovery:
-    """`on_end` gets None once the ranks serve again, or else the reason that they never will."""
+    """`bring_back` readies restarted ranks. `on_end` gets None once they serve, or else why they never will."""
 
     def __init__(
-        self, config: EngineConfig, ranks: RankGroup, capacity: Capacity, on_end: Callable[[RankFailure | None], None]
+        self,
+        config: EngineConfig,
+        ranks: RankGroup,
+        bring_back: Callable[[], None],
+        on_end: Callable[[RankFailure | None], None],
     ) -> None:
-        self._config, self._ranks, self._capacity, self._on_end = config, ranks, capacity, on_end
+        self._config, self._ranks, self._bring_back, self._on_end = config, ranks, bring_back, on_end
         self._counted: dict[int, float] = {}
         """When each restart that counts began, by its number."""
         self._lock = threading.Lock()
@@ -68,7 +70,7 @@ class Recovery:
     def _attempt(self) -> RankFailure | None:
         try:
             self._ranks.restart(self._config.options.restart_timeout)
-            start_ranks(self._config, self._ranks, self._capacity)
+            self._bring_back()
         except RankFailure as failure:
             if self._ranks.closed:
                 raise

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeE
 from enfilade.parallel.actors import RayRanks
 from enfilade.parallel.group import LocalRank, RankGroup
 from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus
 from enfilade.runtime.errors import ConfigError, RankFailure
@@ -49,7 +50,7 @@ def make_ranks(
     return RayRanks(config.num_ranks, config.ranks_per_gpu, on_event, on_failure, stages, config.cluster)
 
 
-def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacity:
+def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[Capacity, SameWeights]:
     if config.options.show_progress:
         bar.progress.start()
     try:
@@ -57,18 +58,27 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> Capacit
     finally:
         if config.options.show_progress:
             bar.progress.stop()
+    weights = SameWeights(config, ranks, _PHASE_TIMEOUT)
     for at, description in zip(rank_status(config, ranks), descriptions, strict=True):
         where = f"stage {at.stage}, shard {at.shard}, on {at.node} {at.device}"
         _log.info("Rank %d is %s: %s, %s", at.rank, where, description, config.dtype)
     if config.options.pipeline_parallel_size > 1:
         _log.info("Layers on each stage: %s", ",".join(map(str, stage_layers(config))))
     capacity = fit(config, [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)])
-    start_ranks(config, ranks, capacity)
-    return capacity
+    _start_ranks(config, ranks, capacity)
+    return capacity, weights
 
 
-def start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> None:
-    ranks.call("load_if_new", timeout=_PHASE_TIMEOUT)
+def bring_back(config: EngineConfig, ranks: RankGroup, capacity: Capacity, weights: SameWeights) -> None:
+    """After a restart. Only new ranks load, and none measures its memory."""
+    for problem in ranks.call("load_if_new", timeout=_PHASE_TIMEOUT):
+        if problem:
+            raise ConfigError(problem)
+    weights.check_rebuilt()
+    _start_ranks(config, ranks, capacity)
+
+
+def _start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> None:
     graphs = ranks.call(
         "start", capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints, timeout=_PHASE_TIMEOUT
     )

@@ -15,6 +15,15 @@ MODELS: dict[str, type[Model]] = {
     "Qwen3_5ForCausalLM": Qwen3_5,
     "DeepseekV4ForCausalLM": DeepSeekV4,
 }
+MODEL_TYPES = {
+    "llama": "LlamaForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "deepseek_v4": "DeepseekV4ForCausalLM",
+}
+"""For a config.json whose `architectures` names none of those."""
 
 
 def model_class(architecture: str) -> type[Model]:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,9 +81,21 @@ class Model(Stateful, ABC):
     """Whether its cache is quantised unless `kv_cache_dtype` says otherwise."""
     smallest_page = 1
     """`block_size` is raised to this."""
+    config_defaults: Mapping[str, Any] = {}
+    """What transformers assumes where config.json is silent."""
 
     @abstractmethod
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None: ...
+
+    @classmethod
+    def complete_config(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """config.json as the model reads it, from any of the ways in which it may have been saved."""
+        return {**cls.config_defaults, **raw}
+
+    @classmethod
+    def rename(cls, stored_name: str) -> str:
+        """The name under which the model reads a tensor, from any under which it may have been saved."""
+        return stored_name
 
     @classmethod
     @abstractmethod

@@ -4,6 +4,7 @@ The residual stream is float32. Each sublayer returns an update, and the next no
 One that is given the stream may add the update itself, and return None.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,9 @@ from enfilade.runtime.config import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Model, Pass, Spec, Taps
 from enfilade.runtime.models.rope import Rope
+
+_TEXT_TENSOR = re.compile(r"(?:model\.|language_model\.)*((embed_tokens|layers|norm|lm_head)\..*)")
+"""The prefix depends on the class that was saved: the base model, the one with a head, or a multimodal one."""
 
 
 @dataclass(frozen=True)
@@ -132,8 +136,10 @@ class Llama(Model):
         self.geometry = g = self.read_geometry(config.model)
         self.place = place = mesh.place
         self.tied = g.tied and not weights.has("lm_head.weight")  # A stored head wins, as it does in transformers.
-        kinds = config.model.raw.get("layer_types")
-        if "sliding_attention" in kinds if isinstance(kinds, list) else config.model.raw.get("use_sliding_window"):
+        stores_only_head = g.tied and not self.tied and not weights.has(f"{self.prefix}.embed_tokens.weight")
+        self.tied |= stores_only_head  # Of tensors that share memory, safetensors' `save_model` keeps this one.
+        self.embedding_name = "lm_head" if stores_only_head else f"{self.prefix}.embed_tokens"
+        if self.slides(config.model.raw):
             raise ConfigError("config.json asks for sliding-window attention, which is not supported")
         rotation = self.read_rope(config.model).table(config.max_model_len, g.head_size, weights.device)
 
@@ -141,20 +147,29 @@ class Llama(Model):
             return VocabTable(weights, mesh, name, config.model.vocab_size, g.hidden)
 
         if place.is_first:
-            self.embedding = table(f"{self.prefix}.embed_tokens")
+            self.embedding = table(self.embedding_name)
         self.layers = {i: self.layer(i, config.model, rotation, mesh, weights) for i in place.layers(g.layers)}
         if place.is_last:
             self.norm = weights.read(f"{self.prefix}.norm.weight", (g.hidden,))
             tied_here = self.tied and place.is_first
-            self.head = (
-                self.embedding if tied_here else table(f"{self.prefix}.embed_tokens" if self.tied else "lm_head")
-            )
+            self.head = self.embedding if tied_here else table(self.embedding_name if self.tied else "lm_head")
 
         _, kv_heads = place.heads(g.heads, g.kv_heads)
         page = Spec((2, len(kv_heads), config.options.block_size, g.head_size), weights.dtype)
         self.paged_state = {f"{self.prefix}.layers.{i}.self_attn": page for i in self.layers if self.attends(i)}
         self.carried = {"residual": Spec((g.hidden,), torch.float32)}
         self.token_bytes = 4 * g.hidden + 3 * (g.hidden + g.intermediate // place.tp) * weights.dtype.itemsize
+
+    @classmethod
+    def rename(cls, stored_name: str) -> str:
+        if not (found := _TEXT_TENSOR.fullmatch(stored_name)):
+            return stored_name
+        return found[1] if found[2] == "lm_head" else f"{cls.prefix}.{found[1]}"
+
+    @classmethod
+    def slides(cls, raw: Mapping[str, Any]) -> bool:
+        """Whether any layer attends to a sliding window."""
+        return isinstance(kinds := raw.get("layer_types"), list) and "sliding_attention" in kinds
 
     @classmethod
     def read_geometry(cls, model: ModelInfo) -> Geometry:
@@ -191,11 +206,11 @@ class Llama(Model):
     def input_table(self, weights: Weights) -> VocabTable:
         if self.place.is_first or self.tied:
             return self.embedding if self.place.is_first else self.head
-        name = f"{self.prefix}.embed_tokens"
-        return VocabTable(weights, self.head.mesh, name, self.head.vocab_size, self.geometry.hidden)
+        return VocabTable(weights, self.head.mesh, self.embedding_name, self.head.vocab_size, self.geometry.hidden)
 
     def ignores(self, name: str) -> bool:
-        return not name.startswith(f"{self.prefix}.layers.") or name.endswith("rotary_emb.inv_freq")
+        """Other towers and heads, such as a vision model or a trainer's value head."""
+        return not _TEXT_TENSOR.fullmatch(name)
 
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:
         if self.place.is_first:
@@ -220,3 +235,18 @@ class Llama(Model):
 class Qwen3(Llama):
     head_norms = True
     default_head_size: int | None = 128
+    config_defaults: Mapping[str, Any] = {
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    }
+
+    @classmethod
+    def slides(cls, raw: Mapping[str, Any]) -> bool:
+        if isinstance(raw.get("layer_types"), list):
+            return super().slides(raw)
+        if not (raw.get("use_sliding_window") and raw["sliding_window"]):
+            return False
+        full_layers = Checks(ConfigError).integer("config.json's max_window_layers", raw["max_window_layers"], 0)
+        return full_layers < raw["num_hidden_layers"]

@@ -105,11 +105,13 @@ class GatedAttention:
 
 
 class Qwen3_5(Llama):
+    prefix = "model.language_model"
+    config_defaults: Mapping[str, Any] = {"num_key_value_heads": 4, "max_position_embeddings": 32768}
+
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
         g = self.read_geometry(config.model)
         self.delta = d = DeltaGeometry.from_config(config.model.raw, g.layers)
         self.recurrent = [i for i in mesh.place.layers(g.layers) if i in d.layers]
-        self.prefix = "model" if weights.has("model.embed_tokens.weight") else "model.language_model"
         super().__init__(config, mesh, weights)
         if self.recurrent:
             heads, key_heads = map(len, mesh.place.heads(d.heads, d.key_heads))

@@ -1,5 +1,8 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of the MLP."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from enfilade.kernels.layouts import Router
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.experts import ExpertLayer, ExpertNames
@@ -16,6 +19,17 @@ _check = Checks(ConfigError)
 class Qwen3Moe(Qwen3):
     has_experts = True
     default_head_size = None
+    config_defaults: Mapping[str, Any] = {
+        "intermediate_size": 6144,
+        "num_key_value_heads": 4,
+        "num_experts_per_tok": 8,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+    }
+
+    @classmethod
+    def slides(cls, raw: Mapping[str, Any]) -> bool:
+        return bool(raw.get("use_sliding_window") and raw["sliding_window"])
 
     def experts(self, layer: int, model: ModelInfo, mesh: Mesh, weights: Weights) -> ExpertLayer | None:
         raw, name = model.raw, f"model.layers.{layer}.mlp"

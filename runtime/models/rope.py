@@ -30,6 +30,8 @@ class Rope:
         if not isinstance(settings, Mapping):
             _check.refuse("config.json's RoPE settings", "an object", settings)
         settings = {name: value for name, value in settings.items() if value is not None}
+        if original := raw.get("original_max_position_embeddings"):  # As in transformers, this one wins.
+            settings["original_max_position_embeddings"] = original
         kind = settings.get("rope_type", settings.get("type", "default"))
         _check.choice("config.json's RoPE type", kind, ("default", "linear", "dynamic", "yarn", "llama3"))
         stated = settings.get("partial_rotary_factor", raw.get("partial_rotary_factor"))

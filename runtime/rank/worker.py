@@ -15,8 +15,10 @@ from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.group import Emit, Vitals, describe
 from enfilade.parallel.pipeline import Pipeline
-from enfilade.runtime.checkpoint.weights import Loader, Survey, open_checkpoints
+from enfilade.runtime.checkpoint.tensor_files import FileRead, TensorFiles
+from enfilade.runtime.checkpoint.weights import Loader, Survey
 from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.inventory import checksum
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
@@ -41,18 +43,20 @@ class Worker:
         self.reporter: Reporter | None = None
         self.stopwatch = Stopwatch(self.device)
         self._checksum: list[int] | None = None
+        self._files_read: list[FileRead] = []
         self._set_up_thread()
         self.mesh = self._connect(rendezvous)
 
     def load(self) -> str:
         """Read this rank's weights, and describe the rank."""
         config, dtype = self.config, getattr(torch, self.config.dtype)
-        files = None if config.options.load_format == "dummy" else open_checkpoints(config)
+        files = None if config.options.load_format == "dummy" else TensorFiles(config)
         survey = Survey(dtype, files)
         Stage.build(config, Mesh(self.place), survey)
         self.emit("to load", survey.bytes)
         loader = Loader(files, self.device, dtype, config.options.seed, lambda size: self.emit("loaded", size))
         self.stage = Stage.build(config, self.mesh, loader)
+        self._files_read = files.finish() if files else []
         self._checksum = checksum(self.stage) if config.num_ranks > 1 and config.options.max_restarts else []
         name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
         parts = [name, f"{ops.route_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
@@ -60,9 +64,17 @@ class Worker:
             parts.append("one-shot all-reduce" if self.mesh.one_shot else f"NCCL alone, as {self.mesh.no_one_shot}")
         return ", ".join(parts)
 
-    def load_if_new(self) -> None:
-        if not hasattr(self, "stage"):
-            self.load()
+    def load_if_new(self) -> str | None:
+        """Returns what is wrong with the checkpoint now, which no further restart would mend."""
+        try:
+            if not hasattr(self, "stage"):
+                self.load()
+        except ConfigError as error:
+            return str(error)
+        return None
+
+    def files_read(self) -> list[FileRead]:
+        return self._files_read
 
     def measure(self) -> Budget:
         """A step's activations grow with its tokens. A drafter's, and gathered logits, grow with its rows."""

@@ -2,9 +2,7 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,8 +11,7 @@ from safetensors.torch import load_file, save_file
 from enfilade import LLM, SamplingParams
 from enfilade.launch import bench
 from enfilade.parallel.collectives import Mesh
-from enfilade.runtime.checkpoint import folder as folders
-from enfilade.runtime.checkpoint.weights import Survey, open_checkpoints
+from enfilade.runtime.checkpoint.weights import Survey
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.stage import Stage
@@ -132,28 +129,3 @@ def test_unquantised_tensors_load_under_a_quantised_config(tmp_path):
                 llm.generate([[1, 2, 3]], SamplingParams(temperature=0, max_tokens=2, logprobs=2))[0].logprobs
             )
     assert answers[0] == answers[1]
-
-
-def test_another_node_fetches_only_its_stages_files_and_the_driver_the_encoder(tmp_path, monkeypatch):
-    hub, cache = write_deepseek(tmp_path / "hub"), tmp_path / "models--some--model" / "snapshots" / "abc"
-    cache.mkdir(parents=True)
-    asked = []
-
-    def snapshot_download(name, revision, allow_patterns):
-        assert (name, revision) == ("some/model", "abc")
-        for path in (path for pattern in allow_patterns for path in hub.glob(pattern)):
-            shutil.copy(path, cache)
-        return cache
-
-    fake = SimpleNamespace(
-        snapshot_download=snapshot_download, hf_hub_download=lambda *file, revision: asked.append(file)
-    )
-    monkeypatch.setattr(folders, "huggingface_hub", fake)
-    config = configure(hub, pp=2)
-    drivers = replace(config.model, folder=Path("/elsewhere", *cache.parts[-3:]))
-    config = replace(config, model=drivers, options=replace(config.options, model="some/model"))
-    Stage.build(config, Mesh(config.place(0)), Survey(torch.float32, open_checkpoints(config)))
-    fetched = {path.stem for path in cache.glob("*.safetensors")}
-    assert fetched == {"model-embed-weight", "model-layers-0", "model-layers-1", "model-layers-2"}
-    folders.read_model_info("some/model", "abc")
-    assert ("some/model", "encoding/encoding_dsv4.py") in asked

@@ -2,7 +2,6 @@
 
 import json
 import re
-from fnmatch import fnmatch
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -145,20 +144,6 @@ def test_a_missing_file_can_be_added_later(tmp_path):
         texts.effort("high")
     write_texts(tmp_path, LATER)
     assert texts.effort("high") == "Hard. "
-
-
-def test_the_file_is_downloaded_with_the_model(tmp_path, monkeypatch):
-    asked = []
-    (tmp_path / "generation_config.json").touch()
-    hub = SimpleNamespace(
-        snapshot_download=lambda _, revision, allow_patterns: asked.extend(allow_patterns) or tmp_path
-    )
-    monkeypatch.setattr(folders, "huggingface_hub", hub)
-    folders.locate("some/model")
-    assert [any(fnmatch(file, each) for each in asked) for file in (ENCODER_FILE, "inference/model.py")] == [
-        True,
-        False,
-    ]
 
 
 def calling(arguments):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models
 
-from enfilade.runtime.checkpoint.folder import locate
+from enfilade.runtime.checkpoint.hub import locate
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.driver.answers import Answer
 from enfilade.runtime.driver.detokenizer import Detokenizer, StopStrings

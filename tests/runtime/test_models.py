@@ -5,12 +5,10 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from enfilade import LLM, ConfigError, GenerationError, InvalidRequest
-from enfilade.runtime.checkpoint.folder import locate
 from tests import oracle
-from tests.checkpoints import EOS, write_tiny
+from tests.checkpoints import EOS, edit_json, edit_weights, write_tiny
 from tests.runtime.helpers import greedy_params
 
 SCALINGS = {
@@ -43,17 +41,6 @@ VARIANTS = {
 } | {name: LLAMA | {"rope_parameters": scaling | {"rope_theta": 500.0}} for name, scaling in SCALINGS.items()}
 
 
-def edit_json(path, drop=(), **changes):
-    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
-    path.write_text(json.dumps(content | changes))
-
-
-def edit_weights(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
 def assert_matches_transformers(folder, reference=None, **options):
     prompt = oracle.random_ids(1, 90)
     with LLM(folder, show_progress=False, max_num_batched_tokens=32, **options) as llm:
@@ -62,11 +49,6 @@ def assert_matches_transformers(folder, reference=None, **options):
     wanted = oracle.logprobs(reference or folder, ids)[torch.arange(len(ids) - 1), ids[1:]].tolist()
     found = [entry.logprob for entry in result.prompt_logprobs[1:] + result.logprobs]
     assert found == pytest.approx(wanted, abs=0.5 if "dtype" in options else 1e-4)
-
-
-@pytest.fixture
-def copy(tiny_qwen3, tmp_path):
-    return shutil.copytree(tiny_qwen3, tmp_path / "copy")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -98,23 +80,6 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_looked_for(copy):
     edit_json(copy / "config.json", hidden_size=2**16, intermediate_size=2**20, num_hidden_layers=20)
     with pytest.raises(ConfigError, match=r"the weights need .* GiB"):
         LLM(copy)
-
-
-def test_a_model_that_is_only_partly_cached_is_completed(copy, monkeypatch):
-    downloads = []
-
-    def cached(name, file, revision):
-        return str(copy / file) if (copy / file).exists() else None
-
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: None)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: downloads.append(name) or copy)
-    assert locate("a/whole") == copy
-    for file in ("generation_config.json", "model.safetensors"):
-        (copy / file).rename(copy / "aside")
-        locate(f"without/{file}")
-        (copy / "aside").rename(copy / file)
-    assert downloads == ["without/generation_config.json", "without/model.safetensors"]
 
 
 def test_a_checkpoint_in_several_files(tiny_qwen3, tmp_path):
@@ -190,10 +155,15 @@ BROKEN_WEIGHTS = {
     "no tensor model.layers.4.self_attn.k_norm": lambda t: t.pop("model.layers.4.self_attn.k_norm.weight"),
     r"model.norm.weight has the shape \[3\]": lambda t: t.update({"model.norm.weight": torch.ones(3)}),
     "stored as I8": lambda t: t.update({"lm_head.weight": t["lm_head.weight"].to(torch.int8)}),
+    "lm_head.bias that": lambda t: t.update({"lm_head.bias": torch.ones(301)}),
+    "embed_tokens.lora_A that": lambda t: t.update({"model.embed_tokens.lora_A": torch.ones(4, 301)}),
+    "one tensor twice": lambda t: t.update({"norm.weight": torch.ones(56)}),
     "q_proj.bias that": lambda t: t.update({"model.layers.0.self_attn.q_proj.bias": torch.ones(96)}),
 }
 BROKEN_CONFIGS = {
-    "'GPT2LMHeadModel' is not supported": {"architectures": ["GPT2LMHeadModel"]},
+    "'GPT2LMHeadModel' is not supported": {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"},
+    "'Qwen3ForTokenClassification' is not": {"architectures": ["Qwen3ForTokenClassification"]},
+    "'OwnForCausalLM' is not": {"architectures": ["OwnForCausalLM"], "auto_map": {}},
     "hidden_size must be an integer": {"hidden_size": "56"},
     "do not divide among 4 KV heads": {"num_key_value_heads": 4},
     "sliding-window": {"layer_types": ["sliding_attention"] * 5},

@@ -19,6 +19,9 @@ class InstantWorker:
     def load(self) -> str:
         return "an instant rank"
 
+    def files_read(self) -> list[Any]:
+        return []
+
     def measure(self) -> Budget:
         return Budget(spare=2**40, row=1, page=1, row_state=0)
 

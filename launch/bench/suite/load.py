@@ -14,7 +14,7 @@ from enfilade.launch.bench.pipeline.times import StageTimes
 from enfilade.launch.bench.suite.figures import Figure, Measured, Sizes
 from enfilade.launch.bench.suite.text import stand_in_tokenizer
 from enfilade.launch.bench.workload import Job, mixed_jobs
-from enfilade.runtime.checkpoint.folder import read_model_info
+from enfilade.runtime.checkpoint.model_info import read_model_info
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import resolve

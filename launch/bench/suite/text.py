@@ -9,7 +9,7 @@ from pathlib import Path
 from string import ascii_letters
 
 from enfilade.launch.bench.suite.figures import Model
-from enfilade.runtime.checkpoint.folder import read_model_info
+from enfilade.runtime.checkpoint.model_info import read_model_info
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from enfilade.kernels import ops
 from enfilade.kernels.layouts import LIVE, Rows, Sampling
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.layers import VocabTable, Weights
-from enfilade.runtime.checkpoint.folder import locate, read_json
+from enfilade.runtime.checkpoint.folder import read_json
+from enfilade.runtime.checkpoint.hub import locate
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.base import Drafter
@@ -91,7 +92,7 @@ class BlockDrafter(Drafter):
     def ignores(self, name: str) -> bool:
         """Frozen copies of the target's tensors, and what only training reads."""
         copies = ("drafter.embed_tokens.weight", "drafter.lm_head.weight", "drafter.t2d")
-        return name in copies or name.startswith("drafter.verifier_") or name.endswith("rotary_emb.inv_freq")
+        return name in copies or name.startswith("drafter.verifier_")
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
         features, own = step.carried["drafter.features"], residual[:, self.columns.start : self.columns.stop]

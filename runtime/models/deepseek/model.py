@@ -1,5 +1,8 @@
 """The trunk. A token's residual is four float32 streams, and a sublayer's update enters them as the next one reads."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +16,7 @@ from enfilade.runtime.models.base import Model, Pass, Spec, Taps
 from enfilade.runtime.models.deepseek.attention import Attention
 from enfilade.runtime.models.deepseek.config import DENSE_RATIO, Geometry
 from enfilade.runtime.models.deepseek.parts import Parts, Walk
+from enfilade.runtime.models.deepseek.resaved import published_config, published_name
 
 
 class Layer:
@@ -47,6 +51,20 @@ class DeepSeekV4(Model):
     has_experts = True
     packs_cache = True
     smallest_page = DENSE_RATIO
+    config_defaults: Mapping[str, Any] = {
+        "max_position_embeddings": 2**20,
+        "rms_norm_eps": 1e-6,
+        "hc_eps": 1e-6,
+        "hc_sinkhorn_iters": 20,
+        "sliding_window": 128,
+        "compress_rope_theta": 160000,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "num_experts_per_tok": 6,
+        "num_hash_layers": 3,
+        "routed_scaling_factor": 1.5,
+        "swiglu_limit": 10.0,
+    }
 
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
         parts = Parts(config, mesh, weights)
@@ -69,6 +87,14 @@ class DeepSeekV4(Model):
         )
         in_experts = (2.8 if weights.dtype == torch.bfloat16 else 3.5) * streams
         self.token_bytes = round(max(2.25 * streams + 3 * queries, in_experts))
+
+    @classmethod
+    def complete_config(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return super().complete_config(published_config(raw))
+
+    @classmethod
+    def rename(cls, stored_name: str) -> str:
+        return published_name(stored_name)
 
     @classmethod
     def max_positions(cls, model: ModelInfo) -> int:
