@@ -2,9 +2,10 @@
 # No image has been built from this file. docs/tested.md says what was checked.
 FROM debian:bookworm-slim
 
-# Triton compiles a small C module at run time, and KubeRay's probes call wget.
+# Triton compiles a small C module at run time, and health probes call wget. Without libibverbs, NCCL falls back on TCP.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev python3-dev python3-venv wget \
+        ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/*
 
 # pip's arguments for torch, whose wheels bring CUDA. V100s need the CUDA 12.6 build: add its --index-url.
@@ -29,12 +30,18 @@ RUN useradd --create-home --uid 1000 enfilade \
     && echo '{}' > /home/enfilade/ray_bootstrap_config.yaml
 USER 1000
 WORKDIR /home/enfilade
+# GKE mounts NVIDIA's driver under /usr/local/nvidia.
 ENV PATH=/opt/enfilade/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TRITON_CACHE_DIR=/home/enfilade/.cache/triton \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=""
 
 EXPOSE 8000
+# For `serve` on another port or with TLS, set the variable. A large model may take an hour to download and load.
+ENV ENFILADE_HEALTH_URL=http://127.0.0.1:8000/health
+HEALTHCHECK --start-period=1h --interval=10s --timeout=5s \
+    CMD wget -q -t 1 -O /dev/null --no-proxy --no-check-certificate "$ENFILADE_HEALTH_URL"
 ENTRYPOINT ["launch"]
 CMD ["--help"]

@@ -1,4 +1,4 @@
-# Qwen3-4B at PP 2 x TP 2, on two pods of two cards each. It needs KubeRay 1.6 or later.
+# Qwen3-4B at PP 2 x TP 2, in one pod with all four GPUs of its node. It needs KubeRay 1.6 or later.
 # It has never been applied to a cluster. docs/tested.md says what was checked.
 apiVersion: v1
 kind: ConfigMap
@@ -47,6 +47,31 @@ spec:
                     secretKeyRef: {name: enfilade, key: hf-token, optional: true}
                 - name: RAY_JOB_STOP_WAIT_TIME_S  # Time to drain after `ray job stop`.
                   value: "60"
+              # These replace KubeRay's probes, so they ask Ray too. KubeRay submits the job only once this pod is
+              # ready, so a port on which nothing listens yet (wget's code 4) must pass. A 503 is code 8.
+              readinessProbe:
+                exec:
+                  command:
+                    - sh
+                    - -c
+                    - >-
+                      wget -q -t 1 -O /dev/null --no-proxy http://127.0.0.1:8265/api/gcs_healthz &&
+                      { wget -q -t 1 -O /dev/null --no-proxy http://127.0.0.1:8000/health || [ $? = 4 ]; }
+                periodSeconds: 5
+                timeoutSeconds: 5
+              # A dead engine ends the job by itself. This is for a server that no longer answers at all.
+              livenessProbe:
+                exec:
+                  command:
+                    - sh
+                    - -c
+                    - >-
+                      wget -q -t 1 -O /dev/null --no-proxy http://127.0.0.1:8265/api/gcs_healthz &&
+                      { wget -q -t 1 -O /dev/null --no-proxy http://127.0.0.1:8000/health || true; }
+                initialDelaySeconds: 60
+                periodSeconds: 15
+                timeoutSeconds: 10
+                failureThreshold: 20
               resources:
                 requests: {cpu: "4", memory: 16Gi}
                 limits: {memory: 16Gi}
@@ -57,20 +82,21 @@ spec:
             - {name: config, configMap: {name: enfilade}}
             - &cache {name: cache, emptyDir: {}}  # A claim here keeps the weights across restarts.
     workerGroupSpecs:
-      - groupName: stages  # A pod for each stage, with a card for each shard.
-        replicas: 2
-        minReplicas: 2
-        maxReplicas: 2
+      # NCCL takes each pod for a machine of its own, so give a pod all of its node's GPUs. More nodes, more replicas.
+      - groupName: nodes
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 1
         rayStartParams: {}
         template:
           spec:
             containers:
-              - name: stage
+              - name: ranks
                 image: *image
                 env: [*hub_token]
                 resources:
-                  requests: {cpu: "8", memory: 32Gi}
-                  limits: {memory: 32Gi, nvidia.com/gpu: 2}
+                  requests: {cpu: "16", memory: 64Gi}
+                  limits: {memory: 64Gi, nvidia.com/gpu: 4}
                 volumeMounts: [*cache_mount]
             volumes: [*cache]
 ---

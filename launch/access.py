@@ -5,6 +5,8 @@ import hmac
 import json
 import logging
 import os
+import re
+import secrets
 import socket
 import ssl
 from collections.abc import Sequence
@@ -21,6 +23,7 @@ KEY_VARIABLES = "ENFILADE_API_KEY", "VLLM_API_KEY"
 KEY_WANTED = "the API key is missing or wrong: send it as 'authorization: Bearer KEY'"
 _MAX_KEY_LENGTH = 1024
 _MAX_PEM_BYTES = 2**22
+_HASHED_KEY = re.compile(r"sha256:([0-9a-f]{32}):([0-9a-f]{64})")
 _log = logging.getLogger("enfilade")
 
 
@@ -34,6 +37,14 @@ def checked_key(key: str, source: str = "the API key") -> str:
     if not (isinstance(key, str) and 0 < len(key) <= _MAX_KEY_LENGTH and all("!" <= each <= "~" for each in key)):
         raise ConfigError(f"{source} must be 1 to {_MAX_KEY_LENGTH} printable ASCII characters, with no spaces")
     return key
+
+
+def hashed_key(key: str) -> str:
+    """A salted hash that a server takes in place of the key. It lets no caller in, so a job's arguments may show it."""
+    if _HASHED_KEY.fullmatch(key):
+        return key
+    salt = secrets.token_hex(16)
+    return f"sha256:{salt}:{_digest(salt, key)}"
 
 
 def read_authorities(path: str | Path) -> bytes:
@@ -88,7 +99,7 @@ class Access:
         cert_reqs: int | None = None,
     ) -> None:
         keys = [api_keys] if isinstance(api_keys, str) else api_keys
-        self._digests = [_digest(checked_key(key, "--api-key")) for key in keys]
+        self._digests = [hashed_key(checked_key(key, "--api-key")).split(":")[1:] for key in keys]
         if cert_reqs not in (None, ssl.CERT_NONE, ssl.CERT_REQUIRED):
             raise ConfigError(f"--ssl-cert-reqs must be 0 (no client certificate) or 2 (required), not {cert_reqs}")
         if cert_reqs and ca_certs is None:
@@ -104,13 +115,19 @@ class Access:
     def has_keys(self) -> bool:
         return bool(self._digests)
 
-    def allows(self, authorization: str | None) -> bool:
-        """Whether this `authorization` header lets a call in. The time that it takes tells nothing about a key."""
+    def caller(self, authorization: str | None) -> str | None:
+        """A name for the key in an `authorization` header, or None if the call is not let in.
+
+        With no keys, all callers have one name. The time that this takes tells nothing about a key.
+        """
         if not self._digests:
-            return True
+            return ""
         scheme, _, key = (authorization or "").partition(" ")
-        given = _digest(key.strip())
-        return sum(hmac.compare_digest(given, digest) for digest in self._digests) > 0 and scheme.lower() == "bearer"
+        matches = [hmac.compare_digest(_digest(salt, key.strip()), digest) for salt, digest in self._digests]
+        return f"key {matches.index(True)}" if any(matches) and scheme.lower() == "bearer" else None
+
+    def allows(self, authorization: str | None) -> bool:
+        return self.caller(authorization) is not None
 
     def ssl_context(self) -> ssl.SSLContext | None:
         """For a server on Python's own sockets. None is no TLS."""
@@ -173,9 +190,9 @@ def bindable(host: str, port: int) -> str:
     return str(address[0])
 
 
-def _digest(key: str) -> bytes:
+def _digest(salt: str, key: str) -> str:
     """Digests have one length, so comparing them does not give a key's away."""
-    return hashlib.sha256(key.encode(errors="replace")).digest()
+    return hashlib.sha256((salt + key).encode(errors="replace")).hexdigest()
 
 
 def _read(flag: str, path: str | Path) -> bytes:

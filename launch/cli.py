@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import os
 import sys
+import threading
 from typing import Annotated, Any
 
 from enfilade.launch.cluster.job_folder import enter_job_folder
@@ -10,6 +12,7 @@ from enfilade.launch.console import log_to_stderr
 from enfilade.launch.signals import StopSignals
 from enfilade.launch.vllm_flags import respell
 from enfilade.parallel.cluster import restore_home
+from enfilade.parallel.group import RANK_THREAD
 from enfilade.runtime.errors import ConfigError, EnfiladeError, InvalidRequest
 
 _log = logging.getLogger("enfilade")
@@ -92,4 +95,8 @@ def main() -> None:
     except BaseException:  # An interrupt can surface as any error, such as that of a half-imported module.
         if not (code := signals.exit_code() or 0):
             raise
+    if any(thread.name == RANK_THREAD for thread in threading.enumerate()):
+        # It is stuck in a step. A usual exit would wait for its GPU, or abort when the step returns.
+        sys.stdout.flush()
+        os._exit(code)
     sys.exit(code)

@@ -96,13 +96,18 @@ class Frontend:
 
     def drain(self, timeout: float) -> bool:
         """Refuse new calls from now on, and wait for the open ones. Returns whether they all ended in time."""
-        self._draining, deadline = True, time.monotonic() + timeout
+        self._draining = True
         _log.info("Draining: open calls (%d) have %g s to finish", self.open_calls, timeout)
-        while (left := self.open_calls) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        if left:
+        if left := self.wait_for_calls(timeout):
             _log.warning("The time to drain is over, so the calls that are still open (%d) fail", left)
         return not left
+
+    def wait_for_calls(self, timeout: float) -> int:
+        """Returns how many are still open."""
+        deadline = time.monotonic() + timeout
+        while (left := self.open_calls) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return left
 
     def _check_room(self, engine: Engine, peer: str) -> None:
         """A transport keeps a stalled call until its reader reads or leaves, so the only bound is to take no more."""

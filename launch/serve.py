@@ -17,6 +17,8 @@ from enfilade.runtime.options import EngineOptions
 
 _USUAL_PORT = 8000
 _DESCRIPTORS = 2**16
+_LAST_WORDS = 2.0
+"""Seconds in which the open calls of a dead engine may send their errors."""
 
 
 def _port(text: str) -> Any:
@@ -110,8 +112,11 @@ def serve(
         for server in servers:
             server.attach(engine, name)
         # Any thread may be handed a signal, and only this one can act on it, so it never sleeps for long.
-        while not stop.is_set():
+        while not stop.is_set() and not engine.failure:
             time.sleep(0.05)
+        if failure := engine.failure:  # The process ends, so that a supervisor can start another.
+            frontend.wait_for_calls(_LAST_WORDS)
+            raise failure
         frontend.drain(drain_timeout)
 
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from enfilade.launch.access import KEY_VARIABLES
+from enfilade.launch.access import KEY_VARIABLES, checked_key, hashed_key, key_from_environment
 from enfilade.launch.cluster.job_folder import folder_variables
 from enfilade.launch.console import write_now
-from enfilade.launch.vllm_flags import respell
+from enfilade.launch.vllm_flags import change_values, respell
 from enfilade.parallel.errors import ConfigError
 
 _FORWARDED = "NCCL_", "GLOO_", "HF_", "VLLM_PP_LAYER_PARTITION"
@@ -47,11 +47,10 @@ def submit(
         raise ConfigError("give a command to run, as in `launch submit -- generate MODEL --prompt Hello`")
     stored = _with_config(context, arguments) if cwd is None else []
     variables = job_variables(env or []) | folder_variables([*arguments, *stored], cwd, _path_flags(context))
-    if _has_flag(arguments, "--api-key"):
-        _log.warning("Anyone who can list the cluster's jobs can read --api-key")
-    elif arguments[0] == "serve" and not _has_flag(stored, "--api-key"):
-        for name in sorted(set(KEY_VARIABLES) & os.environ.keys() - variables.keys()):
-            _log.warning("%s is not sent with the job; the server has a key only if the head has one", name)
+    if arguments[0] == "serve":
+        arguments, variables = _with_hashed_keys(context, arguments, variables)
+    else:
+        _refuse_secrets(arguments, variables)
 
     from enfilade.launch.cluster.jobs import Jobs, find_jobs_url
 
@@ -88,6 +87,30 @@ def job_variables(given: list[str]) -> dict[str, str]:
             raise ConfigError(f"--env takes NAME=VALUE, not {name!r}")
         variables[name] = value
     return variables
+
+
+def _with_hashed_keys(
+    context: Any, arguments: list[str], variables: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """Others can read a job's arguments and variables. A server needs only its keys' hashes, so it gets those."""
+    serve = context.find_root().command.commands["serve"]
+    flags = change_values(serve, arguments[1:], "--api-key", lambda key: hashed_key(checked_key(key, "--api-key")))
+    given = (checked_key(variables[name].strip(), name) for name in KEY_VARIABLES if variables.get(name))
+    if key := next(given, None) or key_from_environment():
+        others = {name: value for name, value in variables.items() if name not in KEY_VARIABLES}
+        variables = others | {KEY_VARIABLES[0]: hashed_key(key)}
+    return ["serve", *flags], variables
+
+
+def _refuse_secrets(arguments: list[str], variables: dict[str, str]) -> None:
+    """A client must have the key itself."""
+    shown = [flag for flag in ("--api-key", "--hf-token") if _has_flag(arguments, flag)]
+    shown += [f"--env {name}" for name in KEY_VARIABLES if variables.get(name)]
+    if shown:
+        raise ConfigError(
+            f"{shown[0]} would show in the job's log and listing; set its variable on the head, "
+            "as with `env` in the cluster's file"
+        )
 
 
 def _has_flag(arguments: list[str], flag: str) -> bool:

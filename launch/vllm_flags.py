@@ -1,7 +1,7 @@
 """Reads a command line that was written for vLLM. A flag is taken, known to change nothing, or refused by name."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,15 +44,25 @@ def respell(command: Any, arguments: Sequence[str]) -> list[str]:
         if arguments and (chosen := command.commands.get(arguments[0])):
             return [arguments[0], *respell(chosen, arguments[1:])]
         return list(arguments) or ["--help"]
-    options = [option for option in command.params if option.param_type_name == "option"]
-    by_flag = {flag: option for option in options for flag in option.opts + option.secondary_opts}
+    flags = _Flags.of(command)
     return translate(
         arguments,
-        {flag: not option.is_flag for flag, option in by_flag.items()} | {"-h": False, "--help": False},
+        flags.takes_value,
         wraps_command=command.name == "submit",
-        names={flag: option.name for flag, option in by_flag.items()},
-        repeatable=[flag for flag, option in by_flag.items() if option.multiple],
+        names=flags.names,
+        repeatable=flags.repeatable,
     )
+
+
+def change_values(command: Any, arguments: Sequence[str], flag: str, change: Callable[[str], str]) -> list[str]:
+    """A command's arguments with `change` applied to each value of `flag`. No `--config` file is read."""
+    flags = _Flags.of(command)
+    words, tail = flags.split(arguments, wraps_command=False)
+    if all(word.flag != flag for word in words):
+        return list(arguments)
+    words = flags.gather(words, bool(tail[1:]), model_stored=any(word.flag == "--config" for word in words))
+    words = [_Word(flag, change(word.value or "")) if word.flag == flag else word for word in words]
+    return [part for word in words for part in word if part is not None] + tail
 
 
 def translate(
@@ -98,6 +108,16 @@ class _Flags:
     takes_value: Mapping[str, bool]
     names: Mapping[str, str]
     repeatable: Collection[str]
+
+    @classmethod
+    def of(cls, command: Any) -> "_Flags":
+        options = [option for option in command.params if option.param_type_name == "option"]
+        by_flag = {flag: option for option in options for flag in option.opts + option.secondary_opts}
+        return cls(
+            takes_value={flag: not option.is_flag for flag, option in by_flag.items()} | {"-h": False, "--help": False},
+            names={flag: option.name for flag, option in by_flag.items()},
+            repeatable=[flag for flag, option in by_flag.items() if option.multiple],
+        )
 
     def name(self, flag: str) -> str:
         return self.draft_key(flag) or self.names.get(flag, flag)

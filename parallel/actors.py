@@ -16,11 +16,9 @@ from enfilade.parallel.errors import RankFailure
 from enfilade.parallel.group import Member, RankGroup, Vitals, WorkerSpec
 from enfilade.parallel.local_ray import connect_ray
 from enfilade.parallel.placement import shared_card_env
-from enfilade.parallel.rank_actor import ALL_HERE, BEAT, HALT, Invitation, RankActor
+from enfilade.parallel.rank_actor import ALL_HERE, BEAT, HALT, Invitation
 from enfilade.parallel.rank_logs import RankLog
 from enfilade.parallel.seating import START_TIMEOUT, Seat, Seating
-
-__all__ = ["RankActor", "RayRanks"]
 
 _GPU_TIMEOUT = 20
 """The slots of an engine that has just closed take a moment to come free."""
@@ -48,6 +46,7 @@ class RayRanks(RankGroup):
         super().__init__(size, on_event, on_failure)
         self.max_silence: float = START_TIMEOUT
         """The seconds after which a rank with no heartbeat counts as stalled. Imports can starve it at first."""
+        self._serving = False
         self._ranks_per_gpu, self._stages, self._cluster = ranks_per_gpu, stages, cluster
         self._folder = tempfile.mkdtemp(prefix="enfilade-")
         self._logs = [RankLog(rank, self._folder) for rank in range(size)]
@@ -66,13 +65,17 @@ class RayRanks(RankGroup):
         self._seating.fill(_GPU_TIMEOUT, may_grow=False)
         self._open(self._seating)
 
+    def begin_serving(self, max_silence: float) -> None:
+        self._serving, self.max_silence = True, max_silence
+
     def restart(self, patience: float) -> None:
         assert self.failure and self._seating
         self._halt()
+        self._seating.check_own_node()
         # A rank that fails again before it serves may have a broken card, or a node that only seems alive.
-        self._seating.clear(self.failure.rank, shun=self.max_silence == START_TIMEOUT)
+        self._seating.clear(self.failure.rank, shun=not self._serving)
         _log.info("%d of the %d ranks keep their weights", len(self._seating.seats), self.size)
-        self.max_silence = START_TIMEOUT
+        self._serving, self.max_silence = False, START_TIMEOUT
         try:
             self._seating.fill(patience, may_grow=True)
         except RankFailure as failure:

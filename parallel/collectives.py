@@ -1,9 +1,5 @@
 """The communicators of a rank: one across its stage's shards, and one to each stage that it talks to."""
 
-import contextlib
-import os
-import socket
-import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
 from enfilade.parallel.one_shot import OneShot, Unavailable
 from enfilade.parallel.topology import Place
 
@@ -39,8 +36,8 @@ class Mesh:
     downstream: Link | None = None
     feedback: list[Link] = field(default_factory=list)
     """On the last stage, a link to each other stage. Elsewhere, the link from the last."""
-    sockets: set[tuple[int, int]] = field(default_factory=set)
-    """Gloo's, by descriptor and inode."""
+    sockets: set[Socket] = field(default_factory=set)
+    """Gloo's."""
     one_shot: OneShot | None = None
     no_one_shot: str = ""
     """Why not, where it was tried."""
@@ -66,7 +63,7 @@ def connect(place: Place, device: torch.device, rendezvous: str | dist.Store, *,
     if size == 1:
         return mesh
     backend = "nccl" if device.type == "cuda" else "gloo"
-    store, before = dist.FileStore(rendezvous, size) if isinstance(rendezvous, str) else rendezvous, _sockets()
+    store = dist.FileStore(rendezvous, size) if isinstance(rendezvous, str) else rendezvous
     store.set_timeout(_PATIENCE)
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=size, timeout=_PATIENCE)
     probe = torch.zeros(1, device=device)
@@ -100,7 +97,8 @@ def connect(place: Place, device: torch.device, rendezvous: str | dist.Store, *,
             mesh.one_shot = OneShot(mesh.shards, device)
         except Unavailable as reason:
             mesh.no_one_shot = str(reason)
-    mesh.sockets = _sockets() - before if backend == "gloo" else set()
+    if backend == "gloo":
+        mesh.sockets = find_peer_sockets(store, place.rank, size)
     return mesh
 
 
@@ -116,11 +114,7 @@ def sever(mesh: Mesh) -> None:
             with ThreadPoolExecutor(len(groups) + 1) as pool:
                 list(pool.map(dist.ProcessGroup.abort, groups))
             dist.distributed_c10d._abort_process_group()
-        # Gloo cannot be told to stop waiting for a peer that has gone silent, but it notices a closed connection.
-        for descriptor, inode in mesh.sockets:
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
-                if os.fstat(connection.fileno()).st_ino == inode and connection.getpeername():
-                    connection.shutdown(socket.SHUT_RDWR)
+        shut_down(mesh.sockets)
         mesh.sockets = set()
 
 
@@ -133,12 +127,3 @@ def disconnect(mesh: Mesh) -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     dist.distributed_c10d._world.group_count = 0  # Groups are named by it, and an interrupted `connect` has raised it.
-
-
-def _sockets() -> set[tuple[int, int]]:
-    found = set()
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
-                found.add((descriptor, status.st_ino))
-    return found

@@ -17,6 +17,7 @@ from enfilade.parallel.errors import EnfiladeError, RankFailure, first_line
 
 Emit = Callable[[str, Any], None]
 """How a worker tells the driver of an event: its kind, and its data."""
+RANK_THREAD = "enfilade-rank"
 _END_TIMEOUT = 10
 
 
@@ -160,7 +161,7 @@ class LocalRank(RankGroup):
 
     def start(self, spec: WorkerSpec) -> None:
         self._spec = spec
-        self._thread = threading.Thread(target=self._serve, args=(spec,), name="enfilade-rank", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(spec,), name=RANK_THREAD, daemon=True)
         self._thread.start()
 
     def restart(self, patience: float) -> None:

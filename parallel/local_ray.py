@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -35,6 +36,7 @@ READY_FILE = "ray_current_cluster"
 """`ray start` writes it in its temporary folder once the node is up."""
 _CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 makes Ray use loopback. It is read when Ray is imported.
 _START_TIMEOUT = 120
+_TEMP = "ray"
 _log = logging.getLogger("enfilade")
 _lock = threading.Lock()
 
@@ -87,8 +89,16 @@ def node_environment(home: Path, ip: str) -> dict[str, str]:
 
 
 def make_temp_folder() -> Path:
+    """A path for Ray's `--temp-dir`. Ray opens that folder to every user, so its parent is new and private."""
     # Ray makes Unix sockets under this folder, and their paths must be short.
-    return Path(tempfile.mkdtemp(prefix="enfilade-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp"))
+    private = tempfile.mkdtemp(prefix="enfilade-", dir=None if len(tempfile.gettempdir()) < 12 else "/tmp")
+    (temp := Path(private, _TEMP)).mkdir()
+    return temp
+
+
+def remove_temp_folder(temp: Path) -> None:
+    """Node records may also name one that has no parent of its own."""
+    shutil.rmtree(temp.parent if temp.name == _TEMP else temp, ignore_errors=True)
 
 
 def _join_cluster(address: str) -> Any:
@@ -123,7 +133,7 @@ def _join(ray: Any, address: str, **options: Any) -> None:
 
 
 def _make_home() -> Path:
-    home = make_temp_folder()
+    home = make_temp_folder().parent
     (home / "token").touch(mode=0o600)
     (home / "token").write_text(secrets.token_hex(32))
     return home
@@ -136,7 +146,7 @@ def _free_ports() -> tuple[int, int]:
 
 def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[bytes]:
     head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
-    head += [f"--port={port}", f"--temp-dir={home}", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
+    head += [f"--port={port}", f"--temp-dir={home / _TEMP}", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
     head += ["--num-cpus=0", *NODE_FLAGS]
     head += [f"--ray-client-server-port={client_port}"]  # That server is unused, but cannot be turned off.
     env = node_environment(home, "127.0.0.1")
@@ -147,7 +157,7 @@ def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[byt
 
 def _await_head(keeper: subprocess.Popen[bytes], home: Path) -> None:
     deadline = time.monotonic() + _START_TIMEOUT
-    while not (home / READY_FILE).exists():
+    while not (home / _TEMP / READY_FILE).exists():
         if keeper.poll() is not None or time.monotonic() > deadline:
             last_words = last_line((home / "head.log").read_text(errors="replace"))
             raise EnfiladeError(f"Ray did not start: {last_words or 'it timed out'}")

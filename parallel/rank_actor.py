@@ -19,13 +19,16 @@ HALT = "halt"
 """On either channel: the group is over."""
 ALL_HERE = "all here"
 """In the store, once every rank is on both channels."""
-# With these on, a rank whose peer has died spends a minute on a dump and then ends itself, with its weights.
-_OFF = (
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC",
-    "TORCH_FR_BUFFER_SIZE",
-)
+TORCH_DEFAULTS = {
+    # With these on, a rank whose peer has died spends a minute on a dump and then ends itself, with its weights.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    "TORCH_FR_BUFFER_SIZE": "0",
+    # From PyTorch 2.15, "nccl" is a rewritten backend, on which neither the collectives nor recovery have run.
+    "TORCH_DIST_USE_NCCL2": "0",
+}
+"""Of every process that joins other ranks. PyTorch reads some of them when it is imported."""
 
 
 class Invitation(NamedTuple):
@@ -118,8 +121,8 @@ class RankActor:
         if interface := _interface(invitation.address):
             for name, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
                 os.environ.setdefault(name, value)
-        for name in _OFF:
-            os.environ.setdefault(name, "0")
+        for name, value in TORCH_DEFAULTS.items():
+            os.environ.setdefault(name, value)
         sys.path += [entry for entry in invitation.path if entry not in sys.path]
 
     def _keep_in_touch(self, rank: int, control: RankEnd, halted: threading.Event) -> None:

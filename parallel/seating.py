@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from enfilade.parallel.errors import ConfigError, RankFailure
+from enfilade.parallel.errors import ConfigError, EnfiladeError, RankFailure
 from enfilade.parallel.placement import Node, choose_nodes, list_nodes, reachable, shortage
 from enfilade.parallel.rank_actor import RankActor
 
@@ -69,6 +69,11 @@ class Seating:
         answers = {rank: seat.actor.release.remote() for rank, seat in list(self.seats.items())}
         self._wait(list(answers.values()), _RELEASE_TIMEOUT)
         self._end([rank for rank, answer in answers.items() if not self._result(answer)])
+
+    def check_own_node(self) -> None:
+        """With this node's raylet gone, a call to Ray waits for a minute, and then Ray ends the process."""
+        if not reachable([self.here]):
+            raise EnfiladeError("Ray has ended on the driver's node")
 
     def close(self) -> None:
         """Call it once `closed` is set."""

@@ -1,6 +1,8 @@
 """A worker and a drafter that let tests see into ranks. Ranks import this module, so it must stay light."""
 
+import contextlib
 import os
+import socket
 import sys
 import threading
 from dataclasses import replace
@@ -232,3 +234,37 @@ class DiesLoading(Worker):
             os.write(2, b"last words\n")
             os._exit(9)
         return super().load()
+
+
+class Doomed(ProbeWorker):
+    """Once the file `doom` is in its model's folder, every round raises. With `stall` there, every round hangs."""
+
+    def update_rows(self, step):
+        super().update_rows(step)
+        if step.rounds and (self.config.model.folder / "doom").exists():
+            raise ZeroDivisionError("planted")
+        while step.rounds and (self.config.model.folder / "stall").exists():
+            torch.ones(256, 256) @ torch.ones(256, 256)
+
+
+class Sociable(ProbeWorker):
+    """Another thread opens a connection of its own just while the ranks connect, as Ray's threads may."""
+
+    def _connect(self, rendezvous):
+        listener, new_group = socket.create_server(("127.0.0.1", 0)), torch.distributed.new_group
+
+        def meanwhile(*arguments, **settings):
+            if not hasattr(self, "ends"):
+                self.ends = socket.create_connection(listener.getsockname()), listener.accept()[0]
+            return new_group(*arguments, **settings)
+
+        with listener, mock.patch.object(torch.distributed, "new_group", meanwhile):
+            return super()._connect(rendezvous)
+
+    def echo(self):
+        with contextlib.suppress(OSError):
+            self.ends[0].sendall(b"x")
+            return self.ends[1].recv(1)
+
+    def variable(self, name):
+        return os.environ.get(name)

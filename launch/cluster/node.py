@@ -14,7 +14,7 @@ import psutil
 
 from enfilade.parallel.cluster import REAL_HOME_VARIABLE, is_loopback, split_address
 from enfilade.parallel.errors import EnfiladeError, last_line
-from enfilade.parallel.local_ray import NODE_FLAGS, READY_FILE, make_temp_folder, node_environment
+from enfilade.parallel.local_ray import NODE_FLAGS, READY_FILE, make_temp_folder, node_environment, remove_temp_folder
 from enfilade.parallel.records import (
     NODE,
     is_running,
@@ -113,7 +113,7 @@ class Node:
                     process.kill()
             time.sleep(0.1)
         if record:
-            shutil.rmtree(record["temp"], ignore_errors=True)
+            remove_temp_folder(Path(record["temp"]))
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _marked(self) -> set[psutil.Process]:

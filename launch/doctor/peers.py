@@ -13,6 +13,7 @@ import torch
 from enfilade.kernels import routes
 from enfilade.parallel.collectives import connect, disconnect
 from enfilade.parallel.placement import shared_card_env
+from enfilade.parallel.rank_actor import TORCH_DEFAULTS
 from enfilade.parallel.topology import Place
 
 _TIMEOUT = 180
@@ -25,7 +26,7 @@ def try_collectives(cards: Sequence[str], route: str, cache: str | None) -> list
         logs, peers = [Path(folder, f"{rank}.log") for rank in range(len(cards))], []
         try:
             for rank, card in enumerate(cards):
-                env = os.environ | {"CUDA_VISIBLE_DEVICES": card, "NCCL_SOCKET_IFNAME": "lo"}
+                env = TORCH_DEFAULTS | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": card, "NCCL_SOCKET_IFNAME": "lo"}
                 if cards.count(card) > 1:
                     env |= shared_card_env(rank)
                 command = [

@@ -28,10 +28,12 @@ from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError
 from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.resolve import resolve
 from enfilade.runtime.results import Output
-from enfilade.runtime.steps import StepResult
+from enfilade.runtime.steps import RowParams, StepResult
 
 _log = logging.getLogger("enfilade")
 _TICK = 0.25
+_CANARY_LENGTH = 4
+"""Enough for a prefill, and for rounds that verify drafts."""
 
 
 class Engine:
@@ -43,6 +45,8 @@ class Engine:
         """Why the engine serves no more, once it does not."""
         self.watchers: list[Watcher] = []
         self._rebuilding: RankFailure | None = None
+        self._canary: Seq | None = None
+        """The engine's own request, which tries out ranks that have been rebuilt."""
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._open: dict[str, list[Answer]] = {}  # Under the lock, like the count.
@@ -164,7 +168,11 @@ class Engine:
     def _recover(self, failure: RankFailure) -> None:
         self._rebuilding, number = failure, self.restarts + 1
         self._receipts.clear()
-        if culprit := self._scheduler.restart(number):
+        culprit = self._scheduler.restart(number)
+        if self._canary:
+            self._scheduler.remove(self._canary)
+            culprit = None if culprit is self._canary else culprit
+        if culprit:
             error = GenerationError(f"the ranks failed {STRIKES} times while they ran this request; at last {failure}")
             request_id = self._answers[culprit].request_id
             _log.error("Request %r is given up: %s", request_id, error)
@@ -180,7 +188,14 @@ class Engine:
         if failure:
             self._stop(failure)
         else:
-            self._inbox.put(partial(setattr, self, "_rebuilding", None))
+            self._inbox.put(self._resume)
+
+    def _resume(self) -> None:
+        """A fault that hits every step hits the canary first, so its restarts count and no request is blamed."""
+        params = RowParams(prompt_length=1, limit=min(_CANARY_LENGTH, self.capacity.max_model_len))
+        self._canary = Seq([0], params, cached_tokens=0)
+        self._scheduler.add_canary(self._canary)
+        self._rebuilding = None
 
     def _stop(self, cause: EnfiladeError) -> None:
         with self._lock:
@@ -250,6 +265,8 @@ class Engine:
             return  # From before a failure.
         guided, traced = [], self.config.options.trace_rounds
         for progress in self._scheduler.confirm(result):
+            if progress.seq is self._canary:
+                continue
             answer = self._answers[progress.seq]
             if traced:
                 answer.trace(progress, self._trace)

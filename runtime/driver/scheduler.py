@@ -81,6 +81,11 @@ class Scheduler:
         self.cache.restart()
         return culprit
 
+    def add_canary(self, seq: Seq) -> None:
+        """Run `seq` to its end before any other starts. A failure meanwhile is then no request's fault."""
+        seq.strikes, seq.danger = (0,) * (STRIKES - 1), seq.params.limit
+        self._requeue(seq)
+
     def schedule(self) -> Step | None:
         """The next step, or None until a result or a request arrives."""
         if len(self.in_flight) > self._stages:

@@ -64,9 +64,17 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[C
         _log.info("Rank %d is %s: %s, %s", at.rank, where, description, config.dtype)
     if config.options.pipeline_parallel_size > 1:
         _log.info("Layers on each stage: %s", ",".join(map(str, stage_layers(config))))
+    if config.num_ranks > 1:
+        _log_link_speeds(ranks)
     capacity = fit(config, [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)])
     _start_ranks(config, ranks, capacity)
     return capacity, weights
+
+
+def _log_link_speeds(ranks: RankGroup) -> None:
+    for rank, speeds in enumerate(ranks.call("link_speeds", timeout=_PHASE_TIMEOUT)):
+        if speeds:
+            _log.info("Links of rank %d: %s", rank, ", ".join(f"{link} {gbs:.1f} GB/s" for link, gbs in speeds.items()))
 
 
 def bring_back(config: EngineConfig, ranks: RankGroup, capacity: Capacity, weights: SameWeights) -> None:
@@ -85,7 +93,7 @@ def _start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> 
     tokens = capacity.num_pages * capacity.page_size
     _log.info("Ready: KV for %d tokens, %d requests at once, %d CUDA graphs", tokens, capacity.max_num_seqs, graphs[0])
     if isinstance(ranks, RayRanks):
-        ranks.max_silence = config.options.rank_timeout
+        ranks.begin_serving(config.options.rank_timeout)
 
 
 def rank_status(config: EngineConfig, ranks: RankGroup) -> list[RankStatus]:

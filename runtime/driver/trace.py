@@ -5,10 +5,19 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from typing import TextIO
 
 from enfilade.runtime.errors import ConfigError
 
 _log = logging.getLogger("enfilade")
+
+
+def _open_private(path: str) -> TextIO:
+    """Drafts spell out prompts and answers, so only the owner may read the file, also if it was there before."""
+    if os.path.isfile(path):
+        with contextlib.suppress(PermissionError):
+            os.chmod(path, 0o600)
+    return open(path, "a", encoding="utf-8", buffering=1, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 class RoundTrace:
@@ -16,7 +25,7 @@ class RoundTrace:
 
     def __init__(self, path: str | None) -> None:
         try:
-            self._file = open(os.path.expanduser(path), "a", encoding="utf-8", buffering=1) if path else None  # noqa: SIM115
+            self._file = _open_private(os.path.expanduser(path)) if path else None
         except OSError as error:
             raise ConfigError(f"trace_rounds cannot write to {path}: {error.strerror}") from None
 

@@ -14,6 +14,7 @@ from enfilade.kernels import ops, routes
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.group import Emit, Vitals, describe
+from enfilade.parallel.link_speed import measure_links
 from enfilade.parallel.pipeline import Pipeline
 from enfilade.runtime.checkpoint.tensor_files import FileRead, TensorFiles
 from enfilade.runtime.checkpoint.weights import Loader, Survey
@@ -75,6 +76,9 @@ class Worker:
 
     def files_read(self) -> list[FileRead]:
         return self._files_read
+
+    def link_speeds(self) -> dict[str, float]:
+        return measure_links(self.mesh, self.device)
 
     def measure(self) -> Budget:
         """A step's activations grow with its tokens. A drafter's, and gathered logits, grow with its rows."""

@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.waiting import eventually
+from enfilade.parallel.local_ray import remove_temp_folder
 
 LAUNCH = [sys.executable, "-P", "-m", "enfilade.launch"]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
@@ -130,7 +130,7 @@ class Host:
             child.kill()
             child.wait()
         for record in self.state.glob("nodes/*/node.json"):
-            shutil.rmtree(json.loads(record.read_text())["temp"], ignore_errors=True)
+            remove_temp_folder(Path(json.loads(record.read_text())["temp"]))
 
 
 class Hosts(list):

@@ -134,3 +134,51 @@ def test_a_config_is_read_on_the_head_and_its_paths_are_guarded(api, monkeypatch
         assert api.job["entrypoint"] == f"launch serve --config {config}" and "s3cr3t" not in json.dumps(api.job)
         assert variables.get("ENFILADE_JOB_FOLDER_NEEDED_BY") == relative
         assert variables["VLLM_PP_LAYER_PARTITION"] == "22,21"
+
+
+@pytest.mark.parametrize(
+    ("shell", "words", "keys"),
+    [
+        ({"ENFILADE_API_KEY": "s3cr3t"}, ["--", "serve", "a/b"], ["s3cr3t"]),
+        ({"VLLM_API_KEY": "s3cr3t\n"}, ["--", "launch", "serve", "a/b"], ["s3cr3t"]),
+        ({"ENFILADE_API_KEY": "other"}, ["--env", "VLLM_API_KEY=s3cr3t", "serve", "a/b"], ["s3cr3t"]),
+        ({"ENFILADE_API_KEY": "other"}, ["serve", "--api_key=s3cr3t", "a/b"], ["s3cr3t"]),
+        ({}, ["serve", "a/b", "--api-key", "s3cr3t", "s3cr3t2", "--grpc", "-tp", "2"], ["s3cr3t", "s3cr3t2"]),
+    ],
+)
+def test_a_submitted_server_has_its_keys_and_the_job_shows_none(api, monkeypatch, shell, words, keys):
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    assert api.submit("--no-wait", *words) == 0
+    assert "s3cr3t" not in json.dumps(api.job) and "other" not in json.dumps(api.job)
+
+    # The job's side, as far as the moment at which the server would listen.
+    def listen(*_, access, **__):
+        accesses.append(access)
+        raise ConfigError("far enough")
+
+    accesses, variables, entrypoint = [], api.job["runtime_env"]["env_vars"], shlex.split(api.job["entrypoint"])
+    monkeypatch.setattr("enfilade.launch.http.server.HttpServer", listen)
+    monkeypatch.setattr("enfilade.launch.grpc.server.GrpcServer", listen)
+    for name in shell:
+        monkeypatch.delenv(name)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert run(entrypoint[1:]) == 2
+    tried = ["", "other", *keys, *entrypoint, *variables.values()]
+    assert [key for key in tried if accesses[0].allows(f"Bearer {key}")] == keys
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["status", "--api-key", "s3cr3t"],
+        ["--env", "ENFILADE_API_KEY=s3cr3t", "bench", "serve"],
+        ["serve", "a/b", "--apikey", "s3cr3t"],
+        ["serve", "--config", "/on/head.yaml", "--api-key", "s3cr3t", "s3cr3t2"],
+        ["generate", "a/b", "--hf-token=s3cr3t"],
+    ],
+)
+def test_a_secret_that_cannot_be_hidden_is_not_sent(api, words):
+    assert api.submit("--no-wait", *words) == 2
+    assert not hasattr(api, "job") and "s3cr3t" not in api.errors[0]

@@ -6,15 +6,21 @@ import re
 import shutil
 import socket
 import subprocess
+import tomllib
 from contextlib import suppress
+from importlib.metadata import version
 from urllib.parse import urlencode
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
+from enfilade.launch.access import Access
+from enfilade.launch.http.server import HttpServer
 from tests.launch.children import ROOT
 from tests.launch.parsing import parse
 from tests.launch.scraping import families, fetch
+from tests.launch.web import attached
 from tests.waiting import eventually
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana.json").read_text())
@@ -66,7 +72,8 @@ def test_the_kuberay_job_parses_and_fits_its_pods(tmp_path):
     mount = head["spec"]["containers"][0]["volumeMounts"][0]["mountPath"]
     flags = parse(job["spec"]["entrypoint"].removeprefix("launch ").replace(mount, str(tmp_path)))
     cards = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
-    assert (flags["pipeline_parallel_size"], flags["tensor_parallel_size"]) == (workers["replicas"], cards)
+    assert flags["pipeline_parallel_size"] * flags["tensor_parallel_size"] == workers["replicas"] * cards
+    assert cards % flags["tensor_parallel_size"] == 0
     assert flags["port"] == service["spec"]["ports"][0]["targetPort"]
     assert service["spec"]["selector"] == head["metadata"]["labels"]
     assert f"ARG RAY={cluster['rayVersion']}\n" in DOCKERFILE
@@ -76,3 +83,38 @@ def test_the_image_gets_every_folder_of_the_package():
     copied = {name for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE, re.MULTILINE) for name in line.split()}
     assert all((ROOT / name).exists() for name in copied)
     assert copied > {link.name for link in (ROOT / "enfilade").iterdir() if link.is_symlink()} != set()
+
+
+@pytest.mark.skipif(not shutil.which("wget"), reason="needs wget")
+def test_the_probes_follow_a_servers_life(engine):
+    """A second server stands in for Ray's health route."""
+    _, job, _ = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
+    (head,) = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    docker = re.search(r"^HEALTHCHECK .*\n +CMD (.*)", DOCKERFILE, re.MULTILINE)[1]
+    docker = docker.replace("$ENFILADE_HEALTH_URL", re.search(r"ENFILADE_HEALTH_URL=(\S+)", DOCKERFILE)[1])
+    probes = docker, head["readinessProbe"]["exec"]["command"][2], head["livenessProbe"]["exec"]["command"][2]
+
+    def passing(server, ray):
+        here = (
+            probe.replace("127.0.0.1:8000", server.address).replace("127.0.0.1:8265/api/gcs_healthz", ray)
+            for probe in probes
+        )
+        return [subprocess.run(probe, shell=True).returncode == 0 for probe in here]
+
+    with attached(engine) as ray:
+        up, down = f"{ray.address}/health", f"{ray.address}/absent"
+        with HttpServer(access=Access(["key"])) as server:
+            assert passing(server, up) == [False, False, True]  # Loading
+            server.attach(engine, "tiny")
+            assert passing(server, up) == [True, True, True]
+            assert passing(server, down) == [True, False, False]
+        assert passing(server, up) == [False, True, True]  # As before the job is submitted.
+
+
+def test_only_tested_releases_of_what_is_called_privately_are_installed():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    allowed = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
+    assert all(release in allowed["torch"] for release in ("2.11.0", "2.13.0+cu126", "2.14.1"))
+    assert "5.17.0" in allowed["transformers"]
+    for name, untested in (("torch", "2.15.0"), ("ray", "2.62.0"), ("uvicorn", "0.59.0")):
+        assert untested not in allowed[name] and version(name) in allowed[name]

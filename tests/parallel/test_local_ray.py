@@ -20,6 +20,8 @@ except ConfigError as error:
 assert ray.util.get_node_ip_address() == "127.0.0.1"
 assert signal.getsignal(signal.SIGTERM) is handler and os.environ["HOME"] == home
 assert stat.S_IMODE(os.stat(os.environ["RAY_AUTH_TOKEN_PATH"]).st_mode) == 0o600
+assert stat.S_IMODE(os.stat(os.path.dirname(os.environ["RAY_AUTH_TOKEN_PATH"])).st_mode) == 0o700
+assert ray._private.worker._global_node.get_temp_dir_path().startswith(os.environ["RAY_AUTH_TOKEN_PATH"][:-5])
 try:
     ray.get(ray.remote(num_cpus=0, max_retries=0)(lambda: os._exit(1)).remote())
 except ray.exceptions.RayError:

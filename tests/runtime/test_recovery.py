@@ -1,6 +1,7 @@
 """Ranks that die, freeze or raise are rebuilt, and no stream loses or repeats a token."""
 
 import os
+import re
 import signal
 import time
 from dataclasses import replace
@@ -159,3 +160,28 @@ def test_abort_and_close_do_not_wait_for_a_rebuild(tiny_qwen3):
         assert (aborted.next().finish_reason, llm.engine.trouble is not None) == ("abort", True)
     assert isinstance(waiting.next().error, EngineClosed)
     eventually(lambda: not survivor.is_running(), 30)
+
+
+def test_a_fault_that_hits_every_step_ends_the_engine_and_blames_no_request(copy):
+    with LLM(copy, **ALLERGIC | {"worker_cls": "tests.probes:Doomed"}) as llm:
+        (copy / "doom").touch()
+        stream = Stream(llm, *(Request([token], greedy_params(4)) for token in range(4)))
+        errors = [piece.error for piece in stream.drain() if piece.finish_reason]
+        assert all(isinstance(error, RankFailure) and "(max_restarts)" in str(error) for error in errors)
+        assert llm.engine.restarts == 6
+
+
+def test_a_recovery_spares_other_threads_sockets_and_no_timeout_is_special(tiny_qwen3, monkeypatch, caplog):
+    from enfilade.parallel.seating import START_TIMEOUT, Seating
+
+    moves, clear = [], Seating.clear
+    monkeypatch.setattr(Seating, "clear", lambda self, lost, shun: moves.append(shun) or clear(self, lost, shun))
+    caplog.set_level("INFO", "enfilade")
+    options = ALLERGIC | {"worker_cls": "tests.probes:Sociable", "rank_timeout": START_TIMEOUT}
+    with LLM(tiny_qwen3, pp=2, device="cpu", **options) as llm:
+        survivor, victim = pids(llm)
+        os.kill(victim, signal.SIGKILL)
+        assert llm.generate([[1]], greedy_params(2))[0].token_ids and pids(llm)[0] == survivor
+        assert (llm.engine.ranks.call("echo"), moves) == ([b"x", b"x"], [False])
+        assert llm.engine.ranks.call("variable", "TORCH_DIST_USE_NCCL2") == ["0", "0"]
+    assert re.search(r"Links of rank 1: from rank 0 \d+\.\d GB/s", caplog.text)

@@ -42,4 +42,4 @@ class InstantWorker:
     def _nothing(self, *_: Any) -> None:
         pass
 
-    load_if_new = settle = close = _nothing
+    load_if_new = link_speeds = settle = close = _nothing
