@@ -24,6 +24,7 @@ def _commands() -> Any:
 
     from enfilade.launch.bench.command import bench
     from enfilade.launch.bench.frontend.command import frontend
+    from enfilade.launch.bench.limits.command import limits
     from enfilade.launch.bench.serve.command import bench_serve
     from enfilade.launch.bench.shard.command import shard
     from enfilade.launch.bench.suite.command import bench_all
@@ -58,6 +59,7 @@ def _commands() -> Any:
     app.command("bench serve")(bench_serve)
     app.command("bench shard")(shard)
     app.command("bench frontend")(frontend)
+    app.command("bench limits")(limits)
     return typer.main.get_command(app)
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 from enfilade.launch.limits import Limits
@@ -82,14 +83,14 @@ class Frontend:
         return self.engine
 
     @contextmanager
-    def call(self, peer: str, request_bytes: int) -> Iterator["Call"]:
-        """Open a call that streams its response, or raise why not. `peer` names its connection."""
+    def call(self, peer: str, request_bytes: int, caller: str = "") -> Iterator["Call"]:
+        """Open a call that streams its response, or raise why not. `peer` is its connection, and `caller` its key."""
         with self._counting:  # Before the check, so that `drain` cannot miss a call that passes it.
             self.open_calls += 1
         try:
             engine = self.loaded()
             self._check_room(engine, peer)
-            yield Call(self, engine, peer, request_bytes)
+            yield Call(self, engine, peer, request_bytes, caller)
         finally:
             with self._counting:
                 self.open_calls -= 1
@@ -125,8 +126,8 @@ class Frontend:
 class Call:
     """One client's request, from its admission until its response has been sent."""
 
-    def __init__(self, frontend: Frontend, engine: Engine, peer: str, request_bytes: int) -> None:
-        self.engine, self.peer, self._frontend = engine, peer, frontend
+    def __init__(self, frontend: Frontend, engine: Engine, peer: str, request_bytes: int, caller: str) -> None:
+        self.engine, self.peer, self.caller, self._frontend = engine, peer, caller, frontend
         self._executor = _large_work if request_bytes > _LARGE else None
         self._base = _CALL_BYTES + _REQUEST_GROWTH * request_bytes
         self._kept: Iterable[Output] = ()
@@ -137,10 +138,12 @@ class Call:
         return self._base + sum(map(size_of, tuple(self._kept)))  # A copy: its own loop may be changing it.
 
     def pieces(self, request: Request) -> AsyncGenerator[Output, None]:
-        return stream_request(self.engine, request, self._frontend.backlog, executor=self._executor)
+        own = replace(request, caller=self.caller)
+        return stream_request(self.engine, own, self._frontend.backlog, executor=self._executor)
 
     def stream(self, requests: Sequence[Request]) -> Stream:
-        return Stream(self.engine, requests, self._frontend.backlog, self._executor)
+        own = [replace(request, caller=self.caller) for request in requests]
+        return Stream(self.engine, own, self._frontend.backlog, self._executor)
 
     async def run(self, work: Callable[[], _T], outputs: Iterable[Output] = ()) -> _T:
         """On another thread, so that other streams go on. `outputs` are what it works on, if not the request."""

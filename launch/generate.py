@@ -4,13 +4,14 @@ import logging
 import queue
 import time
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from enfilade.launch.console import notes_held_back, write_now
 from enfilade.launch.flags import ChatTemplate, ReasoningParser, ToolCallParser, with_engine_options
 from enfilade.launch.jsonl import InputFile, OutputFile
+from enfilade.launch.jsonl.identity import run_identity, version_1_settings
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.errors import ConfigError, GenerationError
 from enfilade.runtime.options import EngineOptions
@@ -18,9 +19,22 @@ from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
+    from enfilade.launch.prompter import Prompter
     from enfilade.runtime.driver.engine import Engine
 
 _log = logging.getLogger("enfilade")
+
+
+class _Flags(NamedTuple):
+    sampling: dict[str, Any]
+    chat: bool
+    settings: ChatSettings
+    thinking: dict[str, Any]
+
+    def prompter(self, engine: "Engine") -> "Prompter":
+        from enfilade.launch.prompter import Prompter
+
+        return Prompter(engine, self.sampling, self.chat, settings=self.settings, **self.thinking)
 
 
 def _sampling(text: str, *names: str) -> Any:
@@ -38,7 +52,7 @@ def generate(
         str | None, typer.Option("--output", metavar="FILE", help="Where its results go. Default: standard output.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's turn in the chat template.")] = False,
-    max_tokens: Annotated[int | None, _sampling("The longest answer. Default: until the context is full.")] = None,
+    max_tokens: Annotated[int | None, _sampling("The longest answer. With none, it may fill the context.")] = None,
     min_tokens: Annotated[int | None, _sampling("Do not stop before this many tokens.")] = None,
     temperature: Annotated[float | None, _sampling("0 is greedy.")] = None,
     top_p: Annotated[float | None, _sampling("Keep the likeliest tokens that add up to this.")] = None,
@@ -60,7 +74,7 @@ def generate(
     *,
     resume: Annotated[
         bool | None,
-        typer.Option(help="Carry --output on, or start again. Default: carry on if this same run was interrupted."),
+        typer.Option(help="Carry --output on, or replace it. Default: carry on if this same run was interrupted."),
     ] = None,
     chat_template: ChatTemplate = None,
     tool_call_parser: ToolCallParser = None,
@@ -80,22 +94,22 @@ def generate(
         "ignore_eos": ignore_eos,
         "seed": seed,
     }
-    sampling = {name: value for name, value in given.items() if value is not None} | {"max_tokens": max_tokens}
-    SamplingParams.from_mapping(sampling)  # A bad value is refused before the model loads.
+    sampling = {name: value for name, value in given.items() if value is not None}
+    sampling |= {} if max_tokens is None else {"max_tokens": max_tokens}
+    SamplingParams.from_mapping({"max_tokens": None} | sampling)  # A bad value is refused before the model loads.
     if reasoning_effort is not None and not thinking:
         raise ConfigError("--reasoning-effort needs --chat and --thinking")
-    chat_options: dict[str, Any] = {"settings": ChatSettings(chat_template, tool_call_parser, reasoning_parser)}
-    if thinking is not None:
-        chat_options |= {"thinking": thinking, "reasoning_effort": reasoning_effort}
+    settings = ChatSettings(chat_template, tool_call_parser, reasoning_parser)
+    reasoning = {} if thinking is None else {"thinking": thinking, "reasoning_effort": reasoning_effort}
+    flags = _Flags(sampling, chat, settings, reasoning)
     if prompt is not None and input_path is None and output_path is None and resume is None:
         _check_thinking(thinking, chat)
-        _answer_prompt(options, prompt, sampling, chat, chat_options)
+        _answer_prompt(options, prompt, flags)
     elif prompt is None and input_path is not None:
-        settings = repr([options.model, options.revision, options.tokenizer, sampling, chat, chat_options])
         with closing(InputFile(input_path)) as source:
             _check_thinking(thinking, chat or source.has_chat)
-            with closing(OutputFile(output_path or "-", source, settings=settings, resume=resume)) as target:
-                _answer_file(options, source, target, sampling, chat, chat_options)
+            with closing(OutputFile(output_path or "-", source, resume, version_1_settings(options, *flags))) as target:
+                _answer_file(options, source, target, flags)
     else:
         raise ConfigError("give either --prompt TEXT, or --input FILE and perhaps --output FILE and --resume")
 
@@ -105,16 +119,14 @@ def _check_thinking(thinking: bool | None, has_chat: bool) -> None:
         raise ConfigError(f"--{'' if thinking else 'no-'}thinking needs --chat")
 
 
-def _answer_prompt(
-    options: EngineOptions, prompt: str, sampling: dict[str, Any], chat: bool, chat_options: dict[str, Any]
-) -> None:
-    from enfilade.launch.prompter import Prompter
+def _answer_prompt(options: EngineOptions, prompt: str, flags: _Flags) -> None:
     from enfilade.runtime.driver.engine import Engine
 
     pieces: queue.SimpleQueue[Output] = queue.SimpleQueue()
     with closing(Engine(options)) as engine:
-        prompter, start = Prompter(engine, sampling, chat, **chat_options), time.monotonic()
-        engine.submit([prompter.request(prompt)], pieces.put)
+        prompter, start = flags.prompter(engine), time.monotonic()
+        request = prompter.request(prompt)
+        engine.submit([request], pieces.put)
         with notes_held_back():
             try:
                 while not (piece := pieces.get()).error:
@@ -126,35 +138,34 @@ def _answer_prompt(
         if piece.error:
             raise piece.error
         _summarise(engine, start)
-        if piece.finish_reason == "length" and sampling["max_tokens"] is None:
+        if piece.finish_reason == "length" and request.params.max_tokens is None:
             _log.warning("The answer was cut short, because the context is full")
 
 
-def _answer_file(
-    options: EngineOptions,
-    source: InputFile,
-    target: OutputFile,
-    sampling: dict[str, Any],
-    chat: bool,
-    chat_options: dict[str, Any],
-) -> None:
-    earlier = target.earlier
+def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, flags: _Flags) -> None:
+    earlier, record = target.earlier, target.record
+    is_finished = earlier.count == source.count
+    if source.bad and not is_finished:
+        _log.warning(
+            "%d of %d lines are bad and will not run; the first is %s", source.bad, source.count, source.first_fault
+        )
+    if not is_finished or (record and record.needs_identity):
+        from enfilade.runtime.resolve import resolve
+
+        config = resolve(options)
+        if record:
+            record.identify(run_identity(config, *flags))
     if earlier.total:
         _log.info("Resuming %s, which has %d of %d results", target.name, earlier.total, source.count)
-    if earlier.count == source.count:
+    if is_finished:
         failed = earlier.failed
         target.finish()
     else:
-        if source.bad:
-            _log.warning(
-                "%d of %d lines are bad and will not run; the first is %s", source.bad, source.count, source.first_fault
-            )
         from enfilade.launch.batch import Batch
-        from enfilade.launch.prompter import Prompter
         from enfilade.runtime.driver.engine import Engine
 
-        with closing(Engine(options)) as engine:
-            prompter, start = Prompter(engine, sampling, chat, **chat_options), time.monotonic()
+        with closing(Engine(config)) as engine:
+            prompter, start = flags.prompter(engine), time.monotonic()
             failed = Batch(prompter, source, target).run()
             _summarise(engine, start)
     if failed:

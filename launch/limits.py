@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from enfilade.runtime.checks import longest_text as longest_text
-
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_MESSAGES = 2**14
 """In one conversation, with their tool calls."""
@@ -11,6 +9,8 @@ MAX_NESTING = 128
 """Levels of objects and arrays in a JSON body."""
 MAX_CONTAINERS = 2**18
 """Objects and arrays in a JSON body."""
+MAX_STRINGS = 2**19
+"""In a JSON body, keys included."""
 MAX_HEADER_BYTES = 2**16
 SILENCE = 60.0
 """Seconds that an HTTP client has for a request's headers, and for each further part of its body."""

@@ -14,18 +14,18 @@ def check_writable(path: Path) -> None:
     _write_beside(path, "", keep=False)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
     """Leave `path` with all of `text`, or as it was."""
-    _write_beside(path, text, keep=True)
+    _write_beside(path, text, keep=True, mode=mode)
 
 
-def _write_beside(path: Path, text: str, keep: bool) -> None:
+def _write_beside(path: Path, text: str, keep: bool, mode: int = 0o666) -> None:
     target = Path(os.path.realpath(path))
     draft = target.parent / f".enfilade-{secrets.token_hex(8)}"
     try:
         if path.exists() and not path.is_file():
             raise ConfigError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
-        file = draft.open("x", encoding="utf-8")
+        file = os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8")
         try:
             with file:
                 file.write(text)

@@ -1,7 +1,6 @@
 """Makes a prompt from the command line, or a line of a file, into requests."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from enfilade.launch.jsonl.input import CHAT_FIELDS, Line
@@ -12,11 +11,10 @@ from enfilade.launch.openai.routes import URLS, open_exchange
 from enfilade.launch.openai.sampling import constraint
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.driver.engine import Engine
-from enfilade.runtime.driver.requests import Request
+from enfilade.runtime.driver.requests import Request, check_prompt_size
 from enfilade.runtime.errors import ConfigError, InvalidRequest
 from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
-from enfilade.runtime.sampling.structured import read_structure
 
 _THINKING = ("thinking", "enable_thinking", "reasoning_effort")
 
@@ -30,7 +28,7 @@ class Job(NamedTuple):
 class Prompter:
     """A request's own sampling fields come first, then those in `sampling`, then the model's defaults.
 
-    `chat_options` are keywords of `Tokenizer.encode_chat`.
+    `chat_options` are keywords of `Tokenizer.open_chat`.
     """
 
     def __init__(
@@ -46,7 +44,8 @@ class Prompter:
         if chat and not (engine.tokenizer and (self._settings.template or engine.tokenizer.has_chat_format)):
             raise ConfigError("--chat needs a chat template, and the model has none")
         self.engine = engine
-        self._sampling, self._defaults = sampling, {**engine.config.model.default_sampling, **sampling}
+        self._sampling = sampling
+        self._defaults = {"max_tokens": None, **engine.config.model.default_sampling, **sampling}
         self._chat = engine.tokenizer if chat else None
         self._chat_options = chat_options
         if chat_options:
@@ -55,12 +54,10 @@ class Prompter:
     def request(self, prompt: Any, **fields: Any) -> Request:
         params = SamplingParams.from_mapping(self._defaults | fields)
         if self._chat and isinstance(prompt, str):
-            messages = [{"role": "user", "content": prompt}]
-            form = read_structure(params.structured_outputs)
-            if self._settings.template or form:
-                turn = self._chat.open_chat(messages, settings=self._settings, **self._chat_options)
-                return Request(turn.ids, replace(params, structured_outputs=turn.constraint(form)))
-            prompt = self._chat.encode_chat(messages, **self._chat_options)
+            check_prompt_size(prompt, context := self.engine.capacity.max_model_len)
+            messages, limit = [{"role": "user", "content": prompt}], None if params.truncate_prompt_tokens else context
+            turn = self._chat.open_chat(messages, settings=self._settings, limit=limit, **self._chat_options)
+            return Request(turn.ids, turn.params(params))
         return Request(prompt, params)
 
     def job(self, line: Line) -> Job:

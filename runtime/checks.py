@@ -73,3 +73,8 @@ class Checks:
 def longest_text(max_model_len: int) -> int:
     """The size beyond which a prompt or a conversation is refused before it is tokenised."""
     return max(2**20, 32 * max_model_len)
+
+
+def longest_id_list(max_model_len: int) -> int:
+    """The same for a prompt of ids. It may pass the context, since it can be truncated."""
+    return max(2**20, 2 * max_model_len)

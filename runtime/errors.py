@@ -10,6 +10,7 @@ __all__ = [
     "EngineClosed",
     "GenerationError",
     "InvalidRequest",
+    "PromptTooLong",
     "QueueFull",
     "RankFailure",
 ]
@@ -17,6 +18,10 @@ __all__ = [
 
 class InvalidRequest(EnfiladeError, ValueError):
     """A request that can never be served as it stands."""
+
+
+class PromptTooLong(InvalidRequest):
+    """A text was found to have too many tokens before all of it was tokenised."""
 
 
 class QueueFull(EnfiladeError, RuntimeError):

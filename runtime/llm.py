@@ -5,7 +5,7 @@ import queue
 import weakref
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import fields
+from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -20,11 +20,13 @@ from enfilade.runtime.sampling.params import SamplingParams
 Prompt = str | Sequence[int]
 
 
-def _unwrapped(prompt: Any) -> Any:
-    """vLLM's programs also write a prompt as a dict of one key."""
-    if isinstance(prompt, dict) and list(prompt) in (["prompt"], ["prompt_token_ids"]):
-        return next(iter(prompt.values()))
-    return prompt
+def _request(prompt: Any, params: Any) -> Request:
+    """vLLM's programs also write a prompt as a dict, perhaps with a `cache_salt`."""
+    if isinstance(prompt, dict) and (keys := prompt.keys() - {"cache_salt"}) in ({"prompt"}, {"prompt_token_ids"}):
+        if "cache_salt" in prompt and isinstance(params, SamplingParams):
+            params = replace(params, cache_salt=prompt["cache_salt"])
+        prompt = prompt[keys.pop()]
+    return Request(prompt, params)
 
 
 class LLM:
@@ -60,7 +62,7 @@ class LLM:
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):
             raise InvalidRequest(f"there are {len(batch)} prompts and {len(each)} sampling params")
-        return self.run([Request(_unwrapped(prompt), own) for prompt, own in zip(batch, each, strict=True)])
+        return self.run([_request(prompt, own) for prompt, own in zip(batch, each, strict=True)])
 
     def run(self, requests: Sequence[Request]) -> list[Result]:
         """Like `generate`, for whole `Request`s. They reach the scheduler together."""
@@ -80,7 +82,7 @@ class LLM:
             errors = [error for request in requests for _ in range(request.params.n) if (error := ended.get().error)]
         except BaseException:
             for request in requests:
-                self.engine.abort(request.request_id, sink)
+                self.engine.abort(request.request_id, sink, caller=request.caller)
             raise
         results = []
         for request, prompt in zip(requests, prompts, strict=True):

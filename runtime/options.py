@@ -67,7 +67,7 @@ class EngineOptions:
     tokenizer: str | None = _option(None, "Take the tokenizer from another name or folder.")
     dtype: str = _option("auto", "bfloat16, float16 or float32. auto is 16 bits on a GPU and float32 on the CPU.")
     load_format: str = _option("auto", "auto or safetensors read the weights; dummy makes random ones.")
-    seed: int = _option(0, "Seeds dummy weights.")
+    seed: int | None = _option(None, "Makes requests with no seed of their own repeatable, and seeds dummy weights.")
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer. Default: the model's.")
 
     pipeline_parallel_size: int = _option(1, "Pipeline stages.")
@@ -182,7 +182,6 @@ class EngineOptions:
         ):
             _check.switch(name, getattr(self, name))
         for name, low, high in (
-            ("seed", -(2**63), 2**64 - 1),
             ("pipeline_parallel_size", 1, 1024),
             ("tensor_parallel_size", 1, 1024),
             ("max_queued_requests", 0, 2**31 - 1),
@@ -192,6 +191,7 @@ class EngineOptions:
         ):
             keep(name, _check.integer(name, getattr(self, name), low, high))
         for name, low, high in (
+            ("seed", -(2**63), 2**64 - 1),
             ("expert_parallel_size", 1, 1024),
             ("max_model_len", 2, 2**30),
             ("max_num_seqs", 1, 2**16),

@@ -18,7 +18,7 @@ from enfilade.runtime.models.base import Spec
 from enfilade.runtime.rank import checkpoints
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.worker import Worker
-from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE
+from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE, Step
 
 CYCLE, POISON = -1, 299
 PROBE = {"worker_cls": "tests.probes:ProbeWorker", "show_progress": False}
@@ -268,3 +268,14 @@ class Sociable(ProbeWorker):
 
     def variable(self, name):
         return os.environ.get(name)
+
+
+class Reciter(ProbeWorker):
+    """Every answer is `Reciter.ids`, as far as its stop ids and its length allow. For a rank in the test's process."""
+
+    ids = ()
+
+    def step(self, message):
+        step = Step(*message)
+        forced = [each._replace(script=self.ids, params=each.params._replace(forced=True)) for each in step.admissions]
+        super().step(step._replace(admissions=forced))

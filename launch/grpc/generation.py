@@ -6,10 +6,10 @@ from typing import Any
 
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
-from enfilade.runtime.driver.requests import Request
+from enfilade.runtime.driver.requests import Request, check_prompt_size
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.results import Output, PositionCounts, TokenLogprobs
-from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.sampling.params import MAX_STOP_IDS, MAX_STOPS, SamplingParams
 from enfilade.runtime.sampling.structured import StructuredOutputs
 
 # The protocol gains fields often. Listing what is understood makes a new one an error, not a silent no-op.
@@ -47,11 +47,12 @@ _CONSTRAINTS = {
 _NO_EFFECT = {"spaces_between_special_tokens", "grammar_from_first_token"}
 
 
-def to_request(message: Any) -> Request:
+def to_request(message: Any, max_model_len: int) -> Request:
     """The request that a `GenerateRequest` means, or an `InvalidRequest`."""
     _refuse_others(message, _REQUEST_FIELDS)
     if not message.WhichOneof("input"):
         raise InvalidRequest("the request has no prompt: set tokenized or text")
+    check_prompt_size(message.tokenized.input_ids, max_model_len)
     prompt = message.text if message.HasField("text") else list(message.tokenized.input_ids)
     return Request(prompt, _to_params(message.sampling_params), message.request_id or uuid.uuid4().hex)
 
@@ -62,8 +63,8 @@ def _to_params(message: Any) -> SamplingParams:
     # temperature 0 is a value, while top_p 0 falls back to the default.
     given = {field.name: value for field, value in message.ListFields() if field.name in _SAME_MEANING}
     given |= {
-        "stop": list(message.stop),
-        "stop_token_ids": list(message.stop_token_ids),
+        "stop": message.stop[: MAX_STOPS + 1],  # Enough to be refused.
+        "stop_token_ids": message.stop_token_ids[: MAX_STOP_IDS + 1],
         "logit_bias": dict(message.logit_bias) or None,
         "top_k": min(message.top_k, 2**31 - 1),  # -1, for off, in an unsigned field.
         "structured_outputs": _to_structure(message),

@@ -31,6 +31,13 @@ def authorization(metadata: Iterable[tuple[str, Any]] | None) -> str | None:
     return next((value for key, value in metadata or () if key == "authorization"), None)
 
 
+def caller_of(access: Access, context: Any) -> str:
+    """Of a call that `KeyGuard` has let in with its key."""
+    caller = access.caller(authorization(context.invocation_metadata()))
+    assert caller is not None
+    return caller
+
+
 def credentials(access: Access) -> Any:
     """None is no TLS."""
     if access.identity is None:

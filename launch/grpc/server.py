@@ -93,7 +93,7 @@ class GrpcServer:
     def _add_services(self, server: Any) -> None:
         names = SERVICE_NAME, protocol.SERVICE.full_name
         vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(self._service, server)
-        server.add_generic_rpc_handlers([TextService(self.frontend).handler()])
+        server.add_generic_rpc_handlers([TextService(self.frontend, self._access).handler()])
         health_pb2_grpc.add_HealthServicer_to_server(HealthService(self._service, names), server)
         with suppress(TypeError):  # The program already holds stubs of the service, which reflection finds instead.
             descriptor_pool.Default().AddSerializedFile(protocol.FILE.SerializeToString())

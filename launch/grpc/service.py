@@ -14,14 +14,11 @@ from enfilade.launch.access import Access
 from enfilade.launch.console import one_line
 from enfilade.launch.frontend import Call, Frontend
 from enfilade.launch.grpc.generation import to_chunk, to_complete, to_request, to_trailers
-from enfilade.launch.grpc.guard import authorization
-from enfilade.launch.grpc.health import HealthService
+from enfilade.launch.grpc.guard import authorization, caller_of
 from enfilade.launch.grpc.info import LoadMeter, model_info, server_info, tokenizer_chunks
 from enfilade.launch.grpc.refusals import refuse, refusing
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.results import Output, PositionCounts
-
-__all__ = ["SERVICE_NAME", "EngineService", "HealthService"]
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["VllmEngine"].full_name
 _POLL = 0.05
@@ -33,7 +30,7 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
     def __init__(self, frontend: Frontend | None = None, access: Access | None = None) -> None:
         self._frontend, self._access = frontend or Frontend(), access or Access()
         # Calls that have had no piece yet, and whether they were aborted: the engine may not have known of them then.
-        self._starting: dict[str, bool] = {}
+        self._starting: dict[tuple[str, str], bool] = {}
         self._last_request = 0.0
         self._tokenizer_chunks: list[Any] = []
         self._zipping = asyncio.Lock()
@@ -51,27 +48,30 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         self._last_request = time.time()
         answers: dict[int, Output] = {}
         counts = PositionCounts()
-        self._starting.setdefault(request.request_id, False)
+        caller = caller_of(self._access, context)
+        key = caller, request.request_id
+        self._starting.setdefault(key, False)
         try:
             async with refusing(context):
-                with self._frontend.call(context.peer(), request.ByteSize()) as call:
+                with self._frontend.call(context.peer(), request.ByteSize(), caller) as call:
                     # A cancelled call or a missed deadline cancels this task. Leaving the stream aborts the request.
-                    async with aclosing(call.pieces(to_request(request))) as pieces:
+                    async with aclosing(call.pieces(to_request(request, call.engine.capacity.max_model_len))) as pieces:
                         async for piece in pieces:
-                            if self._starting.pop(request.request_id, False):
-                                call.engine.abort(request.request_id)
+                            if self._starting.pop(key, False):
+                                call.engine.abort(request.request_id, caller=caller)
                             counts.add(piece.draft_tokens, piece.accepted_tokens)
                             await _pass_on(piece, answers, request.stream, call, context)
             context.set_trailing_metadata(to_trailers(counts))
         finally:
-            self._starting.pop(request.request_id, None)
+            self._starting.pop(key, None)
 
     async def Abort(self, request: Any, context: Any) -> Any:
+        caller = caller_of(self._access, context)
         if engine := self._frontend.engine:
             for request_id in request.request_ids:
-                engine.abort(request_id)
-                if request_id in self._starting:
-                    self._starting[request_id] = True
+                engine.abort(request_id, caller=caller)
+                if (caller, request_id) in self._starting:
+                    self._starting[caller, request_id] = True
         return pb.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
@@ -111,7 +111,7 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             await refuse(context, StatusCode.UNAVAILABLE, trouble)
         if busy:
             return common_pb2.FlushCacheResponse(success=False, message=f"requests are still in flight: {busy}")
-        engine.reset_prefix_cache()
+        engine.reset_prefix_cache(caller_of(self._access, context))
         return common_pb2.FlushCacheResponse(success=True, message="the prefix cache is empty")
 
     async def _unimplemented(self, request: Any, context: Any) -> None:

@@ -9,10 +9,9 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
-from enfilade.launch.access import Access
 from enfilade.launch.frontend import Frontend
 from enfilade.launch.http.calls import CallRoute
-from enfilade.launch.http.guard import HEALTH
+from enfilade.launch.http.guard import CALLER, HEALTH
 from enfilade.launch.http.wire import json_response, refusal
 from enfilade.launch.metrics.server import CONTENT_TYPE
 from enfilade.launch.openai.body import check_model
@@ -21,13 +20,13 @@ from enfilade.launch.openai.routes import URLS
 from enfilade.runtime.errors import EnfiladeError, EngineClosed
 
 
-def make_app(frontend: Frontend, access: Access, registry: CollectorRegistry) -> FastAPI:
+def make_app(frontend: Frontend, registry: CollectorRegistry) -> FastAPI:
     app, created, release = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time()), version("enfilade")
     for url in (*URLS, "/tokenize", "/detokenize"):
         app.router.add_route(url, CallRoute(frontend, url), ["POST"])  # type: ignore[arg-type]
 
     async def health(request: Request) -> Response:
-        healthy, cause = frontend.health(access.allows(request.headers.get("authorization")))
+        healthy, cause = frontend.health(trusted=request.scope[CALLER] is not None)
         if not healthy:
             raise EngineClosed(cause)
         return Response()
@@ -60,11 +59,11 @@ def make_app(frontend: Frontend, access: Access, registry: CollectorRegistry) ->
         return Response(generate_latest(registry), media_type=CONTENT_TYPE)
 
     @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
+    async def reset_prefix_cache(request: Request) -> Response:
         engine = frontend.loaded()
         if engine.trouble:
             raise EngineClosed(str(engine.trouble))
-        engine.reset_prefix_cache()
+        engine.reset_prefix_cache(request.scope[CALLER])
         return json_response({"success": True})
 
     @app.exception_handler(EnfiladeError)

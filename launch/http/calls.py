@@ -9,10 +9,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from enfilade.launch.frontend import Call, Frontend
+from enfilade.launch.http.guard import CALLER
 from enfilade.launch.http.wire import read_body, refusal, while_connected
-from enfilade.launch.openai.body import Body, parse_json
+from enfilade.launch.openai.body import Body
 from enfilade.launch.openai.errors import error_response
 from enfilade.launch.openai.exchange import Exchange, to_json, to_json_in_parts
+from enfilade.launch.openai.json_limits import parse_json
 from enfilade.launch.openai.routes import detokenize, open_exchange, tokenize
 from enfilade.runtime.driver.streams import Stream
 from enfilade.runtime.errors import EnfiladeError
@@ -56,7 +58,7 @@ class CallRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def answer(data: bytes) -> None:
-            with self._frontend.call(f"http:{scope['client']}", len(data)) as call:
+            with self._frontend.call(f"http:{scope['client']}", len(data), scope[CALLER]) as call:
                 await self._answer(data, Writer(call, send))
 
         try:
@@ -73,12 +75,12 @@ class CallRoute:
         await writer.whole(lambda: detokenize(self._body(data, writer.call)))
 
     def _body(self, data: bytes, call: Call) -> Body:
-        return Body(parse_json(data), call.engine, self._frontend.names)
+        return Body(_parsed(data, call), call.engine, self._frontend.names)
 
     async def _generate(self, data: bytes, writer: Writer) -> None:
         call, names, settings = writer.call, self._frontend.names, self._frontend.chat_settings
         exchange = await call.run(
-            lambda: open_exchange(self._url, parse_json(data), call.engine, names=names, settings=settings)
+            lambda: open_exchange(self._url, _parsed(data, call), call.engine, names=names, settings=settings)
         )
         named = b"x-request-id", exchange.id.encode()
         async with call.stream(exchange.requests) as stream:
@@ -90,6 +92,10 @@ class CallRoute:
                 for piece in await stream.take(_WRITE):
                     exchange.gather(piece, answers)
         await writer.whole(partial(exchange.response, answers.values()), answers.values(), named)
+
+
+def _parsed(data: bytes, call: Call) -> Any:
+    return parse_json(data, call.engine.capacity.max_model_len)
 
 
 async def _send_events(exchange: Exchange, stream: Stream, writer: Writer) -> None:

@@ -14,6 +14,8 @@ from enfilade.launch.http.wire import refusal
 from enfilade.launch.openai.errors import Refusal
 
 HEALTH = "/health", "/ping"
+CALLER = "enfilade.caller"
+"""In a request's scope: what `Access.caller` names its key."""
 _PRIVATE_NAMES = ".localhost", ".internal"
 _FIX = "set --api-key, or name it in --allowed-origins"
 
@@ -37,7 +39,8 @@ class Guard:
         await (refusal(Refusal(cause, 403)) if cause else self._cors)(scope, receive, send)
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        allowed = scope["path"] in HEALTH or self._access.allows(Headers(scope=scope).get("authorization"))
+        scope[CALLER] = self._access.caller(Headers(scope=scope).get("authorization"))
+        allowed = scope["path"] in HEALTH or scope[CALLER] is not None
         await (self._app if allowed else refusal(Refusal(KEY_WANTED, 401, "invalid_api_key")))(scope, receive, send)
 
     def _why_not(self, headers: Headers) -> str | None:

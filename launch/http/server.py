@@ -84,7 +84,7 @@ class HttpServer(Listener):
         ip, access = bindable(host, port), access or Access()
         self.frontend = frontend or Frontend()
         self.metrics = metrics or Metrics(self.frontend)
-        app = make_app(self.frontend, access, self.metrics.registry)
+        app = make_app(self.frontend, self.metrics.registry)
         super().__init__(Guard(app, access, ip, allowed_origins), ip, port, access)
         _log.info("Listening for HTTP on %s", self.url)
         access.warn_if_exposed(ip)

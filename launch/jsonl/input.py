@@ -32,6 +32,7 @@ CHAT_FIELDS = (
     "continue_final_message",
 )
 _FIELDS = ["custom_id", *(field.name for field in fields(SamplingParams))]
+_NUMERIC_FIELDS = {"prompt", *_FIELDS} - {"custom_id"}
 _check = Checks(ValueError)
 
 
@@ -44,8 +45,9 @@ class Line(dict[str, Any]):
     """Whether its result takes the form of OpenAI's batch output."""
 
     @property
-    def custom_id(self) -> str | int | None:
-        return given if type(given := self.get("custom_id")) in (str, int) else None
+    def custom_id(self) -> str | int | float | None:
+        given = self.get("custom_id")
+        return given if type(given) in (str, int) or (type(given) is float and given.is_integer()) else None
 
 
 class InputFile:
@@ -98,7 +100,7 @@ class InputFile:
             raise ConfigError(f"{self.name}, {self.first_fault}")
 
     def _lines(self) -> Iterator[tuple[int, str, Line]]:
-        taken: dict[str | int | None, int] = {}
+        taken: dict[str | int | float | None, int] = {}
         for number, text in enumerate(self._texts(), 1):
             if not text:
                 continue
@@ -132,6 +134,7 @@ def _read(text: str, line: Line) -> None:
     if not isinstance(given, dict):
         given = {}
     line.update((name, value) for name, value in given.items() if value is not None)
+    _restore_integers(line)
     line.is_openai = bool(line.keys() & {"method", "url", "body"})
     if line.custom_id is None and (line.is_openai or "custom_id" in line):
         _check.refuse("custom_id", "a string", line.get("custom_id"))
@@ -140,6 +143,7 @@ def _read(text: str, line: Line) -> None:
             _check.refuse("method", "POST", line["method"])
         if not isinstance(line.get("body"), dict):
             _check.refuse("body", "an object", line.get("body"))
+        _restore_integers(line["body"])
     elif "messages" in line:
         if "prompt" in line:
             raise ValueError('it has both a "prompt" and "messages"')
@@ -156,7 +160,7 @@ def _parse(text: str) -> Any:
         raise ValueError(f"it is longer than {MAX_LINE_LENGTH} characters")
     try:
         text.encode()
-        return json.loads(text, parse_float=_number, object_pairs_hook=_object)
+        return json.loads(text, object_pairs_hook=_object)
     except UnicodeEncodeError as error:
         raise ValueError(f"column {error.start + 1} is not UTF-8") from None
     except json.JSONDecodeError as error:
@@ -166,10 +170,16 @@ def _parse(text: str) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def _number(text: str) -> float:
-    """Data frames write 16 as 16.0 in a column that has gaps."""
-    value = float(text)
-    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+def _restore_integers(fields: dict[str, Any]) -> None:
+    """Data frames write 16 as 16.0 in a column that has gaps. Any number that the model may see stays as typed."""
+
+    def whole(value: Any, levels: int) -> Any:
+        if isinstance(value, list) and levels:
+            return [whole(each, levels - 1) for each in value]
+        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+    for name in fields.keys() & _NUMERIC_FIELDS:
+        fields[name] = whole(fields[name], levels=2)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

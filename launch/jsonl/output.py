@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hashlib
 import logging
 import os
 import stat
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from enfilade.launch.jsonl.input import InputFile
-from enfilade.launch.jsonl.resume import Earlier, Record
+from enfilade.launch.jsonl.resume import REPLACE, Earlier, Record
 from enfilade.runtime.errors import ConfigError, EnfiladeError
 
 _log = logging.getLogger("enfilade")
@@ -19,25 +18,27 @@ _log = logging.getLogger("enfilade")
 class OutputFile:
     """A file that is neither made nor changed until its first line is written."""
 
-    def __init__(self, path: str, source: InputFile, *, settings: str = "", resume: bool | None = False) -> None:
-        """`settings` is all beside the input that decides the results. For `resume`, see `Record.earlier`."""
+    def __init__(self, path: str, source: InputFile, resume: bool | None = None, version_1_settings: str = "") -> None:
+        """The last two are for `Record.earlier`."""
         self.name = "standard output" if path == "-" else path
         self.earlier = Earlier()
-        self._path = path
+        self.record: Record | None = None
+        """Only a regular file has one."""
+        self._path, self._may_replace = path, resume is False
         self._file: int | None = None
-        self._record: Record | None = None
-        self._begun = False
-        run = hashlib.sha256(source.digest.digest() + ascii(settings).encode()).hexdigest()
+        self._begun = self._is_new = False
         try:
             with self._errors(ConfigError):
-                self._check(source, run, resume)
+                self._check(source, resume)
+                if self.record:
+                    self.earlier = self.record.earlier(resume, version_1_settings)
         except BaseException:
             self.close()
             raise
 
     @property
     def can_resume(self) -> bool:
-        return self._record is not None and (self._begun or self.earlier.total > 0)
+        return self.record is not None and (self._begun or self.earlier.total > 0)
 
     def write(self, line: bytes) -> None:
         with self._errors(EnfiladeError):
@@ -47,31 +48,30 @@ class OutputFile:
 
     def finish(self) -> None:
         """Every result is written, so there is nothing to resume."""
-        if self._record:
+        if self.record:
             with self._errors(EnfiladeError):
                 os.fsync(self._open())
-            self._record.remove()
+            self.record.remove()
 
     def close(self) -> None:
         if self._file is not None:
             os.close(self._file)
             self._file = None
 
-    def _check(self, source: InputFile, run: str, resume: bool | None) -> None:
-        record = Record(Path(os.path.realpath(self._path)), run)
+    def _check(self, source: InputFile, resume: bool | None) -> None:
+        record = Record(Path(os.path.realpath(self._path)), source)
         try:
             found = os.stat(1 if self._path == "-" else self._path)
         except FileNotFoundError:
             os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT))
             os.remove(os.path.realpath(self._path))  # The path may be a link to a file that is not there yet.
-            self._record = record
+            self.record, self._is_new = record, True
             return
         if stat.S_ISREG(found.st_mode) and os.path.samestat(found, source.identity):
             raise ConfigError(f"{self.name} is the input too; give another output")
         if self._path != "-" and stat.S_ISREG(found.st_mode):
-            self._record = record
+            self.record = record
             self._open()
-            self.earlier = record.earlier(source, resume)
         elif resume:
             raise ConfigError(f"--resume needs --output to be a file, and {self.name} is not")
         elif not stat.S_ISFIFO(found.st_mode):  # A pipe would wait for its reader.
@@ -81,25 +81,25 @@ class OutputFile:
         if self._file is None:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             self._file = os.dup(1) if self._path == "-" else os.open(self._path, flags, 0o666)
-            if self._record:
+            if self.record:
                 _lock(self._file, self.name)
         return self._file
 
     def _begin(self) -> int:
         """In this order, a kill between any two steps leaves the record true and every finished result on the disk."""
         file = self._open()
-        if self._record and not self._begun:
+        if self.record and not self._begun:
+            if self._is_new and not self._may_replace and os.fstat(file).st_size:
+                raise ConfigError(f"{self.name} was written by another program while the model loaded; {REPLACE}")
             if not self.earlier.total:
-                self._record.remove()
+                self.record.remove()
                 os.ftruncate(file, 0)
             try:
-                self._record.write(self.earlier.saved)
-            except OSError as error:
+                self.record.write(self.earlier.saved)
+            except ConfigError as error:
                 if self.earlier.saved:
-                    raise
-                _log.warning(
-                    "If this run is interrupted, it will need --resume: %s: %s", error.filename, error.strerror
-                )
+                    raise EnfiladeError(str(error)) from None
+                _log.warning("%s; if this run is interrupted, it will need --resume", error)
             os.ftruncate(file, self.earlier.size)
         self._begun = True
         return file

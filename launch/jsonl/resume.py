@@ -1,19 +1,21 @@
 """What an interrupted run has left: its output, and beside it the record that says which run that was."""
 
 import contextlib
+import hashlib
 import json
-import logging
 import os
-import shutil
+import stat
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from enfilade.launch.jsonl.input import InputFile
 from enfilade.launch.jsonl.results import judge
+from enfilade.launch.output import write_atomically
 from enfilade.runtime.errors import ConfigError
 
-_HEAD = {"format": "enfilade-resume", "version": 1}
-_log = logging.getLogger("enfilade")
+_FORMAT, _VERSION = "enfilade-resume", 2
+REPLACE = "give another output, or --no-resume to replace it"
 
 
 @dataclass
@@ -36,63 +38,86 @@ class Earlier:
 class Record:
     """It is there from a run's first result to its last, and holds those that had to leave the output for a while."""
 
-    def __init__(self, output: Path, run: str) -> None:
-        self._output, self._run = output, run
+    def __init__(self, output: Path, source: InputFile) -> None:
+        self._output, self._source = output, source
         self._path = output.with_name(output.name + ".resume")
+        self._run = {"input": source.digest.hexdigest()}
+        self._earlier_run: Mapping[str, str] | None = None
 
-    def earlier(self, source: InputFile, resume: bool | None) -> Earlier:
-        """With `resume`, the output is carried on or refused. With None, only if the record shows the same run."""
-        try:
-            saved = {} if resume is False else self._read()
-        except ValueError as error:
-            if resume:
-                raise ConfigError(f"cannot resume {self._output}: {error}") from None
-            _log.warning("%s will be replaced, not resumed: %s", self._output, error)
+    @property
+    def needs_identity(self) -> bool:
+        """Whether the earlier results count only once `identify` has found them to be this run's."""
+        return self._earlier_run is not None
+
+    def earlier(self, resume: bool | None, version_1_settings: str) -> Earlier:
+        """What the output holds. Unless `resume` is False, one that cannot be carried on is refused."""
+        if resume is False:
             return Earlier()
-        if resume is False or (saved is None and not resume):
+        run, saved = self._read()
+        is_empty = not (self._output.exists() and self._output.stat().st_size)
+        if is_empty and not (saved and self._output.exists()):
             return Earlier()
-        return self._scan(source, saved or {}, is_known=saved is not None)
+        if run is None and not resume:
+            raise ConfigError(f"{self._output} is there already, and is no unfinished run's; {REPLACE}")
+        if isinstance(run, str):
+            self._check_version_1(run, resume, version_1_settings)
+        elif run is not None:
+            self._earlier_run = run
+            self._compare()
+        return self._scan(saved, is_known=run is not None)
+
+    def identify(self, parts: Mapping[str, str]) -> None:
+        """Take all else that decides the results, and refuse earlier ones that were made otherwise."""
+        self._run |= parts
+        self._compare()
 
     def write(self, saved: dict[int, bytes]) -> None:
         results = {place: result.decode(errors="replace") for place, result in saved.items()}
-        draft = self._path.with_name(self._path.name + "~")
-        with draft.open("w") as file:
-            with contextlib.suppress(OSError):  # Some file systems have no modes.
-                shutil.copymode(self._output, draft)
-            json.dump(_HEAD | {"run": self._run, "results": results}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._path)
+        record = {"format": _FORMAT, "version": _VERSION, "run": self._run, "results": results}
+        write_atomically(self._path, json.dumps(record), stat.S_IMODE(self._output.stat().st_mode))
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):
             self._path.unlink()
 
-    def _read(self) -> dict[int, bytes] | None:
+    def _read(self) -> tuple[Mapping[str, str] | str | None, dict[int, bytes]]:
+        """The run, which version 1 has as one hash, and the saved results. With no record there is no run."""
         if not os.path.isfile(self._path):
-            return None
-        try:
+            return None, {}
+        with contextlib.suppress(ValueError, RecursionError, LookupError, AttributeError, TypeError):
             record = json.loads(self._path.read_bytes())
-            known = _HEAD.items() <= record.items()
-            saved = {int(place): result.encode() for place, result in record["results"].items()}
-        except (ValueError, RecursionError, LookupError, AttributeError):
-            known = False
-        if not known:
-            raise ValueError(f"{self._path.name} is not a record that this version wrote")
-        if record.get("run") != self._run:
-            raise ValueError("its unfinished run had another input, model or flags")
-        return saved
+            if record["format"] == _FORMAT and isinstance(record["run"], {1: str, 2: dict}[record["version"]]):
+                return record["run"], {int(place): result.encode() for place, result in record["results"].items()}
+        raise self._refusal(f"{self._path.name} is not a record that this version reads")
 
-    def _scan(self, source: InputFile, saved: dict[int, bytes], is_known: bool) -> Earlier:
+    def _compare(self) -> None:
+        earlier = self._earlier_run or {}
+        if changed := [name for name, digest in self._run.items() if earlier.get(name, digest) != digest]:
+            raise self._refusal(f"its unfinished run differs in its {', '.join(changed)}")
+
+    def _check_version_1(self, run: str, resume: bool | None, settings: str) -> None:
+        """Such a record knows the model only by how it was spelt, so it is for the user to vouch for the weights."""
+        if run != hashlib.sha256(self._source.digest.digest() + ascii(settings).encode()).hexdigest():
+            raise self._refusal("its unfinished run had another input or flags, or spelt the model otherwise")
+        if not resume:
+            raise ConfigError(
+                f"{self._path.name} does not say which weights made {self._output}; "
+                "give --resume if they and the flags are the same, or --no-resume to replace it"
+            )
+
+    def _refusal(self, cause: str) -> ConfigError:
+        return ConfigError(f"cannot resume {self._output}: {cause}; {REPLACE}")
+
+    def _scan(self, saved: dict[int, bytes], is_known: bool) -> Earlier:
         """A line with no end is torn. A crash of the machine can also leave one of zeros, and then places are lost."""
-        found, in_step = Earlier(), True
+        found, in_step, source = Earlier(), True, self._source
         with self._output.open("rb") as file:
             for place, (_, line) in enumerate(source):
                 written = file.readline() if in_step else b""
                 verdict = judge(written, line) if written.endswith(b"\n") else None
                 in_step = verdict is not None
                 if not (verdict or is_known or (b'{"'.startswith(written[:2]) and not written.endswith(b"\n"))):
-                    raise ConfigError(f"cannot resume {self._output}: its line {place + 1} is no result of this input")
+                    raise self._refusal(f"its line {place + 1} is no result of this input")
                 if verdict not in ("done", "failed"):
                     if not (verdict := judge(saved.get(place, b""), line)):
                         continue
@@ -103,5 +128,5 @@ class Record:
                     found.saved[place] = written
                 found.failed += verdict == "failed"
             if in_step and file.read(2**16).strip():
-                raise ConfigError(f"cannot resume {self._output}: it has more lines than {source.name} has requests")
+                raise self._refusal(f"it has more lines than {source.name} has requests")
         return found

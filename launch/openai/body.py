@@ -1,64 +1,18 @@
-"""A request's JSON: its limits, and the fields that every route reads alike."""
+"""A request's JSON, and the fields that every route reads alike."""
 
-import itertools
-import json
-import json.scanner
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from enfilade.launch.limits import MAX_CONTAINERS, MAX_NESTING, longest_text
 from enfilade.launch.openai.errors import Refusal
+from enfilade.launch.openai.json_limits import weigh
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
-from enfilade.runtime.checks import Checks
+from enfilade.runtime.checks import Checks, longest_text
 from enfilade.runtime.driver.engine import Engine
-from enfilade.runtime.errors import InvalidRequest
+from enfilade.runtime.errors import InvalidRequest, PromptTooLong
 
-_MANY_VALUES = 2**17
-_TOO_DEEP = f"the body is nested more than {MAX_NESTING} levels deep"
 check = Checks(InvalidRequest)
-
-
-def parse_json(data: bytes) -> Any:
-    def no_constant(name: str) -> NoReturn:
-        raise ValueError(f"it has no {name}")
-
-    decoder = json.JSONDecoder(parse_constant=no_constant)
-    if sum(map(data.count, b",[{")) > _MANY_VALUES:
-        _slow_down(decoder)
-    try:
-        return decoder.decode(data.decode("utf-8-sig"))
-    except RecursionError:
-        raise InvalidRequest(_TOO_DEEP) from None
-    except InvalidRequest:
-        raise
-    except ValueError as error:
-        raise InvalidRequest(f"the body is not JSON: {error}") from None
-
-
-def _slow_down(decoder: Any) -> None:
-    """Parse in Python, and count the containers. The parser in C would stop every other thread until it is done."""
-    containers = itertools.count(1)
-
-    def counted(parse: Callable[..., Any], *arguments: Any) -> Any:
-        if next(containers) > MAX_CONTAINERS:
-            raise InvalidRequest(f"the body has more than {MAX_CONTAINERS} objects and arrays")
-        return parse(*arguments)
-
-    decoder.parse_array = partial(counted, decoder.parse_array)
-    decoder.parse_object = partial(counted, decoder.parse_object)
-    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-
-
-def weigh(value: Any, levels: int = MAX_NESTING) -> int:
-    """The characters of its strings, and one for each other value. It refuses one that is nested too deeply."""
-    if not isinstance(value, dict | list):
-        return len(value) if isinstance(value, str) else 1
-    if not levels:
-        raise InvalidRequest(_TOO_DEEP)
-    items = [*value, *value.values()] if isinstance(value, dict) else value
-    return 1 + sum(1 if type(item) is int else weigh(item, levels - 1) for item in items)
 
 
 def fields_of(name: str, value: Any) -> dict[str, Any]:
@@ -107,9 +61,18 @@ class Body(dict[str, Any]):
         context = f"This model's maximum context length is {self.engine.capacity.max_model_len} tokens"
         raise Refusal(f"{context}, and {cause}", code="context_length_exceeded", param=param)
 
-    def encode(self, text: str) -> list[int]:
+    @contextmanager
+    def token_limit(self, name: str, must_fit: bool) -> Iterator[int | None]:
+        """The `limit` to tokenise a field under. One that will be truncated has none."""
+        try:
+            yield self.engine.capacity.max_model_len if must_fit and "truncate_prompt_tokens" not in self else None
+        except PromptTooLong:
+            self.too_long(f"there are more than that in {name}", name)
+
+    def encode(self, text: str, must_fit: bool = True) -> list[int]:
         self.check_size("prompt", text)
-        return self.tokenizer.encode(text, self.switch("add_special_tokens", True))
+        with self.token_limit("prompt", must_fit) as limit:
+            return self.tokenizer.encode(text, self.switch("add_special_tokens", True), limit=limit)
 
 
 def check_model(model: str, names: Sequence[str]) -> None:

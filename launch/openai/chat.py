@@ -22,14 +22,10 @@ class Chat(Exchange):
         requested, top = constraint(body), check.integer("top_logprobs", body.get("top_logprobs", 0), -1)
         if top and not body.switch("logprobs"):
             raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
+        logprobs = top if body.switch("logprobs") else None
+        params = sampling_params(body, logprobs=logprobs, structured_outputs=requested)
         turn, ids = open_turn(body, settings)
-        params = sampling_params(
-            body,
-            max_tokens=body.get("max_completion_tokens", body.get("max_tokens")),
-            logprobs=top if body.switch("logprobs") else None,
-            structured_outputs=requested,
-        )
-        super().__init__(body, [fit(body, "messages", ids, params, params.max_tokens or 1)], turn.params(params))
+        super().__init__(body, [fit(body, "messages", ids, params)], turn.params(params))
         self._parsers: dict[int, Any] = defaultdict(turn.parser)
         self._calls: Counter[int] = Counter()
         self._shows_reasoning = body.switch("include_reasoning", True)
@@ -61,7 +57,7 @@ class Chat(Exchange):
         return calls if whole else [{"index": place} | call for place, call in enumerate(calls, before)]
 
 
-def open_turn(body: Body, settings: ChatSettings | None) -> tuple[Turn, list[int]]:
+def open_turn(body: Body, settings: ChatSettings | None, must_fit: bool = True) -> tuple[Turn, list[int]]:
     """The assistant's turn in the body's conversation, and the ids of its prompt."""
     messages, keywords = body.needed("messages"), fields_of("chat_template_kwargs", body.get("chat_template_kwargs"))
     if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
@@ -73,19 +69,21 @@ def open_turn(body: Body, settings: ChatSettings | None) -> tuple[Turn, list[int
         keywords["documents"] = body["documents"]
     body.check_size("messages", [messages, keywords, body.get("tools"), body.get("response_format")])
     continues = body.switch("continue_final_message")
-    turn = body.tokenizer.open_chat(
-        messages,
-        tools=body.get("tools"),
-        tool_choice=body.get("tool_choice"),
-        parallel_tool_calls=body.switch("parallel_tool_calls", True),
-        thinking=_thinking(body),
-        reasoning_effort=body.get("reasoning_effort"),
-        response_format=body.get("response_format"),
-        template_kwargs=keywords or None,
-        add_generation_prompt=body.switch("add_generation_prompt", not continues),
-        continue_final_message=continues,
-        settings=settings,
-    )
+    with body.token_limit("messages", must_fit) as limit:
+        turn = body.tokenizer.open_chat(
+            messages,
+            tools=body.get("tools"),
+            tool_choice=body.get("tool_choice"),
+            parallel_tool_calls=body.switch("parallel_tool_calls", True),
+            thinking=_thinking(body),
+            reasoning_effort=body.get("reasoning_effort"),
+            response_format=body.get("response_format"),
+            template_kwargs=keywords or None,
+            add_generation_prompt=body.switch("add_generation_prompt", not continues),
+            continue_final_message=continues,
+            settings=settings,
+            limit=limit,
+        )
     return turn, [*(_leading_ids(body) if body.switch("add_special_tokens") else ()), *turn.ids]
 
 

@@ -8,7 +8,8 @@ from enfilade.launch.openai.body import Body, check
 from enfilade.launch.openai.errors import Refusal
 from enfilade.launch.openai.exchange import Exchange
 from enfilade.launch.openai.logprobs import Columns
-from enfilade.launch.openai.sampling import constraint, fit, sampling_params
+from enfilade.launch.openai.sampling import asked_max_tokens, constraint, fit, sampling_params
+from enfilade.runtime.driver.requests import check_logprob_count
 from enfilade.runtime.results import Output
 
 
@@ -17,26 +18,30 @@ class Completions(Exchange):
 
     def __init__(self, body: Body) -> None:
         engine, echo = body.engine, body.switch("echo")
-        self._only_echo = echo and check.integer("max_tokens", body.get("max_tokens", 1), 0, 2**63 - 1) == 0
+        asked = asked_max_tokens(body)
+        self._only_echo = echo and asked is not None and check.integer("max_tokens", asked, 0, 2**63 - 1) == 0
         top = body.get("logprobs")
         top = (1 if top else None) if isinstance(top, bool) else top  # Chat's spelling.
         params = sampling_params(
             body,
-            max_tokens=1 if self._only_echo else body.get("max_tokens", 16),
+            default_max_tokens=16,
             logprobs=top,
             prompt_logprobs=body.get("prompt_logprobs", top if echo else None),
             structured_outputs=constraint(body),
+            **({"max_tokens": 1} if self._only_echo else {}),
         )
-        reserved = params.max_tokens if "max_tokens" in body and params.max_tokens else 1
         prompts, self._echoes = [], []
         for prompt in _prompts(body, params.n):
             is_text, vocab_size = isinstance(prompt, str), engine.config.model.vocab_size
-            ids = body.encode(prompt) if is_text else check.ids("prompt", prompt, vocab_size)
-            prompts.append(kept := fit(body, "prompt", ids, params, reserved))
+            ids = body.encode(prompt) if is_text else prompt
+            if not isinstance(ids, list):
+                check.refuse("prompt", "a list of token ids", ids)
+            prompts.append(kept := check.ids("prompt", fit(body, "prompt", ids, params), vocab_size))
             if echo and is_text and len(kept) == len(ids):
                 self._echoes.append(prompt)
             elif echo:
                 self._echoes.append(engine.tokenizer.decode(kept) if engine.tokenizer else "")
+        check_logprob_count(params, list(map(len, prompts)), engine.config, engine.capacity.max_model_len)
         super().__init__(body, prompts, params)
         spelling = self._spelling
         self._columns: dict[int, Columns] = defaultdict(lambda: Columns(spelling, params.skip_special_tokens))

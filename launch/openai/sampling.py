@@ -25,6 +25,8 @@ _SAME_MEANING = (
     "ignore_eos",
     "prompt_logprobs",
     "truncate_prompt_tokens",
+    "truncation_side",
+    "cache_salt",
     "skip_special_tokens",
     "include_stop_str_in_output",
 )
@@ -34,28 +36,35 @@ _UNSUPPORTED = {
     "audio": "",
     "bad_words": "logit_bias",
     "best_of": "n",
-    "cache_salt": "a server with --no-enable-prefix-caching",
     "chat_template": "a server with --chat-template",
     "custom_logit_processor": "",
+    "ec_transfer_params": "",
     "function_call": "tool_choice",
     "functions": "tools",
     "guided_whitespace_pattern": "",
     "kv_transfer_params": "",
     "logits_processors": "",
+    "logprob_token_ids": "top logprobs",
     "lora_path": "",
-    "max_repetition_pattern_size": "",
     "modalities": "",
     "moderation": "",
     "no_stop_trim": "include_stop_str_in_output",
+    "priority": "",
     "prompt_embeds": "prompt",
+    "repetition_detection": "repetition_penalty",
+    "return_prompt_text": "return_token_ids",
+    "return_weight_versions": "",
     "stop_regex": "stop",
     "structural_tag": "",
     "suffix": "",
     "thinking_token_budget": "",
     "use_beam_search": "",
     "verbosity": "",
+    "vllm_xargs": "",
+    "watermarking": "",
     "web_search_options": "",
 }
+_ASKED_WHEN_EMPTY = ("thinking_token_budget", "web_search_options")
 # The names that older vLLM and SGLang give to the kinds of constraint.
 _CONSTRAINTS = {
     "guided_json": "json",
@@ -70,24 +79,34 @@ _CONSTRAINTS = {
 
 def refuse_unsupported(body: Body) -> None:
     """A field that is empty, or asks for what happens anyway, is let through."""
-    harmless = {"best_of": (1, body.get("n")), "modalities": (["text"],), "verbosity": ("medium",)}
-    if not body.engine.capacity.prefix_caching:
-        harmless["cache_salt"] = (body.get("cache_salt"),)
+    harmless = {
+        "best_of": (1, body.get("n")),
+        "modalities": (["text"],),
+        "thinking_token_budget": (-1,),
+        "verbosity": ("medium",),
+    }
     for name, instead in _UNSUPPORTED.items():
-        asked = name in body if name == "web_search_options" else body.get(name)
+        asked = name in body if name in _ASKED_WHEN_EMPTY else body.get(name)
         if asked and body[name] not in harmless.get(name, ()):
             hint = f"; use {instead}" if instead else ""
             raise Refusal(f"{name} is not supported{hint}", code="unsupported_parameter", param=name)
 
 
-def sampling_params(body: Body, **own: Any) -> SamplingParams:
+def asked_max_tokens(body: Body) -> Any:
+    return body.get("max_completion_tokens", body.get("max_tokens"))
+
+
+def sampling_params(body: Body, default_max_tokens: int | None = None, **own: Any) -> SamplingParams:
     """What the route has worked out comes first, then the body's fields, then the model's defaults."""
     given = {name: body[name] for name in _SAME_MEANING if name in body}
     if given.get("stop") == "":
         del given["stop"]
     if given.get("top_p") == 0:  # OpenAI takes it to mean the likeliest token.
         given |= {"top_p": 1, "top_k": 1}
-    return SamplingParams(**{**body.engine.config.model.default_sampling, **given, **own})
+    if (max_tokens := asked_max_tokens(body)) is not None:
+        given["max_tokens"] = max_tokens
+    defaults = {"max_tokens": default_max_tokens, **body.engine.config.model.default_sampling}
+    return SamplingParams(**{**defaults, **given, **own})
 
 
 def constraint(body: Body) -> StructuredOutputs | None:
@@ -114,11 +133,11 @@ def _response_format(value: Any) -> dict[str, Any]:
     return {"json": schema}
 
 
-def fit(body: Body, name: str, ids: list[int], params: SamplingParams, reserved: int) -> list[int]:
-    """A prompt's ids, cut if that is asked for, and checked to leave room for an answer of `reserved` tokens."""
+def fit(body: Body, name: str, ids: list[int], params: SamplingParams) -> list[int]:
+    """A prompt's ids, cut if that is asked for, and checked to leave room for the `max_tokens` that the body sets."""
+    reserved = (params.max_tokens or 1) if asked_max_tokens(body) is not None else 1
     room = body.engine.capacity.max_model_len - reserved
-    if (kept := params.truncate_prompt_tokens) and room > 0:
-        ids = ids[-(room if kept == -1 else kept) :]
+    ids = params.truncate(ids, room) if room > 0 else ids
     if len(ids) > room:
         body.too_long(f"the request needs {len(ids) + reserved}: {len(ids)} in {name}, {reserved} to answer", name)
     return ids

@@ -10,9 +10,10 @@ from typing import ClassVar
 
 from enfilade.runtime.chat import markers, schemas
 from enfilade.runtime.chat.call_format import CallFormat, is_json, json_object, quoted
-from enfilade.runtime.chat.lark import Lark, json_value
+from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call
 from enfilade.runtime.chat.reply import ToolCall
+from enfilade.runtime.chat.schema_rules import SchemaRules
 from enfilade.runtime.chat.tools import Schema, Tools
 
 _PYTHON = re.compile(r"True|False|None|[\[{].{0,65536}", re.DOTALL)
@@ -52,9 +53,10 @@ class _TaggedCalls(CallFormat):
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
         parts, end = [lark.text(self.head.format(name=name) + "\n")], self.padding + self.value[1]
+        values = SchemaRules(lark, schema)
         for key, wanted in schema["properties"].items():
             if not (is_text := schemas.is_text(wanted)):
-                value = f"{lark.rule(json_value(schemas.standalone(wanted, schema)))} {lark.text(end)}"
+                value = f"{values.rule(wanted)} {lark.text(end)}"
             elif choices := wanted.get("enum"):
                 value = f"({' | '.join(lark.text(choice + end) for choice in choices)})"
             else:
@@ -124,7 +126,3 @@ def _json_or_python(text: str) -> str:
         with suppress(Exception):
             text = quoted(ast.literal_eval(text))
     return text if is_json(text) else ""
-
-
-read_call = DeepSeekCalls().read
-"""The released name of DeepSeek-V4's reader."""

@@ -1,14 +1,18 @@
 """Chooses a model's chat format from its architecture, its template and its tokens."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from enfilade.runtime.chat import deepseek, markers, template
 from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.calls import DeepSeekCalls, QwenXmlCalls
+from enfilade.runtime.chat.control_tokens import Encode, reveal
 from enfilade.runtime.chat.conversation import Conversation
+from enfilade.runtime.chat.guard import Guard
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
+from enfilade.runtime.chat.messages import read_content
 from enfilade.runtime.chat.parser import Syntax
 from enfilade.runtime.chat.settings import TOOL_PARSERS, ChatSettings
 from enfilade.runtime.chat.texts import ARCHITECTURE, Texts
@@ -18,29 +22,35 @@ from enfilade.runtime.config import ModelInfo
 
 class ChatFormat:
     def __init__(self, hf: Any, folder: Path, model: ModelInfo | None) -> None:
-        self._hf, added = hf, hf.added_tokens_decoder
+        self._hf, self._added = hf, hf.added_tokens_decoder
+        added = self._added
         is_deepseek = model is not None and model.architecture == ARCHITECTURE
         self.texts = Texts(model.folder, folder) if model and is_deepseek else None
         """Only DeepSeek-V4 has them."""
         self.markers = {token.content: at for at, token in added.items() if token.content in markers.ANSWER_TOKENS}
         # llguidance takes an added token in angle brackets for a special one.
         self._by_id = {text: at for text, at in self.markers.items() if added[at].special or text.startswith("<")}
-        ends = {*(model.eos_token_ids if model else ()), hf.eos_token_id} & added.keys()
-        self._ends = tuple(added[at].content for at in sorted(ends)) + (markers.EOS,) * is_deepseek
+        self._eos_ids = {*(model.eos_token_ids if model else ()), hf.eos_token_id}
+        self._is_deepseek = is_deepseek
+        self.guard = lru_cache(8)(partial(Guard, hf))
+        """By a template's text, which is empty for DeepSeek-V4's format."""
 
-    def open(self, conversation: Conversation, settings: ChatSettings, encode: Callable[[str], list[int]]) -> Turn:
+    def open(self, conversation: Conversation, settings: ChatSettings, encode: Encode) -> Turn:
         tools, named = conversation.tools, TOOL_PARSERS.get(settings.tool_parser or "")
+        is_built_in = self.texts and not settings.template
+        source = "" if is_built_in else template.choose_template(self._hf, settings.template, bool(tools.declared))
+        guard = self.guard(source)
+        hidden = _hidden(conversation, guard)
         kind: type[CallFormat] | None
-        if self.texts and not settings.template:
-            source, kind = "", named or DeepSeekCalls
-            prompt = deepseek.write_prompt(conversation, self.texts)
+        if self.texts and is_built_in:
+            kind = named or DeepSeekCalls
+            prompt = deepseek.write_prompt(hidden, self.texts)
         else:
-            source = template.choose_template(self._hf, settings.template, bool(tools.declared))
             template.check_roles(conversation, source)
             kind = named or self._detect(source)
             knows_tools = template.takes_tools(source) or ("tool_calls" in source and not tools.declared)
             kind = kind if knows_tools else kind or PlainCalls
-            prompt = template.write_prompt(conversation, self._hf, source, None if knows_tools else kind)
+            prompt = template.write_prompt(hidden, self._hf, source, None if knows_tools else kind)
         if tools.forced and not (kind and kind.can_force(tools)):
             kind = PlainCalls
         has_tools = tools.declared or (not source and any(each.get("tools") for each in conversation.messages))
@@ -51,13 +61,20 @@ class ChatFormat:
         said = _start_of_answer(prompt, conversation)
         is_open = reasons and said.rfind(markers.THINK) > said.rfind(markers.THINK_END)
         may_think = reasons and not said and parser != "deepseek_v4"
-        ends = self._ends if calls or reasons else ()
+        stop_ids = () if guard.end_of_turn is None or guard.end_of_turn in self._eos_ids else (guard.end_of_turn,)
+        ends = self._end_texts(stop_ids) if calls or reasons else ()
         syntax = Syntax(calls, may_think, padded=parser != "deepseek_v4", ends=ends)
         thinking = is_open or (may_think and parser == "deepseek_r1")
         expected = (
             may_think and (bool(parser) or "enable_thinking" in source) and conversation.wants_thinking() is not False
         )
-        return Turn(encode(prompt), syntax, thinking, expected, self._by_id)
+        ids, content = guard.tokens.encode(prompt, encode), "" if is_open else _content_of(said, reasons)
+        return Turn(ids, syntax, thinking, expected, self._by_id, stop_ids, content)
+
+    def _end_texts(self, stop_ids: tuple[int, ...]) -> tuple[str, ...]:
+        added = self._added
+        texts = tuple(added[at].content for at in sorted({*self._eos_ids, *stop_ids} & added.keys()))
+        return (*texts, markers.EOS) if self._is_deepseek else texts
 
     def _detect(self, source: str) -> type[CallFormat] | None:
         if self.texts:
@@ -69,10 +86,30 @@ class ChatFormat:
         return None
 
 
+def _hidden(conversation: Conversation, guard: Guard) -> Conversation:
+    """Tools' descriptions and documents are other people's text too."""
+    hide, variables = guard.tokens.hide, dict(conversation.template_kwargs)
+    if "documents" in variables:
+        variables["documents"] = hide(variables["documents"])
+    return replace(
+        conversation,
+        messages=guard.messages(conversation.messages),
+        tools=replace(conversation.tools, declared=tuple(hide(conversation.tools.declared))),
+        response_format=hide(conversation.response_format),
+        template_kwargs=variables,
+    )
+
+
 def _start_of_answer(prompt: str, conversation: Conversation) -> str:
     """What the prompt already holds of the answer. A tag in an earlier message does not count."""
     if conversation.continue_final_message:
-        said = str(conversation.messages[-1].get("content") or "")
+        said = read_content("the last message's content", conversation.messages[-1].get("content") or "", "\n")
         if said.strip():
-            return said
+            as_rendered = (said, said.rstrip(), said.lstrip(), said.strip())  # A template may trim it.
+            return next(filter(reveal(prompt).endswith, as_rendered), said)
     return next(filter(prompt.rstrip().endswith, (markers.THINK, markers.THINK_END)), "")
+
+
+def _content_of(said: str, reasons: bool) -> str:
+    _, ended, after_reasoning = said.rpartition(markers.THINK_END)
+    return after_reasoning.lstrip("\n") if reasons and ended else said

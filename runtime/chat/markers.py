@@ -18,3 +18,6 @@ PYTHON_TAG = "<|python_tag|>"
 
 ANSWER_TOKENS = (DSML, THINK, THINK_END, TOOL_CALL, TOOL_CALL_END, PYTHON_TAG)
 """An answer cannot be parsed without these, so `keep_markers` keeps them even where a tokenizer calls them special."""
+DEEPSEEK_TURNS = (BOS, EOS, USER, ASSISTANT, REMINDER)
+CONTROL_TOKENS = (*ANSWER_TOKENS, RESULT, RESULT_END, "<tool_response>", "</tool_response>")
+"""Where a tokenizer has these, they are control tokens even if it does not call them special."""

@@ -84,6 +84,11 @@ class ReplyParser:
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
 
+    @property
+    def unplaced(self) -> int:
+        """How many of the last characters have come out neither as reasoning, nor as content, nor in a call."""
+        return sum(map(len, self._held)) + len(self._undecided)
+
     def feed(self, piece: str, *, last: bool = False) -> Reply:
         """What `piece` adds to the answer. `last` ends the answer, and gives up all that was held back."""
         text = self._undecided + piece

@@ -27,7 +27,7 @@ def render(
     keep_reasoning: bool = False,
     reasoning_effort: str | None = None,
 ) -> str:
-    """The whole prompt, BOS included. Nothing in the messages is escaped."""
+    """The whole prompt, BOS included. The caller has hidden the control tokens in the messages."""
     _check.switch("thinking", thinking)
     _check.switch("keep_reasoning", keep_reasoning)
     effort = "low" if reasoning_effort is None else _check.choice("reasoning_effort", reasoning_effort, EFFORTS)

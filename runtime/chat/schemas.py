@@ -9,9 +9,9 @@ from enfilade.runtime.chat.tools import Schema
 
 TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 ANY = frozenset([*TYPES.values(), "null"])
-_DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-_FLAT = {*_NOTES, *_DEFINITIONS, "type", "properties", "required", "additionalProperties"}
+DEFINITIONS = ("$defs", "definitions")
+NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+_FLAT = {*NOTES, *DEFINITIONS, "type", "properties", "required", "additionalProperties"}
 _NAME = re.compile(r'[^\s<>"\uff5c]+')
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _MAX_VISITS = 256
@@ -59,12 +59,7 @@ def is_text(schema: Schema) -> bool:
     """Whether it takes any string, or one out of a list, and nothing else."""
     choices = _list(schema.get("enum", []))
     plain = all(isinstance(each, str) and "<" not in each for each in choices)
-    return schema.get("type") == "string" and schema.keys() <= {*_NOTES, "type", "enum"} and plain
-
-
-def standalone(schema: Schema, root: Schema) -> Schema:
-    """An argument's schema, with the definitions that it may refer to."""
-    return {**schema, **{key: root[key] for key in _DEFINITIONS if key in root and '"$ref"' in quoted(schema)}}
+    return schema.get("type") == "string" and schema.keys() <= {*NOTES, "type", "enum"} and plain
 
 
 def _follow(reference: str, root: Any) -> Any:

@@ -3,9 +3,11 @@
 import inspect
 import re
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from enfilade.runtime.chat.call_format import CallFormat, quoted
+from enfilade.runtime.chat.control_tokens import reveal
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.messages import (
     Argument,
@@ -67,7 +69,7 @@ def write_prompt(conversation: Conversation, hf: Any, template: str, calls: type
             **options,
         )
     except Exception as error:
-        raise InvalidRequest(f"the chat template refused the messages: {str(error)[:1000]}") from error
+        raise InvalidRequest(f"the chat template refused the messages: {reveal(str(error))[:1000]}") from error
 
 
 def _options(conversation: Conversation, hf: Any) -> dict[str, Any]:
@@ -114,18 +116,24 @@ def _shape_call(place: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return call | {"type": "function", "function": {"name": read.name, "arguments": read.values()}}
 
 
+def _text_of(message: Mapping[str, Any]) -> str:
+    return content if isinstance(content := message["content"], str) else quoted(content)
+
+
 def _spell_out(messages: list[dict[str, Any]], tools: Tools, calls: type[CallFormat]) -> list[dict[str, Any]]:
     """Tools become system text, calls the assistant's text, and each run of results one user turn."""
     plain: list[dict[str, Any]] = []
-    for index, message in enumerate(messages):
-        text = content if isinstance(content := message["content"], str) else quoted(content)
-        if message["role"] == "tool":
-            earlier = [plain.pop()["content"]] if index and messages[index - 1]["role"] == "tool" else []
-            message = {"role": "user", "content": "\n".join([*earlier, f"The call returned: {text}"])}
-        elif made := message.pop("tool_calls", None):
-            markup = calls.write([read_message_call("a call", call) for call in made])
-            message["content"] = f"{text}\n{markup}" if text else markup
-        plain.append(message)
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (f"The call returned: {_text_of(message)}" for message in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for message in run:
+            text = _text_of(message)
+            if made := message.pop("tool_calls", None):
+                markup = calls.write([read_message_call("a call", call) for call in made])
+                message["content"] = f"{text}\n{markup}" if text else markup
+            plain.append(message)
     if not tools.declared:
         return plain
     listed = "\n".join(quoted(tool["function"]) for tool in tools.declared)

@@ -22,16 +22,26 @@ class Turn:
     """Whether the model is likely to open the reasoning itself, so that a constraint must let it."""
     tokens: Mapping[str, int]
     """The markers that a grammar must name by id."""
+    stop_ids: tuple[int, ...] = ()
+    """The template's end of a turn, if that is no EOS of the model."""
+    content: str = ""
+    """What the prompt already holds of the answer's content, under `continue_final_message`."""
 
     def parser(self) -> ReplyParser:
         """A fresh one, for one answer."""
         return ReplyParser(self.thinking, syntax=self.syntax)
 
     def params(self, given: SamplingParams) -> SamplingParams:
-        """`given` under this turn's `constraint`, and with the markers kept if its parser looks for any."""
+        """`given` under this turn's `constraint` and stop ids, with the markers kept if its parser looks for any."""
         constraint = self.constraint(read_structure(given.structured_outputs))
         parses = bool(self.syntax.calls or self.syntax.may_think or self.thinking)
-        return replace(given, structured_outputs=constraint, keep_markers=given.keep_markers or parses)
+        return replace(
+            given,
+            structured_outputs=constraint,
+            stop_token_ids=(*(given.stop_token_ids or ()), *(() if given.ignore_eos else self.stop_ids)),
+            keep_markers=given.keep_markers or parses,
+            reply_parser=self.parser if parses else None,
+        )
 
     def constraint(self, requested: StructuredOutputs | None) -> StructuredOutputs | None:
         """What to sample under: a call if one is forced, or else `requested`. The reasoning stays free."""
@@ -39,7 +49,11 @@ class Turn:
         if calls and calls.tools.forced:
             each = (lark.rule(calls.rule(lark, name, schema)) for name, schema in calls.tools.schemas.items())
             body = calls.block_rule(lark, lark.rule(" | ".join(each)))
-        elif requested is None or requested.after is not None or not (self.thinking or self.expects_reasoning):
+        elif requested is None:
+            return None
+        elif self.content:
+            return replace(requested, prefix=self.content)
+        elif requested.after is not None or not (self.thinking or self.expects_reasoning):
             return requested
         elif self.thinking or not (body := lark.embed(requested)):
             return replace(requested, after=THINK_END)

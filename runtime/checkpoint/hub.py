@@ -73,7 +73,6 @@ def download_files(name: str, commit: str, files: list[str]) -> Path:
 
 
 def download_if_there(name: str, commit: str, file: str) -> None:
-    """If the hub has no such file, the cache notes that."""
     with contextlib.suppress(ConfigError):
         _from_hub(name, lambda: huggingface_hub.hf_hub_download(name, file, revision=commit))
 
@@ -121,8 +120,16 @@ def _download_small_files(name: str, revision: str | None) -> Path:
     if folder.name != listing.sha:
         raise _StaleCache(f"it did not answer for the commit {listing.sha}")
     for file in set(_OPTIONAL_FILES) - files:
-        download_if_there(name, folder.name, file)
+        _note_absence(folder, file)
     return folder
+
+
+def _note_absence(folder: Path, file: str) -> None:
+    """As the hub's client does after a 404, but only from a server that names the commit, which mirrors may not."""
+    with contextlib.suppress(OSError):
+        note = folder.parents[1] / ".no_exist" / folder.name / file
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
 
 
 def _from_hub(name: str, request: Callable[[], _T]) -> _T:

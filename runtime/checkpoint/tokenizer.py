@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from enfilade.parallel.errors import first_line
+from enfilade.runtime.chat.control_tokens import reveal
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.formats import ChatFormat
 from enfilade.runtime.chat.messages import read_tools
@@ -13,10 +15,13 @@ from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.prompt import render
 from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.chat.template import choose_template
 from enfilade.runtime.chat.tools import Tools
 from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.checkpoint.folder import read_json
 from enfilade.runtime.checkpoint.hub import locate
+from enfilade.runtime.checkpoint.token_bytes import TokenBytes
+from enfilade.runtime.checkpoint.token_limit import refuse_far_too_long
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
@@ -43,16 +48,16 @@ class Tokenizer:
         """What `skip_special_tokens` leaves out with `keep_markers`."""
         self.special_ids = self.unparsed_ids if self._texts else special
         """What it leaves out otherwise. DeepSeek-V4's markers always stay, for `parse_chat`."""
-        self.lone_texts: dict[int, str] = {}
-        """Of each token that has been decoded on its own. All answers share them."""
-        self.byte_level = _is_byte_level(self.hf)
-        """Whether a token stands for the same bytes wherever it is."""
+        self.token_bytes = TokenBytes(self.decode, self.hf.convert_ids_to_tokens, self.encode("a", False))
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
+        """A text with far more than `limit` tokens raises `PromptTooLong`, before all of it is tokenised."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequest(f"the prompt is not valid Unicode at character {error.start}") from None
+        if limit is not None:
+            refuse_far_too_long(text, limit, lambda part: len(self.encode(part, add_special_tokens=False)))
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -77,10 +82,12 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         settings: ChatSettings | None = None,
+        limit: int | None = None,
     ) -> Turn:
         """The assistant's turn in a conversation, for any model. The arguments mean what they do in OpenAI's API.
 
         `response_format` is only shown, to a model that has a place for it. `Turn.constraint` enforces one.
+        `limit` is `encode`'s.
         """
         conversation = Conversation(
             messages,
@@ -92,7 +99,8 @@ class Tokenizer:
             add_generation_prompt,
             continue_final_message,
         )
-        return self._chat.open(conversation, settings or ChatSettings(), lambda text: self.encode(text, False))
+        encode = partial(self.encode, add_special_tokens=False, limit=limit)
+        return self._chat.open(conversation, settings or ChatSettings(), encode)
 
     def encode_chat(
         self,
@@ -108,12 +116,14 @@ class Tokenizer:
 
         `thinking` is off by default for DeepSeek-V4, and otherwise left to the model's template.
         """
+        guard = self._chat.guard("" if self._texts else choose_template(self.hf, None, bool(tools)))
+        messages, tools = guard.messages(messages), guard.tokens.hide(tools)
         if self._texts:
             text = render(
                 messages,
                 self._texts,
                 tools=tools,
-                response_format=response_format,
+                response_format=guard.tokens.hide(response_format),
                 thinking=False if thinking is None else thinking,
                 keep_reasoning=keep_reasoning,
                 reasoning_effort=reasoning_effort,
@@ -123,7 +133,12 @@ class Tokenizer:
             raise InvalidRequest(f"{name} is only for DeepSeek-V4; a chat template has no place for it")
         else:
             text = self._apply_template(messages, tools, thinking, reasoning_effort)
-        return self.encode(text, add_special_tokens=False)
+        return guard.tokens.encode(text, partial(self.encode, add_special_tokens=False))
+
+    @property
+    def has_built_in_format(self) -> bool:
+        """Whether the model is DeepSeek-V4, which has no template."""
+        return self._texts is not None
 
     def chat_parser(self, *, thinking: bool | None = None) -> ReplyParser:
         """A parser for one answer's text as it streams. `thinking` is what `encode_chat` was given."""
@@ -138,8 +153,6 @@ class Tokenizer:
         return self.chat_parser(thinking=thinking).feed(text, last=True)
 
     def _apply_template(self, messages: Any, tools: Any, thinking: bool | None, reasoning_effort: str | None) -> str:
-        if not self.hf.chat_template:
-            raise InvalidRequest("the model has no chat template")
         options: dict[str, Any] = {}
         if read_tools("tools", tools):
             if "tools" not in str(self.hf.chat_template):
@@ -152,7 +165,7 @@ class Tokenizer:
         try:
             return self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
         except Exception as error:
-            raise InvalidRequest(f"the chat template refused the messages: {error}") from error
+            raise InvalidRequest(f"the chat template refused the messages: {reveal(str(error))}") from error
 
 
 def _load(folder: Path) -> Any:
@@ -180,10 +193,14 @@ def with_tokenizer_eos(config: EngineConfig, tokenizer: Tokenizer | None) -> Eng
     return replace(config, model=replace(model, eos_token_ids=(*model.eos_token_ids, eos)))
 
 
+def tokenizer_folder(config: EngineConfig) -> Path:
+    name = config.options.tokenizer
+    return locate(name, markers=["tokenizer_config.json"]) if name else config.model.folder
+
+
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     """The model's tokenizer, or None if its folder has none."""
-    model = config.model
-    if config.options.tokenizer:
-        return Tokenizer(locate(config.options.tokenizer, markers=["tokenizer_config.json"]), model)
-    files = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    return Tokenizer(model.folder, model) if any((model.folder / file).exists() for file in files) else None
+    folder, files = tokenizer_folder(config), ("tokenizer.json", "tokenizer.model", "vocab.json")
+    if config.options.tokenizer or any((folder / file).exists() for file in files):
+        return Tokenizer(folder, config.model)
+    return None

@@ -94,11 +94,11 @@ class Loader(_Source):
         files: TensorFiles | None,
         device: torch.device,
         dtype: torch.dtype,
-        seed: int,
+        seed: int | None,
         on_read: Callable[[int], None],
     ) -> None:
         super().__init__(dtype, files)
-        self.device, self._seed, self._on_read = device, seed, on_read
+        self.device, self._seed, self._on_read = device, seed or 0, on_read
 
     def read_stack(
         self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0

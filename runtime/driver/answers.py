@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
-from enfilade.runtime.driver.detokenizer import Detokenizer, StopStrings
+from enfilade.runtime.driver.detokenizer import Detokenizer
 from enfilade.runtime.driver.guides import Guide
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.seqs import Progress, Seq
+from enfilade.runtime.driver.stops import Stops
 from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.driver.watching import Times
 from enfilade.runtime.errors import EnfiladeError, GenerationError
@@ -31,7 +32,7 @@ class Answer:
     ) -> None:
         self.request_id, self.seq, self.sink, self.guide = request.request_id, seq, sink, guide
         self._index, self._params, self._count = index, request.params, 0
-        self._stops = StopStrings(request.params.stop or (), request.params.include_stop_str_in_output)
+        self.caller, self._tokenizer, self._stops = request.caller, tokenizer, Stops(request.params)
         self._arrived = time.monotonic()
         self._first_token: float | None = None
         self._last_token: float | None = None
@@ -39,9 +40,7 @@ class Answer:
         if tokenizer and (request.params.detokenize or request.params.stop):
             special = tokenizer.unparsed_ids if request.params.keep_markers else tokenizer.special_ids
             skipped = special if request.params.skip_special_tokens else ()
-            self._text = Detokenizer(
-                tokenizer.decode, seq.tokens, skipped, lone_texts=tokenizer.lone_texts, byte_level=tokenizer.byte_level
-            )
+            self._text = Detokenizer(tokenizer, seq.tokens, skipped)
 
     def advance(self, progress: Progress) -> Output:
         """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""
@@ -88,7 +87,7 @@ class Answer:
         piece = self._piece()
         piece.finish_reason, piece.error = "error" if error else "abort", error
         if self._text and self._params.detokenize:
-            piece.text = self._stops.flush() + self._text.flush()
+            piece.text, _ = self._stops.push(self._text.flush(), may_stop=False, last=True)
         return piece
 
     def _piece(self) -> Output:
@@ -97,14 +96,22 @@ class Answer:
     def _add_text(self, piece: Output, text: Detokenizer) -> None:
         hide_last = piece.finish_reason == "stop" and not self._params.include_stop_str_in_output
         for count, token in enumerate(piece.token_ids[:-1] if hide_last else piece.token_ids, 1):
-            shown, stop = self._stops.push(text.push(token), self._count + count > self._params.min_tokens)
+            may_stop = self._count + count > self._params.min_tokens
+            if self._stops and self._tokenizer and token in text.skipped:
+                shown, stop = self._stops.push_special(self._tokenizer.token_bytes[token].decode(), may_stop)
+            else:
+                shown, stop = self._stops.push(text.push(token), may_stop)
             piece.text += shown
             if stop is not None:
                 piece.token_ids, piece.finish_reason, piece.stop_reason = piece.token_ids[:count], "stop", stop
                 break
         else:
             if piece.finish_reason:
-                piece.text += self._stops.flush() + text.flush()
+                may_stop = self._count + len(piece.token_ids) > self._params.min_tokens
+                shown, stop = self._stops.push(text.flush(), may_stop, last=True)
+                piece.text += shown
+                if stop is not None and piece.finish_reason != "error":
+                    piece.finish_reason, piece.stop_reason = "stop", stop
         if not self._params.detokenize:
             piece.text = ""
 

@@ -1,10 +1,12 @@
 """The engine: one thread that owns the scheduler, between callers on any thread and the ranks."""
 
 import atexit
+import hashlib
 import logging
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,14 +14,16 @@ from typing import Any
 
 from enfilade.parallel.group import WorkerSpec
 from enfilade.runtime.checkpoint.tokenizer import load_tokenizer, with_tokenizer_eos
+from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.guides import GATHERING, Guides
 from enfilade.runtime.driver.receipts import Receipts
 from enfilade.runtime.driver.recovery import Recovery
-from enfilade.runtime.driver.requests import Request, make_seqs
+from enfilade.runtime.driver.requests import Request, check_types, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
+from enfilade.runtime.driver.seeds import Seeds
 from enfilade.runtime.driver.seqs import STRIKES, Seq
 from enfilade.runtime.driver.startup import LoadingBar, bring_back, bring_up, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
@@ -39,8 +43,9 @@ _CANARY_LENGTH = 4
 class Engine:
     """Starts its ranks when it is made, and holds them until `close`. Every method is safe on any thread."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self.config = config = resolve(options)
+    def __init__(self, settings: EngineOptions | EngineConfig) -> None:
+        self.config = config = settings if isinstance(settings, EngineConfig) else resolve(settings)
+        options = config.options
         self.failure: EnfiladeError | None = None
         """Why the engine serves no more, once it does not."""
         self.watchers: list[Watcher] = []
@@ -49,8 +54,10 @@ class Engine:
         """The engine's own request, which tries out ranks that have been rebuilt."""
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._open: dict[str, list[Answer]] = {}  # Under the lock, like the count.
+        self._open: dict[tuple[str, str], list[Answer]] = {}  # By caller and id. Under the lock, like the next three.
         self._open_count = 0
+        self._seeds = Seeds(options.seed)
+        self._cache_resets: Counter[str] = Counter()
         self._answers: dict[Seq, Answer] = {}  # The engine thread's own.
         self._generated = 0
         self._receipts = Receipts(config.num_ranks)
@@ -98,7 +105,10 @@ class Engine:
         With `bounded`, a queue that would pass `max_queued_requests` raises `QueueFull`. A new grammar is
         compiled before this returns, which may take seconds.
         """
-        groups: dict[str, list[Answer]] = {}
+        for request in requests:
+            check_types(request)
+        self._check_room(requests, bounded)  # Before any work on them, and again when they are ready.
+        groups: dict[tuple[str, str], list[Answer]] = {}
         for number, request in enumerate(requests):
             try:
                 seqs = make_seqs(request, self.config, self.capacity.max_model_len, self.tokenizer)
@@ -107,40 +117,38 @@ class Engine:
                 if self.failure:  # The compile was cut short.
                     raise self.failure.with_traceback(None) from None
                 raise InvalidRequest(f"prompt {number}: {error}" if len(requests) > 1 else str(error)) from None
-            if request.request_id in groups:
+            if (request.caller, request.request_id) in groups:
                 raise InvalidRequest(f"the request id {request.request_id!r} is used twice")
-            groups[request.request_id] = [
+            groups[request.caller, request.request_id] = [
                 Answer(request, i, seq, self.tokenizer, sink, guide=guides[i]) for i, seq in enumerate(seqs)
             ]
         answers = [answer for group in groups.values() for answer in group]
         prompts = [list(group[0].seq.tokens) for group in groups.values()]
-        limit = self.config.options.max_queued_requests
-        if bounded and len(answers) > (most := self.capacity.max_num_seqs + limit):
-            raise InvalidRequest(f"{len(answers)} answers are asked for, and the engine never holds more than {most}")
         with self._lock:
-            if self.failure:
-                raise self.failure.with_traceback(None)
-            if taken := [request_id for request_id in groups if request_id in self._open]:
-                raise InvalidRequest(f"the request id {taken[0]!r} is in use")
-            if bounded and self._open_count + len(answers) > self.capacity.max_num_seqs + limit:
-                raise QueueFull(f"the queue is full: {self.capacity.max_num_seqs} requests may run, and {limit} wait")
+            self._check_room(requests, bounded)
+            for request, group in zip(requests, groups.values(), strict=True):
+                self._accept(request, [answer.seq for answer in group])
             self._open |= groups
             self._open_count += len(answers)
             self._inbox.put(partial(self._add, answers))
         return prompts
 
-    def abort(self, request_id: str, sink: Sink | None = None) -> None:
-        """End a request's answers with the reason "abort". An unknown id is ignored.
+    def abort(self, request_id: str, sink: Sink | None = None, *, caller: str = "") -> None:
+        """End the answers of a caller's request with the reason "abort". An unknown id is ignored.
 
         With `sink`, only if the request was submitted with it: the id may have ended and been used again.
         """
         with self._lock:
-            if request_id in self._open and sink in (None, self._open[request_id][0].sink):
-                self._inbox.put(partial(self._end, list(self._open[request_id]), None))
+            if (answers := self._open.get((caller, request_id))) and sink in (None, answers[0].sink):
+                self._inbox.put(partial(self._end, list(answers), None))
 
-    def reset_prefix_cache(self) -> None:
-        """Requests submitted after this find nothing that was cached before it."""
-        self._inbox.put(self._scheduler.cache.clear)
+    def reset_prefix_cache(self, caller: str = "") -> None:
+        """Requests submitted after this find nothing that was cached before it. With `caller`, only its requests."""
+        if caller:
+            with self._lock:
+                self._cache_resets[caller] += 1  # Its salts change, and what was cached under the old ones ages out.
+        else:
+            self._inbox.put(self._scheduler.cache.clear)
 
     def stats(self) -> Stats:
         return read_stats(self._scheduler, self._open_count, self._generated)
@@ -154,6 +162,27 @@ class Engine:
     def close_soon(self) -> None:
         """Like `close`, but it takes no lock and does not wait, so a finalizer or a signal handler may call it."""
         self._inbox.put(self.close)
+
+    def _check_room(self, requests: Sequence[Request], bounded: bool) -> None:
+        if self.failure:
+            raise self.failure.with_traceback(None)
+        if taken := [each.request_id for each in requests if (each.caller, each.request_id) in self._open]:
+            raise InvalidRequest(f"the request id {taken[0]!r} is in use")
+        if not bounded:
+            return
+        answers = sum(request.params.n for request in requests)
+        running, waiting = self.capacity.max_num_seqs, self.config.options.max_queued_requests
+        if answers > (most := running + waiting):
+            raise InvalidRequest(f"{answers} answers are asked for, and the engine never holds more than {most}")
+        if self._open_count + answers > most:
+            raise QueueFull(f"the queue is full: {running} requests may run, and {waiting} wait")
+
+    def _accept(self, request: Request, seqs: list[Seq]) -> None:
+        self._seeds.assign(seqs, request.params.seed, request.caller)
+        owner = request.caller, self._cache_resets[request.caller], request.params.cache_salt
+        salt = hashlib.sha256(ascii(owner).encode()).digest()
+        for seq in seqs:
+            seq.salt = salt
 
     def _on_event(self, rank: int, kind: str, data: Any) -> None:
         if kind == "result":
@@ -174,9 +203,9 @@ class Engine:
             culprit = None if culprit is self._canary else culprit
         if culprit:
             error = GenerationError(f"the ranks failed {STRIKES} times while they ran this request; at last {failure}")
-            request_id = self._answers[culprit].request_id
-            _log.error("Request %r is given up: %s", request_id, error)
-            self._end(list(self._open[request_id]), error)
+            blamed = self._answers[culprit]
+            _log.error("Request %r is given up: %s", blamed.request_id, error)
+            self._end(list(self._open[blamed.caller, blamed.request_id]), error)
         try:
             self._recovery.begin(failure)
         except RankFailure as final:
@@ -295,9 +324,10 @@ class Engine:
                 self.guides.client.forget(answer.guide.key)
             with self._lock:
                 self._open_count -= 1
-                self._open[answer.request_id].remove(answer)
-                if not self._open[answer.request_id]:
-                    del self._open[answer.request_id]
+                key = answer.caller, answer.request_id
+                self._open[key].remove(answer)
+                if not self._open[key]:
+                    del self._open[key]
         times = answer.times(piece)
         for watcher in self.watchers:
             watcher.on_piece(piece, times)
@@ -305,4 +335,4 @@ class Engine:
             answer.sink(piece)
         except Exception:
             _log.debug("A sink raised, so its request is aborted", exc_info=True)
-            self.abort(answer.request_id, answer.sink)
+            self.abort(answer.request_id, answer.sink, caller=answer.caller)

@@ -49,7 +49,8 @@ class Guides:
             raise InvalidRequest("structured output needs a tokenizer with a tokenizer.json, and the model has none")
         if not self._model.eos_token_ids:
             raise InvalidRequest("structured output needs an eos_token_id, and the model's config has none")
-        rules = Rules(*_source(structure), structure.after, seqs[0].params.stop_ids, params.min_tokens)
+        stop_ids = seqs[0].params.stop_ids
+        rules = Rules(*_source(structure), structure.after, stop_ids, params.min_tokens, structure.prefix)
         replies: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self.client.ask(key := next(self._keys), Job(rules, [], 0, (), lambda *reply: replies.put(reply)))
         masks, failure = replies.get()

@@ -30,6 +30,7 @@ class Rules(NamedTuple):
     after: str | None
     stop_ids: Sequence[int]
     min_tokens: int
+    prefix: str | None = None
 
 
 @dataclass(slots=True)

@@ -82,7 +82,7 @@ class PrefixCache:
         if not self._capacity.num_checkpoints:
             return found
         found = found._replace(branch=found.position)
-        for parent in reversed([b"", *keys[: len(pages)]]):
+        for parent in reversed([seq.salt, *keys[: len(pages)]]):
             for source in self.checkpoints.after(parent):
                 if (
                     source.position < len(seq.tokens)
@@ -195,12 +195,12 @@ class PrefixCache:
     def _cut_keys(self, seq: Seq, position: int) -> tuple[bytes, bytes]:
         """The keys of the page before the one that `position` ends, and of that one as far as `position`."""
         start = (position - 1) // self._size * self._size
-        parent = self._keys(seq, start)[-1] if start else b""
+        parent = self._keys(seq, start)[-1] if start else seq.salt
         return parent, page_key(parent, seq.tokens[start:position])
 
     def _keys(self, seq: Seq, tokens: int) -> list[bytes]:
         """The keys of the full pages among the first `tokens`."""
         count = tokens // self._size if self._capacity.prefix_caching else 0
         if new := seq.tokens[len(seq.keys) * self._size : count * self._size]:
-            seq.keys += page_keys(seq.keys[-1] if seq.keys else b"", new, self._size)
+            seq.keys += page_keys(seq.keys[-1] if seq.keys else seq.salt, new, self._size)
         return seq.keys[:count]

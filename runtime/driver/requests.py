@@ -1,12 +1,11 @@
 """A request, and its checks against the engine that will serve it."""
 
-import secrets
 import uuid
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
-from enfilade.runtime.checks import Checks, longest_text
+from enfilade.runtime.checks import Checks, longest_id_list, longest_text
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.errors import InvalidRequest
@@ -32,27 +31,31 @@ class Request:
     """Emit the script, whatever the model would pick. With `logprobs`, this scores it in decode steps."""
     single_token: bool = False
     """Verify drafts, but reject them all."""
+    caller: str = ""
+    """A server names each API key. Callers share neither cached prefixes nor request ids."""
+
+
+def check_types(request: Request) -> None:
+    if not isinstance(request.params, SamplingParams):
+        _check.refuse("params", "SamplingParams", request.params)
+    if not isinstance(request.request_id, str) or not 0 < len(request.request_id) <= MAX_ID_LENGTH:
+        _check.refuse("request_id", f"a string of 1 to {MAX_ID_LENGTH} characters", request.request_id)
 
 
 def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokenizer: Tokenizer | None) -> list[Seq]:
-    """A sequence for each of the request's answers, or an `InvalidRequest`."""
+    """A sequence for each of the request's answers, or an `InvalidRequest`. They have no seed and no salt yet."""
     params, vocab_size = request.params, config.model.vocab_size
-    if not isinstance(params, SamplingParams):
-        _check.refuse("params", "SamplingParams", params)
-    if not isinstance(request.request_id, str) or not 0 < len(request.request_id) <= MAX_ID_LENGTH:
-        _check.refuse("request_id", f"a string of 1 to {MAX_ID_LENGTH} characters", request.request_id)
     if params.stop and tokenizer is None:
         raise InvalidRequest("stop strings need a tokenizer, and the model has none")
     masked = params.structured_outputs is not None
     if masked and request.forced:
         raise InvalidRequest("a forced script cannot have structured_outputs")
     prompt = _prompt_ids(request, max_model_len, vocab_size, tokenizer)
-    room = min(params.max_tokens or max_model_len, max_model_len - len(prompt))
+    room = _room(params, len(prompt), max_model_len)
     if params.min_tokens > room:
         raise InvalidRequest(f"min_tokens is {params.min_tokens}, but the context has room for {room} more tokens")
     logprobs, prompt_logprobs = (_top(name, params, config) for name in ("logprobs", "prompt_logprobs"))
-    if params.n * ((logprobs or 0) * room + (prompt_logprobs or 0) * len(prompt)) > MAX_LOGPROB_VALUES:
-        raise InvalidRequest(f"the request may produce more than {MAX_LOGPROB_VALUES} logprobs; ask for fewer")
+    check_logprob_count(params, [len(prompt)], config, max_model_len)
 
     stop_ids = _check.ids("stop_token_ids", params.stop_token_ids, vocab_size)
     if not params.ignore_eos:
@@ -78,24 +81,44 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
         masked=masked,
     )
     script = _check.ids("script", request.script, vocab_size)[:room]
-    # A request with no seed gets one too, so that a preemption does not change its answer.
-    seed = secrets.randbits(64) if params.seed is None else params.seed
-    seeds = [(seed + index + 2**63) % 2**64 - 2**63 for index in range(params.n)]
-    return [Seq(list(prompt), row._replace(seed=seed), script, logprobs, prompt_logprobs) for seed in seeds]
+    page_keys: list[bytes] = []  # Like the prompt, they are shared until an answer starts.
+    return [Seq(prompt, row, script, logprobs, prompt_logprobs, keys=page_keys) for _ in range(params.n)]
+
+
+def check_logprob_count(
+    params: SamplingParams, prompt_lengths: Sequence[int], config: EngineConfig, max_model_len: int
+) -> None:
+    """Over all the prompts of one request."""
+    positions = {
+        "logprobs": sum(_room(params, length, max_model_len) for length in prompt_lengths),
+        "prompt_logprobs": sum(prompt_lengths),
+    }
+    tops = {name: top for name in positions if (top := _top(name, params, config)) is not None}
+    if params.n * sum(max(top, 1) * positions[name] for name, top in tops.items()) > MAX_LOGPROB_VALUES:
+        raise InvalidRequest(f"the request may produce more than {MAX_LOGPROB_VALUES} logprobs; ask for fewer")
+
+
+def check_prompt_size(prompt: Sized, max_model_len: int) -> None:
+    """Before a text is tokenised, or ids are copied."""
+    longest = longest_text(max_model_len) if isinstance(prompt, str) else longest_id_list(max_model_len)
+    if len(prompt) > longest:
+        raise InvalidRequest(f"the prompt's length is {len(prompt)}, and no more than {longest} is ever read")
+
+
+def _room(params: SamplingParams, prompt_length: int, max_model_len: int) -> int:
+    """The most tokens that an answer can have."""
+    return min(params.max_tokens or max_model_len, max_model_len - prompt_length)
 
 
 def _prompt_ids(request: Request, max_model_len: int, vocab_size: int, tokenizer: Tokenizer | None) -> list[int]:
-    prompt, kept = request.prompt, request.params.truncate_prompt_tokens
-    longest = longest_text(max_model_len)
-    if isinstance(prompt, str | list | tuple) and len(prompt) > longest:
-        raise InvalidRequest(f"the prompt's length is {len(prompt)}, and no more than {longest} is ever read")
+    prompt, params = request.prompt, request.params
+    if isinstance(prompt, str | list | tuple | range):
+        check_prompt_size(prompt, max_model_len)
     if isinstance(prompt, str):
         if tokenizer is None:
             raise InvalidRequest("the model has no tokenizer, so a prompt must be a list of token ids")
-        prompt = tokenizer.encode(prompt)
-    ids = _check.ids("the prompt", prompt, vocab_size)
-    if kept is not None:
-        ids = ids[-(max_model_len - 1 if kept == -1 else kept) :]
+        prompt = tokenizer.encode(prompt, limit=None if params.truncate_prompt_tokens else max_model_len)
+    ids = params.truncate(_check.ids("the prompt", prompt, vocab_size), max_model_len - 1)
     if not ids:
         raise InvalidRequest("the prompt is empty")
     if len(ids) >= max_model_len:

@@ -5,6 +5,7 @@ as if every draft in flight will be accepted, and stops scheduling a row that mu
 A constrained row needs masks that depend on its last result. So it has one round in flight, and steps go on without it.
 """
 
+import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from typing import Any
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.pages import PagePool
-from enfilade.runtime.driver.prefixes import PrefixCache
+from enfilade.runtime.driver.prefixes import Hit, PrefixCache
 from enfilade.runtime.driver.seqs import STRIKES, Capacity, Progress, Seq
 from enfilade.runtime.steps import CHUNKS_IN_GRAPH, PREFILL_SIZES, Admission, Chunk, Outcome, Step, StepResult
 
@@ -24,6 +25,8 @@ _SMALL_STEP = 512
 """Prompts are not shared out in fewer tokens: each piece pays for launches and for reading the weights."""
 _SLOWEST_PACE = 256
 """The same in a graph, which has no launches."""
+_LONG_PREFILL = 2
+"""A prefill that would fill more steps than this lets shorter prompts start beside it."""
 
 
 class Scheduler:
@@ -102,7 +105,7 @@ class Scheduler:
         prefills = [seq for seq in self.running if seq.prefilled < seq.prefill_end]
         unread = sum(seq.prefill_end - seq.prefilled for seq in prefills)
         budget = 0 if quiet and rounds else self._prefill_budget(unread, len(rounds) * width)
-        admissions = list(self._admit(budget - unread, pages, prefills)) if self.preemptions == preemptions else []
+        admissions = list(self._admit(budget, pages, prefills)) if self.preemptions == preemptions else []
         if not rounds and not prefills:
             return self.schedule() if self.preemptions > preemptions else None
         copies = self.cache.hand_over(step_id)  # Before the chunks, whose saves are for the next step.
@@ -214,13 +217,12 @@ class Scheduler:
         return min(room, -(-backlog // pieces)) if pieces > 1 else room
 
     def _cut_chunks(self, prefills: list[Seq], budget: int) -> dict[Seq, Chunk]:
-        """Share out the step's remaining tokens, oldest first. In the result, the chunks that are sampled lead."""
+        """In the result, the chunks that are sampled lead."""
         chunks = []
-        for seq in prefills:
-            if budget > 0:
-                size = min(budget, (seq.cuts[0] if seq.cuts else seq.prefill_end) - seq.prefilled)
+        for seq, size in _share_out(prefills, budget).items():
+            if size:
                 chunks.append((seq, Chunk(seq.row, seq.prefilled, size)))
-                budget, seq.prefilled = budget - size, seq.prefilled + size
+                seq.prefilled += size
                 if seq.cuts and seq.prefilled == seq.cuts[0]:
                     self.cache.checkpoint(seq, seq.cuts.pop(0))
         return dict(sorted(chunks, key=lambda pair: pair[0].prefilled < pair[0].prefill_end))
@@ -246,43 +248,61 @@ class Scheduler:
         self.add(seq)
         self.waiting.move_to_end(seq, last=False)
 
-    def _admit(self, room: int, added: list[tuple[int, int, int]], prefills: list[Seq]) -> Iterator[Admission]:
-        """Give rows to waiting sequences, in order, while the step has room for their first tokens."""
-        if not self.waiting or not self._rows or room <= 0 or self._on_trial:
+    def _admit(self, budget: int, added: list[tuple[int, int, int]], prefills: list[Seq]) -> Iterator[Admission]:
+        """Give rows to waiting sequences, in order, while the step has room for their first tokens.
+
+        Beside a long prefill there is always room, in half of the step, for prompts that are under half as long.
+        """
+        if not self.waiting or not self._rows or budget <= 0 or self._on_trial:
             return
-        passed_over = 0
+        unread = [seq.prefill_end - seq.prefilled for seq in prefills]
+        if not _longest_admissible(unread, budget):
+            return
+        passed_over, awaited_prompt = 0, None
         coming = {key for seq in self.running if seq.published < len(seq.keys) for key in seq.keys[seq.published :]}
         for seq in list(islice(self.waiting, len(self._rows) + _MAX_PASSED_OVER)):
             if seq.params.masked and not seq.masks:
                 continue  # It lost its row while it waited for them.
+            if seq.tokens is awaited_prompt:
+                continue  # Another answer of the same request has just been passed over.
             hit = self.cache.match(seq)
-            if hit.next_key in coming and passed_over < _MAX_PASSED_OVER:
-                passed_over += 1  # Another row is computing its next page. In a step or two that will be a hit.
+            # If another row is computing its next page, that will be a hit in a step or two.
+            soon_cached = hit.next_key in coming
+            too_long = len(seq.tokens) - hit.position > _longest_admissible(unread, budget)
+            if (soon_cached or too_long) and passed_over < _MAX_PASSED_OVER:
+                passed_over, awaited_prompt = passed_over + 1, seq.tokens
                 continue
+            if too_long:
+                return
             # A page to spare for each running row keeps a full pool from preempting what it has just admitted.
             wanted = self._pages_for(len(seq.tokens))
             if wanted - len(hit.pages) + self.pool.unheld(hit.pages) + len(self.running) > self.pool.free:
                 return
-            del self.waiting[seq]
-            self.running[seq] = None
-            self._generation = self._generation % (2**31 - 1) + 1
-            seq.row, seq.generation = self._rows.pop(), self._generation
-            seq.published, seq.prefilled, seq.prefill_end = len(hit.pages), hit.position, len(seq.tokens)
-            seq.pages, seq.prompt_scores, seq.scheduled_at = hit.pages, [], seq.scheduled_at or time.monotonic()
-            seq.rounds = seq.reach = 0
-            self.cache.admit(seq, hit)
-            self.pool.share(hit.pages)
-            added += [(seq.row, place, page) for place, page in enumerate(hit.pages)]
-            self._grow(seq, wanted, added)
+            yield self._start(seq, hit, added)
             coming.update(seq.keys[seq.published :])
             prefills.append(seq)
-            script = seq.script[len(seq.tokens) - seq.params.prompt_length :]
-            page_copy = (hit.last_page, seq.pages[seq.published]) if hit.last_page else None
-            yield Admission(seq.row, seq.generation, list(seq.tokens), script, hit.checkpoint, page_copy, seq.params)
-            room -= seq.prefill_end - seq.prefilled
+            unread.append(seq.prefill_end - seq.prefilled)
             self._on_trial = seq if len(seq.strikes) >= STRIKES - 1 else None
-            if room <= 0 or not self._rows or self._on_trial:
+            if not self._rows or self._on_trial or not _longest_admissible(unread, budget):
                 return
+
+    def _start(self, seq: Seq, hit: Hit, added: list[tuple[int, int, int]]) -> Admission:
+        """Give a waiting sequence a row, and the pages for its tokens."""
+        del self.waiting[seq]
+        self.running[seq] = None
+        self._generation = self._generation % (2**31 - 1) + 1
+        seq.tokens, seq.keys = list(seq.tokens), list(seq.keys)
+        seq.row, seq.generation = self._rows.pop(), self._generation
+        seq.published, seq.prefilled, seq.prefill_end = len(hit.pages), hit.position, len(seq.tokens)
+        seq.pages, seq.prompt_scores, seq.scheduled_at = hit.pages, [], seq.scheduled_at or time.monotonic()
+        seq.rounds = seq.reach = 0
+        self.cache.admit(seq, hit)
+        self.pool.share(hit.pages)
+        added += [(seq.row, place, page) for place, page in enumerate(hit.pages)]
+        self._grow(seq, self._pages_for(len(seq.tokens)), added)
+        script = seq.script[len(seq.tokens) - seq.params.prompt_length :]
+        page_copy = (hit.last_page, seq.pages[seq.published]) if hit.last_page else None
+        return Admission(seq.row, seq.generation, list(seq.tokens), script, hit.checkpoint, page_copy, seq.params)
 
     def _grow(self, seq: Seq, wanted: int, added: list[tuple[int, int, int]]) -> None:
         for place in range(len(seq.pages), wanted):
@@ -291,6 +311,34 @@ class Scheduler:
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.page_size)
+
+
+def _longest_admissible(unread: list[int], budget: int) -> float:
+    """The most uncached tokens of a prompt that may start beside prefills with so many left. With zero, none may."""
+    if sum(unread) < budget:
+        return math.inf
+    longest = max(unread)
+    has_room = sum(unread) - longest < budget // 2
+    return longest // 2 if longest > _LONG_PREFILL * budget and has_room else 0
+
+
+def _share_out(prefills: list[Seq], budget: int) -> dict[Seq, int]:
+    """The tokens that each prefill gets: oldest first, but beside a long one, half of them go shortest first."""
+
+    def unread(seq: Seq) -> int:
+        return seq.prefill_end - seq.prefilled
+
+    sizes = dict.fromkeys(prefills, 0)
+    for_shortest = budget // 2 if any(unread(seq) > _LONG_PREFILL * budget for seq in prefills) else 0
+    left = 0
+    for order, share in (sorted(prefills, key=unread), for_shortest), (prefills, budget - for_shortest):
+        left += share
+        for seq in order:
+            end = seq.cuts[0] if seq.cuts else seq.prefill_end
+            more = max(0, min(left, end - seq.prefilled - sizes[seq]))
+            sizes[seq] += more
+            left -= more
+    return sizes
 
 
 def _masks(sampled: list[Seq], rounds: int, width: int) -> list[tuple[bytes, list[int]]]:

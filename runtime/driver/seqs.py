@@ -36,6 +36,7 @@ class Seq:
     """One answer in the making. Its confirmed tokens are the only state that matters: all else can be recomputed."""
 
     tokens: list[int]
+    """The answers of a request share this list, and `keys`, until each gets a row."""
     params: RowParams
     script: Sequence[int] = ()
     logprobs: int | None = None
@@ -44,6 +45,8 @@ class Seq:
     prompt_scores: list[Any] = field(default_factory=list)
     cached_tokens: int | None = None
     keys: list[bytes] = field(default_factory=list)
+    salt: bytes = b""
+    """The parent of its first page's key. Sequences share pages and checkpoints only if theirs are equal."""
     proposal: Sequence[int] = ()
     """The drafts for its next round."""
     watched: Sequence[int] | None = None

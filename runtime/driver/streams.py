@@ -126,7 +126,7 @@ class Stream:
             if self._queued and self.unfinished:
                 self._queued = False
                 for request in self._requests:
-                    self._engine.abort(request.request_id, self._put)
+                    self._engine.abort(request.request_id, self._put, caller=request.caller)
 
     def _submit(self) -> None:
         self._engine.submit(self._requests, self._put)

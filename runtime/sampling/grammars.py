@@ -109,23 +109,36 @@ class Grammar:
 class Cursor:
     """One answer's place in its grammar."""
 
-    def __init__(self, grammar: Grammar, stop_ids: Sequence[int], min_tokens: int) -> None:
+    def __init__(self, grammar: Grammar, stop_ids: Sequence[int], min_tokens: int, prefix: str | None = None) -> None:
         self._grammar, self._vocabulary, self._matcher = grammar, grammar.vocabulary, grammar.start.deep_copy()
         self._stops, self._missing = _bits(stop_ids), min_tokens
         self._begun: bytes | None = b"" if grammar.marker else None
         """The part of the marker that the answer ends with, or None once it is constrained."""
         self._ended = False
         """It has had its EOS. With `ignore_eos`, more of them follow."""
+        if prefix:
+            self._begin_with(prefix.encode())
+
+    def _begin_with(self, text: bytes) -> None:
+        if self._begun is not None:
+            self._await_marker(text)
+        else:
+            self._matcher.consume_tokens(self._vocabulary.tokenizer.tokenize_bytes(text))
+        if self._matcher.is_error():
+            raise GrammarError("no text that satisfies it starts as the message to be continued does")
+
+    def _await_marker(self, more: bytes) -> None:
+        marker, text = self._grammar.marker, (self._begun or b"") + more
+        if marker not in text:
+            self._begun = next(marker[:n] for n in reversed(range(len(marker))) if text.endswith(marker[:n]))
+        else:
+            self._begun = None
+            self._matcher.consume_tokens(self._vocabulary.tokenizer.tokenize_bytes(text.partition(marker)[2]))
 
     def advance(self, token: int) -> None:
         self._missing -= 1
         if self._begun is not None:
-            marker, text = self._grammar.marker, self._begun + self._vocabulary.texts[token]
-            if marker not in text:
-                self._begun = next(marker[:n] for n in reversed(range(len(marker))) if text.endswith(marker[:n]))
-            else:
-                self._begun = None
-                self._matcher.consume_tokens(self._vocabulary.tokenizer.tokenize_bytes(text.partition(marker)[2]))
+            self._await_marker(self._vocabulary.texts[token])
         elif self._vocabulary.eos >> token & 1:
             self._ended = True
         else:

@@ -57,8 +57,8 @@ class _Server:
         self._began[key] = self._tick
         try:
             if rules:
-                *grammar, stop_ids, min_tokens = rules
-                held.append(Cursor(self._compile(*grammar), stop_ids, min_tokens))
+                *grammar, stop_ids, min_tokens, prefix = rules
+                held.append(Cursor(self._compile(*grammar), stop_ids, min_tokens, prefix))
             for token in tokens:
                 held[0].advance(token)
             masks, failure = held[0].masks(drafts)

@@ -1,7 +1,7 @@
 """How a request picks its tokens and when it stops. The names and meanings are vLLM's, where it has them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from enfilade.runtime.checks import Checks
@@ -12,6 +12,7 @@ MAX_CHOICES = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 1024
+MAX_SALT_LENGTH = 1024
 _check = Checks(InvalidRequest)
 
 
@@ -32,6 +33,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
+    """-1 is none."""
     max_tokens: int | None = 16
     """None runs until the context is full."""
     min_tokens: int = 0
@@ -42,7 +44,11 @@ class SamplingParams:
     """Report each token's logprob, and this many top ones; -1 is all. They are the model's, before any processing."""
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
-    """Keep only this many of the prompt's last tokens; -1 is as many as fit."""
+    """Keep only this many of the prompt's tokens; -1 is as many as fit."""
+    truncation_side: str = "left"
+    """The end of the prompt that is cut off."""
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if their salts are equal."""
     detokenize: bool = True
     """False leaves the text empty, which saves the driver's time."""
     skip_special_tokens: bool = True
@@ -51,11 +57,13 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputs | Mapping[str, Any] | None = None
     """The form that the answer must take. A mapping becomes a `StructuredOutputs`."""
+    reply_parser: Callable[[], Any] | None = field(default=None, repr=False, compare=False)
+    """Makes a parser of the answer, so that stop strings apply to its content alone. `Turn.params` sets it."""
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "SamplingParams":
         """Like the constructor, with a clear error for an unknown field."""
-        _check.known("sampling field", values, [field.name for field in fields(cls)])
+        _check.known("sampling field", values, [each.name for each in fields(cls)])
         return cls(**values)
 
     def __post_init__(self) -> None:
@@ -73,6 +81,8 @@ class SamplingParams:
             "stop": _checked_stops(self.stop),
             "stop_token_ids": _checked_stop_ids(self.stop_token_ids),
             "structured_outputs": read_structure(self.structured_outputs),
+            "truncation_side": _check.choice("truncation_side", self.truncation_side, ("left", "right")),
+            "cache_salt": _checked_salt(self.cache_salt),
         }
         for name, low, high in (
             ("seed", -(2**63), 2**64 - 1),
@@ -85,12 +95,29 @@ class SamplingParams:
                 checked[name] = _check.integer(name, getattr(self, name), low, high)
         for name in ("ignore_eos", "detokenize", "skip_special_tokens", "keep_markers", "include_stop_str_in_output"):
             _check.switch(name, getattr(self, name))
+        if self.reply_parser is not None and not callable(self.reply_parser):
+            _check.refuse("reply_parser", "a function", self.reply_parser)
+        if checked.get("seed") == -1:
+            checked["seed"] = None
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.truncate_prompt_tokens == 0:
             _check.refuse("truncate_prompt_tokens", "positive or -1", 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest(f"min_tokens is {self.min_tokens}, more than max_tokens, {self.max_tokens}")
+
+    def truncate(self, ids: list[int], room: int) -> list[int]:
+        """A prompt as `truncate_prompt_tokens` leaves it, if `room` of its tokens fit."""
+        kept = room if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
+        if kept is None or kept < 1:
+            return ids
+        return ids[-kept:] if self.truncation_side == "left" else ids[:kept]
+
+
+def _checked_salt(salt: Any) -> str | None:
+    if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH):
+        raise InvalidRequest(f"cache_salt must be a string of at most {MAX_SALT_LENGTH} characters")  # It is a secret.
+    return salt or None
 
 
 def _checked_bias(bias: Any) -> dict[int, float] | None:
@@ -115,7 +142,6 @@ def _checked_stops(stops: Any) -> tuple[str, ...]:
 
 
 def _checked_stop_ids(ids: Any) -> tuple[int, ...]:
-    checked = _check.ids("stop_token_ids", () if ids is None else ids)
-    if len(checked) > MAX_STOP_IDS:
-        _check.refuse("stop_token_ids", f"a list of at most {MAX_STOP_IDS}", checked)
-    return tuple(checked)
+    if isinstance(ids, Sized) and len(ids) > MAX_STOP_IDS:
+        _check.refuse("stop_token_ids", f"a list of at most {MAX_STOP_IDS}", ids)
+    return tuple(_check.ids("stop_token_ids", () if ids is None else ids))

@@ -1,4 +1,4 @@
-"""What form an answer must take. The names and meanings are vLLM's, but for `after`."""
+"""What form an answer must take. The names and meanings are vLLM's, but for `after` and `prefix`."""
 
 import json
 import re
@@ -34,6 +34,8 @@ class StructuredOutputs:
     """In llguidance's Lark syntax, or in GBNF."""
     after: str | None = None
     """A marker, such as "</think>". The answer is free until it has written that, and constrained from there on."""
+    prefix: str | None = None
+    """The start of the text that must take the form, if the prompt ends with it. The answer is the rest."""
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "StructuredOutputs":
@@ -55,7 +57,8 @@ class StructuredOutputs:
             self.schema_text()
         if self.choice is not None:
             object.__setattr__(self, "choice", _checked_choices(self.choice))
-        for name, longest in (("regex", MAX_SIZE), ("grammar", MAX_SIZE), ("after", MAX_MARKER_LENGTH)):
+        limits = {"regex": MAX_SIZE, "grammar": MAX_SIZE, "prefix": MAX_SIZE, "after": MAX_MARKER_LENGTH}
+        for name, longest in limits.items():
             if (text := getattr(self, name)) is not None:
                 _check_text(name, text, longest)
 

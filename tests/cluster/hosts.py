@@ -24,6 +24,7 @@ import psutil
 import pytest
 
 from enfilade.parallel.local_ray import remove_temp_folder
+from tests.waiting import eventually
 
 LAUNCH = [sys.executable, "-P", "-m", "enfilade.launch"]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]

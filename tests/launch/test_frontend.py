@@ -75,7 +75,7 @@ def test_the_backlog_drops_those_that_hold_most_though_they_have_finished():
                 sink(Output("id", 0, 1, text="a" * 600))
             sink(Output("id", 0, 1, finish_reason="stop"))
 
-        def abort(self, *_):
+        def abort(self, *_, caller):
             pass
 
     async def main():

@@ -83,7 +83,7 @@ def test_the_matched_stop_is_reported(client, roomy_qwen3):
 
 def test_zero_means_unset_only_in_fields_that_cannot_be_absent():
     def params(**sampling):
-        return to_request(pb.GenerateRequest(text="a", sampling_params=sampling)).params
+        return to_request(pb.GenerateRequest(text="a", sampling_params=sampling), 512).params
 
     bare = {"max_tokens": None, "detokenize": False, "skip_special_tokens": False}
     assert params() == params(top_p=0, top_k=0, n=0, repetition_penalty=0) == SamplingParams(**bare)
@@ -163,7 +163,7 @@ def test_abort_ends_the_named_request_only(client):
 
 
 def test_an_abort_that_comes_while_the_prompt_is_tokenised_is_heard(client, monkeypatch):
-    def encode(text):
+    def encode(text, limit):
         client.stub.Abort(pb.AbortRequest(request_ids=["early"]))
         return PROMPT
 

@@ -15,8 +15,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from enfilade import InvalidRequest, Output
 from enfilade.launch.grpc.text.messages import chat_request
 from enfilade.launch.jsonl import Line, result_line
-from enfilade.launch.openai.body import parse_json
 from enfilade.launch.openai.exchange import to_json_in_parts
+from enfilade.launch.openai.json_limits import parse_json
 from enfilade.launch.openai.routes import open_exchange
 from enfilade.launch.openai.spelling import Spelling
 from enfilade.launch.prompter import Prompter
@@ -122,7 +122,7 @@ def test_prompt_logprobs_and_truncation(post, roomy_qwen3):
         (COMPLETIONS, {"max_tokens": 2**16}, "maximum context length is 65536 tokens"),
         (COMPLETIONS, {"suffix": "x"}, "suffix is not supported"),
         (COMPLETIONS, {"best_of": 2}, "best_of is not supported; use n"),
-        (COMPLETIONS, {"cache_salt": "x"}, "cache_salt is not supported"),
+        (COMPLETIONS, {"cache_salt": "x" * 1025}, "cache_salt must be"),
         (COMPLETIONS, {"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
         (COMPLETIONS, {"stream": "yes"}, "stream must be true or false"),
         (COMPLETIONS, {"guided_regex": "("}, "regex"),
@@ -284,6 +284,4 @@ def test_a_special_marker_is_kept_only_for_a_parser(engine, monkeypatch, tmp_pat
     assert text(*open_exchange(CHAT, {"messages": HELLO}, engine).requests) == ("" if family == "llama" else marker)
     assert text(*Prompter(engine, {}, False).job(Line(messages=HELLO, tools=body["tools"])).requests) == marker
     message = protocol.message_class("ChatRequest")(messages=HELLO, tools_json=json.dumps(body["tools"]))
-    assert text(chat_request(message, engine)[0]) == ""
-    message.tool_mode = "auto"
     assert text(chat_request(message, engine)[0]) == marker

@@ -201,11 +201,11 @@ def test_responses_that_are_never_read_are_bounded_and_do_not_delay_the_end(engi
 def test_prompts_that_take_long_to_tokenise_hold_up_no_other(engine, monkeypatch):
     entered, release, encode = threading.Event(), threading.Event(), engine.tokenizer.encode
 
-    def held(text, *rest):
+    def held(text, *rest, **options):
         if len(text) > 2**18:
             entered.set()
             assert release.wait(120)
-        return encode(text[:9], *rest)
+        return encode(text[:9], *rest, **options)
 
     monkeypatch.setattr(engine.tokenizer, "encode", held)
     huge = SHORT | {"prompt": "a" * 2**19, "messages": [{"role": "user", "content": "a" * 2**19}]}

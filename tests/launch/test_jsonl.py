@@ -33,7 +33,7 @@ def read(path):
 
 def run_batch(engine, folder, requests):
     with closing(InputFile(str(write(folder / "in", requests)))) as source:
-        with closing(OutputFile(str(folder / "out"), source)) as target:
+        with closing(OutputFile(str(folder / "out"), source, resume=False)) as target:
             batch.Batch(Prompter(engine, {"ignore_eos": True, "max_tokens": None}, False), source, target).run()
         return read(folder / "out")
 
@@ -103,7 +103,7 @@ def test_bad_syntax_names_its_line_before_the_model_is_looked_for(launch, tmp_pa
         ("in", "link", "is the input too"),
         ("in", "missing/out", "cannot write missing/out: No such file"),
         ("in", ".", "cannot write .: Is a directory"),
-        ("in", "old", "there is no folder ./absent"),
+        ("in", "old", "old is there already"),
         ("in", "new", "there is no folder ./absent"),
     ],
 )
@@ -123,7 +123,7 @@ def test_results_are_in_order_and_flags_are_defaults(launch, tiny_qwen3, tmp_pat
     requests = [{"prompt": [7, 8], "max_tokens": 30}, {"prompt": "héllo"}, {"prompt": [9], "max_tokens": 1}]
     requests += [{"prompt": [3, 4], "temperature": 1, "n": 2, "seed": 5, "logprobs": 2, "prompt_logprobs": 0}]
     source, target = write(tmp_path / "in", requests), write(tmp_path / "out", [{"old": "x" * 10_000}])
-    flags = "--temperature", 0, "--max-tokens", 5
+    flags = "--temperature", 0, "--max-tokens", 5, "--no-resume"
     assert launch("generate", tiny_qwen3, "--input", source, "--output", target, *flags)[:2] == (0, "")
     *plain, scored = read(target)
     for result, prompt, count in zip(plain, ([7, 8], tokenizer.encode("héllo"), [9]), (30, 5, 1), strict=True):

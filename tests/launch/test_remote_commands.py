@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 
@@ -53,13 +54,14 @@ def test_a_servers_text_cannot_steer_the_terminal(launch, address, engine, monke
 
 
 def test_on_a_terminal_a_refused_turn_does_not_end_the_conversation(address, engine, monkeypatch):
-    conversations, encode = [], engine.tokenizer.encode_chat
+    conversations, encode = [], engine.tokenizer.open_chat
 
     def record(turns, **options):
         conversations.append([turn["content"] for turn in turns if turn["role"] == "user"])
-        return [] if turns[-1]["content"] == "bad" else encode(turns, **options)
+        turn = encode(turns, **options)
+        return replace(turn, ids=[]) if turns[-1]["content"] == "bad" else turn
 
-    monkeypatch.setattr(engine.tokenizer, "encode_chat", record)
+    monkeypatch.setattr(engine.tokenizer, "open_chat", record)
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "enfilade.launch", "chat", "--address", address, "--max-tokens", "2"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process, open(ours, "r+b", 0) as tty:

@@ -19,7 +19,9 @@ from enfilade import Client, GenerationError, InvalidRequest, QueueFull, Samplin
 from enfilade.launch.limits import MAX_MESSAGES, MAX_REQUEST_BYTES
 from enfilade.launch.remote import protocol
 from enfilade.runtime.chat import markers
-from enfilade.runtime.chat.parser import ReplyParser
+from enfilade.runtime.chat.calls import DeepSeekCalls
+from enfilade.runtime.chat.parser import Syntax
+from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.results import Output
 from tests import oracle
 from tests.checkpoints import VOCAB_SIZE
@@ -47,7 +49,7 @@ def client(shared_client, engine):
 def test_the_compiled_protocol_is_the_proto_files(tmp_path):
     assert protoc.main(["protoc", f"-I{FOLDER}", f"--descriptor_set_out={tmp_path / 'set'}", "enfilade.proto"]) == 0
     assert list(FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file) == [protocol.FILE]
-    sampling = {field.name for field in fields(SamplingParams)} - {"detokenize", "keep_markers"}
+    sampling = {field.name for field in fields(SamplingParams)} - {"detokenize", "keep_markers", "reply_parser"}
     assert set(protocol.Sampling.DESCRIPTOR.fields_by_name) == sampling
 
 
@@ -116,12 +118,14 @@ def test_reasoning_and_tool_calls_are_parsed_and_carried_on(client, engine, monk
         sink(Output("id", 0, 1, finish_reason="stop"))
 
     monkeypatch.setattr(engine, "submit", submit)
-    monkeypatch.setattr(engine.tokenizer, "chat_parser", lambda thinking: ReplyParser(thinking))
-    monkeypatch.setattr(engine.tokenizer, "encode_chat", lambda turns, **options: seen.append((turns, options)) or [1])
+    turn = Turn([1], Syntax(DeepSeekCalls()), thinking=True, expects_reasoning=False, tokens={})
+    monkeypatch.setattr(type(engine.tokenizer), "has_built_in_format", True)
+    monkeypatch.setattr(engine.tokenizer, "open_chat", lambda turns, **options: seen.append((turns, options)) or turn)
     answer = client.chat(HELLO, tools=TOOLS, thinking=True, reasoning_effort="max")
     assert (answer.reasoning, answer.text) == ("Hm.", "Wait.")
     assert answer.tool_calls == [ToolCall("weather", '{"city": "Oslo"}')]
-    assert seen[0] == (HELLO, {"tools": TOOLS, "thinking": True, "keep_reasoning": False, "reasoning_effort": "max"})
+    assert seen[0][0] == HELLO
+    assert [seen[0][1][name] for name in ("tools", "thinking", "reasoning_effort")] == [TOOLS, True, "max"]
 
     result = {"role": "tool", "tool_call_id": answer.tool_calls[0].id, "content": "Rain"}
     client.chat([*HELLO, answer.message(), result], thinking=True)
@@ -161,7 +165,7 @@ def test_deepseek_is_prompted_in_its_format_and_its_reasoning_is_kept_apart(tmp_
         ({"messages": [{"role": "user", "contents": "a"}]}, "did you mean content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "cannot be sent"),
-        ({"tools": TOOLS}, "no place for tools"),
+        ({"tools": [{"type": "function"}]}, "function must be an object"),
         ({"temprature": 1}, "did you mean temperature"),
         ({"top_k": "many"}, "top_k must be"),
     ],

@@ -14,7 +14,7 @@ from enfilade.launch.prompter import Prompter
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.prompt import render
 from enfilade.runtime.chat.texts import ENCODER_FILE, Texts
-from enfilade.runtime.checkpoint import folder as folders
+from enfilade.runtime.checkpoint.model_info import read_model_info
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from enfilade.runtime.driver.detokenizer import Detokenizer
 from tests.checkpoints import write_byte_tokenizer
@@ -258,7 +258,7 @@ def test_text_comes_out_as_soon_as_it_is_certain():
 def write_model(folder, architecture):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps({"architectures": [architecture], "vocab_size": 300}))
-    return folders.read_model_info(str(folder))
+    return read_model_info(str(folder))
 
 
 @pytest.fixture(params=["special", "ordinary", "absent"])
@@ -274,7 +274,7 @@ def deepseek(request, tmp_path):
     model = write_model(tmp_path / "model", "DeepseekV4ForCausalLM")
     write_texts(model.folder, LATER)
     config = SimpleNamespace(model=model, options=SimpleNamespace(tokenizer=str(other)))
-    return SimpleNamespace(config=config, tokenizer=load_tokenizer(config))
+    return SimpleNamespace(config=config, tokenizer=load_tokenizer(config), capacity=SimpleNamespace(max_model_len=512))
 
 
 def test_the_architecture_selects_the_format_and_its_markers_survive(deepseek):
@@ -287,7 +287,7 @@ def test_the_architecture_selects_the_format_and_its_markers_survive(deepseek):
 
     answer = f"<think>r</think>c{OPEN}{GOOD}{CLOSE}"
     ids = tokenizer.encode(answer + EOS, add_special_tokens=False)
-    stream = Detokenizer(tokenizer.decode, request.prompt, tokenizer.special_ids)
+    stream = Detokenizer(tokenizer, request.prompt, tokenizer.special_ids)
     assert "".join(map(stream.push, ids)) == tokenizer.decode(ids, skip_special_tokens=True) == answer
     assert tokenizer.parse_chat(answer, thinking=True) == Reply("<think>r", "c", (ToolCall("f", '{"a": "1"}'),))
 

@@ -9,9 +9,10 @@ from tokenizers import decoders, models
 from enfilade.runtime.checkpoint.hub import locate
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.driver.answers import Answer
-from enfilade.runtime.driver.detokenizer import Detokenizer, StopStrings
+from enfilade.runtime.driver.detokenizer import Detokenizer
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.seqs import Progress, Seq
+from enfilade.runtime.driver.stops import StopStrings
 from enfilade.runtime.sampling.params import SamplingParams
 from enfilade.runtime.steps import RowParams
 from tests.checkpoints import SMOL
@@ -24,8 +25,8 @@ def smol():
     return Tokenizer(locate(SMOL))
 
 
-def streamed(decode, ids, prompt=(), **options):
-    text = Detokenizer(decode, prompt, (), **options)
+def streamed(tokenizer, ids, prompt=()):
+    text = Detokenizer(tokenizer, prompt, ())
     return "".join(text.push(token) for token in ids) + text.flush()
 
 
@@ -45,29 +46,14 @@ def test_random_ids_stream_as_the_tokenizer_decodes_them(smol):
     for seed in range(50):
         rng = random.Random(seed)
         ids = [rng.choice(broken) if rng.random() < seed / 49 else rng.randrange(49152) for _ in range(150)]
-        assert streamed(smol.decode, ids) == streamed(smol.decode, ids, byte_level=True) == smol.hf.decode(ids)
+        assert streamed(smol, ids) == smol.hf.decode(ids)
 
 
-def test_a_long_run_of_broken_bytes_takes_linear_work(smol):
-    lengths = []
-
-    def decode(ids):
-        lengths.append(len(ids))
-        return smol.decode(ids)
-
-    assert streamed(decode, smol.encode("𠮷")[1:2] * 1000) == "\ufffd" * 1000
-    assert max(lengths) < 100
-
-
-@pytest.mark.parametrize("byte_level", [False, True])
-def test_a_token_that_was_seen_before_takes_one_decode_or_none(smol, byte_level):
-    ids, lone_texts, calls = smol.encode("Each of these words is whole."), {}, []
-    for _ in range(2):
-        calls.clear()
-        options = {"lone_texts": lone_texts, "byte_level": byte_level}
-        text = Detokenizer(lambda window: calls.append(1) or smol.decode(window), ids, (), **options)
-        assert "".join(map(text.push, ids)) == smol.decode(ids)
-    assert smol.byte_level and len(calls) == (0 if byte_level else len(ids))
+def test_a_token_that_was_seen_before_takes_no_decode(smol, monkeypatch):
+    ids = smol.encode(TEXT)
+    assert streamed(smol, ids, prompt=ids) == TEXT
+    monkeypatch.setattr(smol, "_decoder", None)
+    assert streamed(smol, ids, prompt=ids) == TEXT
 
 
 def test_sentencepiece_keeps_its_spaces_and_byte_fallback(tmp_path):
@@ -77,10 +63,11 @@ def test_sentencepiece_keeps_its_spaces_and_byte_fallback(tmp_path):
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     ids = [2, 0, 0, *(3 + byte for byte in ("扉👧" * 20).encode()), 1]
-    assert streamed(core.decode, ids, prompt=[1]) == " world  " + "扉👧" * 20 + " Hello"
     core.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    assert not Tokenizer(tmp_path).byte_level
+    tokenizer = Tokenizer(tmp_path)
+    assert streamed(tokenizer, ids, prompt=[1]) == " world  " + "扉👧" * 20 + " Hello"
+    assert streamed(tokenizer, ids) == core.decode(ids)
 
 
 @given(
@@ -101,6 +88,6 @@ def test_text_ends_at_the_first_stop_string_to_be_completed(pieces, stops, inclu
         if stop:
             assert shown == wanted
             return
-        assert any(stop.startswith(matcher.flush()) for stop in stops), "text was held for no reason"
+        assert any(stop.startswith(matcher.held) for stop in stops), "text was held for no reason"
     assert wanted is None
     assert shown + matcher.flush() == whole

@@ -12,7 +12,7 @@ import torch
 
 from enfilade import LLM, EngineClosed, GenerationError, InvalidRequest, Request, SamplingParams
 from enfilade.runtime.driver import mask_client
-from tests.checkpoints import EOS, SMOL, write_tiny
+from tests.checkpoints import EOS, SMOL, edit_json, write_tiny
 from tests.deepseek.tiny import write_deepseek
 from tests.oracle import random_ids
 from tests.probes import ORACLE, PROBE
@@ -218,6 +218,8 @@ def test_what_cannot_be_constrained_is_refused(alone, tmp_path):
         alone.run([replace(ask(LETTERS), forced=True, script=[1])])
     for named, config in (("tokenizer", {"tokenizer": False}), ("eos_token_id", {"eos_token_id": None})):
         folder = write_tiny(tmp_path / named, num_hidden_layers=1, **config)
+        if named == "eos_token_id":
+            edit_json(folder / "tokenizer_config.json", drop=["eos_token"])
         with LLM(folder, device="cpu", **PROBE) as llm, pytest.raises(InvalidRequest, match=f"needs an? {named}"):
             llm.run([ask(LETTERS)])
 

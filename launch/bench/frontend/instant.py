@@ -7,6 +7,9 @@ from enfilade.parallel.group import Emit
 from enfilade.runtime.config import EngineConfig
 from enfilade.runtime.steps import Budget, Step, StepResult
 
+STALLING_TEMPERATURE = 1000.0
+"""Once a request with this has started, the rank answers no more. So a queue can be filled and stay full."""
+
 
 class InstantWorker:
     """It answers each step at once with a token for each row, by repeating the row's prompt up to its limit."""
@@ -31,6 +34,8 @@ class InstantWorker:
     def step(self, message: Sequence[Any]) -> None:
         step = Step(*message)
         for admission in step.admissions:
+            if admission.params.temperature == STALLING_TEMPERATURE:
+                self._emit = lambda kind, data: None
             tokens, limit = admission.tokens, admission.params.limit
             self._rows[admission.row] = (tokens * (limit // len(tokens)))[: limit - len(tokens)][::-1]
         rows = [*step.rounds, *(chunk.row for chunk in step.chunks)][: step.num_sampled]

@@ -1,27 +1,18 @@
 """Starts `launch serve` and the bare loop, each in a process of its own, and reads from one at a time."""
 
-import os
-import platform
-import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from enfilade.launch.access import KEY_VARIABLES
+from enfilade.launch.bench.frontend.servers import instant_server, machine, serving
 from enfilade.launch.bench.frontend.streams import Reading, completion, read_all
 from enfilade.runtime.errors import EnfiladeError
 
 _TEXT = "An enfilade is a row of rooms whose doors line up, so that one can look through them all. "
 _HUGE = 2**20 - 1
-"""The longest prompt that is always tokenised. It is then refused, for having too many tokens."""
+"""The longest prompt that is always read. It is tokenised whole, and then truncated."""
 
 
 class _Rate(NamedTuple):
@@ -30,17 +21,14 @@ class _Rate(NamedTuple):
 
 
 def run_frontend_bench(model: str, streams: int, tokens: int, repeats: int) -> dict[str, Any]:
-    worker = f"{__package__}.instant:InstantWorker"
-    flags = "--port 0 --device cpu --load-format dummy --served-model-name bench --no-show-progress --worker-cls"
-    sizes = f"--max-num-seqs {streams} --max-num-batched-tokens {max(streams, 8192)}"
-    serve = "enfilade.launch", "serve", *flags.split(), worker, *sizes.split(), "--", model
-    with _serving(*serve) as ours, _serving(f"{__package__}.bare") as bare:
+    sizes = "--max-num-seqs", str(streams), "--max-num-batched-tokens", str(max(streams, 8192))
+    with instant_server(model, *sizes) as (ours, _), serving(f"{__package__}.bare") as (bare, _):
         rates = [(_rate(bare, streams, tokens), _rate(ours, streams, tokens)) for _ in range(repeats + 1)][1:]
         pauses = _pauses(ours)
     return {
         "format": "enfilade-bench-frontend",
         "version": 1,
-        "machine": f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}",
+        "machine": machine(),
         "model": model,
         "streams": streams,
         "tokens": tokens,
@@ -65,7 +53,9 @@ def _pauses(port: int) -> dict[str, Any]:
     """The longest that short streams, one after another, go without an event while a huge prompt is tokenised."""
     times = [time.perf_counter()]
     with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(read_all, port, [completion((_TEXT * (_HUGE // len(_TEXT) + 1))[:_HUGE], 1)])
+        huge = pool.submit(
+            read_all, port, [completion((_TEXT * (_HUGE // len(_TEXT) + 1))[:_HUGE], 1, truncate_prompt_tokens=1)]
+        )
         while not huge.done():
             (reading,) = _check(read_all(port, [completion(_TEXT, 64)]), 64)
             times += reading.times
@@ -83,20 +73,3 @@ def _check(readings: list[Reading], tokens: int) -> list[Reading]:
             said = (reading.first + reading.last).rpartition(b'{"error":')[2][-300:].decode(errors="replace")
             raise EnfiladeError(f"a stream had {max(reading.events, 0)} events, not {tokens}: {said}")
     return readings
-
-
-@contextmanager
-def _serving(module: str, *arguments: str) -> Iterator[int]:
-    """The port of a new server."""
-    environment = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
-    with tempfile.NamedTemporaryFile() as log:
-        child = subprocess.Popen([sys.executable, "-m", module, *arguments], stdout=log, stderr=log, env=environment)
-        try:
-            while not (found := re.search(r"Serving .* at \S+:(\d+)/v1", Path(log.name).read_text())):
-                if child.poll() is not None:
-                    raise EnfiladeError(f"the server did not start: {Path(log.name).read_text()[-500:].strip()}")
-                time.sleep(0.1)
-            yield int(found[1])
-        finally:
-            child.kill()
-            child.wait()

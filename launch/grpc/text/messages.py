@@ -7,17 +7,18 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from enfilade.launch.limits import MAX_MESSAGES, longest_text
+from enfilade.launch.limits import MAX_MESSAGES
 from enfilade.launch.remote import protocol
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.checks import longest_text
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.results import Output, TokenLogprobs
-from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.sampling.params import MAX_STOP_IDS, MAX_STOPS, SamplingParams
 
 Parse = Callable[[Output], Reply]
 """What each piece of one answer adds to its reasoning, content and tool calls."""
@@ -37,26 +38,23 @@ def chat_request(
     _check_size(message, engine.capacity.max_model_len)
     thinking = message.thinking if message.HasField("thinking") else None
     turns, steering = [_turn(turn) for turn in message.messages], _steering(message)
-    shared = {
-        "tools": _tools(message.tools_json),
-        "thinking": thinking,
-        "reasoning_effort": message.reasoning_effort or None,
-    }
-    if steering or params.structured_outputs or settings not in (None, ChatSettings()):
-        kept = {"drop_thinking": False} if message.keep_reasoning else None
-        turn = tokenizer.open_chat(turns, **shared, **steering, template_kwargs=kept, settings=settings)
-        return Request(turn.ids, turn.params(params), _id(message)), lambda: _parsing(turn.parser())
-
-    # Clients that ask for none of that rely on finding most models' markup in the text.
-    prompt = tokenizer.encode_chat(turns, **shared, keep_reasoning=message.keep_reasoning)
-
-    def make_parser() -> Parse:
-        try:
-            return _parsing(tokenizer.chat_parser(thinking=thinking))
-        except InvalidRequest:
-            return _unparsed
-
-    return Request(prompt, params, _id(message)), make_parser
+    asks_for_parsing = steering or params.structured_outputs or settings not in (None, ChatSettings())
+    if tokenizer.has_built_in_format and not asks_for_parsing:
+        thinking = bool(thinking)  # A reasoning_effort alone does not turn it on.
+    turn = tokenizer.open_chat(
+        turns,
+        tools=_tools(message.tools_json),
+        thinking=thinking,
+        reasoning_effort=message.reasoning_effort or None,
+        template_kwargs={"drop_thinking": False} if message.keep_reasoning else None,
+        settings=settings,
+        limit=None if params.truncate_prompt_tokens else engine.capacity.max_model_len,
+        **steering,
+    )
+    request = Request(turn.ids, turn.params(params), _id(message))
+    if asks_for_parsing or tokenizer.has_built_in_format:
+        return request, lambda: _parsing(turn.parser())
+    return request, lambda: _unparsed
 
 
 def to_piece(piece: Output, reply: Reply) -> Any:
@@ -114,15 +112,17 @@ def _params(message: Any, engine: Engine) -> SamplingParams:
     if message.ByteSize() != size:
         raise InvalidRequest("the request has a field that this server does not know: its client is newer")
     given = {field.name: value for field, value in message.sampling.ListFields()}
-    for name, kind in (("stop", list), ("stop_token_ids", list), ("logit_bias", dict)):
+    for name, most in (("stop", MAX_STOPS), ("stop_token_ids", MAX_STOP_IDS)):
         if name in given:
-            given[name] = kind(given[name])
+            given[name] = given[name][: most + 1]  # Enough to be refused.
+    if "logit_bias" in given:
+        given["logit_bias"] = dict(given["logit_bias"])
     if "structured_outputs" in given:
         structure = given["structured_outputs"].ListFields()
         given["structured_outputs"] = {
             field.name: list(value) if field.name == "choice" else value for field, value in structure
         }
-    return SamplingParams.from_mapping({**engine.config.model.default_sampling, "max_tokens": None, **given})
+    return SamplingParams.from_mapping({"max_tokens": None, **engine.config.model.default_sampling, **given})
 
 
 def _check_size(message: Any, max_model_len: int) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 
 import grpc
 
+from enfilade.launch.access import Access
 from enfilade.launch.frontend import Frontend
+from enfilade.launch.grpc.guard import caller_of
 from enfilade.launch.grpc.refusals import refusing
 from enfilade.launch.grpc.text.messages import Parse, chat_request, text_request, to_piece
 from enfilade.launch.grpc.text.status import status
@@ -18,8 +20,8 @@ from enfilade.runtime.driver.requests import Request
 
 
 class TextService:
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+    def __init__(self, frontend: Frontend, access: Access) -> None:
+        self._frontend, self._access = frontend, access
 
     def handler(self) -> Any:
         """What a server's `add_generic_rpc_handlers` takes."""
@@ -45,7 +47,7 @@ class TextService:
         self, read: Callable[[Any, Engine], tuple[Request, Callable[[], Parse]]], message: Any, context: Any
     ) -> None:
         async with refusing(context):
-            with self._frontend.call(context.peer(), message.ByteSize()) as call:
+            with self._frontend.call(context.peer(), message.ByteSize(), caller_of(self._access, context)) as call:
                 request, make_parser = await call.run(partial(read, message, call.engine))
                 parsers: dict[int, Parse] = defaultdict(make_parser)
                 # A cancelled call or a missed deadline cancels this task. Leaving the stream aborts the request.

@@ -1,0 +1,148 @@
+"""Keeps a chat format's control tokens, such as <|im_end|>, as ordinary text where a message spells them.
+
+Before a prompt is rendered, one character of each such token in a message is replaced by a placeholder. The tokens that
+the rendered prompt still has are then the format's own, and only those get their ids.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from enfilade.runtime.chat import markers
+from enfilade.runtime.errors import InvalidRequest
+
+Encode = Callable[[str], list[int]]
+_SECRET = str(secrets.randbelow(9 * 10**17) + 10**17)
+"""Digits pass unchanged through whatever a template does to a text, and no caller can guess these."""
+_PLACEHOLDER = re.compile(_SECRET + r"[0-9]{7}")
+_BARRED = re.compile(r"<[|\uff5c].*>")
+_PUNCTUATION = re.compile(r"[^\w\s]")
+_MAX_DEPTH = 128
+
+
+def reveal(text: str) -> str:
+    """Put back the characters that placeholders stand for."""
+    for placeholder in set(_PLACEHOLDER.findall(text)):
+        text = text.replace(placeholder, chr(int(placeholder[len(_SECRET) :])))
+    return text
+
+
+def _placeholder(character: str) -> str:
+    return f"{_SECRET}{ord(character):07d}"
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A regex that takes the longest match, as a tokenizer does. It branches by character: there may be thousands."""
+    branches: dict[str, list[str]] = {}
+    for text in texts:
+        branches.setdefault(text[:1], []).append(text[1:])
+    choices = [re.escape(first) + _any_of(rests) for first, rests in branches.items() if first]
+    if not choices:
+        return "" if branches else "(?!)"
+    return f"(?:{'|'.join(choices)})" + ("?" if "" in branches else "")
+
+
+class Hider:
+    """Replaces the first character of each of some tokens, in all the strings of a value."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        self.pattern = re.compile(_any_of(tokens))
+        self._starts = {
+            first: re.compile(f"{re.escape(first)}(?={_any_of(token[1:] for token in tokens if token[0] == first)})")
+            for first in {token[0] for token in tokens}
+        }
+        self._ends = re.compile(_any_of({end for token in tokens for end in (token[0], token[-1])}))
+        self._heads = {token[:cut] for token in tokens for cut in range(1, len(token))}
+        self._tails = {token[cut:] for token in tokens for cut in range(1, len(token))}
+        self._longest = max(map(len, tokens), default=0)
+
+    def __call__(self, value: Any, levels: int = _MAX_DEPTH) -> Any:
+        if isinstance(value, str):
+            return self._hide(value) if self._ends.search(value) else value
+        if not isinstance(value, (dict, list, tuple, Mapping)):
+            return value
+        if not levels:
+            raise InvalidRequest(f"a message or a tool is nested more than {_MAX_DEPTH} levels deep")
+        if isinstance(value, (list, tuple)):
+            return [self(each, levels - 1) for each in value]
+        return {self(key): self(each, levels - 1) for key, each in value.items()}
+
+    def _hide(self, text: str) -> str:
+        """A text's two ends may make a token together with what the format puts beside them, perhaps after trimming."""
+        for first, start in self._starts.items():
+            text = start.sub(_placeholder(first), text)
+        end = len(text.rstrip())
+        for at in reversed(range(max(end - self._longest, 0), end)):
+            if not text[at].isalnum() and text[at:end] in self._heads:
+                text, end = text[:at] + _placeholder(text[at]) + text[at + 1 :], at
+        begin = len(text) - len(text.lstrip())
+        for at in range(begin, min(begin + self._longest, len(text))):
+            if not text[at].isalnum() and text[begin : at + 1] in self._tails:
+                return text[:at] + _placeholder(text[at]) + text[at + 1 :]
+        return text
+
+
+class ControlTokens:
+    """Those of a tokenizer under one template. Other added tokens, such as a fine-tune's new words, are not."""
+
+    def __init__(self, hf: Any, template: str) -> None:
+        self._hf = hf
+        self.ids: dict[str, int] = {
+            added.content: token
+            for token, added in hf.added_tokens_decoder.items()
+            if added.special or _is_markup(added.content, template)
+        }
+        self.hide = Hider(self.ids)
+        self._counted = set(self.ids.values()) - {hf.unk_token_id}
+
+    def encode(self, prompt: str, encode: Encode) -> list[int]:
+        """The ids of a prompt that was rendered from hidden texts. `encode` is the tokenizer's own."""
+        text, own = reveal(prompt), len(self.hide.pattern.findall(prompt))
+        ids = encode(text)
+        # The tokenizer is asked too, because its normaliser may make a token of another spelling.
+        found = max(len(self.hide.pattern.findall(text)), sum(map(self._counted.__contains__, ids)))
+        return ids if found <= own else self._encode_literally(prompt)
+
+    def _encode_literally(self, prompt: str) -> list[int]:
+        tokenizer, real_ids = self._renamed
+        renamed = reveal(self.hide.pattern.sub(lambda found: _secret_name(self.ids[found[0]]), prompt))
+        ids = []
+        for token in tokenizer.encode(renamed, add_special_tokens=False).ids:
+            if token in real_ids:
+                ids.append(real_ids[token])
+            elif token in self._counted:  # The vocabulary has it as a word too.
+                characters = tokenizer.id_to_token(token)
+                ids += [part.id for character in characters for part in tokenizer.model.tokenize(character)]
+            else:
+                ids.append(token)
+        return ids
+
+    @cached_property
+    def _renamed(self) -> tuple[Any, dict[Any, int]]:
+        """The same tokenizer with secret names for the control tokens, and the real id of each of its added tokens."""
+        from tokenizers import AddedToken, Tokenizer
+
+        if (backend := getattr(self._hf, "backend_tokenizer", None)) is None:
+            raise InvalidRequest("a message holds a control token, which needs a tokenizer with a tokenizer.json")
+        tokenizer, real_ids = Tokenizer(backend.model), {}
+        tokenizer.normalizer, tokenizer.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        added = dict(self._hf.added_tokens_decoder)
+        for token in self.ids.values():
+            strips = {"lstrip": added[token].lstrip, "rstrip": added[token].rstrip}
+            added[token] = AddedToken(_secret_name(token), normalized=False, **strips)
+        tokenizer.add_tokens(list(added.values()))
+        for token, each in added.items():
+            real_ids[tokenizer.token_to_id(each.content)] = token
+        return tokenizer, real_ids
+
+
+def _secret_name(token: int) -> str:
+    return f"<{_SECRET}:{token}>"
+
+
+def _is_markup(token: str, template: str) -> bool:
+    """Qwen and DeepSeek do not call all of their control tokens special."""
+    in_template = len(token) > 2 and _PUNCTUATION.search(token) and token in template
+    return bool(in_template or token in markers.CONTROL_TOKENS or _BARRED.fullmatch(token))

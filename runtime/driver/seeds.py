@@ -1,0 +1,39 @@
+"""Gives every answer a seed, so that a preemption or a recovery does not change it."""
+
+import hashlib
+import secrets
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+
+from enfilade.runtime.driver.seqs import Seq
+
+_COUNTERS = 2**20
+
+
+class Seeds:
+    """A request with no seed gets a random one, or one that is derived from the engine's.
+
+    That depends on its prompt, and on how often its caller has sent that prompt. So a repeated prompt gets a new
+    answer, and the order in which different prompts arrive does not matter.
+    """
+
+    def __init__(self, engine_seed: int | None) -> None:
+        self._engine_seed = None if engine_seed == -1 else engine_seed
+        self._sent: Counter[int] = Counter()
+        """By a prompt's hash. The rare prompts that share a counter still get seeds of their own."""
+
+    def assign(self, seqs: Sequence[Seq], seed: int | None, caller: str) -> None:
+        """To the answers of one request, once it is accepted. Calls must not overlap."""
+        first = self._draw(seqs[0].tokens, caller) if seed is None else seed
+        for index, seq in enumerate(seqs):
+            signed = (first + index + 2**63) % 2**64 - 2**63
+            seq.params = seq.params._replace(seed=signed)
+
+    def _draw(self, prompt: list[int], caller: str) -> int:
+        if self._engine_seed is None:
+            return secrets.randbits(64)
+        name = hashlib.sha256(f"{self._engine_seed} {caller} ".encode() + array("i", prompt).tobytes()).digest()
+        counter = int.from_bytes(name[:8]) % _COUNTERS
+        self._sent[counter] += 1
+        return int.from_bytes(hashlib.sha256(name + self._sent[counter].to_bytes(8)).digest()[:8])

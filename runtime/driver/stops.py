@@ -1,0 +1,139 @@
+"""Finds stop strings in an answer's text as it arrives, and holds back what may be the start of one."""
+
+from collections.abc import Sequence
+
+from enfilade.runtime.chat.markers import ANSWER_TOKENS
+from enfilade.runtime.chat.parser import ReplyParser
+from enfilade.runtime.sampling.params import SamplingParams
+
+Pushed = tuple[str, str | None]
+"""The text that is now safe to show, and the stop string that ended it, if one did."""
+
+
+class _Matcher:
+    """Knuth, Morris and Pratt's search for one string, so that the work follows the new text."""
+
+    __slots__ = ("_borders", "matched", "stop")
+
+    def __init__(self, stop: str) -> None:
+        self.stop, self.matched = stop, 0
+        self._borders = [0, 0]
+        """For each length matched so far, the longest shorter start of `stop` that such a match also ends with."""
+
+    def advance(self, text: str) -> int | None:
+        """Returns where in `text` the stop string first ends."""
+        end = None
+        for position, character in enumerate(text, 1):
+            self.matched = self._extend(self.matched, character)
+            if self.matched == len(self._borders):
+                self._borders.append(self._extend(self._borders[-1], character))
+            if self.matched == len(self.stop):
+                end, self.matched = end or position, self._borders[self.matched]
+        return end
+
+    def _extend(self, length: int, character: str) -> int:
+        while length and self.stop[length] != character:
+            length = self._borders[length]
+        return length + 1 if self.stop[length] == character else 0
+
+
+class StopStrings:
+    """Over one run of text. With `include`, the text ends after a stop string, and otherwise before it."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self._matchers, self._include = [_Matcher(stop) for stop in stops], include
+        self.held = ""
+
+    def push(self, piece: str, may_stop: bool) -> Pushed:
+        if not self._matchers:
+            return piece, None
+        text, found = self.held + piece, []
+        for matcher in self._matchers:
+            if (matcher.matched or matcher.stop[0] in piece) and (end := matcher.advance(piece)):
+                end += len(self.held)
+                found.append((end, end - len(matcher.stop), matcher.stop))
+        if found and may_stop:
+            end, start, stop = min(found)
+            self.held = ""
+            return text[: end if self._include else start], stop
+        safe = len(text) - max(matcher.matched for matcher in self._matchers)
+        self.held = text[safe:]
+        return text[:safe], None
+
+    def flush(self) -> str:
+        """Give up what is held, and start again."""
+        for matcher in self._matchers:
+            matcher.matched = 0
+        held, self.held = self.held, ""
+        return held
+
+
+class _ContentStops:
+    """Over a chat's answer. Only its content can match, and not its reasoning or its tool calls."""
+
+    def __init__(self, stops: StopStrings, parser: ReplyParser) -> None:
+        self._stops, self._parser = stops, parser
+        self._held: list[str] = []
+
+    def push(self, piece: str, may_stop: bool, last: bool) -> Pushed:
+        self._held.append(piece)
+        reply = self._parser.feed(piece, last=last)
+        if not (reply.content or reply.reasoning or reply.tool_calls or last):
+            return "", None
+        if reply.tool_calls:
+            self._stops.flush()
+        unshown = len(self._stops.held) + len(reply.content)
+        shown, stop = self._stops.push(reply.content, may_stop)
+        # The text ends with that content, and then with what the parser has not placed yet.
+        text = "".join(self._held)
+        cut = len(text) if last and stop is None else len(text) - self._parser.unplaced - unshown + len(shown)
+        self._held = [text[cut:]]
+        return text[:cut], stop
+
+
+class Stops:
+    """A request's stop strings, over one of its answers. They may hold special tokens that the text leaves out."""
+
+    def __init__(self, params: SamplingParams) -> None:
+        self._strings, self._include = tuple(params.stop or ()), params.include_stop_str_in_output
+        anywhere, self._in_content = self._strings, None
+        if params.reply_parser:
+            # Whoever stops at </think> or </tool_call> means the markup.
+            anywhere = tuple(stop for stop in self._strings if any(marker in stop for marker in ANSWER_TOKENS))
+            if others := [stop for stop in self._strings if stop not in anywhere]:
+                self._in_content = _ContentStops(StopStrings(others, self._include), params.reply_parser())
+        self._anywhere = StopStrings(anywhere, self._include)
+        self._pushed = self._released = 0
+        self._hidden: list[range] = []
+        """The places, in all that was pushed, of the special tokens that are still held."""
+
+    def __bool__(self) -> bool:
+        return bool(self._strings)
+
+    def push_special(self, text: str, may_stop: bool) -> Pushed:
+        """For a token that `skip_special_tokens` leaves out."""
+        if not any(text in stop for stop in self._strings):
+            return "", None
+        self._hidden.append(range(self._pushed, self._pushed + len(text)))
+        return self.push(text, may_stop)
+
+    def push(self, piece: str, may_stop: bool, last: bool = False) -> Pushed:
+        """`last` ends the answer, and gives up all that was held."""
+        if not self._strings:
+            return piece, None
+        self._pushed += len(piece)
+        text, stop = self._anywhere.push(piece, may_stop)
+        if last:
+            text += self._anywhere.flush()
+        if self._in_content:
+            text, earlier = self._in_content.push(text, may_stop, last or stop is not None)
+            stop = earlier or stop
+        included = len(stop) if stop and self._include else 0
+        return self._visible(text[: len(text) - included]) + text[len(text) - included :], stop
+
+    def _visible(self, text: str) -> str:
+        start, self._released = self._released, self._released + len(text)
+        for span in reversed(self._hidden):
+            text = text[: max(span.start - start, 0)] + text[max(span.stop - start, 0) :]
+        self._hidden = [span for span in self._hidden if span.stop > self._released]
+        return text
