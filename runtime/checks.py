@@ -77,4 +77,4 @@ def longest_text(max_model_len: int) -> int:
 
 def longest_id_list(max_model_len: int) -> int:
     """The same for a prompt of ids. It may pass the context, since it can be truncated."""
-    return max(2**20, 2 * max_model_len)
+    return max(2**19, 2 * max_model_len)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from enfilade.launch.openai.errors import Refusal
-from enfilade.launch.openai.json_limits import weigh
+from enfilade.launch.openai.json_limits import check_nesting, weigh
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks, longest_text
 from enfilade.runtime.driver.engine import Engine
@@ -27,7 +27,7 @@ class Body(dict[str, Any]):
 
     def __init__(self, value: Any, engine: Engine, names: Sequence[str] = ()) -> None:
         super().__init__(fields_of("the body", value))
-        weigh(self)
+        check_nesting(dict(self))
         # A program in a language with one kind of number may write 16 as 16.0.
         self.update({name: int(each) for name, each in self.items() if isinstance(each, float) and each.is_integer()})
         self.engine = engine

@@ -9,6 +9,7 @@ from enfilade.runtime.checks import longest_id_list
 from enfilade.runtime.errors import InvalidRequest
 
 _MANY_VALUES = 2**17
+_CONTAINERS = {dict, list}
 _TOO_DEEP = f"the body is nested more than {MAX_NESTING} levels deep"
 
 
@@ -40,20 +41,25 @@ def _count_values(data: bytes, longest_list: int) -> None:
     commas = [part.count(b",") for part in outside_strings.replace(b"[", b"]").split(b"]")]
     if max(commas) >= longest_list:
         raise InvalidRequest(f"the body has a list of {max(commas) + 1} values, and {longest_list} are read at most")
-    if sum(commas) >= 2 * longest_list:
-        raise InvalidRequest(f"the body has more than {2 * longest_list} values")
+    if sum(commas) >= 4 * longest_list:
+        raise InvalidRequest(f"the body has more than {4 * longest_list} values")
+
+
+def check_nesting(body: dict[str, Any]) -> None:
+    containers: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        children = chain.from_iterable(each.values() if type(each) is dict else each for each in containers)
+        if not (containers := [child for child in children if type(child) in _CONTAINERS]):
+            return
+    raise InvalidRequest(_TOO_DEEP)
 
 
 def weigh(value: Any) -> int:
-    """The characters of its strings, and one for each other value. It refuses one that is nested too deeply."""
+    """The characters of its strings, and one for each other value. Its nesting has been checked."""
     total, level = 0, [value]
-    for _ in range(MAX_NESTING + 1):
-        if set(map(type, level)) <= {int}:  # As in a prompt of ids.
-            return total + len(level)
-        total += sum([len(item) if isinstance(item, str) else 1 for item in level])
-        containers = [item for item in level if isinstance(item, (dict, list))]
-        if not containers:
-            return total
+    while level:
+        total += sum([len(item) if type(item) is str else 1 for item in level])
+        containers = [item for item in level if type(item) in _CONTAINERS]
         level = list(chain.from_iterable(containers))
-        level += chain.from_iterable(item.values() for item in containers if isinstance(item, dict))
-    raise InvalidRequest(_TOO_DEEP)
+        level += chain.from_iterable(item.values() for item in containers if type(item) is dict)
+    return total

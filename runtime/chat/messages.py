@@ -184,10 +184,10 @@ def read_text(place: str, value: Any) -> str:
 
 
 def _deeper_than(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list | tuple):
+    if not isinstance(value, (dict, list, tuple)):
         return False
     children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_deeper_than(child, levels - 1) for child in children)
+    return levels == 0 or any(_deeper_than(child, levels - 1) for child in children if type(child) is not str)
 
 
 def _too_deep(place: str) -> InvalidRequest:

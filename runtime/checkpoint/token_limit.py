@@ -27,5 +27,5 @@ def refuse_far_too_long(text: str, limit: int, count: Callable[[str], int]) -> N
         if tokens - _SLACK * parts > limit:
             raise PromptTooLong(f"the prompt has more tokens than the {limit} of the context")
         expected = tokens * len(starts) / parts
-        if parts >= _TRIAL_PARTS and expected < 1.5 * limit:
+        if parts >= _TRIAL_PARTS and expected < 1.1 * limit:
             return

@@ -1,5 +1,6 @@
 """One request cannot starve the rest. These count work and memory; `launch bench limits` takes the times."""
 
+import json
 import random
 import sys
 import tracemalloc
@@ -177,3 +178,14 @@ def test_a_stream_of_short_prompts_leaves_a_long_one_half_of_each_step():
         scheduler.add(Seq([token] * 700, RowParams(700, 701)))
     steps = [scheduler.schedule() for _ in range(5)]
     assert [chunk.size for step in steps for chunk in step.chunks if chunk.row == long.row] == [1024] * 5
+
+
+@pytest.mark.full
+def test_the_benchmark_passes_each_limit_under_its_cap_on_memory(launch, tmp_path):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    code, out, err = launch("bench", "limits", model, "--json", tmp_path / "out")
+    assert code == 0 and "Past the limit" in out, err
+    report = json.loads((tmp_path / "out").read_text())
+    causes = {row["name"]: row["message"] for row in report["refusals"]}
+    assert "grammar passes" in causes["A forced tool's grammar"] and "5000000 values" in causes["Ids: 5 million"]
+    assert {row["status"] for row in report["refusals"]} == {400, 413, 429} and len(report["scaling"]) == 6

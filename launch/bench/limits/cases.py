@@ -34,7 +34,7 @@ def past_limits(context: int) -> Iterator[tuple[str, Case]]:
     yield "Nesting", completion(junk=json.loads("[" * MAX_NESTING + "]" * MAX_NESTING))
     yield "Objects and arrays", completion(junk=[[]] * 16 * MAX_CONTAINERS)
     yield "Strings", completion(junk=["a"] * 7 * MAX_STRINGS)
-    yield "Values", completion([[1] * (most_ids // 2)] * 5)
+    yield "Values", completion([[1] * (most_ids // 2)] * 9)
     yield "Ids: 5 million", completion([1] * 5_000_000)
     yield "Ids: the most that are read", completion([300] * (most_ids - 1))
     yield "Text: past what is read", completion(_text(most_text + 1))
@@ -44,12 +44,13 @@ def past_limits(context: int) -> Iterator[tuple[str, Case]]:
     yield "Messages", chat([_user("a")] * 6 * MAX_MESSAGES)
     yield "n", completion(n=MAX_CHOICES + 1)
     yield "Answers", completion([[1]] * 4096, n=MAX_CHOICES)
-    yield "Stop strings", completion(stop=["a"] * (MAX_STRINGS - 100))
+    yield "Stop strings", completion(stop=["a"] * (min(MAX_STRINGS, most_ids) - 100))
     yield "A stop string's length", completion(stop="a" * (MAX_REQUEST_BYTES - 100))
     yield "Stop ids", completion(stop_token_ids=[1] * (most_ids - 1))
     yield "Logprobs, over 200 prompts", completion([[1]] * 200, n=12, logprobs=20, max_tokens=context - 1)
     yield "Schema size", completion(structured_outputs={"json": {"enum": ["a" * 50] * MAX_SIZE}})
-    yield "A forced tool's grammar", _forced_tool(3000)
+    yield "A forced tool's grammar", _forced_tool(context // 100)
+    yield "Tools that pass the context", _forced_tool(context // 43)
 
 
 def below_limits(context: int) -> dict[str, tuple[int, Callable[[int], Case]]]:

@@ -24,6 +24,7 @@ from enfilade.runtime.sampling.params import MAX_CHOICES
 MEMORY_CAP = 256 * 2**20
 """What the server may allocate while it refuses a request."""
 _REPEATS = 5
+"""The time is their median, and the memory their highest."""
 
 
 class _Cost(NamedTuple):
@@ -63,10 +64,12 @@ def _refusal(server: Server, name: str, case: Case) -> dict[str, Any]:
     process = psutil.Process(server.pid)
     soft, hard = process.rlimit(psutil.RLIMIT_DATA)
     process.rlimit(psutil.RLIMIT_DATA, (_memory(server, "VmData") + MEMORY_CAP, hard))
-    cost = _measure(server, case)
+    costs = [_measure(server, case) for _ in range(_REPEATS)]
     process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
-    if not 400 <= cost.status < 500:
-        raise EnfiladeError(f"{name}: the request was not refused, but got {cost.status} {cost.message}")
+    if served := [cost for cost in costs if not 400 <= cost.status < 500]:
+        raise EnfiladeError(f"{name}: the request was not refused, but got {served[0].status} {served[0].message}")
+    cpu_s, megabytes = statistics.median(cost.cpu_s for cost in costs), max(cost.megabytes for cost in costs)
+    cost = costs[0]._replace(cpu_s=cpu_s, megabytes=megabytes)
     return {"name": name, "request_bytes": len(case.data), **cost._asdict()}
 
 
