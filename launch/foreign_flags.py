@@ -70,7 +70,7 @@ INSTEAD = {flag: advice for advice, flags in _ADVICE.items() for flag in flags.s
 _USED = "VLLM_API_KEY", "VLLM_PP_LAYER_PARTITION"
 _VARIABLES = {
     "VLLM_HOST_IP": "a node's address is its Ray's: give it as `address` to `launch cluster up`",
-    "VLLM_BATCH_INVARIANT": "a request's seed fixes its answer in any batch, but rounding can still change a token",
+    "VLLM_BATCH_INVARIANT": "in 16 bits, rounding in another batch often changes a seeded answer",
 }
 _log = logging.getLogger("enfilade")
 
