@@ -67,7 +67,7 @@ class Batch:
                 if saved := self._target.earlier.saved.get(place):
                     self._hold(line, saved)
                 else:
-                    self._start(line)
+                    self._start(line, place)
                 self._write_ready()
                 while self._open_answers >= limit or self._held_bytes > MAX_HELD_BYTES or not self._ended.empty():
                     self._collect()
@@ -78,7 +78,7 @@ class Batch:
             raise
         self._target.finish()
 
-    def _start(self, line: _Line) -> None:
+    def _start(self, line: _Line, place: int) -> None:
         def sink(piece: Output) -> None:
             if (answer := line.answers.setdefault((piece.index, piece.request_id), piece)) is not piece:
                 answer.extend(piece)
@@ -86,7 +86,7 @@ class Batch:
                 self._ended.put(line)
 
         try:
-            requests, line.make_result = self._prompter.job(line.request)
+            requests, line.make_result = self._prompter.job(line.request, place)
             self._engine.submit(requests, sink, bounded=False)
         except InvalidRequest as error:
             self._fail(line, error)

@@ -165,6 +165,8 @@ def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, 
         from enfilade.runtime.driver.engine import Engine
 
         with closing(Engine(config)) as engine:
+            if record:
+                record.identify_context(engine.capacity.max_model_len)
             prompter, start = flags.prompter(engine), time.monotonic()
             failed = Batch(prompter, source, target).run()
             _summarise(engine, start)

@@ -1,5 +1,6 @@
 """Makes a prompt from the command line, or a line of a file, into requests."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from enfilade.launch.openai.chat import open_turn
 from enfilade.launch.openai.routes import URLS, open_exchange
 from enfilade.launch.openai.sampling import constraint
 from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.checkpoint.token_limit import TokenLimit
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request, check_prompt_size
 from enfilade.runtime.errors import ConfigError, InvalidRequest
@@ -55,22 +57,24 @@ class Prompter:
         params = SamplingParams.from_mapping(self._defaults | fields)
         if self._chat and isinstance(prompt, str):
             check_prompt_size(prompt, context := self.engine.capacity.max_model_len)
-            messages, limit = [{"role": "user", "content": prompt}], None if params.truncate_prompt_tokens else context
+            messages, limit = [{"role": "user", "content": prompt}], TokenLimit(context, params)
             turn = self._chat.open_chat(messages, settings=self._settings, limit=limit, **self._chat_options)
             return Request(turn.ids, turn.params(params))
         return Request(prompt, params)
 
-    def job(self, line: Line) -> Job:
+    def job(self, line: Line, place: int) -> Job:
+        """`place` counts the requests before it in its file."""
         if line.fault:
             raise InvalidRequest(line.fault)
         if line.is_openai:
-            return self._openai_job(line)
-        fields = {name: value for name, value in line.items() if name not in ("custom_id", *CHAT_FIELDS)}
+            return self._openai_job(line, place)
+        own = {name: value for name, value in line.items() if name not in ("custom_id", *CHAT_FIELDS)}
+        fields = self._seed(place) | own
         if "messages" not in line:
             return Job([self.request(**fields)], lambda answers: result_line(answers, custom_id=line.custom_id))
         body = Body(self._with_thinking(line), self.engine)
-        turn, ids = open_turn(body, self._settings)
         params = SamplingParams.from_mapping(self._defaults | fields | {"structured_outputs": constraint(body)})
+        turn, ids = open_turn(body, self._settings, params)
 
         def result(answers: Sequence[Output]) -> bytes:
             replies = [turn.parser().feed(answer.text, last=True) for answer in answers]
@@ -78,9 +82,15 @@ class Prompter:
 
         return Job([Request(ids, turn.params(params))], result)
 
-    def _openai_job(self, line: Line) -> Job:
+    def _seed(self, place: int) -> dict[str, Any]:
+        """Each line gets a seed of its own from the flag's, which is the same again when a run is resumed."""
+        if (seed := self._sampling.get("seed", -1)) == -1:
+            return {}
+        return {"seed": int.from_bytes(hashlib.sha256(f"{seed} {place}".encode()).digest()[:7])}
+
+    def _openai_job(self, line: Line, place: int) -> Job:
         given = {name: value for name, value in line["body"].items() if value is not None}
-        body = {**self._sampling, **self._with_thinking(given), "stream": False}
+        body = {**self._sampling, **self._seed(place), **self._with_thinking(given), "stream": False}
         url = next((url for url in URLS if url == f"/v1{line.get('url')}"), line.get("url", ""))  # Azure has no /v1.
         exchange = open_exchange(url, body, self.engine, settings=self._settings)
         return Job(exchange.requests, lambda answers: openai_line(line.custom_id, 200, exchange.response(answers)))

@@ -5,6 +5,7 @@ from typing import Any
 from enfilade.parallel.errors import ConfigError, EnfiladeError, RankFailure
 
 __all__ = [
+    "CheckpointUnavailable",
     "ConfigError",
     "EnfiladeError",
     "EngineClosed",
@@ -14,6 +15,10 @@ __all__ = [
     "QueueFull",
     "RankFailure",
 ]
+
+
+class CheckpointUnavailable(ConfigError):
+    """This machine cannot get a checkpoint now. It might later, and another machine might."""
 
 
 class InvalidRequest(EnfiladeError, ValueError):

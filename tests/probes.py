@@ -237,11 +237,16 @@ class DiesLoading(Worker):
 
 
 class Doomed(ProbeWorker):
-    """Once the file `doom` is in its model's folder, every round raises. With `stall` there, every round hangs."""
+    """Once the file `doom` is in its model's folder, every round raises. With `stall` there, every round hangs.
+
+    With `no prefill`, every chunk of several tokens raises.
+    """
 
     def update_rows(self, step):
         super().update_rows(step)
         if step.rounds and (self.config.model.folder / "doom").exists():
+            raise ZeroDivisionError("planted")
+        if any(chunk.size > 1 for chunk in step.chunks) and (self.config.model.folder / "no prefill").exists():
             raise ZeroDivisionError("planted")
         while step.rounds and (self.config.model.folder / "stall").exists():
             torch.ones(256, 256) @ torch.ones(256, 256)

@@ -33,7 +33,10 @@ _THREADS = 8
 def run_identity(
     config: EngineConfig, sampling: Mapping[str, Any], chat: bool, settings: ChatSettings, thinking: Mapping[str, Any]
 ) -> dict[str, str]:
-    """A digest of each part, under the name that a message gives it. The layout and the drafter change no answer."""
+    """A digest of each part, under the name that a message gives it.
+
+    The device, the layout and the drafter are left out. They change only the rounding, as does any other batch.
+    """
     options, model = config.options, config.model
     chat_flags = {"chat": chat, **asdict(settings), **thinking}
     stored = {key: value for key, value in model.raw.items() if key[:1] != "_" and key != "transformers_version"}
@@ -44,7 +47,6 @@ def run_identity(
         "tokenizer": _tokenizer(config),
         "--dtype": config.dtype,
         "--kv-cache-dtype": options.kv_cache_dtype == "unquantized",
-        "--max-model-len": config.max_model_len,
         "--max-logprobs": options.max_logprobs,
         "--worker-cls": None if options.worker_cls == EngineOptions.worker_cls else options.worker_cls,
         "sampling flags": sampling,
@@ -83,9 +85,8 @@ def _tokenizer(config: EngineConfig) -> object:
 
 def _content_hash(path: Path) -> str:
     """The hub's cache names a file after its hash, so only a folder of the user's own has to be read."""
-    real = path.resolve()
-    is_in_cache = real.parent.name == "blobs" and real.parents[1].name.startswith("models--")
-    return real.name if is_in_cache else _hash_file(path)
+    is_in_cache = path.is_symlink() and "snapshots" in path.parts and path.readlink().parent.name == "blobs"
+    return path.readlink().name if is_in_cache else _hash_file(path)
 
 
 def _hash_file(path: Path) -> str:

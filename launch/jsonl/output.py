@@ -42,7 +42,7 @@ class OutputFile:
 
     def write(self, line: bytes) -> None:
         with self._errors(EnfiladeError):
-            file = self._begin()
+            file = self._begin(line)
             while line:
                 line = line[os.write(file, line) :]
 
@@ -85,7 +85,7 @@ class OutputFile:
                 _lock(self._file, self.name)
         return self._file
 
-    def _begin(self) -> int:
+    def _begin(self, line: bytes) -> int:
         """In this order, a kill between any two steps leaves the record true and every finished result on the disk."""
         file = self._open()
         if self.record and not self._begun:
@@ -95,7 +95,7 @@ class OutputFile:
                 self.record.remove()
                 os.ftruncate(file, 0)
             try:
-                self.record.write(self.earlier.saved)
+                self.record.write(self.earlier.saved, line)
             except ConfigError as error:
                 if self.earlier.saved:
                     raise EnfiladeError(str(error)) from None

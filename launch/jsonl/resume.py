@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import stat
 from collections.abc import Mapping
@@ -15,6 +16,9 @@ from enfilade.launch.output import write_atomically
 from enfilade.runtime.errors import ConfigError
 
 _FORMAT, _VERSION = "enfilade-resume", 2
+_CONTEXT, _FIRST_RESULT = "context", "first result"
+"""The second ties a record to its output, which someone may have replaced."""
+_log = logging.getLogger("enfilade")
 REPLACE = "give another output, or --no-resume to replace it"
 
 
@@ -64,6 +68,8 @@ class Record:
         elif run is not None:
             self._earlier_run = run
             self._compare()
+        else:
+            _log.warning("%s has no record, so nothing shows that these weights and flags made it", self._output)
         return self._scan(saved, is_known=run is not None)
 
     def identify(self, parts: Mapping[str, str]) -> None:
@@ -71,7 +77,15 @@ class Record:
         self._run |= parts
         self._compare()
 
-    def write(self, saved: dict[int, bytes]) -> None:
+    def identify_context(self, tokens: int) -> None:
+        """Answers are cut at the context, which an engine may shorten to fit its memory."""
+        self._run[_CONTEXT] = str(tokens)
+        if (earlier := (self._earlier_run or {}).get(_CONTEXT, str(tokens))) != str(tokens):
+            raise self._refusal(f"its unfinished run had --max-model-len {earlier}, and this one has {tokens}")
+
+    def write(self, saved: dict[int, bytes], new_line: bytes) -> None:
+        """`new_line` is the next of the output, and perhaps its first."""
+        self._run.setdefault(_FIRST_RESULT, _line_digest(new_line))
         results = {place: result.decode(errors="replace") for place, result in saved.items()}
         record = {"format": _FORMAT, "version": _VERSION, "run": self._run, "results": results}
         write_atomically(self._path, json.dumps(record), stat.S_IMODE(self._output.stat().st_mode))
@@ -116,8 +130,12 @@ class Record:
                 written = file.readline() if in_step else b""
                 verdict = judge(written, line) if written.endswith(b"\n") else None
                 in_step = verdict is not None
-                if not (verdict or is_known or (b'{"'.startswith(written[:2]) and not written.endswith(b"\n"))):
+                is_torn = b'{"'.startswith(written[:2]) and not written.endswith(b"\n")
+                if not (verdict or is_torn or (is_known and b"\0" in written)):
                     raise self._refusal(f"its line {place + 1} is no result of this input")
+                if place == 0 and verdict in ("done", "failed"):
+                    self._run[_FIRST_RESULT] = _line_digest(written)
+                    self._compare()
                 if verdict not in ("done", "failed"):
                     if not (verdict := judge(saved.get(place, b""), line)):
                         continue
@@ -130,3 +148,7 @@ class Record:
             if in_step and file.read(2**16).strip():
                 raise self._refusal(f"it has more lines than {source.name} has requests")
         return found
+
+
+def _line_digest(lines: bytes) -> str:
+    return hashlib.sha256(lines.partition(b"\n")[0].rstrip()).hexdigest()

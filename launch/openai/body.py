@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 
 from enfilade.launch.openai.errors import Refusal
 from enfilade.launch.openai.json_limits import check_nesting, weigh
+from enfilade.runtime.checkpoint.token_limit import TokenLimit
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks, longest_text
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.errors import InvalidRequest, PromptTooLong
+from enfilade.runtime.sampling.params import SamplingParams
 
 check = Checks(InvalidRequest)
 
@@ -62,16 +64,16 @@ class Body(dict[str, Any]):
         raise Refusal(f"{context}, and {cause}", code="context_length_exceeded", param=param)
 
     @contextmanager
-    def token_limit(self, name: str, must_fit: bool) -> Iterator[int | None]:
-        """The `limit` to tokenise a field under. One that will be truncated has none."""
+    def token_limit(self, name: str, params: SamplingParams | None) -> Iterator[TokenLimit | None]:
+        """The `limit` to tokenise a field under. With no `params` it is no prompt, and has none."""
         try:
-            yield self.engine.capacity.max_model_len if must_fit and "truncate_prompt_tokens" not in self else None
+            yield TokenLimit(self.engine.capacity.max_model_len, params) if params else None
         except PromptTooLong:
             self.too_long(f"there are more than that in {name}", name)
 
-    def encode(self, text: str, must_fit: bool = True) -> list[int]:
+    def encode(self, text: str, params: SamplingParams | None) -> list[int]:
         self.check_size("prompt", text)
-        with self.token_limit("prompt", must_fit) as limit:
+        with self.token_limit("prompt", params) as limit:
             return self.tokenizer.encode(text, self.switch("add_special_tokens", True), limit=limit)
 
 

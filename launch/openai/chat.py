@@ -13,6 +13,7 @@ from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.results import Output
+from enfilade.runtime.sampling.params import SamplingParams
 
 
 class Chat(Exchange):
@@ -24,7 +25,7 @@ class Chat(Exchange):
             raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
         logprobs = top if body.switch("logprobs") else None
         params = sampling_params(body, logprobs=logprobs, structured_outputs=requested)
-        turn, ids = open_turn(body, settings)
+        turn, ids = open_turn(body, settings, params)
         super().__init__(body, [fit(body, "messages", ids, params)], turn.params(params))
         self._parsers: dict[int, Any] = defaultdict(turn.parser)
         self._calls: Counter[int] = Counter()
@@ -57,7 +58,7 @@ class Chat(Exchange):
         return calls if whole else [{"index": place} | call for place, call in enumerate(calls, before)]
 
 
-def open_turn(body: Body, settings: ChatSettings | None, must_fit: bool = True) -> tuple[Turn, list[int]]:
+def open_turn(body: Body, settings: ChatSettings | None, params: SamplingParams | None) -> tuple[Turn, list[int]]:
     """The assistant's turn in the body's conversation, and the ids of its prompt."""
     messages, keywords = body.needed("messages"), fields_of("chat_template_kwargs", body.get("chat_template_kwargs"))
     if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
@@ -69,7 +70,7 @@ def open_turn(body: Body, settings: ChatSettings | None, must_fit: bool = True) 
         keywords["documents"] = body["documents"]
     body.check_size("messages", [messages, keywords, body.get("tools"), body.get("response_format")])
     continues = body.switch("continue_final_message")
-    with body.token_limit("messages", must_fit) as limit:
+    with body.token_limit("messages", params) as limit:
         turn = body.tokenizer.open_chat(
             messages,
             tools=body.get("tools"),

@@ -33,7 +33,7 @@ class Completions(Exchange):
         prompts, self._echoes = [], []
         for prompt in _prompts(body, params.n):
             is_text, vocab_size = isinstance(prompt, str), engine.config.model.vocab_size
-            ids = body.encode(prompt) if is_text else prompt
+            ids = body.encode(prompt, params) if is_text else prompt
             if not isinstance(ids, list):
                 check.refuse("prompt", "a list of token ids", ids)
             prompts.append(kept := check.ids("prompt", fit(body, "prompt", ids, params), vocab_size))

@@ -29,9 +29,9 @@ def open_exchange(
 def tokenize(body: Body, settings: ChatSettings | None) -> dict[str, Any]:
     refuse_unsupported(body)
     if "messages" in body:
-        _, ids = open_turn(body, settings, must_fit=False)
+        _, ids = open_turn(body, settings, params=None)
     elif isinstance(prompt := body.needed("prompt"), str):
-        ids = body.encode(prompt, must_fit=False)
+        ids = body.encode(prompt, params=None)
     else:
         check.refuse("prompt", "a string", prompt)
     names = body.tokenizer.hf.convert_ids_to_tokens(ids) if body.switch("return_token_strs") else None

@@ -13,8 +13,9 @@ from enfilade.runtime.chat.call_format import CallFormat, is_json, json_object, 
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call
 from enfilade.runtime.chat.reply import ToolCall
-from enfilade.runtime.chat.schema_rules import SchemaRules
+from enfilade.runtime.chat.schema_rules import SchemaRules, copied_size
 from enfilade.runtime.chat.tools import Schema, Tools
+from enfilade.runtime.sampling.structured import MAX_SIZE
 
 _PYTHON = re.compile(r"True|False|None|[\[{].{0,65536}", re.DOTALL)
 
@@ -49,7 +50,8 @@ class _TaggedCalls(CallFormat):
 
     @classmethod
     def can_force(cls, tools: Tools) -> bool:
-        return all(schemas.is_flat(name, schema) for name, schema in tools.schemas.items())
+        are_flat = all(schemas.is_flat(name, schema) for name, schema in tools.schemas.items())
+        return are_flat and sum(map(copied_size, tools.schemas.values())) < MAX_SIZE
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
         parts, end = [lark.text(self.head.format(name=name) + "\n")], self.padding + self.value[1]

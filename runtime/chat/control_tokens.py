@@ -6,16 +6,21 @@ the rendered prompt still has are then the format's own, and only those get thei
 
 import re
 import secrets
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 from enfilade.runtime.chat import markers
+from enfilade.runtime.checkpoint.token_limit import TokenLimit
 from enfilade.runtime.errors import InvalidRequest
 
 Encode = Callable[[str], list[int]]
-_SECRET = str(secrets.randbelow(9 * 10**17) + 10**17)
-"""Digits pass unchanged through whatever a template does to a text, and no caller can guess these."""
+_SECRET, _NAMING_SECRET = (str(secrets.randbelow(9 * 10**17) + 10**17) for _ in range(2))
+"""Digits pass unchanged through whatever a template does to a text, and no text holds these by chance.
+
+A template may let the first slip out, which gives no power. The second would, so only the tokenizer ever sees it.
+"""
 _PLACEHOLDER = re.compile(_SECRET + r"[0-9]{7}")
 _BARRED = re.compile(r"<[|\uff5c].*>")
 _PUNCTUATION = re.compile(r"[^\w\s]")
@@ -25,7 +30,7 @@ _MAX_DEPTH = 128
 def reveal(text: str) -> str:
     """Put back the characters that placeholders stand for."""
     for placeholder in set(_PLACEHOLDER.findall(text)):
-        text = text.replace(placeholder, chr(int(placeholder[len(_SECRET) :])))
+        text = text.replace(placeholder, chr(min(int(placeholder[len(_SECRET) :]), sys.maxunicode)))
     return text
 
 
@@ -97,8 +102,10 @@ class ControlTokens:
         self.hide = Hider(self.ids)
         self._counted = set(self.ids.values()) - {hf.unk_token_id}
 
-    def encode(self, prompt: str, encode: Encode) -> list[int]:
+    def encode(self, prompt: str, encode: Encode, limit: TokenLimit | None = None) -> list[int]:
         """The ids of a prompt that was rendered from hidden texts. `encode` is the tokenizer's own."""
+        if limit:
+            prompt = limit.apply(prompt, lambda part: len(encode(reveal(part))))
         text, own = reveal(prompt), len(self.hide.pattern.findall(prompt))
         ids = encode(text)
         # The tokenizer is asked too, because its normaliser may make a token of another spelling.
@@ -139,7 +146,7 @@ class ControlTokens:
 
 
 def _secret_name(token: int) -> str:
-    return f"<{_SECRET}:{token}>"
+    return f"<{_NAMING_SECRET}:{token}>"
 
 
 def _is_markup(token: str, template: str) -> bool:

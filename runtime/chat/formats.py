@@ -10,13 +10,14 @@ from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.calls import DeepSeekCalls, QwenXmlCalls
 from enfilade.runtime.chat.control_tokens import Encode, reveal
 from enfilade.runtime.chat.conversation import Conversation
-from enfilade.runtime.chat.guard import Guard
+from enfilade.runtime.chat.guard import Guard, write_hidden
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
 from enfilade.runtime.chat.messages import read_content
 from enfilade.runtime.chat.parser import Syntax
 from enfilade.runtime.chat.settings import TOOL_PARSERS, ChatSettings
 from enfilade.runtime.chat.texts import ARCHITECTURE, Texts
 from enfilade.runtime.chat.turn import Turn
+from enfilade.runtime.checkpoint.token_limit import TokenLimit
 from enfilade.runtime.config import ModelInfo
 
 
@@ -35,22 +36,24 @@ class ChatFormat:
         self.guard = lru_cache(8)(partial(Guard, hf))
         """By a template's text, which is empty for DeepSeek-V4's format."""
 
-    def open(self, conversation: Conversation, settings: ChatSettings, encode: Encode) -> Turn:
+    def open(
+        self, conversation: Conversation, settings: ChatSettings, encode: Encode, limit: TokenLimit | None
+    ) -> Turn:
         tools, named = conversation.tools, TOOL_PARSERS.get(settings.tool_parser or "")
         is_built_in = self.texts and not settings.template
         source = "" if is_built_in else template.choose_template(self._hf, settings.template, bool(tools.declared))
         guard = self.guard(source)
-        hidden = _hidden(conversation, guard)
         kind: type[CallFormat] | None
         if self.texts and is_built_in:
             kind = named or DeepSeekCalls
-            prompt = deepseek.write_prompt(hidden, self.texts)
+            write = partial(deepseek.write_prompt, texts=self.texts)
         else:
             template.check_roles(conversation, source)
             kind = named or self._detect(source)
             knows_tools = template.takes_tools(source) or ("tool_calls" in source and not tools.declared)
             kind = kind if knows_tools else kind or PlainCalls
-            prompt = template.write_prompt(hidden, self._hf, source, None if knows_tools else kind)
+            write = partial(template.write_prompt, hf=self._hf, template=source, calls=None if knows_tools else kind)
+        prompt = write_hidden(write, _hidden(conversation, guard), conversation)
         if tools.forced and not (kind and kind.can_force(tools)):
             kind = PlainCalls
         has_tools = tools.declared or (not source and any(each.get("tools") for each in conversation.messages))
@@ -68,7 +71,7 @@ class ChatFormat:
         expected = (
             may_think and (bool(parser) or "enable_thinking" in source) and conversation.wants_thinking() is not False
         )
-        ids, content = guard.tokens.encode(prompt, encode), "" if is_open else _content_of(said, reasons)
+        ids, content = guard.tokens.encode(prompt, encode, limit), "" if is_open else _content_of(said, reasons)
         return Turn(ids, syntax, thinking, expected, self._by_id, stop_ids, content)
 
     def _end_texts(self, stop_ids: tuple[int, ...]) -> tuple[str, ...]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from enfilade.runtime.chat import markers
 from enfilade.runtime.chat.control_tokens import ControlTokens, Hider
+from enfilade.runtime.errors import InvalidRequest
 
+_T = TypeVar("_T")
 _TRIAL_ANSWER = "What the assistant said."
 _TRIAL = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": _TRIAL_ANSWER}]
 
@@ -40,12 +42,26 @@ class Guard:
         # The model may have repeated a user's text. Its reasoning and calls stay markup, but it can end no turn.
         calls = message.get("tool_calls")
         if isinstance(calls, list | tuple):
-            message = {**message, "tool_calls": self.tokens.hide([_with_parsed_arguments(call) for call in calls])}
+            message = {**message, "tool_calls": list(map(self._call, calls))}
         return self._hide_turns(message)
+
+    def _call(self, call: Any) -> Any:
+        """JSON has other ways to spell a token, such as \\u003c for its bracket. Other arguments stay as typed."""
+        parsed = _with_parsed_arguments(call)
+        hidden = self.tokens.hide(parsed)
+        return hidden if hidden != parsed else self.tokens.hide(call)
+
+
+def write_hidden(write: Callable[[_T], str], hidden: _T, given: _T) -> str:
+    """The prompt that `write` makes of hidden texts. If they are refused, the error quotes the given ones."""
+    try:
+        return write(hidden)
+    except InvalidRequest:
+        write(given)
+        raise
 
 
 def _with_parsed_arguments(call: Any) -> Any:
-    """JSON has other ways to spell a token, such as \\u003c for its bracket."""
     with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
         function = call.get("function", call) if isinstance(call, Mapping) else call
         if isinstance(arguments := json.loads(function["arguments"]), dict):

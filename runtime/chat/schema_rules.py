@@ -1,9 +1,11 @@
 """Grammar rules for the arguments of one tool, in which each of its schema's definitions is compiled once.
 
 llguidance compiles each embedded schema on its own, with its own copy of the definitions. So the objects, arrays and
-unions that lead to a `$ref` become rules here, and only the parts that have none are left to it.
+unions that lead to a `$ref` become rules here, and only the parts that have none are left to it. So is a part that
+asks for more than these rules can say, such as a `maxItems`, and that one costs a copy.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -21,46 +23,36 @@ class SchemaRules:
         self._lark, self._root = lark, root
         self._by_reference: dict[str, str] = {}
         self._undefined: list[str] = []
+        inside_arguments, whole_arguments = _copies(root)
+        self._takes_apart = inside_arguments <= whole_arguments
 
     def rule(self, schema: Schema) -> str:
         """The name of a rule for one JSON value of `schema`."""
         name = self._value(schema)
         while self._undefined:  # A loop, since a chain of references can be longer than Python's stack.
             reference = self._undefined.pop()
-            self._lark.define(self._by_reference[reference], self._value(self._definition(reference)))
+            self._lark.define(self._by_reference[reference], self._value(_definition(reference, self._root)))
         return name
 
     def _value(self, schema: Any) -> str:
         if not isinstance(schema, Mapping):
             return self._lark.rule(json_value({"allOf": [schema]}))
-        schema = {keyword: value for keyword, value in schema.items() if keyword not in NOTES}
-        body = self._structure(schema) if any(_references(schema)) else None
-        return self._lark.rule(body or json_value(self._standalone(schema)))
+        schema = _without_notes(schema)
+        is_rule = self._takes_apart and any(_references(schema)) and _parts(schema, self._root) is not None
+        return self._lark.rule(self._structure(schema) if is_rule else json_value(self._standalone(schema)))
 
-    def _structure(self, schema: Schema) -> str | None:
-        """None if the schema asks for more than these rules can express."""
-        keywords, kind = set(schema), schema.get("type")
-        if keywords == {"$ref"} and self._definition(schema["$ref"]) is not None:
+    def _structure(self, schema: Schema) -> str:
+        if "$ref" in schema:
             return self._reference(schema["$ref"])
-        if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
-            return " | ".join(map(self._value, schema["anyOf"]))
-        if keywords == {"allOf"} and isinstance(schema["allOf"], list) and len(schema["allOf"]) == 1:
-            return self._value(schema["allOf"][0])
-        if kind == "array" and keywords == {"type", "items"} and isinstance(schema["items"], Mapping):
+        if "items" in schema:
             item = self._value(schema["items"])
             return f'"[" ({item} (", " {item})*)? "]"'
-        if kind == "object" and keywords <= {"type", "properties", "required", "additionalProperties"}:
-            return self._object(schema)
-        return None
+        if "properties" in schema:
+            return self._object(schema["properties"], schema.get("required", []))
+        return " | ".join(map(self._value, schema.get("anyOf") or schema["allOf"]))
 
-    def _object(self, schema: Schema) -> str | None:
+    def _object(self, properties: Schema, required: list[str]) -> str:
         """The listed properties, in their order. As among a call's arguments, no others are written."""
-        properties, required = schema.get("properties"), schema.get("required", [])
-        if not (isinstance(properties, Mapping) and properties and isinstance(required, list)):
-            return None
-        asks_for_others = schema.get("additionalProperties", False) is not False
-        if asks_for_others or any(str(key) not in properties for key in required):
-            return None
         # From the last property back: what may follow if an earlier one has been written, and if none has.
         after_some = after_none = '"}"'
         for key in reversed(list(properties)):
@@ -78,12 +70,6 @@ class SchemaRules:
             self._undefined.append(reference)
         return self._by_reference[reference]
 
-    def _definition(self, reference: Any) -> Any:
-        """None unless `reference` names a whole definition."""
-        group, name, *deeper = _path(reference)
-        found = self._root.get(group) if group in DEFINITIONS and not deeper else None
-        return found.get(name) if isinstance(found, Mapping) else None
-
     def _standalone(self, schema: Schema) -> Schema:
         """With the definitions that it leads to."""
         used: dict[str, dict[str, Any]] = {}
@@ -95,6 +81,56 @@ class SchemaRules:
                 used[group][name] = known[name]
                 pending += _references(known[name])
         return {**schema, **used}
+
+
+def copied_size(root: Schema) -> int:
+    """The most characters that copies of a tool's definitions take in its rules."""
+    if not (definitions := [root[group] for group in DEFINITIONS if group in root]):
+        return 0
+    return min(_copies(root)) * len(json.dumps(definitions, ensure_ascii=False, separators=(",", ":")))
+
+
+def _copies(root: Schema) -> tuple[int, int]:
+    """Of the definitions, if arguments are taken apart into rules, and if each is embedded whole."""
+    arguments = [each for each in root["properties"].values() if any(_references(each))]
+    groups = [root[group] for group in DEFINITIONS if isinstance(root.get(group), Mapping)]
+    pending, embedded = [*arguments, *(each for group in groups for each in group.values())], 0
+    while pending:
+        if isinstance(schema := pending.pop(), Mapping):
+            if (parts := _parts(_without_notes(schema), root)) is None:
+                embedded += any(_references(schema))
+            pending += parts or ()
+    return embedded, len(arguments)
+
+
+def _parts(schema: Schema, root: Schema) -> list[Any] | None:
+    """The schemas inside one. None if it asks for more than these rules can say."""
+    keywords, kind = set(schema), schema.get("type")
+    if keywords == {"$ref"} and _definition(schema["$ref"], root) is not None:
+        return []
+    if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
+        return schema["anyOf"]
+    if keywords == {"allOf"} and isinstance(schema["allOf"], list) and len(schema["allOf"]) == 1:
+        return schema["allOf"]
+    if kind == "array" and keywords == {"type", "items"} and isinstance(schema["items"], Mapping):
+        return [schema["items"]]
+    if kind == "object" and keywords <= {"type", "properties", "required", "additionalProperties"}:
+        properties, required = schema.get("properties"), schema.get("required", [])
+        is_listed = isinstance(required, list) and schema.get("additionalProperties", False) is False
+        if is_listed and isinstance(properties, Mapping) and all(str(key) in properties for key in required):
+            return list(properties.values())
+    return None
+
+
+def _definition(reference: Any, root: Schema) -> Any:
+    """None unless `reference` names a whole definition."""
+    group, name, *deeper = _path(reference)
+    found = root.get(group) if group in DEFINITIONS and not deeper else None
+    return found.get(name) if isinstance(found, Mapping) else None
+
+
+def _without_notes(schema: Schema) -> Schema:
+    return {keyword: value for keyword, value in schema.items() if keyword not in NOTES}
 
 
 def _path(reference: Any) -> list[str]:

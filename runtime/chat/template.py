@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Any
 
 from enfilade.runtime.chat.call_format import CallFormat, quoted
-from enfilade.runtime.chat.control_tokens import reveal
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.messages import (
     Argument,
@@ -69,7 +68,7 @@ def write_prompt(conversation: Conversation, hf: Any, template: str, calls: type
             **options,
         )
     except Exception as error:
-        raise InvalidRequest(f"the chat template refused the messages: {reveal(str(error))[:1000]}") from error
+        raise InvalidRequest(f"the chat template refused the messages: {str(error)[:1000]}") from error
 
 
 def _options(conversation: Conversation, hf: Any) -> dict[str, Any]:

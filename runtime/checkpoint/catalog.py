@@ -3,15 +3,18 @@
 The driver lists the checkpoint once. Ranks go by that list, and never by what the folder holds later.
 """
 
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from enfilade.runtime.checkpoint.folder import weight_files, weight_map
+from enfilade.runtime.checkpoint.folder import INDEX, SINGLE_FILE, shadowed_shards, weight_files, weight_map
 from enfilade.runtime.errors import ConfigError
 
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -19,6 +22,7 @@ _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_f
 _NOT_WEIGHTS = re.compile(r"(^|\.)(rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)|_extra_state)$")
 """RoPE's tables follow from the config, and Transformer Engine's state is for training."""
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_log = logging.getLogger("enfilade")
 
 
 class Stamp(NamedTuple):
@@ -56,13 +60,17 @@ class Catalog:
 
 def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
     """`rename` gives the name under which the model reads a tensor, from any under which it may be stored."""
-    if (folder / "adapter_config.json").exists():
+    # An adapter's weights are not fetched from the hub, and its config only if it has some.
+    if (folder / "adapter_config.json").exists() and (
+        any(folder.glob("adapter_model.*")) or "snapshots" in folder.parts
+    ):
         raise ConfigError(
             f"{folder} holds an adapter, and none can be applied; merge it into the weights, "
             "or if that has been done, remove adapter_config.json"
         )
     if not (paths := weight_files(folder)):
         raise ConfigError(f"{folder} has no .safetensors file; load_format dummy runs without weights")
+    _check_for_two_saves(folder)
     stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in paths}
     opened = {file: open_safetensors(folder / file) for file in stamps}
     names = {file: set(content.keys()) for file, content in opened.items()}
@@ -91,6 +99,34 @@ def open_safetensors(path: Path) -> Any:
         return safe_open(path, "pt")
     except (OSError, SafetensorError) as error:
         raise _unreadable(path, error) from None
+
+
+def _check_for_two_saves(folder: Path) -> None:
+    """Saving in shards leaves an earlier save's one file behind, and transformers then reads that."""
+    single, shards = folder / SINGLE_FILE, shadowed_shards(folder)
+    if not shards or _look_alike(single, shards):
+        return
+    problem = (
+        f"{folder} holds two different checkpoints: {SINGLE_FILE}, and the files that {INDEX} lists; "
+        "remove whichever is out of date"
+    )
+    if all(shard.stat().st_mtime > single.stat().st_mtime for shard in shards):
+        raise ConfigError(problem)
+    _log.warning("%s. As in transformers, %s is served", problem, SINGLE_FILE)
+
+
+def _look_alike(single: Path, shards: list[Path]) -> bool:
+    """By the first row of each tensor, in the narrower of its two types."""
+    whole = open_safetensors(single)
+    parts = {name: file for file in map(open_safetensors, shards) for name in file.keys()}  # noqa: SIM118
+    if parts.keys() != set(whole.keys()):
+        return False
+    for name, part in parts.items():
+        if whole.get_slice(name).get_shape():
+            narrow, wide = sorted((file.get_slice(name)[:1] for file in (whole, part)), key=Tensor.element_size)
+            if not narrow.view(torch.uint8).equal(wide.to(narrow.dtype).view(torch.uint8)):
+                return False
+    return True
 
 
 def _unstack(name: str, location: Location, file: Any) -> list[tuple[str, Location]]:

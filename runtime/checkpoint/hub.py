@@ -13,7 +13,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from enfilade.parallel.errors import first_line
 from enfilade.runtime.checkpoint.folder import INDEX, SINGLE_FILE, weight_files
-from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.errors import CheckpointUnavailable, ConfigError
 
 _SMALL_FILE = re.compile(
     r"[^/]+\.(json|jinja|model)|additional_chat_templates/[^/]+\.jinja|merges\.txt|vocab\.txt|mask_embedding\.pt"
@@ -53,7 +53,7 @@ def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MAR
     try:
         return _from_hub(name, lambda: _download_small_files(name, revision))
     except ConfigError as error:
-        if cached is None:
+        if (cached := _cached_folder(name, revision, markers[:1])) is None:
             raise
         _log.warning("Using the cached commit %s, because %s", cached.name, error)
         return cached
@@ -87,7 +87,9 @@ def on_this_machine(name: str, folder: Path) -> Path:
     if folder.is_dir():
         return folder
     if not is_from_hub(name, folder):
-        raise ConfigError(f"there is no folder {folder}; a model's folder must be at the same path on every node")
+        raise CheckpointUnavailable(
+            f"there is no folder {folder}; a model's folder must be at the same path on every node"
+        )
     return _cached_folder(name, folder.name, ["config.json"]) or download_files(name, folder.name, ["config.json"])
 
 
@@ -115,6 +117,8 @@ def _download_small_files(name: str, revision: str | None) -> Path:
     files = {entry.rfilename for entry in listing.siblings or ()}
     if SINGLE_FILE in files:
         files.discard(INDEX)  # It is left over from an earlier upload.
+    if not any(file.startswith("adapter_model.") for file in files):
+        files.discard("adapter_config.json")
     wanted = sorted(filter(_SMALL_FILE.fullmatch, files))
     folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
     if folder.name != listing.sha:
@@ -165,4 +169,4 @@ def _explained(name: str, error: Exception) -> ConfigError:
         if isinstance(cause, RepositoryNotFoundError):
             return ConfigError(f"{name} is not a folder, and the hub has no such model; if it is private, {login}")
     cause_text = first_line(error) or type(error).__name__
-    return ConfigError(f"{name} is not a folder, and the hub did not supply it: {cause_text}")
+    return CheckpointUnavailable(f"{name} is not a folder, and the hub did not supply it: {cause_text}")

@@ -13,7 +13,7 @@ from enfilade.runtime.errors import ConfigError, InvalidRequest
 from enfilade.runtime.models import MODEL_TYPES, MODELS
 from enfilade.runtime.sampling.params import SamplingParams
 
-_LANGUAGE_MODEL = re.compile(r".*(ForCausalLM|ForConditionalGeneration|Model)")
+_LANGUAGE_MODEL = re.compile(r".*(ForCausalLM(WithValueHead)?|ForConditionalGeneration|Model)")
 _SAMPLING_FIELDS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -73,10 +73,11 @@ def _architecture(config: dict[str, Any]) -> str:
     listed, model_type = config.get("architectures"), str(config.get("model_type", "unnamed"))
     if not (isinstance(listed, list) and listed and isinstance(listed[0], str)):
         return MODEL_TYPES.get(model_type, f"{model_type.capitalize()}ForCausalLM")
+    by_type = MODEL_TYPES.get(model_type, listed[0])
+    if listed[0] in MODELS:
+        return listed[0] if MODELS[listed[0]] is MODELS[by_type] else by_type
     has_own_code = "auto_map" in config
-    if listed[0] in MODELS or has_own_code or not _LANGUAGE_MODEL.fullmatch(listed[0]):
-        return listed[0]
-    return MODEL_TYPES.get(model_type, listed[0])
+    return listed[0] if has_own_code or not _LANGUAGE_MODEL.fullmatch(listed[0]) else by_type
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -90,6 +91,8 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def _default_sampling(generation: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in generation.items() if value is not None}
+    if given.get("max_new_tokens") == 0:  # It would allow no answer.
+        del given["max_new_tokens"]
     defaults = {field: given[name] for name, field in _SAMPLING_FIELDS.items() if name in given}
     try:
         SamplingParams(**defaults)

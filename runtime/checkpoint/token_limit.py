@@ -1,31 +1,51 @@
-"""Refuses a text that has far too many tokens, for the time and memory that one that fits would take."""
+"""Refuses or shortens a text that has far too many tokens, for the time and memory that one that fits would take."""
 
 import random
 from collections.abc import Callable
+from typing import NamedTuple
 
 from enfilade.runtime.errors import PromptTooLong
+from enfilade.runtime.sampling.params import SamplingParams
 
 _PART = 4096
 """In characters."""
 _TRIAL_PARTS = 8
-_SLACK = 16
-"""More tokens than a cut between two parts adds."""
+_SLACK = 48
+"""More tokens than a cut between two parts adds, also inside a control token's placeholder."""
 
 
-def refuse_far_too_long(text: str, limit: int, count: Callable[[str], int]) -> None:
-    """Count the tokens of parts of `text`, until they pass `limit` or show that the whole is likely to be near it.
+class TokenLimit(NamedTuple):
+    context: int
+    params: SamplingParams
+    """They say whether the prompt will be truncated."""
 
-    The parts come in a random order, so that no text can start sparsely to get past this.
-    """
-    starts = list(range(0, len(text), _PART))
-    if len(starts) <= 2 * _TRIAL_PARTS:
-        return
-    random.Random().shuffle(starts)
-    tokens = 0
-    for parts, start in enumerate(starts, 1):
-        tokens += count(text[start : start + _PART])
-        if tokens - _SLACK * parts > limit:
-            raise PromptTooLong(f"the prompt has more tokens than the {limit} of the context")
-        expected = tokens * len(starts) / parts
-        if parts >= _TRIAL_PARTS and expected < 1.1 * limit:
-            return
+    def apply(self, text: str, count: Callable[[str], int]) -> str:
+        """`text`, or enough of the end that truncation keeps. `count` gives the number of tokens in a part of it."""
+        starts, kept = list(range(0, len(text), _PART)), self.params.truncate_prompt_tokens
+        if len(starts) <= 2 * _TRIAL_PARTS:
+            return text
+        if kept is None or kept >= self.context:
+            self._refuse_far_too_long(text, starts, count)
+            return text
+        tokens, wanted = 0, (self.context if kept == -1 else kept) + _SLACK
+        keeps_last = self.params.truncation_side == "left"
+        for start in reversed(starts) if keeps_last else starts:
+            tokens += count(text[start : start + _PART]) - _SLACK
+            if tokens > wanted:
+                return text[start:] if keeps_last else text[: start + _PART]
+        return text
+
+    def _refuse_far_too_long(self, text: str, starts: list[int], count: Callable[[str], int]) -> None:
+        """Count the tokens of parts, until they pass the context or show that the whole is likely to be near it.
+
+        The parts come in a random order, so that no text can start sparsely to get past this.
+        """
+        random.Random().shuffle(starts)
+        tokens = 0
+        for parts, start in enumerate(starts, 1):
+            tokens += count(text[start : start + _PART])
+            if tokens - _SLACK * parts > self.context:
+                raise PromptTooLong(f"the prompt has more tokens than the {self.context} of the context")
+            expected = tokens * len(starts) / parts
+            if parts >= _TRIAL_PARTS and expected < 1.1 * self.context:
+                return

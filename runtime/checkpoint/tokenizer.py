@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from enfilade.parallel.errors import first_line
-from enfilade.runtime.chat.control_tokens import reveal
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.formats import ChatFormat
+from enfilade.runtime.chat.guard import write_hidden
 from enfilade.runtime.chat.messages import read_tools
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.prompt import render
@@ -21,7 +21,7 @@ from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.checkpoint.folder import read_json
 from enfilade.runtime.checkpoint.hub import locate
 from enfilade.runtime.checkpoint.token_bytes import TokenBytes
-from enfilade.runtime.checkpoint.token_limit import refuse_far_too_long
+from enfilade.runtime.checkpoint.token_limit import TokenLimit
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
@@ -50,14 +50,14 @@ class Tokenizer:
         """What it leaves out otherwise. DeepSeek-V4's markers always stay, for `parse_chat`."""
         self.token_bytes = TokenBytes(self.decode, self.hf.convert_ids_to_tokens, self.encode("a", False))
 
-    def encode(self, text: str, add_special_tokens: bool = True, *, limit: int | None = None) -> list[int]:
-        """A text with far more than `limit` tokens raises `PromptTooLong`, before all of it is tokenised."""
+    def encode(self, text: str, add_special_tokens: bool = True, *, limit: TokenLimit | None = None) -> list[int]:
+        """With a `limit`, a text that is far too long is refused or shortened before it is tokenised."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequest(f"the prompt is not valid Unicode at character {error.start}") from None
         if limit is not None:
-            refuse_far_too_long(text, limit, lambda part: len(self.encode(part, add_special_tokens=False)))
+            text = limit.apply(text, lambda part: len(self.encode(part, add_special_tokens=False)))
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -82,7 +82,7 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         settings: ChatSettings | None = None,
-        limit: int | None = None,
+        limit: TokenLimit | None = None,
     ) -> Turn:
         """The assistant's turn in a conversation, for any model. The arguments mean what they do in OpenAI's API.
 
@@ -99,8 +99,8 @@ class Tokenizer:
             add_generation_prompt,
             continue_final_message,
         )
-        encode = partial(self.encode, add_special_tokens=False, limit=limit)
-        return self._chat.open(conversation, settings or ChatSettings(), encode)
+        encode = partial(self.encode, add_special_tokens=False)
+        return self._chat.open(conversation, settings or ChatSettings(), encode, limit)
 
     def encode_chat(
         self,
@@ -117,22 +117,26 @@ class Tokenizer:
         `thinking` is off by default for DeepSeek-V4, and otherwise left to the model's template.
         """
         guard = self._chat.guard("" if self._texts else choose_template(self.hf, None, bool(tools)))
-        messages, tools = guard.messages(messages), guard.tokens.hide(tools)
-        if self._texts:
-            text = render(
-                messages,
+        if not self._texts and (keep_reasoning or response_format not in (None, {}, {"type": "text"})):
+            name = "keep_reasoning" if keep_reasoning else "response_format"
+            raise InvalidRequest(f"{name} is only for DeepSeek-V4; a chat template has no place for it")
+
+        def write(texts: tuple[Any, Any, Any]) -> str:
+            own_messages, own_tools, own_format = texts
+            if not self._texts:
+                return self._apply_template(own_messages, own_tools, thinking, reasoning_effort)
+            return render(
+                own_messages,
                 self._texts,
-                tools=tools,
-                response_format=guard.tokens.hide(response_format),
+                tools=own_tools,
+                response_format=own_format,
                 thinking=False if thinking is None else thinking,
                 keep_reasoning=keep_reasoning,
                 reasoning_effort=reasoning_effort,
             )
-        elif keep_reasoning or response_format not in (None, {}, {"type": "text"}):
-            name = "keep_reasoning" if keep_reasoning else "response_format"
-            raise InvalidRequest(f"{name} is only for DeepSeek-V4; a chat template has no place for it")
-        else:
-            text = self._apply_template(messages, tools, thinking, reasoning_effort)
+
+        hidden = guard.messages(messages), guard.tokens.hide(tools), guard.tokens.hide(response_format)
+        text = write_hidden(write, hidden, (messages, tools, response_format))
         return guard.tokens.encode(text, partial(self.encode, add_special_tokens=False))
 
     @property
@@ -165,7 +169,7 @@ class Tokenizer:
         try:
             return self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
         except Exception as error:
-            raise InvalidRequest(f"the chat template refused the messages: {reveal(str(error))}") from error
+            raise InvalidRequest(f"the chat template refused the messages: {error}") from error
 
 
 def _load(folder: Path) -> Any:

@@ -36,8 +36,8 @@ from enfilade.runtime.steps import RowParams, StepResult
 
 _log = logging.getLogger("enfilade")
 _TICK = 0.25
-_CANARY_LENGTH = 4
-"""Enough for a prefill, and for rounds that verify drafts."""
+_CANARY_PROMPT, _CANARY_ANSWER = 32, 3
+"""In tokens: enough for the kernels of a prefill, and for rounds that verify drafts."""
 
 
 class Engine:
@@ -221,8 +221,9 @@ class Engine:
 
     def _resume(self) -> None:
         """A fault that hits every step hits the canary first, so its restarts count and no request is blamed."""
-        params = RowParams(prompt_length=1, limit=min(_CANARY_LENGTH, self.capacity.max_model_len))
-        self._canary = Seq([0], params, cached_tokens=0)
+        limit = min(_CANARY_PROMPT + _CANARY_ANSWER, self.capacity.max_model_len)
+        prompt = [0] * max(limit - _CANARY_ANSWER, 1)
+        self._canary = Seq(prompt, RowParams(prompt_length=len(prompt), limit=limit), cached_tokens=0)
         self._scheduler.add_canary(self._canary)
         self._rebuilding = None
 

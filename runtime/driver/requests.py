@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 
+from enfilade.runtime.checkpoint.token_limit import TokenLimit
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks, longest_id_list, longest_text
 from enfilade.runtime.config import EngineConfig
@@ -117,7 +118,7 @@ def _prompt_ids(request: Request, max_model_len: int, vocab_size: int, tokenizer
     if isinstance(prompt, str):
         if tokenizer is None:
             raise InvalidRequest("the model has no tokenizer, so a prompt must be a list of token ids")
-        prompt = tokenizer.encode(prompt, limit=None if params.truncate_prompt_tokens else max_model_len)
+        prompt = tokenizer.encode(prompt, limit=TokenLimit(max_model_len, params))
     ids = params.truncate(_check.ids("the prompt", prompt, vocab_size), max_model_len - 1)
     if not ids:
         raise InvalidRequest("the prompt is empty")

@@ -9,7 +9,7 @@ import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 from operator import eq
 from typing import Any
 
@@ -21,6 +21,8 @@ from enfilade.runtime.driver.seqs import STRIKES, Capacity, Progress, Seq
 from enfilade.runtime.steps import CHUNKS_IN_GRAPH, PREFILL_SIZES, Admission, Chunk, Outcome, Step, StepResult
 
 _MAX_PASSED_OVER = 64
+_MAX_SIBLINGS = 1024
+"""Further answers of requests that are passed over, which must not hide the prompts behind them."""
 _SMALL_STEP = 512
 """Prompts are not shared out in fewer tokens: each piece pays for launches and for reading the weights."""
 _SLOWEST_PACE = 256
@@ -260,7 +262,7 @@ class Scheduler:
             return
         passed_over, awaited_prompt = 0, None
         coming = {key for seq in self.running if seq.published < len(seq.keys) for key in seq.keys[seq.published :]}
-        for seq in list(islice(self.waiting, len(self._rows) + _MAX_PASSED_OVER)):
+        for seq in list(islice(self.waiting, len(self._rows) + _MAX_PASSED_OVER + _MAX_SIBLINGS)):
             if seq.params.masked and not seq.masks:
                 continue  # It lost its row while it waited for them.
             if seq.tokens is awaited_prompt:
@@ -317,9 +319,12 @@ def _longest_admissible(unread: list[int], budget: int) -> float:
     """The most uncached tokens of a prompt that may start beside prefills with so many left. With zero, none may."""
     if sum(unread) < budget:
         return math.inf
-    longest = max(unread)
-    has_room = sum(unread) - longest < budget // 2
-    return longest // 2 if longest > _LONG_PREFILL * budget and has_room else 0
+    if max(unread) <= _LONG_PREFILL * budget:
+        return 0
+    # Half of the step goes shortest first. A newcomer must be well below the prefill at which that half runs out.
+    shortest_first = sorted(unread)
+    totals = accumulate(shortest_first)
+    return next(size for size, total in zip(shortest_first, totals, strict=True) if total >= budget // 2) // 2
 
 
 def _share_out(prefills: list[Seq], budget: int) -> dict[Seq, int]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from enfilade.runtime.driver.seqs import Seq
 
-_COUNTERS = 2**20
+_MAX_PROMPTS = 2**19
 
 
 class Seeds:
@@ -21,7 +21,9 @@ class Seeds:
     def __init__(self, engine_seed: int | None) -> None:
         self._engine_seed = None if engine_seed == -1 else engine_seed
         self._sent: Counter[int] = Counter()
-        """By a prompt's hash. The rare prompts that share a counter still get seeds of their own."""
+        """By a prompt's hash."""
+        self._era = 0
+        """How often those counts have been dropped, to bound their memory."""
 
     def assign(self, seqs: Sequence[Seq], seed: int | None, caller: str) -> None:
         """To the answers of one request, once it is accepted. Calls must not overlap."""
@@ -33,7 +35,12 @@ class Seeds:
     def _draw(self, prompt: list[int], caller: str) -> int:
         if self._engine_seed is None:
             return secrets.randbits(64)
-        name = hashlib.sha256(f"{self._engine_seed} {caller} ".encode() + array("i", prompt).tobytes()).digest()
-        counter = int.from_bytes(name[:8]) % _COUNTERS
-        self._sent[counter] += 1
-        return int.from_bytes(hashlib.sha256(name + self._sent[counter].to_bytes(8)).digest()[:8])
+        if len(self._sent) >= _MAX_PROMPTS:
+            self._sent, self._era = Counter(), self._era + 1
+        name = _hash(f"{self._engine_seed} {self._era} {caller} ".encode() + array("i", prompt).tobytes())
+        self._sent[name] += 1
+        return _hash(f"{name} {self._sent[name]}".encode())
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])

@@ -19,7 +19,7 @@ from enfilade.parallel.pipeline import Pipeline
 from enfilade.runtime.checkpoint.tensor_files import FileRead, TensorFiles
 from enfilade.runtime.checkpoint.weights import Loader, Survey
 from enfilade.runtime.config import EngineConfig
-from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.errors import CheckpointUnavailable, ConfigError
 from enfilade.runtime.inventory import checksum
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
@@ -70,6 +70,8 @@ class Worker:
         try:
             if not hasattr(self, "stage"):
                 self.load()
+        except CheckpointUnavailable:
+            raise
         except ConfigError as error:
             return str(error)
         return None

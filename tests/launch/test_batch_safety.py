@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -51,7 +52,7 @@ def contents(folder):
         ([], lambda model: (model / "chat_template.jinja").write_text("{{ 1 }}"), "tokenizer"),
         ([], lambda model: write(model.parent / "in", [{"prompt": [9]}] * 6), "input"),
         (["--dtype", "bfloat16"], None, "--dtype"),
-        (["--max-model-len", 64], None, "--max-model-len"),
+        ([], lambda model: write(model.parent / "out", [{"finish_reason": "stop"}] * 4), "first result"),
         (["--top-k", 2], None, "sampling flags"),
         (["--chat"], None, "chat flags"),
     ],
@@ -114,3 +115,32 @@ def test_a_full_disk_gives_its_cause_and_leaves_no_litter(launch, generate, tmp_
     code, _, err = launch("generate", "copy", *COMMAND)
     assert code == 1 and "None" not in err and f"cannot write {tmp_path}/out.resume: No space left on device" in err
     assert sorted(contents(tmp_path)) == ["in", "out"]
+
+
+@pytest.mark.parametrize("shortened_by", [["--max-model-len", 64], ["--num-gpu-blocks-override", 5]])
+def test_a_run_whose_answers_were_cut_at_another_context_is_not_carried_on(generate, tmp_path, shortened_by):
+    generate(*shortened_by, interrupted=True)
+    before = contents(tmp_path)
+    code, last_line = generate()
+    (earlier,) = re.findall(r"had --max-model-len (\d+),", last_line)
+    assert code == 2 and contents(tmp_path) == before
+    assert generate("--max-model-len", earlier)[0] == 0
+
+
+@pytest.mark.parametrize("edit", [lambda _: "my notes", lambda results: results.replace("\n", "\nmy notes\n", 1)])
+def test_a_record_that_is_left_over_destroys_no_other_text(generate, tmp_path, edit):
+    generate(interrupted=True)
+    (tmp_path / "out").write_text(edit((tmp_path / "out").read_text()))
+    before = contents(tmp_path)
+    code, last_line = generate()
+    assert code == 2 and "is no result of this input" in last_line and contents(tmp_path) == before
+
+
+def test_a_seed_gives_each_line_its_own_which_resuming_keeps(generate, tmp_path):
+    write(tmp_path / "in", [{"prompt": [1]}] * 6)
+    flags = "--seed", 0, "--temperature", 5, "--ignore-eos"
+    generate(*flags, interrupted=True)
+    generate(*flags)
+    resumed = read(tmp_path / "out")
+    generate(*flags, "--no-resume")
+    assert read(tmp_path / "out") == resumed and len({tuple(line["token_ids"]) for line in resumed}) == 6

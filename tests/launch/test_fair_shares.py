@@ -12,6 +12,7 @@ import pytest
 
 from enfilade import InvalidRequest, QueueFull, Request, SamplingParams
 from enfilade.launch.openai.routes import open_exchange
+from enfilade.runtime.checkpoint.token_limit import TokenLimit
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.driver.answers import Answer
 from enfilade.runtime.driver.seqs import Capacity, Progress, Seq
@@ -151,11 +152,39 @@ def test_a_text_far_past_the_context_is_tokenised_only_that_far(engine, monkeypa
     assert sum(read) < 1.2 * context
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_tokenises_only_the_end_that_it_keeps(engine, monkeypatch, side):
+    tokenizer, rng = engine.tokenizer, random.Random(0)
+    text = "".join(rng.choices(["word ", "é", "</s>", "7"], k=60_000))
+    messages = [{"role": "user", "content": text}]
+    wholes = tokenizer.encode(text), tokenizer.open_chat(messages).ids
+    read, encode = [], tokenizer.hf.encode
+    monkeypatch.setattr(tokenizer.hf, "encode", lambda text, **own: read.append(len(text)) or encode(text, **own))
+    for url, body, whole in zip((COMPLETIONS, CHAT), ({"prompt": text}, {"messages": messages}), wholes, strict=True):
+        exchange = open_exchange(url, body | {"truncate_prompt_tokens": 3000, "truncation_side": side}, engine)
+        assert exchange.requests[0].prompt == (whole[-3000:] if side == "left" else whole[:3000])
+    assert sum(read) < len(text) / 4
+    with pytest.raises(InvalidRequest, match="more than that in prompt"):
+        open_exchange(COMPLETIONS, {"prompt": text, "truncate_prompt_tokens": 10**9}, engine)
+
+
+@pytest.mark.parametrize(("arguments", "in_tags"), [(1, True), (30, False)])
+def test_definitions_that_no_rule_can_express_are_not_copied_for_each_use(tmp_path, arguments, in_tags):
+    def few(number):
+        return {"type": "array", "items": {"$ref": f"#/$defs/d{number % 60}"}, "maxItems": 3}
+
+    defined = {f"d{n}": {"type": "object", "properties": {"a": few(n + 1), "b": few(n + 2)}} for n in range(60)}
+    tool = function("f", {f"a{n}": few(n) for n in range(arguments)}, ["a0"], **{"$defs": defined})
+    turn = Tokenizer(write_family(tmp_path, "qwen3.5")).open_chat(HI, tools=[tool], tool_choice=tool, thinking=False)
+    grammar = turn.constraint(None).grammar
+    assert grammar.count('"d7":') == 1 and ("<function=" in grammar) == in_tags
+
+
 def test_a_text_that_just_fits_is_never_refused_early(tiny_qwen3):
     tokenizer = Tokenizer(tiny_qwen3)
     for text in ("</s>" * 50_001, "x" + "</s>" * 30_000 + "é" * 20_000):
         ids = tokenizer.encode(text)
-        assert tokenizer.encode(text, limit=len(ids)) == ids
+        assert tokenizer.encode(text, limit=TokenLimit(len(ids), SamplingParams())) == ids
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -169,6 +198,16 @@ def test_a_short_prompt_shares_the_next_step_with_a_long_prefill(stages, between
     for seq in (*others, short):
         scheduler.add(seq)
     assert [(chunk.row, chunk.size) for chunk in scheduler.schedule().chunks] == [(short.row, 20), (long.row, 2028)]
+
+
+def test_a_short_prompt_waits_for_neither_a_medium_one_nor_the_many_answers_of_a_long_one():
+    scheduler = make_scheduler(Capacity(2**15, 8, 2048, 2**14, 16, True), 4)
+    prompts = [[1] * 30_000, [2] * 12_000, *[[3] * 30_000] * 256]
+    for prompt in prompts:
+        scheduler.add(Seq(prompt, RowParams(len(prompt), len(prompt) + 1)))
+    assert len(scheduler.schedule().chunks) == 2
+    scheduler.add(short := Seq([9] * 20, RowParams(20, 21)))
+    assert scheduler.schedule().chunks[0] == (short.row, 0, 20)
 
 
 def test_a_stream_of_short_prompts_leaves_a_long_one_half_of_each_step():

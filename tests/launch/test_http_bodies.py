@@ -282,6 +282,6 @@ def test_a_special_marker_is_kept_only_for_a_parser(engine, monkeypatch, tmp_pat
     body = {"prompt": "a", "messages": HELLO, "tools": [function("f")]}
     assert [text(*open_exchange(url, body, engine).requests) for url in (COMPLETIONS, CHAT)] == ["", marker]
     assert text(*open_exchange(CHAT, {"messages": HELLO}, engine).requests) == ("" if family == "llama" else marker)
-    assert text(*Prompter(engine, {}, False).job(Line(messages=HELLO, tools=body["tools"])).requests) == marker
+    assert text(*Prompter(engine, {}, False).job(Line(messages=HELLO, tools=body["tools"]), 0).requests) == marker
     message = protocol.message_class("ChatRequest")(messages=HELLO, tools_json=json.dumps(body["tools"]))
     assert text(chat_request(message, engine)[0]) == marker

@@ -162,10 +162,11 @@ def test_abort_and_close_do_not_wait_for_a_rebuild(tiny_qwen3):
     eventually(lambda: not survivor.is_running(), 30)
 
 
-def test_a_fault_that_hits_every_step_ends_the_engine_and_blames_no_request(copy):
+@pytest.mark.parametrize("fault", ["doom", "no prefill"])
+def test_a_fault_that_hits_every_step_ends_the_engine_and_blames_no_request(copy, fault):
     with LLM(copy, **ALLERGIC | {"worker_cls": "tests.probes:Doomed"}) as llm:
-        (copy / "doom").touch()
-        stream = Stream(llm, *(Request([token], greedy_params(4)) for token in range(4)))
+        (copy / fault).touch()
+        stream = Stream(llm, *(Request([token] * 3, greedy_params(4)) for token in range(4)))
         errors = [piece.error for piece in stream.drain() if piece.finish_reason]
         assert all(isinstance(error, RankFailure) and "(max_restarts)" in str(error) for error in errors)
         assert llm.engine.restarts == 6

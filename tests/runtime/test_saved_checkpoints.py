@@ -96,6 +96,17 @@ def split_later(model, folder):
     model.save_pretrained(folder, max_shard_size="200KB")
 
 
+def split_in_another_type(model, folder):
+    split_later(model, folder)
+    for shard in folder.glob("model-*.safetensors"):
+        save_file({name: tensor.bfloat16() for name, tensor in load_file(shard).items()}, shard)
+
+
+def beside_a_torn_index(model, folder):
+    model.save_pretrained(folder)
+    (folder / INDEX).write_text('{"weight_')
+
+
 def with_an_incomplete_index(model, folder):
     model.save_pretrained(folder, max_shard_size="200KB")
     files = json.loads((folder / INDEX).read_text())["weight_map"]
@@ -133,6 +144,10 @@ WAYS = {
     "over old shards": (["llama"], over_old_shards),
     "over an old index": (["llama"], over_an_old_index),
     "split later": (["llama"], split_later),
+    "split in another type": (["llama"], split_in_another_type),
+    "beside a torn index": (["llama"], beside_a_torn_index),
+    "by TRL": (["llama"], with_config(architectures=["AutoModelForCausalLMWithValueHead"])),
+    "under another family's class": (["moe"], with_config(architectures=["LlamaForCausalLM"])),
     "with an incomplete index": (["llama"], with_an_incomplete_index),
     "under another name": (["llama"], under_another_name),
     "with RoPE's tables": (["llama"], with_tensors(ROPE_TABLES)),
@@ -183,7 +198,7 @@ def test_new_shards_beside_other_weights_in_one_file_are_refused(originals, tmp_
     other_weights(model).save_pretrained(tmp_path)
     os.utime(tmp_path / "model.safetensors", (1, 1))
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    with pytest.raises(ConfigError, match=r"two different checkpoints: model\.safetensors, and newer files"):
+    with pytest.raises(ConfigError, match=r"two different checkpoints: model\.safetensors, and the files"):
         LLM(tmp_path)
     (tmp_path / "model.safetensors").unlink()
     assert_serves(tmp_path, originals["llama"])
@@ -191,5 +206,7 @@ def test_new_shards_beside_other_weights_in_one_file_are_refused(originals, tmp_
 
 def test_an_adapter_beside_the_weights_is_not_dropped(copy):
     (copy / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    LLM(copy).close()  # It is left over from a merge.
+    (copy / "adapter_model.safetensors").touch()
     with pytest.raises(ConfigError, match="holds an adapter"):
         LLM(copy)

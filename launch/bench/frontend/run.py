@@ -1,8 +1,11 @@
 """Starts `launch serve` and the bare loop, each in a process of its own, and reads from one at a time."""
 
+import json
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +15,7 @@ from enfilade.runtime.errors import EnfiladeError
 
 _TEXT = "An enfilade is a row of rooms whose doors line up, so that one can look through them all. "
 _HUGE = 2**20 - 1
-"""The longest prompt that is always read. It is tokenised whole, and then truncated."""
+"""The longest prompt that is always read."""
 
 
 class _Rate(NamedTuple):
@@ -53,18 +56,25 @@ def _pauses(port: int) -> dict[str, Any]:
     """The longest that short streams, one after another, go without an event while a huge prompt is tokenised."""
     times = [time.perf_counter()]
     with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(
-            read_all, port, [completion((_TEXT * (_HUGE // len(_TEXT) + 1))[:_HUGE], 1, truncate_prompt_tokens=1)]
-        )
+        huge = pool.submit(_tokenise_huge_prompt, port)
         while not huge.done():
             (reading,) = _check(read_all(port, [completion(_TEXT, 64)]), 64)
             times += reading.times
-    (reading,) = huge.result()
     return {
         "huge_prompt_characters": _HUGE,
-        "huge_prompt_s": reading.times[0] - times[0],
+        "huge_prompt_s": huge.result() - times[0],
         "longest_pause_s": max(after - before for before, after in pairwise(times)),
     }
+
+
+def _tokenise_huge_prompt(port: int) -> float:
+    """Returns when the answer began."""
+    prompt = (_TEXT * (_HUGE // len(_TEXT) + 1))[:_HUGE]
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/tokenize", json.dumps({"prompt": prompt}))
+        if (status := connection.getresponse().status) != 200:
+            raise EnfiladeError(f"the huge prompt got the status {status}")
+        return time.perf_counter()
 
 
 def _check(readings: list[Reading], tokens: int) -> list[Reading]:

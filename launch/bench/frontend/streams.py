@@ -25,8 +25,8 @@ class Reading:
     """Of each read."""
 
 
-def completion(prompt: str, tokens: int, **fields: Any) -> dict[str, Any]:
-    return {"prompt": prompt, "max_tokens": tokens, "stream": True, "ignore_eos": True} | fields
+def completion(prompt: str, tokens: int) -> dict[str, Any]:
+    return {"prompt": prompt, "max_tokens": tokens, "stream": True, "ignore_eos": True}
 
 
 def read_all(port: int, bodies: list[dict[str, Any]]) -> list[Reading]:

@@ -12,6 +12,7 @@ from enfilade.launch.remote import protocol
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.checkpoint.token_limit import TokenLimit
 from enfilade.runtime.checkpoint.tokenizer import Tokenizer
 from enfilade.runtime.checks import longest_text
 from enfilade.runtime.driver.engine import Engine
@@ -38,6 +39,8 @@ def chat_request(
     _check_size(message, engine.capacity.max_model_len)
     thinking = message.thinking if message.HasField("thinking") else None
     turns, steering = [_turn(turn) for turn in message.messages], _steering(message)
+    if message.keep_reasoning and not tokenizer.has_built_in_format:
+        raise InvalidRequest("keep_reasoning is only for DeepSeek-V4; a chat template has no place for it")
     asks_for_parsing = steering or params.structured_outputs or settings not in (None, ChatSettings())
     if tokenizer.has_built_in_format and not asks_for_parsing:
         thinking = bool(thinking)  # A reasoning_effort alone does not turn it on.
@@ -48,7 +51,7 @@ def chat_request(
         reasoning_effort=message.reasoning_effort or None,
         template_kwargs={"drop_thinking": False} if message.keep_reasoning else None,
         settings=settings,
-        limit=None if params.truncate_prompt_tokens else engine.capacity.max_model_len,
+        limit=TokenLimit(engine.capacity.max_model_len, params),
         **steering,
     )
     request = Request(turn.ids, turn.params(params), _id(message))
