@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from enfilade.launch.remote.client import AccessDenied, Client, Unavailable
-    from enfilade.launch.remote.completion import Completion
+    from enfilade.launch.client.client import AccessDenied, Client, Unavailable
+    from enfilade.launch.client.completion import Completion
     from enfilade.runtime.chat.reply import Reply, ToolCall
     from enfilade.runtime.driver.requests import Request
     from enfilade.runtime.errors import (
@@ -48,9 +48,9 @@ __all__ = [
     "Unavailable",
 ]
 _HOMES = {
-    "AccessDenied": "launch.remote.client",
-    "Client": "launch.remote.client",
-    "Completion": "launch.remote.completion",
+    "AccessDenied": "launch.client.client",
+    "Client": "launch.client.client",
+    "Completion": "launch.client.completion",
     "LLM": "runtime.llm",
     "Output": "runtime.results",
     "Reply": "runtime.chat.reply",
@@ -60,7 +60,7 @@ _HOMES = {
     "StructuredOutputs": "runtime.sampling.structured",
     "StructuredOutputsParams": "runtime.sampling.structured",
     "ToolCall": "runtime.chat.reply",
-    "Unavailable": "launch.remote.client",
+    "Unavailable": "launch.client.client",
 }
 
 

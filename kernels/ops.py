@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from enfilade.kernels import routes as _routes
+from enfilade.kernels import backends as _routes
 from enfilade.kernels.formats import Matrix
 from enfilade.kernels.layouts import (
     Batch,

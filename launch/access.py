@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from enfilade.parallel import cluster
+from enfilade.parallel.ray import cluster
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from enfilade.parallel.custom_all_reduce import OneShot, Unavailable
 from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
-from enfilade.parallel.one_shot import OneShot, Unavailable
 from enfilade.parallel.topology import Place
 
 # The driver finds dead and stalled ranks, and names them. This only has to outlast it.

@@ -9,11 +9,11 @@ from dataclasses import fields, replace
 from numbers import Integral
 from typing import Any, Self
 
+from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.streams import stream_request
 from enfilade.runtime.errors import GenerationError, InvalidRequest
-from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.results import Output, Result
 from enfilade.runtime.sampling.params import SamplingParams
 

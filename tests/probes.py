@@ -15,7 +15,7 @@ from enfilade.kernels.layouts import SPARE_ROW
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.models.base import Spec
-from enfilade.runtime.rank import checkpoints
+from enfilade.runtime.rank import snapshots as checkpoints
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.worker import Worker
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE, Step

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from enfilade.kernels import routes
+from enfilade.kernels import backends as routes
 from enfilade.kernels.cuda import driver
 from enfilade.kernels.cuda.kernel import Kernel
 

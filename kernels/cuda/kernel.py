@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from enfilade.kernels import routes
+from enfilade.kernels import backends as routes
 from enfilade.kernels.cuda import driver
 from enfilade.kernels.cuda.nvrtc import INSTALL, Built, find_nvrtc
 from enfilade.kernels.errors import KernelError

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from enfilade.kernels import routes
+from enfilade.kernels import backends as routes
 from enfilade.kernels.benchmark import copy_rate, microseconds, random
 from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK, Fp8, Mxfp4
 from enfilade.kernels.layouts import Experts, Routes

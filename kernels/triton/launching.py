@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from enfilade.kernels import routes
+from enfilade.kernels import backends as routes
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 """Triton's interpreter has no inline assembly, and no bfloat16 arithmetic."""

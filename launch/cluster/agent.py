@@ -10,10 +10,10 @@ from typing import Any
 
 from enfilade.launch.cluster.node import Node, count_cards
 from enfilade.launch.cluster.survey import survey
-from enfilade.parallel.cluster import GCS_PORT, JOBS_PORT, is_here
 from enfilade.parallel.errors import EnfiladeError
-from enfilade.parallel.local_ray import ray_settings
-from enfilade.parallel.records import STATE_VARIABLE, state_folder
+from enfilade.parallel.ray.cluster import GCS_PORT, JOBS_PORT, is_here
+from enfilade.parallel.ray.local_ray import ray_settings
+from enfilade.parallel.ray.records import STATE_VARIABLE, state_folder
 
 REPLY_MARK = "enfilade-reply: "  # A login script may print too.
 

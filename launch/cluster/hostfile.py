@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import yaml
 
-from enfilade.launch.config_file import read_yaml
-from enfilade.parallel.cluster import is_loopback, resolve
+from enfilade.launch.cli.config_file import read_yaml
 from enfilade.parallel.errors import ConfigError
+from enfilade.parallel.ray.cluster import is_loopback, resolve
 
 _MAX_HOSTS = 256
 _SHARED_KEYS = "user", "port", "identity_file", "ssh_config", "python", "slots", "env"

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from enfilade.parallel.cluster import (
+from enfilade.parallel.errors import ConfigError, EnfiladeError, last_line
+from enfilade.parallel.ray.cluster import (
     JOBS_PORT,
     find_cluster,
     find_token,
@@ -19,8 +20,7 @@ from enfilade.parallel.cluster import (
     split_address,
     token_refusal,
 )
-from enfilade.parallel.errors import ConfigError, EnfiladeError, last_line
-from enfilade.parallel.gcs import open_gcs, speaks_http
+from enfilade.parallel.ray.gcs import open_gcs, speaks_http
 
 _ENDED = "SUCCEEDED", "FAILED", "STOPPED"
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=120)

@@ -10,7 +10,7 @@ from enfilade.launch.cluster.hostfile import Host, HostFile
 from enfilade.launch.cluster.record import Record, locked, token_path
 from enfilade.launch.cluster.ssh import HostError, ask_all, ask_each
 from enfilade.parallel.errors import ConfigError
-from enfilade.parallel.records import known_clusters, write_private
+from enfilade.parallel.ray.records import known_clusters, write_private
 
 _log = logging.getLogger("enfilade")
 

@@ -12,10 +12,16 @@ from typing import Any
 
 import psutil
 
-from enfilade.parallel.cluster import REAL_HOME_VARIABLE, is_loopback, split_address
 from enfilade.parallel.errors import EnfiladeError, last_line
-from enfilade.parallel.local_ray import NODE_FLAGS, READY_FILE, make_temp_folder, node_environment, remove_temp_folder
-from enfilade.parallel.records import (
+from enfilade.parallel.ray.cluster import REAL_HOME_VARIABLE, is_loopback, split_address
+from enfilade.parallel.ray.local_ray import (
+    NODE_FLAGS,
+    READY_FILE,
+    make_temp_folder,
+    node_environment,
+    remove_temp_folder,
+)
+from enfilade.parallel.ray.records import (
     NODE,
     is_running,
     process_identity,

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import psutil
 
-from enfilade.parallel.cluster import split_address
-from enfilade.parallel.keeper import adopt_orphans, end_descendants
-from enfilade.parallel.local_ray import READY_FILE
-from enfilade.parallel.records import process_identity
+from enfilade.parallel.ray.cluster import split_address
+from enfilade.parallel.ray.keeper import adopt_orphans, end_descendants
+from enfilade.parallel.ray.local_ray import READY_FILE
+from enfilade.parallel.ray.records import process_identity
 
 _POLL = 0.25
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from enfilade.launch.cluster.hostfile import Host
 from enfilade.parallel.errors import ConfigError, EnfiladeError
-from enfilade.parallel.records import CLUSTER, read_record, state_folder, write_record
+from enfilade.parallel.ray.records import CLUSTER, read_record, state_folder, write_record
 
 
 @dataclass

@@ -8,8 +8,8 @@ from enfilade.launch.cluster.record import Record, token_path
 from enfilade.launch.cluster.ssh import ask_all
 from enfilade.launch.cluster.survey import survey
 from enfilade.launch.output import table
-from enfilade.parallel.cluster import find_cluster, recorded_jobs_url
 from enfilade.parallel.errors import EnfiladeError
+from enfilade.parallel.ray.cluster import find_cluster, recorded_jobs_url
 
 
 def cluster_status(ray_address: str | None) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from typing import Any
 from enfilade.launch.cluster.agent import REPLY_MARK
 from enfilade.launch.cluster.hostfile import Host
 from enfilade.launch.cluster.node import START_TIMEOUT
-from enfilade.parallel.cluster import is_here
 from enfilade.parallel.errors import EnfiladeError, last_line
+from enfilade.parallel.ray.cluster import is_here
 
 _AGENT = "-P", "-m", "enfilade.launch.cluster.agent"
 _OPTIONS = "BatchMode=yes", "StrictHostKeyChecking=yes", "ConnectTimeout=10", "ServerAliveInterval=5"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from enfilade.parallel.gcs import open_gcs
+from enfilade.parallel.ray.gcs import open_gcs
 
 
 def survey(address: str) -> list[dict[str, Any]]:

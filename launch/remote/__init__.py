@@ -1,1 +1,1 @@
-"""The `enfilade.v1` protocol, its Python client, and the commands that use it. Nothing here imports PyTorch."""
+"""The `enfilade.v1` gRPC protocol. Clients generate their stubs from this folder's `.proto` file."""

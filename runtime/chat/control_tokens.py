@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from enfilade.runtime.chat import markers
-from enfilade.runtime.checkpoint.token_limit import TokenLimit
+from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.errors import InvalidRequest
 
 Encode = Callable[[str], list[int]]

@@ -16,9 +16,9 @@ from enfilade.runtime.chat.messages import read_content
 from enfilade.runtime.chat.parser import Syntax
 from enfilade.runtime.chat.settings import TOOL_PARSERS, ChatSettings
 from enfilade.runtime.chat.texts import ARCHITECTURE, Texts
+from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.turn import Turn
-from enfilade.runtime.checkpoint.token_limit import TokenLimit
-from enfilade.runtime.config import ModelInfo
+from enfilade.runtime.config.engine import ModelInfo
 
 
 class ChatFormat:

@@ -5,7 +5,8 @@ import pkgutil
 from typing import Any
 
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import ModelInfo, SpeculativeConfig
+from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
+from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.block.drafter import BlockDrafter
 from enfilade.runtime.drafters.deepseek.base import own_method
@@ -14,7 +15,6 @@ from enfilade.runtime.drafters.deepseek.mtp import MtpHead
 from enfilade.runtime.drafters.ngram import NgramDrafter
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.options import EngineOptions
 
 # Which block drafter it is, its checkpoint says.
 DRAFTERS: dict[str, type[Drafter]] = {

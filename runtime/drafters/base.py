@@ -7,8 +7,8 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
-from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo, SpeculativeConfig
+from enfilade.runtime.layers.linear import Weights
 from enfilade.runtime.models.base import Model, Pass, Stateful
 
 

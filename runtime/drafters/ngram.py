@@ -5,11 +5,11 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.linear import Weights
 from enfilade.runtime.models.base import Model, Pass
 
 MAX_LOOKUP = 32

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.driver.detokenizer import Detokenizer
 from enfilade.runtime.driver.guides import Guide
 from enfilade.runtime.driver.requests import Request

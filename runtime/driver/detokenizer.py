@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.chat.tokenizer import Tokenizer
 
 _CONTEXT = 8
 

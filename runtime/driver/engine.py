@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from enfilade.parallel.group import WorkerSpec
-from enfilade.runtime.checkpoint.tokenizer import load_tokenizer, with_tokenizer_eos
-from enfilade.runtime.config import EngineConfig
+from enfilade.parallel.executor.group import WorkerSpec
+from enfilade.runtime.chat.tokenizer import load_tokenizer, with_tokenizer_eos
+from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.draft_length import DraftLength
@@ -29,8 +31,6 @@ from enfilade.runtime.driver.startup import LoadingBar, bring_back, bring_up, ma
 from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.driver.watching import RankStatus, Stats, Watcher, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve
 from enfilade.runtime.results import Output
 from enfilade.runtime.steps import RowParams, StepResult
 

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
-from enfilade.runtime.config import ModelInfo
+from enfilade.runtime.chat.tokenizer import Tokenizer
+from enfilade.runtime.config.engine import ModelInfo
 from enfilade.runtime.driver.mask_client import Job, MaskClient, Rules
 from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.errors import GenerationError, InvalidRequest

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from enfilade.runtime.driver.checkpoints import Checkpoint, Checkpoints
 from enfilade.runtime.driver.pages import PagePool, page_key, page_keys
 from enfilade.runtime.driver.seqs import Capacity, Seq
+from enfilade.runtime.driver.snapshots import Checkpoint, Checkpoints
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, Fault
 
 _TURN_MARGIN = 8

@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from enfilade.parallel.group import RankGroup, describe
-from enfilade.runtime.config import EngineConfig
+from enfilade.parallel.executor.group import RankGroup, describe
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import EnfiladeError, RankFailure
 
 WINDOW = 600

@@ -4,10 +4,10 @@ import uuid
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 
-from enfilade.runtime.checkpoint.token_limit import TokenLimit
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.chat.token_limit import TokenLimit
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks, longest_id_list, longest_text
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.sampling.params import SamplingParams

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.group import RankGroup
-from enfilade.runtime.checkpoint.catalog import Stamp
-from enfilade.runtime.checkpoint.hub import is_from_hub
-from enfilade.runtime.checkpoint.tensor_files import FileRead, TensorFiles
-from enfilade.runtime.checkpoint.weights import Loader
-from enfilade.runtime.config import EngineConfig
+from enfilade.parallel.executor.group import RankGroup
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.loader.catalog import Stamp
+from enfilade.runtime.loader.hub import is_from_hub
+from enfilade.runtime.loader.tensor_files import FileRead, TensorFiles
+from enfilade.runtime.loader.weights import Loader
 from enfilade.runtime.rank.stage import Stage
 
 _THREADS = 8

@@ -8,14 +8,14 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
-from enfilade.parallel.actors import RayRanks
-from enfilade.parallel.group import LocalRank, RankGroup
-from enfilade.runtime.config import EngineConfig
+from enfilade.parallel.executor.actors import RayRanks
+from enfilade.parallel.executor.group import LocalRank, RankGroup
+from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.config.resolve import stage_layers
 from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus
 from enfilade.runtime.errors import ConfigError, RankFailure
-from enfilade.runtime.resolve import stage_layers
 from enfilade.runtime.steps import Budget
 
 _log = logging.getLogger("enfilade")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import Batch, Rows
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import VocabTable, Weights
-from enfilade.runtime.config import EngineConfig, ModelInfo
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo
+from enfilade.runtime.layers.linear import VocabTable, Weights
 
 FLOORS = "rows.floors"
 """In `Pass.state`: int32 [rows], the first position of which each row has the drafter's features."""

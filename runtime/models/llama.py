@@ -14,13 +14,13 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import ColumnLinear, Projection, RowLinear, VocabTable, Weights
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import EngineConfig, ModelInfo
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.linear import ColumnLinear, Projection, RowLinear, VocabTable, Weights
+from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.models.base import Model, Pass, Spec, Taps
-from enfilade.runtime.models.rope import Rope
 
 _TEXT_TENSOR = re.compile(r"(?:model\.|language_model\.)*((embed_tokens|layers|norm|lm_head)\..*)")
 """The prefix depends on the class that was saved: the base model, the one with a head, or a multimodal one."""

@@ -13,14 +13,14 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import DeltaNet, DeltaState
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import ColumnLinear, Projection, RowLinear, Weights
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import EngineConfig, ModelInfo
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.linear import ColumnLinear, Projection, RowLinear, Weights
+from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.models.base import Pass, Spec
 from enfilade.runtime.models.llama import Geometry, Layer, Llama
-from enfilade.runtime.models.rope import Rope
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
 _STATE = [f"delta.{name}" for name in DeltaState._fields]

@@ -5,12 +5,12 @@ from typing import Any
 
 from enfilade.kernels.layouts import Router
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.experts import ExpertLayer, ExpertNames
-from enfilade.parallel.layers import Weights
-from enfilade.parallel.packed import PackedWeights
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import ModelInfo
+from enfilade.runtime.config.engine import ModelInfo
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.linear import Weights
+from enfilade.runtime.layers.moe import ExpertLayer, ExpertNames
+from enfilade.runtime.loader.formats import PackedWeights
 from enfilade.runtime.models.llama import Qwen3
 
 _check = Checks(ConfigError)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import SPARE_ROW
 from enfilade.parallel.topology import Place
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.rank.padding import PrefillPadding, fill_chunks, graph_sizes, sampled_chunks
 from enfilade.runtime.rank.round import Layout, Products, Round, lay_out, tabulate
 from enfilade.runtime.rank.staging import staged

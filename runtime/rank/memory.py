@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from enfilade.parallel.topology import Place
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.rank.masks import mask_words
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS, graph_tokens
 from enfilade.runtime.rank.rows import RowTable

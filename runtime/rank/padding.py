@@ -1,8 +1,8 @@
 """The shapes that graphs have, and how a step is filled up to one with the spare row. Every rank pads alike."""
 
+from enfilade.kernels.backends import VOLTA
 from enfilade.kernels.layouts import SPARE_ROW
-from enfilade.kernels.routes import VOLTA
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.models import model_class
 from enfilade.runtime.steps import CHUNKS_IN_GRAPH, PREFILL_SIZES, Chunk, Step
 

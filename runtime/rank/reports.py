@@ -23,7 +23,7 @@ from enfilade.kernels.layouts import (
     VERIFIED,
     Rows,
 )
-from enfilade.parallel.group import Emit
+from enfilade.parallel.executor.group import Emit
 from enfilade.runtime.models.base import Model
 from enfilade.runtime.rank.round import Products
 from enfilade.runtime.rank.staging import download, upload

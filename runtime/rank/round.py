@@ -10,12 +10,12 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import NUM_DRAFTS, Plan
 from enfilade.parallel.topology import Place
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.models.base import FLOORS, Pass
-from enfilade.runtime.rank.checkpoints import CheckpointStore
 from enfilade.runtime.rank.masks import Masks
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS
 from enfilade.runtime.rank.rows import RowTable
+from enfilade.runtime.rank.snapshots import CheckpointStore
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.staging import upload
 from enfilade.runtime.steps import CAPTURE, Admission, Chunk, Fault, RowParams, Step

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import AT_LIMIT, GENERATED, IN_PROMPT, IS_STOP, LIVE, Rows, Sampling
 from enfilade.kernels.reference.sampling import UNMASKED
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.rank.staging import scatter, staged
 from enfilade.runtime.steps import Admission, RowParams
 

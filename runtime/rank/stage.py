@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.drafters import drafter_class
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.deepseek.base import own_method
+from enfilade.runtime.layers.linear import Weights
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import Model, Spec
 

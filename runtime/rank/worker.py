@@ -10,17 +10,18 @@ from typing import Any
 import psutil
 import torch
 
-from enfilade.kernels import ops, routes
+from enfilade.kernels import backends as routes
+from enfilade.kernels import ops
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
-from enfilade.parallel.group import Emit, Vitals, describe
+from enfilade.parallel.executor.group import Emit, Vitals, describe
 from enfilade.parallel.link_speed import measure_links
 from enfilade.parallel.pipeline import Pipeline
-from enfilade.runtime.checkpoint.tensor_files import FileRead, TensorFiles
-from enfilade.runtime.checkpoint.weights import Loader, Survey
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import CheckpointUnavailable, ConfigError
 from enfilade.runtime.inventory import checksum
+from enfilade.runtime.loader.tensor_files import FileRead, TensorFiles
+from enfilade.runtime.loader.weights import Loader, Survey
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
 from enfilade.runtime.rank.reports import Reporter, score_prompts

@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from enfilade.parallel.local_ray import remove_temp_folder
+from enfilade.parallel.ray.local_ray import remove_temp_folder
 from tests.waiting import eventually
 
 LAUNCH = [sys.executable, "-P", "-m", "enfilade.launch"]

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.full
 JOIN = """
 import platform, sys
 from enfilade.parallel.errors import ConfigError
-from enfilade.parallel.local_ray import connect_ray
+from enfilade.parallel.ray.local_ray import connect_ray
 if len(sys.argv) > 2:
     platform.python_version = lambda: sys.argv[2]
 try:

@@ -13,10 +13,10 @@ from enfilade.launch.cluster.hostfile import Host, HostFile
 from enfilade.launch.cluster.node import Node
 from enfilade.launch.cluster.record import Record, locked, token_path
 from enfilade.launch.cluster.ssh import HostError
-from enfilade.parallel.cluster import find_cluster, find_token, restore_home
 from enfilade.parallel.errors import ConfigError, EnfiladeError
-from enfilade.parallel.gcs import speaks_http
-from enfilade.parallel.records import NODE, process_identity, write_record
+from enfilade.parallel.ray.cluster import find_cluster, find_token, restore_home
+from enfilade.parallel.ray.gcs import speaks_http
+from enfilade.parallel.ray.records import NODE, process_identity, write_record
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
 
@@ -72,7 +72,7 @@ def test_which_cluster_is_found(fleet, monkeypatch):
     assert find_cluster(None) == f"{A}:6379"
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     assert [find_cluster(given) for given in (None, "local", C, f"{C}:2")] == [f"{B}:1", None, f"{C}:6379", f"{C}:2"]
-    monkeypatch.setattr("enfilade.parallel.cluster.connected_address", lambda: f"{C}:3")
+    monkeypatch.setattr("enfilade.parallel.ray.cluster.connected_address", lambda: f"{C}:3")
     assert find_cluster(None) is None
 
 

@@ -158,8 +158,8 @@ def test_a_submitted_server_has_its_keys_and_the_job_shows_none(api, monkeypatch
         raise ConfigError("far enough")
 
     accesses, variables, entrypoint = [], api.job["runtime_env"]["env_vars"], shlex.split(api.job["entrypoint"])
-    monkeypatch.setattr("enfilade.launch.http.server.HttpServer", listen)
-    monkeypatch.setattr("enfilade.launch.grpc.server.GrpcServer", listen)
+    monkeypatch.setattr("enfilade.launch.server.http.server.HttpServer", listen)
+    monkeypatch.setattr("enfilade.launch.server.grpc.server.GrpcServer", listen)
     for name in shell:
         monkeypatch.delenv(name)
     for name, value in variables.items():

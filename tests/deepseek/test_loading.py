@@ -9,16 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from enfilade import LLM, SamplingParams
-from enfilade.launch import bench
+from enfilade.launch.tools.shapes import SHAPES
 from enfilade.parallel.collectives import Mesh
-from enfilade.runtime.checkpoint.weights import Survey
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.resolve import resolve
 from tests.deepseek.tiny import QUANTISED, tiny_config, write_config, write_deepseek
 
-SHAPES = Path(bench.__file__).parent / "shapes"
 PUBLISHED = Path(__file__).resolve().parents[3] / "shared" / "configs"
 
 

@@ -5,10 +5,10 @@ import torch
 
 from enfilade import LLM, Request
 from enfilade.launch.cli import run
-from enfilade.launch.gate import reference
-from enfilade.launch.gate.golden import Case
-from enfilade.launch.gate.replay import gate_config
-from enfilade.runtime.options import EngineOptions
+from enfilade.launch.tools.gate import reference
+from enfilade.launch.tools.gate.golden import Case
+from enfilade.launch.tools.gate.replay import gate_config
+from enfilade.runtime.config.options import EngineOptions
 from tests.deepseek.checks import EXACT, assert_agrees_with_transformers, assert_greedy, scores_of
 from tests.deepseek.equations import network
 from tests.deepseek.tiny import write_deepseek

@@ -4,22 +4,21 @@ import gc
 import json
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from enfilade import LLM, Request
 from enfilade.kernels import ops, reference
-from enfilade.launch import bench
-from enfilade.launch.bench.shard.run import Alone
-from enfilade.launch.plan.cards import Card
-from enfilade.launch.plan.layouts import make_plan
+from enfilade.launch.tools.bench.shard.run import Alone
+from enfilade.launch.tools.plan.gpus import Card
+from enfilade.launch.tools.plan.layouts import make_plan
+from enfilade.launch.tools.shapes import SHAPES
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.startup import fit
-from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank import worker
 from enfilade.runtime.rank.round import lay_out
-from enfilade.runtime.resolve import resolve
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 from tests.deepseek.checks import scores_of
 from tests.deepseek.tiny import write_config
@@ -28,7 +27,7 @@ from tests.probes import ORACLE, PROBE
 from tests.runtime.helpers import greedy_params
 
 pytestmark = pytest.mark.gpu
-FLASH = Path(bench.__file__).parent / "shapes" / "deepseek-v4-flash-0731"
+FLASH = SHAPES / "deepseek-v4-flash-0731"
 CHOOSES_FROM, PROMPT, ANSWER = 2051, 2670, 40
 
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from enfilade import LLM, Request
 from enfilade.kernels.formats import Mxfp4
 from enfilade.launch.cli import run
-from enfilade.parallel.packed import check_float16_scales
 from enfilade.runtime.drafters.deepseek.base import Drafting
 from enfilade.runtime.errors import ConfigError, EnfiladeError, GenerationError
+from enfilade.runtime.loader.formats import check_float16_scales
 from tests.deepseek.checks import EXACT, scores_of
 from tests.deepseek.equations import network
 from tests.deepseek.tiny import write_deepseek

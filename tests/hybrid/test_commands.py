@@ -1,23 +1,22 @@
 """Qwen3.5 in `launch bench`, `launch plan` and `launch gate`."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 
-from enfilade.launch.bench import floor
-from enfilade.launch.bench import run as bench_run
-from enfilade.launch.bench.shard import run as shard_run
 from enfilade.launch.cli import run
+from enfilade.launch.tools.bench import floor
+from enfilade.launch.tools.bench import run as bench_run
+from enfilade.launch.tools.bench.shard import run as shard_run
+from enfilade.launch.tools.shapes import SHAPES
 from enfilade.parallel.collectives import Mesh
-from enfilade.runtime.checkpoint.weights import Survey
-from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
+from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.resolve import resolve
 from tests.hybrid.tiny import FULL, LINEAR, write_hybrid
 
-SHAPES = Path(floor.__file__).with_name("shapes")
 TARGET, DRAFTER = SHAPES / "qwen3.8-27b", SHAPES / "qwen3.8-27b-dflash2"
 
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 import triton
 
-from enfilade.kernels import reference, routes
+from enfilade.kernels import backends as routes
+from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.cuda import attend_chunks
 from enfilade.kernels.cuda.kernel import HOPPER, read_entry

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from enfilade.kernels import routes
+from enfilade.kernels import backends as routes
 from enfilade.kernels.cuda import kernel as kernels
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
 from enfilade.kernels.errors import KernelError

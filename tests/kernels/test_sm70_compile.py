@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from enfilade.kernels import routes
+from enfilade.kernels import backends as routes
 from enfilade.kernels.cuda import kernel as cuda
 from enfilade.kernels.cuda.attend_chunks import ATTEND_CHUNKS
 from enfilade.kernels.cuda.nvrtc import find_nvrtc

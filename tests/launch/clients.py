@@ -8,9 +8,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto import vllm_engine_pb2_grpc
 
-from enfilade.launch.grpc.server import GrpcServer
+from enfilade.launch.server.grpc.server import GrpcServer
+from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.driver.engine import Engine
-from enfilade.runtime.options import EngineOptions
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING

@@ -9,8 +9,8 @@ from enfilade import Client
 from enfilade.launch import cli
 from enfilade.launch.access import KEY_VARIABLES
 from enfilade.launch.console import log_to_stderr
-from enfilade.launch.metrics.collector import Metrics
-from enfilade.launch.metrics.server import MetricsServer
+from enfilade.launch.server.metrics.collector import Metrics
+from enfilade.launch.server.metrics.server import MetricsServer
 from tests.checkpoints import write_tiny
 from tests.launch.certificates import write_certificates
 from tests.launch.clients import NGRAM, attached, make_engine

@@ -5,7 +5,7 @@ import re
 import shlex
 
 from enfilade.launch import cli
-from enfilade.launch.vllm_flags import respell
+from enfilade.launch.cli.vllm_flags import respell
 from tests.launch.children import ROOT
 
 commands = functools.cache(cli._commands)

@@ -13,8 +13,8 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from enfilade import AccessDenied, Client, RankFailure, Unavailable
 from enfilade.launch.access import Access
-from enfilade.launch.grpc import health
 from enfilade.launch.remote import protocol
+from enfilade.launch.server.grpc import health
 from tests.launch import clients
 from tests.launch.children import Child
 from tests.launch.clients import SERVING, attached, refusal

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from enfilade import LLM, Client, SamplingParams
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from tests.checkpoints import EOS, edit_json, write_tiny
 from tests.launch import clients
 from tests.launch.clients import make_engine

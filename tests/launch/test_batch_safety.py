@@ -9,7 +9,8 @@ import shutil
 import pytest
 
 from enfilade import EngineClosed
-from enfilade.launch.jsonl import InputFile, OutputFile
+from enfilade.launch.batch.input import InputFile
+from enfilade.launch.batch.output import OutputFile
 from tests.checkpoints import edit_json, nudge_one_weight
 from tests.launch.test_jsonl import read, write
 
@@ -90,7 +91,7 @@ def test_an_output_that_is_there_is_replaced_only_on_request(generate, tmp_path,
 
 
 def test_an_output_that_appears_while_the_model_loads_is_left_alone(generate, tmp_path, monkeypatch):
-    from enfilade.launch.batch import Batch
+    from enfilade.launch.batch.runner import Batch
 
     monkeypatch.setattr(Batch, "run", lambda self, run=Batch.run: (tmp_path / "out").write_text("x\n") and run(self))
     code, last_line = generate()

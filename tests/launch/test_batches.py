@@ -17,11 +17,12 @@ from openai.types.chat import ChatCompletion
 from transformers import AutoTokenizer
 
 from enfilade import ConfigError, EngineClosed
-from enfilade.launch import progress
-from enfilade.launch.batch import Batch
+from enfilade.launch.batch import progress
+from enfilade.launch.batch.input import InputFile
+from enfilade.launch.batch.output import OutputFile
+from enfilade.launch.batch.prompter import Prompter
+from enfilade.launch.batch.runner import Batch
 from enfilade.launch.console import log_to_stderr
-from enfilade.launch.jsonl import InputFile, OutputFile
-from enfilade.launch.prompter import Prompter
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.results import Output
 from tests import oracle

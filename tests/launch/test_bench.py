@@ -3,25 +3,25 @@
 import json
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
 import pytest
 import torch
 
-from enfilade.launch.bench import baseline, floor
-from enfilade.launch.bench import run as bench_run
-from enfilade.launch.bench.floor import copy_bandwidth, step_bytes
-from enfilade.launch.bench.timing import Arrival, summarise
 from enfilade.launch.cli import run
+from enfilade.launch.tools.bench import baseline, floor
+from enfilade.launch.tools.bench import run as bench_run
+from enfilade.launch.tools.bench.floor import copy_bandwidth, step_bytes
+from enfilade.launch.tools.bench.timing import Arrival, summarise
+from enfilade.launch.tools.shapes import SHAPES
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Spec
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve
 from tests.checkpoints import TINY
 from tests.oracle import greedy, random_ids, reference_model
 
-QWEN3_4B = Path(floor.__file__).parent / "shapes" / "qwen3-4b"
+QWEN3_4B = SHAPES / "qwen3-4b"
 KV_BYTES = 5 * 2 * 3 * 16 * 4
 """For one token of the tiny model in float32: layers, keys and values, heads, head size."""
 TABLE_BYTES = TINY["vocab_size"] * TINY["hidden_size"] * 4

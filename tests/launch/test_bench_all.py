@@ -6,16 +6,16 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from enfilade.launch.bench.idle import summarise_spans
-from enfilade.launch.bench.shard import run as shard_run
-from enfilade.launch.bench.suite import load, steps
-from enfilade.launch.bench.suite.figures import PARTS, Figure, Model, Sizes
-from enfilade.launch.bench.suite.page import BEGIN, END, read_results, table, write_plots
-from enfilade.launch.bench.suite.run import run_suite
-from enfilade.launch.bench.suite.text import stand_in_tokenizer
-from enfilade.launch.bench.workload import mixed_jobs
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
-from enfilade.runtime.resolve import resolve
+from enfilade.launch.tools.bench.idle import summarise_spans
+from enfilade.launch.tools.bench.shard import run as shard_run
+from enfilade.launch.tools.bench.suite import load, steps
+from enfilade.launch.tools.bench.suite.figures import PARTS, Figure, Model, Sizes
+from enfilade.launch.tools.bench.suite.page import BEGIN, END, read_results, table, write_plots
+from enfilade.launch.tools.bench.suite.run import run_suite
+from enfilade.launch.tools.bench.suite.text import stand_in_tokenizer
+from enfilade.launch.tools.bench.workload import mixed_jobs
+from enfilade.runtime.chat.tokenizer import Tokenizer
+from enfilade.runtime.config.resolve import resolve
 from tests.checkpoints import TINY
 from tests.deepseek import tiny as deepseek
 from tests.runtime.drafters.tiny import save, tiny_config

@@ -2,9 +2,9 @@
 
 import pytest
 
-from enfilade.launch.bench.pipeline.fake import LINK, Timeline
-from enfilade.launch.bench.pipeline.run import balance
-from enfilade.launch.bench.pipeline.times import StageTimes
+from enfilade.launch.tools.bench.pipeline.fake import LINK, Timeline
+from enfilade.launch.tools.bench.pipeline.run import balance
+from enfilade.launch.tools.bench.pipeline.times import StageTimes
 from enfilade.runtime.steps import Chunk, Step
 
 TIMES = StageTimes(

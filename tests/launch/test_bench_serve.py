@@ -17,10 +17,10 @@ from transformers import AutoTokenizer
 
 from enfilade.launch import cli
 from enfilade.launch.access import Access
-from enfilade.launch.bench.serve.endpoint import Endpoint
-from enfilade.launch.bench.serve.load import Load, arrivals, measure
-from enfilade.launch.bench.serve.plot import COLOURS, draw
-from enfilade.launch.bench.serve.prompts import random_bodies, read_bodies
+from enfilade.launch.tools.bench.serve.endpoint import Endpoint
+from enfilade.launch.tools.bench.serve.load import Load, arrivals, measure
+from enfilade.launch.tools.bench.serve.plot import COLOURS, draw
+from enfilade.launch.tools.bench.serve.prompts import random_bodies, read_bodies
 from tests.checkpoints import SMOL
 from tests.launch.mock_openai import KEY, Mock, VirtualLoop
 from tests.launch.parsing import commands

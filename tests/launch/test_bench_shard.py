@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from enfilade.kernels import ops
-from enfilade.launch.bench.floor import rank_bytes
-from enfilade.launch.bench.shard import run as shard_run
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve
+from enfilade.launch.tools.bench.floor import rank_bytes
+from enfilade.launch.tools.bench.shard import run as shard_run
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from tests.deepseek.tiny import tiny_config, write_config
 
 

@@ -11,7 +11,7 @@ from importlib.metadata import version
 import pytest
 from transformers import AutoTokenizer
 
-from enfilade.launch.vllm_flags import translate
+from enfilade.launch.cli.vllm_flags import translate
 from tests import oracle
 from tests.launch.clients import NGRAM
 
@@ -21,7 +21,7 @@ def test_a_note_waits_for_the_end_of_a_streamed_answer(launch, tiny_qwen3, monke
         logging.getLogger("enfilade").info("note")
         logging.getLogger("enfilade").warning("urgent")
 
-    monkeypatch.setattr("enfilade.launch.generate.write_now", write_and_log)
+    monkeypatch.setattr("enfilade.launch.batch.command.write_now", write_and_log)
     code, _, err = launch("generate", tiny_qwen3, "--prompt", "a", "--max-tokens", "3", "--ignore-eos")
     lines = [line for line in err.splitlines() if line in ("note", "warning: urgent")]
     assert code == 0 and (pieces := len(lines) // 2) and lines == ["warning: urgent"] * pieces + ["note"] * pieces

@@ -16,7 +16,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from enfilade.launch.access import Access
-from enfilade.launch.http.server import HttpServer
+from enfilade.launch.server.http.server import HttpServer
 from tests.launch.children import ROOT
 from tests.launch.parsing import parse
 from tests.launch.scraping import families, fetch

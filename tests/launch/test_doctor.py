@@ -5,12 +5,13 @@ import os
 import pytest
 import torch
 
-from enfilade.kernels import ops, reference, routes
+from enfilade.kernels import backends as routes
+from enfilade.kernels import ops, reference
 from enfilade.launch.cli import run
-from enfilade.launch.doctor import comparing, examination, machine
-from enfilade.launch.doctor.machine import Card, Machine
-from enfilade.launch.doctor.peers import try_collectives
-from enfilade.runtime.hardware import unfit
+from enfilade.launch.tools.doctor import comparing, examination, machine
+from enfilade.launch.tools.doctor.machine import Card, Machine
+from enfilade.launch.tools.doctor.peers import try_collectives
+from enfilade.runtime.config.hardware import unfit
 
 CU126, CU130 = (
     ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"],

@@ -11,9 +11,9 @@ import jsonschema
 import pytest
 
 from enfilade import InvalidRequest, QueueFull, Request, SamplingParams
-from enfilade.launch.openai.routes import open_exchange
-from enfilade.runtime.checkpoint.token_limit import TokenLimit
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.launch.server.openai.routes import open_exchange
+from enfilade.runtime.chat.token_limit import TokenLimit
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.driver.answers import Answer
 from enfilade.runtime.driver.seqs import Capacity, Progress, Seq
 from enfilade.runtime.steps import RowParams

@@ -9,8 +9,8 @@ from grpc import StatusCode
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from enfilade import Client, Output, QueueFull, Request, Unavailable
-from enfilade.launch.frontend import Frontend
-from enfilade.launch.limits import Limits
+from enfilade.launch.server.frontend import Frontend
+from enfilade.launch.server.limits import Limits
 from enfilade.runtime.driver.streams import Backlog, stream_request
 from tests.launch import clients
 from tests.launch.clients import NOT_SERVING, attached, refusal, split

@@ -6,18 +6,16 @@ import sys
 import pytest
 import torch
 
-from enfilade.launch import output
-from enfilade.launch.bench.suite.figures import Sizes
 from enfilade.launch.cli import run
-from enfilade.launch.gate import output as released
-from enfilade.launch.gate import reference
-from enfilade.launch.gate.golden import read_golden, write_golden
-from enfilade.launch.gate.judge import EXACT_LIMITS, FIXED_LIMITS
-from enfilade.launch.gate.reference import HALF_TYPES, record_golden
-from enfilade.launch.gate.replay import gate_config, replay
-from enfilade.launch.gate.report import render
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve, stage_layers
+from enfilade.launch.tools.bench.suite.figures import Sizes
+from enfilade.launch.tools.gate import reference
+from enfilade.launch.tools.gate.golden import read_golden, write_golden
+from enfilade.launch.tools.gate.judge import EXACT_LIMITS, FIXED_LIMITS
+from enfilade.launch.tools.gate.reference import HALF_TYPES, record_golden
+from enfilade.launch.tools.gate.replay import gate_config, replay
+from enfilade.launch.tools.gate.report import render
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve, stage_layers
 from tests.checkpoints import SMOL, write_tiny
 
 PASSES = ["single", "single again", "batched", "9 in 16", "5 in 8", "drafts"]
@@ -171,13 +169,9 @@ def test_bad_flags_are_refused_before_any_work(tiny, tmp_path, monkeypatch, capl
     assert not list(tmp_path.iterdir())
 
 
-def test_the_output_helpers_keep_their_released_path():
-    for name in ("check_writable", "write_atomically", "table", "layout_name", "progress"):
-        assert getattr(released, name) is getattr(output, name)
-
-
 def test_the_commands_import_no_torch():
-    code = "import sys, enfilade.launch.gate.command, enfilade.launch.bench.command; sys.exit('torch' in sys.modules)"
+    commands = "enfilade.launch.tools.gate.command, enfilade.launch.tools.bench.command"
+    code = f"import sys, {commands}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from enfilade.launch.cli import run
-from enfilade.launch.gate import replay
-from enfilade.launch.gate.fingerprint import digest, fingerprint
-from enfilade.launch.gate.golden import read_golden, write_golden
+from enfilade.launch.tools.gate import replay
+from enfilade.launch.tools.gate.fingerprint import digest, fingerprint
+from enfilade.launch.tools.gate.golden import read_golden, write_golden
 from enfilade.runtime.errors import ConfigError
 
 # Never record this again: it stands for the files that users keep.

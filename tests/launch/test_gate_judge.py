@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from enfilade.launch.gate.judge import Figures, choose_limits, distance
+from enfilade.launch.tools.gate.judge import Figures, choose_limits, distance
 
 REFERENCE = {token: -1 - token / 10 for token in range(32)}
 LOOSE = Figures(100, 100, 100)

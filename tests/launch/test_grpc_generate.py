@@ -6,8 +6,8 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from transformers import AutoTokenizer
 
 from enfilade import SamplingParams
-from enfilade.launch.grpc.generation import to_request
-from enfilade.launch.grpc.server import MAX_REQUEST_BYTES
+from enfilade.launch.server.grpc.generation import to_request
+from enfilade.launch.server.grpc.server import MAX_REQUEST_BYTES
 from tests import oracle
 from tests.checkpoints import EOS, VOCAB_SIZE
 from tests.launch.clients import NGRAM, refusal, serving, split

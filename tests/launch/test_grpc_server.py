@@ -18,7 +18,7 @@ from smg_grpc_proto.generated import common_pb2
 from transformers import AutoTokenizer
 
 from enfilade import ConfigError
-from enfilade.launch.grpc.server import GrpcServer
+from enfilade.launch.server.grpc.server import GrpcServer
 from tests import oracle
 from tests.checkpoints import BOS, EOS, VOCAB_SIZE, write_tiny
 from tests.launch.clients import NOT_SERVING, SERVING, Client, make_engine, refusal, serving

@@ -13,16 +13,17 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from enfilade import InvalidRequest, Output
-from enfilade.launch.grpc.text.messages import chat_request
-from enfilade.launch.jsonl import Line, result_line
-from enfilade.launch.openai.exchange import to_json_in_parts
-from enfilade.launch.openai.json_limits import parse_json
-from enfilade.launch.openai.routes import open_exchange
-from enfilade.launch.openai.spelling import Spelling
-from enfilade.launch.prompter import Prompter
+from enfilade.launch.batch.input import Line
+from enfilade.launch.batch.prompter import Prompter
+from enfilade.launch.batch.results import result_line
 from enfilade.launch.remote import protocol
+from enfilade.launch.server.grpc.text.messages import chat_request
+from enfilade.launch.server.openai.exchange import to_json_in_parts
+from enfilade.launch.server.openai.json_limits import parse_json
+from enfilade.launch.server.openai.routes import open_exchange
+from enfilade.launch.server.openai.spelling import Spelling
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.results import TokenLogprobs
 from tests import oracle
 from tests.checkpoints import VOCAB_SIZE

@@ -17,11 +17,11 @@ from grpc import StatusCode
 
 from enfilade import InvalidRequest, RankFailure, Request, SamplingParams
 from enfilade.launch.access import Access, read_origins
-from enfilade.launch.bench.frontend.streams import completion, read_all
-from enfilade.launch.frontend import Frontend
-from enfilade.launch.http import connection, wire
-from enfilade.launch.http.server import HttpServer
-from enfilade.launch.limits import MAX_REQUEST_BYTES, Limits
+from enfilade.launch.server.frontend import Frontend
+from enfilade.launch.server.http import connection, wire
+from enfilade.launch.server.http.server import HttpServer
+from enfilade.launch.server.limits import MAX_REQUEST_BYTES, Limits
+from enfilade.launch.tools.bench.frontend.streams import completion, read_all
 from enfilade.runtime.driver.streams import Backlog, stream_request
 from tests.checkpoints import write_tiny
 from tests.launch import clients
@@ -176,7 +176,7 @@ def narrow(monkeypatch):
         (listening := socket.create_server(at)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**15)
         return listening
 
-    monkeypatch.setattr("enfilade.launch.http.server._listen", listen)
+    monkeypatch.setattr("enfilade.launch.server.http.server._listen", listen)
 
 
 def test_a_stalled_reader_is_dropped_and_told_so(engine, narrow):
@@ -285,7 +285,7 @@ def test_a_backlog_keeps_count_on_several_loops(engine):
 
 
 def test_no_event_is_lost_when_the_engine_outruns_many_streams(tiny_qwen3):
-    worker = "enfilade.launch.bench.frontend.instant:InstantWorker"
+    worker = "enfilade.launch.tools.bench.frontend.instant:InstantWorker"
     with closing(make_engine(tiny_qwen3, worker_cls=worker, max_num_seqs=64)) as engine, attached(engine) as server:
         readings = read_all(int(server.address.rpartition(":")[2]), [completion("abc", 200)] * 64)
     assert [reading.events for reading in readings] == [200] * 64
@@ -311,7 +311,9 @@ def test_bad_settings_are_found_before_the_model(launch, flags, cause):
 )
 def test_which_flags_open_an_http_port(launch, monkeypatch, flags, ports):
     asked = []
-    monkeypatch.setattr("enfilade.launch.http.server.HttpServer", lambda *at, **_: asked.append(at) or ExitStack())
+    monkeypatch.setattr(
+        "enfilade.launch.server.http.server.HttpServer", lambda *at, **_: asked.append(at) or ExitStack()
+    )
     _, _, err = launch("serve", "./absent", *flags.split())
     assert asked == [("127.0.0.1", port) for port in ports] and ("Listening for gRPC" in err) == bool(flags)
 

@@ -10,9 +10,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from enfilade import EngineClosed
-from enfilade.launch import batch, jsonl
-from enfilade.launch.jsonl import InputFile, OutputFile
-from enfilade.launch.prompter import Prompter
+from enfilade.launch import jsonl
+from enfilade.launch.batch import runner as batch
+from enfilade.launch.batch.input import InputFile
+from enfilade.launch.batch.output import OutputFile
+from enfilade.launch.batch.prompter import Prompter
 from tests import oracle
 from tests.checkpoints import VOCAB_SIZE
 from tests.launch.clients import make_engine

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from enfilade.runtime.checkpoint.hub import download_weights, locate
+from enfilade.runtime.loader.hub import download_weights, locate
 from tests.checkpoints import SMOL
 from tests.launch.children import ROOT
 

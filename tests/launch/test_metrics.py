@@ -8,10 +8,10 @@ import pytest
 
 from enfilade import Output, RankFailure
 from enfilade.launch.access import Access
-from enfilade.launch.frontend import Frontend
-from enfilade.launch.metrics.collector import Metrics
-from enfilade.launch.metrics.recorder import Recorder
-from enfilade.launch.metrics.server import MetricsServer
+from enfilade.launch.server.frontend import Frontend
+from enfilade.launch.server.metrics.collector import Metrics
+from enfilade.launch.server.metrics.recorder import Recorder
+from enfilade.launch.server.metrics.server import MetricsServer
 from enfilade.runtime.driver.watching import Times
 from tests.launch.scraping import families, fetch, scrape, trusting
 from tests.waiting import eventually

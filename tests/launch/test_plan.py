@@ -2,14 +2,12 @@
 
 import json
 import shlex
-from pathlib import Path
 
 import pytest
 
-from enfilade.launch import bench
-from enfilade.launch.bench.floor import busiest_group
+from enfilade.launch.tools.bench.floor import busiest_group
+from enfilade.launch.tools.shapes import SHAPES
 
-SHAPES = Path(bench.__file__).parent / "shapes"
 FLASH, GIB = str(SHAPES / "deepseek-v4-flash-0731"), 2**30
 
 

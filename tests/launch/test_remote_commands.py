@@ -14,7 +14,7 @@ import pytest
 
 from enfilade import Client, RankFailure
 from enfilade.launch.console import plain_text
-from enfilade.launch.grpc.server import GrpcServer
+from enfilade.launch.server.grpc.server import GrpcServer
 from enfilade.runtime.results import Output
 from tests.launch import clients
 from tests.launch.clients import NGRAM, NOT_SERVING, attached, make_engine

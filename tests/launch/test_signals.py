@@ -91,7 +91,7 @@ def test_finished_results_are_written(roomy_qwen3, tmp_path):
 def test_an_interrupt_that_is_swallowed_still_ends_the_process():
     program = """
 import contextlib, signal, time
-from enfilade.launch import signals
+from enfilade.launch.cli import signals
 signals._GRACE = 0.1
 signals.StopSignals()
 with contextlib.suppress(KeyboardInterrupt):
@@ -104,7 +104,7 @@ time.sleep(60)
 def test_a_drain_that_hangs_still_ends_the_process():
     program = """
 import signal, time
-from enfilade.launch import signals
+from enfilade.launch.cli import signals
 signals._GRACE = 0.1
 heard = signals.StopSignals().defer_sigterm(0.1)
 signal.raise_signal(signal.SIGTERM)

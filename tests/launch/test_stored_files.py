@@ -7,8 +7,8 @@ import pytest
 
 from enfilade.launch.cluster.hostfile import Host
 from enfilade.launch.cluster.record import Record
-from enfilade.parallel.cluster import find_cluster
-from enfilade.parallel.records import NODE, is_running, read_record
+from enfilade.parallel.ray.cluster import find_cluster
+from enfilade.parallel.ray.records import NODE, is_running, read_record
 from tests import oracle
 from tests.launch.test_gate_golden import write_fixed
 from tests.launch.test_jsonl import read
@@ -39,7 +39,7 @@ def test_an_unfinished_batch_goes_on_under_resume(launch, stored):
 
 
 def test_the_cluster_and_node_records_open(stored, monkeypatch):
-    monkeypatch.setattr("enfilade.parallel.cluster.connected_address", lambda: None)
+    monkeypatch.setattr("enfilade.parallel.ray.cluster.connected_address", lambda: None)
     assert Record.load() == Record("e4ee5eebd28f", "127.0.0.1:6379", "http://127.0.0.1:8265", [Host("127.0.0.1")])
     assert find_cluster(None) == "127.0.0.1:6379"
     node = read_record(stored, NODE)

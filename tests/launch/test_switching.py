@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from enfilade import LLM, ConfigError, SamplingParams
 from enfilade.launch import cli
-from enfilade.launch.bench.suite.figures import Sizes
-from enfilade.launch.config_file import read_config
-from enfilade.launch.foreign_flags import INSTEAD
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve, stage_layers
+from enfilade.launch.cli.config_file import read_config
+from enfilade.launch.cli.foreign_flags import INSTEAD
+from enfilade.launch.tools.bench.suite.figures import Sizes
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve, stage_layers
 from tests import oracle
 from tests.deepseek.tiny import write_deepseek
 from tests.launch.parsing import commands, documented, parse

@@ -16,8 +16,8 @@ from grpc_tools import protoc
 from transformers import AutoTokenizer
 
 from enfilade import Client, GenerationError, InvalidRequest, QueueFull, SamplingParams, ToolCall, Unavailable
-from enfilade.launch.limits import MAX_MESSAGES, MAX_REQUEST_BYTES
 from enfilade.launch.remote import protocol
+from enfilade.launch.server.limits import MAX_MESSAGES, MAX_REQUEST_BYTES
 from enfilade.runtime.chat import markers
 from enfilade.runtime.chat.calls import DeepSeekCalls
 from enfilade.runtime.chat.parser import Syntax

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import openai
 
-from enfilade.launch.http.server import HttpServer
+from enfilade.launch.server.http.server import HttpServer
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 60_000, "ignore_eos": True}

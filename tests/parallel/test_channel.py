@@ -4,7 +4,7 @@ import msgpack
 import pytest
 import zmq
 
-from enfilade.parallel.channel import DriverEnd, RankEnd
+from enfilade.parallel.executor.channel import DriverEnd, RankEnd
 
 
 @pytest.fixture

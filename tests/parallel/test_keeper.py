@@ -14,7 +14,7 @@ time.sleep(600)
 
 
 def test_the_keeper_ends_all_descendants_and_nothing_else(tmp_path):
-    command = [sys.executable, "-m", "enfilade.parallel.keeper", str(tmp_path), sys.executable, "-c", SPAWN]
+    command = [sys.executable, "-m", "enfilade.parallel.ray.keeper", str(tmp_path), sys.executable, "-c", SPAWN]
     with subprocess.Popen(["sleep", "600"]) as bystander:
         try:
             with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as keeper:

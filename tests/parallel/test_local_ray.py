@@ -7,9 +7,9 @@ from pathlib import Path
 PROGRAM = """
 import os, signal, stat, sys, time
 import ray
-from enfilade.parallel import actors
+from enfilade.parallel.executor import actors
 from enfilade.parallel.errors import ConfigError
-from enfilade.parallel.group import WorkerSpec
+from enfilade.parallel.executor.group import WorkerSpec
 
 signal.signal(signal.SIGTERM, handler := lambda *_: None)
 actors._GPU_TIMEOUT, home = 0, os.environ["HOME"]

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from enfilade.kernels import routes
+from enfilade.kernels import backends as routes
 from enfilade.kernels.cuda import all_reduce as kernel
 from enfilade.kernels.errors import KernelError
 from enfilade.parallel.collectives import connect, disconnect, sever

@@ -6,8 +6,8 @@ from unittest.mock import Mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enfilade.parallel import seating
-from enfilade.parallel.placement import Node, choose_nodes, shortage, slots
+from enfilade.parallel.executor import handles as seating
+from enfilade.parallel.ray.placement import Node, choose_nodes, shortage, slots
 
 
 def nodes_with(*free):

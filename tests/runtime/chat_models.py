@@ -2,7 +2,7 @@
 
 import json
 
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from tests.checkpoints import write_byte_tokenizer
 
 _TOOLS = "{% if tools %}{{ tools | map(attribute='function.name') | join(',') }}|{% endif %}"

@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import torch
 
 from enfilade.kernels.layouts import LIVE
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.receipts import Receipts
 from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.driver.startup import fit
 from enfilade.runtime.models.base import FLOORS, Spec
-from enfilade.runtime.options import EngineOptions
 from enfilade.runtime.rank.memory import budget
 from enfilade.runtime.rank.round import Round
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.resolve import resolve
 from enfilade.runtime.steps import Outcome, RowParams
 from tests.probes import spoiling
 from tests.runtime.test_scheduler import FakeRanks, answer, make_scheduler

@@ -10,13 +10,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from enfilade import InvalidRequest, Reply, ToolCall
-from enfilade.launch.prompter import Prompter
+from enfilade.launch.batch.prompter import Prompter
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.prompt import render
 from enfilade.runtime.chat.texts import ENCODER_FILE, Texts
-from enfilade.runtime.checkpoint.model_info import read_model_info
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from enfilade.runtime.chat.tokenizer import Tokenizer, load_tokenizer
 from enfilade.runtime.driver.detokenizer import Detokenizer
+from enfilade.runtime.loader.model_info import read_model_info
 from tests.checkpoints import write_byte_tokenizer
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from enfilade import LLM, ConfigError, InvalidRequest, Reply, SamplingParams, ToolCall
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.sampling.structured import StructuredOutputs
 from tests.checkpoints import SMOL, write_tiny
 from tests.runtime.chat_models import FAMILIES, TEMPLATES, arguments_of, function, write_family

@@ -13,9 +13,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from enfilade import InvalidRequest
 from enfilade.runtime.chat.control_tokens import Hider
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve
+from enfilade.runtime.chat.tokenizer import Tokenizer
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from tests.checkpoints import SMOL
 from tests.runtime.chat_models import FAMILIES, function, write_family
 

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models
 
-from enfilade.runtime.checkpoint.hub import locate
-from enfilade.runtime.checkpoint.tokenizer import Tokenizer
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.driver.answers import Answer
 from enfilade.runtime.driver.detokenizer import Detokenizer
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.seqs import Progress, Seq
 from enfilade.runtime.driver.stops import StopStrings
+from enfilade.runtime.loader.hub import locate
 from enfilade.runtime.sampling.params import SamplingParams
 from enfilade.runtime.steps import RowParams
 from tests.checkpoints import SMOL

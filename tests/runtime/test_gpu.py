@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from enfilade import LLM, Request, SamplingParams
-from enfilade.parallel.cluster import connected_address
-from enfilade.parallel.local_ray import connect_ray
+from enfilade.parallel.ray.cluster import connected_address
+from enfilade.parallel.ray.local_ray import connect_ray
 from tests import oracle as hf
 from tests.checkpoints import write_tiny
 from tests.probes import CYCLE, ORACLE, PROBE

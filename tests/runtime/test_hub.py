@@ -7,15 +7,15 @@ import huggingface_hub
 import pytest
 
 from enfilade import LLM, ConfigError
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from tests.deepseek.tiny import write_deepseek
 from tests.runtime.mock_hub import NAME, mock_hub
 
 
 @pytest.fixture
 def hub(copy, tmp_path, monkeypatch):
-    monkeypatch.setattr("enfilade.runtime.checkpoint.hub._PAUSES", (0, 0))
+    monkeypatch.setattr("enfilade.runtime.loader.hub._PAUSES", (0, 0))
     with mock_hub(tmp_path / "cache", monkeypatch) as hub:
         hub.push(copy)
         yield hub
@@ -82,7 +82,7 @@ def test_with_the_hub_down_a_branch_is_served_from_the_cache(hub, caplog):
 
 
 def test_another_node_fetches_only_its_stages_files_and_the_driver_the_encoder(hub, tmp_path, monkeypatch):
-    from enfilade.runtime.checkpoint.tensor_files import TensorFiles
+    from enfilade.runtime.loader.tensor_files import TensorFiles
 
     published = write_deepseek(tmp_path / "deepseek", num_hidden_layers=2)
     (published / "encoding").mkdir()

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from enfilade import LLM
-from enfilade.parallel.layers import LONG_PRODUCT
+from enfilade.runtime.layers.linear import LONG_PRODUCT
 from tests import oracle
 from tests.checkpoints import write_tiny
 from tests.runtime.helpers import greedy_params

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from enfilade import ConfigError
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 
 A100, V100, GTX = (
     SimpleNamespace(name=name, major=major, minor=0, total_memory=2**34)

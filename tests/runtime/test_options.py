@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from enfilade import LLM, ConfigError, InvalidRequest, Request, SamplingParams
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.startup import fit
-from enfilade.runtime.options import EngineOptions
-from enfilade.runtime.resolve import resolve
 from enfilade.runtime.steps import Budget
 
 NAN = float("nan")

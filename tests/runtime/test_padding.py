@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from enfilade import LLM, Request, SamplingParams
 from enfilade.kernels.layouts import SPARE_ROW
-from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS, PrefillPadding, sampled_chunks
-from enfilade.runtime.resolve import resolve
 from enfilade.runtime.steps import Chunk, Step
 from tests import oracle as hf
 from tests.deepseek.tiny import write_deepseek

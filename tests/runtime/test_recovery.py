@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from enfilade import LLM, EngineClosed, GenerationError, RankFailure, Request
-from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.rank.worker import Worker
-from enfilade.runtime.resolve import resolve
 from tests.oracle import random_ids
 from tests.probes import ORACLE, POISON
 from tests.runtime.helpers import Stream, greedy_params, ids_of
@@ -173,7 +173,7 @@ def test_a_fault_that_hits_every_step_ends_the_engine_and_blames_no_request(copy
 
 
 def test_a_recovery_spares_other_threads_sockets_and_no_timeout_is_special(tiny_qwen3, monkeypatch, caplog):
-    from enfilade.parallel.seating import START_TIMEOUT, Seating
+    from enfilade.parallel.executor.handles import START_TIMEOUT, Seating
 
     moves, clear = [], Seating.clear
     monkeypatch.setattr(Seating, "clear", lambda self, lost, shun: moves.append(shun) or clear(self, lost, shun))

@@ -102,7 +102,7 @@ def test_another_nodes_copy_must_equal_the_drivers(copy, plain, with_worker):
 
 
 def test_a_start_reads_each_tensor_once(copy, monkeypatch):
-    from enfilade.runtime.checkpoint.tensor_files import TensorFiles
+    from enfilade.runtime.loader.tensor_files import TensorFiles
 
     read, peek = [], TensorFiles.peek
     monkeypatch.setattr(TensorFiles, "peek", lambda self, name, *index: read.append(name) or peek(self, name, *index))

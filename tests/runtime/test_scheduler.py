@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from enfilade.launch.bench.workload import head_start
+from enfilade.launch.tools.bench.workload import head_start
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.scheduler import Scheduler

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from enfilade import LLM, SamplingParams
-from enfilade.runtime import resolve
+from enfilade.runtime.config import resolve
+from enfilade.runtime.config.hardware import Cards, Hardware
+from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.hardware import Cards, Hardware
-from enfilade.runtime.options import EngineOptions
 from tests.checkpoints import write_tiny
 from tests.kernels.emulator.worker import ON_SM70, sm70_anywhere
 from tests.oracle import logprobs, random_ids

@@ -13,9 +13,9 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Rows
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.drafters.block.config import BlockConfig, SelectorConfig
+from enfilade.runtime.layers.linear import Weights
 from enfilade.runtime.models.base import FLOORS, Pass, Spec
 from enfilade.runtime.models.llama import Attention, Mlp
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.models.llama import Geometry
-from enfilade.runtime.models.rope import Rope
 
 MAX_BLOCK = 32
 _check = Checks(ConfigError)

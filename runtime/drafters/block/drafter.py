@@ -14,16 +14,16 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import LIVE, Rows, Sampling
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import VocabTable, Weights
-from enfilade.runtime.checkpoint.folder import read_json
-from enfilade.runtime.checkpoint.hub import locate
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.block.backbone import Backbone, Blocks
 from enfilade.runtime.drafters.block.config import BlockConfig, read_block_config
 from enfilade.runtime.drafters.block.pickers import Confidence, MarkovPicker, Picker, SelectorPicker
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.linear import VocabTable, Weights
+from enfilade.runtime.loader.folder import read_json
+from enfilade.runtime.loader.hub import locate
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import Model, Pass, Spec
 

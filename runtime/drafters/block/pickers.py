@@ -9,9 +9,9 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Sampling
-from enfilade.parallel.layers import VocabTable, Weights
 from enfilade.runtime.drafters.block.backbone import Blocks
 from enfilade.runtime.drafters.block.config import BlockConfig
+from enfilade.runtime.layers.linear import VocabTable, Weights
 from enfilade.runtime.models.base import Pass, Spec
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import LIVE, Rows, Sampling, Tokens
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import EngineConfig, ModelInfo, SpeculativeConfig
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.linear import Weights
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import FLOORS, Model, Pass, Spec
 from enfilade.runtime.models.deepseek.model import DeepSeekV4

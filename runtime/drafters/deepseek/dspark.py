@@ -16,7 +16,7 @@ from enfilade.kernels import ops
 from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config import ModelInfo, SpeculativeConfig
+from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Model, Pass, Spec

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Rows, Sampling
-from enfilade.runtime.config import ModelInfo, SpeculativeConfig
+from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting
 from enfilade.runtime.models.base import Model, Pass, Spec
 from enfilade.runtime.models.deepseek.model import Layer

@@ -9,10 +9,10 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Compressor, Entries, Tokens
 from enfilade.kernels.reference.packing import unpack_matrix
-from enfilade.parallel.layers import Projection, join
-from enfilade.parallel.packed import last_rows
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.linear import Projection, join
+from enfilade.runtime.loader.formats import last_rows
 from enfilade.runtime.models.base import Spec
 from enfilade.runtime.models.deepseek.config import INDEXED_RATIO
 from enfilade.runtime.models.deepseek.parts import Parts, Walk

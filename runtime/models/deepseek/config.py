@@ -7,7 +7,7 @@ from typing import Any
 from enfilade.kernels.formats import FP8_BLOCK, ROTARY
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.models.rope import Rope
+from enfilade.runtime.layers.rope import Rope
 
 INDEXED_RATIO, DENSE_RATIO = 4, 128
 """Entries of 4 tokens overlap, and an indexer chooses among them. Entries of 128 tokens are all seen."""

@@ -9,9 +9,9 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Router, Update
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.experts import ExpertLayer, ExpertNames
-from enfilade.parallel.layers import VocabTable, Weights
-from enfilade.runtime.config import EngineConfig, ModelInfo
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo
+from enfilade.runtime.layers.linear import VocabTable, Weights
+from enfilade.runtime.layers.moe import ExpertLayer, ExpertNames
 from enfilade.runtime.models.base import Model, Pass, Spec, Taps
 from enfilade.runtime.models.deepseek.attention import Attention
 from enfilade.runtime.models.deepseek.config import DENSE_RATIO, Geometry

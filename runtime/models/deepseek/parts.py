@@ -9,9 +9,9 @@ from torch import Tensor
 from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
 from enfilade.kernels.layouts import Batch, Hyper, Tokens
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.layers import Weights
-from enfilade.parallel.packed import PackedWeights
-from enfilade.runtime.config import EngineConfig
+from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.layers.linear import Weights
+from enfilade.runtime.loader.formats import PackedWeights
 from enfilade.runtime.models.base import Spec
 from enfilade.runtime.models.deepseek.config import Geometry
 

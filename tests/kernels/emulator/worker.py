@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from enfilade.kernels import routes
+from enfilade.kernels import backends as routes
 from enfilade.kernels.cuda.kernel import Kernel
 from tests.kernels import emulator, interpreter  # noqa: F401
 from tests.probes import ProbeWorker

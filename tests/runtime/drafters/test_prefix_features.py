@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from enfilade import LLM
-from enfilade.launch.metrics.collector import Metrics
+from enfilade.launch.server.metrics.collector import Metrics
 from enfilade.runtime.errors import ConfigError
 from tests.launch.clients import attached
 from tests.oracle import random_ids

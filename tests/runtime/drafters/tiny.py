@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from enfilade import LLM
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.topology import Place
-from enfilade.runtime.checkpoint.weights import Survey
-from enfilade.runtime.options import EngineOptions
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.resolve import resolve
+from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.resolve import resolve
 from tests.checkpoints import TINY
 from tests.probes import PROBE
 

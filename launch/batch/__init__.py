@@ -1,0 +1,1 @@
+"""`launch generate`: one prompt, or a JSONL file of requests that can be resumed."""

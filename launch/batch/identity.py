@@ -1,0 +1,98 @@
+"""What decides a run's results, apart from its input. It goes by content, and never by how a path was spelt."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.chat.texts import ENCODER_FILE
+from enfilade.runtime.chat.tokenizer import tokenizer_folder
+from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.config.options import EngineOptions
+
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_THREADS = 8
+
+
+def run_identity(
+    config: EngineConfig, sampling: Mapping[str, Any], chat: bool, settings: ChatSettings, thinking: Mapping[str, Any]
+) -> dict[str, str]:
+    """A digest of each part, under the name that a message gives it.
+
+    The device, the layout and the drafter are left out. They change only the rounding, as does any other batch.
+    """
+    options, model = config.options, config.model
+    chat_flags = {"chat": chat, **asdict(settings), **thinking}
+    stored = {key: value for key, value in model.raw.items() if key[:1] != "_" and key != "transformers_version"}
+    parts = {
+        "weights": _weights(config),
+        "config.json": stored,
+        "generation_config.json": [model.default_sampling, model.eos_token_ids],
+        "tokenizer": _tokenizer(config),
+        "--dtype": config.dtype,
+        "--kv-cache-dtype": options.kv_cache_dtype == "unquantized",
+        "--max-logprobs": options.max_logprobs,
+        "--worker-cls": None if options.worker_cls == EngineOptions.worker_cls else options.worker_cls,
+        "sampling flags": sampling,
+        "chat flags": {name: value for name, value in chat_flags.items() if value is not None},
+    }
+    return {name: _digest(part) for name, part in parts.items()}
+
+
+def version_1_settings(
+    options: EngineOptions, sampling: Mapping[str, Any], chat: bool, settings: ChatSettings, thinking: Mapping[str, Any]
+) -> str:
+    """The text that a record of version 1 hashed with its input. It must never change."""
+    with_limit = {**sampling, "max_tokens": sampling.get("max_tokens")}
+    chat_options = (
+        f"'settings': ChatSettings(template={settings.template!r}, tool_parser={settings.tool_parser!r}, "
+        f"reasoning_parser={settings.reasoning_parser!r})"
+    )
+    chat_options += "".join(f", {name!r}: {value!r}" for name, value in thinking.items())
+    others = map(repr, (options.model, options.revision, options.tokenizer, with_limit, chat))
+    return f"[{', '.join(others)}, {{{chat_options}}}]"
+
+
+def _weights(config: EngineConfig) -> object:
+    if config.options.load_format == "dummy":  # Each kind of device draws its own.
+        return ["dummy", config.options.seed or 0, config.device]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return sorted(pool.map(_content_hash, (config.model.folder / file for file in config.catalogs[""].stamps)))
+
+
+def _tokenizer(config: EngineConfig) -> object:
+    folder = tokenizer_folder(config)
+    paths = [path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
+    encoders = [path for path in (config.model.folder / ENCODER_FILE, folder / ENCODER_FILE) if path.is_file()]
+    return {path.name: _hash_file(path) for path in paths + encoders[:1]}
+
+
+def _content_hash(path: Path) -> str:
+    """The hub's cache names a file after its hash, so only a folder of the user's own has to be read."""
+    is_in_cache = path.is_symlink() and "snapshots" in path.parts and path.readlink().parent.name == "blobs"
+    return path.readlink().name if is_in_cache else _hash_file(path)
+
+
+def _hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def _digest(part: object) -> str:
+    return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""`launch serve`: the HTTP and gRPC servers, OpenAI's API, and metrics."""

@@ -1,0 +1,159 @@
+"""What stands between an engine and the protocols that serve it: its state, the open calls, and draining."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+from enfilade.launch.server.limits import Limits
+from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.driver.requests import Request
+from enfilade.runtime.driver.streams import Backlog, Stream, size_of, stream_request
+from enfilade.runtime.errors import EnfiladeError, EngineClosed, QueueFull, RankFailure
+from enfilade.runtime.results import Output
+
+_LOADING = "the model is loading"
+_DRAINING = "the server is shutting down, and takes no new calls"
+_CALL_BYTES = 2**16
+_REQUEST_GROWTH = 16
+"""A token id takes two or three bytes in a message, and about 40 in a list."""
+_LARGE = 2**18
+_large_work = ThreadPoolExecutor(2, "enfilade-large")
+"""Work on large requests and responses takes turns here, so that a small one always finds a free thread."""
+_T = TypeVar("_T")
+_log = logging.getLogger("enfilade")
+
+
+class Frontend:
+    """A call stays on the event loop that opened it. All else is safe on any thread. It does not own its engine."""
+
+    def __init__(self, limits: Limits | None = None) -> None:
+        self.limits = limits or Limits()
+        self.engine: Engine | None = None
+        self.model_name = ""
+        self.aliases: Sequence[str] = ()
+        """Other names that a request may give the model."""
+        self.chat_settings = ChatSettings()
+        self.backlog = Backlog(self.limits.unread_bytes, self.limits.patience)
+        self.open_calls = 0
+        self.sending: dict[Call, float] = {}
+        """Calls that are handing a message to their reader, and since when."""
+        self._started, self._draining = time.monotonic(), False
+        self._counting = threading.Lock()
+
+    def attach(self, engine: Engine, served_model_name: str | None = None) -> None:
+        self.model_name = served_model_name or engine.config.options.model
+        self.engine = engine
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([self.model_name, *self.aliases]))
+
+    def uptime(self) -> float:
+        return time.monotonic() - self._started
+
+    def condition(self) -> tuple[str, EnfiladeError | None]:
+        """The state's name, and why health is red if it is. While it is "recovering", calls are taken and wait."""
+        if self._draining:
+            return "draining", EngineClosed(_DRAINING)
+        if self.engine is None:
+            return "loading", EngineClosed(_LOADING)
+        if failure := self.engine.failure:
+            return "failed", failure
+        trouble = self.engine.trouble
+        return "recovering" if trouble else "serving", trouble
+
+    def health(self, trusted: bool) -> tuple[bool, str]:
+        """Whether it is green, and why. A cause may name paths and hosts, so only a `trusted` client gets it whole."""
+        state, trouble = self.condition()
+        if trusted and trouble:
+            return False, str(trouble)
+        return not trouble, f"rank {trouble.rank} failed" if isinstance(trouble, RankFailure) else state
+
+    def loaded(self) -> Engine:
+        """The engine, unless it is too early or too late for a new call."""
+        if self._draining or self.engine is None:
+            raise EngineClosed(_DRAINING if self._draining else _LOADING)
+        return self.engine
+
+    @contextmanager
+    def call(self, peer: str, request_bytes: int, caller: str = "") -> Iterator["Call"]:
+        """Open a call that streams its response, or raise why not. `peer` is its connection, and `caller` its key."""
+        with self._counting:  # Before the check, so that `drain` cannot miss a call that passes it.
+            self.open_calls += 1
+        try:
+            engine = self.loaded()
+            self._check_room(engine, peer)
+            yield Call(self, engine, peer, request_bytes, caller)
+        finally:
+            with self._counting:
+                self.open_calls -= 1
+
+    def drain(self, timeout: float) -> bool:
+        """Refuse new calls from now on, and wait for the open ones. Returns whether they all ended in time."""
+        self._draining = True
+        _log.info("Draining: open calls (%d) have %g s to finish", self.open_calls, timeout)
+        if left := self.wait_for_calls(timeout):
+            _log.warning("The time to drain is over, so the calls that are still open (%d) fail", left)
+        return not left
+
+    def wait_for_calls(self, timeout: float) -> int:
+        """Returns how many are still open."""
+        deadline = time.monotonic() + timeout
+        while (left := self.open_calls) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return left
+
+    def _check_room(self, engine: Engine, peer: str) -> None:
+        """A transport keeps a stalled call until its reader reads or leaves, so the only bound is to take no more."""
+        limits, before = self.limits, time.monotonic() - self.limits.patience
+        stalled = {call: call.held for call, since in self.sending.copy().items() if since < before}
+        if sum(held for call, held in stalled.items() if call.peer == peer) > limits.stalled_bytes_per_peer:
+            raise QueueFull("this connection has too many streams that it does not read: read or cancel them")
+        if sum(stalled.values()) > limits.stalled_bytes:
+            raise QueueFull("the server holds too many streams that their clients do not read")
+        running, waiting = engine.capacity.max_num_seqs, engine.config.options.max_queued_requests
+        if self.open_calls - len(stalled) > running + waiting + limits.spare_calls:
+            raise QueueFull(f"the queue is full: {running} requests may run, and {waiting} wait")
+
+
+class Call:
+    """One client's request, from its admission until its response has been sent."""
+
+    def __init__(self, frontend: Frontend, engine: Engine, peer: str, request_bytes: int, caller: str) -> None:
+        self.engine, self.peer, self.caller, self._frontend = engine, peer, caller, frontend
+        self._executor = _large_work if request_bytes > _LARGE else None
+        self._base = _CALL_BYTES + _REQUEST_GROWTH * request_bytes
+        self._kept: Iterable[Output] = ()
+
+    @property
+    def held(self) -> int:
+        """About how many bytes it keeps while its reader stalls, apart from the backlog."""
+        return self._base + sum(map(size_of, tuple(self._kept)))  # A copy: its own loop may be changing it.
+
+    def pieces(self, request: Request) -> AsyncGenerator[Output, None]:
+        own = replace(request, caller=self.caller)
+        return stream_request(self.engine, own, self._frontend.backlog, executor=self._executor)
+
+    def stream(self, requests: Sequence[Request]) -> Stream:
+        own = [replace(request, caller=self.caller) for request in requests]
+        return Stream(self.engine, own, self._frontend.backlog, self._executor)
+
+    async def run(self, work: Callable[[], _T], outputs: Iterable[Output] = ()) -> _T:
+        """On another thread, so that other streams go on. `outputs` are what it works on, if not the request."""
+        executor = _large_work if sum(map(size_of, outputs)) > _LARGE else self._executor
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
+
+    async def send(self, writing: Awaitable[object], kept: Iterable[Output] = ()) -> None:
+        """Wait for a write to the client. `kept` is what stays in memory until it ends."""
+        self._kept, self._frontend.sending[self] = kept, time.monotonic()
+        try:
+            await writing
+        finally:
+            del self._frontend.sending[self]

@@ -1,0 +1,48 @@
+"""The answer to `Status`."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from enfilade.launch.console import one_line
+from enfilade.launch.remote import protocol
+from enfilade.launch.server.frontend import Frontend
+from enfilade.runtime.driver.engine import Engine
+
+_version = cache(version)
+
+
+def status(frontend: Frontend) -> Any:
+    state, trouble = frontend.condition()
+    return protocol.StatusResponse(
+        state=state,
+        trouble=one_line(str(trouble or "")),
+        model=frontend.model_name,
+        version=_version("enfilade"),
+        uptime_seconds=frontend.uptime(),
+        **_of_engine(frontend.engine) if frontend.engine else {},
+    )
+
+
+def _of_engine(engine: Engine) -> dict[str, Any]:
+    stats, capacity, drafter = engine.stats(), engine.capacity, engine.config.speculative
+
+    def counts(*names: str) -> dict[str, Any]:
+        return {name: getattr(stats, name) for name in names}
+
+    load = counts("running", "waiting", "generated_tokens", "preemptions", "prefix_cache_queries", "prefix_cache_hits")
+    load |= {
+        "max_running": capacity.max_num_seqs,
+        "max_waiting": engine.config.options.max_queued_requests,
+        "kv_used_tokens": stats.used_pages * capacity.page_size,
+        "kv_total_tokens": capacity.num_pages * capacity.page_size,
+    }
+    acceptance = counts("draft_length", "draft_tokens", "accepted_tokens", "drafts_by_position", "accepted_by_position")
+    rank_fields = protocol.message_class("Rank").DESCRIPTOR.fields_by_name
+    return {
+        "restarts": engine.restarts,
+        "ranks": [{name: getattr(rank, name) for name in rank_fields} for rank in engine.rank_status()],
+        "load": load,
+        "acceptance": acceptance | {"drafter": drafter.name if drafter else ""},
+        "max_model_len": capacity.max_model_len,
+    }

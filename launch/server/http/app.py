@@ -1,0 +1,81 @@
+"""The routes, and the answers of those that take no body."""
+
+import reprlib
+import time
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CollectorRegistry, generate_latest
+from starlette.exceptions import HTTPException
+
+from enfilade.launch.server.frontend import Frontend
+from enfilade.launch.server.http.calls import CallRoute
+from enfilade.launch.server.http.guard import CALLER, HEALTH
+from enfilade.launch.server.http.wire import json_response, refusal
+from enfilade.launch.server.metrics.server import CONTENT_TYPE
+from enfilade.launch.server.openai.body import check_model
+from enfilade.launch.server.openai.errors import Refusal
+from enfilade.launch.server.openai.routes import URLS
+from enfilade.runtime.errors import EnfiladeError, EngineClosed
+
+
+def make_app(frontend: Frontend, registry: CollectorRegistry) -> FastAPI:
+    app, created, release = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time()), version("enfilade")
+    for url in (*URLS, "/tokenize", "/detokenize"):
+        app.router.add_route(url, CallRoute(frontend, url), ["POST"])  # type: ignore[arg-type]
+
+    async def health(request: Request) -> Response:
+        healthy, cause = frontend.health(trusted=request.scope[CALLER] is not None)
+        if not healthy:
+            raise EngineClosed(cause)
+        return Response()
+
+    for url in HEALTH:
+        app.router.add_route(url, health, ["GET", "POST"])
+
+    def card(name: str) -> dict[str, Any]:
+        engine = frontend.loaded()
+        about = {"root": engine.config.options.model, "parent": None, "max_model_len": engine.capacity.max_model_len}
+        return {"id": name, "object": "model", "created": created, "owned_by": "enfilade"} | about
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(map(card, frontend.names))})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        found = card(name)
+        check_model(name, frontend.names)
+        return json_response(found)
+
+    @app.get("/version")
+    async def show_version() -> Response:
+        return json_response({"version": release})
+
+    @app.get("/metrics")
+    @app.get("/metrics/")
+    def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE)
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        engine = frontend.loaded()
+        if engine.trouble:
+            raise EngineClosed(str(engine.trouble))
+        engine.reset_prefix_cache(request.scope[CALLER])
+        return json_response({"success": True})
+
+    @app.exception_handler(EnfiladeError)
+    async def refused(request: Request, error: EnfiladeError) -> Response:
+        return refusal(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        path = reprlib.repr(request.scope["path"])
+        hint = "; a base URL ends in /v1" if f"/v1{request.scope['path']}" in (*URLS, "/v1/models") else ""
+        response = refusal(Refusal(f"there is no route for {request.method} {path}{hint}", error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+
+    return app

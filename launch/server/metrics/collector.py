@@ -1,0 +1,124 @@
+"""A server's metrics as a Prometheus registry. All but the histograms is read from the engine when it is scraped."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Metric
+
+from enfilade.launch.server.frontend import Frontend
+from enfilade.launch.server.metrics.recorder import Recorder
+from enfilade.runtime.driver.engine import Engine
+
+_Sample = tuple[str, dict[str, object], float]
+"""The end of its name, its own labels, and its value."""
+_Family = tuple[str, str, str, list[_Sample]]
+"""Its name, type, meaning and samples."""
+
+
+class Metrics:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend, self._recorder = frontend, Recorder()
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+
+    def watch(self, engine: Engine) -> None:
+        """Call it before the frontend has the engine, so that no request is missed."""
+        if self._recorder not in engine.watchers:
+            engine.watchers.append(self._recorder)
+
+    def collect(self) -> Iterator[Metric]:
+        engine = self._frontend.engine
+        families = [*_of_server(self._frontend)]
+        if engine:
+            families += [
+                *_of_engine(engine),
+                *_of_checkpoints(engine),
+                *_of_requests(self._recorder),
+                *_of_ranks(engine),
+            ]
+        shared = {"model_name": self._frontend.model_name, "engine": "0"}
+        for name, kind, meaning, samples in families:
+            metric = Metric(name, meaning, kind)
+            for suffix, labels, value in samples:
+                metric.add_sample(name + suffix, shared | {key: str(each) for key, each in labels.items()}, value)
+            yield metric
+
+
+def _gauge(name: str, meaning: str, value: float) -> _Family:
+    return name, "gauge", meaning, [("", {}, value)]
+
+
+def _counter(name: str, meaning: str, value: float) -> _Family:
+    return name, "counter", meaning, [("_total", {}, value)]
+
+
+def _of_server(frontend: Frontend) -> Iterator[_Family]:
+    _, trouble = frontend.condition()
+    yield _gauge("enfilade:healthy", "1 while health checks pass.", trouble is None)
+    yield _gauge("enfilade:open_calls", "Calls whose response is not yet sent in full.", frontend.open_calls)
+    yield _gauge("enfilade:unread_bytes", "Memory of the pieces that wait for their readers.", frontend.backlog.size)
+    yield _counter("enfilade:slow_readers", "Streams that were ended for being read slowly.", frontend.backlog.dropped)
+
+
+def _of_engine(engine: Engine) -> Iterator[_Family]:
+    stats, capacity, options = engine.stats(), engine.capacity, engine.config.options
+    yield _gauge("vllm:num_requests_running", "Requests that have a row.", stats.running)
+    yield _gauge("vllm:num_requests_waiting", "Requests that wait for a row.", stats.waiting)
+    yield _gauge("vllm:kv_cache_usage_perc", "Pages in use, from 0 to 1.", stats.used_pages / capacity.num_pages)
+    cache: dict[str, object] = {
+        "block_size": capacity.page_size,
+        "num_gpu_blocks": capacity.num_pages,
+        "cache_dtype": options.kv_cache_dtype,
+        "enable_prefix_caching": capacity.prefix_caching,
+        "gpu_memory_utilization": options.gpu_memory_utilization,
+    }
+    yield "vllm:cache_config_info", "gauge", "The KV cache's settings, as labels.", [("", cache, 1)]
+    yield _counter("vllm:generation_tokens", "Tokens of answers.", stats.generated_tokens)
+    yield _counter("vllm:num_preemptions", "Requests that lost their pages to older ones.", stats.preemptions)
+    yield _counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", stats.prefix_cache_queries)
+    yield _counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", stats.prefix_cache_hits)
+    yield _counter("vllm:spec_decode_num_drafts", "Rounds that verified a draft.", sum(stats.drafts_by_position[:1]))
+    yield _counter("vllm:spec_decode_num_draft_tokens", "Drafts verified.", stats.draft_tokens)
+    yield _counter("vllm:spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens)
+    accepted = dict.fromkeys(range(engine.config.max_drafts), 0) | dict(enumerate(stats.accepted_by_position))
+    samples: list[_Sample] = [("_total", {"position": position}, count) for position, count in accepted.items()]
+    yield "vllm:spec_decode_num_accepted_tokens_per_pos", "counter", "Drafts accepted at each position.", samples
+
+
+def _of_checkpoints(engine: Engine) -> Iterator[_Family]:
+    stats, room = engine.stats(), engine.capacity.num_checkpoints * engine.capacity.checkpoint_bytes
+
+    def by(label: str, **counts: int) -> list[_Sample]:
+        return [("_total", {label: value}, count) for value, count in counts.items()]
+
+    hits = by("features", restored=stats.hits_with_features, missing=stats.hits_without_features)
+    yield "enfilade:drafter_prefix_hits", "counter", "Prefix hits, by whether the drafter got its features.", hits
+    yield _gauge("enfilade:checkpoints", "Prefix checkpoints that are held.", stats.checkpoints)
+    yield _gauge("enfilade:checkpoint_bytes", "What they hold, on all ranks together.", stats.checkpoint_bytes)
+    yield _gauge("enfilade:checkpoint_capacity_bytes", "The memory that is set aside for them.", room)
+    yield _counter("enfilade:checkpoint_evictions", "Checkpoints that made way for others.", stats.checkpoint_evictions)
+    failures = by("copy", capture=stats.failed_captures, restore=stats.failed_restores)
+    yield "enfilade:checkpoint_failures", "counter", "Copies into or out of a checkpoint that failed.", failures
+
+
+def _of_requests(recorder: Recorder) -> Iterator[_Family]:
+    yield _counter("vllm:prompt_tokens", "Tokens of prompts, cached or not.", recorder.prompt_tokens)
+    ends: list[_Sample] = [("_total", {"finished_reason": why}, count) for why, count in recorder.finished.items()]
+    yield "vllm:request_success", "counter", "Requests that ended, by their reason.", ends
+    for name, histogram in recorder.histograms.items():
+        buckets = histogram.buckets()
+        samples: list[_Sample] = [("_bucket", {"le": bound}, count) for bound, count in buckets]
+        samples += [("_count", {}, buckets[-1][1]), ("_sum", {}, histogram.total)]
+        yield f"vllm:{name}", "histogram", histogram.meaning, samples
+
+
+def _of_ranks(engine: Engine) -> Iterator[_Family]:
+    ranks = engine.rank_status()
+
+    def each(field: str, suffix: str = "") -> list[_Sample]:
+        return [(suffix, {"rank": rank.rank, "stage": rank.stage}, getattr(rank, field)) for rank in ranks]
+
+    yield _counter("enfilade:restarts", "Times that the ranks were rebuilt.", engine.restarts)
+    yield "enfilade:rank_healthy", "gauge", "1 while the rank is alive and answers.", each("healthy")
+    yield "enfilade:rank_memory_bytes", "gauge", "On its card, or resident on the CPU.", each("memory_bytes")
+    times = each("timed_steps", "_count") + each("step_seconds", "_sum")
+    yield "enfilade:stage_step_seconds", "summary", "What a sample of steps took on each rank of a stage.", times

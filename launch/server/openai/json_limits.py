@@ -1,0 +1,65 @@
+"""Parses a request's JSON. One with too many values is refused by counting bytes, before any value is made."""
+
+import json
+from itertools import chain
+from typing import Any, NoReturn
+
+from enfilade.launch.server.limits import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS
+from enfilade.runtime.checks import longest_id_list
+from enfilade.runtime.errors import InvalidRequest
+
+_MANY_VALUES = 2**17
+_CONTAINERS = {dict, list}
+_TOO_DEEP = f"the body is nested more than {MAX_NESTING} levels deep"
+
+
+def parse_json(data: bytes, max_model_len: int = 0) -> Any:
+    def no_constant(name: str) -> NoReturn:
+        raise ValueError(f"it has no {name}")
+
+    hooks: dict[str, Any] = {"parse_constant": no_constant}
+    if sum(map(data.count, b",[{")) > _MANY_VALUES:
+        _count_values(data, longest_id_list(max_model_len))
+        # The parser in C stops every other thread, except while it calls a function in Python.
+        hooks |= {"parse_int": lambda text: int(text), "parse_float": lambda text: float(text)}
+        hooks |= {"object_hook": lambda fields: fields}
+    try:
+        return json.loads(data.decode("utf-8-sig"), **hooks)
+    except RecursionError:
+        raise InvalidRequest(_TOO_DEEP) from None
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not JSON: {error}") from None
+
+
+def _count_values(data: bytes, longest_list: int) -> None:
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * MAX_STRINGS:
+        raise InvalidRequest(f"the body has more than {MAX_STRINGS} strings")
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    if max(sum(map(outside_strings.count, brackets)) for brackets in (b"[{", b"]}")) > MAX_CONTAINERS:
+        raise InvalidRequest(f"the body has more than {MAX_CONTAINERS} objects and arrays")
+    commas = [part.count(b",") for part in outside_strings.replace(b"[", b"]").split(b"]")]
+    if max(commas) >= longest_list:
+        raise InvalidRequest(f"the body has a list of {max(commas) + 1} values, and {longest_list} are read at most")
+    if sum(commas) >= 4 * longest_list:
+        raise InvalidRequest(f"the body has more than {4 * longest_list} values")
+
+
+def check_nesting(body: dict[str, Any]) -> None:
+    containers: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        children = chain.from_iterable(each.values() if type(each) is dict else each for each in containers)
+        if not (containers := [child for child in children if type(child) in _CONTAINERS]):
+            return
+    raise InvalidRequest(_TOO_DEEP)
+
+
+def weigh(value: Any) -> int:
+    """The characters of its strings, and one for each other value. Its nesting has been checked."""
+    total, level = 0, [value]
+    while level:
+        total += sum([len(item) if type(item) is str else 1 for item in level])
+        containers = [item for item in level if type(item) in _CONTAINERS]
+        level = list(chain.from_iterable(containers))
+        level += chain.from_iterable(item.values() for item in containers if type(item) is dict)
+    return total

@@ -1,0 +1,1 @@
+"""Commands that check or measure a setup: `plan`, `doctor`, `gate` and `bench`."""

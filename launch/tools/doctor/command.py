@@ -1,0 +1,46 @@
+"""The `launch doctor` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from enfilade.kernels import backends as routes
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import ConfigError
+
+_KERNELS = typer.Option(help="The route to check: triton or sm70. auto goes by the card.")
+_CACHE = typer.Option(metavar="DIR", help="The folder of compiled CUDA kernels, as for `launch serve`.")
+_COMPILE = typer.Option("--compile", metavar="sm_70", help="Check nothing, and compile the route. It needs no GPU.")
+_OUT = typer.Option(metavar="DIR", help="Where --compile writes each kernel's .ptx and .cubin.")
+_check = Checks(ConfigError)
+
+
+def doctor(
+    kernels: Annotated[str, _KERNELS] = "auto",
+    kernel_cache: Annotated[str | None, _CACHE] = None,
+    target: Annotated[str | None, _COMPILE] = None,
+    out: Annotated[Path | None, _OUT] = None,
+) -> None:
+    """Check this machine's cards, links, driver, libraries and kernels. Exits with 1 if something is wrong."""
+    _check.choice("--kernels", kernels, ("auto", routes.TRITON, routes.VOLTA))
+    if (target is None) != (out is None):
+        raise ConfigError("--compile and --out go together")
+    if out:
+        _check.choice("--compile", target, ("sm_70",))
+        from enfilade.launch.tools.doctor.compiling import compile_route
+
+        cuda, triton = compile_route(out)
+        print(f"Wrote {cuda} CUDA kernels to {out}, for --kernel-cache, and {triton} Triton ones to {out / 'triton'}")
+        return
+
+    from enfilade.launch.tools.doctor.examination import examine
+
+    problems = 0
+    for finding in examine(kernels, routes.named_cache(kernel_cache)):
+        lines = finding.text.replace("\n", "\n" + " " * 18)
+        print(f"{'ok' if finding.fine else 'WRONG':6}{finding.subject:12}{lines}", flush=True)
+        problems += not finding.fine
+    print(f"Problems: {problems}" if problems else "No problem found.")
+    if problems:
+        raise typer.Exit(1)

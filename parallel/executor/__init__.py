@@ -1,0 +1,1 @@
+"""Runs a worker on each rank, and carries commands to them."""

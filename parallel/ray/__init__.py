@@ -1,0 +1,1 @@
+"""Starting and finding Ray, and asking it about nodes."""

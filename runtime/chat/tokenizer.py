@@ -1,0 +1,210 @@
+"""Text to ids and back. This is the only module of the runtime that imports transformers, and no rank imports it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from enfilade.parallel.errors import first_line
+from enfilade.runtime.chat.conversation import Conversation
+from enfilade.runtime.chat.formats import ChatFormat
+from enfilade.runtime.chat.guard import write_hidden
+from enfilade.runtime.chat.messages import read_tools
+from enfilade.runtime.chat.parser import ReplyParser
+from enfilade.runtime.chat.prompt import render
+from enfilade.runtime.chat.reply import Reply
+from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.chat.template import choose_template
+from enfilade.runtime.chat.token_bytes import TokenBytes
+from enfilade.runtime.chat.token_limit import TokenLimit
+from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.chat.turn import Turn
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo
+from enfilade.runtime.errors import ConfigError, InvalidRequest
+from enfilade.runtime.loader.folder import read_json
+from enfilade.runtime.loader.hub import locate
+
+_check = Checks(InvalidRequest)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, model: ModelInfo | None = None) -> None:
+        """`model` decides the chat format. Without it, that is the template in `folder`."""
+        self.folder = folder
+        try:
+            self.hf: Any = _load(folder)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from error
+        self.hf.clean_up_tokenization_spaces = False
+        self._decoder = getattr(self.hf, "backend_tokenizer", self.hf)  # Several times quicker than the wrapper.
+        added = {token for token, added in self.hf.added_tokens_decoder.items() if added.special}
+        self._chat = ChatFormat(self.hf, folder, model)
+        self._texts = self._chat.texts
+        special = frozenset(added | set(self.hf.all_special_ids))
+        self.unparsed_ids = special - set(self._chat.markers.values())
+        """What `skip_special_tokens` leaves out with `keep_markers`."""
+        self.special_ids = self.unparsed_ids if self._texts else special
+        """What it leaves out otherwise. DeepSeek-V4's markers always stay, for `parse_chat`."""
+        self.token_bytes = TokenBytes(self.decode, self.hf.convert_ids_to_tokens, self.encode("a", False))
+
+    def encode(self, text: str, add_special_tokens: bool = True, *, limit: TokenLimit | None = None) -> list[int]:
+        """With a `limit`, a text that is far too long is refused or shortened before it is tokenised."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"the prompt is not valid Unicode at character {error.start}") from None
+        if limit is not None:
+            text = limit.apply(text, lambda part: len(self.encode(part, add_special_tokens=False)))
+        return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        shown = [token for token in ids if not (skip_special_tokens and int(token) in self.special_ids)]
+        return self._decoder.decode(shown, skip_special_tokens=False)
+
+    @property
+    def has_chat_format(self) -> bool:
+        return bool(self._texts or self.hf.chat_template)
+
+    def open_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        thinking: bool | None = None,
+        reasoning_effort: str | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        settings: ChatSettings | None = None,
+        limit: TokenLimit | None = None,
+    ) -> Turn:
+        """The assistant's turn in a conversation, for any model. The arguments mean what they do in OpenAI's API.
+
+        `response_format` is only shown, to a model that has a place for it. `Turn.constraint` enforces one.
+        `limit` is `encode`'s.
+        """
+        conversation = Conversation(
+            messages,
+            Tools.read(tools, tool_choice, parallel_tool_calls),
+            thinking,
+            reasoning_effort,
+            response_format,
+            {} if template_kwargs is None else template_kwargs,
+            add_generation_prompt,
+            continue_final_message,
+        )
+        encode = partial(self.encode, add_special_tokens=False)
+        return self._chat.open(conversation, settings or ChatSettings(), encode, limit)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        thinking: bool | None = None,
+        keep_reasoning: bool = False,
+        reasoning_effort: str | None = None,
+    ) -> list[int]:
+        """The ids of a conversation in the model's chat format, ready for the assistant's turn.
+
+        `thinking` is off by default for DeepSeek-V4, and otherwise left to the model's template.
+        """
+        guard = self._chat.guard("" if self._texts else choose_template(self.hf, None, bool(tools)))
+        if not self._texts and (keep_reasoning or response_format not in (None, {}, {"type": "text"})):
+            name = "keep_reasoning" if keep_reasoning else "response_format"
+            raise InvalidRequest(f"{name} is only for DeepSeek-V4; a chat template has no place for it")
+
+        def write(texts: tuple[Any, Any, Any]) -> str:
+            own_messages, own_tools, own_format = texts
+            if not self._texts:
+                return self._apply_template(own_messages, own_tools, thinking, reasoning_effort)
+            return render(
+                own_messages,
+                self._texts,
+                tools=own_tools,
+                response_format=own_format,
+                thinking=False if thinking is None else thinking,
+                keep_reasoning=keep_reasoning,
+                reasoning_effort=reasoning_effort,
+            )
+
+        hidden = guard.messages(messages), guard.tokens.hide(tools), guard.tokens.hide(response_format)
+        text = write_hidden(write, hidden, (messages, tools, response_format))
+        return guard.tokens.encode(text, partial(self.encode, add_special_tokens=False))
+
+    @property
+    def has_built_in_format(self) -> bool:
+        """Whether the model is DeepSeek-V4, which has no template."""
+        return self._texts is not None
+
+    def chat_parser(self, *, thinking: bool | None = None) -> ReplyParser:
+        """A parser for one answer's text as it streams. `thinking` is what `encode_chat` was given."""
+        if not self._texts:
+            raise InvalidRequest("only DeepSeek-V4's answers can be parsed without their prompt; use open_chat")
+        return ReplyParser(thinking is not None and _check.switch("thinking", thinking))
+
+    def parse_chat(self, text: str, *, thinking: bool | None = None) -> Reply:
+        """The reasoning, content and tool calls of a whole answer. `thinking` is what `encode_chat` was given."""
+        if not isinstance(text, str):
+            _check.refuse("the answer", "a string", text)
+        return self.chat_parser(thinking=thinking).feed(text, last=True)
+
+    def _apply_template(self, messages: Any, tools: Any, thinking: bool | None, reasoning_effort: str | None) -> str:
+        options: dict[str, Any] = {}
+        if read_tools("tools", tools):
+            if "tools" not in str(self.hf.chat_template):
+                raise InvalidRequest("the model's chat template has no place for tools")
+            options["tools"] = list(tools)
+        if thinking is not None:
+            options["enable_thinking"] = _check.switch("thinking", thinking)
+        if reasoning_effort is not None:
+            options["reasoning_effort"] = reasoning_effort
+        try:
+            return self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
+        except Exception as error:
+            raise InvalidRequest(f"the chat template refused the messages: {error}") from error
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    if not _is_byte_level(loaded) and (path := folder / "tokenizer.json").exists():
+        stored_decoder = read_json(path).get("decoder") or {}
+        # transformers 5.17 rebuilds all that is labelled LlamaTokenizerFast as SentencePiece, and loses the spaces.
+        if stored_decoder.get("type") == "ByteLevel":
+            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    return loaded
+
+
+def _is_byte_level(hf: Any) -> bool:
+    decoder = getattr(getattr(hf, "backend_tokenizer", None), "decoder", None)
+    return type(decoder).__name__ == "ByteLevel"
+
+
+def with_tokenizer_eos(config: EngineConfig, tokenizer: Tokenizer | None) -> EngineConfig:
+    """The configs of a fine-tune may name only the end of a document, and its tokenizer the end of a turn."""
+    model, eos = config.model, tokenizer.hf.eos_token_id if tokenizer else None
+    if eos is None or eos >= model.vocab_size or eos in model.eos_token_ids:
+        return config
+    return replace(config, model=replace(model, eos_token_ids=(*model.eos_token_ids, eos)))
+
+
+def tokenizer_folder(config: EngineConfig) -> Path:
+    name = config.options.tokenizer
+    return locate(name, markers=["tokenizer_config.json"]) if name else config.model.folder
+
+
+def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
+    """The model's tokenizer, or None if its folder has none."""
+    folder, files = tokenizer_folder(config), ("tokenizer.json", "tokenizer.model", "vocab.json")
+    if config.options.tokenizer or any((folder / file).exists() for file in files):
+        return Tokenizer(folder, config.model)
+    return None

@@ -1,0 +1,1 @@
+"""The engine's options, and how they are resolved into a frozen configuration."""

@@ -1,0 +1,100 @@
+"""The engine's resolved, frozen configuration. The driver makes it once, and every rank gets a copy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from enfilade.parallel.topology import Place
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.loader.catalog import Catalog
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What the engine needs to know of any checkpoint. A model class reads the rest from `raw`."""
+
+    folder: Path
+    raw: Mapping[str, Any]
+    """config.json"""
+    architecture: str
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    default_sampling: Mapping[str, Any]
+    """The sampling fields that generation_config.json sets."""
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    method: str
+    num_speculative_tokens: int
+    automatic: bool
+    """Whether the engine picks the length. `num_speculative_tokens` is then the longest."""
+    settings: Mapping[str, Any]
+    """The keys that belong to the method."""
+    folder: Path | None = None
+    """The drafter's checkpoint, if it has one. Its tensors are read under the prefix `drafter.`."""
+    raw: Mapping[str, Any] = field(default_factory=dict)
+    """That checkpoint's config.json."""
+
+    @property
+    def name(self) -> str:
+        return self.settings.get("model", self.method)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """`max_model_len` and `max_num_seqs` are upper bounds: `Engine.capacity` says what fitted in memory."""
+
+    options: EngineOptions
+    model: ModelInfo
+    speculative: SpeculativeConfig | None
+    device: str
+    ranks_per_gpu: int
+    """Zero on the CPU."""
+    dtype: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    cluster: str | None = None
+    """The address of the Ray cluster that the ranks are on."""
+    kernels: str | None = None
+    """The route of every rank. None on the CPU."""
+    kernel_cache: str | None = None
+    """An absolute path, since ranks have folders of their own."""
+    tail_layers: float = 0
+    """`Place.tail`"""
+    catalogs: Mapping[str, Catalog] = field(default_factory=dict)
+    """The tensors of each of `folders`. With dummy weights there are none."""
+
+    @property
+    def num_ranks(self) -> int:
+        return self.options.pipeline_parallel_size * self.options.tensor_parallel_size
+
+    @property
+    def max_drafts(self) -> int:
+        return self.speculative.num_speculative_tokens if self.speculative else 0
+
+    @property
+    def draft_lengths(self) -> tuple[int, ...]:
+        """The lengths that the scheduler chooses from. Each has its own graphs."""
+        if self.speculative and self.speculative.automatic and not self.options.force_single_token_verify:
+            return (*(length for length in (0, 1, 3, 7) if length < self.max_drafts), self.max_drafts)
+        return (self.max_drafts,)
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        """The checkpoints, by the prefix of their tensors' names."""
+        drafter = self.speculative.folder if self.speculative else None
+        return {"": self.model.folder} | ({"drafter.": drafter} if drafter else {})
+
+    @property
+    def checkpoint_names(self) -> dict[str, str]:
+        """What the user called each of `folders`."""
+        return {"": self.options.model} | ({"drafter.": self.speculative.name} if self.speculative else {})
+
+    def place(self, rank: int) -> Place:
+        options = self.options
+        grid = options.pipeline_parallel_size, options.tensor_parallel_size, rank, options.expert_groups
+        sizes = str(options.pp_layer_partition).split(",") if options.pp_layer_partition else ()
+        return Place(*grid, partition=tuple(map(int, sizes)), tail=self.tail_layers)

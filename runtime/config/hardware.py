@@ -1,0 +1,111 @@
+"""The cards that the ranks will get: this machine's, or a cluster's, whose head may have none."""
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from enfilade.parallel.ray.cluster import find_cluster
+from enfilade.parallel.ray.local_ray import connect_ray
+from enfilade.parallel.ray.placement import list_nodes, reachable
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.errors import ConfigError
+
+_FREE_TIMEOUT, _PROBE_TIMEOUT = 20, 300
+
+
+class Cards(NamedTuple):
+    """Where they differ, this describes the least of them."""
+
+    name: str
+    has_bf16: bool
+    memory: int
+
+
+class Hardware(NamedTuple):
+    cluster: str | None
+    ranks_per_gpu: int
+    """Zero on the CPU."""
+    cards: Cards | None
+
+
+def find_hardware(options: EngineOptions) -> Hardware:
+    cluster, (pp, tp) = (
+        find_cluster(options.ray_address),
+        (options.pipeline_parallel_size, options.tensor_parallel_size),
+    )
+    if options.device == "cpu":
+        return Hardware(cluster, 0, None)
+    if cluster:
+        ray = connect_ray(cluster)
+        count = int(sum(node.total for node in list_nodes(ray, "GPU")))
+    else:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count:
+        if options.device == "cuda":
+            raise ConfigError(f"device is cuda, but {'the cluster has' if cluster else 'PyTorch finds'} no CUDA card")
+        return Hardware(cluster, 0, None)
+    if pp * tp > count and not options.share_gpus:
+        raise ConfigError(
+            f"PP {pp} x TP {tp} needs {pp * tp} GPUs, and {'the cluster' if cluster else 'this machine'} has {count}; "
+            "share_gpus lets ranks share them, slowly"
+        )
+    # A single rank takes the first GPU. Ray may give its actors any.
+    cards = _cluster_cards(ray) if cluster else _local_cards(1 if pp * tp == 1 else count)
+    return Hardware(cluster, -(-pp * tp // count), cards)
+
+
+def unfit(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
+    """Why a card cannot serve with a PyTorch whose `get_arch_list` is `built_for`."""
+    if capability < (7, 0):
+        return f"{name} is older than Volta, and has no tensor cores"
+    numbers = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built_for))]
+    own = 10 * capability[0] + capability[1]
+    if not numbers or any(n <= own and (kind == "compute" or n // 10 == own // 10) for kind, n in numbers):
+        return None
+    return f"this PyTorch has no kernels for {name} (sm_{own}); run: {install_torch(capability)}"
+
+
+def install_torch(capability: tuple[int, int], driver: tuple[int, int] = (13, 0)) -> str:
+    """CUDA 13 dropped Volta, and CUDA 12.6 came before Blackwell."""
+    build = "cu126" if capability < (7, 5) or (driver < (13, 0) and capability < (10, 0)) else "cu130"
+    return f"pip install torch==2.13.0+{build} --index-url https://download.pytorch.org/whl/{build}"
+
+
+def _local_cards(count: int) -> Cards:
+    """The least of this machine's first `count` GPUs."""
+    found = []
+    for index in range(count):
+        properties = torch.cuda.get_device_properties(index)
+        if problem := unfit(properties.name, (properties.major, properties.minor), torch.cuda.get_arch_list()):
+            raise ConfigError(problem)
+        found.append(Cards(properties.name, properties.major >= 8, properties.total_memory))
+    return _least(found)
+
+
+def _least(found: Sequence[Cards]) -> Cards:
+    return min(found, key=lambda cards: cards.has_bf16)._replace(memory=min(cards.memory for cards in found))
+
+
+def _cluster_cards(ray: Any) -> Cards:
+    deadline = time.monotonic() + _FREE_TIMEOUT
+    while not (nodes := [node for node in reachable(list_nodes(ray, "GPU")) if node.free > 0]):
+        if time.monotonic() > deadline:
+            raise ConfigError("all of the cluster's GPUs are in use")
+        time.sleep(0.2)
+    # Ray shows a task that asks for no GPU all of its node's, and hands out the first `total` of them.
+    probe, on = ray.remote(num_cpus=0, max_calls=1)(_local_cards), ray.util.scheduling_strategies
+    asked = [
+        probe.options(scheduling_strategy=on.NodeAffinitySchedulingStrategy(node.id, False)).remote(int(node.total))
+        for node in nodes
+    ]
+    found = []
+    for node, answer in zip(nodes, asked, strict=True):
+        try:
+            found.append(ray.get(answer, timeout=_PROBE_TIMEOUT))
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise ConfigError(f"Ray says that {node.address} has a GPU, but PyTorch cannot use it: {cause}") from error
+    return _least(found)

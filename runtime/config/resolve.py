@@ -1,0 +1,167 @@
+"""From options to a configuration. All that can be refused without starting a rank is refused here."""
+
+import pkgutil
+from dataclasses import replace
+
+import psutil
+import torch
+
+from enfilade.kernels.backends import TRITON, VOLTA, named_cache
+from enfilade.parallel.collectives import Mesh
+from enfilade.runtime.config.engine import EngineConfig, ModelInfo
+from enfilade.runtime.config.hardware import Cards, find_hardware
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.drafters import parse_speculative_config
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.loader.catalog import Catalog, read_catalog
+from enfilade.runtime.loader.hub import download_weights
+from enfilade.runtime.loader.model_info import read_model_info
+from enfilade.runtime.loader.tensor_files import TensorFiles
+from enfilade.runtime.loader.weights import Survey
+from enfilade.runtime.models import model_class
+from enfilade.runtime.rank.stage import Stage
+
+
+def resolve(options: EngineOptions) -> EngineConfig:
+    cluster, ranks_per_gpu, cards = find_hardware(options)
+    if not cards and options.kernels != "auto":
+        raise ConfigError(f"kernels is {options.kernels}, which needs a CUDA card")
+    route = gpu_route(options, cards.name, cards.has_bf16) if cards else None
+    model = read_model_info(options.model, options.revision)
+    dtype = gpu_dtype(options.dtype, model, route == TRITON) if cards else options.dtype.replace("auto", "float32")
+    config = configure(options, model, "cuda" if cards else "cpu", ranks_per_gpu, dtype)
+    cache = named_cache(options.kernel_cache)
+    config = replace(config, cluster=cluster, kernels=route, kernel_cache=cache)
+    stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
+    if options.load_format != "dummy":
+        if cards or not cluster:
+            _check_fit(config, stage_bytes, cards)
+        config = replace(config, catalogs=_list_checkpoints(config))
+        _rehearse(config, TensorFiles(config))
+    return config
+
+
+def _list_checkpoints(config: EngineConfig) -> dict[str, Catalog]:
+    catalogs = {}
+    for prefix, folder in config.folders.items():
+        download_weights(config.checkpoint_names[prefix], folder)
+        is_target = prefix == ""
+        catalogs[prefix] = read_catalog(folder, model_class(config.model.architecture).rename if is_target else str)
+    return catalogs
+
+
+def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_gpu: int, dtype: str) -> EngineConfig:
+    """The part that needs neither the devices nor the weights."""
+    family = model_class(model.architecture)
+    if (shards := options.tensor_parallel_size) % options.expert_groups:
+        raise ConfigError(f"expert_parallel_size ({options.expert_groups}) must divide tensor_parallel_size ({shards})")
+    if options.expert_groups > 1 and not family.has_experts:
+        raise ConfigError(f"expert parallelism needs a model with experts, and {model.architecture} has none")
+    if options.kv_cache_dtype.startswith("fp8") and not family.packs_cache:
+        raise ConfigError(f"kv_cache_dtype must be auto for {model.architecture}, not {options.kv_cache_dtype}")
+    options = replace(options, block_size=max(options.block_size, family.smallest_page))
+    speculative = parse_speculative_config(options, model)
+    longest = family.max_positions(model)
+    if options.max_model_len and options.max_model_len > longest:
+        raise ConfigError(f"max_model_len is {options.max_model_len}, but the model has {longest} positions")
+    try:
+        pkgutil.resolve_name(options.worker_cls)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"worker_cls cannot be imported: {error}") from None
+    config = EngineConfig(
+        options=options,
+        model=model,
+        speculative=speculative,
+        device=device,
+        ranks_per_gpu=ranks_per_gpu,
+        dtype=dtype,
+        max_model_len=options.max_model_len or longest,
+        max_num_seqs=options.max_num_seqs or 256,
+        max_num_batched_tokens=options.max_num_batched_tokens or (8192 if device == "cuda" else 2048),
+    )
+    if config.max_num_batched_tokens <= config.max_drafts:
+        raise ConfigError(
+            f"max_num_batched_tokens is {config.max_num_batched_tokens}, too few for a round of "
+            f"{config.max_drafts} drafts and their anchor"
+        )
+    return with_tail(config)
+
+
+def with_tail(config: EngineConfig) -> EngineConfig:
+    """Weigh a separate drafter's layers, and the two readings of a head, against one of the target's layers."""
+    if config.options.pipeline_parallel_size == 1 or not (config.speculative and config.speculative.folder):
+        return config
+    place, survey = config.place(config.num_ranks - 1), Survey(getattr(torch, config.dtype))
+    stage = Stage.build(config, Mesh(place), survey)
+    depth, _ = stage.model.depth_and_width(config.model)
+    layers = {name: size for name, size in survey.sizes.items() if "layers" in name.split(".")}
+    drafter = sum(size for name, size in layers.items() if name.startswith("drafter."))
+    heads = sum(owner.head.weight.nbytes for owner in (stage.model, stage.drafter) if owner and hasattr(owner, "head"))
+    layer = (sum(layers.values()) - drafter) / len(place.layers(depth))
+    return replace(config, tail_layers=(drafter + heads) / layer)
+
+
+def stage_layers(config: EngineConfig) -> list[int]:
+    """How many layers each stage has."""
+    depth, _ = model_class(config.model.architecture).depth_and_width(config.model)
+    firsts = range(0, config.num_ranks, config.options.tensor_parallel_size)
+    return [len(config.place(rank).layers(depth)) for rank in firsts]
+
+
+def gpu_route(options: EngineOptions, card: str, has_bf16: bool) -> str:
+    """The cards that lack bfloat16 are those for which Triton uses no tensor cores."""
+    if options.dtype == "bfloat16" and not has_bf16:
+        raise ConfigError(f"{card} has no bfloat16; use float16")
+    if options.kernels == TRITON and not has_bf16:
+        raise ConfigError(f"the triton kernels need Ampere or later; {card} takes sm70")
+    if has_bf16 and options.kernels != VOLTA:
+        return TRITON
+    if options.dtype not in ("auto", "float16"):
+        raise ConfigError(f"the sm70 kernels are for float16, not {options.dtype}")
+    return VOLTA
+
+
+def gpu_dtype(asked: str, model: ModelInfo, has_bf16: bool) -> str:
+    if asked != "auto":
+        return asked
+    stored = model.raw.get("dtype") or model.raw.get("torch_dtype")
+    return "bfloat16" if has_bf16 and stored != "float16" else "float16"
+
+
+def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
+    """Build each stage from tensors with no data, which checks the layout and every name and shape.
+
+    Returns the bytes of each stage's largest shard.
+    """
+    read: set[str] = set()
+    sizes = [0] * config.options.pipeline_parallel_size
+    for place in map(config.place, range(0, config.num_ranks, config.place(0).in_group.tp)):
+        survey = Survey(getattr(torch, config.dtype), files)
+        stage = Stage.build(config, Mesh(place), survey)
+        read.update(survey.sizes)
+        sizes[place.stage] = max(sizes[place.stage], survey.bytes)
+    if files:
+        _refuse_unread(files, read, stage)
+    return sizes
+
+
+def _refuse_unread(files: TensorFiles, read: set[str], stage: Stage) -> None:
+    """A tensor that would change the output is never dropped."""
+    for name in sorted(files.locations.keys() - read):
+        if stage.ignores(name) or (name.endswith(".bias") and not files.peek(name).any()):
+            continue
+        raise ConfigError(f"the checkpoint has a tensor {name} that its config.json has no use for")
+
+
+def _check_fit(config: EngineConfig, stage_bytes: list[int], cards: Cards | None) -> None:
+    if cards:
+        needed, place = max(stage_bytes) * config.ranks_per_gpu, "on one card"
+        present = cards.memory * config.options.gpu_memory_utilization
+        advice = "raise tensor_parallel_size, pipeline_parallel_size or gpu_memory_utilization"
+    else:
+        needed, place = sum(stage_bytes) * config.options.tensor_parallel_size, "of memory"
+        present, advice = psutil.virtual_memory().total, "use a smaller dtype or model"
+    if needed > present:
+        raise ConfigError(
+            f"the weights need {needed / 2**30:.1f} GiB {place}, and there are {present / 2**30:.1f}; {advice}"
+        )

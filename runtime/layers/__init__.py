@@ -1,0 +1,1 @@
+"""The layers from which every model and drafter is built."""

@@ -1,0 +1,150 @@
+"""Where each tensor of a checkpoint is, by the name that its model reads.
+
+The driver lists the checkpoint once. Ranks go by that list, and never by what the folder holds later.
+"""
+
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.loader.folder import INDEX, SINGLE_FILE, shadowed_shards, weight_files, weight_map
+
+_WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+"""What DDP, torch.compile, activation checkpointing and FSDP add to names."""
+_NOT_WEIGHTS = re.compile(r"(^|\.)(rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)|_extra_state)$")
+"""RoPE's tables follow from the config, and Transformer Engine's state is for training."""
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_log = logging.getLogger("enfilade")
+
+
+class Stamp(NamedTuple):
+    """It changes whenever a file is written or replaced, also by a program that puts the old date back."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise _unreadable(path, error) from None
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class Location(NamedTuple):
+    file: str
+    """Relative to the checkpoint's folder."""
+    stored_name: str
+    expert: int | None = None
+    """Set if the stored tensor is a stack of experts."""
+    rows: range | None = None
+    """Of that expert's matrix."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    tensors: dict[str, Location]
+    stamps: dict[str, Stamp]
+    """Of each file, from before it was first read."""
+
+
+def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
+    """`rename` gives the name under which the model reads a tensor, from any under which it may be stored."""
+    # An adapter's weights are not fetched from the hub, and its config only if it has some.
+    if (folder / "adapter_config.json").exists() and (
+        any(folder.glob("adapter_model.*")) or "snapshots" in folder.parts
+    ):
+        raise ConfigError(
+            f"{folder} holds an adapter, and none can be applied; merge it into the weights, "
+            "or if that has been done, remove adapter_config.json"
+        )
+    if not (paths := weight_files(folder)):
+        raise ConfigError(f"{folder} has no .safetensors file; load_format dummy runs without weights")
+    _check_for_two_saves(folder)
+    stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in paths}
+    opened = {file: open_safetensors(folder / file) for file in stamps}
+    names = {file: set(content.keys()) for file, content in opened.items()}
+    indexed = {name: str(Path(file)) for name, file in weight_map(folder).items()}
+
+    tensors: dict[str, Location] = {}
+    for file in stamps:
+        for stored_name in sorted(names[file]):
+            own_file = indexed.get(stored_name, file)
+            is_stale_copy = own_file != file and stored_name in names.get(own_file, ())
+            if is_stale_copy or _NOT_WEIGHTS.search(stored_name):
+                continue
+            for name, location in _unstack(_WRAPPERS.sub("", stored_name), Location(file, stored_name), opened[file]):
+                first = tensors.setdefault(rename(name), location)
+                if first is not location:
+                    raise ConfigError(
+                        f"{folder} holds one tensor twice: {first.stored_name} in {first.file}, "
+                        f"and {stored_name} in {file}"
+                    )
+    return Catalog(tensors, stamps)
+
+
+def open_safetensors(path: Path) -> Any:
+    """Map a file, and read only its header."""
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise _unreadable(path, error) from None
+
+
+def _check_for_two_saves(folder: Path) -> None:
+    """Saving in shards leaves an earlier save's one file behind, and transformers then reads that."""
+    single, shards = folder / SINGLE_FILE, shadowed_shards(folder)
+    if not shards or _look_alike(single, shards):
+        return
+    problem = (
+        f"{folder} holds two different checkpoints: {SINGLE_FILE}, and the files that {INDEX} lists; "
+        "remove whichever is out of date"
+    )
+    if all(shard.stat().st_mtime > single.stat().st_mtime for shard in shards):
+        raise ConfigError(problem)
+    _log.warning("%s. As in transformers, %s is served", problem, SINGLE_FILE)
+
+
+def _look_alike(single: Path, shards: list[Path]) -> bool:
+    """By the first row of each tensor, in the narrower of its two types."""
+    whole = open_safetensors(single)
+    parts = {name: file for file in map(open_safetensors, shards) for name in file.keys()}  # noqa: SIM118
+    if parts.keys() != set(whole.keys()):
+        return False
+    for name, part in parts.items():
+        if whole.get_slice(name).get_shape():
+            narrow, wide = sorted((file.get_slice(name)[:1] for file in (whole, part)), key=Tensor.element_size)
+            if not narrow.view(torch.uint8).equal(wide.to(narrow.dtype).view(torch.uint8)):
+                return False
+    return True
+
+
+def _unstack(name: str, location: Location, file: Any) -> list[tuple[str, Location]]:
+    """In memory, transformers stacks a layer's experts, with each one's gate above its up. Some trainers save that."""
+    stacked = _STACKED_EXPERTS.fullmatch(name)
+    if not stacked or len(shape := file.get_slice(location.stored_name).get_shape()) != 3:
+        return [(name, location)]
+    experts, rows, _ = shape
+    if stacked[2] == "down_proj":
+        parts = {"down_proj": range(rows)}
+    else:
+        parts = {"gate_proj": range(rows // 2), "up_proj": range(rows // 2, rows)}
+    return [
+        (f"{stacked[1]}.{expert}.{part}.weight", location._replace(expert=expert, rows=own_rows))
+        for expert in range(experts)
+        for part, own_rows in parts.items()
+    ]
+
+
+def _unreadable(path: Path, error: Exception) -> ConfigError:
+    return ConfigError(f"cannot read {path}: {error if path.exists() else 'it is missing'}")

@@ -1,0 +1,94 @@
+"""Reads slices of the tensors that an engine's catalogs list, and keeps a record of what each file gave."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.loader.catalog import Location, Stamp, open_safetensors
+from enfilade.runtime.loader.hub import download_files, is_from_hub, on_this_machine
+
+REALS = ("BF16", "F16", "F32", "F64")
+
+
+class FileRead(NamedTuple):
+    """What one rank has read of one file."""
+
+    prefix: str
+    file: str
+    stamp: Stamp
+    digest: str
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.path, self.stamp = path, Stamp.of(path)
+        self.content = open_safetensors(path)
+        self.names = set(self.content.keys())
+        self.hash = xxhash.xxh3_128()
+
+
+class TensorFiles:
+    """The files of a model and its drafter, on this machine. Each is opened, or fetched, when it is first wanted."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._names = config.checkpoint_names
+        self._folders = {prefix: on_this_machine(self._names[prefix], at) for prefix, at in config.folders.items()}
+        self._open: dict[tuple[str, str], _File] = {}
+        self.locations: dict[str, tuple[str, Location]] = {
+            prefix + name: (prefix, location)
+            for prefix, catalog in config.catalogs.items()
+            for name, location in catalog.tensors.items()
+        }
+
+    def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = REALS) -> None:
+        file, location, stored = self._find(name)
+        found = stored.get_shape()
+        if location.rows is not None:
+            found = [len(location.rows), *found[2:]]
+        if tuple(found) != shape:
+            raise ConfigError(f"{name} has the shape {found} in {file.path}, but config.json implies {list(shape)}")
+        if stored.get_dtype() not in dtypes:
+            raise ConfigError(
+                f"{name} is stored as {stored.get_dtype()} in {file.path}, and only {', '.join(dtypes)} are supported"
+            )
+
+    def peek(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
+        """A slice that may be a view of the file."""
+        _, location, stored = self._find(name)
+        if location.rows is None:
+            return stored[index]
+        return stored[location.expert, location.rows.start : location.rows.stop][index]
+
+    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
+        """Like `peek`, for a slice that will be served. It is hashed now, while it is in memory anyway."""
+        piece = self.peek(name, index).contiguous()
+        file, _, _ = self._find(name)
+        file.hash.update(piece.view(-1).view(torch.uint8).numpy().data)
+        return piece
+
+    def finish(self) -> list[FileRead]:
+        """What has been read. It raises if a file was written meanwhile."""
+        for file in self._open.values():
+            if Stamp.of(file.path) != file.stamp:
+                raise ConfigError(f"{file.path} changed while it was being loaded")
+        return [FileRead(*key, file.stamp, file.hash.hexdigest()) for key, file in self._open.items()]
+
+    def _find(self, name: str) -> tuple[_File, Location, Any]:
+        if name not in self.locations:
+            raise ConfigError(f"the checkpoint has no tensor {name}")
+        prefix, location = self.locations[name]
+        key = prefix, location.file
+        if key not in self._open:
+            model, folder = self._names[prefix], self._folders[prefix]
+            if is_from_hub(model, folder) and not (folder / location.file).exists():
+                folder = download_files(model, folder.name, [location.file])
+            self._open[key] = _File(folder / location.file)
+        file = self._open[key]
+        if location.stored_name not in file.names:
+            raise ConfigError(f"{file.path} has changed: it no longer holds {location.stored_name}")
+        return file, location, file.content.get_slice(location.stored_name)
