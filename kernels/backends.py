@@ -32,7 +32,7 @@ def choosing(name: str | None, cache: str | None = None) -> Iterator[None]:
         choose(*before)
 
 
-def own_route(capability: tuple[int, int]) -> str:
+def default_backend(capability: tuple[int, int]) -> str:
     return TRITON if capability >= (8, 0) else VOLTA
 
 

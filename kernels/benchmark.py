@@ -66,7 +66,7 @@ class Step:
         where = ints(range(1, count)), ints(range(count)) * width, ints([context - width] * sequences)
         shape = (sequences, sequences, width, 0) if is_round else (0, sequences, 1, width)
         self.plan = Plan(*where, sequences * width, *shape)
-        self.layers, self.head, self.rotation = layers, head, random(context + PAGE, SIZE, dtype=torch.float32)
+        self.layers, self.head, self.cos_sin_cache = layers, head, random(context + PAGE, SIZE, dtype=torch.float32)
         self.caches = [random(sequences * pages + 1, 2, KV_HEADS, PAGE, SIZE) for _ in layers]
         self.cache_bytes = sequences * context * 2 * KV_HEADS * SIZE * head.element_size()
         self.logits = random(sequences, self.plan.width, VOCABULARY, dtype=torch.float32, scale=3)
@@ -76,8 +76,8 @@ class Step:
         residual, x = ops.embed(batch.ids, self.head, 0), None
         for layer, cache in zip(self.layers, self.caches, strict=True):
             x = ops.linear(ops.add_norm(residual, x, layer["norm"], EPS), layer["qkv"])
-            x = ops.rope_store(x, cache, batch, self.rotation, layer["head_norm"], layer["head_norm"], EPS)
-            x = ops.linear(ops.attend(x, cache, batch, SIZE**-0.5), layer["o"])
+            x = ops.rope_store(x, cache, batch, self.cos_sin_cache, layer["head_norm"], layer["head_norm"], EPS)
+            x = ops.linear(ops.paged_attention(x, cache, batch, SIZE**-0.5), layer["o"])
             x = ops.gated_linear(ops.add_norm(residual, x, layer["norm"], EPS), layer["gated"])
             x = ops.linear(x, layer["down"])
         logits = self.logits.flatten(0, 1)
@@ -99,12 +99,16 @@ class Step:
         add = partial(ops.add_linear, x.float(), random(tokens, INTERMEDIATE))
         yield "down, added", [partial(add, layer["down"]) for layer in self.layers], self.layers[0]["down"].nbytes
         yield "head", [partial(ops.linear, x[: len(logits)], self.head, out=logits)] * 4, self.head.nbytes
-        yield "attend", [partial(ops.attend, q, cache, batch, SIZE**-0.5) for cache in self.caches], self.cache_bytes
+        yield (
+            "paged_attention",
+            [partial(ops.paged_attention, q, cache, batch, SIZE**-0.5) for cache in self.caches],
+            self.cache_bytes,
+        )
         for call in (
             partial(ops.prepare, rows, self.plan, PAGE),
             partial(ops.embed, batch.ids, self.head, 0),
             partial(ops.add_norm, x.float(), x, norm, EPS),
-            partial(ops.rope_store, qkv, self.caches[0], batch, self.rotation, norm[:SIZE], norm[:SIZE], EPS),
+            partial(ops.rope_store, qkv, self.caches[0], batch, self.cos_sin_cache, norm[:SIZE], norm[:SIZE], EPS),
             partial(ops.verify, picks, rows, sampling, batch),
             partial(ops.apply_commit, Rows(*(field.clone() for field in rows)), commit),
             partial(ops.ngram_draft, rows, self.plan.rows, 2, 4),
@@ -128,10 +132,10 @@ class Step:
         qkv, kv = random(tokens, PRODUCTS["qkv"][0]), random(tokens, 2 * KV_HEADS * SIZE)
         rings = [random(len(rows.length), 2, KV_HEADS, WINDOW + DRAFTS, SIZE) for _ in self.caches]
         for name, caches, window in ("pages", self.caches, 0), ("ring", rings, WINDOW):
-            args = (rows, row_ids, self.rotation, norm, norm, EPS, window, False)
+            args = (rows, row_ids, self.cos_sin_cache, norm, norm, EPS, window, False)
             size = self.cache_bytes * min(window or context, context) // context
             yield f"attend_block, {name}", [partial(ops.attend_block, qkv, cache, *args) for cache in caches], size
-            store = partial(ops.store_context, kv, caches[0], batch, self.rotation, norm, EPS, window)
+            store = partial(ops.store_context, kv, caches[0], batch, self.cos_sin_cache, norm, EPS, window)
             yield f"store_context, {name}", [store] * 20, 0
         logits, books = self.logits[:, 1:].flatten(0, 1), random(8, VOCABULARY, RANK)
         values, ids = (x.view(len(row_ids), block - 1, -1) for x in ops.top_candidates(logits, CANDIDATES))

@@ -156,7 +156,7 @@ class Compressor(NamedTuple):
     """Whether it makes index keys."""
 
 
-class Hyper(NamedTuple):
+class HyperConnection(NamedTuple):
     """The hyper-connection before a sublayer, or before a head. With n streams, m is n (n + 2), or n for a head."""
 
     fn: Tensor

@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from enfilade.kernels import backends as _routes
+from enfilade.kernels import backends
 from enfilade.kernels.formats import Matrix
 from enfilade.kernels.layouts import (
     Batch,
@@ -19,7 +19,7 @@ from enfilade.kernels.layouts import (
     DeltaState,
     Entries,
     Experts,
-    Hyper,
+    HyperConnection,
     Plan,
     Router,
     Routes,
@@ -30,30 +30,32 @@ from enfilade.kernels.layouts import (
 )
 
 
-def route_name(device: torch.device) -> str:
+def backend_name(device: torch.device) -> str:
     """The family of kernels that serves a device, on this thread."""
-    return _route(device).__name__.rpartition(".")[2]
+    return _backend(device).__name__.rpartition(".")[2]
 
 
-def _route(device: torch.device) -> ModuleType:
-    return _family(device, _routes.chosen.name)
+def _backend(device: torch.device) -> ModuleType:
+    return _family(device, backends.chosen.name)
 
 
 @cache
 def _family(device: torch.device, name: str | None) -> ModuleType:
     if name is None:
-        name = _routes.own_route(torch.cuda.get_device_capability(device)) if device.type == "cuda" else "reference"
+        name = (
+            backends.default_backend(torch.cuda.get_device_capability(device)) if device.type == "cuda" else "reference"
+        )
     return import_module(f"enfilade.kernels.{name}")
 
 
 def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
     """Lay out a step's tokens. A round takes its anchor and as many drafts as the width and the row's limit allow."""
-    return _route(rows.tokens.device).prepare(rows, plan, page_size)
+    return _backend(rows.tokens.device).prepare(rows, plan, page_size)
 
 
 def embed(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
     """Look ids up in a table that starts at `first_id`, as float32. Ids outside it give zeros."""
-    return _route(ids.device).embed(ids, weight, first_id)
+    return _backend(ids.device).embed(ids, weight, first_id)
 
 
 def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, *, plus_one: bool = False) -> Tensor:
@@ -61,48 +63,54 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
 
     With `plus_one` the gain is 1 + `weight`, which is not rounded.
     """
-    return _route(residual.device).add_norm(residual, update, weight, eps, plus_one=plus_one)
+    return _backend(residual.device).add_norm(residual, update, weight, eps, plus_one=plus_one)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`. `out` is contiguous, and of x's type or float32."""
-    return _route(x.device).linear(x, weight, bias, out)
+    return _backend(x.device).linear(x, weight, bias, out)
 
 
 def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
     """Add `x @ weight.T`, unrounded, to the float32 `residual` in place. It is tuned for many rows only."""
-    _route(x.device).add_linear(residual, x, weight)
+    _backend(x.device).add_linear(residual, x, weight)
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`, where the weight's rows are the gate's followed by the up projection's."""
-    return _route(x.device).gated_linear(x, weight, bias)
+    return _backend(x.device).gated_linear(x, weight, bias)
 
 
 def rope_store(
-    qkv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
+    qkv: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    cos_sin_cache: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
 ) -> Tensor:
     """Norm and rotate queries and keys, write keys and values to the cache, and return the queries.
 
     `qkv` is [tokens, (heads + 2 * KV heads) * head size], and the result [tokens, heads, head size].
-    `cache` is [pages, 2, KV heads, page size, head size]. `rotation` is float32 [positions, head size]: the cosines,
-    then the sines, of the angles by which the head's first half turns toward its second. A narrower `rotation` turns
+    `cache` is [pages, 2, KV heads, page size, head size]. `cos_sin_cache` is float32 [positions, head size]: the
+    cosines, then the sines, of the angles by which the head's first half turns toward its second. A narrower one turns
     only that many of the head's first channels. The norms' gains may be float32.
     """
-    return _route(qkv.device).rope_store(qkv, cache, batch, rotation, q_norm, k_norm, eps)
+    return _backend(qkv.device).rope_store(qkv, cache, batch, cos_sin_cache, q_norm, k_norm, eps)
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     """Causal attention over the paged cache, as [tokens, heads * head size]. Padding tokens give zeros.
 
     Cache slots past a sequence's end may hold anything, NaN included.
     """
-    return _route(q.device).attend(q, cache, batch, scale)
+    return _backend(q.device).paged_attention(q, cache, batch, scale)
 
 
 def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
     """`x * sigmoid(gates)`. `gates` may have any stride between tokens."""
-    return _route(x.device).sigmoid_gate(x, gates)
+    return _backend(x.device).sigmoid_gate(x, gates)
 
 
 def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Tensor:
@@ -116,7 +124,7 @@ def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Te
     A sequence starts where its row's last prefill chunk ended, or anywhere in its last round, the end included. Padding
     gives zeros, and a finished row is not written. What is pending from the first position on may be NaN.
     """
-    return _route(x.device).gated_delta(x, net, state, batch)
+    return _backend(x.device).gated_delta(x, net, state, batch)
 
 
 def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None = None) -> Tensor:
@@ -129,7 +137,7 @@ def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed
     The order is bias, penalties, masks, temperature, min-p, top-k, top-p; tokens tied at a cut all stay. The pick is
     the argmax after Gumbel noise keyed by (seed, position, token id), with ties to the lower id.
     """
-    return _route(logits.device).sample(logits, rows, sampling, batch, allowed)
+    return _backend(logits.device).sample(logits, rows, sampling, batch, allowed)
 
 
 def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tensor:
@@ -137,12 +145,12 @@ def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tenso
 
     This counts the new tokens in `sampling.marks`, and leaves `rows` to `apply_commit`. Unused columns are zero.
     """
-    return _route(picks.device).verify(picks, rows, sampling, batch)
+    return _backend(picks.device).verify(picks, rows, sampling, batch)
 
 
 def apply_commit(rows: Rows, commit: Tensor) -> None:
     """Move rows to the state that a commit describes. Lines from another generation are ignored."""
-    _route(commit.device).apply_commit(rows, commit)
+    _backend(commit.device).apply_commit(rows, commit)
 
 
 def ngram_draft(rows: Rows, row_ids: Tensor, shortest: int, longest: int) -> tuple[Tensor, Tensor]:
@@ -151,11 +159,11 @@ def ngram_draft(rows: Rows, row_ids: Tensor, shortest: int, longest: int) -> tup
     Returns drafts [sequences, K] and their counts: K, or zero (with zeros for drafts) for no match or a finished row.
     A continuation that runs into the row's end repeats.
     """
-    return _route(row_ids.device).ngram_draft(rows, row_ids, shortest, longest)
+    return _backend(row_ids.device).ngram_draft(rows, row_ids, shortest, longest)
 
 
 def store_context(
-    kv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, k_norm: Tensor, eps: float, window: int
+    kv: Tensor, cache: Tensor, batch: Batch, cos_sin_cache: Tensor, k_norm: Tensor, eps: float, window: int
 ) -> None:
     """Norm and rotate a drafter's context keys, and store them with their values. Padding tokens store nothing.
 
@@ -163,7 +171,7 @@ def store_context(
     Otherwise it is [rows, 2, KV heads, ring size, head size]: position p is at p modulo the ring size, which may be any
     number, and of a chunk that is longer only the end is stored.
     """
-    _route(kv.device).store_context(kv, cache, batch, rotation, k_norm, eps, window)
+    _backend(kv.device).store_context(kv, cache, batch, cos_sin_cache, k_norm, eps, window)
 
 
 def attend_block(
@@ -171,7 +179,7 @@ def attend_block(
     cache: Tensor,
     rows: Rows,
     row_ids: Tensor,
-    rotation: Tensor,
+    cos_sin_cache: Tensor,
     q_norm: Tensor,
     k_norm: Tensor,
     eps: float,
@@ -188,7 +196,9 @@ def attend_block(
     No position below its row's entry in `floors` is read. A floor is never past the anchor.
     """
     norms = q_norm, k_norm, eps
-    return _route(qkv.device).attend_block(qkv, cache, rows, row_ids, rotation, *norms, window, causal, floors=floors)
+    return _backend(qkv.device).attend_block(
+        qkv, cache, rows, row_ids, cos_sin_cache, *norms, window, causal, floors=floors
+    )
 
 
 def convolve_block(x: Tensor, base: Tensor, deltas: Tensor, size: int) -> Tensor:
@@ -197,7 +207,7 @@ def convolve_block(x: Tensor, base: Tensor, deltas: Tensor, size: int) -> Tensor
     `out[j, c]` is the sum over taps t of `(base[t, c] + deltas[j, t, c // group size]) * x[j - t, c]`, with zeros
     before the block. `deltas` is [tokens, taps, groups], and may have any stride between tokens.
     """
-    return _route(x.device).convolve_block(x, base, deltas, size)
+    return _backend(x.device).convolve_block(x, base, deltas, size)
 
 
 def top_candidates(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -206,7 +216,7 @@ def top_candidates(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     `logits` is float32 [lines, vocabulary], with any stride between lines, and `count` is 64 at most. NaN counts as
     -inf. An entry that is -inf, as those past the end of a short vocabulary are, has the place 0.
     """
-    return _route(logits.device).top_candidates(logits, count)
+    return _backend(logits.device).top_candidates(logits, count)
 
 
 def walk_candidates(
@@ -226,7 +236,7 @@ def walk_candidates(
     with a temperature divides by it and adds `sample`'s noise for that position. NaN counts as -inf, ties go to the
     first candidate, and finished rows give zeros.
     """
-    return _route(ids.device).walk_candidates(values, ids, gates, predecessors, successors, rows, sampling, row_ids)
+    return _backend(ids.device).walk_candidates(values, ids, gates, predecessors, successors, rows, sampling, row_ids)
 
 
 def project(x: Tensor, weight: Matrix, groups: int = 1, float32: bool = False) -> Tensor:
@@ -234,12 +244,12 @@ def project(x: Tensor, weight: Matrix, groups: int = 1, float32: bool = False) -
 
     With `groups`, x's columns and the weight's rows are each cut into that many parts, and part g meets part g.
     """
-    return _route(x.device).project(x, weight, groups, float32)
+    return _backend(x.device).project(x, weight, groups, float32)
 
 
 def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
     """`project` of x's RMS norm, which is rounded to x's type. `x` may have any stride between tokens."""
-    return _route(x.device).norm_project(x, norm, eps, weight)
+    return _backend(x.device).norm_project(x, norm, eps, weight)
 
 
 def route(x: Tensor, router: Router, ids: Tensor | None = None) -> Routes:
@@ -247,58 +257,58 @@ def route(x: Tensor, router: Router, ids: Tensor | None = None) -> Routes:
 
     A router with a table looks up `ids`, and keeps the table's order. Even a token of NaN gets experts that exist.
     """
-    return _route(x.device).route(x, router, ids)
+    return _backend(x.device).route(x, router, ids)
 
 
-def mix_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """The weighted sum of each token's experts that are here, plus the shared one, in x's type.
 
     An expert is `w2 @ (silu(gate) * up)`, and its hidden values are rounded to x's type. The sum is float32, in a fixed
     order. A token may name an expert twice.
     """
-    return _route(x.device).mix_experts(x, routes, experts)
+    return _backend(x.device).fused_moe(x, routes, experts)
 
 
-def mix_streams(streams: Tensor, update: Update | None, hyper: Hyper) -> tuple[Tensor, Tensor]:
+def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnection) -> tuple[Tensor, Tensor]:
     """`spread` an update, then collapse the streams into the next sublayer's normed input.
 
     Also returns the gates for that sublayer's update. A head has none, and returns instead the float32 input of its
     norm. Only the norm's result is rounded.
     """
-    return _route(streams.device).mix_streams(streams, update, hyper)
+    return _backend(streams.device).hyper_connection(streams, update, hyper)
 
 
 def spread(streams: Tensor, update: Update) -> None:
     """Mix the streams, float32 [tokens, n, hidden], with each other and with the update, in place."""
-    _route(streams.device).spread(streams, update)
+    _backend(streams.device).spread(streams, update)
 
 
 def locate(batch: Batch) -> Tokens:
     """The batch token by token. The rounds' tokens are the direct ones."""
-    return _route(batch.ids.device).locate(batch)
+    return _backend(batch.ids.device).locate(batch)
 
 
 def store_window(
-    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, rotation: Tensor
+    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
 ) -> tuple[Tensor | None, Tensor]:
     """Norm and rotate queries and keys, and put the direct tokens' keys in the ring. Returns queries and keys.
 
     `q` is [tokens, heads * size] and `kv` [tokens, size], each with any stride between tokens. The queries come back as
     [tokens, heads, size], and their norm has no gain. The keys come back in the ring's format. Of a sequence that is
-    longer than the ring only the end is stored. `rotation` is float32 [positions, 64]: the cosines, then the sines, of
-    the angles by which the last 64 channels turn, in adjacent pairs.
+    longer than the ring only the end is stored. `cos_sin_cache` is float32 [positions, 64]: the cosines, then the
+    sines, of the angles by which the last 64 channels turn, in adjacent pairs.
     """
-    return _route(kv.device).store_window(q, kv, norm, eps, ring, tokens, rotation)
+    return _backend(kv.device).store_window(q, kv, norm, eps, ring, tokens, cos_sin_cache)
 
 
 def extend_ring(ring: Tensor, values: Tensor, tokens: Tokens) -> None:
     """Store the values of the tokens that are not direct, once nothing needs what they replace."""
     if tokens.direct < len(values):
-        _route(ring.device).extend_ring(ring, values, tokens)
+        _backend(ring.device).extend_ring(ring, values, tokens)
 
 
 def compress(
-    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, rotation: Tensor
+    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, cos_sin_cache: Tensor
 ) -> None:
     """Write the entries that these tokens complete, and keep the tokens in the ring `tail`.
 
@@ -307,11 +317,11 @@ def compress(
     of the channels from the group before, and the second half from its own. It is then normed, and rotated as its first
     token. A packed index key also passes through the Hadamard matrix.
     """
-    _route(projected.device).compress(projected, compressor, tail, entries, tokens, rotation)
+    _backend(projected.device).compress(projected, compressor, tail, entries, tokens, cos_sin_cache)
 
 
-def choose_entries(
-    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
+def indexer_topk(
+    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor
 ) -> Tensor:
     """The `count` best of the entries that each token sees, in rising order and then -1, as [tokens, count].
 
@@ -319,7 +329,7 @@ def choose_entries(
     are rotated, and then rounded as the cache's keys were. An entry scores the sum over heads of `weight * relu(query .
     key)`. Ties go to the earlier entry. Padding sees none. Even with NaN scores, only entries that are seen come back.
     """
-    return _route(q.device).choose_entries(q, weights, entries, count, batch, tokens, rotation)
+    return _backend(q.device).indexer_topk(q, weights, entries, count, batch, tokens, cos_sin_cache)
 
 
 def attend_sparse(
@@ -329,7 +339,7 @@ def attend_sparse(
     window: int,
     sinks: Tensor,
     tokens: Tokens,
-    rotation: Tensor,
+    cos_sin_cache: Tensor,
     entries: Entries | None = None,
     chosen: Tensor | None = None,
     block: bool = False,
@@ -345,4 +355,4 @@ def attend_sparse(
     `floors`, which is never past the sequence's first token.
     """
     seen = entries, chosen, block
-    return _route(q.device).attend_sparse(q, keys, ring, window, sinks, tokens, rotation, *seen, floors=floors)
+    return _backend(q.device).attend_sparse(q, keys, ring, window, sinks, tokens, cos_sin_cache, *seen, floors=floors)

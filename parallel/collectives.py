@@ -11,7 +11,7 @@ from torch import Tensor
 
 from enfilade.parallel.custom_all_reduce import OneShot, Unavailable
 from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 
 # The driver finds dead and stalled ranks, and names them. This only has to outlast it.
 _PATIENCE = timedelta(hours=2)
@@ -28,9 +28,9 @@ class Link:
 
 @dataclass
 class Mesh:
-    """A rank's place and its communicators. With none, it describes a rank without being one."""
+    """A rank's parallel state and its communicators. With none, it describes a rank without being one."""
 
-    place: Place
+    parallel: ParallelState
     shards: dist.ProcessGroup | None = None
     upstream: Link | None = None
     downstream: Link | None = None
@@ -46,18 +46,18 @@ class Mesh:
         """Sum over the stage's shards, in place."""
         if self.one_shot and self.one_shot.takes(x):
             self.one_shot(x)
-        elif self.place.tp > 1:
+        elif self.parallel.tp > 1:
             dist.all_reduce(x, group=self.shards)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every shard's `x`, stacked."""
-        out = x.new_empty(self.place.tp, *x.shape)
+        out = x.new_empty(self.parallel.tp, *x.shape)
         dist.all_gather(list(out.unbind()), x, group=self.shards)
         return out
 
 
-def connect(place: Place, device: torch.device, rendezvous: str | dist.Store, *, one_shot: bool = True) -> Mesh:
+def connect(place: ParallelState, device: torch.device, rendezvous: str | dist.Store, *, one_shot: bool = True) -> Mesh:
     """Join the other ranks through a store or a file, and use each communicator once so that it is open."""
     mesh, size = Mesh(place), place.pp * place.tp
     if size == 1:
@@ -123,7 +123,7 @@ def disconnect(mesh: Mesh) -> None:
     sever(mesh)
     if mesh.one_shot:
         mesh.one_shot.close()
-    vars(mesh).update(vars(Mesh(mesh.place)))
+    vars(mesh).update(vars(Mesh(mesh.parallel)))
     if dist.is_initialized():
         dist.destroy_process_group()
     dist.distributed_c10d._world.group_count = 0  # Groups are named by it, and an interrupted `connect` has raised it.

@@ -51,7 +51,7 @@ class Pipeline:
     def share_commit(self, step: int, commit: Tensor) -> None:
         """On the last stage, send `commit` to the others. On those, start to receive into it."""
         for link in self._mesh.feedback:
-            self._track(step, commit, link, incoming=not self._mesh.place.is_last)
+            self._track(step, commit, link, incoming=not self._mesh.parallel.is_last)
 
     def settle(self, step: int) -> Iterator[Tensor]:
         """Finish the traffic of all steps up to `step`, and yield the commits that it brought."""

@@ -7,7 +7,7 @@ from enfilade.parallel.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelState:
     """One rank's seat in a grid of `pp` stages by `tp` shards. A stage's ranks are neighbours.
 
     They form `ep` groups. A group owns some of the experts, and its shards divide the width of each.
@@ -66,9 +66,9 @@ class Place:
         return split(count, self.ep)[self.shard // (self.tp // self.ep)]
 
     @property
-    def in_group(self) -> "Place":
+    def in_group(self) -> "ParallelState":
         """This rank's seat among the shards of its expert group."""
-        return Place(1, self.tp // self.ep, self.shard % (self.tp // self.ep))
+        return ParallelState(1, self.tp // self.ep, self.shard % (self.tp // self.ep))
 
     def blocks(self, count: int, size: int, what: str) -> range:
         """This shard's equal part of a dimension that may be cut only between blocks of `size`."""

@@ -80,11 +80,11 @@ class ProbeWorker(Worker):
         return any(self.round.state[name][0].any() for name in self.stage.row_state)
 
     def hang(self, rank):
-        if rank == self.place.rank:
+        if rank == self.parallel.rank:
             threading.Event().wait()
 
     def throw(self, rank):
-        if rank == self.place.rank:
+        if rank == self.parallel.rank:
             raise ZeroDivisionError("planted")
 
     def poison(self):
@@ -97,7 +97,7 @@ class ProbeWorker(Worker):
 
     def watch_features(self):
         """Like `watch`, for the drafter's feature sum as it is before its norm. Only the last stage has it."""
-        if not self.place.is_last:
+        if not self.parallel.is_last:
             return None
         backbone, seen = self.stage.drafter.backbone, getattr(self, "features", [])
         self.features = []
@@ -111,7 +111,7 @@ class ProbeWorker(Worker):
 
     def shadow(self):
         """Verify the oracle's drafts, so that some are accepted, and return what the real drafter has proposed."""
-        if not self.place.is_last:
+        if not self.parallel.is_last:
             return None
         drafter, seen = self.stage.drafter, getattr(self, "proposals", [])
         oracle, self.proposals = OracleDrafter(self.config, self.mesh, self, self.stage.model), []
@@ -147,7 +147,7 @@ class PaddingWorker(ProbeWorker):
     def start(self, rows, *arguments):
         graphs, self.filled = super().start(rows, *arguments), 0
         if self.device.type == "cpu":
-            self.graphs = Graphs(replace(self.config, device="cuda"), self.round, rows, self.place)
+            self.graphs = Graphs(replace(self.config, device="cuda"), self.round, rows, self.parallel)
         return graphs
 
     def update_rows(self, step):
@@ -181,13 +181,13 @@ class Allergic(ProbeWorker):
     def update_rows(self, step):
         super().update_rows(step)
         rows = [*step.rounds, *(chunk.row for chunk in step.chunks)]
-        if self.place.rank == self.config.num_ranks - 1 and POISON in self.round.table.rows.tokens[rows, 0].tolist():
+        if self.parallel.rank == self.config.num_ranks - 1 and POISON in self.round.table.rows.tokens[rows, 0].tolist():
             if self.config.num_ranks == 1:
                 raise MemoryError("planted")
             os._exit(9)
 
     def corrupt(self, rank):
-        if rank == self.place.rank:
+        if rank == self.parallel.rank:
             self.stage.model.layers[min(self.stage.model.layers)].mlp_norm[3] += 1
 
 
@@ -220,7 +220,7 @@ class Clumsy(ProbeWorker):
         return super().start(*arguments)
 
     def spoil(self, rank, kind):
-        if rank == self.place.rank:
+        if rank == self.parallel.rank:
             self.traps[kind] = "midway"
 
     def update_rows(self, step):
@@ -230,7 +230,7 @@ class Clumsy(ProbeWorker):
 
 class DiesLoading(Worker):
     def load(self):
-        if self.place.rank == 1:
+        if self.parallel.rank == 1:
             os.write(2, b"last words\n")
             os._exit(9)
         return super().load()

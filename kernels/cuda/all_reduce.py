@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda import driver
 from enfilade.kernels.cuda.kernel import Kernel
 
@@ -59,7 +59,7 @@ def takes(x: Tensor) -> bool:
 def all_reduce(x: Tensor, inboxes: Tensor, rank: int, given_up: Tensor, seconds: float) -> None:
     """Sum in place. `inboxes` holds every rank's address as int64, and `given_up` is one pinned int32."""
     whole = x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-    kernel = _FOR_VOLTA if routes.chosen.name == routes.VOLTA else _FOR_THIS_CARD
+    kernel = _FOR_VOLTA if backends.chosen.name == backends.VOLTA else _FOR_THIS_CARD
     args = whole, x.nbytes // 16, inboxes, rank, len(inboxes), given_up, round(seconds * 1e9)
     kernel((-(-x.nbytes // BLOCK_BYTES),), *args, KIND=KINDS.index(x.dtype))
     if whole is not x:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda import driver
 from enfilade.kernels.cuda.nvrtc import INSTALL, Built, find_nvrtc
 from enfilade.kernels.errors import KernelError
@@ -74,7 +74,7 @@ class Kernel:
 
     def build(self, variant: Variant, target: int) -> Built:
         """From the cache, or else compiled and, if the cache can be written, kept there."""
-        folder, stem = routes.cache_folder(), self.stem(variant, target)
+        folder, stem = backends.cache_folder(), self.stem(variant, target)
         with suppress(OSError):
             kept = Built(*((folder / f"{stem}.{kind}").read_bytes() for kind in Built._fields))
             if all(kept):

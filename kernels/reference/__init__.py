@@ -1,6 +1,6 @@
 """Every op in plain PyTorch: the definition that tuned kernels are tested against, and the CPU path."""
 
-from enfilade.kernels.reference.attention import attend, rope_store
+from enfilade.kernels.reference.attention import paged_attention, rope_store
 from enfilade.kernels.reference.delta import gated_delta
 from enfilade.kernels.reference.dense import (
     add_linear,
@@ -19,32 +19,32 @@ from enfilade.kernels.reference.drafting import (
     top_candidates,
     walk_candidates,
 )
-from enfilade.kernels.reference.experts import mix_experts, route
+from enfilade.kernels.reference.experts import fused_moe, route
 from enfilade.kernels.reference.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.reference.sampling import sample
-from enfilade.kernels.reference.sparse import attend_sparse, choose_entries, compress, extend_ring, locate, store_window
-from enfilade.kernels.reference.streams import mix_streams, spread
+from enfilade.kernels.reference.sparse import attend_sparse, compress, extend_ring, indexer_topk, locate, store_window
+from enfilade.kernels.reference.streams import hyper_connection, spread
 
 __all__ = [
     "add_linear",
     "add_norm",
     "apply_commit",
-    "attend",
     "attend_block",
     "attend_sparse",
-    "choose_entries",
     "compress",
     "convolve_block",
     "embed",
     "extend_ring",
+    "fused_moe",
     "gated_delta",
     "gated_linear",
+    "hyper_connection",
+    "indexer_topk",
     "linear",
     "locate",
-    "mix_experts",
-    "mix_streams",
     "ngram_draft",
     "norm_project",
+    "paged_attention",
     "prepare",
     "project",
     "rope_store",

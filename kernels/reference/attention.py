@@ -16,18 +16,24 @@ def rotate(heads: Tensor, angles: Tensor, norm: Tensor | None, eps: float) -> Te
 
 
 def rope_store(
-    qkv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
+    qkv: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    cos_sin_cache: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
 ) -> Tensor:
     _, _, kv_heads, page_size, head_size = cache.shape
     heads = qkv.view(len(qkv), -1, head_size)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    angles = rotation[batch.positions]
+    angles = cos_sin_cache[batch.positions]
     entries = torch.stack([rotate(k, angles, k_norm, eps), v], dim=1)
     cache[batch.slots // page_size, :, :, batch.slots % page_size] = entries
     return rotate(q, angles, q_norm, eps)
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     page_size = cache.shape[3]
     out = torch.zeros_like(q)
     columns = (batch.plan.rows, batch.plan.offsets[:-1], batch.first, batch.counts)

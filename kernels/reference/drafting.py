@@ -15,10 +15,10 @@ def _places(cache: Tensor, page_table: Tensor, row: int, positions: Tensor, wind
 
 
 def store_context(
-    kv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, k_norm: Tensor, eps: float, window: int
+    kv: Tensor, cache: Tensor, batch: Batch, cos_sin_cache: Tensor, k_norm: Tensor, eps: float, window: int
 ) -> None:
     k, v = kv.view(len(kv), 2, cache.shape[2], -1).unbind(1)
-    entries = torch.stack([rotate(k, rotation[batch.positions], k_norm, eps), v], dim=1)
+    entries = torch.stack([rotate(k, cos_sin_cache[batch.positions], k_norm, eps), v], dim=1)
     columns = (batch.plan.rows, batch.plan.offsets[:-1], batch.first, batch.counts)
     for row, offset, first, count in zip(*(column.tolist() for column in columns), strict=True):
         kept = torch.arange(max(count - cache.shape[3], 0) if window else 0, count, device=kv.device)
@@ -31,7 +31,7 @@ def attend_block(
     cache: Tensor,
     rows: Rows,
     row_ids: Tensor,
-    rotation: Tensor,
+    cos_sin_cache: Tensor,
     q_norm: Tensor,
     k_norm: Tensor,
     eps: float,
@@ -53,11 +53,11 @@ def attend_block(
         past, own = positions[:-size], positions[-size:]
         pages, places = _places(cache, rows.page_table, row, past, window)
         q, k, v = blocks[i].split([heads, kv_heads, kv_heads], dim=1)
-        fresh = torch.stack([rotate(k, rotation[own], k_norm, eps), v], dim=1)
+        fresh = torch.stack([rotate(k, cos_sin_cache[own], k_norm, eps), v], dim=1)
         keys, values = torch.cat([cache[pages, :, :, places], fresh]).permute(1, 2, 0, 3)[:, None].float()
         back = own[:, None] - positions
         visible = (back.abs() < (window or 2**31)) & (back >= (0 if causal else -size))
-        queries = rotate(q, rotation[own], q_norm, eps).transpose(0, 1)[None].float()
+        queries = rotate(q, cos_sin_cache[own], q_norm, eps).transpose(0, 1)[None].float()
         out[i] = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)[0].transpose(0, 1)
     return out.view(len(qkv), -1)
 

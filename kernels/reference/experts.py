@@ -32,7 +32,7 @@ def _matrix(stack: Stack, i: int) -> Tensor:
     return unpack_fp4(stack.codes[i], stack.scales[i]) if isinstance(stack, Mxfp4) else stack[i].float()
 
 
-def mix_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     count = len(experts.w2.codes if isinstance(experts.w2, Mxfp4) else experts.w2)
     outputs = x.new_zeros(*routes.experts.shape, x.shape[1], dtype=torch.float32)
     for number in routes.experts.unique().tolist():

@@ -74,9 +74,9 @@ def locate(batch: Batch) -> Tokens:
 
 
 def store_window(
-    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, rotation: Tensor
+    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
 ) -> tuple[Tensor | None, Tensor]:
-    angles = rotation[tokens.positions]
+    angles = cos_sin_cache[tokens.positions]
     keys = _make_keys(kv, norm, eps, angles)
     keys = pack_keys(keys) if ring.dtype == torch.uint8 else keys
     _store(ring, keys, tokens, slice(tokens.direct))
@@ -90,7 +90,7 @@ def extend_ring(ring: Tensor, values: Tensor, tokens: Tokens) -> None:
 
 
 def compress(
-    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, rotation: Tensor
+    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, cos_sin_cache: Tensor
 ) -> None:
     ape, norm, eps, indexes = compressor
     (ratio, width), size = ape.shape, len(norm)
@@ -107,7 +107,7 @@ def compress(
                 values = torch.cat([torch.zeros_like(values[:1]), values])
                 scores = torch.cat([torch.full_like(scores[:1], -torch.inf), scores])
             values, scores = (torch.cat([x[:-1, :, :size], x[1:, :, size:]], dim=1) for x in (values, scores))
-        keys = _make_keys((scores.softmax(1) * values).sum(1).to(norm.dtype), norm, eps, rotation[new * ratio])
+        keys = _make_keys((scores.softmax(1) * values).sum(1).to(norm.dtype), norm, eps, cos_sin_cache[new * ratio])
         if entries.cache.dtype == torch.uint8:
             keys = pack_index_keys(hadamard(keys)) if indexes else pack_keys(keys)
         entries.cache[sequence.places(entries, new)] = keys
@@ -123,15 +123,15 @@ def index_scores(q: Tensor, weights: Tensor, keys: Tensor, angles: Tensor) -> Te
     return (weights[:, :, None] * (q.float() @ unpack_index_keys(keys, size).T).relu()).sum(1)
 
 
-def choose_entries(
-    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
+def indexer_topk(
+    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor
 ) -> Tensor:
     numbers, seen = torch.arange(count, dtype=torch.int32, device=q.device), (tokens.positions + 1) // entries.ratio
     chosen = numbers.repeat(len(q), 1)
     for sequence in _sequences(tokens):
         keys = sequence.complete(entries)
         for piece in sequence.pieces() if len(keys) > count else ():
-            scores = index_scores(q[piece], weights[piece], keys, rotation[tokens.positions[piece]])
+            scores = index_scores(q[piece], weights[piece], keys, cos_sin_cache[tokens.positions[piece]])
             scores.masked_fill_(torch.arange(len(keys), device=q.device) >= seen[piece, None], -torch.inf)
             chosen[piece] = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
     return chosen.masked_fill_(chosen >= seen[:, None], -1)
@@ -144,7 +144,7 @@ def attend_sparse(
     window: int,
     sinks: Tensor,
     tokens: Tokens,
-    rotation: Tensor,
+    cos_sin_cache: Tensor,
     entries: Entries | None,
     chosen: Tensor | None,
     block: bool,
@@ -170,5 +170,5 @@ def attend_sparse(
             values = unpack_keys(known[needed], size)
             scores = (q[piece].float() @ values.T * size**-0.5).masked_fill_(~seen[:, None, needed], -torch.inf)
             shares = torch.cat([scores, sinks.expand(len(scores), -1)[:, :, None]], dim=2).softmax(2)[:, :, :-1]
-            out[piece] = _rotate(shares @ values, rotation[positions[:, 0]], back=True)
+            out[piece] = _rotate(shares @ values, cos_sin_cache[positions[:, 0]], back=True)
     return out.flatten(1)

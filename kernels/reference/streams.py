@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from enfilade.kernels.layouts import Hyper, Update
+from enfilade.kernels.layouts import HyperConnection, Update
 from enfilade.kernels.reference.dense import rms, rms_norm
 
 
@@ -12,7 +12,7 @@ def spread(streams: Tensor, update: Update) -> None:
     streams.copy_(update.gates.mT @ torch.cat([streams, update.values[:, None]], dim=1))
 
 
-def mix_streams(streams: Tensor, update: Update | None, hyper: Hyper) -> tuple[Tensor, Tensor]:
+def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnection) -> tuple[Tensor, Tensor]:
     if update:
         spread(streams, update)
     n, base, scale, eps = streams.shape[1], hyper.base, hyper.scale, hyper.gate_eps

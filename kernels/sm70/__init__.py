@@ -1,9 +1,9 @@
 """Every op in float16 for Volta: CUDA C++ for products and attention, where Triton would use no tensor cores."""
 
-from enfilade.kernels.sm70.attention import attend, attend_block
+from enfilade.kernels.sm70.attention import attend_block, paged_attention
 from enfilade.kernels.sm70.delta import gated_delta
-from enfilade.kernels.sm70.experts import mix_experts
-from enfilade.kernels.sm70.indexer import choose_entries
+from enfilade.kernels.sm70.experts import fused_moe
+from enfilade.kernels.sm70.indexer import indexer_topk
 from enfilade.kernels.sm70.products import gated_linear, linear, norm_project, project, route
 from enfilade.kernels.sm70.sparse import attend_sparse, store_window
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
@@ -12,7 +12,7 @@ from enfilade.kernels.triton.products import add_linear
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.sampling import sample
-from enfilade.kernels.triton.streams import mix_streams, spread
+from enfilade.kernels.triton.streams import hyper_connection, spread
 from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed, sigmoid_gate
 from enfilade.kernels.triton.windows import extend_ring, locate
 
@@ -20,22 +20,22 @@ __all__ = [
     "add_linear",
     "add_norm",
     "apply_commit",
-    "attend",
     "attend_block",
     "attend_sparse",
-    "choose_entries",
     "compress",
     "convolve_block",
     "embed",
     "extend_ring",
+    "fused_moe",
     "gated_delta",
     "gated_linear",
+    "hyper_connection",
+    "indexer_topk",
     "linear",
     "locate",
-    "mix_experts",
-    "mix_streams",
     "ngram_draft",
     "norm_project",
+    "paged_attention",
     "prepare",
     "project",
     "rope_store",

@@ -1,4 +1,4 @@
-"""`attend` and `attend_block`: one kernel on tensor cores, with Triton's split, combination and block rotation."""
+"""`paged_attention` and `attend_block`: one kernel on tensor cores, with Triton's split, merge and block RoPE."""
 
 import math
 from typing import NamedTuple
@@ -52,7 +52,7 @@ def _attend(
         parts.combine(out, where.offsets, where.counts, sequences.start)
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     q, plan = q.contiguous(), batch.plan
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
     where = Sequences(batch.page_table, plan.rows, plan.offsets, batch.first, batch.counts)
@@ -62,10 +62,10 @@ def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
 
 
 def attend_block(
-    qkv: Tensor, cache: Tensor, rows: Rows, row_ids: Tensor, rotation: Tensor, q_norm: Tensor, k_norm: Tensor,
+    qkv: Tensor, cache: Tensor, rows: Rows, row_ids: Tensor, cos_sin_cache: Tensor, q_norm: Tensor, k_norm: Tensor,
     eps: float, window: int, causal: bool, *, floors: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    q, own, *columns = rotate_block(qkv, cache.shape[2], rows, row_ids, rotation, q_norm, k_norm, eps)
+    q, own, *columns = rotate_block(qkv, cache.shape[2], rows, row_ids, cos_sin_cache, q_norm, k_norm, eps)
     (block, size), behind = own.shape[3:], (window or NO_WINDOW) - 1
     out = q.new_empty(q.shape[0], q.shape[1] * size)
     where = Sequences(None if window else rows.page_table, row_ids, *columns)

@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.benchmark import copy_rate, microseconds, random
 from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK, Fp8, Mxfp4
 from enfilade.kernels.layouts import Experts, Routes
-from enfilade.kernels.sm70.experts import mix_experts, mix_sorted
+from enfilade.kernels.sm70.experts import fused_moe, mix_sorted
 
 EXPERTS, HIDDEN, WIDTH, TOP_K, LIMIT = 256, 4096, 512, 6, 10.0
 SHAPES = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
@@ -55,7 +55,7 @@ def main() -> None:
         for shared in False, True:
             calls = list(make_calls(routed, tokens, shared))
             size = weight_bytes(*calls[0][1:])
-            times = [microseconds([partial(mix, *call) for call in calls]) for mix in (mix_experts, mix_sorted)]
+            times = [microseconds([partial(mix, *call) for call in calls]) for mix in (fused_moe, mix_sorted)]
             cells = "".join(f"{time:.1f} ({time * rate / size:.2f})".rjust(17) for time in times)
             print(
                 f"{tokens:>6}{'with' if shared else 'without':>15}{size / 1e6:>9.1f}{cells}{times[1] / times[0]:>6.2f}"
@@ -63,5 +63,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with routes.choosing(routes.VOLTA):
+    with backends.choosing(backends.VOLTA):
         main()

@@ -106,9 +106,9 @@ def _mix(path: Callable[[_Mixture], Tensor], x: Tensor, routes: Routes, experts:
 
 
 def mix_sorted(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    """`mix_experts` by the sorted path, whatever the number of tokens. The bits are the same."""
+    """`fused_moe` by the sorted path, whatever the number of tokens. The bits are the same."""
     return _mix(_Mixture.sorted, x, routes, experts)
 
 
-def mix_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     return _mix(_Mixture.in_router_order if len(x) <= FEW else _Mixture.sorted, x, routes, experts)

@@ -21,7 +21,7 @@ def _score(slab: Slab, entries: Entries, count: int, tokens: Tokens) -> None:
     )  # fmt: skip
 
 
-def choose_entries(
-    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
+def indexer_topk(
+    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor
 ) -> Tensor:
-    return choose_by(_score, torch.float16, q, weights, entries, count, batch, tokens, rotation)
+    return choose_by(_score, torch.float16, q, weights, entries, count, batch, tokens, cos_sin_cache)

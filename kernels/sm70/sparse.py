@@ -28,7 +28,7 @@ def _stride_bytes(pool: Tensor) -> int:
 
 
 def store_window(
-    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, rotation: Tensor
+    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
 ) -> tuple[Tensor | None, Tensor]:
     (count, size), (_, ring_size, width) = kv.shape, ring.shape
     check_size(size)
@@ -37,7 +37,7 @@ def store_window(
         q, heads = _aligned(q), q.shape[1] // size
         queries, q_stride = q.new_empty(count, heads, size), q.stride(0)
     STORE_WINDOW(
-        (count, cdiv(1 + heads, BLOCK_LINES)), kv, q, _aligned(norm), rotation.contiguous(), tokens.rows,
+        (count, cdiv(1 + heads, BLOCK_LINES)), kv, q, _aligned(norm), cos_sin_cache.contiguous(), tokens.rows,
         tokens.positions, tokens.after, keys, queries, ring, kv.stride(0), q_stride, _stride_bytes(ring), ring_size,
         heads, size, tokens.direct, eps, PACKED=ring.dtype == torch.uint8,
     )  # fmt: skip
@@ -45,7 +45,7 @@ def store_window(
 
 
 def attend_sparse(
-    q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, rotation: Tensor,
+    q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, cos_sin_cache: Tensor,
     entries: Entries | None, chosen: Tensor | None, block: bool, *, floors: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
@@ -65,7 +65,7 @@ def attend_sparse(
     masses = q.new_empty(num_tokens, parts, heads, dtype=torch.float32) if parts > 1 else None
     ATTEND_SPARSE(
         (num_tokens, groups, parts), _aligned(q.contiguous()), keys.contiguous(), ring, cache, table, chosen, sinks,
-        rotation.contiguous(), tokens.rows, tokens.positions, tokens.before, tokens.after, means, masses,
+        cos_sin_cache.contiguous(), tokens.rows, tokens.positions, tokens.before, tokens.after, means, masses,
         _stride_bytes(ring), page_stride, table_stride, ring.shape[1], page_size, ratio, count, window, block, heads,
         size, math.log2(math.e) * size**-0.5, floors, PACKED=ring.dtype == torch.uint8, FLOORED=floors is not None,
     )  # fmt: skip

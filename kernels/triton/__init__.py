@@ -1,13 +1,13 @@
 """Every op in Triton, for Ampere and later."""
 
-from enfilade.kernels.triton.attention import attend
+from enfilade.kernels.triton.attention import paged_attention
 from enfilade.kernels.triton.block_attention import attend_block
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
 from enfilade.kernels.triton.delta_blocks import gated_delta
-from enfilade.kernels.triton.experts import mix_experts
+from enfilade.kernels.triton.experts import fused_moe
 from enfilade.kernels.triton.gated_tiles import gated_linear
-from enfilade.kernels.triton.indexer import choose_entries
+from enfilade.kernels.triton.indexer import indexer_topk
 from enfilade.kernels.triton.products import add_linear, linear
 from enfilade.kernels.triton.projections import norm_project, project
 from enfilade.kernels.triton.rope import rope_store, store_context
@@ -15,7 +15,7 @@ from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, v
 from enfilade.kernels.triton.routing import route
 from enfilade.kernels.triton.sampling import sample
 from enfilade.kernels.triton.sparse_attention import attend_sparse
-from enfilade.kernels.triton.streams import mix_streams, spread
+from enfilade.kernels.triton.streams import hyper_connection, spread
 from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed, sigmoid_gate
 from enfilade.kernels.triton.windows import extend_ring, locate, store_window
 
@@ -23,22 +23,22 @@ __all__ = [
     "add_linear",
     "add_norm",
     "apply_commit",
-    "attend",
     "attend_block",
     "attend_sparse",
-    "choose_entries",
     "compress",
     "convolve_block",
     "embed",
     "extend_ring",
+    "fused_moe",
     "gated_delta",
     "gated_linear",
+    "hyper_connection",
+    "indexer_topk",
     "linear",
     "locate",
-    "mix_experts",
-    "mix_streams",
     "ngram_draft",
     "norm_project",
+    "paged_attention",
     "prepare",
     "project",
     "rope_store",

@@ -286,7 +286,7 @@ def _attend(
     parts.combine(out, plan.offsets, batch.counts, sequences.start)
 
 
-def attend(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     q = q.contiguous()
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
     for sequences, longest, split in passes(batch.plan):

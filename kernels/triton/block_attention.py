@@ -78,7 +78,7 @@ def attend_block(
     cache: Tensor,
     rows: Rows,
     row_ids: Tensor,
-    rotation: Tensor,
+    cos_sin_cache: Tensor,
     q_norm: Tensor,
     k_norm: Tensor,
     eps: float,
@@ -88,7 +88,7 @@ def attend_block(
     floors: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, page_size, size = cache.shape
-    q, own, offsets, anchors, counts = rotate_block(qkv, kv_heads, rows, row_ids, rotation, q_norm, k_norm, eps)
+    q, own, offsets, anchors, counts = rotate_block(qkv, kv_heads, rows, row_ids, cos_sin_cache, q_norm, k_norm, eps)
     sequences, block, group, reach = row_ids.shape[0], own.shape[3], q.shape[1] // kv_heads, window or NO_WINDOW
     tiles = choose_tiles(block * group, q, True, sequences <= FEW_SEQUENCES)
     parts = Split(q, kv_heads, sequences, block * group, tiles)

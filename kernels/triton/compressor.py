@@ -38,9 +38,9 @@ def _pool(
     return pooled / total
 
 
-@kernel("projected", "tail", "cache", "ape", "norm", "rotation", "stride")
+@kernel("projected", "tail", "cache", "ape", "norm", "cos_sin_cache", "stride")
 def _compress(
-    projected: tl.tensor, tail: tl.tensor, cache: tl.tensor, ape: tl.tensor, norm: tl.tensor, rotation: tl.tensor,
+    projected: tl.tensor, tail: tl.tensor, cache: tl.tensor, ape: tl.tensor, norm: tl.tensor, cos_sin_cache: tl.tensor,
     page_table: tl.tensor, rows: tl.tensor, positions: tl.tensor, before: tl.tensor, after: tl.tensor,
     stride: tl.tensor, max_pages: tl.tensor, direct: tl.tensor, eps: tl.tensor, RATIO: tl.constexpr,
     WIDTH: tl.constexpr, SIZE: tl.constexpr, INDEXES: tl.constexpr, RING: tl.constexpr, RING_STRIDE: tl.constexpr,
@@ -56,7 +56,7 @@ def _compress(
     if (row != SPARE_ROW) & (position % RATIO == RATIO - 1):
         entry = position // RATIO
         page = tl.load(page_table + row * max_pages + entry // PAGE).to(tl.int64)
-        angles = load_angles(rotation, entry * RATIO, 1, SIZE)
+        angles = load_angles(cos_sin_cache, entry * RATIO, 1, SIZE)
         pooled = _pool(own, stride, tail + row * RING_STRIDE, ape, position, earlier, RATIO, WIDTH, SIZE, RING, STEP)
         key = make_key(pooled.to(gains.dtype), gains, eps, angles)
         line = cache + page * PAGE_STRIDE + entry % PAGE * KEY
@@ -69,13 +69,13 @@ def _compress(
 
 
 def compress(
-    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, rotation: Tensor
+    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, cos_sin_cache: Tensor
 ) -> None:
     (ape, norm, eps, indexes), (cache, table, _) = compressor, entries
     (ratio, width), size = ape.shape, len(norm)
     step = min(power_of_two(ratio * width // size), 16)
     launch(
-        _compress, (len(projected),), projected, tail, cache, ape, norm, rotation.contiguous(), table, tokens.rows,
+        _compress, (len(projected),), projected, tail, cache, ape, norm, cos_sin_cache.contiguous(), table, tokens.rows,
         tokens.positions, tokens.before, tokens.after, projected.stride(0), table.stride(0), tokens.direct, eps, ratio,
         width, size, indexes, tail.shape[1], tail.stride(0), cache.shape[1], cache.stride(0), cache.shape[2], step,
         num_warps=max(size // 128, 1), num_stages=1,

@@ -171,7 +171,7 @@ def _experts_down(
     tl.store(out + token * HIDDEN + outputs, tl.sum(total, 0), outputs < HIDDEN)
 
 
-def mix_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     x, routes = x.contiguous(), Routes(routes.experts.contiguous(), routes.weights.contiguous())
     (tokens, size), top_k = x.shape, routes.experts.shape[1]
     if not tokens:

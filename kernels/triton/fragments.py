@@ -1,4 +1,4 @@
-"""Products of a few tokens, whose operands go from memory straight into the tensor cores' registers.
+"""Matmuls of a few tokens, whose operands go from memory straight into the tensor cores' registers.
 
 The columns are cut into chunks of 128, and the chunks are the batch of one `tl.dot`, so that each warp takes its own
 and a program needs only 16 lines of the weight. A tensor core gives each line to four threads, and does not care about

@@ -60,9 +60,10 @@ def choose_tiles(cache: Tensor, few: bool) -> Tiles:
     return Tiles(TILE_KEYS, 4, 3, 3, 168) if cache.dtype == torch.uint8 and not few else Tiles(TILE_KEYS, 4, 3, 2)
 
 
-@kernel("q", "queries", "gates", "rotation", "q_stride")
+@kernel("q", "queries", "gates", "cos_sin_cache", "q_stride")
 def _index_queries(
-    q: tl.tensor, weights: tl.tensor, queries: tl.tensor, gates: tl.tensor, rotation: tl.tensor, positions: tl.tensor,
+    q: tl.tensor, weights: tl.tensor, queries: tl.tensor, gates: tl.tensor, cos_sin_cache: tl.tensor,
+    positions: tl.tensor,
     q_stride: tl.tensor, weights_stride: tl.tensor, first: tl.tensor, count: tl.tensor, RATIO: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PACKED: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -75,7 +76,7 @@ def _index_queries(
     x = tl.load(q + token * q_stride + heads[:, None] * SIZE + channels, heads[:, None] < HEADS, 0.0)
     weight = tl.load(weights + token * weights_stride + heads, heads < HEADS, 0.0)
     if (position + 1) // RATIO > count:
-        turned = rotate(x.to(tl.float32), load_angles(rotation, position, BLOCK_HEADS, SIZE)).to(x.dtype)
+        turned = rotate(x.to(tl.float32), load_angles(cos_sin_cache, position, BLOCK_HEADS, SIZE)).to(x.dtype)
         if PACKED and queries.dtype.element_ty == tl.float16:
             # What would overflow is not rounded to float16 first, and each head's scale goes into its gate.
             mixed = hadamard(turned.to(tl.float32))
@@ -178,9 +179,9 @@ def _score(slab: Slab, entries: Entries, count: int, tokens: Tokens) -> None:
 
 def choose_by(
     score: Callable[[Slab, Entries, int, Tokens], None], rounded: torch.dtype, q: Tensor, weights: Tensor,
-    entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor,
+    entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor,
 ) -> Tensor:  # fmt: skip
-    """`choose_entries` with a route's own `score`, which takes the queries for packed keys in the type `rounded`."""
+    """`indexer_topk` with a route's own `score`, which takes the queries for packed keys in the type `rounded`."""
     (cache, table, ratio), (num_tokens, heads), plan = entries, weights.shape, batch.plan
     size, padded, packed = q.shape[1] // heads, max(power_of_two(heads), 16), cache.dtype == torch.uint8
     capacity, rounds, most = table.shape[1] * cache.shape[1], plan.num_rounds * plan.width, min(num_tokens, SLAB_TOKENS)
@@ -188,14 +189,18 @@ def choose_by(
     # Sizes must not depend on `max_end`. Under a lower bound, more lines fit in the same space.
     trees = table.new_empty(max(min(most * longest, WORKSPACE_BYTES // 4), longest))
     queries = q.new_empty(most, padded, size, dtype=rounded if packed else q.dtype)
-    gates, chosen, rotation = weights.new_empty(most, padded), table.new_empty(num_tokens, count), rotation.contiguous()
+    gates, chosen, cos_sin_cache = (
+        weights.new_empty(most, padded),
+        table.new_empty(num_tokens, count),
+        cos_sin_cache.contiguous(),
+    )
     for slots, bound in (range(rounds), capacity), (range(rounds, num_tokens), min(plan.max_end // ratio, capacity)):
         tree, few = plan_tree(bound, count, TILE_KEYS), len(slots) <= FEW_TOKENS
         step = min(len(trees) // tree.length, most)
         for start in range(0, len(slots), step):
             slab = slots[start : start + step]
             launch(
-                _index_queries, (len(slab), padded // BLOCK_HEADS), q, weights, queries, gates, rotation,
+                _index_queries, (len(slab), padded // BLOCK_HEADS), q, weights, queries, gates, cos_sin_cache,
                 tokens.positions, q.stride(0), weights.stride(0), slab.start, count, ratio, heads, size, packed,
                 BLOCK_HEADS, enable_fp_fusion=False,
             )  # fmt: skip
@@ -204,7 +209,7 @@ def choose_by(
     return chosen
 
 
-def choose_entries(
-    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, rotation: Tensor
+def indexer_topk(
+    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor
 ) -> Tensor:
-    return choose_by(_score, torch.bfloat16, q, weights, entries, count, batch, tokens, rotation)
+    return choose_by(_score, torch.bfloat16, q, weights, entries, count, batch, tokens, cos_sin_cache)

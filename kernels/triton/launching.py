@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 """Triton's interpreter has no inline assembly, and no bfloat16 arithmetic."""
@@ -29,7 +29,7 @@ class Card(NamedTuple):
 
 def on_volta(device: torch.device) -> bool:
     """Whether kernels are built for sm_70, as they may be on any card."""
-    return (routes.chosen.name or _own_route(device)) == routes.VOLTA
+    return (backends.chosen.name or _own_route(device)) == backends.VOLTA
 
 
 def card(device: torch.device) -> Card:
@@ -38,7 +38,9 @@ def card(device: torch.device) -> Card:
 
 @cache
 def _own_route(device: torch.device) -> str:
-    return routes.own_route(torch.cuda.get_device_capability(device)) if device.type == "cuda" else routes.TRITON
+    return (
+        backends.default_backend(torch.cuda.get_device_capability(device)) if device.type == "cuda" else backends.TRITON
+    )
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Products with a weight that may be packed, or cut into groups."""
+"""Matmuls with a weight that may be packed, or cut into groups."""
 
 import torch
 import triton.language as tl

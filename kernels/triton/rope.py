@@ -74,9 +74,9 @@ def _rotate(
     tl.store(to_cache + right, b, inside & ~is_query)
 
 
-@kernel("qkv", "cache", "q", "rotation", "q_norm", "k_norm")
+@kernel("qkv", "cache", "q", "cos_sin_cache", "q_norm", "k_norm")
 def _rope_store(
-    qkv: tl.tensor, cache: tl.tensor, q: tl.tensor, positions: tl.tensor, slots: tl.tensor, rotation: tl.tensor,
+    qkv: tl.tensor, cache: tl.tensor, q: tl.tensor, positions: tl.tensor, slots: tl.tensor, cos_sin_cache: tl.tensor,
     q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TURNING: tl.constexpr, BLOCK_HALF: tl.constexpr,
     PDL: tl.constexpr,
@@ -86,12 +86,18 @@ def _rope_store(
     k_gains = None if k_norm is None else _halves(k_norm, dims, SIZE // 2, TURNING)
     await_inputs(PDL)
     position, slot = tl.load(positions + token).to(tl.int64), tl.load(slots + token).to(tl.int64)
-    entry, angles = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE, rotation + position * 2 * TURNING
+    entry, angles = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE, cos_sin_cache + position * 2 * TURNING
     _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, TURNING)
 
 
 def rope_store(
-    qkv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
+    qkv: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    cos_sin_cache: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
 ) -> Tensor:
     _, _, kv_heads, page_size, size = cache.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // size
@@ -99,16 +105,17 @@ def rope_store(
     q = qkv.new_empty(tokens, heads, size)
     launch(
         _rope_store, (tokens, cdiv(all_heads, BLOCK_HEADS.value)),
-        qkv.contiguous(), cache, q, batch.positions, batch.slots, rotation.contiguous(), q_norm, k_norm, eps,
-        heads, kv_heads, size, page_size, cache.stride(0), rotation.shape[1] // 2, power_of_two(size // 2), num_warps=2,
+        qkv.contiguous(), cache, q, batch.positions, batch.slots, cos_sin_cache.contiguous(), q_norm, k_norm, eps,
+        heads, kv_heads, size, page_size, cache.stride(0), cos_sin_cache.shape[1] // 2, power_of_two(size // 2),
+        num_warps=2,
     )  # fmt: skip
     return q
 
 
-@kernel("kv", "cache", "rotation", "k_norm")
+@kernel("kv", "cache", "cos_sin_cache", "k_norm")
 def _store_context(
     kv: tl.tensor, cache: tl.tensor, positions: tl.tensor, slots: tl.tensor, rows: tl.tensor, offsets: tl.tensor,
-    counts: tl.tensor, sequences: tl.tensor, rotation: tl.tensor, k_norm: tl.tensor, eps: tl.tensor,
+    counts: tl.tensor, sequences: tl.tensor, cos_sin_cache: tl.tensor, k_norm: tl.tensor, eps: tl.tensor,
     RING: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -128,25 +135,28 @@ def _store_context(
         slot = tl.load(slots + token)
         page, place, wanted = slot // PAGE, slot % PAGE, slot // PAGE != SPARE_PAGE
     if wanted:
-        entry, angles = cache + page.to(tl.int64) * PAGE_STRIDE + place * SIZE, rotation + position.to(tl.int64) * SIZE
+        entry, angles = (
+            cache + page.to(tl.int64) * PAGE_STRIDE + place * SIZE,
+            cos_sin_cache + position.to(tl.int64) * SIZE,
+        )
         _rotate(kv, None, entry, angles, None, gains, dims, eps, 0, KV_HEADS, SIZE, PAGE, SIZE // 2)
 
 
 def store_context(
-    kv: Tensor, cache: Tensor, batch: Batch, rotation: Tensor, k_norm: Tensor, eps: float, window: int
+    kv: Tensor, cache: Tensor, batch: Batch, cos_sin_cache: Tensor, k_norm: Tensor, eps: float, window: int
 ) -> None:
     (_, _, kv_heads, page_size, size), plan = cache.shape, batch.plan
     launch(
         _store_context, (kv.shape[0], cdiv(2 * kv_heads, BLOCK_HEADS.value)), kv.contiguous(), cache, batch.positions,
-        batch.slots, plan.rows, plan.offsets, batch.counts, plan.rows.shape[0], rotation.contiguous(), k_norm, eps,
+        batch.slots, plan.rows, plan.offsets, batch.counts, plan.rows.shape[0], cos_sin_cache.contiguous(), k_norm, eps,
         window > 0, kv_heads, size, page_size, cache.stride(0), power_of_two(size // 2), num_warps=2,
     )  # fmt: skip
 
 
-@kernel("qkv", "q", "own", "rotation", "q_norm", "k_norm")
+@kernel("qkv", "q", "own", "cos_sin_cache", "q_norm", "k_norm")
 def _rotate_block(
     qkv: tl.tensor, q: tl.tensor, own: tl.tensor, offsets: tl.tensor, anchors: tl.tensor, counts: tl.tensor,
-    row_ids: tl.tensor, lengths: tl.tensor, finish: tl.tensor, rotation: tl.tensor, q_norm: tl.tensor,
+    row_ids: tl.tensor, lengths: tl.tensor, finish: tl.tensor, cos_sin_cache: tl.tensor, q_norm: tl.tensor,
     k_norm: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     BLOCK: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -157,7 +167,7 @@ def _rotate_block(
     live = tl.load(finish + row) == LIVE
     anchor = tl.where(live, tl.load(lengths + row) - 1, 0)
     entry = own + (sequence.to(tl.int64) * 2 * KV_HEADS * BLOCK + j) * SIZE
-    angles = rotation + (anchor + j).to(tl.int64) * SIZE
+    angles = cos_sin_cache + (anchor + j).to(tl.int64) * SIZE
     _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, BLOCK, SIZE // 2)
     if j + tl.program_id(1) == 0:
         tl.store(anchors + sequence, anchor)
@@ -167,17 +177,17 @@ def _rotate_block(
 
 
 def rotate_block(
-    qkv: Tensor, kv_heads: int, rows: Rows, row_ids: Tensor, rotation: Tensor, q_norm: Tensor, k_norm: Tensor,
+    qkv: Tensor, kv_heads: int, rows: Rows, row_ids: Tensor, cos_sin_cache: Tensor, q_norm: Tensor, k_norm: Tensor,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Blocks' queries; their keys and values, as a page each; and their offsets, anchors and counts, as in a batch."""
-    tokens, sequences, size = qkv.shape[0], row_ids.shape[0], rotation.shape[1]
+    tokens, sequences, size = qkv.shape[0], row_ids.shape[0], cos_sin_cache.shape[1]
     all_heads, block = qkv.shape[1] // size, tokens // sequences
     q, own = qkv.new_empty(tokens, all_heads - 2 * kv_heads, size), qkv.new_empty(sequences, 2, kv_heads, block, size)
     offsets, anchors, counts = qkv.new_empty(3, sequences + 1, dtype=torch.int32).unbind()
     launch(
         _rotate_block, (tokens, cdiv(all_heads, BLOCK_HEADS.value)), qkv.contiguous(), q, own, offsets, anchors, counts,
-        row_ids, rows.length, rows.finish, rotation.contiguous(), q_norm, k_norm, eps, q.shape[1], kv_heads, size,
+        row_ids, rows.length, rows.finish, cos_sin_cache.contiguous(), q_norm, k_norm, eps, q.shape[1], kv_heads, size,
         block, power_of_two(size // 2), num_warps=2,
     )  # fmt: skip
     return q, own, offsets, anchors, counts

@@ -170,7 +170,7 @@ def _add_routes(
 
 
 def mix_sorted(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    """`mix_experts` of contiguous tensors. In bfloat16, an expert's output is rounded before it is weighted."""
+    """`fused_moe` of contiguous tensors. In bfloat16, an expert's output is rounded before it is weighted."""
     w13, w2 = layers(experts)
     (tokens, size), top_k, (width, shared_width) = x.shape, routes.experts.shape[1], widths(w13)
     total, count, sizes = tokens * top_k, len(w13.codes), (size, width, shared_width, top_k)

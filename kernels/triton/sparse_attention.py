@@ -138,10 +138,10 @@ def _store_means(
     tl.store(target + PLAIN + tl.arange(0, GROUP)[None, :], rotated, real)
 
 
-@kernel("q", "keys", "ring", "cache", "rotation", "means")
+@kernel("q", "keys", "ring", "cache", "cos_sin_cache", "means")
 def _attend_listed(
     q: tl.tensor, keys: tl.tensor, ring: tl.tensor, cache: tl.tensor, pages: tl.tensor, chosen: tl.tensor,
-    sinks: tl.tensor, rotation: tl.tensor, rows: tl.tensor, positions: tl.tensor, befores: tl.tensor,
+    sinks: tl.tensor, cos_sin_cache: tl.tensor, rows: tl.tensor, positions: tl.tensor, befores: tl.tensor,
     afters: tl.tensor, floors: tl.tensor, means: tl.tensor, masses: tl.tensor, max_pages: tl.tensor, count: tl.tensor,
     window: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, RING: tl.constexpr,
     RING_STRIDE: tl.constexpr, RATIO: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
@@ -181,7 +181,7 @@ def _attend_listed(
         for g in tl.static_range(GROUPS):
             queries += (tl.load(source + g * GROUP, real[:, None], 0.0),)
             mixed += (tl.zeros((LINES, GROUP), tl.float32),)
-        angles = rotation + position.to(tl.int64) * GROUP + tl.arange(0, GROUP // 2)[None, :]
+        angles = cos_sin_cache + position.to(tl.int64) * GROUP + tl.arange(0, GROUP // 2)[None, :]
         cos, sin = tl.load(angles), tl.load(angles + GROUP // 2)
         state = (mixed, tl.maximum(sink, LOWEST), tl.zeros((LINES, KEYS), tl.float32))
         for start in range(part * KEYS, length, stride):
@@ -251,7 +251,7 @@ def _choose_tiles(q: Tensor, programs: int, growing: bool) -> tuple[int, int]:
 
 
 def attend_sparse(
-    q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, rotation: Tensor,
+    q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, cos_sin_cache: Tensor,
     entries: Entries | None, chosen: Tensor | None, block: bool, *, floors: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
@@ -270,7 +270,7 @@ def attend_sparse(
     masses = q.new_empty(num_tokens, parts, heads, dtype=torch.float32) if parts > 1 else None
     launch(
         _attend_listed, (num_tokens, cdiv(heads, 16), parts), q.contiguous(), keys.contiguous(), ring, cache, table,
-        chosen, sinks, rotation, tokens.rows, tokens.positions, tokens.before, tokens.after, floors, means, masses,
+        chosen, sinks, cos_sin_cache, tokens.rows, tokens.positions, tokens.before, tokens.after, floors, means, masses,
         max_pages, count, window, heads, size, ring.shape[2], ring.shape[1], ring.stride(0), ratio, page, page_stride,
         block, paired, tile, num_warps=4, num_stages=1,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Hyper-connections of four streams.
+"""HyperConnection-connections of four streams.
 
 One kernel cuts the hidden columns into slices, spreads the update, and leaves each slice's share of a token's *sums*:
 its products with the lines of `fn`, then its sum of squares. A second adds the shares, and makes the gates in some
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from enfilade.kernels.layouts import Hyper, Update
+from enfilade.kernels.layouts import HyperConnection, Update
 from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, cdiv, kernel, launch, on_volta, power_of_two
 
 STREAMS = tl.constexpr(4)
@@ -290,7 +290,7 @@ def spread(streams: Tensor, update: Update) -> None:
     _launch_spread(streams, update, None, Tiles(1, 512))
 
 
-def mix_streams(streams: Tensor, update: Update | None, hyper: Hyper) -> tuple[Tensor, Tensor]:
+def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnection) -> tuple[Tensor, Tensor]:
     (count, n, hidden), mixes, tiles = streams.shape, len(hyper.base), _choose_tiles(streams)
     shares = _launch_spread(streams, update, hyper.fn, tiles)
     (_, slices, sums), normed = shares.shape, hyper.norm.new_empty(count, hidden)

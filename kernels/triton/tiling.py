@@ -1,4 +1,4 @@
-"""Products of many tokens, in tiles that pass through shared memory. The weight is decoded on its way out of it.
+"""Matmuls of many tokens, in tiles that pass through shared memory. The weight is decoded on its way out of it.
 
 A thread decodes a whole group of MXFP4 codes, which share a scale, in the order that takes the fewest instructions. So
 the activations that meet MXFP4 are **dealt**: every 128 columns are put in the order in which the tensor cores then get

@@ -37,10 +37,10 @@ def locate(batch: Batch) -> Tokens:
 
 
 @triton.jit
-def load_angles(rotation: tl.tensor, position: tl.tensor, LINES: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+def load_angles(cos_sin_cache: tl.tensor, position: tl.tensor, LINES: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
     """For each pair of channels: the cosine, the sine, and whether it turns."""
     pairs = tl.broadcast_to(tl.arange(0, SIZE // 2)[None, :] - (SIZE - ROTARY) // 2, (LINES, SIZE // 2))
-    cosines, turns = rotation + position.to(tl.int64) * ROTARY + pairs, pairs >= 0
+    cosines, turns = cos_sin_cache + position.to(tl.int64) * ROTARY + pairs, pairs >= 0
     return tl.load(cosines, turns, 0.0), tl.load(cosines + ROTARY // 2, turns, 0.0), turns
 
 
@@ -70,10 +70,10 @@ def ring_line(
     return ring + row.to(tl.int64) * STRIDE + position % RING * WIDTH
 
 
-@kernel("kv", "q", "keys", "queries", "ring", "norm", "rotation", "kv_stride", "q_stride")
+@kernel("kv", "q", "keys", "queries", "ring", "norm", "cos_sin_cache", "kv_stride", "q_stride")
 def _store_window(
     kv: tl.tensor, q: tl.tensor, keys: tl.tensor, queries: tl.tensor, ring: tl.tensor, norm: tl.tensor,
-    rotation: tl.tensor, rows: tl.tensor, positions: tl.tensor, after: tl.tensor, kv_stride: tl.tensor,
+    cos_sin_cache: tl.tensor, rows: tl.tensor, positions: tl.tensor, after: tl.tensor, kv_stride: tl.tensor,
     q_stride: tl.tensor, direct: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr,
     RING: tl.constexpr, RING_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -86,7 +86,7 @@ def _store_window(
     position = tl.load(positions + token)
     if part == 0:
         row, later, raw = tl.load(rows + token), tl.load(after + token), tl.load(kv + token * kv_stride + channels)
-        key = make_key(raw, gains, eps, load_angles(rotation, position, 1, SIZE))
+        key = make_key(raw, gains, eps, load_angles(cos_sin_cache, position, 1, SIZE))
         # Tokens that later ones would overwrite are left out, as programs run in no order.
         kept = (token < direct) & (row != SPARE_ROW) & (later < RING)
         line = ring_line(ring, row, position, RING, RING_STRIDE, WIDTH)
@@ -101,19 +101,20 @@ def _store_window(
     elif HEADS > 0:
         heads = (part - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         x = tl.load(q + token * q_stride + heads * SIZE + channels, heads < HEADS, 0.0).to(tl.float32)
-        angles = load_angles(rotation, position, BLOCK_HEADS, SIZE)
+        angles = load_angles(cos_sin_cache, position, BLOCK_HEADS, SIZE)
         tl.store(queries + (token * HEADS + heads) * SIZE + channels, rotate(_rms(x, eps), angles), heads < HEADS)
 
 
 def store_window(
-    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, rotation: Tensor
+    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
 ) -> tuple[Tensor | None, Tensor]:
     (count, size), (_, ring_size, width) = kv.shape, ring.shape
     heads, q_stride = (0, 0) if q is None else (q.shape[1] // size, q.stride(0))
     keys, queries = ring.new_empty(count, width), None if q is None else q.new_empty(count, heads, size)
     launch(
         _store_window, (count * (1 + cdiv(heads, BLOCK_HEADS)),), kv, q, keys, queries, ring, norm,
-        rotation.contiguous(), tokens.rows, tokens.positions, tokens.after, kv.stride(0), q_stride, tokens.direct, eps,
+        cos_sin_cache.contiguous(), tokens.rows, tokens.positions, tokens.after, kv.stride(0), q_stride, tokens.direct,
+        eps,
         heads, size, ring_size, ring.stride(0), width, BLOCK_HEADS,
     )  # fmt: skip
     return queries, keys

@@ -14,7 +14,7 @@ from typing import Any
 from enfilade.parallel.errors import RankFailure
 from enfilade.parallel.executor.channel import DriverEnd
 from enfilade.parallel.executor.group import Member, RankGroup, Vitals, WorkerSpec
-from enfilade.parallel.executor.handles import START_TIMEOUT, Seat, Seating
+from enfilade.parallel.executor.handles import START_TIMEOUT, WorkerHandle, WorkerHandles
 from enfilade.parallel.executor.rank_actor import ALL_HERE, BEAT, HALT, Invitation
 from enfilade.parallel.executor.rank_logs import RankLog
 from enfilade.parallel.ray.local_ray import connect_ray
@@ -51,8 +51,8 @@ class RayRanks(RankGroup):
         self._folder = tempfile.mkdtemp(prefix="enfilade-")
         self._logs = [RankLog(rank, self._folder) for rank in range(size)]
         self._silence, self._finished, self._vitals = [0.0] * size, [0] * size, [Vitals()] * size
-        self._seating: Seating | None = None
-        self._seats: list[Seat] = []
+        self._seating: WorkerHandles | None = None
+        self._seats: list[WorkerHandle] = []
         self._ended = False
         self._channels: list[DriverEnd] = []
         self._threads: list[threading.Thread] = []
@@ -61,7 +61,9 @@ class RayRanks(RankGroup):
     def start(self, spec: WorkerSpec) -> None:
         self._spec, self._ray = spec, connect_ray(self._cluster)
         atexit.register(self.close)  # After Ray's own hook, so that it runs before it.
-        self._seating = Seating(self._ray, self._stages, self.size // self._stages, self._ranks_per_gpu, self._closed)
+        self._seating = WorkerHandles(
+            self._ray, self._stages, self.size // self._stages, self._ranks_per_gpu, self._closed
+        )
         self._seating.fill(_GPU_TIMEOUT, may_grow=False)
         self._open(self._seating)
 
@@ -113,7 +115,7 @@ class RayRanks(RankGroup):
         with self._sending:
             self._channels[0].send((next(self._numbers), command))
 
-    def _open(self, seating: Seating) -> None:
+    def _open(self, seating: WorkerHandles) -> None:
         with self._changing:
             if self._closed.is_set():
                 raise RankFailure(0, "was shut down")
@@ -150,7 +152,7 @@ class RayRanks(RankGroup):
             while self._threads:
                 self._threads.pop().join()
 
-    def _invite(self, rank: int, seating: Seating) -> Invitation:
+    def _invite(self, rank: int, seating: WorkerHandles) -> Invitation:
         node = self._seats[rank].node
         env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         if beside := node.id == seating.here.id:

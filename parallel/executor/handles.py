@@ -16,7 +16,7 @@ START_TIMEOUT = 300
 _RELEASE_TIMEOUT = 10
 
 
-class Seat(NamedTuple):
+class WorkerHandle(NamedTuple):
     actor: Any
     node: Node
     pid: int = 0
@@ -25,7 +25,7 @@ class Seat(NamedTuple):
     """On its own node."""
 
 
-class Seating:
+class WorkerHandles:
     """`stages` x `shards` seats, with `ranks_per_gpu` on each card, or on the CPU if that is zero."""
 
     def __init__(self, ray: Any, stages: int, shards: int, ranks_per_gpu: int, closed: threading.Event) -> None:
@@ -35,12 +35,12 @@ class Seating:
         self.here, *others = list_nodes(ray, self._resource)
         self.spread = bool(others)
         """Whether ranks may be on other machines. If not, they meet on loopback, and CPU ranks take no slots."""
-        self.seats: dict[int, Seat] = {}
+        self.seats: dict[int, WorkerHandle] = {}
         self._nodes: list[Node | None] = [None] * stages
         self._lock = threading.Lock()
 
     def fill(self, patience: float, may_grow: bool) -> None:
-        """Seat every rank. Slots that are taken are waited for, and with `may_grow` so are nodes that are not there."""
+        """Start an actor for every rank. It waits for slots that are taken, and with `may_grow` for new nodes."""
         deadline, vacant = time.monotonic() + patience, [i for i, node in enumerate(self._nodes) if node is None]
         while vacant:
             nodes, sizes = self._unclaimed(self._usable()), (len(vacant), self._shards, self._share)
@@ -101,7 +101,7 @@ class Seating:
                 node = self._nodes[rank // self._shards]
                 assert node is not None
                 there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, soft=False)
-                self.seats[rank] = Seat(actors.options(scheduling_strategy=there).remote(), node)
+                self.seats[rank] = WorkerHandle(actors.options(scheduling_strategy=there).remote(), node)
             new = {rank: (self.seats[rank], self.seats[rank].actor.introduce.remote()) for rank in ranks}
         self._wait([answer for _, answer in new.values()], START_TIMEOUT)
         for rank, (seat, answer) in new.items():
@@ -109,7 +109,7 @@ class Seating:
                 self._end(ranks)
                 raise RankFailure(rank, f"did not start on {seat.node.address}; is Enfilade installed there?")
         # Ray hands out cards in no order, and the shards of a stage should be on neighbouring ones.
-        seats = [Seat(seat.actor, seat.node, *self._result(answer)) for seat, answer in new.values()]
+        seats = [WorkerHandle(seat.actor, seat.node, *self._result(answer)) for seat, answer in new.values()]
         seats.sort(key=lambda seat: str(seat.card).zfill(8))
         with self._lock:
             for rank in ranks if not self._closed.is_set() else ():

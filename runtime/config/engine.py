@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.loader.catalog import Catalog
 
@@ -63,7 +63,7 @@ class EngineConfig:
     kernel_cache: str | None = None
     """An absolute path, since ranks have folders of their own."""
     tail_layers: float = 0
-    """`Place.tail`"""
+    """`ParallelState.tail`"""
     catalogs: Mapping[str, Catalog] = field(default_factory=dict)
     """The tensors of each of `folders`. With dummy weights there are none."""
 
@@ -93,8 +93,8 @@ class EngineConfig:
         """What the user called each of `folders`."""
         return {"": self.options.model} | ({"drafter.": self.speculative.name} if self.speculative else {})
 
-    def place(self, rank: int) -> Place:
+    def parallel_state(self, rank: int) -> ParallelState:
         options = self.options
         grid = options.pipeline_parallel_size, options.tensor_parallel_size, rank, options.expert_groups
         sizes = str(options.pp_layer_partition).split(",") if options.pp_layer_partition else ()
-        return Place(*grid, partition=tuple(map(int, sizes)), tail=self.tail_layers)
+        return ParallelState(*grid, partition=tuple(map(int, sizes)), tail=self.tail_layers)

@@ -91,7 +91,7 @@ def with_tail(config: EngineConfig) -> EngineConfig:
     """Weigh a separate drafter's layers, and the two readings of a head, against one of the target's layers."""
     if config.options.pipeline_parallel_size == 1 or not (config.speculative and config.speculative.folder):
         return config
-    place, survey = config.place(config.num_ranks - 1), Survey(getattr(torch, config.dtype))
+    place, survey = config.parallel_state(config.num_ranks - 1), Survey(getattr(torch, config.dtype))
     stage = Stage.build(config, Mesh(place), survey)
     depth, _ = stage.model.depth_and_width(config.model)
     layers = {name: size for name, size in survey.sizes.items() if "layers" in name.split(".")}
@@ -105,7 +105,7 @@ def stage_layers(config: EngineConfig) -> list[int]:
     """How many layers each stage has."""
     depth, _ = model_class(config.model.architecture).depth_and_width(config.model)
     firsts = range(0, config.num_ranks, config.options.tensor_parallel_size)
-    return [len(config.place(rank).layers(depth)) for rank in firsts]
+    return [len(config.parallel_state(rank).layers(depth)) for rank in firsts]
 
 
 def gpu_route(options: EngineOptions, card: str, has_bf16: bool) -> str:
@@ -135,7 +135,7 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
     """
     read: set[str] = set()
     sizes = [0] * config.options.pipeline_parallel_size
-    for place in map(config.place, range(0, config.num_ranks, config.place(0).in_group.tp)):
+    for place in map(config.parallel_state, range(0, config.num_ranks, config.parallel_state(0).in_group.tp)):
         survey = Survey(getattr(torch, config.dtype), files)
         stage = Stage.build(config, Mesh(place), survey)
         read.update(survey.sizes)

@@ -15,7 +15,7 @@ from enfilade.runtime.models.base import Model, Pass, Stateful
 class Drafter(Stateful, ABC):
     """Every rank builds one. Its methods run inside the round's graph, so they must never wait for the device.
 
-    Its `carried` tensors start as zeros on the first stage.
+    Its `intermediates` tensors start as zeros on the first stage.
     """
 
     settings: Collection[str] = ()
@@ -40,7 +40,7 @@ class Drafter(Stateful, ABC):
         self.max_drafts = config.max_drafts
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
-        """Called on whichever stage holds a tapped layer, to fold its output into `step.carried`."""
+        """Called on whichever stage holds a tapped layer, to fold its output into `step.intermediates`."""
 
     def absorb(self, step: Pass) -> None:
         """Called on the last stage in every step, after the commit, to write the drafter's context."""

@@ -68,7 +68,7 @@ class SameWeights:
         """Hash the slices that a rank loads, and keep none."""
         config, files = self._config, TensorFiles(self._config)
         loader = Loader(files, torch.device("meta"), getattr(torch, config.dtype), 0, lambda _: None)
-        Stage.build(config, Mesh(config.place(rank)), loader)
+        Stage.build(config, Mesh(config.parallel_state(rank)), loader)
         return files.finish()
 
     def _compare(self, rank: int, found: Sequence[FileRead], wanted: Sequence[FileRead], problem: str) -> None:

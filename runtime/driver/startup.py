@@ -97,7 +97,7 @@ def _start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> 
 
 
 def rank_status(config: EngineConfig, ranks: RankGroup) -> list[RankStatus]:
-    places = map(config.place, range(config.num_ranks))
+    places = map(config.parallel_state, range(config.num_ranks))
     return [
         RankStatus(at.rank, at.stage, at.shard, node, "cpu" if card is None else f"cuda:{card}", pid, healthy, *vitals)
         for at, (node, card, pid, healthy, vitals) in zip(places, ranks.members(), strict=False)

@@ -79,7 +79,7 @@ class RowLinear:
     ) -> None:
         self.mesh = mesh
         self.weight = weights.read(f"{name}.weight", shape, part, dim=1)
-        self.bias = weights.read(f"{name}.bias", shape[:1]) if bias and mesh.place.shard == 0 else None
+        self.bias = weights.read(f"{name}.bias", shape[:1]) if bias and mesh.parallel.shard == 0 else None
 
     def __call__(self, x: Tensor, float32: bool = False) -> Tensor:
         out = x.new_empty(len(x), len(self.weight), dtype=torch.float32) if float32 else None
@@ -87,7 +87,7 @@ class RowLinear:
 
     def update(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
         """What is left to add to a float32 stream. A long product on one shard adds itself, and saves a round trip."""
-        if residual is None or len(x) < LONG_PRODUCT or self.mesh.place.tp > 1 or self.bias is not None:
+        if residual is None or len(x) < LONG_PRODUCT or self.mesh.parallel.tp > 1 or self.bias is not None:
             return self(x)
         ops.add_linear(residual, x, self.weight)
         return None
@@ -98,8 +98,8 @@ class VocabTable:
 
     def __init__(self, weights: Weights, mesh: Mesh, name: str, vocab_size: int, hidden_size: int) -> None:
         self.mesh, self.vocab_size = mesh, vocab_size
-        size = -(-vocab_size // mesh.place.tp)
-        self.first_id = size * mesh.place.shard
+        size = -(-vocab_size // mesh.parallel.tp)
+        self.first_id = size * mesh.parallel.shard
         part = range(min(self.first_id, vocab_size), min(self.first_id + size, vocab_size))
         weight = weights.read(f"{name}.weight", (vocab_size, hidden_size), part)
         self._own_ids, self.own_bytes = len(part), weight.nbytes
@@ -115,7 +115,7 @@ class VocabTable:
 
     def logits(self, x: Tensor, out: Tensor) -> Tensor:
         """Fill the float32 `out` with logits over the whole vocabulary, the same on every shard."""
-        if self.mesh.place.tp == 1:
+        if self.mesh.parallel.tp == 1:
             return ops.linear(x, self.weight, out=out)
         own = ops.linear(x, self.weight, out=out.new_empty(len(x), len(self.weight)))
         return out.copy_(self.mesh.all_gather(own).transpose(0, 1).flatten(1)[:, : self.vocab_size])

@@ -13,7 +13,7 @@ from enfilade.kernels import ops
 from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK, Matrix
 from enfilade.kernels.layouts import Experts, Router
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.layers.linear import Projection
 from enfilade.runtime.loader.formats import PackedWeights
 
@@ -40,22 +40,22 @@ class ExpertLayer:
     ) -> None:
         self.mesh, self.router = mesh, router
         total, hidden = router.weight.shape
-        own = mesh.place.experts(total)
+        own = mesh.parallel.experts(total)
         ups = [f"{names.routed}.{e}.{kind}" for e in own for kind in (names.gate, names.up)]
-        part = _cut(mesh.place.in_group, width, weights.is_packed(ups[0]), FP4_GROUP)
+        part = _cut(mesh.parallel.in_group, width, weights.is_packed(ups[0]), FP4_GROUP)
         w13 = weights.stack(ups, (width, hidden), part, 0, together=2)
         w2 = weights.stack([f"{names.routed}.{e}.{names.down}" for e in own], (hidden, width), part, 1)
         shared: tuple[Matrix, Matrix] | None = None
         if names.shared:
             gate, up, down = (f"{names.shared}.{kind}" for kind in (names.gate, names.up, names.down))
-            part = _cut(mesh.place, width, weights.is_packed(gate), FP8_BLOCK)
+            part = _cut(mesh.parallel, width, weights.is_packed(gate), FP8_BLOCK)
             joined = weights.joined(hidden, [Projection(gate, width, part), Projection(up, width, part)])
             shared = joined, weights.matrix(down, (hidden, width), part, 1)
         self.experts = Experts(w13, w2, own.start, total, limit, shared)
 
     def __call__(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
-        return self.mesh.all_reduce(ops.mix_experts(x, ops.route(x, self.router, ids), self.experts))
+        return self.mesh.all_reduce(ops.fused_moe(x, ops.route(x, self.router, ids), self.experts))
 
 
-def _cut(place: Place, width: int, packed: bool, block: int) -> range:
+def _cut(place: ParallelState, width: int, packed: bool, block: int) -> range:
     return place.blocks(width, block, "a quantised expert's width") if packed else place.columns(width)

@@ -35,7 +35,7 @@ class Pass(NamedTuple):
     """One step's trip through one stage."""
 
     batch: Batch
-    carried: dict[str, Tensor]
+    intermediates: dict[str, Tensor]
     """What the stage before left, by name. What is here at the end goes to the next stage."""
     state: Mapping[str, Tensor]
     """The paged and per-row tensors and the scratch, by name."""
@@ -50,7 +50,7 @@ Taps = Mapping[int, Callable[[Pass, int, Tensor], None]]
 class Stateful:
     """The declarations that models and drafters share. Names must differ between the two."""
 
-    carried: Mapping[str, Spec] = {}
+    intermediates: Mapping[str, Spec] = {}
     """For each token, what passes from stage to stage."""
     paged_state: Mapping[str, Spec] = {}
     """For each page. It grows with the sequence, is shared between equal prefixes, and rolls back with the length."""

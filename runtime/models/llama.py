@@ -74,9 +74,9 @@ class Geometry:
 
 
 class Attention:
-    def __init__(self, name: str, g: Geometry, rotation: Tensor, mesh: Mesh, weights: Weights) -> None:
-        self.name, self.rotation, self.eps, self.scale = name, rotation, g.eps, g.head_size**-0.5
-        q, kv = (scaled(heads, g.head_size) for heads in mesh.place.heads(g.heads, g.kv_heads))
+    def __init__(self, name: str, g: Geometry, cos_sin_cache: Tensor, mesh: Mesh, weights: Weights) -> None:
+        self.name, self.cos_sin_cache, self.eps, self.scale = name, cos_sin_cache, g.eps, g.head_size**-0.5
+        q, kv = (scaled(heads, g.head_size) for heads in mesh.parallel.heads(g.heads, g.kv_heads))
         projections = [Projection(f"{name}.q_proj", g.heads * g.head_size, q)]
         projections += [Projection(f"{name}.{part}_proj", g.kv_heads * g.head_size, kv) for part in "kv"]
         self.qkv = ColumnLinear(weights, g.hidden, projections, g.attention_bias)
@@ -87,13 +87,13 @@ class Attention:
 
     def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor | None:
         cache = step.state[self.name]
-        q = ops.rope_store(self.qkv(x), cache, step.batch, self.rotation, self.q_norm, self.k_norm, self.eps)
-        return self.out.update(ops.attend(q, cache, step.batch, self.scale), residual)
+        q = ops.rope_store(self.qkv(x), cache, step.batch, self.cos_sin_cache, self.q_norm, self.k_norm, self.eps)
+        return self.out.update(ops.paged_attention(q, cache, step.batch, self.scale), residual)
 
 
 class Mlp:
     def __init__(self, name: str, g: Geometry, mesh: Mesh, weights: Weights) -> None:
-        part = mesh.place.columns(g.intermediate)
+        part = mesh.parallel.columns(g.intermediate)
         projections = [Projection(f"{name}.{kind}_proj", g.intermediate, part) for kind in ("gate", "up")]
         self.up = ColumnLinear(weights, g.hidden, projections, g.mlp_bias)
         self.down = RowLinear(weights, mesh, f"{name}.down_proj", (g.hidden, g.intermediate), part, g.mlp_bias)
@@ -107,7 +107,7 @@ class Layer:
         self,
         name: str,
         g: Geometry,
-        rotation: Tensor,
+        cos_sin_cache: Tensor,
         mesh: Mesh,
         weights: Weights,
         mlp: Callable[[Tensor], Tensor] | None = None,
@@ -116,7 +116,7 @@ class Layer:
     ) -> None:
         self.eps, self.plus_one = g.eps, g.plus_one
         self.attention_norm = weights.read(f"{name}.input_layernorm.weight", (g.hidden,))
-        self.attention = attention or Attention(f"{name}.self_attn", g, rotation, mesh, weights)
+        self.attention = attention or Attention(f"{name}.self_attn", g, cos_sin_cache, mesh, weights)
         self.mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight", (g.hidden,))
         self.mlp = mlp or Mlp(f"{name}.mlp", g, mesh, weights)
 
@@ -134,21 +134,21 @@ class Llama(Model):
 
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
         self.geometry = g = self.read_geometry(config.model)
-        self.place = place = mesh.place
+        self.parallel = place = mesh.parallel
         self.tied = g.tied and not weights.has("lm_head.weight")  # A stored head wins, as it does in transformers.
         stores_only_head = g.tied and not self.tied and not weights.has(f"{self.prefix}.embed_tokens.weight")
         self.tied |= stores_only_head  # Of tensors that share memory, safetensors' `save_model` keeps this one.
         self.embedding_name = "lm_head" if stores_only_head else f"{self.prefix}.embed_tokens"
         if self.slides(config.model.raw):
             raise ConfigError("config.json asks for sliding-window attention, which is not supported")
-        rotation = self.read_rope(config.model).table(config.max_model_len, g.head_size, weights.device)
+        cos_sin_cache = self.read_rope(config.model).table(config.max_model_len, g.head_size, weights.device)
 
         def table(name: str) -> VocabTable:
             return VocabTable(weights, mesh, name, config.model.vocab_size, g.hidden)
 
         if place.is_first:
             self.embedding = table(self.embedding_name)
-        self.layers = {i: self.layer(i, config.model, rotation, mesh, weights) for i in place.layers(g.layers)}
+        self.layers = {i: self.layer(i, config.model, cos_sin_cache, mesh, weights) for i in place.layers(g.layers)}
         if place.is_last:
             self.norm = weights.read(f"{self.prefix}.norm.weight", (g.hidden,))
             tied_here = self.tied and place.is_first
@@ -157,7 +157,7 @@ class Llama(Model):
         _, kv_heads = place.heads(g.heads, g.kv_heads)
         page = Spec((2, len(kv_heads), config.options.block_size, g.head_size), weights.dtype)
         self.paged_state = {f"{self.prefix}.layers.{i}.self_attn": page for i in self.layers if self.attends(i)}
-        self.carried = {"residual": Spec((g.hidden,), torch.float32)}
+        self.intermediates = {"residual": Spec((g.hidden,), torch.float32)}
         self.token_bytes = 4 * g.hidden + 3 * (g.hidden + g.intermediate // place.tp) * weights.dtype.itemsize
 
     @classmethod
@@ -179,9 +179,9 @@ class Llama(Model):
     def read_rope(cls, model: ModelInfo) -> Rope:
         return Rope.from_config(model.raw)
 
-    def layer(self, number: int, model: ModelInfo, rotation: Tensor, mesh: Mesh, weights: Weights) -> Layer:
+    def layer(self, number: int, model: ModelInfo, cos_sin_cache: Tensor, mesh: Mesh, weights: Weights) -> Layer:
         mlp = self.experts(number, model, mesh, weights)
-        return Layer(f"{self.prefix}.layers.{number}", self.geometry, rotation, mesh, weights, mlp)
+        return Layer(f"{self.prefix}.layers.{number}", self.geometry, cos_sin_cache, mesh, weights, mlp)
 
     def attends(self, layer: int) -> bool:
         """Whether a layer keeps keys and values."""
@@ -201,11 +201,11 @@ class Llama(Model):
         return g.layers, g.hidden
 
     def holds(self, layer: int) -> bool:
-        return self.place.is_first if layer == -1 else layer in self.layers
+        return self.parallel.is_first if layer == -1 else layer in self.layers
 
     def input_table(self, weights: Weights) -> VocabTable:
-        if self.place.is_first or self.tied:
-            return self.embedding if self.place.is_first else self.head
+        if self.parallel.is_first or self.tied:
+            return self.embedding if self.parallel.is_first else self.head
         return VocabTable(weights, self.head.mesh, self.embedding_name, self.head.vocab_size, self.geometry.hidden)
 
     def ignores(self, name: str) -> bool:
@@ -213,16 +213,16 @@ class Llama(Model):
         return not _TEXT_TENSOR.fullmatch(name)
 
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:
-        if self.place.is_first:
-            step.carried["residual"] = self.embedding.embed(step.batch.ids)
+        if self.parallel.is_first:
+            step.intermediates["residual"] = self.embedding.embed(step.batch.ids)
             if -1 in taps:
-                taps[-1](step, -1, step.carried["residual"])
-        residual, update = step.carried["residual"], None
+                taps[-1](step, -1, step.intermediates["residual"])
+        residual, update = step.intermediates["residual"], None
         for number, layer in self.layers.items():
             update = layer(residual, update, step)
             if number in taps:
                 taps[number](step, number, residual.clone() if update is None else residual + update)
-        if self.place.is_last:
+        if self.parallel.is_last:
             return ops.add_norm(residual, update, self.norm, self.geometry.eps, plus_one=self.geometry.plus_one)
         if update is not None:
             residual += update

@@ -62,7 +62,7 @@ class GatedDeltaNet:
     """`index` is its place among the stage's, which keep their state in common tensors."""
 
     def __init__(self, name: str, index: int, g: Geometry, d: DeltaGeometry, mesh: Mesh, weights: Weights) -> None:
-        heads, key_heads = mesh.place.heads(d.heads, d.key_heads)
+        heads, key_heads = mesh.parallel.heads(d.heads, d.key_heads)
         keys, values = d.key_heads * d.key_size, d.heads * d.size
         k, v, channels = scaled(key_heads, d.key_size), scaled(heads, d.size), 2 * keys + values
         parts = [range(start + own.start, start + own.stop) for start, own in ((0, k), (keys, k), (2 * keys, v))]
@@ -84,9 +84,9 @@ class GatedDeltaNet:
 class GatedAttention:
     """In the checkpoint each head's gate follows its query. Here the gates come last, after the keys and values."""
 
-    def __init__(self, name: str, g: Geometry, rotation: Tensor, mesh: Mesh, weights: Weights) -> None:
-        self.name, self.rotation, self.eps, self.scale = name, rotation, g.eps, g.head_size**-0.5
-        q, kv = (scaled(heads, g.head_size) for heads in mesh.place.heads(g.heads, g.kv_heads))
+    def __init__(self, name: str, g: Geometry, cos_sin_cache: Tensor, mesh: Mesh, weights: Weights) -> None:
+        self.name, self.cos_sin_cache, self.eps, self.scale = name, cos_sin_cache, g.eps, g.head_size**-0.5
+        q, kv = (scaled(heads, g.head_size) for heads in mesh.parallel.heads(g.heads, g.kv_heads))
         projections = [Projection(f"{name}.q_proj", 2 * g.heads * g.head_size, scaled(q, 2))]
         projections += [Projection(f"{name}.{part}_proj", g.kv_heads * g.head_size, kv) for part in "kv"]
         self.project = ColumnLinear(weights, g.hidden, projections, g.attention_bias)
@@ -100,8 +100,8 @@ class GatedAttention:
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         cache, (qkv, gates) = step.state[self.name], self.project(x).split(self.widths, dim=1)
-        q = ops.rope_store(qkv, cache, step.batch, self.rotation, self.q_norm, self.k_norm, self.eps)
-        return self.out(ops.sigmoid_gate(ops.attend(q, cache, step.batch, self.scale), gates))
+        q = ops.rope_store(qkv, cache, step.batch, self.cos_sin_cache, self.q_norm, self.k_norm, self.eps)
+        return self.out(ops.sigmoid_gate(ops.paged_attention(q, cache, step.batch, self.scale), gates))
 
 
 class Qwen3_5(Llama):
@@ -111,10 +111,10 @@ class Qwen3_5(Llama):
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
         g = self.read_geometry(config.model)
         self.delta = d = DeltaGeometry.from_config(config.model.raw, g.layers)
-        self.recurrent = [i for i in mesh.place.layers(g.layers) if i in d.layers]
+        self.recurrent = [i for i in mesh.parallel.layers(g.layers) if i in d.layers]
         super().__init__(config, mesh, weights)
         if self.recurrent:
-            heads, key_heads = map(len, mesh.place.heads(d.heads, d.key_heads))
+            heads, key_heads = map(len, mesh.parallel.heads(d.heads, d.key_heads))
             count, width = len(self.recurrent), config.max_drafts + 1
             channels = 2 * key_heads * d.key_size + heads * d.size
             specs = (
@@ -133,13 +133,13 @@ class Qwen3_5(Llama):
     def read_rope(cls, model: ModelInfo) -> Rope:
         return Rope.from_config(model.raw, share=0.25)
 
-    def layer(self, number: int, model: ModelInfo, rotation: Tensor, mesh: Mesh, weights: Weights) -> Layer:
+    def layer(self, number: int, model: ModelInfo, cos_sin_cache: Tensor, mesh: Mesh, weights: Weights) -> Layer:
         name, g = f"{self.prefix}.layers.{number}", self.geometry
         if number not in self.recurrent:
-            attention = GatedAttention(f"{name}.self_attn", g, rotation, mesh, weights)
-            return Layer(name, g, rotation, mesh, weights, attention=attention)
+            attention = GatedAttention(f"{name}.self_attn", g, cos_sin_cache, mesh, weights)
+            return Layer(name, g, cos_sin_cache, mesh, weights, attention=attention)
         net = GatedDeltaNet(f"{name}.linear_attn", self.recurrent.index(number), g, self.delta, mesh, weights)
-        return Layer(name, g, rotation, mesh, weights, attention=net)
+        return Layer(name, g, cos_sin_cache, mesh, weights, attention=net)
 
     def attends(self, layer: int) -> bool:
         return layer not in self.recurrent

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import psutil
 import torch
 
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.rank.masks import mask_words
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS, graph_tokens
@@ -44,7 +44,7 @@ def kept_free(config: EngineConfig) -> int:
     return _UNTRACKED + 3 * logprobs.SLICE * config.model.vocab_size * 4  # Three copies of a slice's logits.
 
 
-def budget(config: EngineConfig, place: Place, stage: Stage, spare: int, row_activations: int) -> Budget:
+def budget(config: EngineConfig, place: ParallelState, stage: Stage, spare: int, row_activations: int) -> Budget:
     saved = stage.checkpointed(config.options.saves_features)
     declared = stage.paged_state, stage.row_state, stage.scratch, saved, stage.checkpointed(False)
     page, state, scratch, checkpoint, required = (sum(spec.bytes for spec in specs.values()) for specs in declared)

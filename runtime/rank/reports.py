@@ -25,7 +25,7 @@ from enfilade.kernels.layouts import (
 )
 from enfilade.parallel.executor.group import Emit
 from enfilade.runtime.models.base import Model
-from enfilade.runtime.rank.round import Products
+from enfilade.runtime.rank.round import StepOutput
 from enfilade.runtime.rank.staging import download, upload
 from enfilade.runtime.sampling import logprobs
 from enfilade.runtime.steps import Outcome, Step, StepResult
@@ -58,7 +58,7 @@ def score_prompts(step: Step, hidden: Tensor, model: Model, rows: Rows, vocab_si
     return [score(*entry) for entry in step.prompt_logprobs]
 
 
-def _score_commits(step: Step, products: Products) -> dict[int, list[Tensor]]:
+def _score_commits(step: Step, products: StepOutput) -> dict[int, list[Tensor]]:
     """Sequences are scored together if they want as many top logprobs, so that a large request slows no other."""
 
     def score(top: int) -> list[Tensor]:
@@ -84,7 +84,7 @@ class Reporter:
         self._thread = threading.Thread(target=self._serve, name="enfilade-reports", daemon=True)
         self._thread.start()
 
-    def report(self, step: Step, products: Products, prompt_scores: list[list[Tensor]]) -> None:
+    def report(self, step: Step, products: StepOutput, prompt_scores: list[list[Tensor]]) -> None:
         commit = None if products.commit is None else download(products.commit)
         scores = {top: [download(t) for t in tensors] for top, tensors in _score_commits(step, products).items()}
         prompt_scores = [[download(tensor) for tensor in tensors] for tensors in prompt_scores]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import NUM_DRAFTS, Plan
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.models.base import FLOORS, Pass
 from enfilade.runtime.rank.masks import Masks
@@ -31,10 +31,10 @@ class Layout(NamedTuple):
     """The columns of `tabulate`, joined. The tensors above are views of it."""
 
 
-class Products(NamedTuple):
+class StepOutput(NamedTuple):
     """What a step leaves. The last stage has `hidden`, and `logits` and `commit` if anything was sampled."""
 
-    carried: dict[str, Tensor]
+    intermediates: dict[str, Tensor]
     hidden: Tensor | None = None
     logits: Tensor | None = None
     commit: Tensor | None = None
@@ -69,7 +69,7 @@ class Round:
     def __init__(
         self,
         config: EngineConfig,
-        place: Place,
+        place: ParallelState,
         stage: Stage,
         rows: int,
         pages: int,
@@ -105,19 +105,21 @@ class Round:
             self._masks.put(step.masks)
         return faults if step.saves or any(admission.checkpoint for admission in admissions) else None
 
-    def run(self, layout: Layout, carried: dict[str, Tensor]) -> Products:
+    def run(self, layout: Layout, intermediates: dict[str, Tensor]) -> StepOutput:
         """Never waits for the device, so it can be captured."""
         plan, rows, drafter = layout.plan, self.table.rows, self.stage.drafter
-        step = Pass(ops.prepare(rows, plan, self._page_size), dict(carried), self.state, rows)
+        step = Pass(ops.prepare(rows, plan, self._page_size), dict(intermediates), self.state, rows)
         if drafter and self._place.is_first:
-            step.carried.update({name: s.zeros(plan.num_tokens, self.device) for name, s in drafter.carried.items()})
+            step.intermediates.update(
+                {name: s.zeros(plan.num_tokens, self.device) for name, s in drafter.intermediates.items()}
+            )
         hidden = self.stage.model.forward(step, self._taps)
         if hidden is None:
-            return Products(step.carried)
+            return StepOutput(step.intermediates)
         if plan.num_sampled == 0:
             if drafter:
                 drafter.absorb(step)
-            return Products({}, hidden)
+            return StepOutput({}, hidden)
 
         sampled = hidden if layout.sampled_tokens is None else hidden.index_select(0, layout.sampled_tokens)
         logits = self.stage.model.logits(sampled, self._logits[: len(sampled)]).view(plan.num_sampled, plan.width, -1)
@@ -134,4 +136,4 @@ class Round:
             commit[:, -drafts.shape[1] :] = drafts
             torch.mul(counts, self.table.speculate.index_select(0, row_ids), out=commit[:, NUM_DRAFTS])
             ops.apply_commit(rows, commit)
-        return Products({}, hidden, logits, commit)
+        return StepOutput({}, hidden, logits, commit)

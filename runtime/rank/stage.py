@@ -17,7 +17,7 @@ from enfilade.runtime.models.base import Model, Spec
 class Stage:
     model: Model
     drafter: Drafter | None
-    carried: Mapping[str, Spec]
+    intermediates: Mapping[str, Spec]
     paged_state: Mapping[str, Spec]
     row_state: Mapping[str, Spec]
     scratch: Mapping[str, Spec]
@@ -32,7 +32,7 @@ class Stage:
         owners = [model, drafter] if drafter else [model]
         declared = [
             {name: spec for owner in owners for name, spec in getattr(owner, kind).items()}
-            for kind in ("carried", "paged_state", "row_state", "scratch")
+            for kind in ("intermediates", "paged_state", "row_state", "scratch")
         ]
         return cls(model, drafter, *declared)
 

@@ -10,8 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from enfilade.kernels import backends as routes
-from enfilade.kernels import ops
+from enfilade.kernels import backends, ops
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.executor.group import Emit, Vitals, describe
@@ -25,7 +24,7 @@ from enfilade.runtime.loader.weights import Loader, Survey
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
 from enfilade.runtime.rank.reports import Reporter, score_prompts
-from enfilade.runtime.rank.round import Products, Round, lay_out
+from enfilade.runtime.rank.round import Round, StepOutput, lay_out
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.stopwatch import Stopwatch
 from enfilade.runtime.steps import Budget, Chunk, Step
@@ -40,7 +39,7 @@ class Worker:
     """
 
     def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
-        self.config, self.place, self.emit = config, config.place(rank), emit
+        self.config, self.parallel, self.emit = config, config.parallel_state(rank), emit
         self.device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
         self.reporter: Reporter | None = None
         self.stopwatch = Stopwatch(self.device)
@@ -54,14 +53,14 @@ class Worker:
         config, dtype = self.config, getattr(torch, self.config.dtype)
         files = None if config.options.load_format == "dummy" else TensorFiles(config)
         survey = Survey(dtype, files)
-        Stage.build(config, Mesh(self.place), survey)
+        Stage.build(config, Mesh(self.parallel), survey)
         self.emit("to load", survey.bytes)
         loader = Loader(files, self.device, dtype, config.options.seed, lambda size: self.emit("loaded", size))
         self.stage = Stage.build(config, self.mesh, loader)
         self._files_read = files.finish() if files else []
         self._checksum = checksum(self.stage) if config.num_ranks > 1 and config.options.max_restarts else []
         name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
-        parts = [name, f"{ops.route_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
+        parts = [name, f"{ops.backend_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
         if self.mesh.one_shot or self.mesh.no_one_shot:
             parts.append("one-shot all-reduce" if self.mesh.one_shot else f"NCCL alone, as {self.mesh.no_one_shot}")
         return ", ".join(parts)
@@ -86,25 +85,25 @@ class Worker:
     def measure(self) -> Budget:
         """A step's activations grow with its tokens. A drafter's, and gathered logits, grow with its rows."""
         config, width = self.config, self.config.max_drafts + 1
-        trial = Round(config, self.place, self.stage, _TRIAL_ROWS, 0, 0, self.device)
+        trial = Round(config, self.parallel, self.stage, _TRIAL_ROWS, 0, 0, self.device)
         for_tokens = working_bytes(self.device, partial(self._rehearse, trial, 0, 1, config.max_num_batched_tokens))
         # Scratch that grows with the context is bounded, and the step of tokens has met that bound.
         short = replace(config, max_model_len=min(config.max_model_len, _TRIAL_LENGTH))
-        trial = Round(short, self.place, self.stage, _TRIAL_ROWS, 0, 0, self.device)
+        trial = Round(short, self.parallel, self.stage, _TRIAL_ROWS, 0, 0, self.device)
         for_rows = working_bytes(self.device, partial(self._rehearse, trial, _TRIAL_ROWS - 1, width, 1))
         del trial
         spare = spare_bytes(config, self.device) - for_tokens
-        return budget(config, self.place, self.stage, spare, for_rows // _TRIAL_ROWS)
+        return budget(config, self.parallel, self.stage, spare, for_rows // _TRIAL_ROWS)
 
     def start(self, rows: int, pages: int, checkpoints: int) -> int:
         """Allocate the state, compile and capture, and return the number of graphs."""
-        self.round = Round(self.config, self.place, self.stage, rows, pages, checkpoints, self.device)
-        self.graphs = Graphs(self.config, self.round, rows, self.place)
+        self.round = Round(self.config, self.parallel, self.stage, rows, pages, checkpoints, self.device)
+        self.graphs = Graphs(self.config, self.round, rows, self.parallel)
         self.pipeline = Pipeline(self.mesh, self.device)
         if self.device.type == "cuda":
             self._warm_up()
             self.graphs.capture()
-        if self.place.is_last and self.place.shard == 0:
+        if self.parallel.is_last and self.parallel.shard == 0:
             emit = self.emit
             self.reporter = Reporter(emit, self.device, lambda error: emit("error", describe(error)))
         return len(self.graphs)
@@ -118,22 +117,22 @@ class Worker:
         filled = self.graphs.pad_prefill(step)
         step = filled or step
         padded = None if step.chunks else self.graphs.padded(step.rounds, step.width)
-        carried = {}
-        if not self.place.is_first:
+        intermediates = {}
+        if not self.parallel.is_first:
             tokens = len(padded or step.rounds) * step.width + sum(chunk.size for chunk in step.chunks)
-            for name, spec in self.stage.carried.items():
-                carried[name] = self.pipeline.receive((tokens, *spec.shape), spec.dtype)
+            for name, spec in self.stage.intermediates.items():
+                intermediates[name] = self.pipeline.receive((tokens, *spec.shape), spec.dtype)
         self.settle(step.needs)
         self.update_rows(step)
         with self.stopwatch.step():
             if padded:
-                products = self.graphs.run(padded, step.width, step.drafts, carried)
+                products = self.graphs.run(padded, step.width, step.drafts, intermediates)
             elif filled:
-                products = self.graphs.run_prefill(step, carried)
+                products = self.graphs.run_prefill(step, intermediates)
             else:
                 layout = lay_out(step.rounds, step.width, step.chunks, step.num_sampled, step.drafts, self.device)
-                products = self.round.run(layout, carried)
-        if self.place.is_last:
+                products = self.round.run(layout, intermediates)
+        if self.parallel.is_last:
             self._conclude(step, products)
         else:
             self._pass_on(step, products, len(padded) if padded else step.num_sampled)
@@ -197,20 +196,22 @@ class Worker:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             torch.set_num_threads(max(1, cores // config.num_ranks))
         torch.set_grad_enabled(False)
-        routes.choose(config.kernels, config.kernel_cache)
+        backends.choose(config.kernels, config.kernel_cache)
 
     def _connect(self, rendezvous: Any) -> Mesh:
-        return connect(self.place, self.device, rendezvous, one_shot=not self.config.options.disable_custom_all_reduce)
+        return connect(
+            self.parallel, self.device, rendezvous, one_shot=not self.config.options.disable_custom_all_reduce
+        )
 
-    def _pass_on(self, step: Step, products: Products, sampled: int) -> None:
+    def _pass_on(self, step: Step, products: StepOutput, sampled: int) -> None:
         # Copies, because the next step may overwrite a graph's buffers before the transfer has read them.
-        self.pipeline.send(step.id, (products.carried[name].clone() for name in self.stage.carried))
+        self.pipeline.send(step.id, (products.intermediates[name].clone() for name in self.stage.intermediates))
         if sampled:
             width = commit_width(self.round.table.rows.drafts.shape[1])
             self.pipeline.share_commit(step.id, torch.empty(sampled, width, dtype=torch.int32, device=self.device))
 
-    def _conclude(self, step: Step, products: Products) -> None:
-        if products.commit is not None and self.place.pp > 1:
+    def _conclude(self, step: Step, products: StepOutput) -> None:
+        if products.commit is not None and self.parallel.pp > 1:
             self.pipeline.share_commit(step.id, products.commit.clone())
         prompt_scores = []
         if step.prompt_logprobs:
@@ -234,5 +235,5 @@ class Worker:
     def _rehearse(self, runner: Round, rounds: int, width: int, chunk: int) -> None:
         """Run the real round on the spare row, where it changes nothing."""
         layout = lay_out([SPARE_ROW] * rounds, width, [Chunk(SPARE_ROW, 0, chunk)], rounds + 1, True, self.device)
-        specs = {} if self.place.is_first else self.stage.carried
+        specs = {} if self.parallel.is_first else self.stage.intermediates
         runner.run(layout, {name: spec.zeros(layout.plan.num_tokens, self.device) for name, spec in specs.items()})

@@ -26,7 +26,7 @@ def configure(folder, **options):
 
 
 def survey(config, rank=0):
-    Stage.build(config, Mesh(config.place(rank)), found := Survey(getattr(torch, config.dtype)))
+    Stage.build(config, Mesh(config.parallel_state(rank)), found := Survey(getattr(torch, config.dtype)))
     return found
 
 
@@ -62,7 +62,7 @@ def test_vllms_recipe_is_understood(second_release):
     speculative = {"method": "dspark", "num_speculative_tokens": 7, "draft_sample_method": "greedy"}
     recipe = {"kv_cache_dtype": "fp8", "block_size": 256, "tokenizer_mode": "deepseek_v4", "trust_remote_code": True}
     config = configure(second_release, tp=4, enable_expert_parallel=True, speculative_config=speculative, **recipe)
-    assert (config.place(3).ep, config.options.block_size, config.max_drafts) == (4, 256, 7)
+    assert (config.parallel_state(3).ep, config.options.block_size, config.max_drafts) == (4, 256, 7)
 
 
 @pytest.mark.parametrize(

@@ -58,14 +58,14 @@ def logprobs(tmp_path, monkeypatch):
 
 def test_float32_layers_agree_with_the_reference_route(logprobs):
     """A near tie among experts or entries may fall either way, so one position in twenty may differ."""
-    choose = ops.choose_entries
+    choose = ops.indexer_topk
 
     def choose_the_worst(q, weights, *rest):
         return choose(q, -weights, *rest)
 
     wanted = logprobs("float32", "unquantized", _route=lambda _: reference)
     errors = (logprobs("float32", "unquantized") - wanted).abs()
-    planted = (logprobs("float32", "unquantized", choose_entries=choose_the_worst) - wanted).abs()
+    planted = (logprobs("float32", "unquantized", indexer_topk=choose_the_worst) - wanted).abs()
     print(f"median {errors.median():.2e}, largest {errors.max():.2e}, with a planted fault {planted.median():.2e}")
     assert max(errors.quantile(0.95), errors[-ANSWER:].quantile(0.95)) < 1e-3 < planted.median()
 
@@ -127,8 +127,8 @@ def prefill(shard, length):
     )
     runner.table.add_pages([(1, i, i + 1) for i in range(length // 128)])
     for start in range(0, length, size):
-        received = {} if shard.place.is_first else shard.stage.carried
-        carried = {name: spec.zeros(size, shard.device).normal_() for name, spec in received.items()}
-        products = runner.run(lay_out([], 1, [Chunk(1, start, size)], 0, False, shard.device), carried)
-        assert (products.hidden if shard.place.is_last else products.carried["streams"][-64:]).isfinite().all()
+        received = {} if shard.parallel.is_first else shard.stage.intermediates
+        intermediates = {name: spec.zeros(size, shard.device).normal_() for name, spec in received.items()}
+        products = runner.run(lay_out([], 1, [Chunk(1, start, size)], 0, False, shard.device), intermediates)
+        assert (products.hidden if shard.parallel.is_last else products.intermediates["streams"][-64:]).isfinite().all()
         del products

@@ -69,7 +69,7 @@ def test_entries_depend_on_neither_the_chunks_nor_rejected_drafts(kind, random):
     torch.manual_seed(0)
     span, width = (8, 256) if ratio == 4 else (128, 128)
     compressor = Compressor(torch.randn(ratio, width), torch.randn(128), 1e-6, indexes)
-    truth, rotation = torch.randn(length + drafts, 2 * width), torch.randn(length + drafts + 1, 64)
+    truth, cos_sin_cache = torch.randn(length + drafts, 2 * width), torch.randn(length + drafts + 1, 64)
 
     def compress(steps):
         cache = torch.zeros(4, 128 // ratio, index_key_bytes(128) if indexes else key_bytes(128), dtype=torch.uint8)
@@ -83,7 +83,7 @@ def test_entries_depend_on_neither_the_chunks_nor_rejected_drafts(kind, random):
             tokens = Tokens(
                 torch.ones_like(before), first + before, before, before.flip(0), len(before) if rejected else 0
             )
-            reference.compress(projected, compressor, tail, entries, tokens, rotation)
+            reference.compress(projected, compressor, tail, entries, tokens, cos_sin_cache)
         return cache[[2, 3, 1]].flatten(0, 1)[: length // ratio]
 
     steps, first = [], 0

@@ -50,7 +50,7 @@ def test_the_floor_is_the_parameters_the_kv_and_the_state():
 
 def test_the_drafter_has_the_published_size_and_a_row_keeps_no_state_for_each_draft():
     config, survey = configure(speculative_config={"model": str(DRAFTER)}), Survey(torch.bfloat16)
-    stage = Stage.build(config, Mesh(config.place(0)), survey)
+    stage = Stage.build(config, Mesh(config.parallel_state(0)), survey)
     assert sum(size for name, size in survey.sizes.items() if name.startswith("drafter.")) == 2 * 1_924_404_480
     assert config.max_drafts == 7
     assert 144 < sum(spec.bytes for spec in stage.model.row_state.values()) / 2**20 < 176

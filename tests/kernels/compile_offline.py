@@ -26,8 +26,10 @@ def call_every_op(dtype, size):
     sampling, cache = make_sampling(rows, 151936), empty(1, 2, 8, 16, size)
     for plan in make_plan([1], 16), make_plan([1, 2, 3, 0, 0], 1, [(4, 0, 200)]):
         batch = reference.prepare(rows, plan, 16)
-        qkv, rotation = empty(plan.num_tokens, 48 * size), empty(1, size, dtype=torch.float32)
-        tuned.attend(tuned.rope_store(qkv, cache, batch, rotation, empty(size), empty(size), 0.1), cache, batch, 0.1)
+        qkv, cos_sin_cache = empty(plan.num_tokens, 48 * size), empty(1, size, dtype=torch.float32)
+        tuned.paged_attention(
+            tuned.rope_store(qkv, cache, batch, cos_sin_cache, empty(size), empty(size), 0.1), cache, batch, 0.1
+        )
     for count in 1, 16, 64:
         tuned.linear(empty(count, 4096), empty(2560, 4096), None, None)
         tuned.gated_linear(empty(count, 2560), empty(19456, 2560), None)
@@ -41,8 +43,8 @@ def call_every_op(dtype, size):
 
     norm = empty(size)
     for context, window, block in (cache, 0, 16), (empty(1, 2, 8, 2055, size), 2048, 7):
-        tuned.store_context(empty(plan.num_tokens, 16 * size), context, batch, rotation, norm, 0.1, window)
-        blocks = empty(6 * block, 48 * size), context, rows, plan.rows, rotation, norm, norm, 0.1, window, False
+        tuned.store_context(empty(plan.num_tokens, 16 * size), context, batch, cos_sin_cache, norm, 0.1, window)
+        blocks = empty(6 * block, 48 * size), context, rows, plan.rows, cos_sin_cache, norm, norm, 0.1, window, False
         tuned.attend_block(*blocks, floors=rows.length if window else None)
     tuned.convolve_block(empty(8, 2560), empty(2, 2560), empty(8, 2, 160), 8)
     values, ids = (x.view(6, 7, 16) for x in tuned.top_candidates(empty(42, 151936, dtype=torch.float32), 16))

@@ -3,7 +3,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda.kernel import Kernel
 from tests.kernels import (
     emulator,
@@ -21,7 +21,7 @@ def volta(monkeypatch):
     """The route for Volta, from its sm_70 PTX on any card. With no card, the emulator runs its CUDA kernels."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(Kernel, "load", emulator.load)
-    with routes.choosing(routes.VOLTA):
+    with backends.choosing(backends.VOLTA):
         yield import_module("enfilade.kernels.sm70")
 
 
@@ -31,13 +31,13 @@ def route(request, poisoned_scratch):
     return request.getfixturevalue("volta") if request.param == "sm70" else import_module("enfilade.kernels.triton")
 
 
-@pytest.fixture(params=[routes.TRITON, pytest.param(routes.VOLTA, marks=pytest.mark.gpu)])
+@pytest.fixture(params=[backends.TRITON, pytest.param(backends.VOLTA, marks=pytest.mark.gpu)])
 def either_build(request):
     """For the Triton kernels that both routes use: on a card, also from their sm_70 PTX."""
     given = request.node.callspec.params
-    if request.param == routes.VOLTA and given.get("dtype", torch.float16) != torch.float16:
+    if request.param == backends.VOLTA and given.get("dtype", torch.float16) != torch.float16:
         pytest.skip("the sm70 route is for float16")
-    with routes.choosing(request.param if torch.cuda.is_available() else None):
+    with backends.choosing(request.param if torch.cuda.is_available() else None):
         yield
 
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 import triton
 
-from enfilade.kernels import backends as routes
-from enfilade.kernels import reference
+from enfilade.kernels import backends, reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.cuda import attend_chunks
 from enfilade.kernels.cuda.kernel import HOPPER, read_entry
@@ -31,7 +30,7 @@ def attend(poisoned_scratch, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     monkeypatch.setattr("enfilade.kernels.triton.attention._attend_whole", None)
-    return tuned.attend
+    return tuned.paged_attention
 
 
 def scene(chunks, dtype, kv_heads=8, group=4, page_size=16, rounds=0, finished=()):
@@ -46,13 +45,13 @@ def scene(chunks, dtype, kv_heads=8, group=4, page_size=16, rounds=0, finished=(
 
 
 def check(actual, q, *rest):
-    assert_rows_close(actual.view(q.shape), reference.attend(q.float(), *rest).view(q.shape))
+    assert_rows_close(actual.view(q.shape), reference.paged_attention(q.float(), *rest).view(q.shape))
 
 
 @pytest.mark.skipif(not find_nvrtc(HOPPER), reason="needs NVRTC")
 @pytest.mark.parametrize("variant", attend_chunks.ATTEND_CHUNKS.variants)
 def test_it_compiles_with_no_spills_and_with_its_products_left_to_overlap(variant, tmp_path):
-    with routes.choosing(None, str(tmp_path)):
+    with backends.choosing(None, str(tmp_path)):
         pack, threads, shared_bytes = read_entry(attend_chunks.ATTEND_CHUNKS.build(variant, HOPPER).ptx)
     (cubin,) = tmp_path.glob("*.cubin")
     assert list(map(len, pack(*[0] * 8, b"", *[0] * 8))) == [8] * 8 + [128, 8] + [4] * 7
@@ -132,5 +131,5 @@ def test_small_pages_and_a_compiler_that_fails_are_left_to_triton(monkeypatch, c
     monkeypatch.setattr(attend_chunks, "_serves", attend_chunks._serves.__wrapped__)
     for page_size in 8, 16:
         args = scene([(3, 200)], torch.bfloat16, page_size=page_size)
-        check(tuned.attend(*args), *args)
+        check(tuned.paged_attention(*args), *args)
         assert ("no builtins" in caplog.text) == (page_size == 16 and torch.cuda.get_device_capability() == (9, 0))

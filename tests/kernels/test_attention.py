@@ -54,8 +54,8 @@ def check_attend(route, rows, batch, shape, dtype):
     kv_heads, group, size, page_size = shape
     cache = make_cache(rows, batch, kv_heads, page_size, size, dtype)
     q = randn(batch.plan.num_tokens, kv_heads * group, size, dtype=dtype, scale=2)
-    actual = route.attend(q, cache, batch, size**-0.5)
-    assert_rows_close(actual, reference.attend(q.float(), cache, batch, size**-0.5))
+    actual = route.paged_attention(q, cache, batch, size**-0.5)
+    assert_rows_close(actual, reference.paged_attention(q.float(), cache, batch, size**-0.5))
     return actual, q, cache
 
 
@@ -112,9 +112,9 @@ def test_sm70_keeps_an_overflow_to_the_tokens_that_see_it(volta, culprit, chunk)
     rows = make_rows([9, chunk + 1, chunk + 1], page_size=128)
     batch = reference.prepare(rows, make_plan([1], 1, [(2, 0, chunk), (3, 0, 2)]), 128)
     cache, q = make_cache(rows, batch, 1, 128, 16, torch.float16), randn(chunk + 3, 1, 16, dtype=torch.float16).abs()
-    clean, page = volta.attend(q, cache, batch, 0.25), cache[rows.page_table[2, 0].item()]
+    clean, page = volta.paged_attention(q, cache, batch, 0.25), cache[rows.page_table[2, 0].item()]
     {"query": q[4, 0], "key": page[0, 0, 3], "value": page[1, 0, 3]}[culprit][5] = -torch.inf
-    actual, hit = volta.attend(q, cache, batch, 0.25), torch.zeros(len(q), dtype=torch.bool)
+    actual, hit = volta.paged_attention(q, cache, batch, 0.25), torch.zeros(len(q), dtype=torch.bool)
     hit[4 : 5 if culprit == "query" else chunk + 1] = True
     assert not actual[hit].isfinite().all(1).any()
     assert torch.equal(actual[~hit], clean[~hit])
@@ -126,7 +126,9 @@ def test_sm70_scores_and_sums_may_pass_float16s_range(volta):
     batch = reference.prepare(rows, make_plan([1], 2), 16)
     cache, q = make_cache(rows, batch, 1, 16, 16, torch.float16), randn(2, 2, 16, dtype=torch.float16, scale=1e4)
     cache[:, 0], cache[:, 1], q[1] = cache[:, 0] * 1e4, cache[:, 1] * 500 + 6e4, 0
-    assert_rows_close(volta.attend(q, cache, batch, 0.25), reference.attend(q.float(), cache, batch, 0.25))
+    assert_rows_close(
+        volta.paged_attention(q, cache, batch, 0.25), reference.paged_attention(q.float(), cache, batch, 0.25)
+    )
 
 
 @pytest.mark.gpu
@@ -140,7 +142,7 @@ def test_attend_long_and_skewed(route, dtype, sequences, longest, width, chunk):
     chunks = [(sequences + 1, longest - chunk, chunk)] if chunk else []
     batch = reference.prepare(rows, make_plan(range(1, sequences + 1), width, chunks), 16)
     actual, q, cache = check_attend(route, rows, batch, (8, 4, 128, 16), dtype)
-    assert torch.equal(route.attend(q, cache, batch, 128**-0.5), actual)
+    assert torch.equal(route.paged_attention(q, cache, batch, 128**-0.5), actual)
 
 
 @pytest.mark.gpu
@@ -153,7 +155,7 @@ def test_pages_past_two_to_the_31_elements(route, dtype):
     qkv = randn(101, 48 * 128, dtype=dtype)
     q = route.rope_store(qkv, cache, batch, make_rotation(100, 128), None, None, 0.1)
     assert torch.equal(cache[batch.slots // 16, 1, :, batch.slots % 16].flatten(1), qkv[:, 40 * 128 :])
-    assert_rows_close(route.attend(q, cache, batch, 0.1), reference.attend(q, cache, batch, 0.1))
+    assert_rows_close(route.paged_attention(q, cache, batch, 0.1), reference.paged_attention(q, cache, batch, 0.1))
 
 
 @pytest.mark.gpu
@@ -163,8 +165,8 @@ def test_one_sm70_graph_attends_at_every_length(volta):
     _, q, cache = check_attend(volta, rows, batch, (2, 4, 128, 16), torch.float16)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        actual = volta.attend(q, cache, batch, 0.1)
+        actual = volta.paged_attention(q, cache, batch, 0.1)
     for first in 2999, 0, 700:
         batch.first[0] = first
         graph.replay()
-        assert_rows_close(actual, reference.attend(q.float(), cache, batch, 0.1))
+        assert_rows_close(actual, reference.paged_attention(q.float(), cache, batch, 0.1))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda import kernel as kernels
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
 from enfilade.kernels.errors import KernelError
@@ -50,7 +50,7 @@ def test_the_emulator_finds_a_fault_and_goes_on(volta, fault, message):
 
 @needs_compiler
 def test_a_cache_serves_a_host_with_no_compiler(tmp_path, monkeypatch):
-    with routes.choosing(None, str(tmp_path)):
+    with backends.choosing(None, str(tmp_path)):
         built = PRIMITIVES.build((0,), 70)
         monkeypatch.setattr(kernels, "find_nvrtc", lambda _: None)
         assert PRIMITIVES.build((0,), 70) == built
@@ -64,7 +64,7 @@ def test_a_cache_serves_a_host_with_no_compiler(tmp_path, monkeypatch):
 @needs_compiler
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
     (tmp_path / "file").touch()
-    with routes.choosing(None, str(tmp_path / "file" / "cache")):
+    with backends.choosing(None, str(tmp_path / "file" / "cache")):
         assert PRIMITIVES.build((0,), 70).cubin
 
 
@@ -74,7 +74,7 @@ def test_a_changed_header_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "KERNELS", [])
     (tmp_path / "k.cu").write_text('#include "n.cuh"\nextern "C" __global__ void k(int* x) { *x = N; }')
     kernel = kernels.Kernel("k.cu")
-    with routes.choosing(None, str(tmp_path)):
+    with backends.choosing(None, str(tmp_path)):
         for number in b"4711", b"4712":
             (tmp_path / "n.cuh").write_bytes(b"#define N " + number)
             assert number in kernel.build((), 70).ptx

@@ -213,14 +213,18 @@ def test_one_graph_drafts_at_every_length(route, dtype, sequences, block, window
         return randn(*shape, dtype=dtype, scale=scale)
 
     rows, plan = make_rows([1] * sequences, max_length=4200), make_plan(range(1, sequences + 1), 3)
-    sampling, tokens, rotation = make_sampling(rows, 1, temperature=1.0), sequences * block, make_rotation(4200, 128)
+    sampling, tokens, cos_sin_cache = (
+        make_sampling(rows, 1, temperature=1.0),
+        sequences * block,
+        make_rotation(4200, 128),
+    )
     cache = half(sequences + 1 if window else rows.page_table.numel() + 1, 2, 8, page_size, 128)
     kv, qkv, norm, base = half(plan.num_tokens, 2048), half(tokens, 6144), half(128), half(2, 4096)
     deltas, gates, books = half(tokens, 2, 256), half(sequences, block, 256, scale=0.1), half(2, 4096, 256)
 
     def draft(cache):
-        ops.store_context(kv, cache, ops.prepare(rows, plan, 16), rotation, norm, 1e-6, window)
-        x = ops.attend_block(qkv, cache, ahead, plan.rows, rotation, norm, norm, 1e-6, window, False)
+        ops.store_context(kv, cache, ops.prepare(rows, plan, 16), cos_sin_cache, norm, 1e-6, window)
+        x = ops.attend_block(qkv, cache, ahead, plan.rows, cos_sin_cache, norm, norm, 1e-6, window, False)
         x = ops.convolve_block(x, base, deltas, block)
         values, ids = (y.view(sequences, block, 16) for y in ops.top_candidates(x.float(), 16))
         return x, ids, ops.walk_candidates(values, ids, gates, *books, ahead, sampling, plan.rows)

@@ -11,10 +11,10 @@ from enfilade.kernels.reference.sampling import gumbel_noise
 from tests.kernels.scenes import DEVICE, ints, make_plan, make_rotation, make_rows, make_sampling, randint, randn
 
 
-def turned(heads, norm, rotation):
+def turned(heads, norm, cos_sin_cache):
     """RMS norm, then RoPE as a product of complex numbers."""
     normed = heads / (heads.square().mean(-1, keepdim=True) + 0.1).sqrt() * norm
-    z = torch.complex(*normed.chunk(2, -1)) * torch.complex(*rotation.chunk(2, -1))[:, None]
+    z = torch.complex(*normed.chunk(2, -1)) * torch.complex(*cos_sin_cache.chunk(2, -1))[:, None]
     return torch.cat([z.real, z.imag], -1)
 
 
@@ -22,18 +22,18 @@ def turned(heads, norm, rotation):
 @pytest.mark.parametrize(("window", "page_size"), [(0, 4), (3, 5), (9, 11), (40, 43)])
 def test_stored_context_and_a_block_match_dense_masked_attention(window, page_size, causal):
     """Two chunks and a round store 22 positions. The last 2 are rejected drafts, and the block starts at 20."""
-    rows, rotation = make_rows([20], 2, 4), make_rotation(25, 8)
+    rows, cos_sin_cache = make_rows([20], 2, 4), make_rotation(25, 8)
     heads, (q_norm, k_norm) = randn(25, 8, 8), randn(2, 8)
     cache = torch.full((15, 2, 2, page_size, 8), torch.nan, device=DEVICE)
     kv = torch.cat([heads[:20, 4:].flatten(1), randn(2, 32)]).split([4, 15, 3])
     plans = make_plan(chunks=[(1, 0, 4)]), make_plan(chunks=[(1, 4, 15)]), make_plan([1], 3)
     for plan, part in zip(plans, kv, strict=True):
-        reference.store_context(part, cache, reference.prepare(rows, plan, 4), rotation, k_norm, 0.1, window)
+        reference.store_context(part, cache, reference.prepare(rows, plan, 4), cos_sin_cache, k_norm, 0.1, window)
     rows.length[1] = 21
     qkv = heads[20:].flatten(1).repeat(2, 1)
-    actual = reference.attend_block(qkv, cache, rows, ints([0, 1]), rotation, q_norm, k_norm, 0.1, window, causal)
+    actual = reference.attend_block(qkv, cache, rows, ints([0, 1]), cos_sin_cache, q_norm, k_norm, 0.1, window, causal)
 
-    q, k, v = turned(heads[:, :4], q_norm, rotation), turned(heads[:, 4:6], k_norm, rotation), heads[:, 6:]
+    q, k, v = turned(heads[:, :4], q_norm, cos_sin_cache), turned(heads[:, 4:6], k_norm, cos_sin_cache), heads[:, 6:]
     scores = torch.einsum("phd,khd->pkh", q, k.repeat_interleave(2, 1)) / math.sqrt(8)
     for p, key in product(range(25), repeat=2):
         if (window and abs(p - key) >= window) or (causal and key > p):

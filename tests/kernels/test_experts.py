@@ -25,16 +25,16 @@ QWEN = (2048, 768, False, 0, False, 128, 128, 8)
 
 VOLTA = ("sm70", torch.float16)
 KINDS = [("triton", torch.float32), ("triton", torch.float16), on_gpu("triton", torch.bfloat16), VOLTA]
-each_kind = pytest.mark.parametrize(("mix_experts", "dtype"), KINDS, indirect=["mix_experts"])
-each_route = pytest.mark.parametrize("mix_experts", ["triton", "sm70"], indirect=True)
+each_kind = pytest.mark.parametrize(("fused_moe", "dtype"), KINDS, indirect=["fused_moe"])
+each_route = pytest.mark.parametrize("fused_moe", ["triton", "sm70"], indirect=True)
 in_16_bits = pytest.mark.parametrize(
-    ("mix_experts", "dtype"), [("triton", torch.bfloat16), VOLTA], indirect=["mix_experts"]
+    ("fused_moe", "dtype"), [("triton", torch.bfloat16), VOLTA], indirect=["fused_moe"]
 )
 
 
 @pytest.fixture
-def mix_experts(request):
-    return (request.getfixturevalue("volta") if request.param == "sm70" else triton_experts).mix_experts
+def fused_moe(request):
+    return (request.getfixturevalue("volta") if request.param == "sm70" else triton_experts).fused_moe
 
 
 def full(*values):
@@ -116,47 +116,47 @@ def test_route_with_ties_extreme_logits_and_nan(softmax):
         *(full(model, tokens) for model in (PACKED, AWKWARD, PLAIN_SHARED, PACKED_SHARED) for tokens in (3, 10)),
     ],
 )
-def test_mix_experts(mix_experts, dtype, model, tokens):
+def test_mix_experts(fused_moe, dtype, model, tokens):
     experts, (x, routes) = make_experts(model, dtype), make_tokens(model, tokens, dtype)
-    assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
+    assert_rows_close(fused_moe(x, routes, experts), reference.fused_moe(x, routes, experts))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("mix_experts", "dtype", "model"),
+    ("fused_moe", "dtype", "model"),
     [
         ("triton", torch.float16, TP4),
         ("triton", torch.float32, TP4),
         *((*kind, model) for kind in (("triton", torch.bfloat16), VOLTA) for model in (TP4, TP8, EP4, QWEN)),
     ],
-    indirect=["mix_experts"],
+    indirect=["fused_moe"],
 )
-def test_mix_experts_of_real_models(mix_experts, dtype, model):
+def test_mix_experts_of_real_models(fused_moe, dtype, model):
     experts = make_experts(model, dtype)
     for tokens in 1, 8, 13, 600, 1536, 8192:
         x, routes = make_tokens(model, tokens, dtype)
         if tokens > 100:
             routes.experts[::2, 0] = experts.first + 1
-        actual = mix_experts(x, routes, experts)
-        assert_rows_close(actual, reference.mix_experts(x, routes, experts))
-        assert torch.equal(actual, mix_experts(x, routes, experts))
+        actual = fused_moe(x, routes, experts)
+        assert_rows_close(actual, reference.fused_moe(x, routes, experts))
+        assert torch.equal(actual, fused_moe(x, routes, experts))
 
 
 @pytest.mark.gpu
 @in_16_bits
 @pytest.mark.parametrize("packed", [True, False])
-def test_stacks_past_two_gibibytes(mix_experts, dtype, packed):
+def test_stacks_past_two_gibibytes(fused_moe, dtype, packed):
     model = (4096, 2048, packed, 0, False, *[300 if packed else 140] * 2, 2)
     experts = make_experts(model, dtype)
     for tokens in 1, 2, 100, 1000:
         x, routes = make_tokens(model, tokens, dtype)
         routes = routes._replace(experts=experts.total - 1 - routes.experts % 3)
-        assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
+        assert_rows_close(fused_moe(x, routes, experts), reference.fused_moe(x, routes, experts))
 
 
 @each_kind
 @pytest.mark.parametrize("tokens", [full(1), 4, on_gpu(128)])
-def test_every_fp4_code_is_exact(mix_experts, dtype, tokens):
+def test_every_fp4_code_is_exact(fused_moe, dtype, tokens):
     """Token t has the one hidden value 1, in column t. W2's lines take every code through every scale."""
     bytes_ = torch.arange(*((113, 141) if dtype == torch.float16 else (34, 161)), device=DEVICE)
     bytes_ = bytes_ if DEVICE.type == "cuda" else bytes_[[0, 14, -1]]
@@ -167,18 +167,18 @@ def test_every_fp4_code_is_exact(mix_experts, dtype, tokens):
     x = torch.eye(width, hidden, dtype=dtype, device=DEVICE)
     w13 = torch.cat([x * 32, x / 32])[None]  # silu(32) is 32 in float32.
     routes = Routes(ints([[0]] * tokens), torch.ones(tokens, 1, device=DEVICE))
-    actual = mix_experts(x[:tokens], routes, Experts(w13, w2, 0, 1, torch.inf))
+    actual = fused_moe(x[:tokens], routes, Experts(w13, w2, 0, 1, torch.inf))
     assert torch.equal(actual, unpack_fp4(*w2)[0].T[:tokens].to(dtype))
 
 
 @each_route
 @pytest.mark.parametrize(("model", "tokens"), [full(AWKWARD, 3), full(AWKWARD, 40), on_gpu(TP4, 8), on_gpu(TP4, 100)])
-def test_nan_stays_in_its_token(mix_experts, model, tokens):
+def test_nan_stays_in_its_token(fused_moe, model, tokens):
     experts, (x, routes) = make_experts(model, torch.float16), make_tokens(model, tokens, torch.float16)
     routes.experts[1] = routes.experts[0]
-    clean = mix_experts(x, routes, experts)
+    clean = fused_moe(x, routes, experts)
     x[1] = routes.weights[1] = torch.nan
-    dirty = mix_experts(x, routes, experts)
+    dirty = fused_moe(x, routes, experts)
     assert dirty[1].isnan().all()
     assert torch.equal(dirty[0], clean[0]) and torch.equal(dirty[2:], clean[2:])
 
@@ -186,26 +186,26 @@ def test_nan_stays_in_its_token(mix_experts, model, tokens):
 @pytest.mark.gpu
 @in_16_bits
 @pytest.mark.parametrize("model", [TP4, EP4])
-def test_replayed_graphs_follow_new_routes_whatever_scratch_held(mix_experts, dtype, model):
+def test_replayed_graphs_follow_new_routes_whatever_scratch_held(fused_moe, dtype, model):
     pool, graphs = torch.cuda.graph_pool_handle(), {}
     experts, router = make_experts(model, dtype), make_router("bias", 256, 4096, 6, dtype)
     for tokens in 100, 8, 3, 1:
         x, ids, graph = randn(tokens, 4096, dtype=dtype), randint(50, tokens), torch.cuda.CUDAGraph()
-        out = mix_experts(x, route(x, router, ids), experts)
+        out = fused_moe(x, route(x, router, ids), experts)
         with torch.cuda.graph(graph, pool=pool):
             poison = [x.new_full((size,), torch.nan) for size in [2**23] + [2**18] * 16]
             del poison
-            out.copy_(mix_experts(x, route(x, router, ids), experts))
+            out.copy_(fused_moe(x, route(x, router, ids), experts))
         graphs[tokens] = graph, x, ids, out
     for tokens in 1, 8, 3, 1, 100, 1, 100:
         graph, x, ids, out = graphs[tokens]
         x.normal_()
         graph.replay()
-        assert_rows_close(out, reference.mix_experts(x, route(x, router, ids), experts))
+        assert_rows_close(out, reference.fused_moe(x, route(x, router, ids), experts))
 
 
 @each_route
-def test_no_tokens(mix_experts):
+def test_no_tokens(fused_moe):
     x, routes = make_tokens(AWKWARD, 0, torch.float16)
     assert route(x, make_router("bias", 6, 56, 3, x.dtype), ints([])).experts.shape == (0, 3)
-    assert mix_experts(x, routes, make_experts(AWKWARD, x.dtype)).shape == (0, 56)
+    assert fused_moe(x, routes, make_experts(AWKWARD, x.dtype)).shape == (0, 56)

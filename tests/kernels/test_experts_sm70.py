@@ -6,7 +6,7 @@ import torch
 from enfilade.kernels.formats import Mxfp4
 from enfilade.kernels.layouts import Experts, Routes
 from enfilade.kernels.reference import experts as reference
-from enfilade.kernels.sm70.experts import mix_experts, mix_sorted
+from enfilade.kernels.sm70.experts import fused_moe, mix_sorted
 from tests.kernels.scenes import DEVICE, assert_rows_close, ints, on_gpu, randint
 from tests.kernels.test_experts import (
     AWKWARD,
@@ -50,9 +50,9 @@ def test_router_order_equals_the_sorted_path(model):
     for tokens in BATCHES:
         x, routes = make_tokens(model, tokens, HALF)
         routes.experts[::2, 0] = experts.first
-        actual = mix_experts(x, routes, experts)
+        actual = fused_moe(x, routes, experts)
         assert_same_bits(actual, mix_sorted(x, routes, experts))
-        assert_rows_close(actual, reference.mix_experts(x, routes, experts))
+        assert_rows_close(actual, reference.fused_moe(x, routes, experts))
 
 
 @pytest.mark.gpu
@@ -62,9 +62,9 @@ def test_router_order_equals_the_sorted_path_in_a_replayed_graph(model):
     experts, pool, graphs = make_experts(model, HALF), torch.cuda.graph_pool_handle(), {}
     for tokens in set(BATCHES):
         x, routes = make_tokens(model, tokens, HALF)
-        outputs, graph = [mix(x, routes, experts) for mix in (mix_experts, mix_sorted)], torch.cuda.CUDAGraph()
+        outputs, graph = [mix(x, routes, experts) for mix in (fused_moe, mix_sorted)], torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool):
-            for out, mix in zip(outputs, (mix_experts, mix_sorted), strict=True):
+            for out, mix in zip(outputs, (fused_moe, mix_sorted), strict=True):
                 out.copy_(mix(x, routes, experts))
         graphs[tokens] = graph, x, routes, outputs
     for tokens in BATCHES * 3:
@@ -75,14 +75,14 @@ def test_router_order_equals_the_sorted_path_in_a_replayed_graph(model):
         graph.replay()
         assert_same_bits(*outputs)
         assert_same_bits(outputs[0], mix_sorted(x, routes, experts))
-        assert_rows_close(outputs[0], reference.mix_experts(x, routes, experts))
+        assert_rows_close(outputs[0], reference.fused_moe(x, routes, experts))
 
 
 @pytest.mark.parametrize("model", [PACKED, full(AWKWARD), full(TOP_16)])
 @pytest.mark.parametrize("tokens", [9, full(40), full(150)])
 def test_the_sorted_path_reads_no_scratch_that_it_did_not_write(model, tokens):
     experts, (x, routes) = make_experts(model, HALF), make_tokens(model, tokens, HALF)
-    assert_rows_close(mix_experts(x, routes, experts), reference.mix_experts(x, routes, experts))
+    assert_rows_close(fused_moe(x, routes, experts), reference.fused_moe(x, routes, experts))
 
 
 @each_product
@@ -90,7 +90,7 @@ def test_experts_that_are_not_here_add_nothing(tokens):
     experts, (x, routes) = make_experts(PACKED, HALF)._replace(shared=None), make_tokens(PACKED, tokens, HALF)
     routes.experts.copy_(ints([0, 4, -1, -(2**31), 2**31 - 1])[routes.experts])
     routes.weights.fill_(torch.nan)
-    assert not mix_experts(x, routes, experts).any()
+    assert not fused_moe(x, routes, experts).any()
 
 
 @each_product
@@ -98,14 +98,14 @@ def test_zero_codes_give_zero_at_any_smaller_scale(tokens):
     experts, (x, routes) = make_experts(PACKED, HALF), make_tokens(PACKED, tokens, HALF)
     scales = torch.arange(3 * 128, device=DEVICE).remainder(113).view(3, 128, 1).to(torch.uint8)
     experts = experts._replace(w2=Mxfp4(torch.zeros_like(experts.w2.codes), scales), first=0, shared=None)
-    assert not mix_experts(x, routes, experts).any()
+    assert not fused_moe(x, routes, experts).any()
 
 
 @each_product
 def test_nan_survives_the_clamps(tokens):
     experts, (x, routes) = make_experts(PACKED, HALF), make_tokens(PACKED, tokens, HALF)
     x[0, 5] = torch.nan
-    out = mix_experts(x, routes, experts)
+    out = fused_moe(x, routes, experts)
     assert out[0].isnan().all() and out[1:].isfinite().all()
 
 
@@ -115,7 +115,7 @@ def test_nan_survives_each_clamp_alone(tokens, side):
     w13, w2 = torch.ones(1, 2, 32, 32, dtype=HALF, device=DEVICE), torch.ones(1, 32, 32, dtype=HALF, device=DEVICE)
     w13[0, side, 3, 4] = torch.nan
     routes = Routes(ints([[0]] * tokens), torch.ones(tokens, 1, device=DEVICE))
-    assert mix_experts(w2.new_ones(tokens, 32), routes, Experts(w13.flatten(1, 2), w2, 0, 1, 10.0)).isnan().all()
+    assert fused_moe(w2.new_ones(tokens, 32), routes, Experts(w13.flatten(1, 2), w2, 0, 1, 10.0)).isnan().all()
 
 
 @each_plain_product
@@ -125,21 +125,21 @@ def test_an_output_or_hidden_value_past_the_range_is_infinite(tokens, value, gai
     w13, w2 = torch.zeros(1, 64, 32, dtype=HALF, device=DEVICE), torch.zeros(1, 32, 32, dtype=HALF, device=DEVICE)
     w13[0, ::32, 0], w2[0, :, 0] = 1, gain
     routes = Routes(ints([[0]] * tokens), torch.full((tokens, 1), 0.25, device=DEVICE))
-    assert (mix_experts(w2.new_full((tokens, 32), value), routes, Experts(w13, w2, 0, 1, torch.inf)) == expected).all()
+    assert (fused_moe(w2.new_full((tokens, 32), value), routes, Experts(w13, w2, 0, 1, torch.inf)) == expected).all()
 
 
 def test_what_the_kernels_cannot_do_is_refused():
     experts, (x, routes) = make_experts(AWKWARD, HALF), make_tokens(AWKWARD, 1, HALF)
     with pytest.raises(ValueError, match="at most 16"):
-        mix_experts(*make_tokens((*AWKWARD[:-1], 17), 1, HALF), experts)
+        fused_moe(*make_tokens((*AWKWARD[:-1], 17), 1, HALF), experts)
     with pytest.raises(ValueError, match=r"float16, not torch\.float32"):
-        mix_experts(x.float(), routes, experts)
+        fused_moe(x.float(), routes, experts)
     with pytest.raises(ValueError, match="multiples of 8"):
-        mix_experts(x, routes, experts._replace(w2=make_stack(6, 56, 32, HALF, True)))
+        fused_moe(x, routes, experts._replace(w2=make_stack(6, 56, 32, HALF, True)))
 
 
 def test_views_serve_as_inputs():
     experts, (x, routes) = make_experts(PACKED, HALF), make_tokens(PACKED, 3, HALF)
     shifted = torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)
     strided = Routes(*(part.T.contiguous().T for part in routes))
-    assert_same_bits(mix_experts(shifted, strided, experts), mix_experts(x, routes, experts))
+    assert_same_bits(fused_moe(shifted, strided, experts), fused_moe(x, routes, experts))

@@ -68,19 +68,19 @@ class Scene:
                 keys = (4 * keys[randint(kinds, seen)]).round() if kinds else keys
                 self.entries.cache[self.places(row, seen)] = pack_index_keys(keys) if packed else keys.to(dtype)
         self.q, self.weights = columns(plan.num_tokens, heads * size, dtype, scale), columns(plan.num_tokens, heads)
-        self.rotation = make_rotation(table.shape[1] * PAGE, ROTARY)
+        self.cos_sin_cache = make_rotation(table.shape[1] * PAGE, ROTARY)
         if kinds:
             self.q.round_()
             self.weights.round_()
-            self.rotation[1:] = self.rotation[0]
+            self.cos_sin_cache[1:] = self.cos_sin_cache[0]
 
     def places(self, row, seen):
         at = torch.arange(seen, device=DEVICE)
         return self.entries.page_table[row, at // (PAGE // RATIO)], at % (PAGE // RATIO)
 
     def choose(self, route=None):
-        args = (self.entries, self.count, self.batch, self.tokens, self.rotation)
-        return (route or self.route).choose_entries(self.q, self.weights, *args)
+        args = (self.entries, self.count, self.batch, self.tokens, self.cos_sin_cache)
+        return (route or self.route).indexer_topk(self.q, self.weights, *args)
 
     def check(self):
         """A choice may differ from the reference's only among scores that are equal but for rounding."""
@@ -91,7 +91,7 @@ class Scene:
         for i in differing:
             row, position = int(self.tokens.rows[i]), int(self.tokens.positions[i])
             keys = self.entries.cache[self.places(row, (position + 1) // RATIO)]
-            scores = index_scores(self.q[i, None], self.weights[i, None], keys, self.rotation[position, None])[0]
+            scores = index_scores(self.q[i, None], self.weights[i, None], keys, self.cos_sin_cache[position, None])[0]
             gaps = scores[actual[i]].sort().values - scores[expected[i]].sort().values
             assert gaps.abs().max() <= 1e-5 * scores.abs().max()
         return actual

@@ -44,7 +44,7 @@ def test_paged_chunks_and_a_round_match_unpaged_attention():
     for plan, part in zip(plans, qkv.split([7, 11, 5]), strict=True):
         batch = reference.prepare(rows, plan, 4)
         q = reference.rope_store(part, cache, batch, make_rotation(23, 16), q_norm, k_norm, 1e-2)
-        pieces.append(reference.attend(q, cache, batch, 0.25))
+        pieces.append(reference.paged_attention(q, cache, batch, 0.25))
 
     q, k, v = qkv.view(1, 23, 10, 16).transpose(1, 2).split([6, 2, 2], dim=1)
     cos, sin = qwen3.Qwen3RotaryEmbedding(CONFIG).to(DEVICE)(q, torch.arange(23, device=DEVICE)[None])

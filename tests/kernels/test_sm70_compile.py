@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda import kernel as cuda
 from enfilade.kernels.cuda.attend_chunks import ATTEND_CHUNKS
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
@@ -47,7 +47,7 @@ def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, monkeypatch):
     route = import_module("enfilade.kernels.sm70")
     import_module("enfilade.kernels.cuda.all_reduce")
     monkeypatch.setattr(cuda, "find_nvrtc", lambda _: None)
-    with routes.choosing(routes.VOLTA, str(out)):
+    with backends.choosing(backends.VOLTA, str(out)):
         kernels = [kernel for kernel in cuda.KERNELS if kernel is not ATTEND_CHUNKS]
         assert all(kernel.build(variant, 70) for kernel in kernels for variant in kernel.variants)
     sources = {path.stem for path in Path(route.__file__).parents[1].rglob("*.cu")}

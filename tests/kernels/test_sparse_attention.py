@@ -180,10 +180,10 @@ def test_real_shapes(route, dtype, kind, sequences):
 @each_route_and_type
 @pytest.mark.parametrize("kind", ["window", "complete"])
 def test_many_rounds(route, dtype, kind):
-    *first, tokens, rotation, entries, chosen, block = make_scene(
+    *first, tokens, cos_sin_cache, entries, chosen, block = make_scene(
         [(127 * i, 1 + i % 6, 5 - i % 6) for i in range(50)], kind, REAL, dtype, True
     )
-    check(route, *first, tokens._replace(direct=300), rotation, entries, chosen, block)
+    check(route, *first, tokens._replace(direct=300), cos_sin_cache, entries, chosen, block)
 
 
 @pytest.mark.gpu
@@ -273,7 +273,7 @@ def test_other_sizes_are_refused(route):
 @pytest.mark.gpu
 @each_route_and_type
 def test_rings_and_pages_past_two_to_the_31_bytes(route, dtype):
-    q, keys, ring, window, sinks, tokens, rotation, entries, *rest = make_scene(
+    q, keys, ring, window, sinks, tokens, cos_sin_cache, entries, *rest = make_scene(
         [(3000, 2, 0)], "chosen", REAL, dtype, True
     )
 
@@ -285,4 +285,4 @@ def test_rings_and_pages_past_two_to_the_31_bytes(route, dtype):
 
     (ring, rows), (cache, pages) = move(ring), move(entries.cache)
     entries = Entries(cache, entries.page_table[1:].repeat(len(ring), 1) + pages, entries.ratio)
-    check(route, q, keys, ring, window, sinks, tokens._replace(rows=tokens.rows + rows), rotation, entries, *rest)
+    check(route, q, keys, ring, window, sinks, tokens._replace(rows=tokens.rows + rows), cos_sin_cache, entries, *rest)

@@ -29,7 +29,7 @@ class Model:
         self.weights = [randn(*shape, dtype=dtype, scale=shape[1] ** -0.5) for shape in shapes]
         self.norm, self.head_norm = randn(hidden, dtype=dtype), randn(size, dtype=dtype)
         self.caches = randn(2, rows.page_table.numel() + 1, 2, kv_heads, 16, size, dtype=dtype)
-        self.rotation = make_rotation(rows.tokens.shape[1], size)
+        self.cos_sin_cache = make_rotation(rows.tokens.shape[1], size)
 
     def round(self, route, rows, sampling, plan, caches):
         qkv, o, gated, down, head = self.weights
@@ -37,8 +37,8 @@ class Model:
         residual, x = route.embed(batch.ids, head, 0), None
         for cache in caches:
             x = route.linear(route.add_norm(residual, x, self.norm, 1e-6), qkv, None, None)
-            x = route.rope_store(x, cache, batch, self.rotation, self.head_norm, self.head_norm, 1e-6)
-            x = route.linear(route.attend(x, cache, batch, 0.1), o, None, None)
+            x = route.rope_store(x, cache, batch, self.cos_sin_cache, self.head_norm, self.head_norm, 1e-6)
+            x = route.linear(route.paged_attention(x, cache, batch, 0.1), o, None, None)
             x = route.gated_linear(route.add_norm(residual, x, self.norm, 1e-6), gated, None)
             x = route.linear(x, down, None, None)
         logits = residual.new_empty(plan.num_sampled, plan.width, len(head))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from enfilade.kernels import reference
-from enfilade.kernels.layouts import Hyper, Update
+from enfilade.kernels.layouts import HyperConnection, Update
 from enfilade.kernels.triton import streams as tuned
 from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, on_gpu, randn
 
@@ -17,7 +17,7 @@ def make_hyper(hidden, dtype, head=False, iterations=20):
     fn, base = randn(mixes, 4 * hidden, scale=(4 * hidden) ** -0.5), randn(mixes, scale=2)
     base[1::5], base[2::7] = -30, 10
     scale = torch.tensor([2.0, 0.02, 1.0][: 1 if head else 3], device=DEVICE)
-    return Hyper(fn, base, scale, randn(hidden, dtype=dtype), 1e-6, 1e-6, iterations)
+    return HyperConnection(fn, base, scale, randn(hidden, dtype=dtype), 1e-6, 1e-6, iterations)
 
 
 def make_streams(count, hidden, dtype):
@@ -33,8 +33,8 @@ def widen(fields):
 
 def check_mix(streams, update, hyper):
     exact = streams.double()
-    expected = reference.mix_streams(exact, update and widen(update), widen(hyper))
-    normed, extra = tuned.mix_streams(streams, update, hyper)
+    expected = reference.hyper_connection(exact, update and widen(update), widen(hyper))
+    normed, extra = tuned.hyper_connection(streams, update, hyper)
     assert normed.dtype == hyper.norm.dtype
     assert_rows_close(streams, exact)
     assert_rows_close(normed, expected[0])
@@ -74,7 +74,7 @@ def test_mix_real_streams(count, dtype, head, updated):
     streams, update = make_streams(count, 4096, dtype)
     update, hyper, copies = update if updated else None, make_hyper(4096, dtype, head), [streams.clone() for _ in "ab"]
     check_mix(streams, update, hyper)
-    first, second = (tuned.mix_streams(copy, update, hyper) for copy in copies)
+    first, second = (tuned.hyper_connection(copy, update, hyper) for copy in copies)
     assert all(map(torch.equal, first, second))
 
 
@@ -92,13 +92,13 @@ def test_spread(dtype, count, hidden):
 def test_nan_stays_in_its_token(count, hidden):
     streams, update = make_streams(count, hidden, torch.bfloat16 if hidden > 128 else torch.float32)
     update.values[1, 5] = torch.nan
-    for result in tuned.mix_streams(streams, update, make_hyper(hidden, update.values.dtype, iterations=2)):
+    for result in tuned.hyper_connection(streams, update, make_hyper(hidden, update.values.dtype, iterations=2)):
         assert result.flatten(1).isnan().any(1).nonzero().tolist() == [[1]]
 
 
 def test_other_numbers_of_streams_are_refused():
     with pytest.raises(ValueError, match="4 contiguous streams"):
-        tuned.mix_streams(randn(1, 2, 128), None, make_hyper(128, torch.float32))
+        tuned.hyper_connection(randn(1, 2, 128), None, make_hyper(128, torch.float32))
 
 
 @pytest.mark.gpu

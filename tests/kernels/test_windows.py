@@ -114,11 +114,11 @@ def test_sm70_packing_is_exact(volta, exponents):
     x = torch.cat([groups, torch.randn(-len(groups) % 448 + 448).half()]).view(-1, 448)
     x = torch.cat([x, (torch.randn(len(x), ROTARY).half().view(torch.int16) & -4).view(torch.float16)], dim=1)
     x[-1, 3], x[-1, 70] = torch.nan, torch.inf
-    tokens, rotation = Tokens(ints([1]), *[ints([0])] * 3, 1), make_rotation(1, ROTARY)
+    tokens, cos_sin_cache = Tokens(ints([1]), *[ints([0])] * 3, 1), make_rotation(1, ROTARY)
     ones = torch.ones(1, 512, dtype=torch.float16, device=DEVICE)
     rings = poisoned(2, len(x), key_bytes(512), dtype=torch.uint8)
     for i, gains in enumerate(x.to(DEVICE)):
-        volta.store_window(None, ones, gains, 0.0, rings[:, i : i + 1], tokens, rotation)
+        volta.store_window(None, ones, gains, 0.0, rings[:, i : i + 1], tokens, cos_sin_cache)
     actual, expected = rings[1].cpu(), formats.pack_keys(x)
     for keys in actual, expected:  # NaN has either sign.
         keys[:, :448][keys[:, :448] == 0xFF] = 0x7F
@@ -147,9 +147,12 @@ def check_store_window(route, tokens, dtype, packed, heads, size, ring_size):
     count, shape = len(tokens.rows), (8, ring_size, key_bytes(size) if packed else size)
     rings = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
     q = columns(count, heads * size, dtype, 300) if heads else None
-    args, rotation = (q, columns(count, size, dtype, 300), randn(size, dtype=dtype), 0.1), make_rotation(1000, ROTARY)
-    queries, keys = route.store_window(*args, rings[0], tokens, rotation)
-    expected_queries, expected_keys = reference.store_window(*args, rings[1], tokens, rotation)
+    args, cos_sin_cache = (
+        (q, columns(count, size, dtype, 300), randn(size, dtype=dtype), 0.1),
+        make_rotation(1000, ROTARY),
+    )
+    queries, keys = route.store_window(*args, rings[0], tokens, cos_sin_cache)
+    expected_queries, expected_keys = reference.store_window(*args, rings[1], tokens, cos_sin_cache)
     assert_keys_close(keys, expected_keys, size)
     assert_keys_close(*rings, size)
     if heads:
@@ -205,12 +208,12 @@ def test_store_window_for_a_drafter(route, dtype, packed, size, ring_size, chunk
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_sm70_stores_misaligned_lines_and_keeps_an_infinity_to_its_token(volta, packed):
-    tokens, rotation = Tokens(ints([1, 2, 3]), ints([5, 6, 7]), *[ints([0] * 3)] * 2, 3), make_rotation(8, ROTARY)
+    tokens, cos_sin_cache = Tokens(ints([1, 2, 3]), ints([5, 6, 7]), *[ints([0] * 3)] * 2, 3), make_rotation(8, ROTARY)
     q, kv, norm = randn(3, 1 + 256 + 128 + 128, dtype=torch.float16)[:, 1:].split([256, 128, 128], dim=1)
     q[1, 130] = kv[1, 9] = torch.inf
     ring = poisoned(4, 2, key_bytes(128) if packed else 128, dtype=torch.uint8 if packed else torch.float16)
-    queries, keys = volta.store_window(q, kv, norm[0], 0.1, ring, tokens, rotation)
-    expected_queries, expected_keys = reference.store_window(q, kv, norm[0], 0.1, ring, tokens, rotation)
+    queries, keys = volta.store_window(q, kv, norm[0], 0.1, ring, tokens, cos_sin_cache)
+    expected_queries, expected_keys = reference.store_window(q, kv, norm[0], 0.1, ring, tokens, cos_sin_cache)
     assert_rows_close(queries[::2], expected_queries[::2])
     assert_keys_close(keys[::2], expected_keys[::2], 128)
     assert queries[1].isnan().any(1).tolist() == [False, True]
@@ -246,9 +249,9 @@ def test_compress(route, dtype, packed, ratio, size, indexes, width, chunk):
     shape = (batch.page_table.numel() + 1, 128 // ratio, key)
     caches = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
     weights = Compressor(randn(ratio, channels), randn(size, dtype=dtype), 0.1, indexes)
-    projected, rotation = columns(len(tokens.rows), 2 * channels, scale=3), make_rotation(800, ROTARY)
+    projected, cos_sin_cache = columns(len(tokens.rows), 2 * channels, scale=3), make_rotation(800, ROTARY)
     for each, tail, cache in zip((route, reference), tails, caches, strict=True):
-        each.compress(projected, weights, tail, Entries(cache, batch.page_table, ratio), tokens, rotation)
+        each.compress(projected, weights, tail, Entries(cache, batch.page_table, ratio), tokens, cos_sin_cache)
     assert same_bits(*tails).all()
     assert_keys_close(*caches, size, indexes)
 
@@ -258,12 +261,12 @@ def test_compress(route, dtype, packed, ratio, size, indexes, width, chunk):
 def test_rings_and_pages_past_two_to_the_31_elements(route, dtype):
     rows = make_rows([4], page_size=128)
     batch = reference.prepare(rows, make_plan([1], 1), 128)
-    tokens, rotation, norm = reference.locate(batch), make_rotation(8, ROTARY), randn(512, dtype=dtype)
+    tokens, cos_sin_cache, norm = reference.locate(batch), make_rotation(8, ROTARY), randn(512, dtype=dtype)
     pool = torch.zeros(2, 2**31 + 2**16, dtype=torch.uint8, device=DEVICE)
     ring, cache = pool[:, : 133 * 592].view(2, 133, 592), pool[:, -32 * 592 :].view(2, 32, 592)
-    _, keys = route.store_window(None, randn(1, 512, dtype=dtype), norm, 0.1, ring, tokens, rotation)
+    _, keys = route.store_window(None, randn(1, 512, dtype=dtype), norm, 0.1, ring, tokens, cos_sin_cache)
     assert torch.equal(ring[1, 3], keys[0])
     entries = Entries(cache, torch.ones_like(rows.page_table), 4)
     weights = Compressor(randn(4, 1024), norm, 0.1, False)
-    route.compress(randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, rotation)
+    route.compress(randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, cos_sin_cache)
     assert cache[1, 0].any()

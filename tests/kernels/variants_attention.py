@@ -3,9 +3,9 @@
 import torch
 
 from enfilade.kernels.formats import ROTARY, key_bytes
-from enfilade.kernels.layouts import Entries, Hyper, Tokens, Update
+from enfilade.kernels.layouts import Entries, HyperConnection, Tokens, Update
 from enfilade.kernels.triton.sparse_attention import attend_sparse
-from enfilade.kernels.triton.streams import mix_streams, spread
+from enfilade.kernels.triton.streams import hyper_connection, spread
 from tests.kernels.scenes import DEVICE
 
 HEADS, SIZE, WINDOW, CHOSEN, HIDDEN = 16, 512, 128, 512, 4096
@@ -33,8 +33,10 @@ def call_every_op(dtype):
             call_attention(dtype, count, ratio, block, floored=block)
         streams, update = empty(count, 4, HIDDEN), Update(empty(count, HIDDEN, dtype=dtype), empty(count, 5, 4))
         for mixes, given in (24, update), (24, None), (4, update):
-            hyper = Hyper(empty(mixes, 4 * HIDDEN), empty(mixes), empty(3), empty(HIDDEN, dtype=dtype), 0.1, 0.1, 20)
-            mix_streams(streams, given, hyper)
+            hyper = HyperConnection(
+                empty(mixes, 4 * HIDDEN), empty(mixes), empty(3), empty(HIDDEN, dtype=dtype), 0.1, 0.1, 20
+            )
+            hyper_connection(streams, given, hyper)
         spread(streams, update)
     for ratio, packed in (0, True), (128, True), (128, False):
         call_attention(dtype, 300, ratio, prefill=True, packed=packed)

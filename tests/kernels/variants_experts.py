@@ -4,7 +4,7 @@ import torch
 
 from enfilade.kernels.formats import Fp8, Mxfp4
 from enfilade.kernels.layouts import Experts, Router, Routes
-from enfilade.kernels.triton.experts import mix_experts
+from enfilade.kernels.triton.experts import fused_moe
 from enfilade.kernels.triton.projections import norm_project, project
 from enfilade.kernels.triton.routing import route
 from tests.kernels.scenes import DEVICE
@@ -35,8 +35,8 @@ def call_every_op(dtype):
     deepseek = Experts(fp4(1024, 4096), fp4(4096, 512), 0, 256, 10.0, (fp8(1024, 4096), fp8(4096, 512)))
     qwen = Experts(empty(2, 1536, 2048), empty(2, 2048, 768), 0, 128, torch.inf)
     wide = deepseek._replace(w13=fp4(4096, 4096), w2=fp4(4096, 2048))
-    mix_experts(empty(1, 4096), Routes(ids[None, :6], empty(1, 6, dtype=torch.float32)), wide)
+    fused_moe(empty(1, 4096), Routes(ids[None, :6], empty(1, 6, dtype=torch.float32)), wide)
     for experts, hidden, top_k in (deepseek, 4096, 6), (qwen, 2048, 8):
         for tokens in 1, 8, *(each * experts.total // top_k for each in (8, 16, 32, 128)):
             routes = Routes(empty(tokens, top_k, dtype=torch.int32), empty(tokens, top_k, dtype=torch.float32))
-            mix_experts(empty(tokens, hidden), routes, experts)
+            fused_moe(empty(tokens, hidden), routes, experts)

@@ -20,7 +20,7 @@ def call_every_op(dtype):
 
     rows = make_rows([200, 200], DRAFTS, PAGE)
     batch = reference.prepare(rows, make_plan([1], DRAFTS + 1, [(2, 0, 100)]), PAGE)
-    tokens, count, rotation = windows.locate(batch), batch.plan.num_tokens, floats(PAGE, 64)
+    tokens, count, cos_sin_cache = windows.locate(batch), batch.plan.num_tokens, floats(PAGE, 64)
     for packed in True, False:
 
         def keys(*shape, size, packed=packed):
@@ -29,11 +29,11 @@ def call_every_op(dtype):
 
         ring = keys(3, 128 + DRAFTS, size=512)
         for q in empty(count, 16 * 512), None:
-            _, fresh = windows.store_window(q, empty(count, 512), empty(512), 1e-6, ring, tokens, rotation)
+            _, fresh = windows.store_window(q, empty(count, 512), empty(512), 1e-6, ring, tokens, cos_sin_cache)
         windows.extend_ring(ring, fresh, tokens)
         for ratio, width, size in (128, 512, 512), (4, 1024, 512), (4, 256, 128):
             entries = Entries(keys(4, PAGE // ratio, size=size), rows.page_table, ratio)
             weights = Compressor(floats(ratio, width), empty(size), 1e-6, size == 128)
             tail = floats(3, ratio * width // size + DRAFTS, 2 * width)
-            compressor.compress(floats(count, 2 * width), weights, tail, entries, tokens, rotation)
-        indexer.choose_entries(empty(count, 64 * 128), floats(count, 64), entries, 512, batch, tokens, rotation)
+            compressor.compress(floats(count, 2 * width), weights, tail, entries, tokens, cos_sin_cache)
+        indexer.indexer_topk(empty(count, 64 * 128), floats(count, 64), entries, 512, batch, tokens, cos_sin_cache)

@@ -4,7 +4,7 @@ import torch
 
 from enfilade.kernels.layouts import SPARE_ROW
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.rank.worker import Worker
 
 
@@ -44,7 +44,7 @@ class MissingAllReduce(Worker):
     def load(self):
         description = super().load()
         layers = list(self.stage.model.layers.values())
-        layers[len(layers) // 2].mlp.down.mesh = Mesh(Place())
+        layers[len(layers) // 2].mlp.down.mesh = Mesh(ParallelState())
         return description
 
 

@@ -39,7 +39,7 @@ def test_the_ops_floors_add_up_to_the_floor_that_the_model_declares(shard, tmp_p
     plain, drafted = report["results"]
     assert (report["rank"], plain["drafts"], drafted["drafts"]) == (2, 0, 5)
     assert plain["floor_us"] == pytest.approx(declared_floor(folder, 2, 140, pp=2, tp=2, device=device), rel=0.02)
-    assert [op["calls"] for run in (plain, drafted) for op in run["ops"] if op["op"] == "mix_experts"] == [3, 6]
+    assert [op["calls"] for run in (plain, drafted) for op in run["ops"] if op["op"] == "fused_moe"] == [3, 6]
     assert "Collectives and the traffic between stages are left out" in out
     assert f"{drafted['step_us'] / plain['step_us']:.2f} plain steps" in out
     assert ops.linear is linear

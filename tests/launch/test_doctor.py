@@ -5,8 +5,7 @@ import os
 import pytest
 import torch
 
-from enfilade.kernels import backends as routes
-from enfilade.kernels import ops, reference
+from enfilade.kernels import backends, ops, reference
 from enfilade.launch.cli import run
 from enfilade.launch.tools.doctor import comparing, examination, machine
 from enfilade.launch.tools.doctor.machine import Card, Machine
@@ -97,8 +96,8 @@ def test_a_wrong_result_and_a_wrong_store_are_found(monkeypatch):
         ops.linear(ops.add_norm(ops.embed(torch.arange(2), weight, 0), x, weight[0], 0.1), weight)
 
     monkeypatch.setattr(comparing, "run_trial", trial)
-    monkeypatch.setattr(ops, "_route", lambda _: reference if routes.chosen.name else Faulty)
-    with routes.choosing(None):
+    monkeypatch.setattr(ops, "_route", lambda _: reference if backends.chosen.name else Faulty)
+    with backends.choosing(None):
         errors = comparing.compare_ops(torch.device("cpu"), "float16")
     assert errors["embed"] == 0 and min(errors["linear"], errors["add_norm"]) > comparing.TOLERANCES["float16"]
 

@@ -218,7 +218,7 @@ def test_variables_with_no_effect_are_named(launch, monkeypatch):
 def test_the_layer_partition(tiny_qwen3, monkeypatch):
     def stages(**options):
         config = resolve(EngineOptions.from_keywords(tiny_qwen3, device="cpu", **options))
-        return [list(config.place(rank).layers(5)) for rank in range(config.num_ranks)]
+        return [list(config.parallel_state(rank).layers(5)) for rank in range(config.num_ranks)]
 
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "1, 4")
     assert stages(pp=2) == [[0], [1, 2, 3, 4]] and stages() == [[0, 1, 2, 3, 4]]

@@ -11,11 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda import all_reduce as kernel
 from enfilade.kernels.errors import KernelError
 from enfilade.parallel.collectives import connect, disconnect, sever
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 
 pytestmark = pytest.mark.gpu
 # The last two are not for the kernel.
@@ -46,7 +46,7 @@ def replays_agree(mesh, replays):
     for replay in range(replays):
         for x in inputs:
             x.normal_()
-        if replay % mesh.place.tp == mesh.place.shard:
+        if replay % mesh.parallel.tp == mesh.parallel.shard:
             torch.cuda._sleep(10**7)
         graph.replay()
         # Calls outside the graph share its turns.
@@ -56,12 +56,12 @@ def replays_agree(mesh, replays):
             torch.testing.assert_close(ours, theirs.to(x.dtype), **{} if taken else {"atol": 0.01, "rtol": 0.01})
             if taken:  # The same bits on every rank.
                 assert torch.equal(ours, sum(parts.float()).to(x.dtype))
-        assert (mesh.all_reduce(torch.ones(9, device="cuda")[1:]) == mesh.place.tp).all()
+        assert (mesh.all_reduce(torch.ones(9, device="cuda")[1:]) == mesh.parallel.tp).all()
     mesh.one_shot.check()
 
 
 def a_lone_wait_ends(mesh, by_timeout):
-    if mesh.place.shard == 0:
+    if mesh.parallel.shard == 0:
         mesh.one_shot.patience = 0.3 if by_timeout else 100
         first, second = (mesh.all_reduce(torch.ones(4096, device="cuda")) for _ in range(2))
         assert not torch.cuda.current_stream().query()
@@ -75,8 +75,8 @@ def a_lone_wait_ends(mesh, by_timeout):
 def run_rank(rank, size, route, folder):
     torch.manual_seed(rank)
     torch.cuda.set_device(device := torch.device("cuda", 0))
-    routes.choose(route)
-    place, meeting = Place(1, size, rank), dist.FileStore(str(folder / "meeting"), size)
+    backends.choose(route)
+    place, meeting = ParallelState(1, size, rank), dist.FileStore(str(folder / "meeting"), size)
 
     def leave(mesh, name):
         meeting.set(f"{name} {rank}", "")

@@ -51,10 +51,10 @@ def test_a_stage_that_must_move_does_not_take_the_slots_of_one_that_stays(monkey
 
     monkeypatch.setattr(seating, "list_nodes", nodes)
     monkeypatch.setattr(seating, "reachable", list)
-    seats = seating.Seating(Mock(), 2, 1, 0, threading.Event())
+    seats = seating.WorkerHandles(Mock(), 2, 1, 0, threading.Event())
     seats.seats, seats._start = (
         seated,
-        lambda ranks: seated.update({r: seating.Seat(Mock(), seats._nodes[r]) for r in ranks}),
+        lambda ranks: seated.update({r: seating.WorkerHandle(Mock(), seats._nodes[r]) for r in ranks}),
     )
     seats.fill(0, may_grow=False)
     del slots_of["b"]

@@ -64,7 +64,9 @@ class Ranks(FakeRanks):
     def __init__(self, config, stages, capacity):
         super().__init__(capacity, random.Random(0))
         sizes = capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints
-        self.rounds = [Round(config, config.place(i), s, *sizes, torch.device("cpu")) for i, s in enumerate(stages)]
+        self.rounds = [
+            Round(config, config.parallel_state(i), s, *sizes, torch.device("cpu")) for i, s in enumerate(stages)
+        ]
         self.receipts, self.traps = [deque(), deque()], [{}, {}]
 
     def run(self, step):
@@ -120,7 +122,9 @@ class Rig:
         size = sum(spec.bytes for spec in self.stages[1].checkpointed(True).values())
         options = {"prefix_checkpoint_bytes": slots * size, "num_gpu_blocks_override": pages}
         self.config = config = configure(folder, prefix_features=features, **options)
-        self.capacity = fit(config, [budget(config, config.place(i), s, 2**30, 0) for i, s in enumerate(self.stages)])
+        self.capacity = fit(
+            config, [budget(config, config.parallel_state(i), s, 2**30, 0) for i, s in enumerate(self.stages)]
+        )
         self.scheduler, self.receipts = make_scheduler(self.capacity, 2, (DRAFTS,)), Receipts(2)
         self.cache, self.table = self.scheduler.cache, self.scheduler.cache.checkpoints
         self.ranks, self.results = Ranks(config, self.stages, self.capacity), deque()

@@ -173,10 +173,10 @@ def test_a_fault_that_hits_every_step_ends_the_engine_and_blames_no_request(copy
 
 
 def test_a_recovery_spares_other_threads_sockets_and_no_timeout_is_special(tiny_qwen3, monkeypatch, caplog):
-    from enfilade.parallel.executor.handles import START_TIMEOUT, Seating
+    from enfilade.parallel.executor.handles import START_TIMEOUT, WorkerHandles
 
-    moves, clear = [], Seating.clear
-    monkeypatch.setattr(Seating, "clear", lambda self, lost, shun: moves.append(shun) or clear(self, lost, shun))
+    moves, clear = [], WorkerHandles.clear
+    monkeypatch.setattr(WorkerHandles, "clear", lambda self, lost, shun: moves.append(shun) or clear(self, lost, shun))
     caplog.set_level("INFO", "enfilade")
     options = ALLERGIC | {"worker_cls": "tests.probes:Sociable", "rank_timeout": START_TIMEOUT}
     with LLM(tiny_qwen3, pp=2, device="cpu", **options) as llm:

@@ -39,7 +39,7 @@ def step_bytes(config: EngineConfig, batch: int, context: float) -> StepBytes:
 
 
 def rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> StepBytes:
-    mesh, dtype = Mesh(config.place(rank)), getattr(torch, config.dtype)
+    mesh, dtype = Mesh(config.parallel_state(rank)), getattr(torch, config.dtype)
     survey = Survey(dtype)
     stage = Stage.build(config, mesh, survey)
     # A table is only looked up, except as a head. A drafter may read the target's head a second time.
@@ -49,8 +49,8 @@ def rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> 
     weights += sum(head.own_bytes for head in heads)
     tokens = math.ceil(rows) * (config.max_drafts + 1)
     for layer in contents(stage, ExpertLayer):
-        experts, own = layer.experts, len(mesh.place.experts(layer.experts.total))
-        chosen = busiest_group(experts.total, mesh.place.ep, layer.router.top_k, tokens)
+        experts, own = layer.experts, len(mesh.parallel.experts(layer.experts.total))
+        chosen = busiest_group(experts.total, mesh.parallel.ep, layer.router.top_k, tokens)
         weights -= round(tensor_bytes((experts.w13, experts.w2)) * (1 - chosen / own))
     return StepBytes(weights, round(rows * sum(o.cache_bytes(context, config.options.block_size) for o in owners)))
 

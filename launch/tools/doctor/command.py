@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 
@@ -23,7 +23,7 @@ def doctor(
     out: Annotated[Path | None, _OUT] = None,
 ) -> None:
     """Check this machine's cards, links, driver, libraries and kernels. Exits with 1 if something is wrong."""
-    _check.choice("--kernels", kernels, ("auto", routes.TRITON, routes.VOLTA))
+    _check.choice("--kernels", kernels, ("auto", backends.TRITON, backends.VOLTA))
     if (target is None) != (out is None):
         raise ConfigError("--compile and --out go together")
     if out:
@@ -37,7 +37,7 @@ def doctor(
     from enfilade.launch.tools.doctor.examination import examine
 
     problems = 0
-    for finding in examine(kernels, routes.named_cache(kernel_cache)):
+    for finding in examine(kernels, backends.named_cache(kernel_cache)):
         lines = finding.text.replace("\n", "\n" + " " * 18)
         print(f"{'ok' if finding.fine else 'WRONG':6}{finding.subject:12}{lines}", flush=True)
         problems += not finding.fine

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.layouts import SPARE_PAGE
 from enfilade.launch.tools.bench.shard.calls import OPS, intercepting
 from enfilade.launch.tools.doctor.trial import run_trial
@@ -25,7 +25,7 @@ def compare_ops(device: torch.device, dtype: str) -> dict[str, float]:
     def compare(name: str, given: dict[str, Any]) -> Any:
         before, twin = deepcopy(given), deepcopy(given)
         result = OPS[name](**given)
-        with routes.choosing("reference"):
+        with backends.choosing("reference"):
             expected = OPS[name](**twin)
         if name == "rope_store":  # Padding writes there in no order.
             twin["cache"][SPARE_PAGE] = given["cache"][SPARE_PAGE]
@@ -50,5 +50,5 @@ def _error(name: str, ours: Tensor, theirs: Tensor) -> float:
         return 0
     if ours.is_floating_point():
         return float(((ours.float() - theirs).norm() / theirs.float().norm()).nan_to_num(torch.inf))
-    wrong = (ours[:, :, None] != theirs[:, None]).all(2) if name == "choose_entries" else ours != theirs
+    wrong = (ours[:, :, None] != theirs[:, None]).all(2) if name == "indexer_topk" else ours != theirs
     return _FLIPS * float(wrong.float().mean())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda.kernel import KERNELS, Kernel, Variant, save
 from enfilade.kernels.cuda.nvrtc import INSTALL, Built, find_nvrtc
 from enfilade.launch.tools.doctor.trial import run_trial
@@ -27,18 +27,18 @@ def compile_route(out: Path) -> tuple[int, int]:
     except ModuleNotFoundError as error:
         raise ConfigError(f"compiling needs Triton ({error}); run: pip install triton") from None
     (out / "triton").mkdir(parents=True, exist_ok=True)
-    for declares_kernels in (routes.VOLTA, "cuda.all_reduce"):
+    for declares_kernels in (backends.VOLTA, "cuda.all_reduce"):
         import_module(f"enfilade.kernels.{declares_kernels}")
 
     def build(kernel: Kernel, variant: Variant) -> None:
-        with routes.choosing(routes.VOLTA, str(out)):
+        with backends.choosing(backends.VOLTA, str(out)):
             save(kernel.build(variant, _TARGET), out, kernel.stem(variant, _TARGET))  # Here it may not fail in silence.
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         kernels = [each for each in KERNELS if each.target == _TARGET]
         builds = [pool.submit(build, each, variant) for each in kernels for variant in each.variants]
         compiled = compile_only(_TARGET)
-        with routes.choosing(routes.VOLTA), torch.no_grad():
+        with backends.choosing(backends.VOLTA), torch.no_grad():
             run_trial(torch.device("meta"), "float16")
         for each in builds:
             each.result()

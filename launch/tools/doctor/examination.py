@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda.nvrtc import INSTALL, find_nvrtc
 from enfilade.launch.tools.doctor.comparing import TOLERANCES, compare_ops
 from enfilade.launch.tools.doctor.machine import Machine, links, survey
@@ -32,12 +32,12 @@ def examine(kernels: str, cache: str | None) -> Iterator[Finding]:
     yield from (findings := list(judge(machine, kernels)))
     if not (machine.usable and all(finding.fine for finding in findings)):
         return
-    route = _route(machine, kernels)
+    route = _backend(machine, kernels)
     if (count := len(machine.cards)) > 1:  # First, since a card may allow only one process at a time.
         yield Finding("links", links(count))
         for text, fine in try_collectives(_visible(count), route, cache):
             yield Finding("all-reduce", text, fine)
-    with routes.choosing(route, cache):
+    with backends.choosing(route, cache):
         yield _compiler(machine, route)
         yield from _kernels(route)
 
@@ -67,8 +67,10 @@ def judge(machine: Machine, kernels: str) -> Iterator[Finding]:
         yield _finding("nccl", machine.nccl or "absent", lacks and f"{lacks}; {install}")
     yield _finding("triton", machine.triton or "absent", not machine.triton and f"it comes with PyTorch; {install}")
     try:
-        route = _route(machine, kernels)
-        yield Finding("route", f"{route}, in {'float16' if route == routes.VOLTA else 'bfloat16, float16 or float32'}")
+        route = _backend(machine, kernels)
+        yield Finding(
+            "route", f"{route}, in {'float16' if route == backends.VOLTA else 'bfloat16, float16 or float32'}"
+        )
     except ConfigError as error:
         yield Finding("route", str(error), False)
 
@@ -91,7 +93,7 @@ def _torch_problem(machine: Machine, install: str) -> str | None:
     return next(filter(None, (unfit(card.name, card.capability, machine.built_for) for card in machine.cards)), None)
 
 
-def _route(machine: Machine, kernels: str) -> str:
+def _backend(machine: Machine, kernels: str) -> str:
     oldest = min(machine.cards, key=lambda card: card.capability)
     return gpu_route(EngineOptions("any", kernels=kernels), oldest.name, oldest.capability >= (8, 0))
 
@@ -99,14 +101,14 @@ def _route(machine: Machine, kernels: str) -> str:
 def _compiler(machine: Machine, route: str) -> Finding:
     """Without one the cache may still serve, which the kernels' check then shows."""
     major, minor = machine.cards[0].capability
-    target = 70 if route == routes.VOLTA else 10 * major + minor
+    target = 70 if route == backends.VOLTA else 10 * major + minor
     found = find_nvrtc(target)
     about = f"NVRTC {found.version}" if found else f"no NVRTC for sm_{target}; to add one, run: {INSTALL}"
-    return Finding("compiler", f"{about}\nkernels are kept in {routes.cache_folder()}")
+    return Finding("compiler", f"{about}\nkernels are kept in {backends.cache_folder()}")
 
 
 def _kernels(route: str) -> Iterator[Finding]:
-    dtype = "float16" if route == routes.VOLTA else "bfloat16"
+    dtype = "float16" if route == backends.VOLTA else "bfloat16"
     yield Finding("kernels", "comparing each with its reference; compiling them may take a few minutes")
     try:
         errors = compare_ops(torch.device("cuda", 0), dtype)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.parallel.collectives import connect, disconnect
 from enfilade.parallel.executor.rank_actor import TORCH_DEFAULTS
 from enfilade.parallel.ray.placement import shared_card_env
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 
 _TIMEOUT = 180
 _FINDING = "finding: "
@@ -63,7 +63,7 @@ def _peer(rank: int, size: int, folder: str) -> None:
     """One stage of all the cards, and then two stages, since cards often come in two groups."""
     torch.cuda.set_device(device := torch.device("cuda", 0))
     for pp in (1, 2) if size >= 4 and size % 2 == 0 else (1,):
-        mesh = connect(place := Place(pp, size // pp, rank), device, f"{folder}/store-{pp}")
+        mesh = connect(place := ParallelState(pp, size // pp, rank), device, f"{folder}/store-{pp}")
         for count in (4096, 2**20):  # The second is too large for the one-shot kernel.
             x = mesh.all_reduce(torch.full((count,), place.shard + 1, dtype=torch.float16, device=device))
             if (x != place.tp * (place.tp + 1) // 2).any():
@@ -76,5 +76,5 @@ def _peer(rank: int, size: int, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    routes.choose(sys.argv[4], sys.argv[5] or None)
+    backends.choose(sys.argv[4], sys.argv[5] or None)
     _peer(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -32,11 +32,11 @@ _HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 3
 def run_trial(device: torch.device, dtype: str) -> None:
     """A prefill, a plain step and a round of each. On the meta device it takes no memory."""
     for config in _configs(dtype):
-        kind, mesh = getattr(torch, dtype), Alone(config.place(0))
+        kind, mesh = getattr(torch, dtype), Alone(config.parallel_state(0))
         weights = Survey(kind) if device.type == "meta" else Loader(None, device, kind, 0, lambda _: None)
         longest = config.max_model_len
         pages, length = longest // config.options.block_size, longest - _ROOM
-        runner = Round(config, mesh.place, Stage.build(config, mesh, weights), 1, pages, 0, device)
+        runner = Round(config, mesh.parallel, Stage.build(config, mesh, weights), 1, pages, 0, device)
         for tensor in runner.state.values():
             tensor.zero_()
         prompt = [i * i % 97 * 331 for i in range(length)]

@@ -81,7 +81,7 @@ def _allowed(config: EngineConfig, card: Card) -> int:
 
 
 def _rank(config: EngineConfig, rank: int, card: Card) -> _Rank:
-    place = config.place(rank)
+    place = config.parallel_state(rank)
     stage = Stage.build(config, Mesh(place), Survey(getattr(torch, config.dtype)))
     # Twice the peak, as the engine keeps: graphs have a pool of their own.
     per_token = 2 * max(owner.token_bytes for owner in (stage.model, stage.drafter) if owner)

@@ -44,11 +44,11 @@ class DynamicConv:
 
 
 class DraftLayer:
-    def __init__(self, number: int, block: BlockConfig, rotation: Tensor, mesh: Mesh, weights: Weights) -> None:
+    def __init__(self, number: int, block: BlockConfig, cos_sin_cache: Tensor, mesh: Mesh, weights: Weights) -> None:
         name, g = f"drafter.layers.{number}", block.geometry
         self.eps, self.window, self.causal = g.eps, block.windows[number], block.causal[number]
         self.attention_norm = weights.read(f"{name}.input_layernorm.weight", (g.hidden,))
-        self.attention = Attention(f"{name}.self_attn", g, rotation, mesh, weights)
+        self.attention = Attention(f"{name}.self_attn", g, cos_sin_cache, mesh, weights)
         self.mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight", (g.hidden,))
         self.mlp = Mlp(f"{name}.mlp", g, mesh, weights)
         self.convs = [
@@ -56,7 +56,7 @@ class DraftLayer:
             for kind in ("attention", "mlp")
             if block.selector
         ]
-        queries = len(mesh.place.heads(g.heads, g.kv_heads)[0]) * g.head_size
+        queries = len(mesh.parallel.heads(g.heads, g.kv_heads)[0]) * g.head_size
         qkv = self.attention.qkv
         self.kv_weight, self.kv_bias = qkv.weight[queries:], None if qkv.bias is None else qkv.bias[queries:]
         # Drafters are trained in bfloat16, and their updates to the stream can pass float16's range.
@@ -65,7 +65,7 @@ class DraftLayer:
     def store(self, context: Tensor, step: Pass) -> None:
         a, kv = self.attention, ops.linear(context, self.kv_weight, self.kv_bias)
         assert a.k_norm is not None
-        ops.store_context(kv, step.state[a.name], step.batch, a.rotation, a.k_norm, self.eps, self.window)
+        ops.store_context(kv, step.state[a.name], step.batch, a.cos_sin_cache, a.k_norm, self.eps, self.window)
 
     def __call__(self, residual: Tensor, update: Tensor | None, blocks: Blocks) -> Tensor:
         sublayers = (self.attention_norm, lambda x: self._attend(x, blocks)), (self.mlp_norm, self._feed_forward)
@@ -78,7 +78,7 @@ class DraftLayer:
     def _attend(self, x: Tensor, blocks: Blocks) -> Tensor:
         a = self.attention
         assert a.q_norm is not None and a.k_norm is not None
-        context = blocks.state[a.name], blocks.rows, blocks.row_ids, a.rotation, a.q_norm, a.k_norm, self.eps
+        context = blocks.state[a.name], blocks.rows, blocks.row_ids, a.cos_sin_cache, a.q_norm, a.k_norm, self.eps
         floors = blocks.state.get(FLOORS) if self.window else None  # Pages come whole with every hit.
         mixed = ops.attend_block(a.qkv(x), *context, self.window, self.causal, floors=floors)
         return a.out(mixed, self.widen)
@@ -93,12 +93,12 @@ class Backbone:
         g = block.geometry
         self.eps = g.eps
         # The last block reaches past the end of the context.
-        rotation = block.rope.table(config.max_model_len + block.block_size, g.head_size, weights.device)
+        cos_sin_cache = block.rope.table(config.max_model_len + block.block_size, g.head_size, weights.device)
         self.context_norm = weights.read("drafter.hidden_norm.weight", (g.hidden,))
-        self.layers = [DraftLayer(number, block, rotation, mesh, weights) for number in range(g.layers)]
+        self.layers = [DraftLayer(number, block, cos_sin_cache, mesh, weights) for number in range(g.layers)]
         self.norm = weights.read("drafter.norm.weight", (g.hidden,))
 
-        kv_heads = len(mesh.place.heads(g.heads, g.kv_heads)[1])
+        kv_heads = len(mesh.parallel.heads(g.heads, g.kv_heads)[1])
         self.paged_state: dict[str, Spec] = {}
         self.row_state: dict[str, Spec] = {}
         for layer in self.layers:

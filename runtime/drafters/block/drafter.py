@@ -62,15 +62,15 @@ class BlockDrafter(Drafter):
         assert config.speculative is not None
         self.block = block = _read(config.speculative.raw, config.model)
         self.mesh, hidden, vocab_size = mesh, block.geometry.hidden, config.model.vocab_size
-        self.carried = {"drafter.features": Spec((hidden,), torch.float32)}
-        self.taps, self.columns = block.taps, mesh.place.columns(hidden)
+        self.intermediates = {"drafter.features": Spec((hidden,), torch.float32)}
+        self.taps, self.columns = block.taps, mesh.parallel.columns(hidden)
         self.fc: dict[int, list[Tensor]] = {}
         for i, layer in enumerate(block.taps):
             if target.holds(layer):
                 part = range(i * hidden + self.columns.start, i * hidden + self.columns.stop)
                 shape = hidden, len(block.taps) * hidden
                 self.fc.setdefault(layer, []).append(weights.read("drafter.fc.weight", shape, part, dim=1))
-        if not mesh.place.is_last:
+        if not mesh.parallel.is_last:
             return
 
         self.backbone = Backbone(block, config, mesh, weights)
@@ -95,13 +95,13 @@ class BlockDrafter(Drafter):
         return name in copies or name.startswith("drafter.verifier_")
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
-        features, own = step.carried["drafter.features"], residual[:, self.columns.start : self.columns.stop]
+        features, own = step.intermediates["drafter.features"], residual[:, self.columns.start : self.columns.stop]
         for weight in self.fc[layer]:
             x = own.clamp(-65504, 65504) if weight.dtype == torch.float16 else own
             features += ops.linear(x.to(weight.dtype), weight, out=torch.empty_like(features))
 
     def absorb(self, step: Pass) -> None:
-        self.backbone.store(self.mesh.all_reduce(step.carried["drafter.features"]), step)
+        self.backbone.store(self.mesh.all_reduce(step.intermediates["drafter.features"]), step)
 
     def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
         block, length = self.block, rows.length.index_select(0, row_ids)

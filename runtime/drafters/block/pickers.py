@@ -70,7 +70,7 @@ class SelectorPicker(Picker):
         lines, mesh = hidden.flatten(0, 1), self.table.mesh
         logits = self.table.own_logits(lines, blocks.state["drafter.logits"].flatten(0, 1)[: len(lines)])
         values, ids = ops.top_candidates(self._shaped(logits), self.candidates)
-        if mesh.place.tp > 1:
+        if mesh.parallel.tp > 1:
             # One gather for both. Shards hold rising ids, so ties in the merge still go to the lower id.
             gathered = mesh.all_gather(torch.stack([values.view(torch.int32), ids + self.table.first_id]))
             bits, all_ids = gathered.permute(1, 2, 0, 3).flatten(2)

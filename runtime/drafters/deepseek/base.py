@@ -47,7 +47,7 @@ class DraftHead(Drafter, ABC):
         assert isinstance(target, DeepSeekV4)
         parts, self.geometry = Parts(config, mesh, weights), target.geometry
         parts.rotations, self.row_state = target.rotations, parts.row_state
-        if mesh.place.is_last:
+        if mesh.parallel.is_last:
             self.embedding, self.head = target.input_table(weights), target.head
         self._build(parts, target)
         self.features, self.feature_span = tuple(self.row_state), self.geometry.window

@@ -74,9 +74,9 @@ class DSparkHead(DraftHead):
             for i, layer in enumerate(self.taps)
             if target.holds(layer)
         }
-        if min(self.taps) < config.place(config.num_ranks - 1).layers(len(g.ratios)).start:
-            self.carried = {_FEATURES: Spec((g.hidden,), torch.float32)}
-        if not parts.mesh.place.is_last:
+        if min(self.taps) < config.parallel_state(config.num_ranks - 1).layers(len(g.ratios)).start:
+            self.intermediates = {_FEATURES: Spec((g.hidden,), torch.float32)}
+        if not parts.mesh.parallel.is_last:
             return
 
         stored = sum(1 for _ in takewhile(lambda i: weights.has(f"mtp.{i}.attn_norm.weight"), count()))
@@ -94,10 +94,12 @@ class DSparkHead(DraftHead):
             features = ops.project(x, self.projections[layer], float32=True).mul_(_HEADROOM)
         else:
             features = ops.project(residual.to(self.dtype), self.projections[layer], float32=True)
-        step.carried[_FEATURES] = features.add_(step.carried[_FEATURES]) if _FEATURES in step.carried else features
+        step.intermediates[_FEATURES] = (
+            features.add_(step.intermediates[_FEATURES]) if _FEATURES in step.intermediates else features
+        )
 
     def absorb(self, step: Pass) -> None:
-        context = ops.add_norm(step.carried[_FEATURES], None, self.context_norm, self.geometry.eps)
+        context = ops.add_norm(step.intermediates[_FEATURES], None, self.context_norm, self.geometry.eps)
         tokens = ops.locate(step.batch)
         for layer in self.layers:
             layer.attention.store(context, step.state[layer.attention.name], tokens)
@@ -113,7 +115,7 @@ class DSparkHead(DraftHead):
             update = layer(streams, update, walk)
         hidden, collapsed = (
             x.view(sequences, self.size, -1)[:, : self.max_drafts]
-            for x in ops.mix_streams(streams, update, self.before_head)
+            for x in ops.hyper_connection(streams, update, self.before_head)
         )
 
         all_logits = self._logits(hidden.transpose(0, 1).flatten(0, 1).contiguous(), step)

@@ -30,7 +30,7 @@ class MtpHead(DraftHead):
         return replace(config, num_speculative_tokens=_LONGEST_AUTOMATIC) if config.automatic else config
 
     def _build(self, parts: Parts, target: Model) -> None:
-        if not parts.mesh.place.is_last:
+        if not parts.mesh.parallel.is_last:
             return
         g = self.geometry
         self.token_bytes = 57 * g.streams * g.hidden // 4
@@ -51,10 +51,10 @@ class MtpHead(DraftHead):
 
     def absorb(self, step: Pass) -> None:
         batch, plan, kept = step.batch, step.batch.plan, step.state[_KEPT]
-        normed, old, starts = self._normed(step.carried["streams"]), kept[plan.rows], plan.offsets[:-1]
+        normed, old, starts = self._normed(step.intermediates["streams"]), kept[plan.rows], plan.offsets[:-1]
         earlier = normed.roll(1, 0)
         earlier[starts] = old
-        x, _ = ops.mix_streams(self._join(earlier, batch.ids), None, self.layer.before_attention)
+        x, _ = ops.hyper_connection(self._join(earlier, batch.ids), None, self.layer.before_attention)
         tokens = ops.locate(batch)
         tokens = tokens._replace(
             rows=tokens.rows * (tokens.positions > 0), positions=(tokens.positions - 1).clamp_(min=0)
@@ -73,7 +73,7 @@ class MtpHead(DraftHead):
         for i in range(self.max_drafts):
             streams, tokens = self._join(normed, ids[-1]), drafting.tokens(drafting.anchor_positions + (i - 1), 1, True)
             update = self.layer(streams, None, self._walk(ids[-1], tokens, step))
-            hidden, _ = ops.mix_streams(streams, update, self.before_head)
+            hidden, _ = ops.hyper_connection(streams, update, self.before_head)
             ids.append(drafting.draw(self._logits(hidden, step), i))
             normed = self._normed(streams)
         return torch.stack(ids[1:], dim=1), drafting.live * self.max_drafts

@@ -24,7 +24,12 @@ class Compression:
     def __init__(self, name: str, ratio: int, indexes: bool, parts: Parts) -> None:
         g, overlap = parts.geometry, 2 if ratio == INDEXED_RATIO else 1
         size = g.index_size if indexes else g.head_size
-        self.name, self.tail, self.ratio, self.rotation = name, f"{name}.tail", ratio, parts.rotation(compressed=True)
+        self.name, self.tail, self.ratio, self.cos_sin_cache = (
+            name,
+            f"{name}.tail",
+            ratio,
+            parts.cos_sin_cache(compressed=True),
+        )
         self.projections = [(f"{name}.{kind}.weight", overlap * size) for kind in ("wkv", "wgate")]
         self.width = 2 * overlap * size
         ape = parts.float32(f"{name}.ape", (ratio, overlap * size))
@@ -34,15 +39,15 @@ class Compression:
 
     def __call__(self, projected: Tensor, walk: Walk) -> Entries:
         entries = Entries(walk.state[self.name], walk.batch.page_table, self.ratio)
-        ops.compress(projected, self.compressor, walk.state[self.tail], entries, walk.tokens, self.rotation)
+        ops.compress(projected, self.compressor, walk.state[self.tail], entries, walk.tokens, self.cos_sin_cache)
         return entries
 
 
 class Attention:
     def __init__(self, name: str, ratio: int, parts: Parts) -> None:
-        self.name, self.mesh, self.rotation = name, parts.mesh, parts.rotation(compressed=ratio > 0)
+        self.name, self.mesh, self.cos_sin_cache = name, parts.mesh, parts.cos_sin_cache(compressed=ratio > 0)
         self.geometry = g = parts.geometry
-        place, packed = parts.mesh.place, parts.packed
+        place, packed = parts.mesh.parallel, parts.packed
         if g.groups % place.tp:
             raise ConfigError(f"{place.tp} tensor-parallel shards cannot divide the model's {g.groups} output groups")
         groups = place.blocks(g.groups, 1, "the output groups")
@@ -75,13 +80,13 @@ class Attention:
         self.out_b = packed.matrix(f"{name}.wo_b", (g.hidden, all_ranks), ranks, dim=1)
 
     def __call__(self, x: Tensor, walk: Walk) -> Tensor:
-        g, ring, tokens, rotation = self.geometry, walk.state[self.name], walk.tokens, self.rotation
+        g, ring, tokens, cos_sin_cache = self.geometry, walk.state[self.name], walk.tokens, self.cos_sin_cache
         latent, kv = ops.project(x, self.down).split([g.query_rank, g.head_size], dim=1)
         queries = ops.norm_project(latent, self.q_norm, g.eps, self.queries)
-        q, keys = ops.store_window(queries[:, : self.query_width], kv, self.kv_norm, g.eps, ring, tokens, rotation)
+        q, keys = ops.store_window(queries[:, : self.query_width], kv, self.kv_norm, g.eps, ring, tokens, cos_sin_cache)
         assert q is not None
         seen = *self._entries(x, queries[:, self.query_width :], walk), walk.block
-        mixed = ops.attend_sparse(q, keys, ring, g.window, self.sinks, tokens, rotation, *seen, floors=walk.floors)
+        mixed = ops.attend_sparse(q, keys, ring, g.window, self.sinks, tokens, cos_sin_cache, *seen, floors=walk.floors)
         if not walk.block:
             ops.extend_ring(ring, keys, tokens)
         return self.mesh.all_reduce(ops.project(ops.project(mixed, self.out_a, self.groups), self.out_b))
@@ -109,10 +114,12 @@ class Attention:
         if not self.indexer:
             return entries, None
         index, weights = self.indexer(projected[:, own : -g.index_heads], walk), projected[:, -g.index_heads :]
-        where = walk.batch, walk.tokens, self.rotation
-        return entries, ops.choose_entries(index_queries, weights, index, g.index_count, *where)
+        where = walk.batch, walk.tokens, self.cos_sin_cache
+        return entries, ops.indexer_topk(index_queries, weights, index, g.index_count, *where)
 
     def store(self, x: Tensor, ring: Tensor, tokens: Tokens) -> None:
         """Keep the keys of a drafter's context, where no query is needed."""
         kv = ops.project(x, last_rows(self.down, self.geometry.head_size))
-        ops.store_window(None, kv, self.kv_norm, self.geometry.eps, ring, tokens._replace(direct=len(x)), self.rotation)
+        ops.store_window(
+            None, kv, self.kv_norm, self.geometry.eps, ring, tokens._replace(direct=len(x)), self.cos_sin_cache
+        )

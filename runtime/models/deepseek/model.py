@@ -40,13 +40,13 @@ class Layer:
         self.experts = ExpertLayer(parts.packed, parts.mesh, names, router, g.expert_width, g.limit)
 
     def __call__(self, streams: Tensor, update: Update | None, walk: Walk) -> Update:
-        x, gates = ops.mix_streams(streams, update, self.before_attention)
-        x, gates = ops.mix_streams(streams, Update(self.attention(x, walk), gates), self.before_experts)
+        x, gates = ops.hyper_connection(streams, update, self.before_attention)
+        x, gates = ops.hyper_connection(streams, Update(self.attention(x, walk), gates), self.before_experts)
         return Update(self.experts(x, walk.ids), gates)
 
 
 class DeepSeekV4(Model):
-    """A tap gets the mean of the streams. After the last stage's `forward`, `carried["streams"]` holds them whole."""
+    """A tap gets the mean of the streams. After the last stage, `intermediates["streams"]` holds them whole."""
 
     has_experts = True
     packs_cache = True
@@ -70,20 +70,20 @@ class DeepSeekV4(Model):
         parts = Parts(config, mesh, weights)
         self.mesh, self.rotations = mesh, parts.rotations
         self.geometry = g = parts.geometry
-        if mesh.place.is_first:
+        if mesh.parallel.is_first:
             self.embedding = VocabTable(weights, mesh, "embed", g.vocab_size, g.hidden)
         self.layers = {
-            i: Layer(f"layers.{i}", parts, g.ratios[i], i < g.hash_layers) for i in mesh.place.layers(len(g.ratios))
+            i: Layer(f"layers.{i}", parts, g.ratios[i], i < g.hash_layers) for i in mesh.parallel.layers(len(g.ratios))
         }
-        if mesh.place.is_last:
+        if mesh.parallel.is_last:
             self.before_head = parts.hyper("hc_head", "norm", head=True)
             self.head = VocabTable(weights, mesh, "head", g.vocab_size, g.hidden)
         self.paged_state, self.row_state = parts.paged_state, parts.row_state
-        self.carried = {"streams": Spec((g.streams, g.hidden), torch.float32)}
+        self.intermediates = {"streams": Spec((g.streams, g.hidden), torch.float32)}
         # The peak is in attention, which holds three copies of the queries, or in the experts.
         streams, queries = (
-            self.carried["streams"].bytes,
-            g.heads // mesh.place.tp * g.head_size * weights.dtype.itemsize,
+            self.intermediates["streams"].bytes,
+            g.heads // mesh.parallel.tp * g.head_size * weights.dtype.itemsize,
         )
         in_experts = (2.8 if weights.dtype == torch.bfloat16 else 3.5) * streams
         self.token_bytes = round(max(2.25 * streams + 3 * queries, in_experts))
@@ -106,7 +106,7 @@ class DeepSeekV4(Model):
         return len(g.ratios), g.hidden
 
     def holds(self, layer: int) -> bool:
-        return self.mesh.place.is_first if layer == -1 else layer in self.layers
+        return self.mesh.parallel.is_first if layer == -1 else layer in self.layers
 
     def input_table(self, weights: Weights) -> VocabTable:
         g = self.geometry
@@ -130,20 +130,24 @@ class DeepSeekV4(Model):
 
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:
         batch = step.batch
-        if self.mesh.place.is_first:
+        if self.mesh.parallel.is_first:
             embedded = self.embedding.embed(batch.ids)
-            step.carried["streams"] = embedded[:, None].repeat(1, self.geometry.streams, 1)
+            step.intermediates["streams"] = embedded[:, None].repeat(1, self.geometry.streams, 1)
             if -1 in taps:
                 taps[-1](step, -1, embedded)
-        streams, update, walk = step.carried["streams"], None, Walk(batch.ids, ops.locate(batch), batch, step.state)
+        streams, update, walk = (
+            step.intermediates["streams"],
+            None,
+            Walk(batch.ids, ops.locate(batch), batch, step.state),
+        )
         for number, layer in self.layers.items():
             update = layer(streams, update, walk)
             if number in taps:
                 ops.spread(streams, update)
                 taps[number](step, number, streams.mean(1))
                 update = None
-        if self.mesh.place.is_last:
-            return ops.mix_streams(streams, update, self.before_head)[0]
+        if self.mesh.parallel.is_last:
+            return ops.hyper_connection(streams, update, self.before_head)[0]
         if update:
             ops.spread(streams, update)
         return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
-from enfilade.kernels.layouts import Batch, Hyper, Tokens
+from enfilade.kernels.layouts import Batch, HyperConnection, Tokens
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.layers.linear import Weights
@@ -46,14 +46,14 @@ class Parts:
     def norm(self, name: str, size: int | None = None) -> Tensor:
         return self.weights.read(f"{name}.weight", (size or self.geometry.hidden,))
 
-    def hyper(self, name: str, norm: str, head: bool = False) -> Hyper:
+    def hyper(self, name: str, norm: str, head: bool = False) -> HyperConnection:
         g = self.geometry
         mixes = g.streams if head else g.streams * (g.streams + 2)
         fn, base = self.float32(f"{name}_fn", (mixes, g.streams * g.hidden)), self.float32(f"{name}_base", (mixes,))
         scale = self.float32(f"{name}_scale", (1 if head else 3,))
-        return Hyper(fn, base, scale, self.norm(norm), g.eps, g.gate_eps, g.iterations)
+        return HyperConnection(fn, base, scale, self.norm(norm), g.eps, g.gate_eps, g.iterations)
 
-    def rotation(self, compressed: bool) -> Tensor:
+    def cos_sin_cache(self, compressed: bool) -> Tensor:
         """One table for all layers of a kind. A drafter's last block reaches past the end of the context."""
         if compressed not in self.rotations:
             rope = self.geometry.compressed_rope if compressed else self.geometry.window_rope

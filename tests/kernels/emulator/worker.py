@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.cuda.kernel import Kernel
 from tests.kernels import emulator, interpreter  # noqa: F401
 from tests.probes import ProbeWorker
@@ -17,4 +17,4 @@ class EmulatedWorker(ProbeWorker):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         Kernel.load = emulator.load
-        routes.choose(routes.VOLTA)
+        backends.choose(backends.VOLTA)

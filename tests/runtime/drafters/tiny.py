@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from enfilade import LLM
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.topology import Place
+from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.loader.weights import Survey
@@ -84,7 +84,7 @@ def drafter_shapes(target, drafter):
             return super().read(name, shape, part, dim)
 
     options = EngineOptions(target, load_format="dummy", device="cpu", speculative_config={"model": drafter})
-    Stage.build(resolve(options), Mesh(Place()), Recorder(torch.float32))
+    Stage.build(resolve(options), Mesh(ParallelState()), Recorder(torch.float32))
     return {name.removeprefix("drafter."): shape for name, shape in shapes.items() if name.startswith("drafter.")}
 
 
@@ -106,7 +106,7 @@ class Traced(LLM):
         if (stages := options.get("pp", 1)) > 1:  # Evenly, so that the taps are on several.
             raw = json.loads(Path(target, "config.json").read_text())
             depth = raw.get("text_config", raw)["num_hidden_layers"]
-            options["pp_layer_partition"] = [len(Place(stages, 1, i).layers(depth)) for i in range(stages)]
+            options["pp_layer_partition"] = [len(ParallelState(stages, 1, i).layers(depth)) for i in range(stages)]
         super().__init__(target, speculative_config=speculative, trace_rounds=trace, **options)
         self.trace = trace
 

@@ -55,7 +55,7 @@ class _Row:
 
 class TimedWorker:
     def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
-        self._plays, self._max_drafts, self._emit = config.place(rank).is_last, config.max_drafts, emit
+        self._plays, self._max_drafts, self._emit = config.parallel_state(rank).is_last, config.max_drafts, emit
         self._on_card = replace(config, device="cuda")
         self._pad = PrefillPadding(self._on_card, config.max_num_seqs)
         self._rows: dict[int, _Row] = {}

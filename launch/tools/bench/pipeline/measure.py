@@ -8,7 +8,7 @@ from statistics import median
 
 import torch
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.kernels.layouts import SPARE_ROW
 from enfilade.launch.tools.bench.pipeline.times import Curve, StageTimes, kind
 from enfilade.launch.tools.bench.shard.clock import REPEATS, measure, now
@@ -26,11 +26,11 @@ def measure_stages(options: EngineOptions, context: int) -> StageTimes:
     """Rows have `context` tokens, and so has each prompt of a prefill."""
     config = resolve_alone(replace(options, pipeline_parallel_size=2))
     depth, _ = model_class(config.model.architecture).depth_and_width(config.model)
-    front, back = (len(config.place(rank).layers(depth)) for rank in range(2))
+    front, back = (len(config.parallel_state(rank).layers(depth)) for rank in range(2))
     most, budget = -(-config.max_num_seqs // 2), config.max_num_batched_tokens
     counts = sorted({1, *(max(most // divisor, 1) for divisor in (8, 4, 2, 1))})
     sizes = sorted({2, *(max(budget // divisor, 2) for divisor in (64, 16, 4, 1))})
-    with routes.choosing(config.kernels, config.kernel_cache):
+    with backends.choosing(config.kernels, config.kernel_cache):
         first, last = (_Rank(config, rank, max(most, -(-budget // context)), context) for rank in range(2))
         layer: dict[str, Curve] = {}
         tail: dict[str, Curve] = {}
@@ -48,11 +48,11 @@ class _Rank:
 
     def __init__(self, config: EngineConfig, rank: int, rows: int, context: int) -> None:
         self.config, self.context, self.device = config, context, torch.device(config.device)
-        self.place = config.place(rank)
+        self.parallel = config.parallel_state(rank)
         loader = Loader(None, self.device, getattr(torch, config.dtype), config.options.seed, lambda _: None)
-        stage = Stage.build(config, Alone(self.place), loader)
+        stage = Stage.build(config, Alone(self.parallel), loader)
         pages = -(-(context + REPEATS + 2 * config.max_drafts + 4) // config.options.block_size)
-        self.round = Round(config, self.place, stage, rows, rows * pages, 0, self.device)
+        self.round = Round(config, self.parallel, stage, rows, rows * pages, 0, self.device)
         self.round.table.add_pages([(1 + i // pages, i % pages, 1 + i) for i in range(rows * pages)])
         for name in stage.paged_state:
             self.round.state[name].zero_()
@@ -83,6 +83,8 @@ class _Rank:
         return ids
 
     def _work(self, layout: Layout) -> Callable[[], object]:
-        specs = {} if self.place.is_first else self.round.stage.carried
-        carried = {name: spec.zeros(layout.plan.num_tokens, self.device).normal_() for name, spec in specs.items()}
-        return partial(self.round.run, layout, carried)
+        specs = {} if self.parallel.is_first else self.round.stage.intermediates
+        intermediates = {
+            name: spec.zeros(layout.plan.num_tokens, self.device).normal_() for name, spec in specs.items()
+        }
+        return partial(self.round.run, layout, intermediates)

@@ -6,7 +6,7 @@ from typing import Any
 
 from enfilade.launch.tools.bench.pipeline.times import StageTimes
 from enfilade.launch.tools.bench.workload import Job
-from enfilade.parallel.topology import Place, balance
+from enfilade.parallel.topology import ParallelState, balance
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import stage_layers
 from enfilade.runtime.driver.watching import Times, Watcher
@@ -23,7 +23,7 @@ def simulate(options: EngineOptions, times: StageTimes, jobs: Sequence[Job]) -> 
     options = replace(options, worker_cls=worker, device="cpu", load_format="dummy", ray_address="local")
     with LLM(**vars(options)) as llm:
         chosen = stage_layers(llm.engine.config)
-        even = [len(Place(stages, 1, stage).layers(sum(chosen))) for stage in range(stages)]
+        even = [len(ParallelState(stages, 1, stage).layers(sum(chosen))) for stage in range(stages)]
         return [_run(llm, times, layers, jobs) for layers in (even, chosen)]
 
 

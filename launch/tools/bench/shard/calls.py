@@ -26,7 +26,7 @@ class Call(NamedTuple):
 OPS = {
     name: op
     for name, op in inspect.getmembers(ops, inspect.isfunction)
-    if op.__module__ == ops.__name__ and op is not ops.route_name and not name.startswith("_")
+    if op.__module__ == ops.__name__ and op is not ops.backend_name and not name.startswith("_")
 }
 
 
@@ -88,19 +88,19 @@ def _bytes(name: str, given: dict[str, Any]) -> float:
         return _size(given["weight"], given.get("bias"))
     if name == "route":
         return _size(given["router"].weight)
-    if name == "mix_streams":
+    if name == "hyper_connection":
         return _size(given["hyper"])
-    if name == "mix_experts":
+    if name == "fused_moe":
         experts = given["experts"]
         count, chosen = len(next(contents(experts.w2, Tensor))), given["routes"].experts.unique() - experts.first
         share = int(((chosen >= 0) & (chosen < count)).sum()) / count
         return share * _size(experts.w13, experts.w2) + _size(experts.shared)
-    if name == "choose_entries":
+    if name == "indexer_topk":
         return _entry_bytes(given["entries"], given["tokens"])
     if name == "attend_sparse":
         window = int(_ends(given["tokens"]).clamp(max=given["window"]).sum()) * given["ring"][0, 0].nbytes
         return window + _entry_bytes(given["entries"], given["tokens"], given["chosen"])
-    if name == "attend":
+    if name == "paged_attention":
         return int((given["batch"].first + given["batch"].counts).sum()) * given["cache"][0, :, :, 0].nbytes
     if name == "gated_delta":
         state, earlier = given["state"], given["net"].taps[1:]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from enfilade.kernels import backends as routes
+from enfilade.kernels import backends
 from enfilade.launch.output import progress
 from enfilade.launch.tools.bench.floor import copy_bandwidth
 from enfilade.launch.tools.bench.run import versions
@@ -40,7 +40,7 @@ class Alone(Mesh):
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return x.expand(self.place.tp, *x.shape)
+        return x.expand(self.parallel.tp, *x.shape)
 
 
 def resolve_alone(options: EngineOptions) -> EngineConfig:
@@ -57,7 +57,7 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
         raise ConfigError(
             f"--context-len {max(contexts)} needs a max_model_len of {needed}, not {config.max_model_len}"
         )
-    device, mesh, dtype = torch.device(config.device), Alone(config.place(rank)), getattr(torch, config.dtype)
+    device, mesh, dtype = torch.device(config.device), Alone(config.parallel_state(rank)), getattr(torch, config.dtype)
     pages = -(-(max(contexts) + _HEADROOM) // config.options.block_size)
     _check_fit(config, mesh, batch, pages)
     bandwidth = copy_bandwidth(config.device)
@@ -69,7 +69,7 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
     for context in contexts:
         for run_config, run_stage in runs:
             progress(options.show_progress, f"Timing {run_config.max_drafts} drafts at {context} tokens")
-            with routes.choosing(config.kernels, config.kernel_cache):
+            with backends.choosing(config.kernels, config.kernel_cache):
                 results.append(_Shard(run_config, mesh, run_stage, batch, pages).time(context, bandwidth))
     return {
         "format": FORMAT,
@@ -88,7 +88,7 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
 
 def _check_fit(config: EngineConfig, mesh: Mesh, batch: int, pages: int) -> None:
     stage = Stage.build(config, mesh, Survey(getattr(torch, config.dtype)))
-    sizes = budget(config, mesh.place, stage, spare_bytes(config, torch.device(config.device)), 0)
+    sizes = budget(config, mesh.parallel, stage, spare_bytes(config, torch.device(config.device)), 0)
     needed = tensor_bytes(stage) + batch * (sizes.row + pages * sizes.page)
     spare = sizes.spare * (config.num_ranks if config.device == "cpu" else 1)
     if needed > spare:
@@ -99,9 +99,9 @@ class _Shard:
     """Its rows commit one token in every round, as under `force_single_token_verify`."""
 
     def __init__(self, config: EngineConfig, mesh: Mesh, stage: Stage, batch: int, pages: int) -> None:
-        self.config, self.place, self.device = config, mesh.place, torch.device(config.device)
+        self.config, self.parallel, self.device = config, mesh.parallel, torch.device(config.device)
         self.row_ids, self.generator = range(1, batch + 1), torch.Generator(self.device).manual_seed(0)
-        self.round = Round(config, mesh.place, stage, batch, batch * pages, 0, self.device)
+        self.round = Round(config, mesh.parallel, stage, batch, batch * pages, 0, self.device)
         self.round.table.add_pages([(row, i, (row - 1) * pages + i + 1) for row in self.row_ids for i in range(pages)])
 
     def time(self, context: int, bandwidth: float) -> dict[str, Any]:
@@ -115,22 +115,22 @@ class _Shard:
         prefill_ms = 1e3 * (now(self.device) - start)
 
         layout = lay_out(self.row_ids, width, [], len(self.row_ids), width > 1, self.device)
-        carried = self._received(layout.plan.num_tokens)
+        intermediates = self._received(layout.plan.num_tokens)
 
-        def renew(advance: bool = not self.place.is_last) -> None:
+        def renew(advance: bool = not self.parallel.is_last) -> None:
             """New tokens, and so new experts. A stage that does not sample moves its rows on here."""
             rows.length[1:] += advance
             rows.num_drafts[1:] = width - 1
             rows.drafts.random_(config.model.vocab_size, generator=self.generator)
-            for tensor in carried.values():
+            for tensor in intermediates.values():
                 tensor.normal_(generator=self.generator)
 
         renew(advance=False)
-        whole = measure(partial(self.round.run, layout, carried), self.device, renew)
+        whole = measure(partial(self.round.run, layout, intermediates), self.device, renew)
         renew()
         with recording() as calls:
-            products = self.round.run(layout, carried)
-        if rows.finish[1:].any() or not all(tensor.isfinite().all() for tensor in products.carried.values()):
+            products = self.round.run(layout, intermediates)
+        if rows.finish[1:].any() or not all(tensor.isfinite().all() for tensor in products.intermediates.values()):
             raise ConfigError(f"the random weights gave results that are not finite in {config.dtype}")
         kinds: dict[str, list[Call]] = defaultdict(list)
         for call in calls:
@@ -155,5 +155,5 @@ class _Shard:
                 self.round.run(layout, self._received(layout.plan.num_tokens))
 
     def _received(self, tokens: int) -> dict[str, Tensor]:
-        specs = {} if self.place.is_first else self.round.stage.carried
+        specs = {} if self.parallel.is_first else self.round.stage.intermediates
         return {name: spec.zeros(tokens, self.device).normal_(generator=self.generator) for name, spec in specs.items()}

@@ -107,9 +107,9 @@ def _prefill(llm: LLM, tokens: int) -> tuple[float, float]:
 
 
 def _products(config: EngineConfig, tokens: int) -> Callable[[], object]:
-    """All but the head's, on random values. Products of one shape share their tensors."""
+    """All but the head's, on random values. Matmuls of one shape share their tensors."""
     dtype = getattr(torch, config.dtype)
-    stage = Stage.build(config, Mesh(config.place(0)), Survey(dtype))
+    stage = Stage.build(config, Mesh(config.parallel_state(0)), Survey(dtype))
     layers: list[ColumnLinear | RowLinear] = [*contents(stage, ColumnLinear), *contents(stage, RowLinear)]
     shapes = [layer.weight.shape for layer in layers]
     draw = partial(torch.randn, dtype=dtype, device=config.device)
