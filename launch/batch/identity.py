@@ -10,8 +10,8 @@ from typing import Any
 
 import xxhash
 
+from enfilade.runtime.chat.deepseek.texts import ENCODER_FILE
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.chat.texts import ENCODER_FILE
 from enfilade.runtime.chat.tokenizer import tokenizer_folder
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions

@@ -22,6 +22,8 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    verbatim: bool = False
+    """Whether messages, roles and the effort reach the model's format as given, with no translation from OpenAI's."""
 
     def __post_init__(self) -> None:
         if not list(read_objects("messages", self.messages)):
@@ -40,10 +42,13 @@ class Conversation:
         return self.add_generation_prompt and not self.continue_final_message
 
     def wants_thinking(self) -> bool | None:
-        """Clients ask in four ways. None leaves it to the model."""
+        """Whether the model should reason, by the first field that says so. None leaves it to the model."""
+        if self.thinking is not None or self.verbatim:
+            return self.thinking
         for name in ("enable_thinking", "thinking"):
-            if self.thinking is None and (given := self.template_kwargs.get(name)) is not None:
+            given = self.template_kwargs.get(name)
+            if given is not None:
                 return _check.switch(f"chat_template_kwargs.{name}", given)
-        if self.thinking is None and self.reasoning_effort is not None:
+        if self.reasoning_effort is not None:
             return self.reasoning_effort != "none"
-        return self.thinking
+        return None

@@ -1,85 +1,119 @@
 """Chooses a model's chat format from its architecture, its template and its tokens."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from enfilade.runtime.chat import deepseek, markers, template
+from enfilade.runtime.chat import markers, template
 from enfilade.runtime.chat.call_format import CallFormat
-from enfilade.runtime.chat.calls import DeepSeekCalls, QwenXmlCalls
 from enfilade.runtime.chat.control_tokens import Encode, reveal
 from enfilade.runtime.chat.conversation import Conversation
-from enfilade.runtime.chat.guard import Guard, write_hidden
+from enfilade.runtime.chat.deepseek import request as deepseek
+from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
+from enfilade.runtime.chat.deepseek.markers import EOS as DEEPSEEK_EOS
+from enfilade.runtime.chat.deepseek.texts import ARCHITECTURE, Texts
+from enfilade.runtime.chat.guard import Guard
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
 from enfilade.runtime.chat.messages import read_content
-from enfilade.runtime.chat.parser import Syntax
+from enfilade.runtime.chat.parser import ReplyParser, Syntax
 from enfilade.runtime.chat.settings import TOOL_PARSERS, ChatSettings
-from enfilade.runtime.chat.texts import ARCHITECTURE, Texts
+from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
 from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.config.engine import ModelInfo
+from enfilade.runtime.errors import InvalidRequest
+
+
+class _Renderer(NamedTuple):
+    """How one conversation is written as a prompt."""
+
+    source: str
+    """The Jinja template. It is empty for DeepSeek-V4's format."""
+    write: Callable[[Conversation], str]
+    call_format: type[CallFormat] | None
 
 
 class ChatFormat:
+    """Turns conversations into `Turn`s for one tokenizer. Every chat prompt is made by `open`."""
+
     def __init__(self, hf: Any, folder: Path, model: ModelInfo | None) -> None:
-        self._hf, self._added = hf, hf.added_tokens_decoder
-        added = self._added
-        is_deepseek = model is not None and model.architecture == ARCHITECTURE
-        self.texts = Texts(model.folder, folder) if model and is_deepseek else None
-        """Only DeepSeek-V4 has them."""
-        self.markers = {token.content: at for at, token in added.items() if token.content in markers.ANSWER_TOKENS}
-        # llguidance takes an added token in angle brackets for a special one.
-        self._by_id = {text: at for text, at in self.markers.items() if added[at].special or text.startswith("<")}
+        self._hf = hf
+        self._added = added = hf.added_tokens_decoder
+        self.texts = Texts(model.folder, folder) if model and model.architecture == ARCHITECTURE else None
+        """DeepSeek-V4's fixed texts, or None for any other model."""
+        self.markers = {each.content: token for token, each in added.items() if each.content in markers.ANSWER_TOKENS}
+        """The id of each marker that is a token of its own."""
+        # A grammar must name special tokens by id, and llguidance takes any added token in angle brackets for one.
+        self._grammar_tokens = {
+            text: token for text, token in self.markers.items() if added[token].special or text.startswith("<")
+        }
         self._eos_ids = {*(model.eos_token_ids if model else ()), hf.eos_token_id}
-        self._is_deepseek = is_deepseek
-        self.guard = lru_cache(8)(partial(Guard, hf))
-        """By a template's text, which is empty for DeepSeek-V4's format."""
+        self._guard = lru_cache(8)(partial(Guard, hf))
 
     def open(
         self, conversation: Conversation, settings: ChatSettings, encode: Encode, limit: TokenLimit | None
     ) -> Turn:
-        tools, named = conversation.tools, TOOL_PARSERS.get(settings.tool_parser or "")
-        is_built_in = self.texts and not settings.template
-        source = "" if is_built_in else template.choose_template(self._hf, settings.template, bool(tools.declared))
-        guard = self.guard(source)
-        kind: type[CallFormat] | None
-        if self.texts and is_built_in:
-            kind = named or DeepSeekCalls
-            write = partial(deepseek.write_prompt, texts=self.texts)
-        else:
-            template.check_roles(conversation, source)
-            kind = named or self._detect(source)
-            knows_tools = template.takes_tools(source) or ("tool_calls" in source and not tools.declared)
-            kind = kind if knows_tools else kind or PlainCalls
-            write = partial(template.write_prompt, hf=self._hf, template=source, calls=None if knows_tools else kind)
-        prompt = write_hidden(write, _hidden(conversation, guard), conversation)
-        if tools.forced and not (kind and kind.can_force(tools)):
-            kind = PlainCalls
-        has_tools = tools.declared or (not source and any(each.get("tools") for each in conversation.messages))
-        calls = kind(tools) if kind and has_tools else None
+        renderer = self._renderer(conversation, settings)
+        guard = self._guard(renderer.source)
+        prompt = _write_guarded(renderer, conversation, guard)
+        calls = _calls_in_answer(renderer, conversation)
 
         parser = settings.reasoning_parser or ("deepseek_v4" if self.texts else None)
-        reasons = bool(parser) or markers.THINK_END in source or markers.THINK_END in self.markers
-        said = _start_of_answer(prompt, conversation)
-        is_open = reasons and said.rfind(markers.THINK) > said.rfind(markers.THINK_END)
-        may_think = reasons and not said and parser != "deepseek_v4"
-        stop_ids = () if guard.end_of_turn is None or guard.end_of_turn in self._eos_ids else (guard.end_of_turn,)
-        ends = self._end_texts(stop_ids) if calls or reasons else ()
-        syntax = Syntax(calls, may_think, padded=parser != "deepseek_v4", ends=ends)
-        thinking = is_open or (may_think and parser == "deepseek_r1")
-        expected = (
-            may_think and (bool(parser) or "enable_thinking" in source) and conversation.wants_thinking() is not False
+        can_reason = bool(parser) or markers.THINK_END in renderer.source or markers.THINK_END in self.markers
+        answer_start = _start_of_answer(prompt, conversation)
+        in_reasoning = can_reason and answer_start.rfind(markers.THINK) > answer_start.rfind(markers.THINK_END)
+        may_think = can_reason and not answer_start and parser != "deepseek_v4"
+        thinks_by_default = bool(parser) or "enable_thinking" in renderer.source
+
+        stop_ids = self._stop_ids(guard)
+        ends = self._end_texts(stop_ids) if calls or can_reason else ()
+        return Turn(
+            ids=guard.tokens.encode(prompt, encode, limit),
+            syntax=Syntax(calls, may_think, padded=parser != "deepseek_v4", ends=ends),
+            thinking=in_reasoning or (may_think and parser == "deepseek_r1"),
+            expects_reasoning=may_think and thinks_by_default and conversation.wants_thinking() is not False,
+            tokens=self._grammar_tokens,
+            stop_ids=stop_ids,
+            content="" if in_reasoning else _content_of(answer_start, can_reason),
         )
-        ids, content = guard.tokens.encode(prompt, encode, limit), "" if is_open else _content_of(said, reasons)
-        return Turn(ids, syntax, thinking, expected, self._by_id, stop_ids, content)
+
+    def parser_without_prompt(self, thinking: bool) -> ReplyParser:
+        """Only DeepSeek-V4 has one. With a template, the prompt decides what markup the answer may hold."""
+        if not self.texts:
+            raise InvalidRequest("only DeepSeek-V4's answers can be parsed without their prompt; use open_chat")
+        return ReplyParser(thinking, syntax=Syntax(DeepSeekCalls(), ends=self._end_texts(stop_ids=())))
+
+    def _renderer(self, conversation: Conversation, settings: ChatSettings) -> _Renderer:
+        call_format = TOOL_PARSERS.get(settings.tool_parser or "")
+        if self.texts and not settings.template:
+            return _Renderer("", partial(deepseek.write_prompt, texts=self.texts), call_format or DeepSeekCalls)
+
+        has_tools = bool(conversation.tools.declared)
+        source = template.choose_template(self._hf, settings.template, has_tools)
+        write = partial(template.write_prompt, hf=self._hf, template=source)
+        call_format = call_format or self._detect_call_format(source)
+        if template.takes_tools(source) or ("tool_calls" in source and not has_tools):
+            return _Renderer(source, write, call_format)
+        if has_tools and conversation.verbatim:
+            raise InvalidRequest("the model's chat template has no place for tools")
+        # The template knows no tools, so they are spelled out in the text of the messages.
+        call_format = call_format or PlainCalls
+        return _Renderer(source, partial(write, calls=call_format), call_format)
+
+    def _stop_ids(self, guard: Guard) -> tuple[int, ...]:
+        if guard.end_of_turn is None or guard.end_of_turn in self._eos_ids:
+            return ()
+        return (guard.end_of_turn,)
 
     def _end_texts(self, stop_ids: tuple[int, ...]) -> tuple[str, ...]:
-        added = self._added
-        texts = tuple(added[at].content for at in sorted({*self._eos_ids, *stop_ids} & added.keys()))
-        return (*texts, markers.EOS) if self._is_deepseek else texts
+        """The texts of the tokens that can end an answer."""
+        end_ids = {*self._eos_ids, *stop_ids} & self._added.keys()
+        texts = tuple(self._added[token].content for token in sorted(end_ids))
+        return (*texts, DEEPSEEK_EOS) if self.texts else texts
 
-    def _detect(self, source: str) -> type[CallFormat] | None:
+    def _detect_call_format(self, source: str) -> type[CallFormat] | None:
         if self.texts:
             return DeepSeekCalls
         if markers.TOOL_CALL in source:
@@ -89,9 +123,33 @@ class ChatFormat:
         return None
 
 
+def _calls_in_answer(renderer: _Renderer, conversation: Conversation) -> CallFormat | None:
+    """The format in which the answer's tool calls are forced and parsed, or None if it can make none."""
+    tools = conversation.tools
+    call_format = renderer.call_format
+    if tools.forced and not (call_format and call_format.can_force(tools)):
+        call_format = PlainCalls
+    # DeepSeek-V4's format also takes tools inside a message.
+    tools_in_messages = not renderer.source and any(message.get("tools") for message in conversation.messages)
+    if call_format and (tools.declared or tools_in_messages):
+        return call_format(tools)
+    return None
+
+
+def _write_guarded(renderer: _Renderer, conversation: Conversation, guard: Guard) -> str:
+    """The prompt, with placeholders in the control tokens that untrusted text spells."""
+    hidden = _hidden(conversation, guard)
+    try:
+        return renderer.write(hidden)
+    except InvalidRequest:
+        renderer.write(conversation)  # It fails alike, with an error that quotes the user's text and no placeholder.
+        raise
+
+
 def _hidden(conversation: Conversation, guard: Guard) -> Conversation:
-    """Tools' descriptions and documents are other people's text too."""
-    hide, variables = guard.tokens.hide, dict(conversation.template_kwargs)
+    """Hide control tokens in the messages, and in the tools, documents and response format, which are untrusted too."""
+    hide = guard.tokens.hide
+    variables = dict(conversation.template_kwargs)
     if "documents" in variables:
         variables["documents"] = hide(variables["documents"])
     return replace(
@@ -113,6 +171,7 @@ def _start_of_answer(prompt: str, conversation: Conversation) -> str:
     return next(filter(prompt.rstrip().endswith, (markers.THINK, markers.THINK_END)), "")
 
 
-def _content_of(said: str, reasons: bool) -> str:
-    _, ended, after_reasoning = said.rpartition(markers.THINK_END)
-    return after_reasoning.lstrip("\n") if reasons and ended else said
+def _content_of(answer_start: str, can_reason: bool) -> str:
+    """The start of an answer without its reasoning."""
+    _, ended, after_reasoning = answer_start.rpartition(markers.THINK_END)
+    return after_reasoning.lstrip("\n") if can_reason and ended else answer_start

@@ -2,33 +2,35 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from enfilade.runtime.chat import markers
 from enfilade.runtime.chat.control_tokens import ControlTokens, Hider
-from enfilade.runtime.errors import InvalidRequest
+from enfilade.runtime.chat.deepseek.markers import TURNS as DEEPSEEK_TURNS
 
-_T = TypeVar("_T")
 _TRIAL_ANSWER = "What the assistant said."
 _TRIAL = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": _TRIAL_ANSWER}]
 
 
 class Guard:
-    """For a tokenizer and a Jinja template. With no template, for DeepSeek-V4's format."""
+    """Hides control tokens in messages, for one tokenizer and template. An empty template is DeepSeek-V4's format."""
 
     def __init__(self, hf: Any, template: str) -> None:
         self.tokens = tokens = ControlTokens(hf, template)
-        trial = _render_trial(hf, template) if template else "".join(markers.DEEPSEEK_TURNS)
+        # A short trial conversation shows which tokens the template opens and ends turns with.
+        trial = _render_trial(hf, template) if template else "".join(DEEPSEEK_TURNS)
         turn_tokens = set(tokens.hide.pattern.findall(trial)) - set(markers.ANSWER_TOKENS)
-        self._hide_turns = Hider(turn_tokens | {hf.eos_token} & tokens.ids.keys())
+        eos = {hf.eos_token} & tokens.ids.keys()
+        self._hide_turns = Hider(turn_tokens | eos)
 
-        after_answer = tokens.hide.pattern.match(trial.partition(_TRIAL_ANSWER)[2].lstrip())
-        self.end_of_turn = tokens.ids[after_answer[0]] if after_answer and after_answer[0] in turn_tokens else None
+        after_answer = trial.partition(_TRIAL_ANSWER)[2].lstrip()
+        closer = tokens.hide.pattern.match(after_answer)
+        self.end_of_turn = tokens.ids[closer[0]] if closer and closer[0] in turn_tokens else None
         """The token with which the template ends the assistant's turn."""
 
     def messages(self, messages: Any) -> Any:
-        """What is malformed is left for the format to refuse."""
+        """The messages with their control tokens hidden. Malformed ones pass unchanged, for the format to refuse."""
         if not isinstance(messages, list | tuple):
             return messages
         return [self._message(message) if isinstance(message, Mapping) else message for message in messages]
@@ -46,19 +48,13 @@ class Guard:
         return self._hide_turns(message)
 
     def _call(self, call: Any) -> Any:
-        """JSON has other ways to spell a token, such as \\u003c for its bracket. Other arguments stay as typed."""
+        """Hide tokens in a call's parsed arguments, since JSON can also spell a token's bracket as \\u003c.
+
+        Arguments that hold no token keep the text that they were given in.
+        """
         parsed = _with_parsed_arguments(call)
         hidden = self.tokens.hide(parsed)
         return hidden if hidden != parsed else self.tokens.hide(call)
-
-
-def write_hidden(write: Callable[[_T], str], hidden: _T, given: _T) -> str:
-    """The prompt that `write` makes of hidden texts. If they are refused, the error quotes the given ones."""
-    try:
-        return write(hidden)
-    except InvalidRequest:
-        write(given)
-        raise
 
 
 def _with_parsed_arguments(call: Any) -> Any:
@@ -73,5 +69,5 @@ def _with_parsed_arguments(call: Any) -> Any:
 def _render_trial(hf: Any, template: str) -> str:
     try:
         return hf.apply_chat_template(_TRIAL, chat_template=template, tokenize=False)
-    except Exception:  # The real conversation may have what it wants, or will get its own error.
+    except Exception:  # The template may still take a real conversation. If not, that request gets the error.
         return ""

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from enfilade.runtime.chat.call_format import CallFormat
-from enfilade.runtime.chat.calls import DeepSeekCalls
-from enfilade.runtime.chat.markers import EOS, THINK, THINK_END
+from enfilade.runtime.chat.markers import THINK, THINK_END
 from enfilade.runtime.chat.reply import Reply, ToolCall
 
 _NEWLINES = re.compile(r"\n*")
@@ -26,9 +25,6 @@ class Syntax:
     """Texts that are dropped from the answer's end."""
 
 
-_DEEPSEEK = Syntax(DeepSeekCalls(), ends=(EOS,))
-
-
 class _Section:
     """A part of an answer, and the markers that mean something in it."""
 
@@ -40,23 +36,27 @@ class _Section:
         self._longest = max(map(len, self._starts), default=0)
 
     def undecided(self, text: str, start: int) -> int:
-        """Where the end of `text` that may be the beginning of a marker, or the final EOS, starts."""
+        """The index from which the rest of `text` may yet turn out to be a marker, or the final EOS."""
         candidates = range(max(start, len(text) - self._longest), len(text))
         return next((index for index in candidates if text[index:] in self._starts), len(text))
 
 
 @cache
 class _Sections:
+    """The parser's states. `opening` is before any reasoning, `gap` between calls, and `value` inside an argument."""
+
     def __init__(self, calls: type[CallFormat] | None, padded: bool, ends: tuple[str, ...]) -> None:
         self.opening = _Section(ends, (THINK,), r"\s*")
         self.reasoning = _Section(ends, _on_new_line(THINK_END) if padded else (THINK_END,))
         self.content, self.gap, self.call, self.value = (_Section(ends, ()) for _ in range(4))
         if calls:
-            (opener, closer), (start, end) = calls.block, calls.call
+            opener, closer = calls.block
+            start, end = calls.call
+            nested_start = start if calls.nests else ""
             bare = _on_new_line(start) if calls.bare == "anywhere" else ()
             self.content = _Section(ends, (*_on_new_line(opener), *bare))
             self.gap = _Section(ends, (opener, closer, start), calls.gap)
-            self.call = _Section(ends, (*_on_new_line(opener), closer, start * calls.nests, end, calls.value[0]))
+            self.call = _Section(ends, (*_on_new_line(opener), closer, nested_start, end, calls.value[0]))
             self.value = _Section(ends, (*calls.escapes, *calls.value[1:]))
 
 
@@ -70,16 +70,20 @@ class ReplyParser:
     A call comes out whole, when its end arrives. Markup that makes no call comes out as content, unchanged.
     """
 
-    def __init__(self, thinking: bool, *, syntax: Syntax = _DEEPSEEK) -> None:
+    def __init__(self, thinking: bool, *, syntax: Syntax) -> None:
         """With `thinking`, the prompt has opened the reasoning and the answer starts inside it."""
-        self._syntax, self._format, self._thinking = syntax, syntax.calls, thinking
+        self._syntax = syntax
+        self._format = syntax.calls
+        self._thinking = thinking
         self._in = _Sections(type(syntax.calls) if syntax.calls else None, syntax.padded, tuple(syntax.ends))
         self._section = self._in.opening if syntax.may_think else self._first_section()
         self._undecided = ""
         self._trim = False  # Whether line breaks are being dropped, after a tag of the reasoning.
         self._held: list[str] = []  # Markup that has made no call yet.
-        self._has_opener = self._follows_call = self._has_called = False
-        self._depth = 0
+        self._has_opener = False  # Whether the held markup has opened a block of calls.
+        self._follows_call = False  # Whether only blank text has come since a whole call.
+        self._has_called = False
+        self._depth = 0  # Of call markers, which nest where calls are JSON.
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._calls: list[ToolCall] = []
@@ -93,8 +97,10 @@ class ReplyParser:
         """What `piece` adds to the answer. `last` ends the answer, and gives up all that was held back."""
         text = self._undecided + piece
         if last:
-            text = text.removesuffix(next(filter(text.endswith, self._syntax.ends), ""))
-        self._undecided = text[self._scan(text, last) :]
+            ending = next(filter(text.endswith, self._syntax.ends), "")
+            text = text.removesuffix(ending)
+        placed = self._scan(text, last)
+        self._undecided = text[placed:]
         if last:
             if self._follows_call and self._format and not self._format.block[1]:
                 self._held = []
@@ -104,7 +110,7 @@ class ReplyParser:
         return added
 
     def _scan(self, text: str, last: bool) -> int:
-        """Returns where the text that cannot be placed yet starts."""
+        """Sort `text` into its sections. Returns how much of it was used: the rest may be the start of a marker."""
         position = 0
         while True:
             section = self._section
@@ -112,7 +118,8 @@ class ReplyParser:
                 position = _skip(_NEWLINES, text, position)
                 self._trim = position == len(text)
             if section.blank:
-                start, position = position, _skip(section.blank, text, position)
+                start = position
+                position = _skip(section.blank, text, start)
                 self._held.append(text[start:position])
                 found = section.pattern.match(text, position)
             else:
@@ -138,15 +145,19 @@ class ReplyParser:
 
     def _meet(self, marker: str) -> None:
         if self._section is self._in.opening:
-            self._section, self._held, self._trim = self._in.reasoning, [], self._syntax.padded
+            self._section = self._in.reasoning
+            self._held = []
+            self._trim = self._syntax.padded
         elif self._section is self._in.reasoning:
-            self._thinking, self._trim = False, self._syntax.padded
+            self._thinking = False
+            self._trim = self._syntax.padded
             self._section = self._first_section()
         elif self._format:
             self._meet_markup(self._format, marker)
 
     def _meet_markup(self, calls: CallFormat, marker: str) -> None:
-        tag, in_gap = marker.lstrip("\n"), self._section is self._in.gap
+        tag = marker.lstrip("\n")
+        in_gap = self._section is self._in.gap
         if self._section is self._in.value:
             self._hold(marker, self._in.value if marker in calls.escapes else self._in.call)
         elif tag == calls.block[0]:
@@ -172,27 +183,36 @@ class ReplyParser:
 
     def _hold(self, marker: str, section: _Section) -> None:
         self._held.append(marker)
-        self._section, self._follows_call = section, False
+        self._section = section
+        self._follows_call = False
 
     def _end_call(self, calls: CallFormat) -> None:
-        if (call := calls.read("".join(self._held[1:]))) is None:
-            return self._abandon()
+        call = calls.read("".join(self._held[1:]))
+        if call is None:
+            self._abandon()
+            return
         if calls.tools.parallel or not self._has_called:
             self._calls.append(call)
-        self._section, self._held = self._in.gap, []
-        self._has_opener, self._follows_call, self._has_called = False, True, True
+        self._section = self._in.gap
+        self._held = []
+        self._has_opener = False
+        self._follows_call = True
+        self._has_called = True
 
     def _abandon(self) -> None:
-        """What was held is no markup after all."""
+        """Give out the held text as plain text, since it turned out to be no markup."""
         if self._section is self._in.opening:
             self._section = self._first_section()
             if self._section is self._in.gap:
                 return
         else:
             self._section = self._in.content
-        held, self._held = "".join(self._held), []
+        held = "".join(self._held)
+        self._held = []
         self._add(held)
-        self._has_opener, self._follows_call, self._depth = False, False, 0
+        self._has_opener = False
+        self._follows_call = False
+        self._depth = 0
 
     def _first_section(self) -> _Section:
         if self._thinking:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enfilade.runtime.chat.call_format import CallFormat
-from enfilade.runtime.chat.calls import DeepSeekCalls, QwenXmlCalls
+from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls
+from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 

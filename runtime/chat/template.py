@@ -27,7 +27,7 @@ _EXAMPLE = Call("", "function_name", (Argument("argument_name", "value", True),)
 
 
 def choose_template(hf: Any, given: str | None, has_tools: bool) -> str:
-    """A tokenizer may have several, by name."""
+    """The server's template, or else the tokenizer's. A tokenizer may have a second one, for requests with tools."""
     template = given or hf.chat_template
     if isinstance(template, Mapping):
         template = (has_tools and template.get("tool_use")) or template.get("default")
@@ -40,27 +40,24 @@ def takes_tools(template: str) -> bool:
     return "tools" in template
 
 
-def check_roles(conversation: Conversation, template: str) -> None:
-    """Some templates leave out a message whose role they do not know, and say nothing."""
+def _check_roles(conversation: Conversation, template: str) -> None:
+    """Refuse a role that neither OpenAI nor the template names: some templates would silently drop its message."""
     for place, message in read_objects("messages", conversation.messages):
         role = read_text(f"{place}.role", message.get("role"))
-        if not (role.isidentifier() and (f"'{role}'" in template or f'"{role}"' in template)):
+        in_template = role.isidentifier() and (f"'{role}'" in template or f'"{role}"' in template)
+        if not in_template:
             Checks(InvalidRequest).choice(f"{place}.role", role, _ROLES)
 
 
 def write_prompt(conversation: Conversation, hf: Any, template: str, calls: type[CallFormat] | None = None) -> str:
     """With `calls`, the template knows nothing of tools, and they are spelled out in that format."""
-    messages = [_shape(at, message, template) for at, message in read_objects("messages", conversation.messages)]
+    messages = conversation.messages if conversation.verbatim else _shape_messages(conversation, template, calls)
     options = _options(conversation, hf)
-    if calls:
-        messages = _spell_out(messages, conversation.tools, calls)
-    elif conversation.tools.declared:
+    if conversation.tools.declared and not calls:
         options["tools"] = list(conversation.tools.declared)
-    if _LOOP_OVER_PARTS.search(template) and "is string" not in template and "is not string" not in template:
-        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     try:
         return hf.apply_chat_template(
-            messages,
+            list(messages),
             chat_template=template,
             add_generation_prompt=conversation.opens_turn,
             continue_final_message=conversation.continue_final_message,
@@ -83,10 +80,22 @@ def _options(conversation: Conversation, hf: Any) -> dict[str, Any]:
     return options
 
 
+def _shape_messages(conversation: Conversation, template: str, calls: type[CallFormat] | None) -> list[dict[str, Any]]:
+    _check_roles(conversation, template)
+    messages = [_shape(place, message, template) for place, message in read_objects("messages", conversation.messages)]
+    if calls:
+        messages = _spell_out(messages, conversation.tools, calls)
+    takes_strings = "is string" in template or "is not string" in template
+    if _LOOP_OVER_PARTS.search(template) and not takes_strings:
+        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    return messages
+
+
 def _shape(place: str, given: Mapping[str, Any], template: str) -> dict[str, Any]:
-    """Templates test whether a field is there, and not whether it is empty. Fields of their own are kept."""
+    """Drop null fields and an empty `tool_calls`, since templates test only whether a field is there. Keep the rest."""
     message = {name: value for name, value in given.items() if value is not None}
-    role, content = read_text(f"{place}.role", message.get("role")), message.get("content")
+    role = read_text(f"{place}.role", message.get("role"))
+    content = message.get("content")
     if role == "developer" and role not in template:
         message["role"] = "system"
     if role in ("system", "developer", "user", "assistant") or _is_text(content):
@@ -109,14 +118,16 @@ def _is_text(content: Any) -> bool:
 def _shape_call(place: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Templates want the arguments as an object, and would quote its JSON a second time."""
     call = dict(given) if "function" in given else {"function": given}
-    if call["function"] and isinstance(call["function"], Mapping) and call["function"].get("arguments") == "":
-        call["function"] = {**call["function"], "arguments": None}
+    function = call["function"]
+    if isinstance(function, Mapping) and function.get("arguments") == "":
+        call["function"] = {**function, "arguments": None}
     read = read_message_call(place, call)
     return call | {"type": "function", "function": {"name": read.name, "arguments": read.values()}}
 
 
 def _text_of(message: Mapping[str, Any]) -> str:
-    return content if isinstance(content := message["content"], str) else quoted(content)
+    content = message["content"]
+    return content if isinstance(content, str) else quoted(content)
 
 
 def _spell_out(messages: list[dict[str, Any]], tools: Tools, calls: type[CallFormat]) -> list[dict[str, Any]]:

@@ -9,13 +9,9 @@ from typing import Any
 from enfilade.parallel.errors import first_line
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.formats import ChatFormat
-from enfilade.runtime.chat.guard import write_hidden
-from enfilade.runtime.chat.messages import read_tools
 from enfilade.runtime.chat.parser import ReplyParser
-from enfilade.runtime.chat.prompt import render
 from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.chat.template import choose_template
 from enfilade.runtime.chat.token_bytes import TokenBytes
 from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tools import Tools
@@ -42,12 +38,11 @@ class Tokenizer:
         self._decoder = getattr(self.hf, "backend_tokenizer", self.hf)  # Several times quicker than the wrapper.
         added = {token for token, added in self.hf.added_tokens_decoder.items() if added.special}
         self._chat = ChatFormat(self.hf, folder, model)
-        self._texts = self._chat.texts
         special = frozenset(added | set(self.hf.all_special_ids))
         self.unparsed_ids = special - set(self._chat.markers.values())
-        """What `skip_special_tokens` leaves out with `keep_markers`."""
-        self.special_ids = self.unparsed_ids if self._texts else special
-        """What it leaves out otherwise. DeepSeek-V4's markers always stay, for `parse_chat`."""
+        """The tokens that `skip_special_tokens` leaves out when `keep_markers` is set."""
+        self.special_ids = self.unparsed_ids if self.has_built_in_format else special
+        """The tokens that it leaves out otherwise. DeepSeek-V4's markers always stay, for `parse_chat`."""
         self.token_bytes = TokenBytes(self.decode, self.hf.convert_ids_to_tokens, self.encode("a", False))
 
     def encode(self, text: str, add_special_tokens: bool = True, *, limit: TokenLimit | None = None) -> list[int]:
@@ -66,7 +61,12 @@ class Tokenizer:
 
     @property
     def has_chat_format(self) -> bool:
-        return bool(self._texts or self.hf.chat_template)
+        return self.has_built_in_format or bool(self.hf.chat_template)
+
+    @property
+    def has_built_in_format(self) -> bool:
+        """Whether the model is DeepSeek-V4, which has no template."""
+        return self._chat.texts is not None
 
     def open_chat(
         self,
@@ -87,7 +87,7 @@ class Tokenizer:
         """The assistant's turn in a conversation, for any model. The arguments mean what they do in OpenAI's API.
 
         `response_format` is only shown, to a model that has a place for it. `Turn.constraint` enforces one.
-        `limit` is `encode`'s.
+        `limit` means what it does in `encode`.
         """
         conversation = Conversation(
             messages,
@@ -99,8 +99,7 @@ class Tokenizer:
             add_generation_prompt,
             continue_final_message,
         )
-        encode = partial(self.encode, add_special_tokens=False)
-        return self._chat.open(conversation, settings or ChatSettings(), encode, limit)
+        return self._open(conversation, settings, limit)
 
     def encode_chat(
         self,
@@ -114,41 +113,27 @@ class Tokenizer:
     ) -> list[int]:
         """The ids of a conversation in the model's chat format, ready for the assistant's turn.
 
-        `thinking` is off by default for DeepSeek-V4, and otherwise left to the model's template.
+        Unlike `open_chat`, it hands the format the messages as they are given. `thinking` is off by default for
+        DeepSeek-V4, and otherwise left to the model's template.
         """
-        guard = self._chat.guard("" if self._texts else choose_template(self.hf, None, bool(tools)))
-        if not self._texts and (keep_reasoning or response_format not in (None, {}, {"type": "text"})):
+        has_response_format = response_format not in (None, {}, {"type": "text"})
+        if not self.has_built_in_format and (keep_reasoning or has_response_format):
             name = "keep_reasoning" if keep_reasoning else "response_format"
             raise InvalidRequest(f"{name} is only for DeepSeek-V4; a chat template has no place for it")
-
-        def write(texts: tuple[Any, Any, Any]) -> str:
-            own_messages, own_tools, own_format = texts
-            if not self._texts:
-                return self._apply_template(own_messages, own_tools, thinking, reasoning_effort)
-            return render(
-                own_messages,
-                self._texts,
-                tools=own_tools,
-                response_format=own_format,
-                thinking=False if thinking is None else thinking,
-                keep_reasoning=keep_reasoning,
-                reasoning_effort=reasoning_effort,
-            )
-
-        hidden = guard.messages(messages), guard.tokens.hide(tools), guard.tokens.hide(response_format)
-        text = write_hidden(write, hidden, (messages, tools, response_format))
-        return guard.tokens.encode(text, partial(self.encode, add_special_tokens=False))
-
-    @property
-    def has_built_in_format(self) -> bool:
-        """Whether the model is DeepSeek-V4, which has no template."""
-        return self._texts is not None
+        conversation = Conversation(
+            messages,
+            Tools.read(tools, choice=None, parallel=None),
+            thinking,
+            reasoning_effort,
+            response_format,
+            template_kwargs={"drop_thinking": False} if _check.switch("keep_reasoning", keep_reasoning) else {},
+            verbatim=True,
+        )
+        return self._open(conversation).ids
 
     def chat_parser(self, *, thinking: bool | None = None) -> ReplyParser:
         """A parser for one answer's text as it streams. `thinking` is what `encode_chat` was given."""
-        if not self._texts:
-            raise InvalidRequest("only DeepSeek-V4's answers can be parsed without their prompt; use open_chat")
-        return ReplyParser(thinking is not None and _check.switch("thinking", thinking))
+        return self._chat.parser_without_prompt(thinking is not None and _check.switch("thinking", thinking))
 
     def parse_chat(self, text: str, *, thinking: bool | None = None) -> Reply:
         """The reasoning, content and tool calls of a whole answer. `thinking` is what `encode_chat` was given."""
@@ -156,20 +141,11 @@ class Tokenizer:
             _check.refuse("the answer", "a string", text)
         return self.chat_parser(thinking=thinking).feed(text, last=True)
 
-    def _apply_template(self, messages: Any, tools: Any, thinking: bool | None, reasoning_effort: str | None) -> str:
-        options: dict[str, Any] = {}
-        if read_tools("tools", tools):
-            if "tools" not in str(self.hf.chat_template):
-                raise InvalidRequest("the model's chat template has no place for tools")
-            options["tools"] = list(tools)
-        if thinking is not None:
-            options["enable_thinking"] = _check.switch("thinking", thinking)
-        if reasoning_effort is not None:
-            options["reasoning_effort"] = reasoning_effort
-        try:
-            return self.hf.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False, **options)
-        except Exception as error:
-            raise InvalidRequest(f"the chat template refused the messages: {error}") from error
+    def _open(
+        self, conversation: Conversation, settings: ChatSettings | None = None, limit: TokenLimit | None = None
+    ) -> Turn:
+        encode = partial(self.encode, add_special_tokens=False)
+        return self._chat.open(conversation, settings or ChatSettings(), encode, limit)
 
 
 def _load(folder: Path) -> Any:
@@ -190,8 +166,9 @@ def _is_byte_level(hf: Any) -> bool:
 
 
 def with_tokenizer_eos(config: EngineConfig, tokenizer: Tokenizer | None) -> EngineConfig:
-    """The configs of a fine-tune may name only the end of a document, and its tokenizer the end of a turn."""
-    model, eos = config.model, tokenizer.hf.eos_token_id if tokenizer else None
+    """Add the tokenizer's EOS to the model's. A fine-tune may name the end of a turn in its tokenizer alone."""
+    model = config.model
+    eos = tokenizer.hf.eos_token_id if tokenizer else None
     if eos is None or eos >= model.vocab_size or eos in model.eos_token_ids:
         return config
     return replace(config, model=replace(model, eos_token_ids=(*model.eos_token_ids, eos)))
@@ -204,7 +181,8 @@ def tokenizer_folder(config: EngineConfig) -> Path:
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     """The model's tokenizer, or None if its folder has none."""
-    folder, files = tokenizer_folder(config), ("tokenizer.json", "tokenizer.model", "vocab.json")
+    folder = tokenizer_folder(config)
+    files = ("tokenizer.json", "tokenizer.model", "vocab.json")
     if config.options.tokenizer or any((folder / file).exists() for file in files):
         return Tokenizer(folder, config.model)
     return None

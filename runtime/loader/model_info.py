@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from enfilade.runtime.chat.texts import CHAT_FILES
+from enfilade.runtime.chat.deepseek.texts import CHAT_FILES
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest

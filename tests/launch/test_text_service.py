@@ -18,8 +18,8 @@ from transformers import AutoTokenizer
 from enfilade import Client, GenerationError, InvalidRequest, QueueFull, SamplingParams, ToolCall, Unavailable
 from enfilade.launch.remote import protocol
 from enfilade.launch.server.limits import MAX_MESSAGES, MAX_REQUEST_BYTES
-from enfilade.runtime.chat import markers
-from enfilade.runtime.chat.calls import DeepSeekCalls
+from enfilade.runtime.chat.deepseek import markers
+from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.parser import Syntax
 from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.results import Output
@@ -119,7 +119,6 @@ def test_reasoning_and_tool_calls_are_parsed_and_carried_on(client, engine, monk
 
     monkeypatch.setattr(engine, "submit", submit)
     turn = Turn([1], Syntax(DeepSeekCalls()), thinking=True, expects_reasoning=False, tokens={})
-    monkeypatch.setattr(type(engine.tokenizer), "has_built_in_format", True)
     monkeypatch.setattr(engine.tokenizer, "open_chat", lambda turns, **options: seen.append((turns, options)) or turn)
     answer = client.chat(HELLO, tools=TOOLS, thinking=True, reasoning_effort="max")
     assert (answer.reasoning, answer.text) == ("Hm.", "Wait.")

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from enfilade import InvalidRequest, Reply, ToolCall
 from enfilade.launch.batch.prompter import Prompter
-from enfilade.runtime.chat.parser import ReplyParser
-from enfilade.runtime.chat.prompt import render
-from enfilade.runtime.chat.texts import ENCODER_FILE, Texts
+from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
+from enfilade.runtime.chat.deepseek.prompt import render
+from enfilade.runtime.chat.deepseek.texts import ENCODER_FILE, Texts
+from enfilade.runtime.chat.parser import ReplyParser, Syntax
 from enfilade.runtime.chat.tokenizer import Tokenizer, load_tokenizer
 from enfilade.runtime.driver.detokenizer import Detokenizer
 from enfilade.runtime.loader.model_info import read_model_info
@@ -22,6 +23,7 @@ from tests.checkpoints import write_byte_tokenizer
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 U, A, D = "<｜User｜>", "<｜Assistant｜>", "｜DSML｜"
 OPEN, CLOSE = f"\n\n<{D}tool_calls>", f"\n</{D}tool_calls>"
+SYNTAX = Syntax(DeepSeekCalls(), ends=(EOS,))
 SHARED = '''
 raise SystemExit("this file must not be run")
 TOOLS_TEMPLATE = """Kit {{é}} {dsml_token} {thinking_start_token}{thinking_end_token}
@@ -58,7 +60,7 @@ def write_texts(folder, source):
 
 
 def parse(*pieces, thinking=False):
-    parser = ReplyParser(thinking)
+    parser = ReplyParser(thinking, syntax=SYNTAX)
     added = [parser.feed(piece, last=index == len(pieces)) for index, piece in enumerate(pieces, 1)]
     calls = tuple(call for each in added for call in each.tool_calls)
     return Reply("".join(each.reasoning for each in added), "".join(each.content for each in added), calls)
@@ -247,7 +249,7 @@ def test_a_malformed_call_is_content(bad):
 
 
 def test_text_comes_out_as_soon_as_it_is_certain():
-    parser = ReplyParser(thinking=True)
+    parser = ReplyParser(thinking=True, syntax=SYNTAX)
     assert parser.feed("a < b</th") == Reply("a < b")
     assert parser.feed("ink>So\n") == Reply("", "So")
     assert parser.feed(OPEN[1:] + GOOD[:-1]) == Reply()
@@ -290,6 +292,16 @@ def test_the_architecture_selects_the_format_and_its_markers_survive(deepseek):
     stream = Detokenizer(tokenizer, request.prompt, tokenizer.special_ids)
     assert "".join(map(stream.push, ids)) == tokenizer.decode(ids, skip_special_tokens=True) == answer
     assert tokenizer.parse_chat(answer, thinking=True) == Reply("<think>r", "c", (ToolCall("f", '{"a": "1"}'),))
+
+
+def test_encode_chat_keeps_deepseeks_own_roles_and_efforts(deepseek):
+    tokenizer, messages = deepseek.tokenizer, [say("developer", "d"), *HI]
+    ids = tokenizer.encode_chat(messages, reasoning_effort="max")
+    assert tokenizer.decode(ids) == f"{BOS}{U}d{U}q{A}</think>"
+    ids = tokenizer.encode_chat(TALK, thinking=True, keep_reasoning=True)
+    assert tokenizer.decode(ids) == f"{BOS}S{U}1{A}<think>r</think>a{EOS}{U}2{A}<think>"
+    with pytest.raises(InvalidRequest, match="one of low, high, max"):
+        tokenizer.encode_chat(HI, reasoning_effort="medium")
 
 
 def test_other_models_hand_the_options_to_their_template(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from enfilade.launch.remote import protocol
 from enfilade.launch.server.limits import MAX_MESSAGES
-from enfilade.runtime.chat.parser import ReplyParser
+from enfilade.runtime.chat.parser import ReplyParser, Syntax
 from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.token_limit import TokenLimit
@@ -21,43 +21,36 @@ from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.results import Output, TokenLogprobs
 from enfilade.runtime.sampling.params import MAX_STOP_IDS, MAX_STOPS, SamplingParams
 
-Parse = Callable[[Output], Reply]
-"""What each piece of one answer adds to its reasoning, content and tool calls."""
+MakeParser = Callable[[], ReplyParser]
+"""Makes the parser that splits one answer into reasoning, content and tool calls."""
 
 
-def text_request(message: Any, engine: Engine) -> tuple[Request, Callable[[], Parse]]:
-    """The request that a `GenerateRequest` means, and what makes the parser of each answer."""
+def text_request(message: Any, engine: Engine) -> tuple[Request, MakeParser]:
+    """The request that a `GenerateRequest` means. Its parser knows no markup, so all of an answer is content."""
     _tokenizer(engine)
-    return Request(message.prompt, _params(message, engine), _id(message)), lambda: _unparsed
+    request = Request(message.prompt, _params(message, engine), _id(message))
+    return request, lambda: ReplyParser(thinking=False, syntax=Syntax())
 
 
-def chat_request(
-    message: Any, engine: Engine, *, settings: ChatSettings | None = None
-) -> tuple[Request, Callable[[], Parse]]:
+def chat_request(message: Any, engine: Engine, *, settings: ChatSettings | None = None) -> tuple[Request, MakeParser]:
     """The request that a `ChatRequest` means, and what makes the parser of each answer."""
-    tokenizer, params = _tokenizer(engine), _params(message, engine)
+    tokenizer = _tokenizer(engine)
+    params = _params(message, engine)
     _check_size(message, engine.capacity.max_model_len)
-    thinking = message.thinking if message.HasField("thinking") else None
-    turns, steering = [_turn(turn) for turn in message.messages], _steering(message)
     if message.keep_reasoning and not tokenizer.has_built_in_format:
         raise InvalidRequest("keep_reasoning is only for DeepSeek-V4; a chat template has no place for it")
-    asks_for_parsing = steering or params.structured_outputs or settings not in (None, ChatSettings())
-    if tokenizer.has_built_in_format and not asks_for_parsing:
-        thinking = bool(thinking)  # A reasoning_effort alone does not turn it on.
     turn = tokenizer.open_chat(
-        turns,
+        [_turn(turn) for turn in message.messages],
         tools=_tools(message.tools_json),
-        thinking=thinking,
+        tool_choice=_tool_choice(message),
+        parallel_tool_calls=message.parallel_tool_calls if message.HasField("parallel_tool_calls") else True,
+        thinking=message.thinking if message.HasField("thinking") else None,
         reasoning_effort=message.reasoning_effort or None,
         template_kwargs={"drop_thinking": False} if message.keep_reasoning else None,
         settings=settings,
         limit=TokenLimit(engine.capacity.max_model_len, params),
-        **steering,
     )
-    request = Request(turn.ids, turn.params(params), _id(message))
-    if asks_for_parsing or tokenizer.has_built_in_format:
-        return request, lambda: _parsing(turn.parser())
-    return request, lambda: _unparsed
+    return Request(turn.ids, turn.params(params), _id(message)), turn.parser
 
 
 def to_piece(piece: Output, reply: Reply) -> Any:
@@ -80,23 +73,11 @@ def to_piece(piece: Output, reply: Reply) -> Any:
     )
 
 
-def _steering(message: Any) -> dict[str, Any]:
-    """Those of OpenAI's `tool_choice` and `parallel_tool_calls` that a `ChatRequest` has."""
-    given = {}
-    if message.HasField("tool_choice"):
-        named = {"type": "function", "function": {"name": message.tool_name}}
-        given["tool_choice"] = named if message.HasField("tool_name") else message.tool_mode
-    if message.HasField("parallel_tool_calls"):
-        given["parallel_tool_calls"] = message.parallel_tool_calls
-    return given
-
-
-def _parsing(parser: ReplyParser) -> Parse:
-    return lambda piece: parser.feed(piece.text, last=piece.finish_reason is not None)
-
-
-def _unparsed(piece: Output) -> Reply:
-    return Reply(content=piece.text)
+def _tool_choice(message: Any) -> str | dict[str, Any] | None:
+    """A `ChatRequest`'s choice of tool, as OpenAI's `tool_choice`."""
+    if message.HasField("tool_name"):
+        return {"type": "function", "function": {"name": message.tool_name}}
+    return message.tool_mode if message.HasField("tool_mode") else None
 
 
 def _tokenizer(engine: Engine) -> Tokenizer:
@@ -117,7 +98,7 @@ def _params(message: Any, engine: Engine) -> SamplingParams:
     given = {field.name: value for field, value in message.sampling.ListFields()}
     for name, most in (("stop", MAX_STOPS), ("stop_token_ids", MAX_STOP_IDS)):
         if name in given:
-            given[name] = given[name][: most + 1]  # Enough to be refused.
+            given[name] = given[name][: most + 1]  # One too many is enough for a refusal, so copy no more.
     if "logit_bias" in given:
         given["logit_bias"] = dict(given["logit_bias"])
     if "structured_outputs" in given:
@@ -129,7 +110,7 @@ def _params(message: Any, engine: Engine) -> SamplingParams:
 
 
 def _check_size(message: Any, max_model_len: int) -> None:
-    """Before the work of rendering and tokenising. The bound on length is the engine's for a text, in bytes."""
+    """Refuse a conversation that is too large, before the work of rendering and tokenising it."""
     turns = message.messages
     if not turns:
         raise InvalidRequest("there are no messages")

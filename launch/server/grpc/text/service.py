@@ -13,8 +13,9 @@ from enfilade.launch.remote import protocol
 from enfilade.launch.server.frontend import Frontend
 from enfilade.launch.server.grpc.guard import caller_of
 from enfilade.launch.server.grpc.refusals import refusing
-from enfilade.launch.server.grpc.text.messages import Parse, chat_request, text_request, to_piece
+from enfilade.launch.server.grpc.text.messages import MakeParser, chat_request, text_request, to_piece
 from enfilade.launch.server.grpc.text.status import status
+from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 
@@ -44,13 +45,14 @@ class TextService:
         return status(self._frontend)
 
     async def _answer(
-        self, read: Callable[[Any, Engine], tuple[Request, Callable[[], Parse]]], message: Any, context: Any
+        self, read: Callable[[Any, Engine], tuple[Request, MakeParser]], message: Any, context: Any
     ) -> None:
         async with refusing(context):
             with self._frontend.call(context.peer(), message.ByteSize(), caller_of(self._access, context)) as call:
                 request, make_parser = await call.run(partial(read, message, call.engine))
-                parsers: dict[int, Parse] = defaultdict(make_parser)
+                parsers: dict[int, ReplyParser] = defaultdict(make_parser)
                 # A cancelled call or a missed deadline cancels this task. Leaving the stream aborts the request.
                 async with aclosing(call.pieces(request)) as pieces:
                     async for piece in pieces:
-                        await call.send(context.write(to_piece(piece, parsers[piece.index](piece))), [piece])
+                        reply = parsers[piece.index].feed(piece.text, last=piece.finish_reason is not None)
+                        await call.send(context.write(to_piece(piece, reply)), [piece])

@@ -8,7 +8,8 @@ from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from enfilade.runtime.chat.markers import DSML, THINK, THINK_END
+from enfilade.runtime.chat.deepseek.markers import DSML
+from enfilade.runtime.chat.markers import THINK, THINK_END
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 
@@ -49,7 +50,7 @@ class Texts:
             raise self._lacking(f"reasoning_effort {level}", error) from None
 
     def _fill(self, purpose: str, name: str, /, **values: str) -> str:
-        """Not `str.format`, which would let the file reach attributes and ask for any width."""
+        """Fill in the text `name`. `str.format` would let the file read attributes, or fill memory."""
         try:
             pieces = []
             for text, field, spec, conversion in Formatter().parse(self._literal(name, str)):

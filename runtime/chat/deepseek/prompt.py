@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from enfilade.runtime.chat import markers
-from enfilade.runtime.chat.calls import DeepSeekCalls
+from enfilade.runtime.chat.deepseek import markers
+from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
+from enfilade.runtime.chat.deepseek.texts import EFFORTS, Texts
+from enfilade.runtime.chat.markers import THINK, THINK_END
 from enfilade.runtime.chat.messages import Message, read_messages, read_response_format, read_tools
-from enfilade.runtime.chat.texts import EFFORTS, Texts
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 
@@ -33,7 +34,7 @@ def render(
     effort = "low" if reasoning_effort is None else _check.choice("reasoning_effort", reasoning_effort, EFFORTS)
     turns = list(_turns(_declare(read_messages(messages), tools, response_format)))
 
-    # The assistant reasons from this turn on.
+    # The assistant's reasoning is shown from the turn `start` on.
     if not thinking:
         start = len(turns)
     elif keep_reasoning or any(turn.tools for turn in turns):
@@ -47,9 +48,10 @@ def render(
     for index, turn in enumerate(turns):
         reasons = index >= start
         pieces += _answer(turn, reasons) if turn.role == "assistant" else _input(turn, texts)
-        answered = index + 1 == len(turns) or turns[index + 1].role in ("assistant", "latest_reminder")
+        is_last = index + 1 == len(turns)
+        answered = is_last or turns[index + 1].role in ("assistant", "latest_reminder")
         if turn.role in _ASKING and answered:
-            pieces += [markers.ASSISTANT, markers.THINK if reasons else markers.THINK_END]
+            pieces += [markers.ASSISTANT, THINK if reasons else THINK_END]
     return "".join(pieces)
 
 
@@ -79,7 +81,8 @@ def _turns(messages: list[Message]) -> Iterator[Message]:
             results = [message for message in run if message.role == "tool"]
             results.sort(key=lambda result: order.get(result.call_id, 0))
             tagged = (markers.RESULT + result.content + markers.RESULT_END for result in results)
-            yield Message("user", "\n\n".join(next(tagged) if each.role == "tool" else each.content for each in run))
+            contents = [next(tagged) if message.role == "tool" else message.content for message in run]
+            yield Message("user", "\n\n".join(contents))
             continue
         for message in run:
             if message.calls:
@@ -97,7 +100,7 @@ def _input(turn: Message, texts: Texts) -> list[str]:
 
 
 def _answer(turn: Message, reasons: bool) -> list[str]:
-    pieces = [turn.reasoning, markers.THINK_END, turn.content] if reasons else [turn.content]
+    pieces = [turn.reasoning, THINK_END, turn.content] if reasons else [turn.content]
     if turn.calls:
         pieces += ["\n\n", DeepSeekCalls.write(turn.calls)]
     return pieces if turn.unfinished else [*pieces, markers.EOS]

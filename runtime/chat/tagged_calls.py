@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from enfilade.runtime.chat import markers, schemas
 from enfilade.runtime.chat.call_format import CallFormat, is_json, json_object, quoted
+from enfilade.runtime.chat.deepseek.markers import DSML
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call
 from enfilade.runtime.chat.reply import ToolCall
@@ -20,7 +21,7 @@ from enfilade.runtime.sampling.structured import MAX_SIZE
 _PYTHON = re.compile(r"True|False|None|[\[{].{0,65536}", re.DOTALL)
 
 
-class _TaggedCalls(CallFormat):
+class TaggedCalls(CallFormat):
     head: ClassVar[str]
     """A call's opening tag, to be filled with its `name`."""
     tag: ClassVar[str]
@@ -31,22 +32,31 @@ class _TaggedCalls(CallFormat):
     tag_pattern: ClassVar[re.Pattern[str]]
 
     def read(self, markup: str) -> ToolCall | None:
-        if not (head := self.head_pattern.match(markup)) or markers.DSML in head[1]:
+        head = self.head_pattern.match(markup)
+        if not head or DSML in head[1]:
             return None
+        function = head[1]
+        value_end = self.value[1]
         values: dict[str, str] = {}
         position = head.end()
         while tag := self.tag_pattern.match(markup, position):
-            name, end = tag[1], markup.find(self.value[1], tag.end())
-            if end < 0 or name in values or markers.DSML in name:
+            name = tag[1]
+            end = markup.find(value_end, tag.end())
+            if end < 0 or name in values or DSML in name:
                 return None
             text = markup[tag.end() : end].removeprefix(self.padding).removesuffix(self.padding)
-            if (value := self._as_json(head[1], tag, text)) is None:
+            value = self._as_json(function, tag, text)
+            if value is None:
                 return None
-            values[name], position = value, end + len(self.value[1])
-        return ToolCall(head[1], json_object(values)) if markup[position:].lstrip() == self.call[1] else None
+            values[name] = value
+            position = end + len(value_end)
+        if markup[position:].lstrip() != self.call[1]:
+            return None
+        return ToolCall(function, json_object(values))
 
     @abstractmethod
-    def _as_json(self, function: str, tag: re.Match[str], text: str) -> str | None: ...
+    def _as_json(self, function: str, tag: re.Match[str], text: str) -> str | None:
+        """The JSON of an argument whose value is written as `text`, or None if that is malformed."""
 
     @classmethod
     def can_force(cls, tools: Tools) -> bool:
@@ -54,10 +64,12 @@ class _TaggedCalls(CallFormat):
         return are_flat and sum(map(copied_size, tools.schemas.values())) < MAX_SIZE
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
-        parts, end = [lark.text(self.head.format(name=name) + "\n")], self.padding + self.value[1]
+        parts = [lark.text(self.head.format(name=name) + "\n")]
+        end = self.padding + self.value[1]
         values = SchemaRules(lark, schema)
         for key, wanted in schema["properties"].items():
-            if not (is_text := schemas.is_text(wanted)):
+            is_text = schemas.is_text(wanted)
+            if not is_text:
                 value = f"{values.rule(wanted)} {lark.text(end)}"
             elif choices := wanted.get("enum"):
                 value = f"({' | '.join(lark.text(choice + end) for choice in choices)})"
@@ -77,31 +89,16 @@ class _TaggedCalls(CallFormat):
         return "\n".join([cls.head.format(name=call.name), "\n".join(tags), cls.call[1]])
 
 
-class DeepSeekCalls(_TaggedCalls):
-    block, call = (markers.CALLS, markers.CALLS_END), (markers.CALL, markers.CALL_END)
-    value, padding = (markers.PARAMETER, markers.PARAMETER_END), ""
-    head, tag = markers.CALL + ' name="{name}">', markers.PARAMETER + ' name="{name}" string="{string}">'
-    head_pattern = re.compile(rf'\s*{markers.CALL}\s+name="(.+?)">')
-    tag_pattern = re.compile(rf'\s*{markers.PARAMETER} name="(.*?)" string="(true|false)">', re.DOTALL)
-
-    def _as_json(self, function: str, tag: re.Match[str], text: str) -> str | None:
-        return quoted(text) if tag[2] == "true" else text if is_json(text) else None
-
-    @classmethod
-    def write(cls, calls: Sequence[Call]) -> str:
-        return "\n".join([cls.block[0], *map(cls._write, calls), cls.block[1]])
-
-    def block_rule(self, lark: Lark, call: str) -> str:
-        calls = f'("\\n" {call})' + ("+" if self.tools.parallel else "")
-        return " ".join([lark.text("\n\n" + self.block[0]), calls, lark.text("\n" + self.block[1])])
-
-
-class QwenXmlCalls(_TaggedCalls):
+class QwenXmlCalls(TaggedCalls):
     """Qwen3-Coder's and Qwen3.5's. The tags do not say which values are strings, so the tool's schema must."""
 
-    block, call, bare = (markers.TOOL_CALL, markers.TOOL_CALL_END), ("<function=", "</function>"), "anywhere"
-    value, padding = ("<parameter=", "</parameter>"), "\n"
-    head, tag = "<function={name}>", "<parameter={name}>"
+    block = (markers.TOOL_CALL, markers.TOOL_CALL_END)
+    call = ("<function=", "</function>")
+    value = ("<parameter=", "</parameter>")
+    bare = "anywhere"
+    padding = "\n"
+    head = "<function={name}>"
+    tag = "<parameter={name}>"
     head_pattern = re.compile(r"<function=([^<>\n]+)>")
     tag_pattern = re.compile(r"\s*<parameter=([^<>\n]+)>")
 
@@ -112,7 +109,10 @@ class QwenXmlCalls(_TaggedCalls):
         if self.tools.forced and isinstance(schema, Mapping):
             return text if not schemas.is_text(schema) and is_json(text) else quoted(text)
         allowed = schemas.types(schema, root)
-        if allowed == {"string"} or not (value := _json_or_python(text.strip())):
+        if allowed == {"string"}:
+            return quoted(text)
+        value = _json_or_python(text.strip())
+        if not value:
             return quoted(text)
         fits = "string" not in allowed or schemas.type_of(json.loads(value)) in allowed - {"string"}
         return value if fits else quoted(text)
@@ -123,7 +123,7 @@ class QwenXmlCalls(_TaggedCalls):
 
 
 def _json_or_python(text: str) -> str:
-    """As JSON, or empty. Qwen's templates write some values as Python does, and so do its models."""
+    """A JSON or Python literal as JSON, or "" if it is neither. Qwen's templates and models write both."""
     if not is_json(text) and _PYTHON.fullmatch(text):
         with suppress(Exception):
             text = quoted(ast.literal_eval(text))

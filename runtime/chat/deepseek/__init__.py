@@ -1,0 +1,1 @@
+"""DeepSeek-V4's chat format, which has no Jinja template. Start at `request.write_prompt`."""
