@@ -1,6 +1,5 @@
 """Reads a file of requests. A line that is bad spoils no other."""
 
-import codecs
 import hashlib
 import io
 import json
@@ -59,19 +58,19 @@ class InputFile:
             file: IO[bytes] = open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
             self.identity = os.fstat(file.fileno())
             if path == "-" or not file.seekable():
-                with file as pipe:
-                    shutil.copyfileobj(pipe, file := tempfile.TemporaryFile())  # noqa: SIM115
-                file.seek(0)
+                file = _spooled(file)
         except OSError as error:
             raise ConfigError(f"cannot read {self.name}: {error.strerror}") from None
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        encoding = json.detect_encoding(file.read(4))
         # Bytes that are not UTF-8 are let through here, so that the error can name their line.
-        self._text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8", "strict" if wide else "surrogateescape")
-        self.count = self.bad = 0
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+        self._text = io.TextIOWrapper(file, encoding, errors)
+        self.count = 0
+        self.bad = 0
         self.first_fault = ""
         self.has_chat = False
         self.digest = hashlib.sha256()
-        """Of the lines, however they were saved."""
+        """The hash of the lines' text. It is the same for any encoding and line ending."""
         self._is_openai: bool | None = None
         try:
             self._survey()
@@ -90,7 +89,8 @@ class InputFile:
             self.count += 1
             self.digest.update(text.encode(errors="surrogatepass") + b"\n")
             if line.fault:
-                self.bad, self.first_fault = self.bad + 1, self.first_fault or f"line {number}: {line.fault}"
+                self.bad += 1
+                self.first_fault = self.first_fault or f"line {number}: {line.fault}"
             elif self._is_openai is None:
                 self._is_openai = line.is_openai
             self.has_chat |= line.is_openai or "messages" in line
@@ -107,29 +107,42 @@ class InputFile:
             line = Line()
             try:
                 _read(text, line)
-                if line.is_openai and (first := taken.setdefault(line.custom_id, number)) != number:
-                    raise ValueError(f"line {first} has the same custom_id")
+                if line.is_openai:
+                    first = taken.setdefault(line.custom_id, number)
+                    if first != number:
+                        raise ValueError(f"line {first} has the same custom_id")
             except ValueError as error:
                 line.fault = str(error)
                 line.is_openai |= bool(self._is_openai)
             yield number, text, line
 
     def _texts(self) -> Iterator[str]:
-        """Of a line that is too long, only enough to tell."""
+        """The text of each line. One that is too long is cut just past the limit, and the rest of it is skipped."""
         self._text.seek(0)
         try:
-            while text := (part := self._text.readline(MAX_LINE_LENGTH + 1)):
-                if len(text.removesuffix("\n")) <= MAX_LINE_LENGTH:
-                    text = text.removeprefix("\ufeff").rstrip()  # Files that were joined have more than one mark.
+            while text := self._text.readline(MAX_LINE_LENGTH + 1):
+                part = text
                 while part and not part.endswith("\n"):
                     part = self._text.readline(MAX_LINE_LENGTH)
+                if len(text.removesuffix("\n")) <= MAX_LINE_LENGTH:
+                    text = text.removeprefix("\ufeff").rstrip()  # Concatenated files have a byte order mark each.
                 yield text
         except UnicodeDecodeError:
-            raise ConfigError(f"{self.name} starts as UTF-16, but is not valid UTF-16 throughout") from None
+            encoding = self._text.encoding.upper()
+            raise ConfigError(f"{self.name} starts as {encoding}, but is not valid {encoding} throughout") from None
+
+
+def _spooled(pipe: IO[bytes]) -> IO[bytes]:
+    """Copy a pipe to a temporary file, which can be read more than once."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    with pipe:
+        shutil.copyfileobj(pipe, copy)
+    copy.seek(0)
+    return copy
 
 
 def _read(text: str, line: Line) -> None:
-    """It fills `line` before it checks it, so that an error can bear the `custom_id`."""
+    """Fill `line` from `text`, and only then check it, so that the result of a bad line still has its `custom_id`."""
     given = _parse(text)
     if not isinstance(given, dict):
         given = {}
@@ -183,7 +196,8 @@ def _restore_integers(fields: dict[str, Any]) -> None:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(content := dict(pairs)) < len(pairs):
+    content = dict(pairs)
+    if len(content) < len(pairs):
         ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise ValueError(f"the key {name[:100]!r} is there twice")
     return content

@@ -63,12 +63,12 @@ class Batch:
     def _work(self) -> None:
         limit = 2 * self._engine.capacity.max_num_seqs  # A full batch runs, and another is ready to take its rows.
         try:
-            for place, (number, request) in islice(enumerate(self._source), self._written, None):
+            for index, (number, request) in islice(enumerate(self._source), self._written, None):
                 self._unwritten.append(line := _Line(number, request))
-                if saved := self._target.earlier.saved.get(place):
+                if saved := self._target.earlier.saved.get(index):
                     self._hold(line, saved)
                 else:
-                    self._start(line, place)
+                    self._start(line, index)
                 self._write_ready()
                 while self._open_answers >= limit or self._held_bytes > MAX_HELD_BYTES or not self._ended.empty():
                     self._collect()
@@ -79,7 +79,7 @@ class Batch:
             raise
         self._target.finish()
 
-    def _start(self, line: _Line, place: int) -> None:
+    def _start(self, line: _Line, index: int) -> None:
         def sink(piece: Output) -> None:
             if (answer := line.answers.setdefault((piece.index, piece.request_id), piece)) is not piece:
                 answer.extend(piece)
@@ -87,7 +87,7 @@ class Batch:
                 self._ended.put(line)
 
         try:
-            requests, line.make_result = self._prompter.job(line.request, place)
+            requests, line.make_result = self._prompter.job(line.request, index)
             self._engine.submit(requests, sink, bounded=False)
         except InvalidRequest as error:
             self._fail(line, error)

@@ -18,8 +18,10 @@ from enfilade.launch.batch.prompter import Prompter
 from enfilade.launch.batch.results import result_line
 from enfilade.launch.remote import protocol
 from enfilade.launch.server.grpc.text.messages import chat_request
+from enfilade.launch.server.openai.body import read_body
 from enfilade.launch.server.openai.exchange import to_json_in_parts
 from enfilade.launch.server.openai.json_limits import parse_json
+from enfilade.launch.server.openai.protocol import ChatBody, CompletionBody
 from enfilade.launch.server.openai.routes import open_exchange
 from enfilade.launch.server.openai.spelling import Spelling
 from enfilade.runtime.chat.settings import ChatSettings
@@ -128,6 +130,11 @@ def test_prompt_logprobs_and_truncation(post, roomy_qwen3):
         (COMPLETIONS, {"stream": "yes"}, "stream must be true or false"),
         (COMPLETIONS, {"guided_regex": "("}, "regex"),
         (COMPLETIONS, {"guided_regex": "a", "structured_outputs": {"choice": ["a"]}}, "give one"),
+        (COMPLETIONS, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage must be true or false"),
+        (COMPLETIONS, {"guided_regex": "\ud800"}, "not valid Unicode"),
+        (COMPLETIONS, {"temperature": 10**400}, "temperature must be"),
+        (CHAT, {"thinking": {"type": "maybe"}}, "thinking.type must be"),
+        (CHAT, {"top_logprobs": -2, "logprobs": True}, "top_logprobs must be"),
         (CHAT, {"messages": []}, "messages must be"),
         (CHAT, {"messages": HELLO * (2**14 + 1)}, "16384 messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
@@ -155,6 +162,27 @@ def test_a_bad_field_is_named(post, url, fields, cause):
 def test_a_body_that_is_no_json_object(post, data):
     status, body = post(COMPLETIONS, data)
     assert status == 400 and body["error"]["message"].startswith("the body ")
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "param"),
+    [
+        (COMPLETIONS, {}, "prompt"),
+        (CHAT, {"messages": None}, "messages"),
+        (CHAT, {"messages": HELLO, "suffix": "x"}, "suffix"),
+        ("/tokenize", {"model": "other"}, "model"),
+        ("/detokenize", {}, "tokens"),
+    ],
+)
+def test_param_is_the_field_at_fault(post, url, body, param):
+    assert post(url, body)[1]["error"]["param"] == param
+
+
+def test_large_values_are_neither_walked_nor_copied():
+    given = {name: [object()] for name in ("prompt", "messages", "tools", "stop_token_ids", "logit_bias")}
+    assert read_body(CompletionBody, given).prompt is given["prompt"]
+    chat = read_body(ChatBody, given)
+    assert all(getattr(chat, name) is given[name] for name in given.keys() - {"prompt"})
 
 
 def test_a_body_of_many_values_is_read_like_any_other():

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from transformers import AutoTokenizer
 
-from enfilade import EngineClosed
+from enfilade import ConfigError, EngineClosed
 from enfilade.launch import jsonl
 from enfilade.launch.batch import runner as batch
 from enfilade.launch.batch.input import InputFile
@@ -50,14 +50,31 @@ def run_batch(engine, folder, requests):
         TEXT.replace("\n", "\n\ufeff").encode(),
         ("\n" + TEXT.replace("\n", " \n \t\n")).encode(),
         TEXT.encode("utf-16"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
         TEXT.replace(": 3", ': 3.0, "seed": null').encode(),
     ],
-    ids=["plain", "no last newline", "BOM and CRLF", "CR", "joined", "blank lines", "UTF-16", "data frame"],
+    ids=[
+        "plain",
+        "no last newline",
+        "BOM and CRLF",
+        "CR",
+        "joined",
+        "blank lines",
+        "UTF-16",
+        "UTF-16 BE",
+        "data frame",
+    ],
 )
 def test_files_as_people_save_them(tmp_path, content):
     (tmp_path / "in").write_bytes(content)
     with closing(InputFile(str(tmp_path / "in"))) as source:
         assert repr([request for _, request in source]) == repr(REQUESTS)
+
+
+def test_broken_utf16_is_refused(tmp_path):
+    (tmp_path / "in").write_bytes(TEXT.encode("utf-16") + b"\x00\xd8a\x00")
+    with pytest.raises(ConfigError, match="not valid UTF-16"):
+        InputFile(str(tmp_path / "in"))
 
 
 def test_a_pipe_can_be_the_input(tmp_path):

@@ -148,7 +148,7 @@ def test_deepseek_is_prompted_in_its_format_and_its_reasoning_is_kept_apart(tmp_
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"n": 257}, "n must be an integer from 1 to 256"),
+        ({"n": 257}, "n must be .* 256, not 257"),
         ({"n": 33}, "never holds more than 32"),
         ({"stop": ["a"] * 65}, "at most 64"),
         ({"stop": "a" * 1025}, "1 to 1024 characters"),

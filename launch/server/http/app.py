@@ -14,14 +14,16 @@ from enfilade.launch.server.http.calls import CallRoute
 from enfilade.launch.server.http.guard import CALLER, HEALTH
 from enfilade.launch.server.http.wire import json_response, refusal
 from enfilade.launch.server.metrics.server import CONTENT_TYPE
-from enfilade.launch.server.openai.body import check_model
 from enfilade.launch.server.openai.errors import Refusal
 from enfilade.launch.server.openai.routes import URLS
+from enfilade.launch.server.openai.served_model import check_model
 from enfilade.runtime.errors import EnfiladeError, EngineClosed
 
 
 def make_app(frontend: Frontend, registry: CollectorRegistry) -> FastAPI:
-    app, created, release = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time()), version("enfilade")
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    created = int(time.time())
+    release = version("enfilade")
     for url in (*URLS, "/tokenize", "/detokenize"):
         app.router.add_route(url, CallRoute(frontend, url), ["POST"])  # type: ignore[arg-type]
 
@@ -34,18 +36,18 @@ def make_app(frontend: Frontend, registry: CollectorRegistry) -> FastAPI:
     for url in HEALTH:
         app.router.add_route(url, health, ["GET", "POST"])
 
-    def card(name: str) -> dict[str, Any]:
+    def model_entry(name: str) -> dict[str, Any]:
         engine = frontend.loaded()
         about = {"root": engine.config.options.model, "parent": None, "max_model_len": engine.capacity.max_model_len}
         return {"id": name, "object": "model", "created": created, "owned_by": "enfilade"} | about
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, frontend.names))})
+        return json_response({"object": "list", "data": list(map(model_entry, frontend.names))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        found = card(name)
+        found = model_entry(name)
         check_model(name, frontend.names)
         return json_response(found)
 

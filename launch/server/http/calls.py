@@ -11,11 +11,11 @@ from starlette.types import Receive, Scope, Send
 from enfilade.launch.server.frontend import Call, Frontend
 from enfilade.launch.server.http.guard import CALLER
 from enfilade.launch.server.http.wire import read_body, refusal, while_connected
-from enfilade.launch.server.openai.body import Body
 from enfilade.launch.server.openai.errors import error_response
 from enfilade.launch.server.openai.exchange import Exchange, to_json, to_json_in_parts
 from enfilade.launch.server.openai.json_limits import parse_json
 from enfilade.launch.server.openai.routes import detokenize, open_exchange, tokenize
+from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.driver.streams import Stream
 from enfilade.runtime.errors import EnfiladeError
 from enfilade.runtime.results import Output
@@ -31,7 +31,8 @@ class Writer:
     """One call's response."""
 
     def __init__(self, call: Call, send: Send) -> None:
-        self.call, self._send = call, send
+        self.call = call
+        self._send = send
 
     async def start(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
         await self.call.send(self._send({"type": "http.response.start", "status": 200, "headers": headers}))
@@ -52,7 +53,8 @@ class CallRoute:
     """An ASGI application. A closed connection cancels its work, and leaving a stream aborts its requests."""
 
     def __init__(self, frontend: Frontend, url: str) -> None:
-        self._frontend, self._url = frontend, url
+        self._frontend = frontend
+        self._url = url
         routes = {"/tokenize": self._tokenize, "/detokenize": self._detokenize}
         self._answer: Callable[[bytes, Writer], Awaitable[None]] = routes.get(url, self._generate)
 
@@ -62,36 +64,38 @@ class CallRoute:
                 await self._answer(data, Writer(call, send))
 
         try:
-            await while_connected(receive, answer(await read_body(scope, receive)))
+            data = await read_body(scope, receive)
+            await while_connected(receive, answer(data))
         except ClientDisconnect:
             pass
         except Exception as error:
             await refusal(_reported(error))(scope, receive, send)
 
     async def _tokenize(self, data: bytes, writer: Writer) -> None:
-        await writer.whole(lambda: tokenize(self._body(data, writer.call), self._frontend.chat_settings))
+        served = ServedModel(writer.call.engine, self._frontend.names)
+        await writer.whole(lambda: tokenize(_parsed(data, writer.call), served, self._frontend.chat_settings))
 
     async def _detokenize(self, data: bytes, writer: Writer) -> None:
-        await writer.whole(lambda: detokenize(self._body(data, writer.call)))
-
-    def _body(self, data: bytes, call: Call) -> Body:
-        return Body(_parsed(data, call), call.engine, self._frontend.names)
+        served = ServedModel(writer.call.engine, self._frontend.names)
+        await writer.whole(lambda: detokenize(_parsed(data, writer.call), served))
 
     async def _generate(self, data: bytes, writer: Writer) -> None:
-        call, names, settings = writer.call, self._frontend.names, self._frontend.chat_settings
+        call = writer.call
+        names = self._frontend.names
+        settings = self._frontend.chat_settings
         exchange = await call.run(
             lambda: open_exchange(self._url, _parsed(data, call), call.engine, names=names, settings=settings)
         )
-        named = b"x-request-id", exchange.id.encode()
+        id_header = (b"x-request-id", exchange.id.encode())
         async with call.stream(exchange.requests) as stream:
             if exchange.stream:
-                await writer.start([*_EVENTS, named])  # Only now, when nothing is left that could refuse it.
+                await writer.start([*_EVENTS, id_header])  # The 200 waits until the engine has taken the requests.
                 return await _send_events(exchange, stream, writer)
             answers: dict[int, Output] = {}
             while stream.unfinished:
                 for piece in await stream.take(_WRITE):
                     exchange.gather(piece, answers)
-        await writer.whole(partial(exchange.response, answers.values()), answers.values(), named)
+        await writer.whole(partial(exchange.response, answers.values()), answers.values(), id_header)
 
 
 def _parsed(data: bytes, call: Call) -> Any:
@@ -107,12 +111,15 @@ async def _send_events(exchange: Exchange, stream: Stream, writer: Writer) -> No
     try:
         while stream.unfinished:
             pieces = await stream.take(_WRITE)
-            heavy = pieces[-1].prompt_logprobs  # One that is larger than a write ends the batch.
-            await writer.write(await writer.call.run(events, pieces) if heavy else events(), pieces)
+            # Prompt logprobs are slow to encode, so another thread does it. `take` stops after a piece that large.
+            is_slow = bool(pieces[-1].prompt_logprobs)
+            text = await writer.call.run(events, pieces) if is_slow else events()
+            await writer.write(text, pieces)
         last = exchange.last_events()
     except Exception as error:
         stream.close()
-        last = f"data: {to_json(error_response(_reported(error))[1])}\n\ndata: [DONE]\n\n"
+        _, error_body = error_response(_reported(error))
+        last = f"data: {to_json(error_body)}\n\ndata: [DONE]\n\n"
     await writer.write(last, last=True)
 
 

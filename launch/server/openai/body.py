@@ -1,20 +1,39 @@
-"""A request's JSON, and the fields that every route reads alike."""
+"""Reads a request's parsed JSON into one of the classes in `protocol.py`."""
 
-import reprlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from enfilade.launch.server.openai.errors import Refusal
-from enfilade.launch.server.openai.json_limits import check_nesting, weigh
-from enfilade.runtime.chat.token_limit import TokenLimit
-from enfilade.runtime.chat.tokenizer import Tokenizer
-from enfilade.runtime.checks import Checks, longest_text
-from enfilade.runtime.driver.engine import Engine
-from enfilade.runtime.errors import InvalidRequest, PromptTooLong
-from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.launch.server.openai.json_limits import check_nesting
+from enfilade.launch.server.openai.protocol import UNSUPPORTED, Body, DetokenizeBody
+from enfilade.launch.server.openai.served_model import check_model
+from enfilade.runtime.checks import Checks
+from enfilade.runtime.errors import InvalidRequest
+from enfilade.runtime.validation import validated
 
+_Body = TypeVar("_Body", bound=Body)
+_ASKED_WHEN_EMPTY = ("thinking_token_budget", "web_search_options")
+"""Unsupported fields that ask for something even as 0 or {}."""
 check = Checks(InvalidRequest)
+
+
+def read_body(body_class: type[_Body], value: Any, names: Sequence[str] = ()) -> _Body:
+    """The body that `value` holds, or an `InvalidRequest`. With `names`, its `model` must be one of them."""
+    given = fields_of("the body", value)
+    check_nesting(given)
+    for name, each in given.items():
+        if isinstance(each, float) and each.is_integer():  # A language with one kind of number may write 16 as 16.0.
+            given[name] = int(each)
+
+    model = validated(Body, given, InvalidRequest).model
+    if model and names:
+        check_model(model, names)
+    if body_class is not DetokenizeBody:
+        _refuse_unsupported(given)
+    for name, field in body_class.model_fields.items():
+        if name not in given and field.is_required():
+            raise Refusal(f"{name} is missing", param=name)
+    return validated(body_class, given, InvalidRequest)
 
 
 def fields_of(name: str, value: Any) -> dict[str, Any]:
@@ -24,60 +43,16 @@ def fields_of(name: str, value: Any) -> dict[str, Any]:
     return {key: each for key, each in (value or {}).items() if each is not None}
 
 
-class Body(dict[str, Any]):
-    """The fields that a request sets, and the engine that it is for. With `names`, its `model` must be one of them."""
-
-    def __init__(self, value: Any, engine: Engine, names: Sequence[str] = ()) -> None:
-        super().__init__(fields_of("the body", value))
-        check_nesting(dict(self))
-        # A program in a language with one kind of number may write 16 as 16.0.
-        self.update({name: int(each) for name, each in self.items() if isinstance(each, float) and each.is_integer()})
-        self.engine = engine
-        if not isinstance(model := self.get("model", ""), str):
-            check.refuse("model", "a string", model)
-        if model and names:
-            check_model(model, names)
-        self.model = model or (names[0] if names else engine.config.options.model)
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        if self.engine.tokenizer is None:
-            raise InvalidRequest("the model has no tokenizer, so it takes only completions of token ids")
-        return self.engine.tokenizer
-
-    def switch(self, name: str, default: bool = False) -> bool:
-        return check.switch(name, self.get(name, default))
-
-    def needed(self, name: str) -> Any:
-        if name not in self:
-            raise Refusal(f"{name} is missing", param=name)
-        return self[name]
-
-    def check_size(self, name: str, value: Any) -> None:
-        """Before the work of rendering and tokenising it."""
-        if (size := weigh(value)) > (longest := longest_text(self.engine.capacity.max_model_len)):
-            self.too_long(f"{name} has {size} characters, of which no more than {longest} are ever read", name)
-
-    def too_long(self, cause: str, param: str) -> NoReturn:
-        """Clients know this error by its code or by its first words, and answer it by shortening their history."""
-        context = f"This model's maximum context length is {self.engine.capacity.max_model_len} tokens"
-        raise Refusal(f"{context}, and {cause}", code="context_length_exceeded", param=param)
-
-    @contextmanager
-    def token_limit(self, name: str, params: SamplingParams | None) -> Iterator[TokenLimit | None]:
-        """The `limit` to tokenise a field under. With no `params` it is no prompt, and has none."""
-        try:
-            yield TokenLimit(self.engine.capacity.max_model_len, params) if params else None
-        except PromptTooLong:
-            self.too_long(f"there are more than that in {name}", name)
-
-    def encode(self, text: str, params: SamplingParams | None) -> list[int]:
-        self.check_size("prompt", text)
-        with self.token_limit("prompt", params) as limit:
-            return self.tokenizer.encode(text, self.switch("add_special_tokens", True), limit=limit)
-
-
-def check_model(model: str, names: Sequence[str]) -> None:
-    if model not in names:
-        cause = f"the model {reprlib.repr(model)} does not exist; this server has {', '.join(names)}"
-        raise Refusal(cause, 404, "model_not_found", "model")
+def _refuse_unsupported(given: Mapping[str, Any]) -> None:
+    """A field that is empty, or asks for what happens anyway, is let through."""
+    harmless = {
+        "best_of": (1, given.get("n")),
+        "modalities": (["text"],),
+        "thinking_token_budget": (-1,),
+        "verbosity": ("medium",),
+    }
+    for name, instead in UNSUPPORTED.items():
+        is_asked = name in given if name in _ASKED_WHEN_EMPTY else given.get(name)
+        if is_asked and given[name] not in harmless.get(name, ()):
+            hint = f"; use {instead}" if instead else ""
+            raise Refusal(f"{name} is not supported{hint}", code="unsupported_parameter", param=name)

@@ -4,33 +4,38 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from enfilade.launch.server.limits import MAX_MESSAGES
-from enfilade.launch.server.openai.body import Body, check, fields_of
+from enfilade.launch.server.openai.body import check, fields_of
 from enfilade.launch.server.openai.errors import Refusal
 from enfilade.launch.server.openai.exchange import Exchange
 from enfilade.launch.server.openai.logprobs import chat_logprobs
-from enfilade.launch.server.openai.sampling import constraint, fit, sampling_params
+from enfilade.launch.server.openai.protocol import ChatBody, ChatPrompt
+from enfilade.launch.server.openai.sampling import sampling_params
+from enfilade.launch.server.openai.served_model import ServedModel
+from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
 
 
 class Chat(Exchange):
-    PREFIX, OBJECT, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
-    def __init__(self, body: Body, settings: ChatSettings | None) -> None:
-        requested, top = constraint(body), check.integer("top_logprobs", body.get("top_logprobs", 0), -1)
-        if top and not body.switch("logprobs"):
+    def __init__(self, body: ChatBody, served: ServedModel, settings: ChatSettings | None) -> None:
+        if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
-        logprobs = top if body.switch("logprobs") else None
-        params = sampling_params(body, logprobs=logprobs, structured_outputs=requested)
-        turn, ids = open_turn(body, settings, params)
-        super().__init__(body, [fit(body, "messages", ids, params)], turn.params(params))
-        self._parsers: dict[int, Any] = defaultdict(turn.parser)
-        self._calls: Counter[int] = Counter()
-        self._shows_reasoning = body.switch("include_reasoning", True)
-        self._echo = _assistant_text(body["messages"][-1]) if body.switch("echo") else ""
+        params = sampling_params(body, served, logprobs=body.top_logprobs if body.logprobs else None)
+        turn, ids = open_turn(body, served, settings, params)
+        ids = served.fit("messages", ids, params, reserves_answer=body.asked_max_tokens is not None)
+        super().__init__(body, served, [ids], turn.params(params))
+        self._parsers: dict[int, ReplyParser] = defaultdict(turn.parser)
+        self._calls: Counter[int] = Counter()  # The tool calls of each choice so far.
+        self._shows_reasoning = body.include_reasoning
+        self._echo = _assistant_text(body.messages[-1]) if body.echo else ""
 
     def _about_prompt(self, output: Output) -> dict[str, Any]:
         return self._prompt_fields(0, output)
@@ -49,58 +54,64 @@ class Chat(Exchange):
         elif content or first or not message:
             message["content"] = content
         logprobs = None if self._params.logprobs is None else chat_logprobs(output.logprobs or (), self._spelling)
-        finish = "tool_calls" if finish == "stop" and self._calls[index] else finish
+        if finish == "stop" and self._calls[index]:
+            finish = "tool_calls"
         return {"index": index, "message" if whole else "delta": message, "logprobs": logprobs, "finish_reason": finish}
 
     def _tool_calls(self, index: int, reply: Reply, whole: bool) -> list[dict[str, Any]]:
-        calls, before = reply.message()["tool_calls"], self._calls[index]
+        calls = reply.message()["tool_calls"]
+        earlier = self._calls[index]
         self._calls[index] += len(calls)
-        return calls if whole else [{"index": place} | call for place, call in enumerate(calls, before)]
+        if whole:
+            return calls
+        return [{"index": number} | call for number, call in enumerate(calls, earlier)]
 
 
-def open_turn(body: Body, settings: ChatSettings | None, params: SamplingParams | None) -> tuple[Turn, list[int]]:
+def open_turn(
+    body: ChatPrompt, served: ServedModel, settings: ChatSettings | None, params: SamplingParams | None
+) -> tuple[Turn, list[int]]:
     """The assistant's turn in the body's conversation, and the ids of its prompt."""
-    messages, keywords = body.needed("messages"), fields_of("chat_template_kwargs", body.get("chat_template_kwargs"))
-    if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
-        check.refuse("messages", "a list of one or more objects", messages)
-    calls = (each["tool_calls"] for each in messages if isinstance(each.get("tool_calls"), list))
-    if len(messages) + sum(map(len, calls)) > MAX_MESSAGES:
-        raise Refusal(f"a conversation may have {MAX_MESSAGES} messages and tool calls at most", param="messages")
-    if "documents" in body:
-        keywords["documents"] = body["documents"]
-    body.check_size("messages", [messages, keywords, body.get("tools"), body.get("response_format")])
-    continues = body.switch("continue_final_message")
-    with body.token_limit("messages", params) as limit:
-        turn = body.tokenizer.open_chat(
-            messages,
-            tools=body.get("tools"),
-            tool_choice=body.get("tool_choice"),
-            parallel_tool_calls=body.switch("parallel_tool_calls", True),
-            thinking=_thinking(body),
-            reasoning_effort=body.get("reasoning_effort"),
-            response_format=body.get("response_format"),
-            template_kwargs=keywords or None,
-            add_generation_prompt=body.switch("add_generation_prompt", not continues),
-            continue_final_message=continues,
+    _check_messages(body.messages)
+    template_kwargs = fields_of("chat_template_kwargs", body.chat_template_kwargs)
+    if body.documents is not None:
+        template_kwargs["documents"] = body.documents
+    served.check_size("messages", [body.messages, template_kwargs, body.tools, body.response_format])
+    with served.token_limit("messages", params) as limit:
+        turn = served.tokenizer.open_chat(
+            body.messages,
+            tools=body.tools,
+            tool_choice=body.tool_choice,
+            parallel_tool_calls=body.parallel_tool_calls,
+            thinking=body.wants_thinking,
+            reasoning_effort=body.reasoning_effort,
+            response_format=body.response_format,
+            template_kwargs=template_kwargs,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
             settings=settings,
             limit=limit,
         )
-    return turn, [*(_leading_ids(body) if body.switch("add_special_tokens") else ()), *turn.ids]
+    leading_ids = _leading_ids(served.tokenizer) if body.add_special_tokens else []
+    return turn, leading_ids + turn.ids
 
 
-def _leading_ids(body: Body) -> list[int]:
-    """What the tokenizer puts before any text."""
-    added, plain = body.tokenizer.encode("a"), body.tokenizer.encode("a", add_special_tokens=False)
-    return added[: added.index(plain[0])]
+def _check_messages(messages: Any) -> None:
+    if not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
+        check.refuse("messages", "a list of one or more objects", messages)
+    calls = sum(len(each["tool_calls"]) for each in messages if isinstance(each.get("tool_calls"), list))
+    if len(messages) + calls > MAX_MESSAGES:
+        raise Refusal(f"a conversation may have {MAX_MESSAGES} messages and tool calls at most", param="messages")
 
 
-def _thinking(body: Body) -> bool | None:
-    """DeepSeek's API has `{"type": "enabled"}`, and Qwen's `enable_thinking`."""
-    if isinstance(given := body.get("thinking", body.get("enable_thinking")), dict):
-        return check.choice("thinking.type", given.get("type"), ("enabled", "disabled")) == "enabled"
-    return None if given is None else check.switch("thinking", given)
+def _leading_ids(tokenizer: Tokenizer) -> list[int]:
+    """The special tokens, such as BOS, that the tokenizer puts before any text."""
+    with_special = tokenizer.encode("a")
+    plain = tokenizer.encode("a", add_special_tokens=False)
+    return with_special[: with_special.index(plain[0])]
 
 
 def _assistant_text(message: dict[str, Any]) -> str:
-    content = message.get("content") or "" if message.get("role") == "assistant" else ""
+    if message.get("role") != "assistant":
+        return ""
+    content = message.get("content") or ""
     return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)

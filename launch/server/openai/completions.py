@@ -4,50 +4,49 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from enfilade.launch.server.openai.body import Body, check
+from enfilade.launch.server.openai.body import check
 from enfilade.launch.server.openai.errors import Refusal
 from enfilade.launch.server.openai.exchange import Exchange
 from enfilade.launch.server.openai.logprobs import Columns
-from enfilade.launch.server.openai.sampling import asked_max_tokens, constraint, fit, sampling_params
+from enfilade.launch.server.openai.protocol import CompletionBody
+from enfilade.launch.server.openai.sampling import sampling_params
+from enfilade.launch.server.openai.served_model import ServedModel
+from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import check_logprob_count
 from enfilade.runtime.results import Output
+from enfilade.runtime.sampling.params import SamplingParams
 
 
 class Completions(Exchange):
-    PREFIX, OBJECT, CHUNK = "cmpl", "text_completion", "text_completion"
+    PREFIX = "cmpl"
+    OBJECT = "text_completion"
+    CHUNK = "text_completion"
 
-    def __init__(self, body: Body) -> None:
-        engine, echo = body.engine, body.switch("echo")
-        asked = asked_max_tokens(body)
-        self._only_echo = echo and asked is not None and check.integer("max_tokens", asked, 0, 2**63 - 1) == 0
-        top = body.get("logprobs")
-        top = (1 if top else None) if isinstance(top, bool) else top  # Chat's spelling.
-        params = sampling_params(
-            body,
-            default_max_tokens=16,
-            logprobs=top,
-            prompt_logprobs=body.get("prompt_logprobs", top if echo else None),
-            structured_outputs=constraint(body),
-            **({"max_tokens": 1} if self._only_echo else {}),
-        )
-        prompts, self._echoes = [], []
-        for prompt in _prompts(body, params.n):
-            is_text, vocab_size = isinstance(prompt, str), engine.config.model.vocab_size
-            ids = body.encode(prompt, params) if is_text else prompt
+    def __init__(self, body: CompletionBody, served: ServedModel) -> None:
+        engine = served.engine
+        self._only_echo = body.echo and body.asked_max_tokens == 0
+        params = _params(body, served, self._only_echo)
+        prompts = []
+        self._echoes: list[str] = []
+        for prompt in _prompts(body.prompt, params.n, engine):
+            is_text = isinstance(prompt, str)
+            ids = served.encode(prompt, body.add_special_tokens, params) if is_text else prompt
             if not isinstance(ids, list):
                 check.refuse("prompt", "a list of token ids", ids)
-            prompts.append(kept := check.ids("prompt", fit(body, "prompt", ids, params), vocab_size))
-            if echo and is_text and len(kept) == len(ids):
+            kept = served.fit("prompt", ids, params, reserves_answer=body.asked_max_tokens is not None)
+            kept = check.ids("prompt", kept, engine.config.model.vocab_size)
+            prompts.append(kept)
+            if body.echo and is_text and len(kept) == len(ids):
                 self._echoes.append(prompt)
-            elif echo:
+            elif body.echo:
                 self._echoes.append(engine.tokenizer.decode(kept) if engine.tokenizer else "")
-        check_logprob_count(params, list(map(len, prompts)), engine.config, engine.capacity.max_model_len)
-        super().__init__(body, prompts, params)
+        check_logprob_count(params, list(map(len, prompts)), engine.config, served.max_model_len)
+        super().__init__(body, served, prompts, params)
         spelling = self._spelling
         self._columns: dict[int, Columns] = defaultdict(lambda: Columns(spelling, params.skip_special_tokens))
 
     def _counted(self, output: Output, whole: bool) -> dict[str, Any]:
-        if self._only_echo:  # The engine makes one token at least.
+        if self._only_echo:  # Drop the one token that the engine had to generate.
             output = replace(output, token_ids=[], text="", logprobs=[], finish_reason="length", stop_reason=None)
         return super()._counted(output, whole)
 
@@ -62,13 +61,26 @@ class Completions(Exchange):
         return choice | self._prompt_fields(index, output) if first else choice
 
 
-def _prompts(body: Body, n: int) -> list[Any]:
-    """A string, a list of ids, or a list of either."""
-    prompt = body.needed("prompt")
+def _params(body: CompletionBody, served: ServedModel, only_echo: bool) -> SamplingParams:
+    top = body.logprobs
+    if isinstance(top, bool):
+        top = 1 if top else None
+    overrides = {"logprobs": top}
+    if body.echo and body.prompt_logprobs is None:
+        overrides["prompt_logprobs"] = top
+    if only_echo:  # The engine generates one token at least.
+        overrides["max_tokens"] = 1
+    return sampling_params(body, served, default_max_tokens=16, **overrides)
+
+
+def _prompts(prompt: Any, n: int, engine: Engine) -> list[Any]:
+    """The prompts in a body's `prompt`, which is a string, a list of ids, or a list of either."""
     if not isinstance(prompt, str | list):
         check.refuse("prompt", "a string, a list of token ids, or a list of either", prompt)
-    prompts = prompt if prompt and isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
-    most = body.engine.capacity.max_num_seqs + body.engine.config.options.max_queued_requests
-    if (count := len(prompts) * n) > most:
+    is_batch = isinstance(prompt, list) and len(prompt) > 0 and isinstance(prompt[0], str | list)
+    prompts: Any = prompt if is_batch else [prompt]
+    count = len(prompts) * n
+    most = engine.capacity.max_num_seqs + engine.config.options.max_queued_requests
+    if count > most:
         raise Refusal(f"{count} answers are asked for, and the engine never holds more than {most}", param="prompt")
     return prompts

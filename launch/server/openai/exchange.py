@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from enfilade.launch.server.openai.body import Body, check, fields_of
 from enfilade.launch.server.openai.errors import Refusal
 from enfilade.launch.server.openai.logprobs import prompt_logprobs
+from enfilade.launch.server.openai.protocol import GenerationBody
+from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.launch.server.openai.spelling import Spelling
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.results import Output
@@ -22,14 +23,17 @@ _SLICE = 256
 
 
 def to_json_in_parts(value: Any) -> str:
-    """The same for what may hold many logprobs. One call of the encoder stops every other thread until it is done."""
+    """`to_json` for a value that may hold many logprobs. The encoder holds the GIL, so it gets a slice at a time."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{to_json(key)}:{to_json_in_parts(each)}" for key, each in value.items()) + "}"
     if not isinstance(value, list):
         return to_json(value)
-    if value and isinstance(value[0], dict) and "finish_reason" in value[0]:
-        return f"[{','.join(map(to_json_in_parts, value))}]"
-    return f"[{','.join(to_json(value[at : at + _SLICE])[1:-1] for at in range(0, len(value), _SLICE))}]"
+    are_choices = value and isinstance(value[0], dict) and "finish_reason" in value[0]
+    if are_choices:
+        parts = [to_json_in_parts(choice) for choice in value]
+    else:
+        parts = [to_json(value[start : start + _SLICE])[1:-1] for start in range(0, len(value), _SLICE)]
+    return f"[{','.join(parts)}]"
 
 
 class Exchange(ABC):
@@ -42,27 +46,34 @@ class Exchange(ABC):
     OBJECT: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, body: Body, prompts: Sequence[list[int]], params: SamplingParams) -> None:
-        self.id, self.stream = f"{self.PREFIX}-{uuid.uuid4().hex}", body.switch("stream")
-        self._prompts, self._params = prompts, replace(params, truncate_prompt_tokens=None)
-        self.requests = [Request(ids, self._params, f"{self.id}-{number}") for number, ids in enumerate(prompts)]
-        self._firsts = {request.request_id: number * params.n for number, request in enumerate(self.requests)}
-        self._spelling = Spelling(body.engine.tokenizer, body.switch("return_tokens_as_token_ids"))
-        self._shows_ids, self._scores_prompt = body.switch("return_token_ids"), "prompt_logprobs" in body
-        if self.stream and self._scores_prompt:
+    def __init__(
+        self, body: GenerationBody, served: ServedModel, prompts: Sequence[list[int]], params: SamplingParams
+    ) -> None:
+        if body.stream and body.prompt_logprobs is not None:
             raise Refusal("prompt_logprobs cannot be streamed", param="prompt_logprobs")
-        options = fields_of("stream_options", body.get("stream_options"))
-        self._ends_with_usage, self._always_usage = (
-            check.switch(f"stream_options.{name}", options.get(name, False))
-            for name in ("include_usage", "continuous_usage_stats")
-        )
-        self._head = {"id": self.id, "object": self.OBJECT, "created": int(time.time()), "model": body.model}
-        self._event_head = to_json(self._head | {"object": self.CHUNK})[:-1]
+        self.id = f"{self.PREFIX}-{uuid.uuid4().hex}"
+        self.stream = body.stream
+        self._prompts = prompts
+        self._params = replace(params, truncate_prompt_tokens=None)  # The prompts are truncated already.
+        self.requests = [Request(ids, self._params, f"{self.id}-{number}") for number, ids in enumerate(prompts)]
+        self._first_choice = {request.request_id: number * params.n for number, request in enumerate(self.requests)}
+
+        self._spelling = Spelling(served.engine.tokenizer, body.return_tokens_as_token_ids)
+        self._shows_ids = body.return_token_ids
+        self._scores_prompt = body.prompt_logprobs is not None
+        self._ends_with_usage = body.stream_options and body.stream_options.include_usage
+        self._always_usage = body.stream_options and body.stream_options.continuous_usage_stats
+        model = body.model or served.default_name
+        self._head = {"id": self.id, "object": self.OBJECT, "created": int(time.time()), "model": model}
+        self._event_head = to_json(self._head | {"object": self.CHUNK})[:-1]  # Each event goes on from here.
+
         self._started: set[int] = set()
-        self._prompt_tokens, self._answer_tokens, self._cached_tokens = sum(map(len, prompts)), 0, 0
+        self._prompt_tokens = sum(map(len, prompts))
+        self._answer_tokens = 0
+        self._cached_tokens = 0
 
     def response(self, outputs: Iterable[Output]) -> dict[str, Any]:
-        """From all the answers, whole or in pieces. It raises the error of one that failed."""
+        """The whole response, from all the answers or their pieces. It raises the error of an answer that failed."""
         answers: dict[int, Output] = {}
         for output in outputs:
             if output.error:
@@ -73,7 +84,7 @@ class Exchange(ABC):
 
     def gather(self, piece: Output, answers: dict[int, Output]) -> None:
         """Add a piece to its answer, by the index of its choice."""
-        index = self._firsts[piece.request_id] + piece.index
+        index = self._first_choice[piece.request_id] + piece.index
         if index not in answers:
             answers[index] = Output(piece.request_id, piece.index, piece.prompt_tokens)
         answers[index].extend(piece)
@@ -81,14 +92,15 @@ class Exchange(ABC):
     def event(self, piece: Output) -> str:
         """The server-sent event for a piece."""
         extra = self._about_prompt(piece) if not self._started else None
-        choice = (to_json_in_parts if piece.prompt_logprobs else to_json)(self._counted(piece, whole=False))
+        encode = to_json_in_parts if piece.prompt_logprobs else to_json
+        choice = encode(self._counted(piece, whole=False))
         tail = f",{to_json(extra)[1:-1]}" if extra else ""
         if self._ends_with_usage:
             tail += f',"usage":{to_json(self._usage()) if self._always_usage else "null"}'
         return f'data: {self._event_head},"choices":[{choice}]{tail}}}\n\n'
 
     def last_events(self) -> str:
-        """Benchmarks read the usage only from an event with no choices."""
+        """The end of a stream. The usage has an event with no choices, which is where benchmarks look for it."""
         usage = f'data: {self._event_head},"choices":[],"usage":{to_json(self._usage())}}}\n\n'
         return (usage if self._ends_with_usage else "") + "data: [DONE]\n\n"
 
@@ -101,11 +113,13 @@ class Exchange(ABC):
         return {}
 
     def _counted(self, output: Output, whole: bool) -> dict[str, Any]:
-        index = self._firsts[output.request_id] + output.index
+        """The choice for an output, whose tokens are added to the usage."""
+        index = self._first_choice[output.request_id] + output.index
         first = index not in self._started
         if first:
             self._started.add(index)
-            self._cached_tokens += 0 if output.index else output.cached_tokens
+            if output.index == 0:
+                self._cached_tokens += output.cached_tokens
         self._answer_tokens += len(output.token_ids)
         choice = self._choice(index, output, first, whole)
         if output.finish_reason:
