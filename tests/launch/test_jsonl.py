@@ -10,9 +10,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from enfilade import ConfigError, EngineClosed
-from enfilade.launch import jsonl
 from enfilade.launch.batch import runner as batch
-from enfilade.launch.batch.input import InputFile
+from enfilade.launch.batch.input import MAX_LINE_LENGTH, InputFile
 from enfilade.launch.batch.output import OutputFile
 from enfilade.launch.batch.prompter import Prompter
 from tests import oracle
@@ -94,7 +93,7 @@ def test_a_pipe_can_be_the_input(tmp_path):
         (b'{"prompt": "a", "prompt": "b"}', "'prompt' is there twice"),
         (b'{"prompt": "caf\xe9"}', "column 16 is not UTF-8"),
         (b"[" * 100_000, "nested too deeply"),
-        (b" " * (jsonl.MAX_LINE_LENGTH + 9), "longer than"),
+        (b" " * (MAX_LINE_LENGTH + 9), "longer than"),
         (b'{"prompt": "a", "messages": []}', "it has both"),
         (b'{"prompt": "a", "tools": []}', "unknown field 'tools'"),
         (b'{"url": "/v1/completions", "body": {}}', "custom_id must be a string"),

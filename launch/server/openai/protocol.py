@@ -1,14 +1,14 @@
 """The fields of each request body. `body.read_body` makes one of these classes from a body's JSON.
 
 Null means unset, and unknown fields are ignored. The fields in `UNSUPPORTED` are refused by name.
+
+`SkipValidation` marks the values that may be large, so that pydantic neither walks nor copies them. The code that reads
+such a value checks it, and its size first.
 """
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
-
-Unchecked = SkipValidation
-"""Marks a value that may be large. pydantic neither walks nor copies it: its reader checks it, size limits first."""
 
 
 class Fields(BaseModel):
@@ -32,17 +32,17 @@ class Sampling(Fields):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: Unchecked[dict[str, float] | None] = None
+    logit_bias: SkipValidation[dict[str, float] | None] = None
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: Unchecked[str | list[str] | None] = None
-    stop_token_ids: Unchecked[list[int] | None] = None
+    stop: SkipValidation[str | list[str] | None] = None
+    stop_token_ids: SkipValidation[list[int] | None] = None
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
-    cache_salt: Unchecked[str | None] = None
+    cache_salt: SkipValidation[str | None] = None
     """It is a secret, which pydantic's error would quote."""
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -51,15 +51,15 @@ class Sampling(Fields):
 class Constraints(Fields):
     """The ways to constrain an answer, of which a body may set one. `StructuredOutputs` holds their limits."""
 
-    response_format: Unchecked[dict[str, Any] | None] = None
-    structured_outputs: Unchecked[dict[str, Any] | None] = None
+    response_format: SkipValidation[dict[str, Any] | None] = None
+    structured_outputs: SkipValidation[dict[str, Any] | None] = None
     # Older vLLM's names.
-    guided_json: Unchecked[dict[str, Any] | str | None] = None
+    guided_json: SkipValidation[dict[str, Any] | str | None] = None
     guided_regex: str | None = None
-    guided_choice: Unchecked[list[str] | None] = None
+    guided_choice: SkipValidation[list[str] | None] = None
     guided_grammar: str | None = None
     # SGLang's names.
-    json_schema: Unchecked[dict[str, Any] | str | None] = None
+    json_schema: SkipValidation[dict[str, Any] | str | None] = None
     regex: str | None = None
     ebnf: str | None = None
 
@@ -92,14 +92,14 @@ class Thinking(Fields):
 class ChatPrompt(Fields):
     """A conversation, and how to render it. `Tokenizer.open_chat` checks the messages and the tools."""
 
-    messages: Unchecked[list[dict[str, Any]]]
-    tools: Unchecked[list[dict[str, Any]] | None] = None
-    tool_choice: Unchecked[str | dict[str, Any] | None] = None
+    messages: SkipValidation[list[dict[str, Any]]]
+    tools: SkipValidation[list[dict[str, Any]] | None] = None
+    tool_choice: SkipValidation[str | dict[str, Any] | None] = None
     parallel_tool_calls: bool = True
-    documents: Unchecked[list[Any] | None] = None
-    response_format: Unchecked[dict[str, Any] | None] = None
+    documents: SkipValidation[list[Any] | None] = None
+    response_format: SkipValidation[dict[str, Any] | None] = None
     """DeepSeek-V4's prompt shows it to the model."""
-    chat_template_kwargs: Unchecked[dict[str, Any] | None] = None
+    chat_template_kwargs: SkipValidation[dict[str, Any] | None] = None
     thinking: bool | Thinking | None = None
     """The object is DeepSeek's form."""
     enable_thinking: bool | Thinking | None = None
@@ -119,7 +119,7 @@ class ChatPrompt(Fields):
 class CompletionBody(GenerationBody):
     """`/v1/completions`."""
 
-    prompt: Unchecked[str | list[int] | list[str] | list[list[int]]]
+    prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
     add_special_tokens: bool = True
     logprobs: int | bool | None = None
     """The number of top logprobs. True, which is how chat asks, means 1."""
@@ -150,7 +150,7 @@ class TokenizeChatBody(Body, ChatPrompt):
 class DetokenizeBody(Body):
     """`/detokenize`."""
 
-    tokens: Unchecked[list[int]]
+    tokens: SkipValidation[list[int]]
 
 
 # OpenAI's, vLLM's and SGLang's fields that would change the answer, each with what to use instead.
