@@ -1,4 +1,4 @@
-"""Which family of kernels serves a thread. A rank chooses once, as it starts. This imports no PyTorch."""
+"""Which backend serves a thread. A rank chooses once, as it starts. This module imports no PyTorch."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ chosen = _Choice()
 
 
 def choose(name: str | None, cache: str | None = None) -> None:
-    """Serve this thread's GPU by a route, or with None by the card's own, and keep compiled CUDA kernels in `cache`."""
+    """Use the backend `name` on this thread, or with None the GPU's default. Compiled CUDA kernels go to `cache`."""
     chosen.name, chosen.cache = name, cache
 
 

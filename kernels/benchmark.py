@@ -11,9 +11,18 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Plan, Rows, Sampling
 
-HIDDEN, INTERMEDIATE, LAYERS, HEADS, KV_HEADS, SIZE, VOCABULARY = 2560, 9728, 36, 32, 8, 128, 151936
-PAGE, MAX_LENGTH, DRAFTS, EPS = 16, 32768, 15, 1e-6
-PRODUCTS = {
+HIDDEN = 2560
+INTERMEDIATE = 9728
+LAYERS = 36
+HEADS = 32
+KV_HEADS = 8
+SIZE = 128
+VOCABULARY = 151936
+PAGE = 16
+MAX_LENGTH = 32768
+DRAFTS = 15
+EPS = 1e-6
+MATMULS = {
     "qkv": ((HEADS + 2 * KV_HEADS) * SIZE, HIDDEN),
     "o": (HIDDEN, HEADS * SIZE),
     "gated": (2 * INTERMEDIATE, HIDDEN),
@@ -24,7 +33,10 @@ WORKLOADS = [(1, 1, 4096), (1, 5, 4096), (1, 16, 4096), (8, 1, 4096), (32, 1, 10
 WORKLOADS += [(1, 4096, 4096)]
 # The same for a drafter, whose tokens are its block. It gets more layers than a real one, to outgrow L2.
 DRAFTING = [(1, 16, 4096), (8, 16, 4096), (64, 16, 1024), (1, 8, 4096), (8, 8, 4096), (64, 8, 4096)]
-DRAFT_LAYERS, WINDOW, CANDIDATES, RANK = 16, 2048, 16, 256
+DRAFT_LAYERS = 16
+WINDOW = 2048
+CANDIDATES = 16
+RANK = 256
 
 Cases = Iterator[tuple[str, list[Callable[[], Any]], int]]
 """Each thing to time: its name, the calls to average over, and the bytes that one must read."""
@@ -54,7 +66,9 @@ class Step:
 
     def __init__(self, layers: list[dict[str, Tensor]], head: Tensor, sequences: int, width: int, context: int) -> None:
         ints = partial(torch.tensor, dtype=torch.int32, device="cuda")
-        count, pages, is_round = sequences + 1, context // PAGE + 2, width <= DRAFTS + 1
+        count = sequences + 1
+        pages = context // PAGE + 2
+        is_round = width <= DRAFTS + 1
         tokens = torch.randint(VOCABULARY, (count, MAX_LENGTH), dtype=torch.int32, device="cuda")
         table = tokens.new_zeros(count, MAX_LENGTH // PAGE)
         table[1:, :pages] = torch.randperm(sequences * pages).view(sequences, pages) + 1
@@ -66,14 +80,17 @@ class Step:
         where = ints(range(1, count)), ints(range(count)) * width, ints([context - width] * sequences)
         shape = (sequences, sequences, width, 0) if is_round else (0, sequences, 1, width)
         self.plan = Plan(*where, sequences * width, *shape)
-        self.layers, self.head, self.cos_sin_cache = layers, head, random(context + PAGE, SIZE, dtype=torch.float32)
+        self.layers = layers
+        self.head = head
+        self.cos_sin_cache = random(context + PAGE, SIZE, dtype=torch.float32)
         self.caches = [random(sequences * pages + 1, 2, KV_HEADS, PAGE, SIZE) for _ in layers]
         self.cache_bytes = sequences * context * 2 * KV_HEADS * SIZE * head.element_size()
         self.logits = random(sequences, self.plan.width, VOCABULARY, dtype=torch.float32, scale=3)
 
     def run(self) -> None:
         batch = ops.prepare(self.rows, self.plan, PAGE)
-        residual, x = ops.embed(batch.ids, self.head, 0), None
+        residual = ops.embed(batch.ids, self.head, 0)
+        x = None
         for layer, cache in zip(self.layers, self.caches, strict=True):
             x = ops.linear(ops.add_norm(residual, x, layer["norm"], EPS), layer["qkv"])
             x = ops.rope_store(x, cache, batch, self.cos_sin_cache, layer["head_norm"], layer["head_norm"], EPS)
@@ -88,14 +105,20 @@ class Step:
         ops.apply_commit(self.rows._replace(length=idle, num_drafts=idle, finish=idle), commit)
 
     def cases(self) -> Cases:
-        rows, sampling, tokens, norm = self.rows, self.sampling, self.plan.num_tokens, self.layers[0]["norm"]
-        batch, x = ops.prepare(rows, self.plan, PAGE), random(tokens, HIDDEN)
-        qkv, q = random(tokens, PRODUCTS["qkv"][0]), random(tokens, HEADS, SIZE)
-        picks, logits = ops.sample(self.logits, rows, sampling, batch), self.logits.flatten(0, 1).clone()
+        rows = self.rows
+        sampling = self.sampling
+        tokens = self.plan.num_tokens
+        norm = self.layers[0]["norm"]
+        batch = ops.prepare(rows, self.plan, PAGE)
+        x = random(tokens, HIDDEN)
+        qkv = random(tokens, MATMULS["qkv"][0])
+        q = random(tokens, HEADS, SIZE)
+        picks = ops.sample(self.logits, rows, sampling, batch)
+        logits = self.logits.flatten(0, 1).clone()
         commit = ops.verify(picks, rows, sampling, batch)
-        for name, (_, columns) in PRODUCTS.items():
-            product = partial(ops.gated_linear if name == "gated" else ops.linear, random(tokens, columns))
-            yield name, [partial(product, layer[name]) for layer in self.layers], self.layers[0][name].nbytes
+        for name, (_, columns) in MATMULS.items():
+            matmul = partial(ops.gated_linear if name == "gated" else ops.linear, random(tokens, columns))
+            yield name, [partial(matmul, layer[name]) for layer in self.layers], self.layers[0][name].nbytes
         add = partial(ops.add_linear, x.float(), random(tokens, INTERMEDIATE))
         yield "down, added", [partial(add, layer["down"]) for layer in self.layers], self.layers[0]["down"].nbytes
         yield "head", [partial(ops.linear, x[: len(logits)], self.head, out=logits)] * 4, self.head.nbytes
@@ -127,9 +150,15 @@ class Step:
         yield "whole step", [self.run], len(self.layers) * layer_bytes + self.head.nbytes
 
     def drafting_cases(self) -> Cases:
-        rows, row_ids, block, tokens = self.rows, self.plan.rows, self.plan.width, self.plan.num_tokens
-        batch, norm, context = ops.prepare(rows, self.plan, PAGE), self.layers[0]["head_norm"], int(rows.length[1]) - 1
-        qkv, kv = random(tokens, PRODUCTS["qkv"][0]), random(tokens, 2 * KV_HEADS * SIZE)
+        rows = self.rows
+        row_ids = self.plan.rows
+        block = self.plan.width
+        tokens = self.plan.num_tokens
+        batch = ops.prepare(rows, self.plan, PAGE)
+        norm = self.layers[0]["head_norm"]
+        context = int(rows.length[1]) - 1
+        qkv = random(tokens, MATMULS["qkv"][0])
+        kv = random(tokens, 2 * KV_HEADS * SIZE)
         rings = [random(len(rows.length), 2, KV_HEADS, WINDOW + DRAFTS, SIZE) for _ in self.caches]
         for name, caches, window in ("pages", self.caches, 0), ("ring", rings, WINDOW):
             args = (rows, row_ids, self.cos_sin_cache, norm, norm, EPS, window, False)
@@ -137,9 +166,11 @@ class Step:
             yield f"attend_block, {name}", [partial(ops.attend_block, qkv, cache, *args) for cache in caches], size
             store = partial(ops.store_context, kv, caches[0], batch, self.cos_sin_cache, norm, EPS, window)
             yield f"store_context, {name}", [store] * 20, 0
-        logits, books = self.logits[:, 1:].flatten(0, 1), random(8, VOCABULARY, RANK)
+        logits = self.logits[:, 1:].flatten(0, 1)
+        books = random(8, VOCABULARY, RANK)
         values, ids = (x.view(len(row_ids), block - 1, -1) for x in ops.top_candidates(logits, CANDIDATES))
-        gates, warm = random(len(row_ids), block - 1, RANK), self.sampling.temperature + 1
+        gates = random(len(row_ids), block - 1, RANK)
+        warm = self.sampling.temperature + 1
         sampling = self.sampling._replace(temperature=warm)
         for call in (
             partial(ops.convolve_block, random(tokens, HIDDEN), random(2, HIDDEN), random(tokens, 2, 160), block),
@@ -152,14 +183,14 @@ class Step:
 
 
 def make_layer() -> dict[str, Tensor]:
-    weights = {name: random(*shape, scale=0.02) for name, shape in PRODUCTS.items()}
+    weights = {name: random(*shape, scale=0.02) for name, shape in MATMULS.items()}
     return weights | {"norm": random(HIDDEN), "head_norm": random(SIZE)}
 
 
 def copy_rate() -> float:
     """Bytes read and written in a microsecond."""
     if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs a CUDA card")
+        raise SystemExit("this benchmark needs a CUDA GPU")
     source, target = random(2, 2**30)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
     for event in events:
@@ -182,7 +213,9 @@ def report(workloads: list[tuple[int, int, int]], cases: Callable[..., Cases], r
 
 
 def main() -> None:
-    rate, layers, head = copy_rate(), [make_layer() for _ in range(LAYERS)], random(VOCABULARY, HIDDEN, scale=0.02)
+    rate = copy_rate()
+    layers = [make_layer() for _ in range(LAYERS)]
+    head = random(VOCABULARY, HIDDEN, scale=0.02)
     print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
     report(WORKLOADS, lambda *workload: Step(layers, head, *workload).cases(), rate)
     report(DRAFTING, lambda *workload: Step(layers[:DRAFT_LAYERS], head, *workload).drafting_cases(), rate)

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-FP8_BLOCK, FP4_GROUP, KEY_GROUP, ROTARY = 128, 32, 64, 64
+FP8_BLOCK = 128
+FP4_GROUP = 32
+KEY_GROUP = 64
+ROTARY = 64
 FLOAT16_SCALES = 113, 140
 """The least and the greatest scale byte for which float16 holds every MXFP4 value."""
 

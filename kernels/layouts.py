@@ -15,10 +15,12 @@ SPARE_PAGE = 0
 LIVE, STOPPED, AT_LIMIT, NOT_FINITE = range(4)
 
 # A mark says what a token id means to a row: two flags, and above them how often the row has generated it.
-IN_PROMPT, IS_STOP, GENERATED = 1, 2, 4
+IN_PROMPT = 1
+IS_STOP = 2
+GENERATED = 4
 
-# The columns of a commit: one line for each sampled sequence, saying what a round did to its row.
-# LENGTH is absolute, so applying a line twice is harmless. VERIFIED and NUM_DRAFTS count this round's drafts and the
+# The columns of a commit: one entry for each sampled sequence, saying what a round did to its row.
+# LENGTH is absolute, so applying an entry twice is harmless. VERIFIED and NUM_DRAFTS count this round's drafts and the
 # next one's. With K = `Rows.drafts.shape[1]`, the header is followed by K + 1 new tokens (COUNT of them are real)
 # and K next drafts.
 ROW, GENERATION, LENGTH, FINISH, COUNT, VERIFIED, NUM_DRAFTS, HEADER = range(8)
@@ -71,7 +73,7 @@ class Sampling(NamedTuple):
     min_length: Tensor
     """Stop ids cannot be picked at positions below this."""
     adjusted: Tensor
-    """Flags. Without 1 (a bias, penalty or `min_length`) the sampler skips `marks` and `bias`. With 2, its mask."""
+    """Flags. 1: the row has a bias, penalty or `min_length`, so `marks` and `bias` apply. 2: it ignores the mask."""
     forced: Tensor
     """Non-zero: while the script lasts, it replaces what the row would pick."""
     single: Tensor
@@ -118,7 +120,7 @@ class Batch(NamedTuple):
     positions: Tensor
     """[tokens]. Padding is 0."""
     slots: Tensor
-    """[tokens]: page * page size + place in the page. Padding is the spare page's first slot."""
+    """[tokens]: page * page size + offset in the page. Padding is the spare page's first slot."""
 
 
 class Tokens(NamedTuple):
@@ -134,7 +136,7 @@ class Tokens(NamedTuple):
     """[tokens]: how many tokens of its sequence come before it in this step."""
     after: Tensor
     direct: int
-    """The tokens in the slots below this may enter a ring at once, since it has room for them beside its window."""
+    """Tokens in slots below this may be written to a ring before attention, which has spare room for them."""
 
 
 class Entries(NamedTuple):
@@ -168,7 +170,7 @@ class HyperConnection(NamedTuple):
     norm: Tensor
     """[hidden], in the activations' type."""
     eps: float
-    """The norms'."""
+    """The epsilon of the RMS norms."""
     gate_eps: float
     iterations: int
 
@@ -179,7 +181,7 @@ class Update(NamedTuple):
     values: Tensor
     """[tokens, hidden], in the activations' type or float32."""
     gates: Tensor
-    """[tokens, n + 1, n]: how much of stream i goes to stream j. The last line is for `values`."""
+    """[tokens, n + 1, n]: how much of stream i goes to stream j. The last row is for `values`."""
 
 
 class Router(NamedTuple):
@@ -207,11 +209,11 @@ class Experts(NamedTuple):
     """A rank's experts. The rows of a W13 are the gate's, then the up projection's."""
 
     w13: Stack
-    """[experts here, 2 * width, hidden]"""
+    """[local experts, 2 * width, hidden]"""
     w2: Stack
-    """[experts here, hidden, width]"""
+    """[local experts, hidden, width]"""
     first: int
-    """The number of the first expert here."""
+    """The global id of the first local expert."""
     total: int
     limit: float
     """The gate is clamped to at most this, and the up projection to plus or minus this. It may be infinite."""

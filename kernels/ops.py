@@ -1,4 +1,4 @@
-"""The one door to the kernels. Each op here has a PyTorch reference, which is also the CPU path, and tuned versions.
+"""The interface to the kernels. Each op has a PyTorch reference, which is also the CPU path, and tuned backends.
 
 On a GPU no op waits for the device, and the same inputs always give the same bits.
 """
@@ -31,20 +31,20 @@ from enfilade.kernels.layouts import (
 
 
 def backend_name(device: torch.device) -> str:
-    """The family of kernels that serves a device, on this thread."""
+    """The backend that serves a device, on this thread."""
     return _backend(device).__name__.rpartition(".")[2]
 
 
 def _backend(device: torch.device) -> ModuleType:
-    return _family(device, backends.chosen.name)
+    return _import_backend(device, backends.chosen.name)
 
 
 @cache
-def _family(device: torch.device, name: str | None) -> ModuleType:
-    if name is None:
-        name = (
-            backends.default_backend(torch.cuda.get_device_capability(device)) if device.type == "cuda" else "reference"
-        )
+def _import_backend(device: torch.device, name: str | None) -> ModuleType:
+    if name is None and device.type == "cuda":
+        name = backends.default_backend(torch.cuda.get_device_capability(device))
+    elif name is None:
+        name = "reference"
     return import_module(f"enfilade.kernels.{name}")
 
 
@@ -116,7 +116,7 @@ def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
 def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Tensor:
     """A Gated DeltaNet layer between its projections, as [tokens, heads * value size].
 
-    A line of `x` is the convolution's channels, then the output's gates z, and each head's b and a. After the causal
+    A row of `x` is the convolution's channels, then the output's gates z, and each head's b and a. After the causal
     convolution and SiLU, queries and keys get the length 1, and neighbouring heads share them. They and the values are
     rounded to x's type. In float32, a token then decays S, adds `k * delta` with `delta = sigmoid(b) * (v - k @ S)`,
     and reads `q @ S / sqrt(key size)`. The result is the RMS norm of that, times `silu(z)`.
@@ -149,7 +149,7 @@ def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tenso
 
 
 def apply_commit(rows: Rows, commit: Tensor) -> None:
-    """Move rows to the state that a commit describes. Lines from another generation are ignored."""
+    """Move rows to the state that a commit describes. Entries of another generation are ignored."""
     _backend(commit.device).apply_commit(rows, commit)
 
 
@@ -193,7 +193,7 @@ def attend_block(
     `qkv` is [sequences * block size, (heads + 2 * KV heads) * head size], not yet normed or rotated, and is not stored.
     `cache` is as `store_context` left it, and may hold NaN elsewhere. Position p sees position k if |p - k| < `window`
     (zero is no window) and, if `causal`, k <= p. The scale is 1 / sqrt(head size). Finished rows give zeros.
-    No position below its row's entry in `floors` is read. A floor is never past the anchor.
+    `floors` is each row's first valid position, which is never past the anchor. No earlier position is read.
     """
     norms = q_norm, k_norm, eps
     return _backend(qkv.device).attend_block(
@@ -211,10 +211,10 @@ def convolve_block(x: Tensor, base: Tensor, deltas: Tensor, size: int) -> Tensor
 
 
 def top_candidates(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` highest logits of each line, best first, and their places. Ties go to the lower place.
+    """The `count` highest logits of each row, best first, and their indices. Ties go to the lower index.
 
-    `logits` is float32 [lines, vocabulary], with any stride between lines, and `count` is 64 at most. NaN counts as
-    -inf. An entry that is -inf, as those past the end of a short vocabulary are, has the place 0.
+    `logits` is float32 [rows, vocabulary], with any stride between rows, and `count` is 64 at most. NaN counts as
+    -inf. An entry that is -inf, as those past the end of a short vocabulary are, has the index 0.
     """
     return _backend(logits.device).top_candidates(logits, count)
 
@@ -261,7 +261,7 @@ def route(x: Tensor, router: Router, ids: Tensor | None = None) -> Routes:
 
 
 def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    """The weighted sum of each token's experts that are here, plus the shared one, in x's type.
+    """The weighted sum of each token's experts on this rank, plus the shared one, in x's type.
 
     An expert is `w2 @ (silu(gate) * up)`, and its hidden values are rounded to x's type. The sum is float32, in a fixed
     order. A token may name an expert twice.
@@ -351,8 +351,8 @@ def attend_sparse(
     `q` and `keys` are from `store_window`, and earlier keys are in the ring. A key is also its own value, and the
     result is rotated back. The entries are those `chosen`, or else all that are complete. In a `block`, each token sees
     the whole block and the `window` positions before it. The scale is 1 / sqrt(size). Padding gives zeros. What no
-    token of a sequence sees may hold anything, NaN included. A window starts no earlier than its row's entry in
-    `floors`, which is never past the sequence's first token.
+    token of a sequence sees may hold anything, NaN included. `floors` is each row's first valid position, which is
+    never past the sequence's first token. A window starts no earlier.
     """
     seen = entries, chosen, block
     return _backend(q.device).attend_sparse(q, keys, ring, window, sinks, tokens, cos_sin_cache, *seen, floors=floors)

@@ -25,7 +25,9 @@ class OneShot:
     """All the ranks of `group` make it together, and call it in the same order, each on one stream at a time."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group, self._device, self._opened = group, device, list[int]()
+        self._group = group
+        self._device = device
+        self._opened = list[int]()
         self._given_up = torch.zeros(1, dtype=torch.int32).pin_memory()
         self.patience = _TRIAL_PATIENCE
         try:
@@ -58,9 +60,11 @@ class OneShot:
                 kernel.close_inbox(self._opened.pop())
 
     def _connect(self) -> None:
-        if self._group.size() > kernel.MOST_RANKS:
-            raise Unavailable(f"there are more than {kernel.MOST_RANKS} shards")
-        problem, own, handle = "", 0, bytes(kernel.HANDLE_BYTES)
+        if self._group.size() > kernel.MAX_RANKS:
+            raise Unavailable(f"there are more than {kernel.MAX_RANKS} shards")
+        problem = ""
+        own = 0
+        handle = bytes(kernel.HANDLE_BYTES)
         try:
             own, handle = kernel.empty_inbox(self._device)
             for dtype in kernel.KINDS:  # Loading a kernel may wait for the device, so it cannot be left for later.
@@ -85,7 +89,8 @@ class OneShot:
 
     def _try_out(self) -> None:
         """On some machines the mapping succeeds and the writes are lost. Sums of small integers are exact."""
-        counting, size = torch.arange(kernel.MOST_BYTES // 4, device=self._device).float(), self._group.size()
+        counting = torch.arange(kernel.MAX_BYTES // 4, device=self._device).float()
+        size = self._group.size()
         sums = [counting + turn * self._group.rank() for turn in range(4)]
         expected = [counting * size + turn * (size * (size - 1) // 2) for turn in range(4)]
         for x in sums:

@@ -1,16 +1,16 @@
 // A sum across ranks in one step. Each rank pushes its values into every rank's inbox, and adds up its own inbox in the
 // order of the ranks, so all get the same bits. KIND is 0 for float32, 1 for float16 and 2 for bfloat16.
 //
-// Block b always takes the same 4 KiB and has its own lane of the inbox, so it waits for no other block of its card.
+// Block b always takes the same 4 KiB and has its own lane of the inbox, so it waits for no other block of its GPU.
 // It counts its own turns, so a replayed graph needs nothing from the host. A lane has two slots, used in turn: nobody
 // can be two turns ahead, since finishing a turn takes everybody's values for it.
 #include "cuda/common.cuh"
 
-constexpr int THREADS = 256, MOST_RANKS = 8;
+constexpr int THREADS = 256, MAX_RANKS = 8;
 
 struct Lane {
-  uint4 slots[2][MOST_RANKS][THREADS];
-  unsigned arrived[MOST_RANKS], turn, broken, padding[22];
+  uint4 slots[2][MAX_RANKS][THREADS];
+  unsigned arrived[MAX_RANKS], turn, broken, padding[22];
 };
 static_assert(sizeof(Lane) == 65664, "LANE_BYTES in all_reduce.py");
 
@@ -27,10 +27,10 @@ DEVICE unsigned narrow(float2 x) {
   return KIND == 1 ? to_halves(x.x, x.y) : to_bfloat16(x.x) | to_bfloat16(x.y) << 16;
 }
 
-// `given_up` is in the host's memory. The host sets it to end the waits, and so does a wait that outlasts `patience`
+// `given_up` is in the host's memory. The host sets it to end the waits, and so does a wait that outlasts `timeout_ns`
 // nanoseconds. The result is then NaN, as are all later ones.
 KERNEL(THREADS, 1) all_reduce(uint4* x, int count, Lane* const* inboxes, int rank, int ranks, volatile int* given_up,
-                              int64 patience) {
+                              int64 timeout_ns) {
   int thread = threadIdx.x, i = blockIdx.x * THREADS + thread;
   Lane& own = inboxes[rank][blockIdx.x];
   unsigned turn = own.turn + 1, broken = own.broken;
@@ -45,7 +45,7 @@ KERNEL(THREADS, 1) all_reduce(uint4* x, int count, Lane* const* inboxes, int ran
     *(volatile unsigned*)&inboxes[thread][blockIdx.x].arrived[rank] = turn;
     int64 start = nanoseconds();
     for (unsigned spins = 1; int(*(volatile unsigned*)&own.arrived[thread] - turn) < 0; spins++)
-      if (spins % 1024 == 0 && (*given_up || nanoseconds() - start > patience)) {
+      if (spins % 1024 == 0 && (*given_up || nanoseconds() - start > timeout_ns)) {
         shared().late = *given_up = 1;
         break;
       }

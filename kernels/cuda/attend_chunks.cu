@@ -1,27 +1,28 @@
 // Causal attention of prefill chunks over the paged cache, for heads of 128 values on Hopper. Scores are in base 2.
 //
-// A line is one query head of one token, and a task is 128 lines that share a KV head. A block on each multiprocessor
-// takes task after task. One warpgroup brings the tiles: queries, keys 0, keys 1, values 0, keys 2, values 1 and so on.
-// Two others have 64 lines each, and take turns on the tensor cores: one's softmax hides in the other's products.
+// A query row is one query head of one token, and a task is 128 rows that share a KV head. The kernel is persistent,
+// with one block on each SM. A producer warpgroup loads the tiles: queries, keys 0, keys 1, values 0, keys 2, values 1
+// and so on. Two consumer warpgroups have 64 rows each, and take turns on the tensor cores, so that one's softmax
+// overlaps the other's matmuls.
 #include "cuda/tile_ring.cuh"
 
-constexpr int BOX = 16, BOX_BYTES = BOX * PIECES * 16;  // The copy engine brings so many keys of a page at a time.
+constexpr int BOX = 16, BOX_BYTES = BOX * PIECES * 16;  // The TMA loads this many keys of a page at a time.
 constexpr float SLACK = 6;  // A running maximum may be this far behind, so that the sums are seldom rescaled.
 
 struct Task {
   int sequence, head, offset, first;
-  int line, end;          // Its first line, and how many keys it needs.
-  int lines, real_lines;  // The sequence's, with and without padding.
+  int q_row, end;         // Its first row, and how many keys it needs.
+  int q_rows, real_rows;  // The sequence's, with and without padding.
 };
 
 struct Chunks {
   const int *offsets, *firsts, *counts;
   int sequences, kv_heads, group;
 
-  // Each sequence has a run of numbers for its tiles of lines, of which the last may be left over.
+  // Each sequence has a run of numbers for its tiles of rows, of which the last may be left over.
   DEVICE int first_tile(int i) const { return (__ldg(offsets + i) - __ldg(offsets)) * group / TILE + i; }
 
-  // Later lines have more keys. So tasks are dealt from the last to the first, to and fro over the blocks.
+  // Later rows have more keys. So tasks are handed out from the last to the first, zigzagging over the blocks.
   template <class Work> DEVICE void for_each_task(Work work) const {
     for (int left = first_tile(sequences) * kv_heads, back = 0; left > 0; left -= gridDim.x, back ^= 1) {
       int number = left - 1 - (back ? gridDim.x - 1 - blockIdx.x : blockIdx.x), tile = number / kv_heads, i = 0;
@@ -31,22 +32,22 @@ struct Chunks {
         (first_tile(middle) <= tile ? i : past) = middle;
       }
       int offset = __ldg(offsets + i), first = __ldg(firsts + i), count = __ldg(counts + i);
-      int line = (tile - first_tile(i)) * TILE, lines = (__ldg(offsets + i + 1) - offset) * group;
-      int end = line < count * group ? first + min(count, (line + TILE - 1) / group + 1) : 0;
-      if (line < lines) work(Task{i, number % kv_heads, offset, first, line, end, lines, count * group});
+      int q_row = (tile - first_tile(i)) * TILE, q_rows = (__ldg(offsets + i + 1) - offset) * group;
+      int end = q_row < count * group ? first + min(count, (q_row + TILE - 1) / group + 1) : 0;
+      if (q_row < q_rows) work(Task{i, number % kv_heads, offset, first, q_row, end, q_rows, count * group});
     }
   }
 
-  // Which row of the queries or of the output a line is.
-  DEVICE int row_of(const Task& task, int line) const {
-    return ((task.offset + line / group) * kv_heads + task.head) * group + line % group;
+  // Where a task's query row lies in the queries or the output, in heads.
+  DEVICE int row_of(const Task& task, int q_row) const {
+    return ((task.offset + q_row / group) * kv_heads + task.head) * group + q_row % group;
   }
 };
 
 // Half a warp copies a row. Each lane has found where one of its warp's rows is.
 DEVICE void bring_queries(Ring& ring, const Chunks& chunks, const Task& task, const uint4* q) {
-  int line = task.line + lane_id() / 2 * 8 + warp_id() * 2 + lane_id() % 2, piece = threadIdx.x % PIECES;
-  int own = line < task.real_lines ? chunks.row_of(task, line) : -1, slot = ring.await_empty();
+  int q_row = task.q_row + lane_id() / 2 * 8 + warp_id() * 2 + lane_id() % 2, piece = threadIdx.x % PIECES;
+  int own = q_row < task.real_rows ? chunks.row_of(task, q_row) : -1, slot = ring.await_empty();
   unsigned target = ring.tile(slot) + place(threadIdx.x / PIECES, piece);
 #pragma unroll 4
   for (int i = 0; i < TILE / 8; i++) {
@@ -68,8 +69,8 @@ struct Pages {
     auto row_in_page = [&](int key) { return (head << bits) + key - (key >> bits << bits); };
     int own = start + threadIdx.x * BOX, ragged = end / BOX * BOX;
     int page = threadIdx.x < TILE / BOX && own < end ? __ldg(table + (own >> bits)) : -1, slot = ring.await_empty();
-    bool by_hand = ragged < end && ragged < start + TILE;  // The rest of that box may hold anything, even NaN.
-    if (by_hand) {
+    bool without_tma = ragged < end && ragged < start + TILE;  // The rest of that box may hold anything, even NaN.
+    if (without_tma) {
       const uint4* source = cache + __ldg(table + (ragged >> bits)) * stride + row_in_page(ragged) * PIECES;
 #pragma unroll 1
       for (int i = threadIdx.x; i < BOX * PIECES; i += 128) {
@@ -78,17 +79,17 @@ struct Pages {
       }
       fence_for_engines();
     }
-    if (threadIdx.x >= TILE / BOX || (by_hand && own == ragged)) return arrive(ring.full(slot));
+    if (threadIdx.x >= TILE / BOX || (without_tma && own == ragged)) return arrive(ring.full(slot));
     unsigned target = ring.tile(slot) + threadIdx.x * BOX_BYTES;
     copy_box(target, map, row_in_page(own) / 8, page, BOX_BYTES, ring.full(slot));
   }
 };
 
-// A thread's part of a running softmax. It has two lines, and shares each with three other lanes.
+// A thread's part of an online softmax. It has two rows, and shares each with three other lanes.
 struct Softmax {
   float scale;
-  int seen_by_all, last[2];  // Keys. `last` is the lines' positions, less the thread's first column.
-  float top[2] = {-1e30f, -1e30f}, total[2] = {}, decay[2];
+  int seen_by_all, last[2];  // Keys. `last` is the rows' positions, less the thread's first column.
+  float m_i[2] = {-1e30f, -1e30f}, l_i[2] = {}, alpha[2];
 
   // Turn the scores of the keys from `start` on into weights.
   DEVICE void weigh(float (&scores)[64], int start) {
@@ -102,17 +103,17 @@ struct Softmax {
       float most[] = {scores[2 * j], scores[2 * j + 1]};
 #pragma unroll
       for (int i = 2; i < 32; i++) most[i % 2] = fmaxf(most[i % 2], scores[i / 2 * 4 + 2 * j + i % 2]);
-      float found = warp_max<4>(fmaxf(most[0], most[1])) * scale, next = found > top[j] + SLACK ? found : top[j];
-      decay[j] = fast_exp2(top[j] - next), top[j] = next, total[j] *= decay[j];
+      float found = warp_max<4>(fmaxf(most[0], most[1])) * scale, next = found > m_i[j] + SLACK ? found : m_i[j];
+      alpha[j] = fast_exp2(m_i[j] - next), m_i[j] = next, l_i[j] *= alpha[j];
     }
 #pragma unroll
-    for (int i = 0; i < 64; i++) total[i / 2 % 2] += scores[i] = fast_exp2(fmaf(scores[i], scale, -top[i / 2 % 2]));
+    for (int i = 0; i < 64; i++) l_i[i / 2 % 2] += scores[i] = fast_exp2(fmaf(scores[i], scale, -m_i[i / 2 % 2]));
   }
 
-  DEVICE void rescale(float (&mixed)[64]) const {
-    if (!ballot(decay[0] != 1 || decay[1] != 1)) return;
+  DEVICE void rescale(float (&acc)[64]) const {
+    if (!ballot(alpha[0] != 1 || alpha[1] != 1)) return;
 #pragma unroll
-    for (int i = 0; i < 64; i++) mixed[i] *= decay[i / 2 % 2];
+    for (int i = 0; i < 64; i++) acc[i] *= alpha[i / 2 % 2];
   }
 };
 
@@ -120,15 +121,15 @@ DEVICE void start_scores(float (&scores)[64], const unsigned (&queries)[32], uns
   int64 b = describe(keys, 16, 2 * ATOM);
   open_batch();
 #pragma unroll
-  for (int i = 0; i < 8; i++) start_product<false>(scores, queries + 4 * i, b + (i / 4 * ATOM + i % 4 * 32) / 16, i);
+  for (int i = 0; i < 8; i++) start_wgmma<false>(scores, queries + 4 * i, b + (i / 4 * ATOM + i % 4 * 32) / 16, i);
   close_batch();
 }
 
-DEVICE void start_mixing(float (&mixed)[64], const unsigned (&weights)[32], unsigned values) {
+DEVICE void start_values(float (&acc)[64], const unsigned (&weights)[32], unsigned values) {
   int64 b = describe(values, ATOM, 2 * ATOM);
   open_batch();
 #pragma unroll
-  for (int i = 0; i < 8; i++) start_product<true>(mixed, weights + 4 * i, b + i * 4 * ATOM / 16, true);
+  for (int i = 0; i < 8; i++) start_wgmma<true>(acc, weights + 4 * i, b + i * 4 * ATOM / 16, true);
   close_batch();
 }
 
@@ -137,11 +138,13 @@ DEVICE void narrow(unsigned (&pairs)[32], const float (&values)[64]) {
   for (int i = 0; i < 32; i++) pairs[i] = to_pair(values[2 * i], values[2 * i + 1]);
 }
 
-// One of a thread's two lines. Neighbours swap, so that four lanes write a whole sector.
-DEVICE void store_line(uint4* row, const float* mixed, float share, bool real, bool inside) {
+// One of a thread's two rows. Neighbours swap, so that four lanes write a whole sector.
+DEVICE void store_row(uint4* row, const float* acc, float inverse_sum, bool real, bool inside) {
   int odd = lane_id() % 2;
   uint2* target = reinterpret_cast<uint2*>(row) + 2 * odd + lane_id() / 2 % 2;
-  auto pair = [&](int piece) { return real ? to_pair(mixed[4 * piece] * share, mixed[4 * piece + 1] * share) : 0; };
+  auto pair = [&](int piece) {
+    return real ? to_pair(acc[4 * piece] * inverse_sum, acc[4 * piece + 1] * inverse_sum) : 0;
+  };
 #pragma unroll
   for (int i = 0; i < PIECES; i += 2) {
     unsigned left = pair(i), right = pair(i + 1), got = shuffle_xor_bits(odd ? left : right, 1);
@@ -151,15 +154,16 @@ DEVICE void store_line(uint4* row, const float* mixed, float share, bool real, b
 
 DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side, uint4* out, float scale) {
   unsigned queries[32], weights[32];
-  float scores[64], mixed[64] = {};
-  int lane = lane_id(), row = (warp_id() - 4) * 16, line = task.line + row + lane / 4, slot = ring.await_full();
+  float scores[64], acc[64] = {};
+  int lane = lane_id(), row = (warp_id() - 4) * 16, q_row = task.q_row + row + lane / 4, slot = ring.await_full();
 #pragma unroll
   for (int i = 0; i < 8; i++)
     load_operand(queries + 4 * i, ring.tile(slot) + place(row + lane % 16, 2 * i + lane / 16));
   int keys = ring.await_full();
   start_scores(scores, queries, ring.tile(keys));
-  auto position = [&](int line) { return task.first + line / chunks.group; };
-  Softmax softmax{scale, position(task.line) + 1, {position(line) - lane % 4 * 2, position(line + 8) - lane % 4 * 2}};
+  auto position = [&](int q_row) { return task.first + q_row / chunks.group; };
+  Softmax softmax{scale, position(task.q_row) + 1,
+      {position(q_row) - lane % 4 * 2, position(q_row + 8) - lane % 4 * 2}};
   await_batch<0>(scores);
   ring.release(slot);  // No sooner: an arrival can overtake the loads of the queries, and so can the next copy.
   ring.release(keys);
@@ -171,25 +175,25 @@ DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side
     await_turn(side);
     start_scores(scores, queries, ring.tile(keys = slot));
     int values = ring.await_full();
-    start_mixing(mixed, weights, ring.tile(values));
+    start_values(acc, weights, ring.tile(values));
     give_turn(3 - side);
     await_batch<1>(scores);
     ring.release(keys);
     softmax.weigh(scores, start);
     slot = ring.await_full();  // Here, its loop keeps the compiler from moving the next wait above the softmax.
-    await_batch<0>(mixed);
+    await_batch<0>(acc);
     ring.release(values);
     narrow(weights, scores);
-    softmax.rescale(mixed);
+    softmax.rescale(acc);
   }
-  start_mixing(mixed, weights, ring.tile(slot));
-  float shares[] = {__fdividef(1, warp_sum<4>(softmax.total[0])), __fdividef(1, warp_sum<4>(softmax.total[1]))};
-  await_batch<0>(mixed);
+  start_values(acc, weights, ring.tile(slot));
+  float inverse_sums[] = {__fdividef(1, warp_sum<4>(softmax.l_i[0])), __fdividef(1, warp_sum<4>(softmax.l_i[1]))};
+  await_batch<0>(acc);
   ring.release(slot);
 #pragma unroll
-  for (int j = 0; j < 2; j++, line += 8) {
-    uint4* target = out + int64(chunks.row_of(task, line)) * PIECES;
-    store_line(target, mixed + 2 * j, shares[j], line < task.real_lines, line < task.lines);
+  for (int j = 0; j < 2; j++, q_row += 8) {
+    uint4* target = out + int64(chunks.row_of(task, q_row)) * PIECES;
+    store_row(target, acc + 2 * j, inverse_sums[j], q_row < task.real_rows, q_row < task.q_rows);
   }
 }
 

@@ -36,20 +36,26 @@ def _serves(device: torch.device, dtype: torch.dtype) -> bool:
 
 @lru_cache(1024)
 def _boxes(device: torch.device, address: int, pages: int, rows: int, stride: int) -> bytes:
-    """A box lands as a ring's tile has it: eight rows' first halves, their second halves, and so the next eight."""
+    """The TMA descriptor of the cache, whose boxes land in the layout of `tile_ring.cuh`.
+
+    That is the first halves of eight rows, their second halves, and then the next eight rows.
+    """
     driver.use_device(device.index)
-    sizes, strides = (SIZE // 2, 8, 2, rows // 8, pages), (2 * SIZE, SIZE, 16 * SIZE, 2 * stride)
+    sizes = (SIZE // 2, 8, 2, rows // 8, pages)
+    strides = (2 * SIZE, SIZE, 16 * SIZE, 2 * stride)
     return driver.describe_tensor(address, sizes, strides, (*sizes[:3], BOX // 8, 1))
 
 
 def attend_chunks(
-    q: Tensor, pages: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, processors: int
+    q: Tensor, pages: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, num_sms: int
 ) -> None:
-    """`scale` makes the scores those of base 2."""
-    (count, _, kv_heads, page_size, _), plan, table = pages.shape, batch.plan, batch.page_table
+    """`scale` includes log2(e), since scores are in base 2."""
+    count, _, kv_heads, page_size, _ = pages.shape
+    plan = batch.plan
+    table = batch.page_table
     boxes = _boxes(q.device, pages.data_ptr(), count, 2 * kv_heads * page_size, pages.stride(0))
     ATTEND_CHUNKS(
-        (processors,), q, pages, out, table, plan.rows, plan.offsets, batch.first, batch.counts, boxes, pages.stride(0),
+        (num_sms,), q, pages, out, table, plan.rows, plan.offsets, batch.first, batch.counts, boxes, pages.stride(0),
         page_size.bit_length() - 1, table.stride(0), sequences.start, len(sequences), kv_heads, q.shape[1] // kv_heads,
         scale, KIND=_KINDS[q.dtype],
     )  # fmt: skip

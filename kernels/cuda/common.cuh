@@ -40,11 +40,11 @@ template <int LANES = 32> DEVICE float warp_max(float x) {
   return x;
 }
 
-// The layout of `mma`: this lane's product and place, and where its sum i lies in that product's 8 x 8.
-DEVICE int mma_product() { return lane_id() / 4 % 4; }
-DEVICE int mma_place() { return lane_id() % 4 + 4 * (lane_id() / 16); }
-DEVICE int mma_row(int i) { return (mma_place() & 5) + (i & 2); }
-DEVICE int mma_column(int i) { return (mma_place() & 2) + (i & 5); }
+// The layout of `mma`: this lane's quad and its index there, and where its sum i lies in that quad's 8 x 8.
+DEVICE int mma_quad() { return lane_id() / 4 % 4; }
+DEVICE int mma_index() { return lane_id() % 4 + 4 * (lane_id() / 16); }
+DEVICE int mma_row(int i) { return (mma_index() & 5) + (i & 2); }
+DEVICE int mma_column(int i) { return (mma_index() & 2) + (i & 5); }
 
 // Eight columns at once: two steps of `mma`.
 DEVICE void mma8(float (&c)[8], uint4 a, uint4 b) {

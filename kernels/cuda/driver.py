@@ -8,7 +8,9 @@ from typing import Any
 from enfilade.kernels.errors import KernelError
 
 _MAX_DYNAMIC_SHARED_SIZE = 8
-_UINT16, _SWIZZLE_128, _PROMOTE_128 = 1, 3, 2
+_UINT16 = 1
+_SWIZZLE_128 = 3
+_PROMOTE_128 = 2
 
 
 @cache
@@ -32,16 +34,18 @@ def version() -> tuple[int, int]:
 
 
 def use_device(index: int) -> None:
-    """PyTorch makes its context current on a thread only when it first needs to."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
+    """Make the device's primary context current. PyTorch does so on a thread only when it first needs to."""
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
     call("cuDeviceGet", ctypes.byref(device), index)
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     call("cuCtxSetCurrent", context)
 
 
 def load_function(image: bytes, name: str, shared_bytes: int) -> ctypes.c_void_p:
-    """From a cubin, or from PTX, which the driver compiles for the card."""
-    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    """From a cubin, or from PTX, which the driver compiles for the GPU."""
+    module = ctypes.c_void_p()
+    function = ctypes.c_void_p()
     call("cuModuleLoadData", ctypes.byref(module), image)
     call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
     call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
@@ -49,11 +53,13 @@ def load_function(image: bytes, name: str, shared_bytes: int) -> ctypes.c_void_p
 
 
 def describe_tensor(address: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> bytes:
-    """A tensor of 16-bit values, for Hopper's copy engine to read boxes of, and to swizzle them.
+    """A TMA descriptor of a tensor of 16-bit values, which Hopper reads in swizzled boxes.
 
-    The innermost dimension comes first, and has no stride. The others' are in bytes.
+    The innermost dimension comes first, and has no stride. The other strides are in bytes.
     """
-    room, wide, narrow = ctypes.create_string_buffer(192), ctypes.c_uint64 * len(sizes), ctypes.c_uint32 * len(sizes)
+    room = ctypes.create_string_buffer(192)
+    wide = ctypes.c_uint64 * len(sizes)
+    narrow = ctypes.c_uint32 * len(sizes)
     aligned = ctypes.c_void_p(ctypes.addressof(room) + -ctypes.addressof(room) % 64)
     shape = len(sizes), ctypes.c_void_p(address), wide(*sizes), wide(*strides), narrow(*box), narrow(*[1] * len(sizes))
     call("cuTensorMapEncodeTiled", aligned, _UINT16, *shape, 0, _SWIZZLE_128, _PROMOTE_128, 0)

@@ -46,7 +46,7 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // What `describe_tensor` in driver.py makes.
 struct alignas(64) TensorMap { byte opaque[128]; };
-// Arrive, and hold the phase open until the copy engine has brought the box at (0, 0, 0, y, z). Outside are zeros.
+// Arrive, and hold the phase open until the TMA has brought the box at (0, 0, 0, y, z). Outside are zeros.
 DEVICE void copy_box(unsigned target, const TensorMap& map, int y, int z, int bytes, unsigned barrier) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%5], %4;"
                "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -58,7 +58,7 @@ DEVICE void store_shared(unsigned target, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                ::"r"(target), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }
-// Barriers alone do not order a thread's own accesses before those of the copy engine and the tensor cores.
+// Barriers alone do not order a thread's own accesses before those of the TMA and the tensor cores.
 DEVICE void fence_for_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // 16 x 16 values as a left operand. Lane l names the 8 that start at column 8 * (l / 16) of row l % 16.
@@ -80,7 +80,7 @@ DEVICE int64 describe(unsigned address, int across, int down) {
 #define C4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define C16(i) C4(i), C4(i + 4), C4(i + 8), C4(i + 12)
 #define TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
-template <bool BY_ROWS> DEVICE void start_product(float (&c)[64], const unsigned* a, int64 b, bool add) {
+template <bool BY_ROWS> DEVICE void start_wgmma(float (&c)[64], const unsigned* a, int64 b, bool add) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE "." TYPE
                " {" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, "
                "{%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
@@ -88,7 +88,7 @@ template <bool BY_ROWS> DEVICE void start_product(float (&c)[64], const unsigned
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(BY_ROWS)));
 }
 
-// Products come in batches, which finish in order.
+// Matmuls come in batches, which finish in order.
 DEVICE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // Wait until at most LATER batches are running. `c` holds the sums of the last that has to finish.

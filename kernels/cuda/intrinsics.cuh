@@ -1,9 +1,9 @@
-// All that is not portable C++: every line of PTX, and the declarations of a kernel. No CUDA header is needed.
+// All that is not portable C++: all inline PTX, and the declarations of a kernel. No CUDA header is needed.
 // Nothing here is newer than Volta. Whole warps take part in every operation between lanes.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-// At least `blocks` of it fit on a multiprocessor, as far as registers go.
+// At least `blocks` of it fit on an SM, as far as registers go.
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 // Declares `shared()`, a block's shared memory. The loader reads its size from `shared_bytes`.
 #define SHARED_MEMORY(Type)                                  \
@@ -52,8 +52,9 @@ DEVICE float fast_exp2(float x) {
   return y;
 }
 
-// Tensor cores. A warp makes four products at once, each `c (8 x 8) += a (8 x 4) @ b (4 x 8)`. Product (lane / 4) % 4
-// has eight lanes, and among them a lane has the place p = lane % 4 + 4 * (lane / 16).
+// Tensor cores. A warp makes four matmuls at once, each `c (8 x 8) += a (8 x 4) @ b (4 x 8)`. Each belongs to
+// a *quad* (NVIDIA's quad pair) of eight lanes. A lane is in quad (lane / 4) % 4, and its index there is
+// p = lane % 4 + 4 * (lane / 16).
 //   a: its four halves are row p.
 //   b: its four halves are column p. In `mma_rows` they are the columns from 4 * (p / 4) on, of row p % 4.
 //   c[i]: row (p & 5) + (i & 2), column (p & 2) + (i & 5).
@@ -71,7 +72,7 @@ DEVICE unsigned shuffle_bits(unsigned x, int lane) { return __shfl_sync(~0u, x, 
 DEVICE unsigned shuffle_xor_bits(unsigned x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
-// For what another card writes while the kernel runs.
+// For what another GPU writes while the kernel runs.
 DEVICE uint4 load_fresh(const uint4* source) {
   uint4 x;
   asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parent.parent
 KERNELS: list["Kernel"] = []
 """All that have been declared."""
 HOPPER = 90
-"""A kernel with this target may use the instructions that neither earlier nor later cards have."""
+"""A kernel with this target may use the instructions that neither earlier nor later GPUs have."""
 
 Variant = tuple[int, ...]
 Launcher = Callable[[tuple[int, ...], Sequence[Any]], None]
@@ -37,13 +37,15 @@ _PACKING = {"u64": "q", "u32": "i", "f32": "f"}
 class Kernel:
     """`path` holds a function of the file's name. `choices` are the values of each macro that selects a variant.
 
-    It is built for `target`, or with None for the card in use. `where` drops the combinations that are never needed.
+    It is built for `target`, or with None for the GPU in use. `where` drops the combinations that are never needed.
     """
 
     def __init__(
         self, path: str, target: int | None = 70, where: Callable[..., bool] | None = None, **choices: Iterable[int]
     ) -> None:
-        self.source, self.target, self.macros = ROOT / path, target, tuple(choices)
+        self.source = ROOT / path
+        self.target = target
+        self.macros = tuple(choices)
         self.name = self.source.stem
         every = product(*choices.values())
         self.variants = [v for v in every if where is None or where(**dict(zip(choices, v, strict=True)))]
@@ -74,7 +76,8 @@ class Kernel:
 
     def build(self, variant: Variant, target: int) -> Built:
         """From the cache, or else compiled and, if the cache can be written, kept there."""
-        folder, stem = backends.cache_folder(), self.stem(variant, target)
+        folder = backends.cache_folder()
+        stem = self.stem(variant, target)
         with suppress(OSError):
             kept = Built(*((folder / f"{stem}.{kind}").read_bytes() for kind in Built._fields))
             if all(kept):
@@ -84,7 +87,7 @@ class Kernel:
                 f"{stem} is not in {folder}, and no NVRTC here builds for sm_{target}: run `{INSTALL}`, or point "
                 f"--kernel-cache at what `launch doctor --compile sm_{target}` of this release wrote"
             )
-        architecture = f"sm_{target}" + "a" * (self.target == HOPPER)
+        architecture = f"sm_{target}a" if self.target == HOPPER else f"sm_{target}"
         options = *_OPTIONS, f"--gpu-architecture={architecture}", f"--include-path={ROOT}", *self.defines(variant)
         built = compiler.compile(self.source, options)
         with suppress(OSError):
@@ -129,7 +132,7 @@ def read_entry(ptx: bytes) -> tuple[Callable[..., bytes | list[bytes]], int, int
 
 
 def save(built: Built, folder: Path, stem: str) -> None:
-    """Ranks may do this at the same time, so each file appears whole."""
+    """Write a build to the cache. Several ranks may do so at once, so each file is renamed into place."""
     folder.mkdir(parents=True, exist_ok=True)
     for kind, content in built._asdict().items():
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as private:

@@ -21,18 +21,23 @@ class Built(NamedTuple):
 
 class Nvrtc:
     def __init__(self, path: str) -> None:
-        self.path, self._library = path, ctypes.CDLL(path)
-        major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        self.path = path
+        self._library = ctypes.CDLL(path)
+        major = ctypes.c_int()
+        minor = ctypes.c_int()
+        count = ctypes.c_int()
         self._library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
         self._library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
         self._library.nvrtcGetSupportedArchs(targets := (ctypes.c_int * count.value)())
-        self.version, self.targets = f"{major.value}.{minor.value}", list(targets)
+        self.version = f"{major.value}.{minor.value}"
+        self.targets = list(targets)
         # It opens this by its bare name, which finds a wheel's copy only if that is already loaded.
         with suppress(OSError):
             ctypes.CDLL(str(Path(path).with_name(f"libnvrtc-builtins.so.{self.version}")))
 
     def compile(self, source: Path, options: Sequence[str]) -> Built:
-        program, words = ctypes.c_void_p(), (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
+        program = ctypes.c_void_p()
+        words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
         self._library.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), os.fsencode(source), 0, None, None)
         try:
             if self._library.nvrtcCompileProgram(program, len(words), words):
@@ -49,7 +54,7 @@ class Nvrtc:
         return buffer.raw
 
 
-def _places() -> Iterator[str]:
+def _candidate_paths() -> Iterator[str]:
     """Wheels first, then a toolkit, then wherever the system looks."""
     folders = [Path(entry, "nvidia", wheel, "lib") for entry in sys.path for wheel in ("cuda_nvrtc", "cu13")]
     folders += [Path(sys.prefix, "lib"), Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "lib64")]
@@ -60,8 +65,8 @@ def _places() -> Iterator[str]:
 
 @cache
 def find_nvrtc(target: int) -> Nvrtc | None:
-    """One that builds for a capability, such as 70."""
-    for path in _places():
+    """An NVRTC that builds for a compute capability, such as 70."""
+    for path in _candidate_paths():
         with suppress(OSError, AttributeError):
             if target in (found := Nvrtc(path)).targets:
                 return found

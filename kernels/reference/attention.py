@@ -11,8 +11,8 @@ from enfilade.kernels.reference.dense import rms_norm
 def rotate(heads: Tensor, angles: Tensor, norm: Tensor | None, eps: float) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     normed = heads.float() if norm is None else rms_norm(heads.float(), norm, eps)
-    a, b, still = normed.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, still], dim=-1).to(heads.dtype)
+    a, b, unrotated = normed.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=-1).to(heads.dtype)
 
 
 def rope_store(
@@ -45,6 +45,6 @@ def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Ten
         k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :end].float()
         visible = torch.ones(count, end, dtype=torch.bool, device=q.device).tril(first) if count > 1 else None
         queries = q[offset : offset + count].transpose(0, 1)[None].float()
-        mixed = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
-        out[offset : offset + count] = mixed[0].transpose(0, 1)
+        attended = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
+        out[offset : offset + count] = attended[0].transpose(0, 1)
     return out.flatten(1)

@@ -20,14 +20,16 @@ def _convolve(x: Tensor, taps: Tensor, ring: Tensor, first: int) -> Tensor:
     return F.silu((window.unfold(0, len(taps), 1) * taps.T).sum(-1))
 
 
-def _advance(matrix: Tensor, line: Tensor) -> Tensor:
+def _advance(matrix: Tensor, record: Tensor) -> Tensor:
     """Apply one token's key, delta and decay."""
-    key, delta, decay = line.split([*matrix.shape[1:], 1], dim=1)
+    key, delta, decay = record.split([*matrix.shape[1:], 1], dim=1)
     return matrix * decay[:, None] + key[:, :, None] * delta[:, None]
 
 
 def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Tensor:
-    (_, heads, key_size, size), channels, plan = state.matrix.shape, net.taps.shape[1], batch.plan
+    _, heads, key_size, size = state.matrix.shape
+    channels = net.taps.shape[1]
+    plan = batch.plan
     keys = (channels - heads * size) // 2
     out = x.new_zeros(len(x), heads * size)
     columns = (plan.rows, plan.offsets[:-1], batch.first, batch.counts)
@@ -43,18 +45,21 @@ def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Te
         decay = torch.exp(-net.rates * F.softplus(a.float() + net.step_bias))[..., None]
 
         matrix = state.matrix[row]
-        for line in state.pending[row, :, : first - int(state.position[row, 0])].unbind(1):
-            matrix = _advance(matrix, line)
-        replayed, lines, mixed = matrix, [], []
+        for record in state.pending[row, :, : first - int(state.position[row, 0])].unbind(1):
+            matrix = _advance(matrix, record)
+        replayed = matrix
+        records = []
+        mixed = []
         for t in range(count):
             delta = beta[t] * (v[t] - decay[t] * (k[t, :, :, None] * matrix).sum(1))
-            lines.append(torch.cat([k[t], delta, decay[t]], dim=1))
-            matrix = _advance(matrix, lines[-1])
+            records.append(torch.cat([k[t], delta, decay[t]], dim=1))
+            matrix = _advance(matrix, records[-1])
             mixed.append((q[t, :, :, None] * matrix).sum(1) * key_size**-0.5)
         if i < plan.num_rounds:
             state.matrix[row], state.position[row] = replayed, first
-            state.pending[row, :, :count] = torch.stack(lines, dim=1)
+            state.pending[row, :, :count] = torch.stack(records, dim=1)
         else:
-            state.matrix[row], state.position[row] = matrix, first + count
+            state.matrix[row] = matrix
+            state.position[row] = first + count
         out[offset : offset + count] = rms_norm(torch.stack(mixed), net.norm, net.eps).flatten(1) * F.silu(z.float())
     return out

@@ -1,4 +1,4 @@
-"""Lookups, norms and matrix products."""
+"""Lookups, norms and matmuls."""
 
 import torch
 import torch.nn.functional as F
@@ -34,9 +34,11 @@ def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if out is not None and (x.dtype, out.dtype) == (torch.float16, torch.float32):  # The sum may pass float16's range.
-        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
-    product = F.linear(x, weight, bias)
-    return product if out is None else out.copy_(product)
+        x = x.float()
+        weight = weight.float()
+        bias = None if bias is None else bias.float()
+    result = F.linear(x, weight, bias)
+    return result if out is None else out.copy_(result)
 
 
 def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:

@@ -9,7 +9,9 @@ from enfilade.kernels.reference.attention import rotate
 from enfilade.kernels.reference.sampling import gumbel_noise
 
 
-def _places(cache: Tensor, page_table: Tensor, row: int, positions: Tensor, window: int) -> tuple[Tensor, Tensor]:
+def _cache_indices(
+    cache: Tensor, page_table: Tensor, row: int, positions: Tensor, window: int
+) -> tuple[Tensor, Tensor]:
     size = cache.shape[3]
     return torch.full_like(positions, row) if window else page_table[row, positions // size].long(), positions % size
 
@@ -22,8 +24,8 @@ def store_context(
     columns = (batch.plan.rows, batch.plan.offsets[:-1], batch.first, batch.counts)
     for row, offset, first, count in zip(*(column.tolist() for column in columns), strict=True):
         kept = torch.arange(max(count - cache.shape[3], 0) if window else 0, count, device=kv.device)
-        pages, places = _places(cache, batch.page_table, row, first + kept, window)
-        cache[pages, :, :, places] = entries[offset + kept]
+        pages, indices = _cache_indices(cache, batch.page_table, row, first + kept, window)
+        cache[pages, :, :, indices] = entries[offset + kept]
 
 
 def attend_block(
@@ -42,19 +44,23 @@ def attend_block(
 ) -> Tensor:
     _, _, kv_heads, _, head_size = cache.shape
     blocks = qkv.view(len(row_ids), len(qkv) // len(row_ids), -1, head_size)
-    size, heads = blocks.shape[1], blocks.shape[2] - 2 * kv_heads
+    size = blocks.shape[1]
+    heads = blocks.shape[2] - 2 * kv_heads
     out = qkv.new_zeros(len(row_ids), size, heads, head_size)
     for i, row in enumerate(row_ids.tolist()):
         if rows.finish[row] != LIVE:
             continue
         anchor = int(rows.length[row]) - 1
-        floor = 0 if floors is None else int(floors[row])
-        positions = torch.arange(max(anchor - window + 1, floor) if window else floor, anchor + size, device=qkv.device)
-        past, own = positions[:-size], positions[-size:]
-        pages, places = _places(cache, rows.page_table, row, past, window)
+        first_valid = 0 if floors is None else int(floors[row])
+        positions = torch.arange(
+            max(anchor - window + 1, first_valid) if window else first_valid, anchor + size, device=qkv.device
+        )
+        past = positions[:-size]
+        own = positions[-size:]
+        pages, indices = _cache_indices(cache, rows.page_table, row, past, window)
         q, k, v = blocks[i].split([heads, kv_heads, kv_heads], dim=1)
         fresh = torch.stack([rotate(k, cos_sin_cache[own], k_norm, eps), v], dim=1)
-        keys, values = torch.cat([cache[pages, :, :, places], fresh]).permute(1, 2, 0, 3)[:, None].float()
+        keys, values = torch.cat([cache[pages, :, :, indices], fresh]).permute(1, 2, 0, 3)[:, None].float()
         back = own[:, None] - positions
         visible = (back.abs() < (window or 2**31)) & (back >= (0 if causal else -size))
         queries = rotate(q, cos_sin_cache[own], q_norm, eps).transpose(0, 1)[None].float()
@@ -73,8 +79,8 @@ def convolve_block(x: Tensor, base: Tensor, deltas: Tensor, size: int) -> Tensor
 def top_candidates(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     scores = logits.nan_to_num(-torch.inf, torch.inf, -torch.inf)
     scores = F.pad(scores, (0, max(count - logits.shape[1], 0)), value=-torch.inf)
-    values, places = (column[:, :count].contiguous() for column in scores.sort(descending=True, stable=True))
-    return values, places.int().masked_fill(values == -torch.inf, 0)
+    values, indices = (column[:, :count].contiguous() for column in scores.sort(descending=True, stable=True))
+    return values, indices.int().masked_fill(values == -torch.inf, 0)
 
 
 def walk_candidates(

@@ -35,11 +35,11 @@ def _matrix(stack: Stack, i: int) -> Tensor:
 def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     count = len(experts.w2.codes if isinstance(experts.w2, Mxfp4) else experts.w2)
     outputs = x.new_zeros(*routes.experts.shape, x.shape[1], dtype=torch.float32)
-    for number in routes.experts.unique().tolist():
-        if 0 <= (i := number - experts.first) < count:
-            token, place = (routes.experts == number).nonzero(as_tuple=True)
+    for expert_id in routes.experts.unique().tolist():
+        if 0 <= (i := expert_id - experts.first) < count:
+            token, choice = (routes.experts == expert_id).nonzero(as_tuple=True)
             y = _expert(x[token], _matrix(experts.w13, i), _matrix(experts.w2, i), experts.limit)
-            outputs[token, place] = routes.weights[token, place, None] * y
+            outputs[token, choice] = routes.weights[token, choice, None] * y
     total = outputs.sum(1)
     if experts.shared:
         w13, w2 = experts.shared

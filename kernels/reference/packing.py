@@ -30,10 +30,10 @@ def unpack_matrix(weight: Matrix) -> Tensor:
     return weight.float()
 
 
-def _scale_down(x: Tensor, group: int, largest: float, floor: float) -> tuple[Tensor, Tensor]:
-    """Each group over the least power of two that brings it within `largest`, and the scale bytes."""
+def _scale_down(x: Tensor, group: int, largest: float, min_amax: float) -> tuple[Tensor, Tensor]:
+    """Divide each group by the least power of two that brings it within `largest`. Also returns the scale bytes."""
     x = x.float().unflatten(-1, (-1, group))
-    bits = (x.abs().amax(-1).clamp(min=floor) * (1 / largest)).view(torch.int32)
+    bits = (x.abs().amax(-1).clamp(min=min_amax) * (1 / largest)).view(torch.int32)
     scales = ((bits >> 23) + (bits & 0x7FFFFF != 0)).clamp(0, 255).masked_fill(x.isnan().any(-1), 255).to(torch.uint8)
     return (x / _look_up(_E8M0, scales)[..., None]).clamp(-largest, largest).flatten(-2), scales
 
@@ -57,7 +57,8 @@ def unpack_keys(keys: Tensor, size: int) -> Tensor:
 
 def hadamard(x: Tensor) -> Tensor:
     """The orthonormal transform of the last dimension, in Sylvester's order, in x's type."""
-    size, y = x.shape[-1], x.float()
+    size = x.shape[-1]
+    y = x.float()
     for level in range(size.bit_length() - 1):
         a, b = y.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
         y = torch.stack([a + b, a - b], dim=-2).flatten(-3)

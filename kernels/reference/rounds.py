@@ -37,7 +37,8 @@ def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
             start = int(plan.starts[i])
             tokens = rows.tokens[row, start : start + offsets[i + 1] - offsets[i]]
             depth[i] = i < plan.num_sampled
-        first[i], counts[i] = start, len(tokens)
+        first[i] = start
+        counts[i] = len(tokens)
         span = slice(offsets[i], offsets[i] + len(tokens))
         where = torch.arange(start, start + len(tokens), device=ids.device)
         ids[span], positions[span] = tokens, where
@@ -48,7 +49,9 @@ def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
 def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tensor:
     commit = picks.new_zeros(len(picks), commit_width(rows.drafts.shape[1]))
     for i, row in enumerate(batch.plan.rows[: len(picks)].tolist()):
-        length, finish, depth = int(rows.length[row]), int(rows.finish[row]), int(batch.depth[i])
+        length = int(rows.length[row])
+        finish = int(rows.finish[row])
+        depth = int(batch.depth[i])
         tokens: list[int] = []
         for j, token in enumerate(picks[i, :depth].tolist()):
             if token < 0:
@@ -65,24 +68,27 @@ def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tenso
                 finish = AT_LIMIT
             if finish != LIVE or j == depth - 1 or sampling.single[row] or token != rows.drafts[row, j]:
                 break
-        line = [row, int(rows.generation[row]), length, finish, len(tokens), max(depth - 1, 0), 0, *tokens]
-        commit[i, : len(line)] = torch.tensor(line)
+        record = [row, int(rows.generation[row]), length, finish, len(tokens), max(depth - 1, 0), 0, *tokens]
+        commit[i, : len(record)] = torch.tensor(record)
     return commit
 
 
 def apply_commit(rows: Rows, commit: Tensor) -> None:
     max_drafts = rows.drafts.shape[1]
-    for line in commit:
-        row, generation, length, finish, count, _, num_drafts = line[:HEADER].tolist()
+    for record in commit:
+        row, generation, length, finish, count, _, num_drafts = record[:HEADER].tolist()
         if generation == rows.generation[row]:
-            rows.tokens[row, length - count : length] = line[HEADER : HEADER + count]
-            rows.drafts[row] = line[-max_drafts:]
-            rows.length[row], rows.finish[row], rows.num_drafts[row] = length, finish, num_drafts
+            rows.tokens[row, length - count : length] = record[HEADER : HEADER + count]
+            rows.drafts[row] = record[-max_drafts:]
+            rows.length[row] = length
+            rows.finish[row] = finish
+            rows.num_drafts[row] = num_drafts
 
 
 def ngram_draft(rows: Rows, row_ids: Tensor, shortest: int, longest: int) -> tuple[Tensor, Tensor]:
     max_drafts = rows.drafts.shape[1]
-    drafts, counts = row_ids.new_zeros(len(row_ids), max_drafts), row_ids.new_zeros(len(row_ids))
+    drafts = row_ids.new_zeros(len(row_ids), max_drafts)
+    counts = row_ids.new_zeros(len(row_ids))
     for i, row in enumerate(row_ids.tolist()):
         if rows.finish[row] != LIVE:
             continue

@@ -63,7 +63,8 @@ def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed
     ids = torch.arange(logits.shape[2], device=logits.device)
     for i, row in enumerate(batch.plan.rows[: len(logits)].tolist()):
         for j in range(int(batch.depth[i])):
-            scores, position = logits[i, j], int(rows.length[row]) + j
+            scores = logits[i, j]
+            position = int(rows.length[row]) + j
             if not scores.max() < torch.inf:
                 continue
             if sampling.adjusted[row] & ~UNMASKED:
@@ -75,9 +76,8 @@ def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed
             if not scores.max().isfinite():
                 continue
             if sampling.temperature[row] > 0:
-                kept = ids[
-                    scores >= _cut(scores, sampling.min_p[row], int(sampling.top_k[row]), float(sampling.top_p[row]))
-                ]
+                cut = _cut(scores, sampling.min_p[row], int(sampling.top_k[row]), float(sampling.top_p[row]))
+                kept = ids[scores >= cut]
                 picks[i, j] = kept[(scores[kept] + gumbel_noise(sampling.seed[row], position, kept)).argmax()]
             else:
                 picks[i, j] = scores.argmax()

@@ -27,12 +27,14 @@ class _Sequence(NamedTuple):
         earlier = torch.arange(start, self.first, device=ring.device) % ring.shape[1]
         return torch.cat([ring[self.row, earlier], fresh[self.slots]])
 
-    def places(self, entries: Entries, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    def indices(self, entries: Entries, entry_ids: Tensor) -> tuple[Tensor, Tensor]:
         per_page = entries.cache.shape[1]
-        return entries.page_table[self.row, numbers // per_page], numbers % per_page
+        return entries.page_table[self.row, entry_ids // per_page], entry_ids % per_page
 
     def complete(self, entries: Entries) -> Tensor:
-        return entries.cache[self.places(entries, torch.arange(self.end // entries.ratio, device=entries.cache.device))]
+        return entries.cache[
+            self.indices(entries, torch.arange(self.end // entries.ratio, device=entries.cache.device))
+        ]
 
     def pieces(self) -> Iterator[slice]:
         for start in range(self.slots.start, self.slots.stop, _QUERIES):
@@ -41,14 +43,17 @@ class _Sequence(NamedTuple):
 
 def _sequences(tokens: Tokens) -> Iterator[_Sequence]:
     for slot in ((tokens.before == 0) & (tokens.rows != SPARE_ROW)).nonzero()[:, 0].tolist():
-        first, count = int(tokens.positions[slot]), int(tokens.after[slot]) + 1
+        first = int(tokens.positions[slot])
+        count = int(tokens.after[slot]) + 1
         yield _Sequence(int(tokens.rows[slot]), slice(slot, slot + count), first, first + count)
 
 
 def _rotate(x: Tensor, angles: Tensor, back: bool = False) -> Tensor:
     """`x` is [tokens, ..., size], and `angles` [tokens, 64]. The result is float32."""
     cos, sin = angles.view(len(x), *[1] * (x.ndim - 2), ROTARY).chunk(2, dim=-1)
-    a, b, sin = x[..., -ROTARY::2], x[..., 1 - ROTARY :: 2], -sin if back else sin
+    a = x[..., -ROTARY::2]
+    b = x[..., 1 - ROTARY :: 2]
+    sin = -sin if back else sin
     return torch.cat([x[..., :-ROTARY], torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)], -1)
 
 
@@ -93,7 +98,8 @@ def compress(
     projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, cos_sin_cache: Tensor
 ) -> None:
     ape, norm, eps, indexes = compressor
-    (ratio, width), size = ape.shape, len(norm)
+    ratio, width = ape.shape
+    size = len(norm)
     for sequence in _sequences(tokens):
         new = torch.arange(sequence.first // ratio, sequence.end // ratio, device=tail.device)
         if not len(new):
@@ -101,7 +107,8 @@ def compress(
         earlier = width > size and sequence.first >= ratio
         start = (sequence.first // ratio - earlier) * ratio
         groups = sequence.history(tail, projected, start)[: (len(new) + earlier) * ratio].view(-1, ratio, 2, width)
-        values, scores = groups[:, :, 0], groups[:, :, 1] + ape
+        values = groups[:, :, 0]
+        scores = groups[:, :, 1] + ape
         if width > size:
             if not earlier:
                 values = torch.cat([torch.zeros_like(values[:1]), values])
@@ -110,7 +117,7 @@ def compress(
         keys = _make_keys((scores.softmax(1) * values).sum(1).to(norm.dtype), norm, eps, cos_sin_cache[new * ratio])
         if entries.cache.dtype == torch.uint8:
             keys = pack_index_keys(hadamard(keys)) if indexes else pack_keys(keys)
-        entries.cache[sequence.places(entries, new)] = keys
+        entries.cache[sequence.indices(entries, new)] = keys
     _store(tail, projected, tokens, slice(None))
 
 
@@ -126,8 +133,9 @@ def index_scores(q: Tensor, weights: Tensor, keys: Tensor, angles: Tensor) -> Te
 def indexer_topk(
     q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor
 ) -> Tensor:
-    numbers, seen = torch.arange(count, dtype=torch.int32, device=q.device), (tokens.positions + 1) // entries.ratio
-    chosen = numbers.repeat(len(q), 1)
+    entry_ids = torch.arange(count, dtype=torch.int32, device=q.device)
+    seen = (tokens.positions + 1) // entries.ratio
+    chosen = entry_ids.repeat(len(q), 1)
     for sequence in _sequences(tokens):
         keys = sequence.complete(entries)
         for piece in sequence.pieces() if len(keys) > count else ():
@@ -151,24 +159,27 @@ def attend_sparse(
     *,
     floors: Tensor | None = None,
 ) -> Tensor:
-    out, size = torch.zeros_like(q), q.shape[2]
+    out = torch.zeros_like(q)
+    size = q.shape[2]
     for sequence in _sequences(tokens):
-        start = max(sequence.first - window + (not block), 0 if floors is None else int(floors[sequence.row]))
+        first_valid = 0 if floors is None else int(floors[sequence.row])
+        oldest = sequence.first - window if block else sequence.first - window + 1
+        start = max(oldest, first_valid)
         known = sequence.history(ring, keys, start)
         where = torch.arange(start, sequence.end, device=q.device)
         known = torch.cat([known, sequence.complete(entries)]) if entries else known
-        numbers = torch.arange(len(known) - len(where), device=q.device)
+        entry_ids = torch.arange(len(known) - len(where), device=q.device)
         for piece in sequence.pieces():
             positions = tokens.positions[piece, None]
             seen = (where <= positions) & (where > positions - window) | block
             if chosen is not None:
-                listed = seen.new_zeros(len(seen), len(numbers) + 1).scatter_(1, chosen[piece].long() + 1, True)
+                listed = seen.new_zeros(len(seen), len(entry_ids) + 1).scatter_(1, chosen[piece].long() + 1, True)
                 seen = torch.cat([seen, listed[:, 1:]], dim=1)
             elif entries:
-                seen = torch.cat([seen, numbers < (positions + 1) // entries.ratio], dim=1)
+                seen = torch.cat([seen, entry_ids < (positions + 1) // entries.ratio], dim=1)
             needed = seen.any(0)
             values = unpack_keys(known[needed], size)
             scores = (q[piece].float() @ values.T * size**-0.5).masked_fill_(~seen[:, None, needed], -torch.inf)
-            shares = torch.cat([scores, sinks.expand(len(scores), -1)[:, :, None]], dim=2).softmax(2)[:, :, :-1]
-            out[piece] = _rotate(shares @ values, cos_sin_cache[positions[:, 0]], back=True)
+            probs = torch.cat([scores, sinks.expand(len(scores), -1)[:, :, None]], dim=2).softmax(2)[:, :, :-1]
+            out[piece] = _rotate(probs @ values, cos_sin_cache[positions[:, 0]], back=True)
     return out.flatten(1)

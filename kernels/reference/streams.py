@@ -15,7 +15,10 @@ def spread(streams: Tensor, update: Update) -> None:
 def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnection) -> tuple[Tensor, Tensor]:
     if update:
         spread(streams, update)
-    n, base, scale, eps = streams.shape[1], hyper.base, hyper.scale, hyper.gate_eps
+    n = streams.shape[1]
+    base = hyper.base
+    scale = hyper.scale
+    eps = hyper.gate_eps
     mixes = F.linear(rms(streams.flatten(1), hyper.eps), hyper.fn)
     pre = (scale[0] * mixes[:, :n] + base[:n]).sigmoid() + eps
     collapsed = (pre[:, :, None] * streams).sum(1)

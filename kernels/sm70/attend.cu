@@ -1,32 +1,32 @@
 // Attention over pages or a ring, for rounds, prefill chunks and a drafter's blocks.
 //
-// The lines that share a KV head are packed token by token, and block (x, y, z) takes tile y of them for KV head x.
-// With no `shares` it goes through all the keys of sequence z and writes `out`. Otherwise it takes part z of the
-// batch's keys, and leaves `means`, `masses` and `bounds` to Triton's `_combine`. The next keys travel to registers
-// while the warps work on those in shared memory.
+// The rows that share a KV head are packed token by token, and block (x, y, z) takes tile y of them for KV head x.
+// With no `target_splits` it goes through all the keys of sequence z and writes `out`. Otherwise it takes split z of
+// the batch's keys, and leaves `split_out`, `split_lse` and `bounds` to Triton's `_combine`. The next keys travel to
+// registers while the warps work on those in shared memory.
 #include "sm70/running_softmax.cuh"
 
-constexpr int THREADS = 32 * WARPS, LINES = WARPS * WARP_LINES;
-// Eight threads fetch a key and its value, and a thread has a hand in so many keys of a tile.
+constexpr int THREADS = 32 * WARPS, BLOCK_M = WARPS * WARP_ROWS;
+// Eight threads fetch a key and its value, and a thread helps to fetch this many keys of a tile.
 constexpr int HELD = KEYS * 8 / THREADS;
 
-union Shared { Tile tile; Means means[WARPS]; };
+union Shared { Tile tile; Outputs split_out[WARPS]; };
 SHARED_MEMORY(Shared)
 
-struct Part { int sequence, index, count; };
+struct Split { int sequence, index, count; };
 
-// Cut each sequence's steps into parts, none longer than 1 / `shares` of all of them, and find this block's. There are
-// fewer parts than `shares + sequences`. A block that is left over gets a count of zero.
-template <class Steps> DEVICE Part find_part(Steps steps, int sequences, int shares) {
-  int lane = lane_id(), all = 0, part = blockIdx.z;
-  for (int i = lane; i < sequences; i += 32) all += steps(i);
-  int longest = max(cdiv(warp_sum(all), shares), 1);
+// Cut each sequence's key tiles into splits, none longer than 1 / `target_splits` of all of them, and find this
+// block's. There are fewer splits than `target_splits + sequences`. A block that is left over gets a count of zero.
+template <class KeyTiles> DEVICE Split find_split(KeyTiles key_tiles, int sequences, int target_splits) {
+  int lane = lane_id(), all = 0, split = blockIdx.z;
+  for (int i = lane; i < sequences; i += 32) all += key_tiles(i);
+  int longest = max(cdiv(warp_sum(all), target_splits), 1);
   for (int base = 0; base < sequences; base += 32) {
-    int count = base + lane < sequences ? max(cdiv(steps(base + lane), longest), 1) : 0, past = count;
+    int count = base + lane < sequences ? max(cdiv(key_tiles(base + lane), longest), 1) : 0, past = count;
     for (int gap = 1; gap < 32; gap *= 2) past += shuffle(past, lane - gap) * (lane >= gap);
-    int found = __popc(ballot(past <= part));
-    if (found < 32) return {base + found, part - shuffle(past - count, found), shuffle(count, found)};
-    part -= shuffle(past, 31);
+    int found = __popc(ballot(past <= split));
+    if (found < 32) return {base + found, split - shuffle(past - count, found), shuffle(count, found)};
+    split -= shuffle(past, 31);
   }
   return {};
 }
@@ -45,31 +45,33 @@ DEVICE bool all_finite(uint4 x) {
 
 // With no `page_table`, a row's keys are in a ring: the page of its own number. With `own`, the keys of the tokens
 // themselves are there, in a page for each sequence. A token sees `behind` positions before its own and `ahead` after.
-// If `FLOORED`, it sees none below its row's entry in `floors`.
+// If `HAS_FIRST_VALID`, it sees none before its request's position in `first_valid`.
 KERNEL(THREADS, 8 / WARPS) attend(
-    const half* q, const half* cache, const half* own, half* out, float* means, float* masses, int* bounds,
+    const half* q, const half* cache, const half* own, half* out, float* split_out, float* split_lse, int* bounds,
     const int* page_table, const int* rows, const int* offsets, const int* firsts, const int* counts, int64 page_stride,
-    int page_size, int max_pages, int first_sequence, int sequences, int shares, int max_lines, int group, int size,
-    int behind, int ahead, float scale, const int* floors) {
+    int page_size, int max_pages, int first_sequence, int sequences, int target_splits, int max_rows, int group,
+    int size, int behind, int ahead, float scale, const int* first_valid) {
   rows += first_sequence, offsets += first_sequence, firsts += first_sequence, counts += first_sequence;
-  auto floor_of = [&](int i) { return FLOORED ? floors[rows[i]] : 0; };
-  auto steps = [&](int i) { return counts[i] ? cdiv(min(firsts[i] - floor_of(i), behind) + counts[i], KEYS) : 0; };
-  Part part = shares ? find_part(steps, sequences, shares) : Part{int(blockIdx.z), 0, 1};
-  if (!part.count) return;
-  int sequence = part.sequence, head = blockIdx.x, kv_heads = gridDim.x;
-  if (shares && head + blockIdx.y + part.index + threadIdx.x == 0)
-    bounds[2 * sequence] = blockIdx.z, bounds[2 * sequence + 1] = blockIdx.z + part.count;
+  auto first_valid_of = [&](int i) { return HAS_FIRST_VALID ? first_valid[rows[i]] : 0; };
+  auto key_tiles = [&](int i) {
+    return counts[i] ? cdiv(min(firsts[i] - first_valid_of(i), behind) + counts[i], KEYS) : 0;
+  };
+  Split split = target_splits ? find_split(key_tiles, sequences, target_splits) : Split{int(blockIdx.z), 0, 1};
+  if (!split.count) return;
+  int sequence = split.sequence, head = blockIdx.x, kv_heads = gridDim.x;
+  if (target_splits && head + blockIdx.y + split.index + threadIdx.x == 0)
+    bounds[2 * sequence] = blockIdx.z, bounds[2 * sequence + 1] = blockIdx.z + split.count;
 
-  // The last tiles have the most keys, so they go first. A part leaves padding tokens to `_combine`.
+  // The last tiles have the most keys, so they go first. A split leaves padding tokens to `_combine`.
   int row = rows[sequence], offset = offsets[sequence], first = firsts[sequence], count = counts[sequence];
-  int tile_line = (gridDim.y - 1 - blockIdx.y) * LINES, warp_line = tile_line + warp_id() * WARP_LINES;
-  int real_lines = count * group, lines = shares ? real_lines : (offsets[sequence + 1] - offset) * group;
-  if (tile_line >= lines) return;
-  int first_token = first + tile_line / group, last_token = first + (tile_line + LINES - 1) / group;
-  int oldest = max(first - behind, floor_of(sequence));
-  auto cut = [&](int index) { return oldest + steps(sequence) * index / part.count * KEYS; };
-  int begin = cut(part.index), end = min(cut(part.index + 1), min(first + count, last_token + ahead + 1));
-  if (tile_line >= real_lines) end = begin;
+  int tile_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_M, warp_row = tile_row + warp_id() * WARP_ROWS;
+  int real_rows = count * group, q_rows = target_splits ? real_rows : (offsets[sequence + 1] - offset) * group;
+  if (tile_row >= q_rows) return;
+  int first_token = first + tile_row / group, last_token = first + (tile_row + BLOCK_M - 1) / group;
+  int oldest = max(first - behind, first_valid_of(sequence));
+  auto cut = [&](int index) { return oldest + key_tiles(sequence) * index / split.count * KEYS; };
+  int begin = cut(split.index), end = min(cut(split.index + 1), min(first + count, last_token + ahead + 1));
+  if (tile_row >= real_rows) end = begin;
 
   // Nothing past the end is read: the last key stands in, and is masked.
   uint4 keys[HELD][SIDES], values[HELD][SIDES];
@@ -91,16 +93,16 @@ KERNEL(THREADS, 8 / WARPS) attend(
   };
   if (begin < end) fetch(begin);
 
-  RunningSoftmax softmax;
-  auto place = [&](int i) { return ((int64(offset + i / group) * kv_heads + head) * group + i % group) * size; };
-  int line = warp_line + own_line(), position = first + line / group, query_size = line < real_lines ? size : 0;
+  OnlineSoftmax softmax;
+  auto row_offset = [&](int i) { return ((int64(offset + i / group) * kv_heads + head) * group + i % group) * size; };
+  int q_row = warp_row + own_row(), position = first + q_row / group, query_size = q_row < real_rows ? size : 0;
 #pragma unroll
-  for (int j = 0; j < 8; j++) softmax.query[j] = load_piece(q + place(line), own_piece(j), query_size);
+  for (int j = 0; j < 8; j++) softmax.query[j] = load_piece(q + row_offset(q_row), own_piece(j), query_size);
 
   for (int start = begin; start < end; start += KEYS) {
     bool masked = start < last_token - behind || start + KEYS > first_token + 1;
     if (masked) {
-      // A weight of zero does not hide a value that has overflowed. As NaN in its key, only those who see it get it.
+      // Zero times an overflowed value is NaN. So zero the value and make its key NaN, which the mask does hide.
 #pragma unroll
       for (int i = 0; i < HELD; i++)
 #pragma unroll
@@ -116,19 +118,20 @@ KERNEL(THREADS, 8 / WARPS) attend(
       }
     __syncthreads();
     if (start + KEYS < end) fetch(start + KEYS);
-    if (warp_line < real_lines)
-      softmax.absorb(shared().tile, scale, masked, position - behind - start, min(position + ahead, end - 1) - start);
+    if (warp_row < real_rows)
+      softmax.attend_keys(shared().tile, scale, masked, position - behind - start,
+          min(position + ahead, end - 1) - start);
     __syncthreads();
   }
 
-  Means& results = shared().means[warp_id()];
-  float mass = softmax.finish(results);
-  int64 part_line = (int64(blockIdx.z) * kv_heads + head) * max_lines;
-  if (shares && line < lines && own_piece(0) == 0) masses[part_line + line] = mass;
-  for (int i = warp_line; i < min(warp_line + WARP_LINES, lines); i++)
+  Outputs& results = shared().split_out[warp_id()];
+  float lse = softmax.finish(results);
+  int64 split_row = (int64(blockIdx.z) * kv_heads + head) * max_rows;
+  if (target_splits && q_row < q_rows && own_piece(0) == 0) split_lse[split_row + q_row] = lse;
+  for (int i = warp_row; i < min(warp_row + WARP_ROWS, q_rows); i++)
     for (int dim = 2 * lane_id(); dim < size; dim += 64) {
-      float2 mean = load<float2>(&results[i - warp_line][dim]);
-      if (shares) store(means + (part_line + i) * size + dim, mean);
-      else store(out + place(i) + dim, i < real_lines ? to_halves(mean.x, mean.y) : 0);
+      float2 output = load<float2>(&results[i - warp_row][dim]);
+      if (target_splits) store(split_out + (split_row + i) * size + dim, output);
+      else store(out + row_offset(i) + dim, i < real_rows ? to_halves(output.x, output.y) : 0);
     }
 }

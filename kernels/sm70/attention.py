@@ -7,18 +7,19 @@ from torch import Tensor
 
 from enfilade.kernels.cuda.kernel import Kernel
 from enfilade.kernels.layouts import Batch, Rows
-from enfilade.kernels.triton.attention import Split, Tiles, passes
+from enfilade.kernels.triton.attention import SplitKV, Tiles, attention_passes
 from enfilade.kernels.triton.block_attention import NO_WINDOW
 from enfilade.kernels.triton.launching import cdiv, power_of_two
 from enfilade.kernels.triton.rope import rotate_block
 
 ATTEND = Kernel(
-    "sm70/attend.cu", where=lambda ALIGNED, FLOORED, WARPS, **_: (ALIGNED and not FLOORED) or WARPS == 4,
-    DIMS=(64, 128, 256), WARPS=(1, 4), ALIGNED=(0, 1), FLOORED=(0, 1),
+    "sm70/attend.cu", where=lambda ALIGNED, HAS_FIRST_VALID, WARPS,
+    **_: (ALIGNED and not HAS_FIRST_VALID) or WARPS == 4, DIMS=(64, 128, 256), WARPS=(1, 4), ALIGNED=(0, 1),
+    HAS_FIRST_VALID=(0, 1),
 )  # fmt: skip
-WARP_VALUES, PROCESSOR_WARPS = 2048, 8
-"""A warp holds this many values of the queries, and a multiprocessor has registers for this many warps."""
-MAX_SHARES = 128
+WARP_VALUES, SM_WARPS = 2048, 8
+"""A warp holds this many values of the queries, and an SM has registers for this many warps."""
+MAX_SPLITS = 128
 
 
 class Sequences(NamedTuple):
@@ -36,27 +37,34 @@ def _attend(
     own: Tensor | None = None, behind: int = NO_WINDOW, ahead: int = 0, floors: Tensor | None = None,
 ) -> None:  # fmt: skip
     _, _, kv_heads, page_size, size = cache.shape
-    group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 64)
-    lines, aligned = longest * group, (2 * size | 2 * cache.stride(0) | cache.data_ptr() | q.data_ptr()) % 16 == 0
-    warps = 1 if aligned and floors is None and lines * dims <= WARP_VALUES else 4
-    tiles = Tiles(warps * WARP_VALUES // dims, 0, warps, 1, PROCESSOR_WARPS // warps)
-    parts = Split(q, kv_heads, count, lines, tiles, max_shares=MAX_SHARES) if split else None
+    group = q.shape[1] // kv_heads
+    count = len(sequences)
+    dims = max(power_of_two(size), 64)
+    q_rows = longest * group
+    address_bits = 2 * size | 2 * cache.stride(0) | cache.data_ptr() | q.data_ptr()
+    aligned = address_bits % 16 == 0
+    warps = 1 if aligned and floors is None and q_rows * dims <= WARP_VALUES else 4
+    tiles = Tiles(warps * WARP_VALUES // dims, 0, warps, 1, SM_WARPS // warps)
+    splits = SplitKV(q, kv_heads, count, q_rows, tiles, max_splits=MAX_SPLITS) if split else None
+    grid = splits.grid if splits else (kv_heads, cdiv(q_rows, tiles.q_rows), count)
+    scratch = splits.scratch if splits else (None, None, None)
+    target_splits = splits.target_splits if splits else 0
+    max_pages = 0 if where.page_table is None else where.page_table.stride(0)
     ATTEND(
-        parts.grid if parts else (kv_heads, cdiv(lines, tiles.lines), count), q, cache, own, out,
-        *(parts.scratch if parts else (None,) * 3), *where, cache.stride(0), page_size,
-        0 if where.page_table is None else where.page_table.stride(0), sequences.start, count,
-        parts.shares if parts else 0, lines, group, size, behind, ahead, scale * math.log2(math.e), floors,
-        DIMS=dims, WARPS=warps, ALIGNED=aligned, FLOORED=floors is not None,
+        grid, q, cache, own, out, *scratch, *where, cache.stride(0), page_size, max_pages, sequences.start, count,
+        target_splits, q_rows, group, size, behind, ahead, scale * math.log2(math.e), floors, DIMS=dims, WARPS=warps,
+        ALIGNED=aligned, HAS_FIRST_VALID=floors is not None,
     )  # fmt: skip
-    if parts:
-        parts.combine(out, where.offsets, where.counts, sequences.start)
+    if splits:
+        splits.combine(out, where.offsets, where.counts, sequences.start)
 
 
 def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-    q, plan = q.contiguous(), batch.plan
+    q = q.contiguous()
+    plan = batch.plan
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
     where = Sequences(batch.page_table, plan.rows, plan.offsets, batch.first, batch.counts)
-    for sequences, longest, split in passes(plan):
+    for sequences, longest, split in attention_passes(plan):
         _attend(q, cache, out, where, sequences, longest, split, scale)
     return out
 
@@ -66,7 +74,8 @@ def attend_block(
     eps: float, window: int, causal: bool, *, floors: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     q, own, *columns = rotate_block(qkv, cache.shape[2], rows, row_ids, cos_sin_cache, q_norm, k_norm, eps)
-    (block, size), behind = own.shape[3:], (window or NO_WINDOW) - 1
+    block, size = own.shape[3:]
+    behind = (window or NO_WINDOW) - 1
     out = q.new_empty(q.shape[0], q.shape[1] * size)
     where = Sequences(None if window else rows.page_table, row_ids, *columns)
     ahead = 0 if causal else min(behind, block)

@@ -1,6 +1,6 @@
 """Time Volta's mixture of experts at one rank's shapes of PP 2 x TP 4: `python -m enfilade.kernels.sm70.benchmark`.
 
-Later cards have no tensor cores of Volta's kind, so only the times of one token mean anything there.
+Later GPUs have no tensor cores of Volta's kind, so only the times of one token mean anything there.
 """
 
 from collections.abc import Iterator
@@ -13,9 +13,13 @@ from enfilade.kernels import backends
 from enfilade.kernels.benchmark import copy_rate, microseconds, random
 from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK, Fp8, Mxfp4
 from enfilade.kernels.layouts import Experts, Routes
-from enfilade.kernels.sm70.experts import fused_moe, mix_sorted
+from enfilade.kernels.sm70.experts import fused_moe, sorted_moe
 
-EXPERTS, HIDDEN, WIDTH, TOP_K, LIMIT = 256, 4096, 512, 6, 10.0
+EXPERTS = 256
+HIDDEN = 4096
+WIDTH = 512
+TOP_K = 6
+LIMIT = 10.0
 SHAPES = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
 CALLS = EXPERTS // TOP_K
 
@@ -24,14 +28,14 @@ def random_bytes(low: int, high: int, *shape: int) -> Tensor:
     return torch.randint(low, high, shape, dtype=torch.uint8, device="cuda")
 
 
-def make_stack(lines: int, columns: int) -> Mxfp4:
-    scales = random_bytes(119, 122, EXPERTS, lines, columns // FP4_GROUP)
-    return Mxfp4(random_bytes(0, 256, EXPERTS, lines, columns // 2), scales)
+def make_stack(channels: int, columns: int) -> Mxfp4:
+    scales = random_bytes(119, 122, EXPERTS, channels, columns // FP4_GROUP)
+    return Mxfp4(random_bytes(0, 256, EXPERTS, channels, columns // 2), scales)
 
 
-def make_matrix(lines: int, columns: int) -> Fp8:
-    codes = random_bytes(0, 127, lines, columns) + 128 * random_bytes(0, 2, lines, columns)
-    return Fp8(codes, random_bytes(113, 116, lines // FP8_BLOCK, columns // FP8_BLOCK))
+def make_matrix(channels: int, columns: int) -> Fp8:
+    codes = random_bytes(0, 127, channels, columns) + 128 * random_bytes(0, 2, channels, columns)
+    return Fp8(codes, random_bytes(113, 116, channels // FP8_BLOCK, columns // FP8_BLOCK))
 
 
 def make_calls(routed: Experts, tokens: int, shared: bool) -> Iterator[tuple[Tensor, Routes, Experts]]:
@@ -43,19 +47,22 @@ def make_calls(routed: Experts, tokens: int, shared: bool) -> Iterator[tuple[Ten
 
 
 def weight_bytes(chosen: Routes, experts: Experts) -> int:
-    each = sum(part[0].nbytes for stack in (experts.w13, experts.w2) for part in stack)
-    return len(chosen.experts.unique()) * each + sum(part.nbytes for matrix in experts.shared or () for part in matrix)
+    each = sum(tensor[0].nbytes for stack in (experts.w13, experts.w2) for tensor in stack)
+    return len(chosen.experts.unique()) * each + sum(
+        tensor.nbytes for matrix in experts.shared or () for tensor in matrix
+    )
 
 
 def main() -> None:
-    rate, routed = copy_rate(), Experts(make_stack(*SHAPES[0]), make_stack(*SHAPES[1]), 0, EXPERTS, LIMIT)
+    rate = copy_rate()
+    routed = Experts(make_stack(*SHAPES[0]), make_stack(*SHAPES[1]), 0, EXPERTS, LIMIT)
     print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
     print("tokens  shared expert       MB     router order           sorted  gain")
     for tokens in 1, 8:
         for shared in False, True:
             calls = list(make_calls(routed, tokens, shared))
             size = weight_bytes(*calls[0][1:])
-            times = [microseconds([partial(mix, *call) for call in calls]) for mix in (fused_moe, mix_sorted)]
+            times = [microseconds([partial(moe, *call) for call in calls]) for moe in (fused_moe, sorted_moe)]
             cells = "".join(f"{time:.1f} ({time * rate / size:.2f})".rjust(17) for time in times)
             print(
                 f"{tokens:>6}{'with' if shared else 'without':>15}{size / 1e6:>9.1f}{cells}{times[1] / times[0]:>6.2f}"

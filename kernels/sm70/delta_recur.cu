@@ -12,15 +12,15 @@ SHARED_MEMORY(Tile)
 
 DEVICE int own_key(int i) { return i / 4 * 4 * LANES + lane_id() % LANES * 4 + i % 4; }
 
-DEVICE void load_own(const float* line, float (&x)[KEYS]) {
+DEVICE void load_own(const float* record, float (&x)[KEYS]) {
 #pragma unroll
   for (int i = 0; i < KEYS; i += 4) {
-    float4 four = load<float4>(line + own_key(i));
+    float4 four = load<float4>(record + own_key(i));
     x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
   }
 }
 
-// The product of a query or a key with a column of S.
+// The dot product of a query or a key with a column of S.
 DEVICE float dot(const float (&x)[KEYS], const float (&column)[KEYS]) {
   float even = 0, odd = 0;
 #pragma unroll
@@ -29,7 +29,7 @@ DEVICE float dot(const float (&x)[KEYS], const float (&column)[KEYS]) {
 }
 
 KERNEL(THREADS, 3) delta_recur(
-    const half* mixed, const float* gates, float* read, float* matrix, const int* position, const float* pending,
+    const half* qkv, const float* gates, float* read, float* matrix, const int* position, const float* pending,
     const int* rows, const int* offsets, const int* firsts, const int* counts, int64 matrix_stride,
     int64 position_stride, int64 pending_stride, int widest, int channels, int key_size, int size) {
   int head = blockIdx.y, heads = gridDim.y, count = counts[blockIdx.z], thread = threadIdx.x;
@@ -47,19 +47,19 @@ KERNEL(THREADS, 3) delta_recur(
     for (int i = 0; i < KEYS; i++) state[c][i] = inside(c, i) ? matrix[own_key(i) * size + c] : 0;
   int accepted = min(firsts[blockIdx.z] - position[row * position_stride + head], widest);
   for (int t = 0; t < accepted; t++) {
-    const float* line = pending + row * pending_stride + (head * widest + t) * (key_size + size + 1);
+    const float* record = pending + row * pending_stride + (head * widest + t) * (key_size + size + 1);
 #pragma unroll
     for (int c = 0; c < 2; c++)
 #pragma unroll
       for (int i = 0; i < KEYS; i++)
         if (inside(c, i))
-          state[c][i] = state[c][i] * line[key_size + size] + line[own_key(i)] * line[key_size + column + c];
+          state[c][i] = state[c][i] * record[key_size + size] + record[own_key(i)] * record[key_size + column + c];
   }
 
   half queries[TILE], keys[TILE], values[VALUES], zero{0};
   float gate;
   auto fetch = [&](int start) {
-    const half* tokens = mixed + (offset + start) * channels;
+    const half* tokens = qkv + (offset + start) * channels;
 #pragma unroll
     for (int t = 0; t < TILE; t++) {
       bool real = start + t < count && thread < key_size;

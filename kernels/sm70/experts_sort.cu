@@ -26,9 +26,9 @@ DEVICE int claim(int x, int& total) {
   return before;
 }
 
-KERNEL(THREADS, 1) experts_sort(int* order, Tile* tiles, int slots, int all_tiles, int rows, const int* numbers,
-                                int top_k, int places, int first, int count) {
-  Routing routing{numbers, top_k, places, first, count};
+KERNEL(THREADS, 1) experts_sort(int* order, Tile* tiles, int slots, int all_tiles, int rows, const int* topk_ids,
+                                int top_k, int choices, int first, int count) {
+  Routing routing{topk_ids, top_k, choices, first, count};
   int* cursors = shared().cursors;
   int sorted = 0, tiled = 0;
   for (int lowest = 0; lowest <= count; lowest += THREADS) {

@@ -2,9 +2,9 @@
 #pragma once
 #include "cuda/common.cuh"
 
-// Trade sums with the lane that shares this one's two rows, so that c[i] is column i of row `mma_place()`.
+// Trade sums with the lane that shares this one's two rows, so that c[i] is column i of row `mma_index()`.
 DEVICE void gather_own_row(float (&c)[8]) {
-  bool second = mma_place() & 2;
+  bool second = mma_index() & 2;
 #pragma unroll
   for (int n = 0; n < 4; n++) {
     int i = n % 2 + n / 2 * 4;

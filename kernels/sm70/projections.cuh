@@ -1,16 +1,16 @@
-// What the kernels of dense products share: their parameters, and where a block's lines, inputs and sums belong.
+// What the kernels of dense matmuls share: their parameters, and where a block's channels, inputs and sums belong.
 // BITS names the weight's format. With NORM the input is replaced by its RMS norm as it is read.
 #pragma once
-#include "sm70/products.cuh"
+#include "sm70/matmul.cuh"
 
 using Format = FormatOf<BITS>::Type;
 
-// The same work for each group, which is blockIdx.z. `lines` and `columns` are one group's, and `stride` is x's.
-// If `gated`, the first half of the lines is the gate. `out` holds halves, or if `wide` floats.
-#define PRODUCT_PARAMETERS                                                                                        \
+// The same work for each group, which is blockIdx.z. `channels` and `columns` are one group's, and `stride` is x's.
+// If `gated`, the first half of the channels is the gate. `out` holds halves, or if `wide` floats.
+#define MATMUL_PARAMETERS                                                                                            \
   const half *x, const half *norm, const byte *codes, const byte *scales, const half *bias, void *out, int64 stride, \
-      int tokens, int lines, int columns, int gated, int wide, float eps
-#define PRODUCT Product{x, norm, {codes, scales}, bias, out, stride, tokens, lines, columns, gated, wide, eps}
+      int tokens, int channels, int columns, int gated, int wide, float eps
+#define MATMUL Matmul{x, norm, {codes, scales}, bias, out, stride, tokens, channels, columns, gated, wide, eps}
 
 struct NormedRow {
   Row values, gains;
@@ -28,22 +28,22 @@ struct NormedRow {
   }
 };
 
-struct Product {
+struct Matmul {
   const half *x, *norm;
   Format weight;
   const half* bias;
   void* out;
   int64 stride;
-  int tokens, lines, columns, gated, wide;
+  int tokens, channels, columns, gated, wide;
   float eps;
 
   // In the order of the tiles, each gate row is followed by its up row.
   DEVICE int number(int i) const {
-    i = min(i, lines - 1);
-    return blockIdx.z * lines + (gated ? i / 2 + i % 2 * (lines / 2) : i);
+    i = min(i, channels - 1);
+    return blockIdx.z * channels + (gated ? i / 2 + i % 2 * (channels / 2) : i);
   }
 
-  DEVICE Format line(int i) const { return weight.line(number(i), columns); }
+  DEVICE Format channel(int i) const { return weight.channel(number(i), columns); }
 
   DEVICE NormedRow row(int token, float scale = 1) const {
     return {{x + min(token, tokens - 1) * stride + blockIdx.z * columns}, {norm}, scale};
@@ -58,21 +58,21 @@ struct Product {
     return rsqrtf(warp_sum(squares) / columns + eps);
   }
 
-  // Where the sum of line i goes, unless it is gated.
-  DEVICE int64 place(int token, int i) const { return (int64(token) * gridDim.z + blockIdx.z) * lines + i; }
+  // Where the sum of channel i goes, unless it is gated.
+  DEVICE int64 index(int token, int i) const { return (int64(token) * gridDim.z + blockIdx.z) * channels + i; }
 
   DEVICE void put(int64 at, float value) const {
     if (wide) static_cast<float*>(out)[at] = value;
     else static_cast<half*>(out)[at] = to_half(value);
   }
 
-  // Takes the sums of the even line i and of the next.
-  DEVICE void finish(int token, int i, float2 sums) const {
-    if (token >= tokens || i >= lines) return;
-    if (bias) sums.x += to_float(bias[number(i)]), sums.y += to_float(bias[number(i + 1)]);
-    int64 at = place(token, i);
-    if (gated) return put(at / 2, silu(sums.x) * sums.y);
-    put(at, sums.x);
-    if (i + 1 < lines) put(at + 1, sums.y);
+  // Takes the sums of the even channel i and of the next.
+  DEVICE void finish(int token, int i, float2 acc) const {
+    if (token >= tokens || i >= channels) return;
+    if (bias) acc.x += to_float(bias[number(i)]), acc.y += to_float(bias[number(i + 1)]);
+    int64 at = index(token, i);
+    if (gated) return put(at / 2, silu(acc.x) * acc.y);
+    put(at, acc.x);
+    if (i + 1 < channels) put(at + 1, acc.y);
   }
 };

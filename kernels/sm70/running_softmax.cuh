@@ -1,36 +1,36 @@
 // A warp's attention over tiles of keys in shared memory, for heads of at most DIMS values. Scores are in base 2.
 //
-// A *line* is one query head of one token, and a *piece* is eight values. Each of `mma`'s four products takes 8 lines
-// and 8 pieces of a head, so registers do not grow with DIMS. A longer head is dealt piece by piece to 2 or 4 products,
-// its *sides*, which add up their scores.
+// A *query row* is one query head of one token, and a *piece* is eight values. Each of `mma`'s four quads takes 8 rows
+// and 8 pieces of a head, so registers do not grow with DIMS. A longer head is divided piece by piece among 2 or 4
+// quads, its *sides*, which add up their scores.
 #pragma once
 #include "sm70/own_row.cuh"
 
-constexpr int SIDES = DIMS / 64, WARP_LINES = 32 / SIDES;
+constexpr int SIDES = DIMS / 64, WARP_ROWS = 32 / SIDES;
 constexpr int KEYS = (WARPS > 1 ? 32 : 16) / (DIMS > 128 ? 2 : 1);
 
 // With two spare pieces, the four keys that a quarter of a warp reads lie in different banks.
 struct Tile { uint4 keys[KEYS][DIMS / 8 + 2], values[KEYS][DIMS / 8 + 2]; };
-using Means = float[WARP_LINES][DIMS + 4];
+using Outputs = float[WARP_ROWS][DIMS + 4];
 
-// This lane's line among the warp's, and where its piece j lies in a head.
-DEVICE int own_line() { return mma_product() / SIDES * 8 + mma_place(); }
-DEVICE int own_piece(int j) { return j * SIDES + mma_product() % SIDES; }
+// This lane's row among the warp's, and where its piece j lies in a head.
+DEVICE int own_row() { return mma_quad() / SIDES * 8 + mma_index(); }
+DEVICE int own_piece(int j) { return j * SIDES + mma_quad() % SIDES; }
 
-struct RunningSoftmax {
+struct OnlineSoftmax {
   uint4 query[8];
   // mixed[n] holds half n % 2 of this lane's pieces n / 2 * 2 and n / 2 * 2 + 1.
-  float mixed[8][8] = {};
-  // The maximum starts finite, so that a line which has seen no key gives zeros and not NaN.
-  float top = -1e30f, total = 0;
+  float acc[8][8] = {};
+  // The maximum starts finite, so that a row which has seen no key gives zeros and not NaN.
+  float m_i = -1e30f, l_i = 0;
 
-  // If `masked`, the line sees only the tile's keys from `earliest` to `latest`.
-  DEVICE void absorb(const Tile& tile, float scale, bool masked, int earliest, int latest) {
-    float scores[KEYS / 8][8] = {}, old_top = top;
+  // If `masked`, the row sees only the tile's keys from `earliest` to `latest`.
+  DEVICE void attend_keys(const Tile& tile, float scale, bool masked, int earliest, int latest) {
+    float scores[KEYS / 8][8] = {}, m_old = m_i;
 #pragma unroll
     for (int j = 0; j < 8; j++)
 #pragma unroll
-      for (int n = 0; n < KEYS / 8; n++) mma8(scores[n], query[j], tile.keys[8 * n + mma_place()][own_piece(j)]);
+      for (int n = 0; n < KEYS / 8; n++) mma8(scores[n], query[j], tile.keys[8 * n + mma_index()][own_piece(j)]);
 #pragma unroll
     for (int n = 0; n < KEYS / 8; n++) {
       gather_own_row(scores[n]);
@@ -48,43 +48,43 @@ struct RunningSoftmax {
         if (k < earliest || k > latest) scores[k / 8][k % 8] = -INF;
     }
 #pragma unroll
-    for (int k = 0; k < KEYS; k++) top = fmaxf(top, scores[k / 8][k % 8]);
-    rescale(fast_exp2(old_top - top));
+    for (int k = 0; k < KEYS; k++) m_i = fmaxf(m_i, scores[k / 8][k % 8]);
+    rescale(fast_exp2(m_old - m_i));
 #pragma unroll
     for (int k = 0; k < KEYS; k += 4) {
       float weights[4];
 #pragma unroll
-      for (int i = 0; i < 4; i++) total += weights[i] = fast_exp2(scores[k / 8][k % 8 + i] - top);
+      for (int i = 0; i < 4; i++) l_i += weights[i] = fast_exp2(scores[k / 8][k % 8 + i] - m_i);
       uint2 row = {to_halves(weights[0], weights[1]), to_halves(weights[2], weights[3])};
 #pragma unroll
       for (int n = 0; n < 8; n += 2) {
-        uint4 value = tile.values[k + mma_place() % 4][own_piece(n + mma_place() / 4)];
-        mma_rows(mixed[n], row, {value.x, value.y});
-        mma_rows(mixed[n + 1], row, {value.z, value.w});
+        uint4 value = tile.values[k + mma_index() % 4][own_piece(n + mma_index() / 4)];
+        mma_rows(acc[n], row, {value.x, value.y});
+        mma_rows(acc[n + 1], row, {value.z, value.w});
       }
     }
   }
 
-  // A lane has sums of two lines: its own, and that of the lane two places away.
+  // A lane has sums of two rows: its own, and that of the lane whose index differs by two.
   DEVICE void rescale(float own) {
-    float other = shuffle_xor(own, 2), first = mma_place() & 2 ? other : own, second = mma_place() & 2 ? own : other;
-    total *= own;
+    float other = shuffle_xor(own, 2), first = mma_index() & 2 ? other : own, second = mma_index() & 2 ? own : other;
+    l_i *= own;
 #pragma unroll
-    for (int i = 0; i < 64; i++) mixed[i / 8][i % 8] *= i & 2 ? second : first;
+    for (int i = 0; i < 64; i++) acc[i / 8][i % 8] *= i & 2 ? second : first;
   }
 
-  // Lay out the warp's weighted means, and return the log of the mass of this lane's line.
-  DEVICE float finish(Means& means) {
-    float sum = fmaxf(total, 1e-30f);  // If the total is NaN, so is `mixed`.
+  // Store the warp's normalised outputs, and return the log-sum-exp of this lane's row.
+  DEVICE float finish(Outputs& split_out) {
+    float sum = fmaxf(l_i, 1e-30f);  // If the total is NaN, so is `acc`.
     rescale(1 / sum);
 #pragma unroll
     for (int n = 0; n < 8; n++)
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
         int dim = 8 * own_piece(n / 2 * 2 + i / 4) + n % 2 * 4 + mma_column(i) % 4;
-        store(&means[own_line() / 8 * 8 + mma_row(i)][dim], float2{mixed[n][i], mixed[n][i + 1]});
+        store(&split_out[own_row() / 8 * 8 + mma_row(i)][dim], float2{acc[n][i], acc[n][i + 1]});
       }
     __syncwarp();
-    return top + log2f(sum);
+    return m_i + log2f(sum);
   }
 };

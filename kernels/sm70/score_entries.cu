@@ -3,7 +3,7 @@
 // A *task* is one token's scores for one tile of entries. Tasks are ordered by token, and a fixed number of blocks take
 // equal shares of them, so the time follows the entries that are seen. The token's queries stay in shared memory, and a
 // lane takes one key straight from the cache. With TENSOR_CORES each warp has its own keys. Without, they all have the
-// same keys and 8 heads each, which spreads one token over more of the card.
+// same keys and 8 heads each, which spreads one token over more of the GPU.
 #include "sm70/own_row.cuh"
 #include "sm70/unpack.cuh"
 
@@ -39,7 +39,7 @@ DEVICE float add_products(float sum, half2 a, half2 b) {
 DEVICE void absorb(Dots& dots, uint4 key, int piece) {
 #pragma unroll
   for (int n = 0; n < 8; n++) {
-    uint4 query = shared().queries[TENSOR_CORES ? 8 * n + mma_place() : 8 * warp_id() + n][piece];
+    uint4 query = shared().queries[TENSOR_CORES ? 8 * n + mma_index() : 8 * warp_id() + n][piece];
     if constexpr (TENSOR_CORES) {
       mma8(dots[n], key, query);
     } else {
@@ -93,11 +93,11 @@ DEVICE float sum_over_heads(float sum) {
 }
 
 // A leaf is an integer in the order of the scores. NaN counts as -inf, and both zeros are one.
-DEVICE void store_score(int* tree, int place, float score, bool seen) {
+DEVICE void store_score(int* tree, int leaf, float score, bool seen) {
   int bits = __float_as_int(score == 0 ? 0 : score > -INF ? score : -INF);
-  int node = tree[place] = seen ? bits ^ (bits >> 31 & 0x7FFFFFFF) : UNSEEN;
+  int node = tree[leaf] = seen ? bits ^ (bits >> 31 & 0x7FFFFFFF) : UNSEEN;
   for (int mask = 1; mask < FAN; mask *= 2) node = max(node, shuffle_xor(node, mask));
-  if (place % FAN == 0) tree[place / FAN] = node;
+  if (leaf % FAN == 0) tree[leaf / FAN] = node;
 }
 
 // `page_stride` and `key_stride` are in bytes. Tokens that see at most `count` entries need no scores.
@@ -125,10 +125,10 @@ KERNEL(THREADS, TENSOR_CORES ? 3 : 2) score_entries(
       float score = 0;
       for (int head = 0; head < heads; head += HEADS) {
         Dots dots = {};
-        int line = slot * heads + head;
+        int q_row = slot * heads + head;
         for (int dim = 0; dim < size; dim += DIMS) {
           if (tile == from || heads > HEADS || size > DIMS)
-            stage(queries + line * size + dim, gates + line, heads - head, size);
+            stage(queries + q_row * size + dim, gates + q_row, heads - head, size);
 #pragma unroll(TENSOR_CORES ? 1 : 4)
           for (int group = 0; group < DIMS / 32; group++) absorb_group(dots, key, dim / 32 + group, size, largest);
         }

@@ -1,9 +1,9 @@
-// The formats of a weight, all with one interface. `Format{codes, scales}.line(i, columns)` is row i of a matrix, or of
-// a stack whose matrices follow each other. Of that row:
+// The formats of a weight, all with one interface. `Format{codes, scales}.channel(i, columns)` is row i of a matrix, or
+// of a stack whose matrices follow each other. Of that row:
 //   fetch(k)        reads a run: 16 bytes that hold the RUN values from column k on. k is a multiple of RUN.
 //                   It is an ordinary load: the compiler would move a read-only one past a barrier, too late.
 //   decode(run, i)  gives the i-th eight of them as halves, in the order into which `arrange` puts eight inputs.
-//   factor(k)       is what the float32 sums of their products are still to be multiplied by: 1, unless SCALED.
+//   factor(k)       is what the float32 dot products with them are still to be multiplied by: 1, unless SCALED.
 #pragma once
 #include "sm70/unpack.cuh"
 
@@ -15,7 +15,7 @@ struct Fp16 {
   using Run = uint4;
   const byte *codes, *scales;
 
-  DEVICE Fp16 line(int64 i, int columns) const { return {codes + i * columns * 2, nullptr}; }
+  DEVICE Fp16 channel(int64 i, int columns) const { return {codes + i * columns * 2, nullptr}; }
   DEVICE Run fetch(int k) const { return load<uint4>(codes + 2 * k); }
   DEVICE float factor(int) const { return 1; }
   static DEVICE uint4 decode(Run run, int) { return run; }
@@ -29,7 +29,7 @@ struct Fp8 {
   using Run = uint4;
   const byte *codes, *scales;
 
-  DEVICE Fp8 line(int64 i, int columns) const { return {codes + i * columns, scales + (i >> 7) * (columns >> 7)}; }
+  DEVICE Fp8 channel(int64 i, int columns) const { return {codes + i * columns, scales + (i >> 7) * (columns >> 7)}; }
   DEVICE Run fetch(int k) const { return load<uint4>(codes + k); }
   DEVICE float factor(int k) const { return scale_value(min(scales[k >> 7] + FP8_SHORTFALL, 255)); }
   static DEVICE uint4 decode(Run run, int i) {
@@ -46,7 +46,7 @@ struct Mxfp4 {
   struct Run { uint4 codes; int scale; };
   const byte *codes, *scales;
 
-  DEVICE Mxfp4 line(int64 i, int columns) const { return {codes + i * (columns >> 1), scales + i * (columns >> 5)}; }
+  DEVICE Mxfp4 channel(int64 i, int columns) const { return {codes + i * (columns >> 1), scales + i * (columns >> 5)}; }
   DEVICE Run fetch(int k) const { return {load<uint4>(codes + (k >> 1)), scales[k >> 5]}; }
   DEVICE float factor(int) const { return 1; }
   static DEVICE uint4 decode(Run run, int i) {

@@ -8,7 +8,7 @@ from enfilade.kernels.triton.delta_blocks import gated_delta
 from enfilade.kernels.triton.experts import fused_moe
 from enfilade.kernels.triton.gated_tiles import gated_linear
 from enfilade.kernels.triton.indexer import indexer_topk
-from enfilade.kernels.triton.products import add_linear, linear
+from enfilade.kernels.triton.matmul import add_linear, linear
 from enfilade.kernels.triton.projections import norm_project, project
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify

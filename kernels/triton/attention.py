@@ -1,7 +1,10 @@
-"""Causal attention over the paged cache.
+"""Causal attention over the paged cache, in the manner of FlashAttention.
 
-A *line* is one query head of one token. The lines that share a KV head are packed, token by token, into the rows of a
-tile, so keys and values are read once for the whole group and all of a round's drafts. Scores are in base 2.
+A query row is one query head of one token. The rows that share a KV head are packed into a tile token by token, so keys
+and values are read once for the whole group and all of a round's drafts.
+
+The online softmax keeps `acc`, the weighted sum of values, `m_i`, the running maximum, and `l_i`, the running sum of
+weights. Scores are in base 2. Short queries cut their keys into splits, whose outputs `_combine` merges.
 """
 
 import math
@@ -15,31 +18,31 @@ from torch import Tensor
 
 from enfilade.kernels.cuda import attend_chunks
 from enfilade.kernels.layouts import Batch, Plan
-from enfilade.kernels.triton.launching import await_inputs, card, cdiv, kernel, launch, on_volta, power_of_two
+from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, on_volta, power_of_two
 
-# The running maximum starts finite, so that a line which has seen no key yet gives zeros and not NaN.
+# The running maximum starts finite, so that a row which has seen no key yet gives zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
 SHORT_CHUNK = 64
-"""A few chunks of up to this many tokens have too few tiles to fill the card, so they are split as rounds are."""
-MAX_SHARES = 64
+"""A few chunks of up to this many tokens have too few tiles to fill the GPU, so they are split as rounds are."""
+MAX_SPLITS = 64
 FEW_SEQUENCES = 4
-"""So few sequences have many parts each, and their latency counts for more than their traffic."""
+"""Up to this many sequences get many splits each, and tiles that favour latency over memory traffic."""
 
 
 class Tiles(NamedTuple):
-    lines: int
+    q_rows: int
     keys: int
     warps: int
     stages: int
-    per_processor: int = 1
-    """How many programs a split aims to give each multiprocessor."""
+    per_sm: int = 1
+    """How many programs each SM should get when the keys are split."""
 
 
-def choose_tiles(lines: int, q: Tensor, split: bool, few: bool) -> Tiles:
+def choose_tiles(q_rows: int, q: Tensor, split: bool, few: bool) -> Tiles:
     narrow = q.shape[2] <= 128
     if q.dtype == torch.float32:
         return Tiles(16, 32 if narrow else 16, 4, 2, 2)
-    if split and lines <= 16:
+    if split and q_rows <= 16:
         return Tiles(16, 64 if narrow else 32, 4 if few else 2, 3, 3)
     if not narrow:
         return Tiles(64, 32, 4, 3)
@@ -47,248 +50,299 @@ def choose_tiles(lines: int, q: Tensor, split: bool, few: bool) -> Tiles:
 
 
 @triton.jit
-def absorb(
+def attend_keys(
     state: tl.tuple, queries: tl.tensor, earliest: tl.tensor, latest: tl.tensor, keys: tl.tensor, pages: tl.tensor,
-    begin: tl.tensor, end: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr,
+    begin: tl.tensor, end: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Fold the keys in [begin, end) into a running softmax. With no `pages`, they lie in a ring of one page.
+    """Fold the keys in [begin, end) into the online softmax. With no `pages`, they lie in a ring of one page.
 
-    A line sees the positions from its `earliest`, if any, to its `latest`. With no `latest`, the keys are whole tiles.
+    A query row sees the positions from its `earliest`, if given, to its `latest`. With no `latest` nothing is masked,
+    so the range must be whole tiles.
     """
-    mixed, top, total = state
+    acc, m_i, l_i = state
     dims = tl.arange(0, queries.shape[1])[None, :]
-    for start in range(begin, end, KEYS):
-        at = start + tl.arange(0, KEYS)
+    for start in range(begin, end, BLOCK_N):
+        at = start + tl.arange(0, BLOCK_N)
         if pages is None:
             page = tl.zeros_like(at)
         elif latest is None:
-            page = tl.load(pages + at // PAGE)
+            page = tl.load(pages + at // PAGE_SIZE)
         else:
-            page = tl.load(pages + at // PAGE, at < end, 0)
-        written = dims < SIZE if latest is None else (at < end)[:, None] & (dims < SIZE)
-        source = keys + (page.to(tl.int64) * PAGE_STRIDE + at % PAGE * SIZE)[:, None] + dims
+            page = tl.load(pages + at // PAGE_SIZE, at < end, 0)
+        written = dims < HEAD_SIZE if latest is None else (at < end)[:, None] & (dims < HEAD_SIZE)
+        source = keys + (page.to(tl.int64) * PAGE_STRIDE + at % PAGE_SIZE * HEAD_SIZE)[:, None] + dims
         k = tl.load(source, written, 0.0)
-        v = tl.load(source + KV_HEADS * PAGE * SIZE, written, 0.0)
+        v = tl.load(source + KV_HEADS * PAGE_SIZE * HEAD_SIZE, written, 0.0)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if latest is not None:
             scores = tl.where(at[None, :] <= latest[:, None], scores, -float("inf"))
         if earliest is not None:
             scores = tl.where(at[None, :] >= earliest[:, None], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-        top = new_top
-    return mixed, top, total
+        m_new = tl.maximum(m_i, tl.max(scores, 1) * scale)
+        p, alpha = tl.exp2(scores * scale - m_new[:, None]), tl.exp2(m_i - m_new)
+        l_i = l_i * alpha + tl.sum(p, 1)
+        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
+        m_i = m_new
+    return acc, m_i, l_i
 
 
 @triton.jit
-def nothing(LINES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
-    return tl.zeros((LINES, DIMS), tl.float32), tl.full((LINES,), LOWEST, tl.float32), tl.zeros((LINES,), tl.float32)
+def empty_softmax(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
+    """`acc`, `m_i` and `l_i` before the first key."""
+    return (
+        tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
+        tl.full((BLOCK_M,), LOWEST, tl.float32),
+        tl.zeros((BLOCK_M,), tl.float32),
+    )
 
 
 @triton.jit
-def line_places(
-    offset: tl.tensor, head: tl.tensor, lines: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
+def row_offsets(
+    offset: tl.tensor, head: tl.tensor, q_rows: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Where the lines of one sequence and KV head start, in the queries or the output."""
-    return ((((offset + lines // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + lines % GROUP) * SIZE)[:, None]
+    """The offsets of one sequence's and KV head's query rows, in the queries or the output."""
+    return ((((offset + q_rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + q_rows % GROUP) * HEAD_SIZE)[:, None]
 
 
 @kernel("q", "cache", "out")
 def _attend_whole(
-    q: tl.tensor, cache: tl.tensor, out: tl.tensor, page_table: tl.tensor, rows: tl.tensor, offsets: tl.tensor,
+    q: tl.tensor, cache: tl.tensor, out: tl.tensor, page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor,
     firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor, first_sequence: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    DIMS: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile of lines through all its keys. The last tiles have the most, so they go first."""
+    """A program takes one tile of query rows through all its keys. Later tiles see more keys, so they start first."""
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
-    first_line = (tl.num_programs(1) - 1 - tl.program_id(1)) * LINES
-    lines, dims = first_line + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
+    first_row = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
+    q_rows, dims = first_row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     await_inputs(PDL)
     offset, first, count = tl.load(offsets + sequence), tl.load(firsts + sequence), tl.load(counts + sequence)
     slots = tl.load(offsets + sequence + 1) - offset
-    pages = page_table + tl.load(rows + sequence).to(tl.int64) * max_pages
-    if first_line < slots * GROUP:
-        places = line_places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
-        real = (lines < count * GROUP)[:, None]
-        queries = tl.load(q + places, real & (dims < SIZE), 0.0)
-        keys, positions = cache + head * PAGE * SIZE, first + lines // GROUP
-        end = first + tl.minimum(count, (first_line + LINES - 1) // GROUP + 1)
-        common = tl.minimum(first + first_line // GROUP, end) // KEYS * KEYS
-        state = nothing(LINES, DIMS)
-        state = absorb(
-            state, queries, None, None, keys, pages, 0, common, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS
+    pages = page_table + tl.load(row_ids + sequence).to(tl.int64) * max_pages
+    if first_row < slots * GROUP:
+        offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
+        valid = (q_rows < count * GROUP)[:, None]
+        queries = tl.load(q + offs, valid & (dims < HEAD_SIZE), 0.0)
+        keys, positions = cache + head * PAGE_SIZE * HEAD_SIZE, first + q_rows // GROUP
+        end = first + tl.minimum(count, (first_row + BLOCK_M - 1) // GROUP + 1)
+        unmasked_end = tl.minimum(first + first_row // GROUP, end) // BLOCK_N * BLOCK_N
+        state = empty_softmax(BLOCK_M, BLOCK_D)
+        state = attend_keys(
+            state,
+            queries,
+            None,
+            None,
+            keys,
+            pages,
+            0,
+            unmasked_end,
+            scale,
+            KV_HEADS,
+            HEAD_SIZE,
+            PAGE_SIZE,
+            PAGE_STRIDE,
+            BLOCK_N,
         )
-        mixed, _, total = absorb(
-            state, queries, None, positions, keys, pages, common, end, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS
+        acc, _, l_i = attend_keys(
+            state,
+            queries,
+            None,
+            positions,
+            keys,
+            pages,
+            unmasked_end,
+            end,
+            scale,
+            KV_HEADS,
+            HEAD_SIZE,
+            PAGE_SIZE,
+            PAGE_STRIDE,
+            BLOCK_N,
         )
-        result = tl.where(real, mixed / tl.maximum(total, 1e-30)[:, None], 0.0)
-        tl.store(out + places, result, (lines < slots * GROUP)[:, None] & (dims < SIZE))
+        result = tl.where(valid, acc / tl.maximum(l_i, 1e-30)[:, None], 0.0)
+        tl.store(out + offs, result, (q_rows < slots * GROUP)[:, None] & (dims < HEAD_SIZE))
 
 
 @triton.jit
-def find_part(steps: tl.tensor, inside: tl.tensor, shares: tl.tensor, bounds: tl.tensor) -> tl.tuple:
-    """Cut each sequence's steps into parts. Return this program's sequence, its number of parts, and which this is.
+def find_split(key_tiles: tl.tensor, inside: tl.tensor, target_splits: tl.tensor, bounds: tl.tensor) -> tl.tuple:
+    """Cut each sequence's key tiles into splits. Return this program's sequence, its number of splits, and the split.
 
-    No part is much longer than 1 / `shares` of all the batch's steps. So there are fewer than `shares + sequences`,
-    and a fixed grid stays evenly loaded whatever the lengths are. A program that is left over gets zeros.
+    No split is much longer than 1 / `target_splits` of the batch's key tiles. So a fixed grid has a program for every
+    split, and stays evenly loaded whatever the lengths are: there are fewer splits than `target_splits + sequences`. A
+    spare program gets zeros. The first program writes each sequence's range of splits to `bounds`.
     """
-    i, part = tl.arange(0, steps.shape[0]), tl.program_id(2)
-    parts = tl.cdiv(steps, tl.maximum(tl.cdiv(tl.sum(steps), shares), 1))
-    past = tl.cumsum(parts)
-    if tl.program_id(0) + tl.program_id(1) + part == 0:
-        tl.store(bounds + 2 * i, past - parts, inside)
+    i, split = tl.arange(0, key_tiles.shape[0]), tl.program_id(2)
+    splits = tl.cdiv(key_tiles, tl.maximum(tl.cdiv(tl.sum(key_tiles), target_splits), 1))
+    past = tl.cumsum(splits)
+    if tl.program_id(0) + tl.program_id(1) + split == 0:
+        tl.store(bounds + 2 * i, past - splits, inside)
         tl.store(bounds + 2 * i + 1, past, inside)
-    # One reduction finds all three.
-    mine = (past - parts <= part) & (part < past)
-    found = tl.sum(tl.where(mine, i << 16 | parts << 8 | (part - past + parts), 0))
+    # The three results are packed into one integer, so that one reduction finds them all.
+    mine = (past - splits <= split) & (split < past)
+    found = tl.sum(tl.where(mine, i << 16 | splits << 8 | (split - past + splits), 0))
     return found >> 16, found >> 8 & 255, found & 255
 
 
 @triton.jit
-def store_part(
-    state: tl.tuple, means: tl.tensor, masses: tl.tensor, lines: tl.tensor, real: tl.tensor, max_lines: tl.tensor,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+def store_split(
+    state: tl.tuple, split_out: tl.tensor, split_lse: tl.tensor, q_rows: tl.tensor, valid: tl.tensor,
+    max_rows: tl.tensor, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Leave the mean and the log mass of this program's part."""
-    mixed, top, total = state
-    total, dims = tl.maximum(total, 1e-30), tl.arange(0, mixed.shape[1])[None, :]
-    at = (tl.program_id(2) * KV_HEADS + tl.program_id(0)).to(tl.int64) * max_lines + lines
-    tl.store(masses + at, top + tl.log2(total), real)
-    tl.store(means + at[:, None] * SIZE + dims, mixed / total[:, None], real[:, None] & (dims < SIZE))
+    """Store the normalised output and the log-sum-exp of this program's split."""
+    acc, m_i, l_i = state
+    l_i, dims = tl.maximum(l_i, 1e-30), tl.arange(0, acc.shape[1])[None, :]
+    at = (tl.program_id(2) * KV_HEADS + tl.program_id(0)).to(tl.int64) * max_rows + q_rows
+    tl.store(split_lse + at, m_i + tl.log2(l_i), valid)
+    tl.store(split_out + at[:, None] * HEAD_SIZE + dims, acc / l_i[:, None], valid[:, None] & (dims < HEAD_SIZE))
 
 
-@kernel("q", "cache", "means", "masses")
-def _attend_part(
-    q: tl.tensor, cache: tl.tensor, means: tl.tensor, masses: tl.tensor, bounds: tl.tensor, page_table: tl.tensor,
-    rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor,
-    first_sequence: tl.tensor, sequences: tl.tensor, shares: tl.tensor, max_lines: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    DIMS: tl.constexpr, LINES: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+@kernel("q", "cache", "split_out", "split_lse")
+def _attend_split(
+    q: tl.tensor, cache: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor,
+    page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor,
+    max_pages: tl.tensor, first_sequence: tl.tensor, sequences: tl.tensor, target_splits: tl.tensor,
+    max_rows: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile of lines through one part of their keys."""
+    """A program takes one tile of query rows through one split of their keys."""
     head, tile = tl.program_id(0), tl.program_id(1)
-    lines, dims = tile * LINES + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
+    q_rows, dims = tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     i = tl.arange(0, SEQUENCES)
     await_inputs(PDL)
     every, inside = first_sequence + i, i < sequences
-    steps = tl.cdiv(tl.load(firsts + every, inside, 0) + tl.load(counts + every, inside, 0), KEYS)
-    found, pieces, piece = find_part(steps, inside, shares, bounds)
-    if pieces != 0:
+    key_tiles = tl.cdiv(tl.load(firsts + every, inside, 0) + tl.load(counts + every, inside, 0), BLOCK_N)
+    found, num_splits, split = find_split(key_tiles, inside, target_splits, bounds)
+    if num_splits != 0:
         sequence = first_sequence + found
         offset, first, count = tl.load(offsets + sequence), tl.load(firsts + sequence), tl.load(counts + sequence)
-        pages = page_table + tl.load(rows + sequence).to(tl.int64) * max_pages
-        real = lines < count * GROUP
-        places = line_places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
-        queries = tl.load(q + places, real[:, None] & (dims < SIZE), 0.0)
-        length = tl.cdiv(first + count, KEYS)
-        begin = length * piece // pieces * KEYS
-        end = tl.minimum(length * (piece + 1) // pieces * KEYS, first + count)
-        end = tl.where(tile * LINES < count * GROUP, end, begin)
-        state = absorb(
-            nothing(LINES, DIMS), queries, None, first + lines // GROUP, cache + head * PAGE * SIZE, pages, begin, end,
-            scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE, KEYS,
+        pages = page_table + tl.load(row_ids + sequence).to(tl.int64) * max_pages
+        valid = q_rows < count * GROUP
+        offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
+        queries = tl.load(q + offs, valid[:, None] & (dims < HEAD_SIZE), 0.0)
+        length = tl.cdiv(first + count, BLOCK_N)
+        begin = length * split // num_splits * BLOCK_N
+        end = tl.minimum(length * (split + 1) // num_splits * BLOCK_N, first + count)
+        end = tl.where(tile * BLOCK_M < count * GROUP, end, begin)
+        state = attend_keys(
+            empty_softmax(BLOCK_M, BLOCK_D), queries, None, first + q_rows // GROUP,
+            cache + head * PAGE_SIZE * HEAD_SIZE, pages, begin, end, scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, PAGE_STRIDE,
+            BLOCK_N,
         )  # fmt: skip
-        store_part(state, means, masses, lines, real, max_lines, KV_HEADS, SIZE)
+        store_split(state, split_out, split_lse, q_rows, valid, max_rows, KV_HEADS, HEAD_SIZE)
 
 
-@kernel("means", "masses", "out")
+@kernel("split_out", "split_lse", "out")
 def _combine(
-    means: tl.tensor, masses: tl.tensor, bounds: tl.tensor, out: tl.tensor, offsets: tl.tensor, counts: tl.tensor,
-    first_sequence: tl.tensor, max_lines: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    DIMS: tl.constexpr, PARTS: tl.constexpr, LINES: tl.constexpr, PDL: tl.constexpr,
+    split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor, out: tl.tensor, offsets: tl.tensor,
+    counts: tl.tensor, first_sequence: tl.tensor, max_rows: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_M: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Average the parts' means by their masses."""
+    """Merge the splits' outputs, weighted by their log-sum-exp."""
     head, i = tl.program_id(0), tl.program_id(2)
-    lines, dims = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
+    q_rows, dims = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     await_inputs(PDL)
     begin, end = tl.load(bounds + 2 * i), tl.load(bounds + 2 * i + 1)
     offset, count = tl.load(offsets + first_sequence + i), tl.load(counts + first_sequence + i)
     slots = tl.load(offsets + first_sequence + i + 1) - offset
-    mixed, top, total = nothing(LINES, DIMS)
-    for start in range(begin, end, PARTS):
-        parts = start + tl.arange(0, PARTS)[:, None]
-        at = (parts * KV_HEADS + head).to(tl.int64) * max_lines + lines[None, :]
-        real = (parts < end) & (lines < count * GROUP)[None, :]
-        mass = tl.load(masses + at, real, -float("inf"))
-        mean = tl.load(means + at[:, :, None] * SIZE + dims[None], real[:, :, None] & (dims < SIZE)[None], 0.0)
-        new_top = tl.maximum(top, tl.max(mass, 0))
-        weights, decay = tl.exp2(mass - new_top[None, :]), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, 0)
-        mixed = mixed * decay[:, None] + tl.sum(weights[:, :, None] * mean, 0)
-        top = new_top
-    places = line_places(offset, head, lines, KV_HEADS, GROUP, SIZE) + dims
-    tl.store(out + places, mixed / tl.maximum(total, 1e-30)[:, None], (lines < slots * GROUP)[:, None] & (dims < SIZE))
+    acc, m_i, l_i = empty_softmax(BLOCK_M, BLOCK_D)
+    for start in range(begin, end, BLOCK_SPLITS):
+        splits = start + tl.arange(0, BLOCK_SPLITS)[:, None]
+        at = (splits * KV_HEADS + head).to(tl.int64) * max_rows + q_rows[None, :]
+        valid = (splits < end) & (q_rows < count * GROUP)[None, :]
+        lse = tl.load(split_lse + at, valid, -float("inf"))
+        partial = tl.load(
+            split_out + at[:, :, None] * HEAD_SIZE + dims[None], valid[:, :, None] & (dims < HEAD_SIZE)[None], 0.0
+        )
+        m_new = tl.maximum(m_i, tl.max(lse, 0))
+        p, alpha = tl.exp2(lse - m_new[None, :]), tl.exp2(m_i - m_new)
+        l_i = l_i * alpha + tl.sum(p, 0)
+        acc = acc * alpha[:, None] + tl.sum(p[:, :, None] * partial, 0)
+        m_i = m_new
+    offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
+    tl.store(out + offs, acc / tl.maximum(l_i, 1e-30)[:, None], (q_rows < slots * GROUP)[:, None] & (dims < HEAD_SIZE))
 
 
-class Split:
-    """The grid and the scratch of a kernel that takes the keys in parts."""
+class SplitKV:
+    """The grid and the scratch tensors of an attention kernel that splits the keys."""
 
     def __init__(
-        self, q: Tensor, kv_heads: int, sequences: int, lines: int, tiles: Tiles, *, max_shares: int = MAX_SHARES
+        self, q: Tensor, kv_heads: int, sequences: int, q_rows: int, tiles: Tiles, *, max_splits: int = MAX_SPLITS
     ) -> None:
-        num_tiles, self.few = cdiv(lines, tiles.lines), sequences <= FEW_SEQUENCES
-        self.shares = min(cdiv(tiles.per_processor * card(q.device).processors, kv_heads * num_tiles), max_shares)
+        num_tiles = cdiv(q_rows, tiles.q_rows)
+        self.few = sequences <= FEW_SEQUENCES
+        wanted_programs = tiles.per_sm * gpu_info(q.device).num_sms
+        self.target_splits = min(cdiv(wanted_programs, kv_heads * num_tiles), max_splits)
         self.padded_sequences = 32 if self.few else max(power_of_two(sequences), 256)
-        parts = self.shares + sequences - 1
-        self.grid = (kv_heads, num_tiles, parts)
-        means = q.new_empty(parts, kv_heads, lines, q.shape[2], dtype=torch.float32)
-        self.scratch = means, means.new_empty(parts, kv_heads, lines), q.new_empty(sequences, 2, dtype=torch.int32)
+        splits = self.target_splits + sequences - 1
+        self.grid = (kv_heads, num_tiles, splits)
+        split_out = q.new_empty(splits, kv_heads, q_rows, q.shape[2], dtype=torch.float32)
+        split_lse = split_out.new_empty(splits, kv_heads, q_rows)
+        bounds = q.new_empty(sequences, 2, dtype=torch.int32)
+        self.scratch = split_out, split_lse, bounds
 
     def combine(self, out: Tensor, offsets: Tensor, counts: Tensor, first_sequence: int) -> None:
-        (_, kv_heads, lines, size), sequences = self.scratch[0].shape, self.scratch[2].shape[0]
-        block_parts, block_lines, warps = (MAX_SHARES, 1, 2) if self.few else (4, 4, 1)
+        split_out, _, bounds = self.scratch
+        _, kv_heads, q_rows, size = split_out.shape
+        sequences = bounds.shape[0]
+        block_splits, block_rows, warps = (MAX_SPLITS, 1, 2) if self.few else (4, 4, 1)
         if size > 128 and on_volta(out.device):
-            warps *= 2  # Or it spills.
+            warps *= 2  # Fewer warps would spill registers.
         launch(
-            _combine, (kv_heads, cdiv(lines, block_lines), sequences), *self.scratch, out, offsets, counts,
-            first_sequence, lines, kv_heads, out.shape[1] // (kv_heads * size), size, max(power_of_two(size), 16),
-            block_parts, block_lines, num_warps=warps, num_stages=1,
+            _combine, (kv_heads, cdiv(q_rows, block_rows), sequences), *self.scratch, out, offsets, counts,
+            first_sequence, q_rows, kv_heads, out.shape[1] // (kv_heads * size), size, max(power_of_two(size), 16),
+            block_splits, block_rows, num_warps=warps, num_stages=1,
         )  # fmt: skip
 
 
-def passes(plan: Plan) -> Iterator[tuple[range, int, bool]]:
-    """For the rounds and then the chunks: their sequences, their most tokens, and whether their keys are split."""
-    rounds, chunks = range(plan.num_rounds), range(plan.num_rounds, plan.rows.shape[0])
+def attention_passes(plan: Plan) -> Iterator[tuple[range, int, bool]]:
+    """One pass for the rounds and one for the prefill chunks: sequences, longest query, and whether to split."""
+    rounds = range(plan.num_rounds)
+    chunks = range(plan.num_rounds, plan.rows.shape[0])
     if rounds and plan.width:
         yield rounds, plan.width, True
     if chunks and plan.max_chunk:
-        yield chunks, plan.max_chunk, plan.max_chunk <= SHORT_CHUNK and len(chunks) <= FEW_SEQUENCES
+        split = plan.max_chunk <= SHORT_CHUNK and len(chunks) <= FEW_SEQUENCES
+        yield chunks, plan.max_chunk, split
 
 
 def _attend(
     q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, longest: int, split: bool
 ) -> None:
     if not split and attend_chunks.takes(q, cache):
-        attend_chunks.attend_chunks(q, cache, out, batch, scale, sequences, card(q.device).processors)
+        attend_chunks.attend_chunks(q, cache, out, batch, scale, sequences, gpu_info(q.device).num_sms)
         return
     _, _, kv_heads, page_size, size = cache.shape
-    group, count, dims = q.shape[1] // kv_heads, len(sequences), max(power_of_two(size), 16)
-    table, plan, lines, few = batch.page_table, batch.plan, longest * group, count <= FEW_SEQUENCES
-    tiles = choose_tiles(lines, q, split, few)
-    where = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
-    shape = (kv_heads, group, size, page_size, cache.stride(0), dims, tiles.lines, tiles.keys)
+    group = q.shape[1] // kv_heads
+    count = len(sequences)
+    dims = max(power_of_two(size), 16)
+    table = batch.page_table
+    plan = batch.plan
+    q_rows = longest * group
+    few = count <= FEW_SEQUENCES
+    tiles = choose_tiles(q_rows, q, split, few)
+    metadata = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
+    shape = (kv_heads, group, size, page_size, cache.stride(0), dims, tiles.q_rows, tiles.keys)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     if not split:
-        grid = (kv_heads, cdiv(lines, tiles.lines), count)
-        launch(_attend_whole, grid, q, cache, out, *where, scale, *shape, **options)
+        grid = (kv_heads, cdiv(q_rows, tiles.q_rows), count)
+        launch(_attend_whole, grid, q, cache, out, *metadata, scale, *shape, **options)
         return
 
-    parts = Split(q, kv_heads, count, lines, tiles)
+    splits = SplitKV(q, kv_heads, count, q_rows, tiles)
     launch(
-        _attend_part, parts.grid, q, cache, *parts.scratch, *where, count, parts.shares, lines, scale, *shape,
-        parts.padded_sequences, **options,
+        _attend_split, splits.grid, q, cache, *splits.scratch, *metadata, count, splits.target_splits, q_rows, scale,
+        *shape, splits.padded_sequences, **options,
     )  # fmt: skip
-    parts.combine(out, plan.offsets, batch.counts, sequences.start)
+    splits.combine(out, plan.offsets, batch.counts, sequences.start)
 
 
 def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
     q = q.contiguous()
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
-    for sequences, longest, split in passes(batch.plan):
+    for sequences, longest, split in attention_passes(batch.plan):
         _attend(q, cache, out, batch, scale * math.log2(math.e), sequences, longest, split)
     return out

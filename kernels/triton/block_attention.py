@@ -1,6 +1,7 @@
 """A drafter's attention: each block over its context, in pages or in a ring, and over itself.
 
-It is split and combined as a round's is. The block's own keys are one more step, which a sequence's last part takes.
+Keys are split and merged as in `attention.py`. The block's own keys count as one more key tile, which the sequence's
+last split takes.
 """
 
 import math
@@ -12,13 +13,13 @@ from torch import Tensor
 from enfilade.kernels.layouts import Rows
 from enfilade.kernels.triton.attention import (
     FEW_SEQUENCES,
-    Split,
-    absorb,
+    SplitKV,
+    attend_keys,
     choose_tiles,
-    find_part,
-    line_places,
-    nothing,
-    store_part,
+    empty_softmax,
+    find_split,
+    row_offsets,
+    store_split,
 )
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
 from enfilade.kernels.triton.rope import rotate_block
@@ -27,50 +28,53 @@ NO_WINDOW = 2**30
 
 
 @triton.jit
-def _steps(context: tl.tensor, window: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(tl.minimum(context, window - 1), KEYS) + 1
+def _count_key_tiles(context: tl.tensor, window: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.minimum(context, window - 1), BLOCK_N) + 1
 
 
-@kernel("q", "own", "cache", "means", "masses")
+@kernel("q", "own", "cache", "split_out", "split_lse")
 def _attend_block(
-    q: tl.tensor, own: tl.tensor, cache: tl.tensor, means: tl.tensor, masses: tl.tensor, bounds: tl.tensor,
-    page_table: tl.tensor, row_ids: tl.tensor, anchors: tl.tensor, counts: tl.tensor, floors: tl.tensor,
-    max_pages: tl.tensor, sequences: tl.tensor, shares: tl.tensor, window: tl.tensor, ahead: tl.tensor,
-    scale: tl.tensor, RING: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, DIMS: tl.constexpr, LINES: tl.constexpr,
-    KEYS: tl.constexpr, OWN_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+    q: tl.tensor, own: tl.tensor, cache: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor,
+    page_table: tl.tensor, row_ids: tl.tensor, anchors: tl.tensor, counts: tl.tensor, first_valid_ptr: tl.tensor,
+    max_pages: tl.tensor, sequences: tl.tensor, target_splits: tl.tensor, window: tl.tensor, ahead: tl.tensor,
+    scale: tl.tensor, RING: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OWN_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token sees `window - 1` positions before its own, and `ahead` after it."""
     head, i = tl.program_id(0), tl.arange(0, SEQUENCES)
-    lines, dims = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.arange(0, DIMS)[None, :]
-    inside, real, j = i < sequences, lines < BLOCK * GROUP, lines // GROUP
+    q_rows, dims = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    inside, valid, j = i < sequences, q_rows < BLOCK * GROUP, q_rows // GROUP
     await_inputs(PDL)
     contexts = tl.load(anchors + i, inside, 0)
-    if floors is not None:
-        contexts -= tl.load(floors + tl.load(row_ids + i, inside, 0))
-    steps = tl.where(tl.load(counts + i, inside, 0) > 0, _steps(contexts, window, KEYS), 0)
-    sequence, pieces, piece = find_part(steps, inside, shares, bounds)
-    if pieces != 0:
+    if first_valid_ptr is not None:
+        contexts -= tl.load(first_valid_ptr + tl.load(row_ids + i, inside, 0))
+    key_tiles = tl.where(tl.load(counts + i, inside, 0) > 0, _count_key_tiles(contexts, window, BLOCK_N), 0)
+    sequence, num_splits, split = find_split(key_tiles, inside, target_splits, bounds)
+    if num_splits != 0:
         anchor, row = tl.load(anchors + sequence), tl.load(row_ids + sequence).to(tl.int64)
-        places = line_places(sequence * BLOCK, head, lines, KV_HEADS, GROUP, SIZE) + dims
-        queries = tl.load(q + places, real[:, None] & (dims < SIZE), 0.0)
-        floor = 0 if floors is None else tl.load(floors + row)
-        first, length = tl.maximum(anchor - window + 1, floor), _steps(anchor - floor, window, KEYS)
-        begin = first + length * piece // pieces * KEYS
-        end = tl.minimum(first + length * (piece + 1) // pieces * KEYS, anchor)
-        keys = cache + head * PAGE * SIZE + (row * PAGE_STRIDE if RING else 0)
-        state = absorb(
-            nothing(LINES, DIMS), queries, anchor + j - window + 1 if RING else None, tl.zeros_like(j) + anchor - 1,
-            keys, None if RING else page_table + row * max_pages, begin, end, scale, KV_HEADS, SIZE, PAGE, PAGE_STRIDE,
-            KEYS,
+        offs = row_offsets(sequence * BLOCK, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
+        queries = tl.load(q + offs, valid[:, None] & (dims < HEAD_SIZE), 0.0)
+        first_valid = 0 if first_valid_ptr is None else tl.load(first_valid_ptr + row)
+        first, length = (
+            tl.maximum(anchor - window + 1, first_valid),
+            _count_key_tiles(anchor - first_valid, window, BLOCK_N),
+        )
+        begin = first + length * split // num_splits * BLOCK_N
+        end = tl.minimum(first + length * (split + 1) // num_splits * BLOCK_N, anchor)
+        keys = cache + head * PAGE_SIZE * HEAD_SIZE + (row * PAGE_STRIDE if RING else 0)
+        state = attend_keys(
+            empty_softmax(BLOCK_M, BLOCK_D), queries, anchor + j - window + 1 if RING else None,
+            tl.zeros_like(j) + anchor - 1, keys, None if RING else page_table + row * max_pages, begin, end, scale,
+            KV_HEADS, HEAD_SIZE, PAGE_SIZE, PAGE_STRIDE, BLOCK_N,
         )  # fmt: skip
-        if piece == pieces - 1:
-            keys = own + (sequence.to(tl.int64) * 2 * KV_HEADS + head) * BLOCK * SIZE
-            state = absorb(
-                state, queries, j - window + 1, tl.minimum(j + ahead, BLOCK - 1), keys, None, 0, BLOCK, scale,
-                KV_HEADS, SIZE, BLOCK, 0, OWN_KEYS,
+        if split == num_splits - 1:
+            keys = own + (sequence.to(tl.int64) * 2 * KV_HEADS + head) * BLOCK * HEAD_SIZE
+            state = attend_keys(
+                state, queries, j - window + 1, tl.minimum(j + ahead, BLOCK - 1), keys, None, 0, BLOCK, scale, KV_HEADS,
+                HEAD_SIZE, BLOCK, 0, OWN_KEYS,
             )  # fmt: skip
-        store_part(state, means, masses, lines, real, BLOCK * GROUP, KV_HEADS, SIZE)
+        store_split(state, split_out, split_lse, q_rows, valid, BLOCK * GROUP, KV_HEADS, HEAD_SIZE)
 
 
 def attend_block(
@@ -89,18 +93,21 @@ def attend_block(
 ) -> Tensor:
     _, _, kv_heads, page_size, size = cache.shape
     q, own, offsets, anchors, counts = rotate_block(qkv, kv_heads, rows, row_ids, cos_sin_cache, q_norm, k_norm, eps)
-    sequences, block, group, reach = row_ids.shape[0], own.shape[3], q.shape[1] // kv_heads, window or NO_WINDOW
+    sequences = row_ids.shape[0]
+    block = own.shape[3]
+    group = q.shape[1] // kv_heads
+    reach = window or NO_WINDOW
     tiles = choose_tiles(block * group, q, True, sequences <= FEW_SEQUENCES)
-    parts = Split(q, kv_heads, sequences, block * group, tiles)
-    # Looking pages up takes half of the pipeline's stages, and a ring has none to look up.
+    splits = SplitKV(q, kv_heads, sequences, block * group, tiles)
+    # Page lookups use half of Triton's pipeline stages. A ring has no pages, so it needs only the other half.
     stages = tiles.stages // 2 + 1 if window else tiles.stages
     launch(
-        _attend_block, parts.grid, q, own, cache, *parts.scratch, rows.page_table, row_ids, anchors, counts, floors,
-        rows.page_table.stride(0), sequences, parts.shares, reach, 0 if causal else reach - 1,
+        _attend_block, splits.grid, q, own, cache, *splits.scratch, rows.page_table, row_ids, anchors, counts, floors,
+        rows.page_table.stride(0), sequences, splits.target_splits, reach, 0 if causal else reach - 1,
         math.log2(math.e) / math.sqrt(size), window > 0, kv_heads, group, size, page_size, cache.stride(0), block,
-        max(power_of_two(size), 16), tiles.lines, tiles.keys, min(max(power_of_two(block), 16), tiles.keys),
-        parts.padded_sequences, num_warps=tiles.warps, num_stages=stages,
+        max(power_of_two(size), 16), tiles.q_rows, tiles.keys, min(max(power_of_two(block), 16), tiles.keys),
+        splits.padded_sequences, num_warps=tiles.warps, num_stages=stages,
     )  # fmt: skip
     out = q.new_empty(q.shape[0], q.shape[1] * size)
-    parts.combine(out, offsets, counts, 0)
+    splits.combine(out, offsets, counts, 0)
     return out

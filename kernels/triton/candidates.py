@@ -1,4 +1,4 @@
-"""DFlash2's selector: the best few tokens of each line, and a path through them."""
+"""DFlash2's selector: the best few tokens of each row, and a path through them."""
 
 import torch
 import triton
@@ -14,25 +14,25 @@ LIVE = tl.constexpr(layouts.LIVE)
 GROUP = tl.constexpr(128)
 SWEEP = tl.constexpr(16)
 """Groups for each program of the first pass."""
-LAST_PLACE = tl.constexpr(2**31 - 1)
+LAST_OFFSET = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
 def _ordered(scores: tl.tensor) -> tl.tensor:
-    """NaN as -inf, and one kind of zero."""
+    """Map NaN to -inf and -0.0 to 0.0, so that scores compare as integers."""
     return tl.where(scores == 0, 0.0, tl.where(scores > -INF, scores, -INF))
 
 
 @triton.jit
-def _best(scores: tl.tensor, places: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The highest scores and their places. Both go into one integer, so no two are equal and ties need no care."""
-    keys = flip(scores.to(tl.int32, bitcast=True)).to(tl.int64) << 32 | (places ^ LAST_PLACE).to(tl.int64)
+def _best(scores: tl.tensor, offs: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The highest scores and their offsets. Score and offset are packed into one integer, so there are no ties."""
+    keys = flip(scores.to(tl.int32, bitcast=True)).to(tl.int64) << 32 | (offs ^ LAST_OFFSET).to(tl.int64)
     best = tl.max(keys)
     chosen = tl.zeros((COUNT,), tl.int64) + best
     for i in range(1, COUNT):
         best = tl.max(tl.where(keys < best, keys, -(2**63)))
         chosen = tl.where(tl.arange(0, COUNT) == i, best, chosen)
-    return flip((chosen >> 32).to(tl.int32)).to(tl.float32, bitcast=True), chosen.to(tl.int32) ^ LAST_PLACE
+    return flip((chosen >> 32).to(tl.int32)).to(tl.float32, bitcast=True), chosen.to(tl.int32) ^ LAST_OFFSET
 
 
 @kernel("logits", "maxima", "stride")
@@ -40,11 +40,11 @@ def _group_maxima(
     logits: tl.tensor, maxima: tl.tensor, stride: tl.tensor, VOCABULARY: tl.constexpr, GROUPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    line, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * SWEEP + tl.arange(0, SWEEP)
-    places = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    logits_row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * SWEEP + tl.arange(0, SWEEP)
+    offs = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     await_inputs(PDL)
-    scores = _ordered(tl.load(logits + line * stride + places, places < VOCABULARY, -INF))
-    tl.store(maxima + line * GROUPS + groups, tl.max(scores, 1))
+    scores = _ordered(tl.load(logits + logits_row * stride + offs, offs < VOCABULARY, -INF))
+    tl.store(maxima + logits_row * GROUPS + groups, tl.max(scores, 1))
 
 
 @kernel("logits", "maxima", "stride")
@@ -53,24 +53,36 @@ def _top_candidates(
     VOCABULARY: tl.constexpr, GROUPS: tl.constexpr, COUNT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The best COUNT logits all lie in the COUNT groups with the best maxima, so only those are read again."""
-    line, groups, i = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS), tl.arange(0, COUNT)
+    logits_row, groups, i = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS), tl.arange(0, COUNT)
     await_inputs(PDL)
-    _, chosen = _best(tl.load(maxima + line * GROUPS + groups, groups * GROUP < VOCABULARY, -INF), groups, COUNT)
-    places = (chosen[:, None] * GROUP + tl.arange(0, GROUP)[None, :]).reshape(COUNT * GROUP)
-    scores, found = _best(_ordered(tl.load(logits + line * stride + places, places < VOCABULARY, -INF)), places, COUNT)
-    tl.store(values + line * count + i, scores, i < count)
-    tl.store(ids + line * count + i, tl.where(scores > -INF, found, 0), i < count)
+    _, chosen = _best(tl.load(maxima + logits_row * GROUPS + groups, groups * GROUP < VOCABULARY, -INF), groups, COUNT)
+    offs = (chosen[:, None] * GROUP + tl.arange(0, GROUP)[None, :]).reshape(COUNT * GROUP)
+    scores, found = _best(_ordered(tl.load(logits + logits_row * stride + offs, offs < VOCABULARY, -INF)), offs, COUNT)
+    tl.store(values + logits_row * count + i, scores, i < count)
+    tl.store(ids + logits_row * count + i, tl.where(scores > -INF, found, 0), i < count)
 
 
 def top_candidates(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    (lines, vocabulary), stride = logits.shape, logits.stride(0)
+    num_rows, vocabulary = logits.shape
+    stride = logits.stride(0)
     sweeps = cdiv(vocabulary, SWEEP.value * GROUP.value)
     groups = power_of_two(max(sweeps * SWEEP.value, count))
-    maxima, values = logits.new_empty(lines, groups), logits.new_empty(lines, count)
+    maxima = logits.new_empty(num_rows, groups)
+    values = logits.new_empty(num_rows, count)
     ids = torch.empty_like(values, dtype=torch.int32)
-    launch(_group_maxima, (lines, sweeps), logits, maxima, stride, vocabulary, groups)
+    launch(_group_maxima, (num_rows, sweeps), logits, maxima, stride, vocabulary, groups)
     launch(
-        _top_candidates, (lines,), logits, maxima, values, ids, stride, count, vocabulary, groups, power_of_two(count)
+        _top_candidates,
+        (num_rows,),
+        logits,
+        maxima,
+        values,
+        ids,
+        stride,
+        count,
+        vocabulary,
+        groups,
+        power_of_two(count),
     )
     return values, ids
 
@@ -82,13 +94,13 @@ def _choose_successors(
     temperatures: tl.tensor, max_length: tl.tensor, count: tl.tensor, RANK: tl.constexpr, COUNT: tl.constexpr,
     STEP: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For one position, the candidate that would follow each of the last position's. Before the first is the anchor."""
+    """For one position, the best successor of each candidate of the position before. The anchor precedes the first."""
     sequence, j, i = tl.program_id(0), tl.program_id(1), tl.arange(0, COUNT)
-    line, inside = sequence.to(tl.int64) * tl.num_programs(1) + j, i < count
+    logits_row, inside = sequence.to(tl.int64) * tl.num_programs(1) + j, i < count
     await_inputs(PDL)
     row = tl.load(row_ids + sequence).to(tl.int64)
-    after = tl.load(ids + line * count + i, inside, 0)
-    before = tl.load(ids + (line - 1) * count + i, inside & (j > 0), 0)
+    after = tl.load(ids + logits_row * count + i, inside, 0)
+    before = tl.load(ids + (logits_row - 1) * count + i, inside & (j > 0), 0)
     length, seed, temperature = tl.load(lengths + row), tl.load(seeds + row), tl.load(temperatures + row)
     if tl.load(finish + row) == LIVE:
         before += tl.load(tokens + row * max_length + length - 1, j == 0, 0)
@@ -96,13 +108,13 @@ def _choose_successors(
         for start in range(0, RANK, STEP):
             r = start + tl.arange(0, STEP)[None, :]
             left = tl.load(predecessors + before.to(tl.int64)[:, None] * RANK + r, r < RANK, 0.0).to(tl.float32)
-            left *= tl.load(gates + line * RANK + r, r < RANK, 0.0).to(tl.float32)
+            left *= tl.load(gates + logits_row * RANK + r, r < RANK, 0.0).to(tl.float32)
             right = tl.load(successors + after.to(tl.int64)[:, None] * RANK + r, r < RANK, 0.0).to(tl.float32)
             scores = tl.dot(left, tl.trans(right), scores, input_precision="ieee")
-        scores += tl.load(values + line * count + i, inside, -INF)[None, :]
+        scores += tl.load(values + logits_row * count + i, inside, -INF)[None, :]
         if temperature > 0:
             scores = tl.div_rn(scores, temperature) + gumbel_noise(seed, length + j, after)[None, :]
-        tl.store(choices + line * COUNT + i, tl.argmax(_ordered(scores), 1, tie_break_left=True))
+        tl.store(choices + logits_row * COUNT + i, tl.argmax(_ordered(scores), 1, tie_break_left=True))
 
 
 @kernel("choices")
@@ -131,9 +143,11 @@ def walk_candidates(
     sampling: Sampling,
     row_ids: Tensor,
 ) -> Tensor:
-    (sequences, depth, count), ids = ids.shape, ids.contiguous()
+    sequences, depth, count = ids.shape
+    ids = ids.contiguous()
     padded = max(power_of_two(count), 16)
-    choices, drafts = ids.new_empty(sequences, depth, padded), ids.new_empty(sequences, depth)
+    choices = ids.new_empty(sequences, depth, padded)
+    drafts = ids.new_empty(sequences, depth)
     launch(
         _choose_successors, (sequences, depth), values.contiguous(), ids, gates.contiguous(), predecessors, successors,
         choices, row_ids, rows.tokens, rows.length, rows.finish, sampling.seed, sampling.temperature,

@@ -8,7 +8,7 @@ from enfilade.kernels.layouts import Compressor, Entries, Tokens
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
 from enfilade.kernels.triton.packing import hadamard, pack_key, store_index_key, store_packed_key
 from enfilade.kernels.triton.scores import INF
-from enfilade.kernels.triton.windows import SPARE_ROW, extend_ring, load_angles, make_key, ring_line
+from enfilade.kernels.triton.windows import SPARE_ROW, extend_ring, load_angles, make_key, ring_slot
 
 LOWEST = tl.constexpr(-3e38)
 
@@ -20,22 +20,22 @@ def _pool(
 ) -> tl.tensor:  # fmt: skip
     """A running softmax over the tokens that end at `own`. Those of earlier steps are in the row's `tail`."""
     SLOTS: tl.constexpr = RATIO * WIDTH // SIZE
-    top = tl.full((1, SIZE), LOWEST, tl.float32)
-    total, pooled = tl.zeros((1, SIZE), tl.float32), tl.zeros((1, SIZE), tl.float32)
+    m_i = tl.full((1, SIZE), LOWEST, tl.float32)
+    l_i, pooled = tl.zeros((1, SIZE), tl.float32), tl.zeros((1, SIZE), tl.float32)
     for start in range(0, SLOTS, STEP):
         slots = start + tl.arange(0, STEP)[:, None]
         back, channels = SLOTS - 1 - slots, slots // RATIO * SIZE + tl.arange(0, SIZE)[None, :]
         real = (back >= 0) & (back <= position)
         fresh, kept = own - back.to(tl.int64) * stride, tail + (position - back) % RING * (2 * WIDTH)
-        lines = tl.where(back <= before, fresh, kept) + channels
-        values = tl.load(lines, real, 0.0)
-        scores = tl.load(lines + WIDTH, real, -INF) + tl.load(ape + slots % RATIO * WIDTH + channels, real, 0.0)
-        new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
-        shares, decay = tl.exp(scores - new_top), tl.exp(top - new_top)
-        total = total * decay + tl.sum(shares, 0, keep_dims=True)
-        pooled = pooled * decay + tl.sum(shares * values, 0, keep_dims=True)
-        top = new_top
-    return pooled / total
+        sources = tl.where(back <= before, fresh, kept) + channels
+        values = tl.load(sources, real, 0.0)
+        scores = tl.load(sources + WIDTH, real, -INF) + tl.load(ape + slots % RATIO * WIDTH + channels, real, 0.0)
+        m_new = tl.maximum(m_i, tl.max(scores, 0, keep_dims=True))
+        p, alpha = tl.exp(scores - m_new), tl.exp(m_i - m_new)
+        l_i = l_i * alpha + tl.sum(p, 0, keep_dims=True)
+        pooled = pooled * alpha + tl.sum(p * values, 0, keep_dims=True)
+        m_i = m_new
+    return pooled / l_i
 
 
 @kernel("projected", "tail", "cache", "ape", "norm", "cos_sin_cache", "stride")
@@ -52,27 +52,29 @@ def _compress(
     row, position = tl.load(rows + token).to(tl.int64), tl.load(positions + token)
     earlier, later, projection = tl.load(before + token), tl.load(after + token), tl.load(own + columns, token < direct)
     kept = (token < direct) & (row != SPARE_ROW) & (later < RING)
-    tl.store(ring_line(tail, row, position, RING, RING_STRIDE, 2 * WIDTH) + columns, projection, kept)
+    tl.store(ring_slot(tail, row, position, RING, RING_STRIDE, 2 * WIDTH) + columns, projection, kept)
     if (row != SPARE_ROW) & (position % RATIO == RATIO - 1):
         entry = position // RATIO
         page = tl.load(page_table + row * max_pages + entry // PAGE).to(tl.int64)
         angles = load_angles(cos_sin_cache, entry * RATIO, 1, SIZE)
         pooled = _pool(own, stride, tail + row * RING_STRIDE, ape, position, earlier, RATIO, WIDTH, SIZE, RING, STEP)
         key = make_key(pooled.to(gains.dtype), gains, eps, angles)
-        line = cache + page * PAGE_STRIDE + entry % PAGE * KEY
+        target = cache + page * PAGE_STRIDE + entry % PAGE * KEY
         if cache.dtype.element_ty != tl.uint8:
-            tl.store(line + channels, key)
+            tl.store(target + channels, key)
         elif INDEXES:
-            store_index_key(line, hadamard(key.to(tl.float32)).to(gains.dtype).to(tl.float32))
+            store_index_key(target, hadamard(key.to(tl.float32)).to(gains.dtype).to(tl.float32))
         else:
-            store_packed_key(line, pack_key(key.to(tl.float32)))
+            store_packed_key(target, pack_key(key.to(tl.float32)))
 
 
 def compress(
     projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, cos_sin_cache: Tensor
 ) -> None:
-    (ape, norm, eps, indexes), (cache, table, _) = compressor, entries
-    (ratio, width), size = ape.shape, len(norm)
+    ape, norm, eps, indexes = compressor
+    cache, table, _ = entries
+    ratio, width = ape.shape
+    size = len(norm)
     step = min(power_of_two(ratio * width // size), 16)
     launch(
         _compress, (len(projected),), projected, tail, cache, ape, norm, cos_sin_cache.contiguous(), table, tokens.rows,

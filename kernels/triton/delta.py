@@ -1,7 +1,7 @@
 """Gated DeltaNet: all of a round in one kernel, and what a prefill does before and after its recurrence.
 
-A program takes one head of one sequence. `_mix` makes the recurrence's inputs for a tile of tokens, and `_gate` turns
-what the recurrence read into the output. Nothing here is a matrix product, so it serves Volta too.
+A program takes one head of one sequence. `_make_inputs` makes the recurrence's inputs for a tile of tokens, and `_gate`
+turns what the recurrence read into the output. Nothing here is a matmul, so it serves Volta too.
 """
 
 from collections.abc import Callable
@@ -17,13 +17,16 @@ from enfilade.kernels.reference import delta
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 
 L2_EPS = tl.constexpr(delta.L2_EPS)
-ROUND_TILE, ROUND_WARPS, PREFILL_TILE, PREFILL_WARPS = 4, 4, 8, 4
+ROUND_TILE = 4
+ROUND_WARPS = 4
+PREFILL_TILE = 8
+PREFILL_WARPS = 4
 
 
 class Scratch(NamedTuple):
-    """By token: what the recurrence takes and gives."""
+    """The recurrence's inputs and output, for each token."""
 
-    mixed: Tensor
+    qkv: Tensor
     """[tokens, channels]: queries and keys of length 1, and values."""
     gates: Tensor
     """float32 [tokens, heads, 2]: beta, and the logarithm of the decay."""
@@ -32,7 +35,9 @@ class Scratch(NamedTuple):
 
 
 @triton.jit
-def find(rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor, sequence: tl.tensor) -> tl.tuple:
+def find_sequence(
+    rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor, sequence: tl.tensor
+) -> tl.tuple:
     """A sequence's row, first token slot, first position and real tokens."""
     row, offset = tl.load(rows + sequence).to(tl.int64), tl.load(offsets + sequence).to(tl.int64)
     return row, offset, tl.load(firsts + sequence), tl.load(counts + sequence)
@@ -40,20 +45,20 @@ def find(rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tens
 
 @triton.jit
 def replay(
-    state: tl.tensor, lines: tl.tensor, count: tl.tensor, keys: tl.tensor, values: tl.tensor, K: tl.constexpr,
+    state: tl.tensor, records: tl.tensor, count: tl.tensor, keys: tl.tensor, values: tl.tensor, K: tl.constexpr,
     V: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Apply a head's first `count` pending tokens to the columns `values` of its state."""
     for t in range(count):
-        line = lines + t * (K + V + 1)
-        key, change = tl.load(line + keys, keys < K, 0.0), tl.load(line + K + values, values < V, 0.0)
-        state = state * tl.load(line + K + V) + key[:, None] * change[None, :]
+        record = records + t * (K + V + 1)
+        key, change = tl.load(record + keys, keys < K, 0.0), tl.load(record + K + values, values < V, 0.0)
+        state = state * tl.load(record + K + V) + key[:, None] * change[None, :]
     return state
 
 
 @triton.jit
 def _convolve(
-    x: tl.tensor, ring: tl.tensor, taps: tl.tensor, mixed: tl.tensor, t: tl.tensor, first: tl.tensor, count: tl.tensor,
+    x: tl.tensor, ring: tl.tensor, taps: tl.tensor, qkv: tl.tensor, t: tl.tensor, first: tl.tensor, count: tl.tensor,
     start: tl.tensor, SIZE: tl.constexpr, UNIT: tl.constexpr, STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
     TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -69,19 +74,19 @@ def _convolve(
     total *= tl.sigmoid(total)
     if UNIT:
         total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + L2_EPS)
-    tl.store(mixed + t.to(tl.int64) * CHANNELS + channels, total, real)
+    tl.store(qkv + t.to(tl.int64) * CHANNELS + channels, total, real)
 
 
 @triton.jit
-def _mix(
-    x: tl.tensor, ring: tl.tensor, taps: tl.tensor, rates: tl.tensor, step_bias: tl.tensor, mixed: tl.tensor,
+def _make_inputs(
+    x: tl.tensor, ring: tl.tensor, taps: tl.tensor, rates: tl.tensor, step_bias: tl.tensor, qkv: tl.tensor,
     gates: tl.tensor, offset: tl.tensor, t: tl.tensor, first: tl.tensor, count: tl.tensor, head: tl.tensor,
     with_keys: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     STRIDE: tl.constexpr = CHANNELS + HEADS * (V + 2)
-    where = (x + offset * STRIDE, ring, taps, mixed + offset * CHANNELS, t[:, None], first, count)
+    where = (x + offset * STRIDE, ring, taps, qkv + offset * CHANNELS, t[:, None], first, count)
     key_head = head // (HEADS // KEY_HEADS)
     if with_keys:
         _convolve(*where, key_head * K, K, True, STRIDE, CHANNELS, TAPS, RING, DIMS)
@@ -100,14 +105,14 @@ def _gate(
     first: tl.tensor, count: tl.tensor, slots: tl.tensor, head: tl.tensor, eps: tl.tensor, KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gated norm. The sequence's end also enters the ring: each head stores its values, and some their keys."""
+    """The gated norm. Each head also writes the sequence's last values to the ring, and the first heads q and k."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     t, dims = t[:, None], tl.arange(0, DIMS)[None, :]
-    source, places = x + (offset + t) * (CHANNELS + HEADS * (V + 2)) + dims, ((offset + t) * HEADS + head) * V + dims
-    y = tl.load(read + places, (t < count) & (dims < V), 0.0) * K**-0.5
+    source, offs = x + (offset + t) * (CHANNELS + HEADS * (V + 2)) + dims, ((offset + t) * HEADS + head) * V + dims
+    y = tl.load(read + offs, (t < count) & (dims < V), 0.0) * K**-0.5
     z = tl.load(source + CHANNELS + head * V, (t < count) & (dims < V), 0.0).to(tl.float32)
     y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / V + eps) * tl.load(norm + dims, dims < V, 0.0)
-    tl.store(out + places, tl.where(t < count, y * z * tl.sigmoid(z), 0.0), (t < slots) & (dims < V))
+    tl.store(out + offs, tl.where(t < count, y * z * tl.sigmoid(z), 0.0), (t < slots) & (dims < V))
 
     target, kept = ring + (first + t) % RING * CHANNELS + dims, (t < count) & (t >= count - RING)
     for part in tl.static_range(3):
@@ -116,50 +121,53 @@ def _gate(
         tl.store(target + start, tl.load(source + start, own), own)
 
 
-@kernel("x", "out", "mixed", "read", "taps", "norm", "matrix", "ring", "matrix_stride", "ring_stride")
+@kernel("x", "out", "qkv", "read", "taps", "norm", "matrix", "ring", "matrix_stride", "ring_stride")
 def _delta_round(
-    x: tl.tensor, out: tl.tensor, mixed: tl.tensor, gates: tl.tensor, read: tl.tensor, taps: tl.tensor,
-    rates: tl.tensor, step_bias: tl.tensor, norm: tl.tensor, eps: tl.tensor, matrix: tl.tensor, position: tl.tensor,
-    pending: tl.tensor, ring: tl.tensor, matrix_stride: tl.tensor, position_stride: tl.tensor,
-    pending_stride: tl.tensor, ring_stride: tl.tensor, rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor,
-    counts: tl.tensor, width: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr,
-    V: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, qkv: tl.tensor, gates: tl.tensor, read: tl.tensor, taps: tl.tensor, rates: tl.tensor,
+    step_bias: tl.tensor, norm: tl.tensor, eps: tl.tensor, matrix: tl.tensor, position: tl.tensor, pending: tl.tensor,
+    ring: tl.tensor, matrix_stride: tl.tensor, position_stride: tl.tensor, pending_stride: tl.tensor,
+    ring_stride: tl.tensor, rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor, width: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
+    RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """S stays in registers. The phases pass their tokens through the scratch, where heads write equal keys."""
+    """A whole round, with S in registers. Phases exchange tokens through the scratch.
+
+    Heads that share a key head write the same keys there.
+    """
     WIDEST: tl.constexpr = RING - TAPS + 1
     head, dims, tile = tl.program_id(0), tl.arange(0, DIMS), tl.arange(0, TILE)
     await_inputs(PDL)
-    row, offset, first, count = find(rows, offsets, firsts, counts, tl.program_id(1))
+    row, offset, first, count = find_sequence(rows, offsets, firsts, counts, tl.program_id(1))
     ring += row * ring_stride
     if count > 0:
         cells = matrix + row * matrix_stride + (head * K + dims[:, None]) * V + dims[None, :]
         inside = (dims < K)[:, None] & (dims < V)[None, :]
         state = tl.load(cells, inside, 0.0)
-        mark, lines = position + row * position_stride + head, pending + row * pending_stride
-        lines += head * WIDEST * (K + V + 1)
+        mark, records = position + row * position_stride + head, pending + row * pending_stride
+        records += head * WIDEST * (K + V + 1)
         accepted = tl.minimum(first - tl.load(mark), WIDEST)
         for start in range(0, count, TILE):
-            _mix(
-                x, ring, taps, rates, step_bias, mixed, gates, offset, start + tile, first, count, head, True,
-                KEY_HEADS, HEADS, K, V, TAPS, RING, DIMS,
+            _make_inputs(
+                x, ring, taps, rates, step_bias, qkv, gates, offset, start + tile, first, count, head, True, KEY_HEADS,
+                HEADS, K, V, TAPS, RING, DIMS,
             )  # fmt: skip
-        state = replay(state, lines, accepted, dims, dims, K, V)
+        state = replay(state, records, accepted, dims, dims, K, V)
         tl.store(cells, state, inside)
         tl.debug_barrier()
         tl.store(mark, first)
         for t in range(count):
-            token = mixed + (offset + t) * (2 * KEY_HEADS * K + HEADS * V)
+            token = qkv + (offset + t) * (2 * KEY_HEADS * K + HEADS * V)
             q = token + head // (HEADS // KEY_HEADS) * K + dims
             query, key = tl.load(q, dims < K, 0.0), tl.load(q + KEY_HEADS * K, dims < K, 0.0).to(tl.float32)
             value = tl.load(token + 2 * KEY_HEADS * K + head * V + dims, dims < V, 0.0)
-            at, line = (offset + t) * HEADS + head, lines + t * (K + V + 1)
+            at, record = (offset + t) * HEADS + head, records + t * (K + V + 1)
             beta, decay = tl.load(gates + 2 * at), tl.exp(tl.load(gates + 2 * at + 1))
             change = beta * (value - decay * tl.sum(state * key[:, None], 0))
             state = state * decay + key[:, None] * change[None, :]
             tl.store(read + at * V + dims, tl.sum(state * query[:, None], 0), dims < V)
-            tl.store(line + dims, key, dims < K)
-            tl.store(line + K + dims, change, dims < V)
-            tl.store(line + K + V, decay)
+            tl.store(record + dims, key, dims < K)
+            tl.store(record + K + dims, change, dims < V)
+            tl.store(record + K + V, decay)
         tl.debug_barrier()
     for start in range(0, width, TILE):
         _gate(
@@ -168,20 +176,20 @@ def _delta_round(
         )  # fmt: skip
 
 
-@kernel("x", "mixed", "taps", "ring", "ring_stride")
+@kernel("x", "qkv", "taps", "ring", "ring_stride")
 def _delta_mix(
-    x: tl.tensor, mixed: tl.tensor, gates: tl.tensor, taps: tl.tensor, rates: tl.tensor, step_bias: tl.tensor,
+    x: tl.tensor, qkv: tl.tensor, gates: tl.tensor, taps: tl.tensor, rates: tl.tensor, step_bias: tl.tensor,
     ring: tl.tensor, ring_stride: tl.tensor, rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
     RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     head, start = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * TILE
     await_inputs(PDL)
-    row, offset, first, count = find(rows, offsets, firsts, counts, tl.program_id(1))
+    row, offset, first, count = find_sequence(rows, offsets, firsts, counts, tl.program_id(1))
     if start < count:
-        _mix(
-            x, ring + row * ring_stride, taps, rates, step_bias, mixed, gates, offset, start + tl.arange(0, TILE),
-            first, count, head, head % (HEADS // KEY_HEADS) == 0, KEY_HEADS, HEADS, K, V, TAPS, RING, DIMS,
+        _make_inputs(
+            x, ring + row * ring_stride, taps, rates, step_bias, qkv, gates, offset, start + tl.arange(0, TILE), first,
+            count, head, head % (HEADS // KEY_HEADS) == 0, KEY_HEADS, HEADS, K, V, TAPS, RING, DIMS,
         )  # fmt: skip
 
 
@@ -194,7 +202,7 @@ def _delta_gate(
 ) -> None:  # fmt: skip
     head, start, sequence = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * TILE, tl.program_id(1)
     await_inputs(PDL)
-    row, offset, first, count = find(rows, offsets, firsts, counts, sequence)
+    row, offset, first, count = find_sequence(rows, offsets, firsts, counts, sequence)
     slots = tl.load(offsets + sequence + 1) - offset
     if start < slots:
         _gate(
@@ -205,16 +213,20 @@ def _delta_gate(
 
 
 Recurrence = Callable[[Scratch, DeltaState, tuple[Tensor, ...], int], None]
-"""It takes the chunks' rows, offsets, first positions and counts, and the longest. It replays, and stores S."""
+"""Takes the chunks' rows, offsets, first positions and counts, and the longest chunk. Replays pending tokens first."""
 
 
-def gated_delta_by(recur: Recurrence, x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Tensor:
-    """The op, with a route's own recurrence for prefill chunks."""
-    (_, heads, key_size, size), (taps, channels), plan = state.matrix.shape, net.taps.shape, batch.plan
-    key_heads, dims = (channels - heads * size) // (2 * key_size), power_of_two(max(key_size, size))
+def gated_delta_with(recur: Recurrence, x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Tensor:
+    """The op, with a backend's own recurrence for prefill chunks."""
+    _, heads, key_size, size = state.matrix.shape
+    taps, channels = net.taps.shape
+    plan = batch.plan
+    key_heads = (channels - heads * size) // (2 * key_size)
+    dims = power_of_two(max(key_size, size))
     shape = key_heads, heads, key_size, size, taps, state.ring.shape[1], dims
     x, out = x.contiguous(), x.new_empty(x.shape[0], heads * size)
-    strides, sequences = [field.stride(0) for field in state], (plan.rows, plan.offsets, batch.first, batch.counts)
+    strides = [field.stride(0) for field in state]
+    sequences = (plan.rows, plan.offsets, batch.first, batch.counts)
 
     def scratch(tokens: int) -> Scratch:
         gates, read = (x.new_empty(tokens, heads, width, dtype=torch.float32) for width in (2, size))
@@ -222,19 +234,20 @@ def gated_delta_by(recur: Recurrence, x: Tensor, net: DeltaNet, state: DeltaStat
 
     if rounds := plan.num_rounds:
         launch(
-            _delta_round, (heads, rounds), x, out, *scratch(rounds * plan.width), *net, *state,
-            *strides, *sequences, plan.width, *shape, ROUND_TILE, num_warps=ROUND_WARPS, num_stages=1,
+            _delta_round, (heads, rounds), x, out, *scratch(rounds * plan.width), *net, *state, *strides, *sequences,
+            plan.width, *shape, ROUND_TILE, num_warps=ROUND_WARPS, num_stages=1,
         )  # fmt: skip
     if plan.max_chunk:
-        chunks, own = tuple(column[rounds:] for column in sequences), scratch(x.shape[0])
+        chunks = tuple(column[rounds:] for column in sequences)
+        own = scratch(x.shape[0])
         grid = cdiv(plan.max_chunk, PREFILL_TILE) * heads, chunks[0].shape[0]
         launch(
-            _delta_mix, grid, x, own.mixed, own.gates, net.taps, net.rates, net.step_bias, state.ring, strides[3],
+            _delta_mix, grid, x, own.qkv, own.gates, net.taps, net.rates, net.step_bias, state.ring, strides[3],
             *chunks, *shape, PREFILL_TILE, num_warps=PREFILL_WARPS,
         )  # fmt: skip
         recur(own, state, chunks, plan.max_chunk)
         launch(
-            _delta_gate, grid, x, out, own.read, net.norm, net.eps, state.position, state.ring, *strides[1::2],
-            *chunks, *shape, PREFILL_TILE, num_warps=PREFILL_WARPS,
+            _delta_gate, grid, x, out, own.read, net.norm, net.eps, state.position, state.ring, *strides[1::2], *chunks,
+            *shape, PREFILL_TILE, num_warps=PREFILL_WARPS,
         )  # fmt: skip
     return out

@@ -1,13 +1,13 @@
 """Matmuls of a few tokens, whose operands go from memory straight into the tensor cores' registers.
 
-The columns are cut into chunks of 128, and the chunks are the batch of one `tl.dot`, so that each warp takes its own
-and a program needs only 16 lines of the weight. A tensor core gives each line to four threads, and does not care about
-the order of the columns. So a thread loads pieces of 16 bytes, and the columns are then renumbered to the places where
-that thread is expected to hold them. No value moves. Were the compiler to choose other layouts, it would move them,
-and the results would stay right.
+The K dimension is cut into chunks of 128 columns. The chunks are the batch of one `tl.dot`, so each warp takes its own,
+and a program needs only 16 output channels. A tensor core gives each channel to four threads, and does not care about
+the order of the columns. So a thread loads pieces of 16 bytes, and the columns are renumbered to match the fragment
+that the thread is expected to hold. No value moves between threads. If the compiler chose other layouts it would move
+them, and the results would still be right.
 
-A load is [pieces, a piece], and the pieces are in the order [chunks / warps, lines / 8, a thread's pieces of one line
-and chunk, warps, 8 lines, 4 threads].
+A load is [pieces, a piece], and the pieces are in the order [chunks / warps, channels / 8, a thread's pieces of one
+channel and chunk, warps, 8 channels, 4 threads].
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from enfilade.kernels.triton.launching import await_inputs, cdiv, power_of_two
 from enfilade.kernels.triton.unpacking import decode_fp4, decode_fp8, fp4_factors, powers, restore_fp4
 
 CHUNK = tl.constexpr(128)
-ROWS = tl.constexpr(8)
+BLOCK_M = tl.constexpr(8)
 """The tokens that one program takes."""
 
 
@@ -28,29 +28,29 @@ def count_chunks(columns: int) -> int:
 
 
 class Shape(NamedTuple):
-    """What one program takes."""
+    """The tile sizes and launch options of one program."""
 
-    lines: int
+    channels: int
     chunks: int
-    """At a time, as one tile."""
+    """The chunks in one tile."""
     warps: int
     ahead: int = 1
     """How many more tiles it keeps in flight. With none, the steps are a loop and the program is short."""
     registers: int | None = None
-    """A thread's limit. Given one, the assembler also uses them to issue loads sooner."""
+    """The limit for each thread. Given a limit, the assembler uses spare registers to issue loads sooner."""
 
     def within(self, columns: int) -> "Shape":
         chunks = min(self.chunks, power_of_two(count_chunks(columns)))
         return self._replace(chunks=chunks, warps=min(self.warps, chunks))
 
     def options(self) -> dict[str, int | None]:
-        sizes = {"LINES": self.lines, "CHUNKS": self.chunks, "WARPS": self.warps, "AHEAD": self.ahead}
+        sizes = {"BLOCK_N": self.channels, "CHUNKS": self.chunks, "WARPS": self.warps, "AHEAD": self.ahead}
         return {**sizes, "num_warps": self.warps, "maxnreg": self.registers}
 
 
 @triton.jit
 def _spread(values: tl.tensor, like: tl.tensor, PIECES: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
-    """From what broadcasts to `like`, which is [chunks, lines], to a value for each piece."""
+    """Broadcast `values` to `like`, which is [chunks, channels], and repeat them for each piece of a load."""
     TURNS: tl.constexpr = like.shape[0] // WARPS
     EIGHTS: tl.constexpr = like.shape[1] // 8
     values = tl.permute(tl.reshape(tl.broadcast_to(values, like.shape), (TURNS, WARPS, EIGHTS, 8)), (0, 2, 1, 3))
@@ -59,33 +59,33 @@ def _spread(values: tl.tensor, like: tl.tensor, PIECES: tl.constexpr, WARPS: tl.
 
 
 @triton.jit
-def _by_thread(loaded: tl.tensor, CHUNKS: tl.constexpr, LINES: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
-    """A load as [chunks, lines, 4 threads, the thread's values]."""
-    PIECES: tl.constexpr = loaded.shape[0] // (CHUNKS * LINES * 4)
-    pieces = tl.reshape(loaded, (CHUNKS // WARPS, LINES // 8, PIECES, WARPS, 8, 4, loaded.shape[1]))
-    return tl.reshape(tl.permute(pieces, (0, 3, 1, 4, 5, 2, 6)), (CHUNKS, LINES, 4, PIECES * loaded.shape[1]))
+def _by_thread(loaded: tl.tensor, CHUNKS: tl.constexpr, BLOCK_N: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
+    """A load as [chunks, channels, 4 threads, the thread's values]."""
+    PIECES: tl.constexpr = loaded.shape[0] // (CHUNKS * BLOCK_N * 4)
+    pieces = tl.reshape(loaded, (CHUNKS // WARPS, BLOCK_N // 8, PIECES, WARPS, 8, 4, loaded.shape[1]))
+    return tl.reshape(tl.permute(pieces, (0, 3, 1, 4, 5, 2, 6)), (CHUNKS, BLOCK_N, 4, PIECES * loaded.shape[1]))
 
 
 @triton.jit
 def load_weights(
-    codes: tl.tensor, scales: tl.tensor, lines: tl.tensor, chunks: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, channels: tl.tensor, chunks: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr,
     BITS: tl.constexpr, WARPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """A tile and its scales, still packed. `lines` and `live` broadcast against `chunks`, which is [chunks, 1].
+    """Load a tile and its scales, still packed. `channels` and `live` broadcast against `chunks`, [chunks, 1].
 
-    The lines of a stack are numbered through all its matrices. What is not live is zero. No live chunk starts past the
-    columns.
+    A stack's channels are numbered through all its matrices. Masked values are zero. No live chunk may start past the
+    last column.
     """
     PIECES: tl.constexpr = BITS // 4
-    like = lines + chunks
-    line, chunk = _spread(lines, like, PIECES, WARPS), _spread(chunks, like, PIECES, WARPS)
+    like = channels + chunks
+    channel, chunk = _spread(channels, like, PIECES, WARPS), _spread(chunks, like, PIECES, WARPS)
     inside = _spread(live, like, PIECES, WARPS)
-    i = tl.arange(0, line.shape[0])[:, None]
+    i = tl.arange(0, channel.shape[0])[:, None]
     piece = (chunk * PIECES + i // (32 * WARPS) % PIECES) * 4 + i % 4
     if BITS == 4:
         if COLUMNS % CHUNK.value:
             inside &= piece < COLUMNS // 32
-        piece += line.to(tl.int64) * (COLUMNS // 32)
+        piece += channel.to(tl.int64) * (COLUMNS // 32)
         words = codes.to(tl.pointer_type(tl.int16)) + piece * 8 + tl.arange(0, 8)[None, :]
         tile = tl.load(words, inside, 0, eviction_policy="evict_first")
         # Without the hint one thread would load four threads' scales, and hand them over through shared memory.
@@ -94,10 +94,10 @@ def load_weights(
         k = piece * (128 // BITS) + tl.arange(0, 128 // BITS)[None, :]
         if COLUMNS % CHUNK.value:
             inside &= k < COLUMNS
-        tile = tl.load(codes + line.to(tl.int64) * COLUMNS + k, inside, 0, eviction_policy="evict_first")
+        tile = tl.load(codes + channel.to(tl.int64) * COLUMNS + k, inside, 0, eviction_policy="evict_first")
         scale = tile
         if BITS == 8:
-            block = _spread(lines // 128 * (COLUMNS // 128) + chunks, like, 1, WARPS)
+            block = _spread(channels // 128 * (COLUMNS // 128) + chunks, like, 1, WARPS)
             scale = tl.load(scales + block, _spread(live, like, 1, WARPS), 0)
     return _by_thread(tile, like.shape[0], like.shape[1], WARPS), _by_thread(scale, like.shape[0], like.shape[1], WARPS)
 
@@ -107,8 +107,8 @@ def load_inputs(
     x: tl.tensor, rows: tl.tensor, chunks: tl.tensor, live: tl.tensor, stride: tl.tensor, COLUMNS: tl.constexpr,
     BITS: tl.constexpr, WARPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The activations that meet a tile of `load_weights`, as [chunks, rows, 4 threads, the thread's values]."""
-    SHARE: tl.constexpr = 16 // BITS  # So many pieces of activations meet one of the weight.
+    """The activations for a tile of `load_weights`, as [chunks, rows, 4 threads, the thread's values]."""
+    SHARE: tl.constexpr = 16 // BITS  # Pieces of activations for each piece of the weight.
     like = rows + chunks
     row, chunk, inside = _spread(rows, like, 4, WARPS), _spread(chunks, like, 4, WARPS), _spread(live, like, 4, WARPS)
     i = tl.arange(0, row.shape[0])[:, None]
@@ -121,31 +121,31 @@ def load_inputs(
 
 @triton.jit
 def _operand(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """[chunks, lines, columns], where the four threads of a line take turns of `RUN` columns."""
+    """[chunks, channels, columns], where the four threads of a channel take turns of `RUN` columns."""
     turns = tl.reshape(values, (values.shape[0], values.shape[1], 4, values.shape[3] // RUN, RUN))
     return tl.reshape(tl.permute(turns, (0, 1, 3, 2, 4)), (values.shape[0], values.shape[1], 4 * values.shape[3]))
 
 
 @triton.jit
-def _dot(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    return tl.dot(_operand(weights, RUN), tl.permute(_operand(inputs, RUN), (0, 2, 1)), sums)
+def _dot(weights: tl.tensor, inputs: tl.tensor, acc: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    return tl.dot(_operand(weights, RUN), tl.permute(_operand(inputs, RUN), (0, 2, 1)), acc)
 
 
 @triton.jit
 def multiply_chunks(tile: tl.tensor, scales: tl.tensor, inputs: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Each chunk's product, as float32 [chunks, lines, rows]."""
-    sums = tl.zeros((tile.shape[0], tile.shape[1], inputs.shape[1]), tl.float32)
+    """Each chunk's matmul, as float32 [chunks, channels, rows]."""
+    acc = tl.zeros((tile.shape[0], tile.shape[1], inputs.shape[1]), tl.float32)
     if BITS == 4:
         factors = fp4_factors(scales, inputs.dtype)
         even, odd = tl.split(tl.reshape(inputs, (inputs.shape[0], inputs.shape[1], 4, 8, 2, 2)))
-        places = tl.split(even), tl.split(odd)
-        for place in tl.static_range(4):
-            sums = _dot(decode_fp4(tile, factors, place), places[place % 2][place // 2], sums, 4)
-        return restore_fp4(sums, inputs.dtype)
+        nibbles = tl.split(even), tl.split(odd)
+        for nibble in tl.static_range(4):
+            acc = _dot(decode_fp4(tile, factors, nibble), nibbles[nibble % 2][nibble // 2], acc, 4)
+        return restore_fp4(acc, inputs.dtype)
     elif BITS == 8:
-        return _dot(decode_fp8(tile, inputs), inputs, sums, 4) * tl.max(powers(scales, tl.float32), 2)
+        return _dot(decode_fp8(tile, inputs), inputs, acc, 4) * tl.max(powers(scales, tl.float32), 2)
     else:
-        return _dot(tile, inputs, sums, 2)
+        return _dot(tile, inputs, acc, 2)
 
 
 @triton.jit
@@ -160,34 +160,34 @@ def chunks_from(first: tl.tensor, COLUMNS: tl.constexpr, CHUNKS: tl.constexpr) -
 
 @triton.jit
 def after_loads(pointer: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """Always true, but no compiler can tell, nor that two steps agree.
+    """A condition that is always true, and that keeps the loads before it from being delayed.
 
-    The assembler saves registers by issuing each load just before its use, which puts their latencies in a row. It
-    does not move a masked load into a branch.
+    The assembler saves registers by issuing each load just before its use, so their latencies add up. It does not move
+    a masked load into a branch. No compiler can prove this condition, nor that two steps' conditions are equal.
     """
     return pointer.to(tl.int64) != step + 1
 
 
 @triton.jit
-def multiply_lines(
+def multiply_channels(
     x: tl.tensor, rows: tl.tensor, used: tl.tensor, stride: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    lines: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr,
+    channels: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr,
     AHEAD: tl.constexpr, AWAIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Whole lines times the `used` rows of x, as [chunks still to be added, lines, rows].
+    """Multiply whole output channels by the `used` rows of x. The caller sums the result, [chunks, channels, rows].
 
-    It may await `x`, with the first `AHEAD` tiles in hand.
+    With `AWAIT` it waits for the kernel that writes x, after it has loaded the first `AHEAD` tiles of the weight.
     """
     STEPS: tl.constexpr = (COLUMNS - 1) // (CHUNKS * CHUNK) + 1
-    sums = tl.zeros((CHUNKS, lines.shape[0], rows.shape[0]), tl.float32)
+    acc = tl.zeros((CHUNKS, channels.shape[0], rows.shape[0]), tl.float32)
     if AHEAD == 0:
         await_inputs(AWAIT)
         for step in tl.range(STEPS, num_stages=1):
             chunks, live = chunks_from(step * CHUNKS, COLUMNS, CHUNKS)
-            tile, scale = load_weights(codes, scales, lines[None, :], chunks, live, COLUMNS, BITS, WARPS)
+            tile, scale = load_weights(codes, scales, channels[None, :], chunks, live, COLUMNS, BITS, WARPS)
             inputs = load_inputs(x, rows[None, :], chunks, live & used[None, :], stride, COLUMNS, BITS, WARPS)
             if after_loads(codes, step):
-                sums += multiply_chunks(tile, scale, inputs, BITS)
+                acc += multiply_chunks(tile, scale, inputs, BITS)
     else:
         tiles: tl.tuple = ()
         for step in tl.static_range(-AHEAD, STEPS):
@@ -197,7 +197,7 @@ def multiply_lines(
                 inputs = load_inputs(x, rows[None, :], chunks, live & used[None, :], stride, COLUMNS, BITS, WARPS)
             if step + AHEAD < STEPS:
                 chunks, live = chunks_from((step + AHEAD) * CHUNKS, COLUMNS, CHUNKS)
-                tiles += (load_weights(codes, scales, lines[None, :], chunks, live, COLUMNS, BITS, WARPS),)
+                tiles += (load_weights(codes, scales, channels[None, :], chunks, live, COLUMNS, BITS, WARPS),)
             if step >= 0 and after_loads(codes, step):
-                sums += multiply_chunks(tiles[step][0], tiles[step][1], inputs, BITS)
-    return sums
+                acc += multiply_chunks(tiles[step][0], tiles[step][1], inputs, BITS)
+    return acc

@@ -38,7 +38,7 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    per_processor: int
+    per_sm: int
     registers: int | None = None
 
 
@@ -56,37 +56,37 @@ class Slab(NamedTuple):
 def choose_tiles(cache: Tensor, few: bool) -> Tiles:
     if cache.dtype == torch.float32:
         return Tiles(16, 8, 1, 2)
-    # A third program on each processor keeps the tensor cores busier, but must give up registers.
+    # A third program on each SM keeps the tensor cores busier, but must give up registers.
     return Tiles(TILE_KEYS, 4, 3, 3, 168) if cache.dtype == torch.uint8 and not few else Tiles(TILE_KEYS, 4, 3, 2)
 
 
 @kernel("q", "queries", "gates", "cos_sin_cache", "q_stride")
 def _index_queries(
     q: tl.tensor, weights: tl.tensor, queries: tl.tensor, gates: tl.tensor, cos_sin_cache: tl.tensor,
-    positions: tl.tensor,
-    q_stride: tl.tensor, weights_stride: tl.tensor, first: tl.tensor, count: tl.tensor, RATIO: tl.constexpr,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PACKED: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    positions: tl.tensor, q_stride: tl.tensor, weights_stride: tl.tensor, first: tl.tensor, count: tl.tensor,
+    RATIO: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PACKED: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also copies the weights to `gates`. Heads are padded with zeros."""
     token, channels = first + tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)[None, :]
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    lines = tl.program_id(0) * tl.num_programs(1) * BLOCK_HEADS + heads
+    at = tl.program_id(0) * tl.num_programs(1) * BLOCK_HEADS + heads
     await_inputs(PDL)
     position = tl.load(positions + token)
     x = tl.load(q + token * q_stride + heads[:, None] * SIZE + channels, heads[:, None] < HEADS, 0.0)
     weight = tl.load(weights + token * weights_stride + heads, heads < HEADS, 0.0)
     if (position + 1) // RATIO > count:
-        turned = rotate(x.to(tl.float32), load_angles(cos_sin_cache, position, BLOCK_HEADS, SIZE)).to(x.dtype)
+        rotated = rotate(x.to(tl.float32), load_angles(cos_sin_cache, position, BLOCK_HEADS, SIZE)).to(x.dtype)
         if PACKED and queries.dtype.element_ty == tl.float16:
             # What would overflow is not rounded to float16 first, and each head's scale goes into its gate.
-            mixed = hadamard(turned.to(tl.float32))
-            mixed = tl.where(tl.abs(mixed) > 65504, mixed, mixed.to(x.dtype).to(tl.float32))
-            turned, scales = round_index_queries_to_half(mixed)
+            transformed = hadamard(rotated.to(tl.float32))
+            transformed = tl.where(tl.abs(transformed) > 65504, transformed, transformed.to(x.dtype).to(tl.float32))
+            rotated, scales = round_index_queries_to_half(transformed)
             weight *= scales
         elif PACKED:
-            turned = round_index_queries(hadamard(turned.to(tl.float32)).to(x.dtype).to(tl.float32))
-        tl.store(queries + lines[:, None] * SIZE + channels, turned)
-        tl.store(gates + lines, weight)
+            rotated = round_index_queries(hadamard(rotated.to(tl.float32)).to(x.dtype).to(tl.float32))
+        tl.store(queries + at[:, None] * SIZE + channels, rotated)
+        tl.store(gates + at, weight)
 
 
 @triton.jit
@@ -94,10 +94,10 @@ def _describe_run(slots: tl.tensor, slab: tl.tuple, RATIO: tl.constexpr) -> tl.t
     """Of the runs that begin at these slots: the first position, the tokens and the entries that need scores."""
     positions, before, after, tokens, bound, count = slab
     inside = slots < tokens
-    position, place = tl.load(positions + slots, inside, 0), tl.load(before + slots, inside, 0) % RUN
-    size = tl.minimum(tl.minimum(tl.load(after + slots, inside, 0) + 1, RUN - place), tokens - slots)
+    position, in_run = tl.load(positions + slots, inside, 0), tl.load(before + slots, inside, 0) % RUN
+    size = tl.minimum(tl.minimum(tl.load(after + slots, inside, 0) + 1, RUN - in_run), tokens - slots)
     seen = tl.minimum((position + size) // RATIO, bound)
-    return position, size, tl.where(inside & ((place == 0) | (slots == 0)) & (seen > count), seen, 0)
+    return position, size, tl.where(inside & ((in_run == 0) | (slots == 0)) & (seen > count), seen, 0)
 
 
 @triton.jit
@@ -109,19 +109,19 @@ def _load_keys(
     if cache.dtype.element_ty == tl.uint8:
         GROUPS: tl.constexpr = SIZE // FP4_GROUP
         i, groups = tl.arange(0, TILE * GROUPS) // GROUPS, tl.arange(0, TILE * GROUPS) % GROUPS
-        # A load deals keys to the warps in eights, and a product in sixteens. In this order none changes its warp.
+        # A load gives each warp 8 keys, and a dot 16. In this order no key has to move to another warp.
         entries = first + i // (16 * WARPS) * (16 * WARPS) + i // 8 % WARPS * 16 + i // (8 * WARPS) % 2 * 8 + i % 8
         page = tl.load(pages + entries // PAGE, entries < seen, 0).to(tl.int64)
-        lines = cache.to(tl.pointer_type(tl.int32)) + page * (PAGE_STRIDE // 4) + entries % PAGE * (KEY // 4)
-        words = tl.load((lines + 4 * groups)[:, None] + tl.arange(0, 4)[None, :], (entries < seen)[:, None], 0)
-        scales = tl.load(lines + SIZE // 8 + groups // 4, entries < seen, 0) >> groups % 4 * 8 & 0xFF
+        at = cache.to(tl.pointer_type(tl.int32)) + page * (PAGE_STRIDE // 4) + entries % PAGE * (KEY // 4)
+        words = tl.load((at + 4 * groups)[:, None] + tl.arange(0, 4)[None, :], (entries < seen)[:, None], 0)
+        scales = tl.load(at + SIZE // 8 + groups // 4, entries < seen, 0) >> groups % 4 * 8 & 0xFF
         keys = unpack_index_keys(words.reshape(TILE, GROUPS, 4), scales.reshape(TILE, GROUPS))
         keys = keys.reshape(TILE // (16 * WARPS), 2, WARPS, 8, SIZE).permute(0, 2, 1, 3, 4).reshape(TILE, SIZE)
     else:
         entries = first + tl.arange(0, TILE)[:, None]
         page = tl.load(pages + entries // PAGE, entries < seen, 0).to(tl.int64)
-        lines = cache + page * PAGE_STRIDE + entries % PAGE * KEY
-        keys = tl.load(lines + tl.arange(0, SIZE)[None, :], entries < seen, 0.0)
+        at = cache + page * PAGE_STRIDE + entries % PAGE * KEY
+        keys = tl.load(at + tl.arange(0, SIZE)[None, :], entries < seen, 0.0)
     return keys
 
 
@@ -156,18 +156,19 @@ def _score_entries(
             blind = tl.maximum((tl.maximum(tile * TILE, count) + 1) * RATIO - 1 - position, 0)
             done = origin + tile * size
             for j in range(tl.maximum(task - done, blind), tl.minimum(end - done, size)):
-                lines = (slot + j) * HEADS + heads
-                weights = tl.load(gates + lines)
-                query = widen(tl.load(queries + lines[None, :] * SIZE + tl.arange(0, SIZE)[:, None]))
+                at = (slot + j) * HEADS + heads
+                weights = tl.load(gates + at)
+                query = widen(tl.load(queries + at[None, :] * SIZE + tl.arange(0, SIZE)[:, None]))
                 scores = tl.sum(tl.maximum(tl.dot(keys, query, input_precision="ieee"), 0.0) * weights[None, :], 1)
-                line = trees + (slot + j).to(tl.int64) * (length // FAN) * FAN
-                store_scores(line, base, tile * TILE, scores, tl.minimum((position + j + 1) // RATIO, seen))
+                tree_ptr = trees + (slot + j).to(tl.int64) * (length // FAN) * FAN
+                store_scores(tree_ptr, base, tile * TILE, scores, tl.minimum((position + j + 1) // RATIO, seen))
         task = end
 
 
 def _score(slab: Slab, entries: Entries, count: int, tokens: Tokens) -> None:
-    (cache, table, ratio), tiles = entries, choose_tiles(entries.cache, slab.few)
-    programs = tiles.per_processor * launching.card(cache.device).processors
+    cache, table, ratio = entries
+    tiles = choose_tiles(entries.cache, slab.few)
+    programs = tiles.per_sm * launching.gpu_info(cache.device).num_sms
     launch(
         _score_entries, (programs,), slab.queries, slab.gates, cache, slab.trees, table, tokens.rows, tokens.positions,
         tokens.before, tokens.after, table.stride(0), slab.slots.start, len(slab.slots), *slab.tree, count, ratio,
@@ -177,26 +178,33 @@ def _score(slab: Slab, entries: Entries, count: int, tokens: Tokens) -> None:
     )  # fmt: skip
 
 
-def choose_by(
+def indexer_topk_with(
     score: Callable[[Slab, Entries, int, Tokens], None], rounded: torch.dtype, q: Tensor, weights: Tensor,
     entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor,
 ) -> Tensor:  # fmt: skip
-    """`indexer_topk` with a route's own `score`, which takes the queries for packed keys in the type `rounded`."""
-    (cache, table, ratio), (num_tokens, heads), plan = entries, weights.shape, batch.plan
-    size, padded, packed = q.shape[1] // heads, max(power_of_two(heads), 16), cache.dtype == torch.uint8
-    capacity, rounds, most = table.shape[1] * cache.shape[1], plan.num_rounds * plan.width, min(num_tokens, SLAB_TOKENS)
+    """`indexer_topk` with a backend's own `score`, which takes the queries for packed keys in the type `rounded`."""
+    cache, table, ratio = entries
+    num_tokens, heads = weights.shape
+    plan = batch.plan
+    size = q.shape[1] // heads
+    padded = max(power_of_two(heads), 16)
+    packed = cache.dtype == torch.uint8
+    capacity = table.shape[1] * cache.shape[1]
+    rounds = plan.num_rounds * plan.width
+    max_slab = min(num_tokens, SLAB_TOKENS)
     longest = plan_tree(capacity, count, TILE_KEYS).length
-    # Sizes must not depend on `max_end`. Under a lower bound, more lines fit in the same space.
-    trees = table.new_empty(max(min(most * longest, WORKSPACE_BYTES // 4), longest))
-    queries = q.new_empty(most, padded, size, dtype=rounded if packed else q.dtype)
-    gates, chosen, cos_sin_cache = (
-        weights.new_empty(most, padded),
-        table.new_empty(num_tokens, count),
-        cos_sin_cache.contiguous(),
-    )
-    for slots, bound in (range(rounds), capacity), (range(rounds, num_tokens), min(plan.max_end // ratio, capacity)):
-        tree, few = plan_tree(bound, count, TILE_KEYS), len(slots) <= FEW_TOKENS
-        step = min(len(trees) // tree.length, most)
+    # Sizes must not depend on `max_end`. Under a lower bound, more rows fit in the same space.
+    trees = table.new_empty(max(min(max_slab * longest, WORKSPACE_BYTES // 4), longest))
+    queries = q.new_empty(max_slab, padded, size, dtype=rounded if packed else q.dtype)
+    gates = weights.new_empty(max_slab, padded)
+    chosen = table.new_empty(num_tokens, count)
+    cos_sin_cache = cos_sin_cache.contiguous()
+    round_pass = range(rounds), capacity
+    prefill_pass = range(rounds, num_tokens), min(plan.max_end // ratio, capacity)
+    for slots, bound in round_pass, prefill_pass:
+        tree = plan_tree(bound, count, TILE_KEYS)
+        few = len(slots) <= FEW_TOKENS
+        step = min(len(trees) // tree.length, max_slab)
         for start in range(0, len(slots), step):
             slab = slots[start : start + step]
             launch(
@@ -212,4 +220,4 @@ def choose_by(
 def indexer_topk(
     q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor
 ) -> Tensor:
-    return choose_by(_score, torch.bfloat16, q, weights, entries, count, batch, tokens, cos_sin_cache)
+    return indexer_topk_with(_score, torch.bfloat16, q, weights, entries, count, batch, tokens, cos_sin_cache)

@@ -21,41 +21,42 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 """Triton's interpreter has no inline assembly, and no bfloat16 arithmetic."""
 
 
-class Card(NamedTuple):
-    processors: int
+class GpuInfo(NamedTuple):
+    num_sms: int
     shared_bytes: int
     pdl: bool
 
 
 def on_volta(device: torch.device) -> bool:
-    """Whether kernels are built for sm_70, as they may be on any card."""
-    return (backends.chosen.name or _own_route(device)) == backends.VOLTA
+    """Whether kernels are built for sm_70, as they may be on any GPU."""
+    return (backends.chosen.name or _default_backend(device)) == backends.VOLTA
 
 
-def card(device: torch.device) -> Card:
-    return _card(device, on_volta(device))
-
-
-@cache
-def _own_route(device: torch.device) -> str:
-    return (
-        backends.default_backend(torch.cuda.get_device_capability(device)) if device.type == "cuda" else backends.TRITON
-    )
+def gpu_info(device: torch.device) -> GpuInfo:
+    return _gpu_info(device, on_volta(device))
 
 
 @cache
-def _card(device: torch.device, volta: bool) -> Card:
+def _default_backend(device: torch.device) -> str:
+    if device.type != "cuda":
+        return backends.TRITON
+    return backends.default_backend(torch.cuda.get_device_capability(device))
+
+
+@cache
+def _gpu_info(device: torch.device, volta: bool) -> GpuInfo:
     if device.type != "cuda":  # Triton's interpreter
-        return Card(processors=8, shared_bytes=2**16, pdl=False)
+        return GpuInfo(num_sms=8, shared_bytes=2**16, pdl=False)
     properties: Any = torch.cuda.get_device_properties(device)
-    processors, shared_bytes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+    num_sms = properties.multi_processor_count
+    shared_bytes = properties.shared_memory_per_block_optin
     if volta:
-        return Card(processors, min(shared_bytes, 96 * 1024), pdl=False)
-    return Card(processors, shared_bytes, properties.major >= 9)
+        return GpuInfo(num_sms, min(shared_bytes, 96 * 1024), pdl=False)
+    return GpuInfo(num_sms, shared_bytes, properties.major >= 9)
 
 
 def _compile(source: Any, target: GPUTarget, options: dict[str, Any]) -> Any:
-    """Triton's `arch` option alone would leave the last stages to build for the card that is present."""
+    """Triton's `arch` option alone would leave the last stages to build for the GPU that is present."""
     asked = int(options["arch"].removeprefix("sm"))
     compiled = triton.compile(source, GPUTarget("cuda", asked, 32), options)
     # Turing runs Volta's machine code. Triton's PTX would need a newer driver than the rest does.
@@ -85,7 +86,7 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
 
 def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run a kernel on the current device and stream. Its first argument is a tensor, and its last is `PDL`."""
-    pdl = card(args[0].device).pdl
+    pdl = gpu_info(args[0].device).pdl
     if on_volta(args[0].device):
         options["arch"] = "sm70"
     function[grid](*args, PDL=pdl, launch_pdl=pdl, **options)

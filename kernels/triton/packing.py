@@ -6,7 +6,8 @@ import triton.language as tl
 from enfilade.kernels import formats
 from enfilade.kernels.triton.launching import INTERPRETED
 
-FP4_GROUP, KEY_GROUP = tl.constexpr(formats.FP4_GROUP), tl.constexpr(formats.KEY_GROUP)
+FP4_GROUP = tl.constexpr(formats.FP4_GROUP)
+KEY_GROUP = tl.constexpr(formats.KEY_GROUP)
 ROTARY = tl.constexpr(formats.ROTARY)
 NAN_SCALE = tl.constexpr(255)
 
@@ -23,11 +24,11 @@ def _power(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_down(groups: tl.tensor, LARGEST: tl.constexpr, FLOOR: tl.constexpr) -> tl.tuple:
-    """Each line over the least power of two that brings it within LARGEST, and the scale bytes."""
+def _scale_down(groups: tl.tensor, LARGEST: tl.constexpr, MIN_AMAX: tl.constexpr) -> tl.tuple:
+    """Divide each row by the least power of two that brings it within LARGEST. Also returns the scale bytes."""
     # As integers, NaN is above every number.
-    top = tl.max(_bits(groups) & 0x7FFFFFFF, 1, keep_dims=True).to(tl.float32, bitcast=True)
-    bits = _bits(tl.where(top < FLOOR, FLOOR, top) * (1 / LARGEST))
+    amax = tl.max(_bits(groups) & 0x7FFFFFFF, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    bits = _bits(tl.where(amax < MIN_AMAX, MIN_AMAX, amax) * (1 / LARGEST))
     scales = tl.minimum((bits >> 23) + (bits & 0x7FFFFF != 0).to(tl.int32), NAN_SCALE)
     return groups * _power(254 - scales), scales
 
@@ -44,7 +45,7 @@ def _round(x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def pack_key(key: tl.tensor) -> tl.tuple:
-    """The parts of a float32 key, for `store_packed_key`. Each has a line for every group, the rotary one included."""
+    """The parts of a float32 key, for `store_packed_key`. Each has a row for every group, the rotary one included."""
     groups = key.reshape(key.numel // KEY_GROUP, KEY_GROUP)
     scaled, scales = _scale_down(groups, 448.0, 1e-4)
     bits = _bits(groups)
@@ -54,43 +55,43 @@ def pack_key(key: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_packed_key(line: tl.tensor, parts: tl.tuple) -> None:
+def store_packed_key(target: tl.tensor, parts: tl.tuple) -> None:
     codes, halves, scales = parts
     PLAIN: tl.constexpr = codes.numel - ROTARY
     groups = tl.arange(0, codes.shape[0])[:, None]
     channels = groups * KEY_GROUP + tl.arange(0, KEY_GROUP)[None, :]
-    tl.store(line + channels, codes, channels < PLAIN)
-    tl.store((line + PLAIN).to(tl.pointer_type(tl.int16)) + (channels - PLAIN), halves, channels >= PLAIN)
-    tl.store(line + PLAIN + 2 * ROTARY + groups, scales, groups < PLAIN // KEY_GROUP)
-    _pad(line, PLAIN + 2 * ROTARY + PLAIN // KEY_GROUP)
+    tl.store(target + channels, codes, channels < PLAIN)
+    tl.store((target + PLAIN).to(tl.pointer_type(tl.int16)) + (channels - PLAIN), halves, channels >= PLAIN)
+    tl.store(target + PLAIN + 2 * ROTARY + groups, scales, groups < PLAIN // KEY_GROUP)
+    _pad(target, PLAIN + 2 * ROTARY + PLAIN // KEY_GROUP)
 
 
 @triton.jit
-def _pad(line: tl.tensor, USED: tl.constexpr) -> None:
-    places = USED // 16 * 16 + tl.arange(0, 16)
+def _pad(target: tl.tensor, USED: tl.constexpr) -> None:
+    offs = USED // 16 * 16 + tl.arange(0, 16)
     if USED % 16 != 0:
-        tl.store(line + places, 0, places >= USED)
+        tl.store(target + offs, 0, offs >= USED)
 
 
 @triton.jit
 def hadamard(x: tl.tensor) -> tl.tensor:
-    """The orthonormal transform of each float32 line, in Sylvester's order."""
-    LINES: tl.constexpr = x.shape[0]
+    """The orthonormal transform of each float32 row, in Sylvester's order."""
+    ROWS: tl.constexpr = x.shape[0]
     SIZE: tl.constexpr = x.shape[1]
     second = tl.arange(0, 2)[None, :, None] == 1
     for level in tl.static_range(16):
         if 1 << level < SIZE:
-            bits = x.to(tl.int32, bitcast=True).reshape(LINES * SIZE >> level + 1, 2, 1 << level)
+            bits = x.to(tl.int32, bitcast=True).reshape(ROWS * SIZE >> level + 1, 2, 1 << level)
             # Integer sums wrap, so a pair's sum less one of them is exactly the other.
             other = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
             own = bits.to(tl.float32, bitcast=True)
-            x = (other + tl.where(second, -own, own)).reshape(LINES, SIZE)
+            x = (other + tl.where(second, -own, own)).reshape(ROWS, SIZE)
     return x * SIZE**-0.5
 
 
 @triton.jit
 def _round_fp4(x: tl.tensor) -> tl.tuple:
-    """Codes, their values and scale bytes, with a line for each group."""
+    """Codes, their values and scale bytes, with a row for each group."""
     scaled, scales = _scale_down(x.reshape(x.numel // FP4_GROUP, FP4_GROUP), 6.0, 6 * 2.0**-126)
     codes, sizes = _round(scaled, 1, 1)
     codes = tl.where(scales == NAN_SCALE, 0, tl.where(scaled < 0, codes | 8, codes))
@@ -98,36 +99,36 @@ def _round_fp4(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_index_key(line: tl.tensor, key: tl.tensor) -> None:
+def store_index_key(target: tl.tensor, key: tl.tensor) -> None:
     """Pack a float32 key that has been through `hadamard`."""
     SIZE: tl.constexpr = key.numel
     codes, _, scales = _round_fp4(key)
     low, high = tl.split(codes.reshape(SIZE // 2, 2))
-    tl.store(line + tl.arange(0, SIZE // 2), (low | high << 4).to(tl.uint8))
-    tl.store(line + SIZE // 2 + tl.arange(0, SIZE // FP4_GROUP)[:, None], scales.to(tl.uint8))
-    _pad(line, SIZE // 2 + SIZE // FP4_GROUP)
+    tl.store(target + tl.arange(0, SIZE // 2), (low | high << 4).to(tl.uint8))
+    tl.store(target + SIZE // 2 + tl.arange(0, SIZE // FP4_GROUP)[:, None], scales.to(tl.uint8))
+    _pad(target, SIZE // 2 + SIZE // FP4_GROUP)
 
 
 @triton.jit
 def round_index_queries(x: tl.tensor) -> tl.tensor:
-    """What packing would leave of float32 lines, in bfloat16 and with the channels as `unpack_index_keys` has them."""
-    LINES: tl.constexpr = x.shape[0]
+    """Round float32 rows as packing would. The result is bfloat16, in the channel order of `unpack_index_keys`."""
+    ROWS: tl.constexpr = x.shape[0]
     SIZE: tl.constexpr = x.shape[1]
     _, values, scales = _round_fp4(x)
     halves = (_bits(values * _power(scales)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    return halves.reshape(LINES, SIZE // FP4_GROUP, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(LINES, SIZE)
+    return halves.reshape(ROWS, SIZE // FP4_GROUP, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(ROWS, SIZE)
 
 
 @triton.jit
 def round_index_queries_to_half(x: tl.tensor) -> tl.tuple:
-    """What packing would leave of float32 lines, as float16 lines that cannot overflow and a power of two for each."""
-    LINES: tl.constexpr = x.shape[0]
+    """Round float32 rows as packing would. Returns float16 rows that cannot overflow, and a scale for each."""
+    ROWS: tl.constexpr = x.shape[0]
     SIZE: tl.constexpr = x.shape[1]
     _, values, scales = _round_fp4(x)
-    scales = scales.reshape(LINES, SIZE // FP4_GROUP, 1)
+    scales = scales.reshape(ROWS, SIZE // FP4_GROUP, 1)
     largest = tl.max(scales, 1, keep_dims=True)
-    halves = values.reshape(LINES, SIZE // FP4_GROUP, FP4_GROUP) * _power(tl.maximum(scales - largest + 127, 0))
-    return halves.reshape(LINES, SIZE).to(tl.float16), _power(largest.reshape(LINES))
+    halves = values.reshape(ROWS, SIZE // FP4_GROUP, FP4_GROUP) * _power(tl.maximum(scales - largest + 127, 0))
+    return halves.reshape(ROWS, SIZE).to(tl.float16), _power(largest.reshape(ROWS))
 
 
 @triton.jit

@@ -12,7 +12,8 @@ from enfilade.kernels import layouts
 from enfilade.kernels.layouts import Batch, Rows
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 
-LIVE, SPARE_PAGE = tl.constexpr(layouts.LIVE), tl.constexpr(layouts.SPARE_PAGE)
+LIVE = tl.constexpr(layouts.LIVE)
+SPARE_PAGE = tl.constexpr(layouts.SPARE_PAGE)
 BLOCK_HEADS = tl.constexpr(8)
 
 
@@ -23,27 +24,29 @@ def _dims(BLOCK_HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pairs(dims: tl.tensor, HALF: tl.constexpr, TURNING: tl.constexpr) -> tl.tuple:
-    """The two channels of each pair. The first `TURNING` pairs turn, and the others only share out what is left."""
-    if TURNING == HALF:
+def _pairs(dims: tl.tensor, HALF: tl.constexpr, ROTARY_PAIRS: tl.constexpr) -> tl.tuple:
+    """The two channels of each pair. The first `ROTARY_PAIRS` pairs rotate, and the rest cover the other channels."""
+    if ROTARY_PAIRS == HALF:
         return dims, HALF + dims
     else:
-        return tl.where(dims < TURNING, dims, TURNING + dims), tl.where(dims < TURNING, TURNING + dims, HALF + dims)
+        return tl.where(dims < ROTARY_PAIRS, dims, ROTARY_PAIRS + dims), tl.where(
+            dims < ROTARY_PAIRS, ROTARY_PAIRS + dims, HALF + dims
+        )
 
 
 @triton.jit
-def _halves(line: tl.tensor, dims: tl.tensor, HALF: tl.constexpr, TURNING: tl.constexpr) -> tl.tuple:
-    left, right = _pairs(dims, HALF, TURNING)
-    return tl.load(line + left, dims < HALF), tl.load(line + right, dims < HALF)
+def _halves(source: tl.tensor, dims: tl.tensor, HALF: tl.constexpr, ROTARY_PAIRS: tl.constexpr) -> tl.tuple:
+    left, right = _pairs(dims, HALF, ROTARY_PAIRS)
+    return tl.load(source + left, dims < HALF), tl.load(source + right, dims < HALF)
 
 
 @triton.jit
 def _rotate(
     qkv: tl.tensor, q: tl.tensor, entry: tl.tensor, angles: tl.tensor, q_gains: tl.tuple, k_gains: tl.tuple,
     dims: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, TURNING: tl.constexpr,
+    PAGE: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`entry` is where the token's first key head goes, and `angles` is its position's line of the rotation."""
+    """`entry` is where the token's first key head goes, and `angles` is its position's row of `cos_sin_cache`."""
     HALF: tl.constexpr = SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -52,17 +55,17 @@ def _rotate(
     is_key = ~(is_query | is_value)
 
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE
-    left, right = _pairs(dims, HALF, TURNING)
+    left, right = _pairs(dims, HALF, ROTARY_PAIRS)
     a = tl.load(source + left, inside, 0.0).to(tl.float32)
     b = tl.load(source + right, inside, 0.0).to(tl.float32)
-    cos, sin = _halves(angles, dims, TURNING, TURNING)
+    cos, sin = _halves(angles, dims, ROTARY_PAIRS, ROTARY_PAIRS)
     scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + eps)
     if q_gains is not None:
         a, b = tl.where(is_query, a * scale * q_gains[0], a), tl.where(is_query, b * scale * q_gains[1], b)
     if k_gains is not None:
         a, b = tl.where(is_key, a * scale * k_gains[0], a), tl.where(is_key, b * scale * k_gains[1], b)
-    still = is_value if TURNING == HALF else is_value | (dims >= TURNING)
-    a, b = tl.where(still, a, a * cos - b * sin), tl.where(still, b, b * cos + a * sin)
+    unrotated = is_value if ROTARY_PAIRS == HALF else is_value | (dims >= ROTARY_PAIRS)
+    a, b = tl.where(unrotated, a, a * cos - b * sin), tl.where(unrotated, b, b * cos + a * sin)
 
     if HEADS > 0:
         to_q = q + (token * HEADS + heads) * SIZE
@@ -78,16 +81,16 @@ def _rotate(
 def _rope_store(
     qkv: tl.tensor, cache: tl.tensor, q: tl.tensor, positions: tl.tensor, slots: tl.tensor, cos_sin_cache: tl.tensor,
     q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TURNING: tl.constexpr, BLOCK_HALF: tl.constexpr,
-    PDL: tl.constexpr,
+    SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, dims = tl.program_id(0), _dims(BLOCK_HALF)
-    q_gains = None if q_norm is None else _halves(q_norm, dims, SIZE // 2, TURNING)
-    k_gains = None if k_norm is None else _halves(k_norm, dims, SIZE // 2, TURNING)
+    q_gains = None if q_norm is None else _halves(q_norm, dims, SIZE // 2, ROTARY_PAIRS)
+    k_gains = None if k_norm is None else _halves(k_norm, dims, SIZE // 2, ROTARY_PAIRS)
     await_inputs(PDL)
     position, slot = tl.load(positions + token).to(tl.int64), tl.load(slots + token).to(tl.int64)
-    entry, angles = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE, cos_sin_cache + position * 2 * TURNING
-    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, TURNING)
+    entry, angles = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE, cos_sin_cache + position * 2 * ROTARY_PAIRS
+    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, ROTARY_PAIRS)
 
 
 def rope_store(
@@ -100,14 +103,14 @@ def rope_store(
     eps: float,
 ) -> Tensor:
     _, _, kv_heads, page_size, size = cache.shape
-    tokens, all_heads = qkv.shape[0], qkv.shape[1] // size
+    tokens = qkv.shape[0]
+    all_heads = qkv.shape[1] // size
     heads = all_heads - 2 * kv_heads
     q = qkv.new_empty(tokens, heads, size)
     launch(
-        _rope_store, (tokens, cdiv(all_heads, BLOCK_HEADS.value)),
-        qkv.contiguous(), cache, q, batch.positions, batch.slots, cos_sin_cache.contiguous(), q_norm, k_norm, eps,
-        heads, kv_heads, size, page_size, cache.stride(0), cos_sin_cache.shape[1] // 2, power_of_two(size // 2),
-        num_warps=2,
+        _rope_store, (tokens, cdiv(all_heads, BLOCK_HEADS.value)), qkv.contiguous(), cache, q, batch.positions,
+        batch.slots, cos_sin_cache.contiguous(), q_norm, k_norm, eps, heads, kv_heads, size, page_size, cache.stride(0),
+        cos_sin_cache.shape[1] // 2, power_of_two(size // 2), num_warps=2,
     )  # fmt: skip
     return q
 
@@ -130,13 +133,13 @@ def _store_context(
             sequence += tl.sum((tl.load(offsets + i, i < sequences, 2**31 - 1) <= token).to(tl.int32))
         # Tokens that later ones would overwrite are left out, as programs run in no order.
         left = tl.load(offsets + sequence) + tl.load(counts + sequence) - token
-        page, place, wanted = tl.load(rows + sequence), position % PAGE, (left > 0) & (left <= PAGE)
+        page, in_page, wanted = tl.load(rows + sequence), position % PAGE, (left > 0) & (left <= PAGE)
     else:
         slot = tl.load(slots + token)
-        page, place, wanted = slot // PAGE, slot % PAGE, slot // PAGE != SPARE_PAGE
+        page, in_page, wanted = slot // PAGE, slot % PAGE, slot // PAGE != SPARE_PAGE
     if wanted:
         entry, angles = (
-            cache + page.to(tl.int64) * PAGE_STRIDE + place * SIZE,
+            cache + page.to(tl.int64) * PAGE_STRIDE + in_page * SIZE,
             cos_sin_cache + position.to(tl.int64) * SIZE,
         )
         _rotate(kv, None, entry, angles, None, gains, dims, eps, 0, KV_HEADS, SIZE, PAGE, SIZE // 2)
@@ -145,7 +148,8 @@ def _store_context(
 def store_context(
     kv: Tensor, cache: Tensor, batch: Batch, cos_sin_cache: Tensor, k_norm: Tensor, eps: float, window: int
 ) -> None:
-    (_, _, kv_heads, page_size, size), plan = cache.shape, batch.plan
+    _, _, kv_heads, page_size, size = cache.shape
+    plan = batch.plan
     launch(
         _store_context, (kv.shape[0], cdiv(2 * kv_heads, BLOCK_HEADS.value)), kv.contiguous(), cache, batch.positions,
         batch.slots, plan.rows, plan.offsets, batch.counts, plan.rows.shape[0], cos_sin_cache.contiguous(), k_norm, eps,
@@ -181,9 +185,13 @@ def rotate_block(
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Blocks' queries; their keys and values, as a page each; and their offsets, anchors and counts, as in a batch."""
-    tokens, sequences, size = qkv.shape[0], row_ids.shape[0], cos_sin_cache.shape[1]
-    all_heads, block = qkv.shape[1] // size, tokens // sequences
-    q, own = qkv.new_empty(tokens, all_heads - 2 * kv_heads, size), qkv.new_empty(sequences, 2, kv_heads, block, size)
+    tokens = qkv.shape[0]
+    sequences = row_ids.shape[0]
+    size = cos_sin_cache.shape[1]
+    all_heads = qkv.shape[1] // size
+    block = tokens // sequences
+    q = qkv.new_empty(tokens, all_heads - 2 * kv_heads, size)
+    own = qkv.new_empty(sequences, 2, kv_heads, block, size)
     offsets, anchors, counts = qkv.new_empty(3, sequences + 1, dtype=torch.int32).unbind()
     launch(
         _rotate_block, (tokens, cdiv(all_heads, BLOCK_HEADS.value)), qkv.contiguous(), q, own, offsets, anchors, counts,

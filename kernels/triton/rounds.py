@@ -9,12 +9,19 @@ from enfilade.kernels.triton.launching import await_inputs, kernel, launch, powe
 
 # Triton keys its disk cache on the constants that a kernel reads only if they are constexpr globals.
 SPARE_PAGE = tl.constexpr(layouts.SPARE_PAGE)
-LIVE, STOPPED = tl.constexpr(layouts.LIVE), tl.constexpr(layouts.STOPPED)
-AT_LIMIT, NOT_FINITE = tl.constexpr(layouts.AT_LIMIT), tl.constexpr(layouts.NOT_FINITE)
-IS_STOP, GENERATED = tl.constexpr(layouts.IS_STOP), tl.constexpr(layouts.GENERATED)
-ROW, GENERATION = tl.constexpr(layouts.ROW), tl.constexpr(layouts.GENERATION)
-LENGTH, FINISH, COUNT = tl.constexpr(layouts.LENGTH), tl.constexpr(layouts.FINISH), tl.constexpr(layouts.COUNT)
-VERIFIED, NUM_DRAFTS = tl.constexpr(layouts.VERIFIED), tl.constexpr(layouts.NUM_DRAFTS)
+LIVE = tl.constexpr(layouts.LIVE)
+STOPPED = tl.constexpr(layouts.STOPPED)
+AT_LIMIT = tl.constexpr(layouts.AT_LIMIT)
+NOT_FINITE = tl.constexpr(layouts.NOT_FINITE)
+IS_STOP = tl.constexpr(layouts.IS_STOP)
+GENERATED = tl.constexpr(layouts.GENERATED)
+ROW = tl.constexpr(layouts.ROW)
+GENERATION = tl.constexpr(layouts.GENERATION)
+LENGTH = tl.constexpr(layouts.LENGTH)
+FINISH = tl.constexpr(layouts.FINISH)
+COUNT = tl.constexpr(layouts.COUNT)
+VERIFIED = tl.constexpr(layouts.VERIFIED)
+NUM_DRAFTS = tl.constexpr(layouts.NUM_DRAFTS)
 HEADER = tl.constexpr(layouts.HEADER)
 
 
@@ -89,18 +96,19 @@ def _verify(
     tl.atomic_add(mark, GENERATED, taken, sem="relaxed")  # A token may come twice in one round.
 
     outcome = tl.where(depth > 0, tl.sum(tl.where(j == last, finish, 0)), tl.load(finishes + row))
-    line = tl.where(taken, token, 0)
-    line = tl.where(columns == ROW, row.to(tl.int32), line)
-    line = tl.where(columns == GENERATION, tl.load(generations + row), line)
-    line = tl.where(columns == LENGTH, length + count, line)
-    line = tl.where(columns == FINISH, outcome, line)
-    line = tl.where(columns == COUNT, count, line)
-    line = tl.where(columns == VERIFIED, tl.maximum(depth - 1, 0), line)
-    tl.store(commit + i * COLUMNS + columns, line, columns < COLUMNS)
+    record = tl.where(taken, token, 0)
+    record = tl.where(columns == ROW, row.to(tl.int32), record)
+    record = tl.where(columns == GENERATION, tl.load(generations + row), record)
+    record = tl.where(columns == LENGTH, length + count, record)
+    record = tl.where(columns == FINISH, outcome, record)
+    record = tl.where(columns == COUNT, count, record)
+    record = tl.where(columns == VERIFIED, tl.maximum(depth - 1, 0), record)
+    tl.store(commit + i * COLUMNS + columns, record, columns < COLUMNS)
 
 
 def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tensor:
-    (sampled, width), max_drafts = picks.shape, rows.drafts.shape[1]
+    sampled, width = picks.shape
+    max_drafts = rows.drafts.shape[1]
     columns = commit_width(max_drafts)
     commit = picks.new_empty(sampled, columns)
     launch(
@@ -118,14 +126,14 @@ def _apply_commit(
     finishes: tl.tensor, generations: tl.tensor, columns: tl.tensor, max_length: tl.tensor, max_drafts: tl.tensor,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    line, j = commit + tl.program_id(0) * columns, tl.arange(0, BLOCK)
+    record, j = commit + tl.program_id(0) * columns, tl.arange(0, BLOCK)
     await_inputs(PDL)
-    row = tl.load(line + ROW).to(tl.int64)
-    if tl.load(line + GENERATION) == tl.load(generations + row):
-        length, count = tl.load(line + LENGTH), tl.load(line + COUNT)
-        new_tokens = tl.load(line + HEADER + j, j < count)
-        new_drafts = tl.load(line + columns - max_drafts + j, j < max_drafts)
-        finish, drafted = tl.load(line + FINISH), tl.load(line + NUM_DRAFTS)
+    row = tl.load(record + ROW).to(tl.int64)
+    if tl.load(record + GENERATION) == tl.load(generations + row):
+        length, count = tl.load(record + LENGTH), tl.load(record + COUNT)
+        new_tokens = tl.load(record + HEADER + j, j < count)
+        new_drafts = tl.load(record + columns - max_drafts + j, j < max_drafts)
+        finish, drafted = tl.load(record + FINISH), tl.load(record + NUM_DRAFTS)
         tl.store(tokens + row * max_length + length - count + j, new_tokens, j < count)
         tl.store(drafts + row * max_drafts + j, new_drafts, j < max_drafts)
         tl.store(lengths + row, length)
@@ -134,9 +142,10 @@ def _apply_commit(
 
 
 def apply_commit(rows: Rows, commit: Tensor) -> None:
-    (lines, columns), max_drafts = commit.shape, rows.drafts.shape[1]
+    num_records, columns = commit.shape
+    max_drafts = rows.drafts.shape[1]
     launch(
-        _apply_commit, (lines,), commit.contiguous(), rows.tokens, rows.drafts, rows.length, rows.num_drafts,
+        _apply_commit, (num_records,), commit.contiguous(), rows.tokens, rows.drafts, rows.length, rows.num_drafts,
         rows.finish, rows.generation, columns, rows.tokens.shape[1], max_drafts, power_of_two(max_drafts + 1),
         num_warps=1,
     )  # fmt: skip
@@ -171,8 +180,10 @@ def _ngram_draft(
 
 
 def ngram_draft(rows: Rows, row_ids: Tensor, shortest: int, longest: int) -> tuple[Tensor, Tensor]:
-    sequences, max_drafts = len(row_ids), rows.drafts.shape[1]
-    drafts, counts = row_ids.new_empty(sequences, max_drafts), row_ids.new_empty(sequences)
+    sequences = len(row_ids)
+    max_drafts = rows.drafts.shape[1]
+    drafts = row_ids.new_empty(sequences, max_drafts)
+    counts = row_ids.new_empty(sequences)
     launch(
         _ngram_draft, (sequences,), row_ids.contiguous(), rows.tokens, rows.length, rows.finish, drafts, counts,
         rows.tokens.shape[1], max_drafts, shortest, longest, power_of_two(max_drafts), 4096, num_warps=16,

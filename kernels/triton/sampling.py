@@ -80,7 +80,7 @@ def _top_k_cut(
 def _mass(
     maxima: tl.tensor, cut: tl.tensor, above: tl.tensor, top: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
-    """The weight, relative to `top`, of the scores that reach `cut` and exceed `above`."""
+    """The softmax weight, relative to that of `top`, of the scores that reach `cut` and exceed `above`."""
     listed = _shortlist(maxima, cut, above, context[0])
     weights = tl.zeros((SWEEP * GROUP,), tl.float32)
     for start in range(0, listed, SWEEP):
@@ -122,7 +122,10 @@ def _sample(
     adjusted: tl.tensor, masked: tl.tensor, width: tl.tensor, max_drafts: tl.tensor, VOCABULARY: tl.constexpr,
     BLOCKS: tl.constexpr, FIRST_PASS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Both passes, as they read the same settings. BLOCKS is the first pass's programs, rounded up to a power of 2."""
+    """Both passes, in one kernel since they read the same settings.
+
+    BLOCKS is the number of programs in the first pass, rounded up to a power of two.
+    """
     GROUPS: tl.constexpr = BLOCKS * BLOCK // GROUP
     WORDS: tl.constexpr = (VOCABULARY + 31) // 32
     slot = tl.program_id(0).to(tl.int64)
@@ -202,7 +205,8 @@ def _sample(
 
 def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None) -> Tensor:
     sampled, width, vocabulary = logits.shape
-    slots, blocks = sampled * width, cdiv(vocabulary, BLOCK.value)
+    slots = sampled * width
+    blocks = cdiv(vocabulary, BLOCK.value)
     padded = power_of_two(blocks)
     picks = logits.new_empty(sampled, width, dtype=torch.int32)
     # For each block: its best noisy score and that token, then its highest score and its mass relative to that.
@@ -211,11 +215,11 @@ def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed
     by_group = logits.new_empty(slots, 3, padded * BLOCK.value // GROUP.value)
     shortlists = picks.new_empty(slots, by_group.shape[2])
     args = (
-        logits.contiguous(), picks if allowed is None else allowed.contiguous(), picks, by_block, by_group,
-        shortlists, batch.plan.rows, batch.depth, rows.length, rows.drafts, sampling.marks, sampling.bias,
-        sampling.seed, sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty,
-        sampling.frequency_penalty, sampling.presence_penalty, sampling.top_k, sampling.min_length, sampling.adjusted,
-        int(allowed is not None), width, rows.drafts.shape[1], vocabulary, padded,
+        logits.contiguous(), picks if allowed is None else allowed.contiguous(), picks, by_block, by_group, shortlists,
+        batch.plan.rows, batch.depth, rows.length, rows.drafts, sampling.marks, sampling.bias, sampling.seed,
+        sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty, sampling.frequency_penalty,
+        sampling.presence_penalty, sampling.top_k, sampling.min_length, sampling.adjusted, int(allowed is not None),
+        width, rows.drafts.shape[1], vocabulary, padded,
     )  # fmt: skip
     warps = 8 if on_volta(logits.device) else 16  # More would have too few registers each.
     # With no fused multiply-adds, a score has the same bits wherever it is computed.

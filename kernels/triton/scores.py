@@ -9,14 +9,15 @@ from enfilade.kernels.reference import sampling as reference
 GAMMA = tl.constexpr(reference.GAMMA % 2**64)
 MIX_A = tl.constexpr(reference.MIX_A % 2**64)
 MIX_B = tl.constexpr(reference.MIX_B % 2**64)
-IN_PROMPT, IS_STOP = tl.constexpr(layouts.IN_PROMPT), tl.constexpr(layouts.IS_STOP)
+IN_PROMPT = tl.constexpr(layouts.IN_PROMPT)
+IS_STOP = tl.constexpr(layouts.IS_STOP)
 GENERATED = tl.constexpr(layouts.GENERATED)
 INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
 def flip(bits: tl.tensor) -> tl.tensor:
-    """Between the bits of floats and integers that are in the same order."""
+    """Map a float's bits to an integer that sorts in the same order, or back."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 

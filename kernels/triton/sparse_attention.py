@@ -1,6 +1,6 @@
 """Attention over a window and compressed entries, where one key serves every head and is its own value.
 
-A token's keys form one list: its window, then its entries. A program takes 16 heads through one *part* of that list,
+A token's keys form one list: its window, then its entries. A program takes 16 heads through one *split* of that list,
 which is every n-th tile. Keys, queries and results are tuples of *groups* of 64 channels, so that a packed key has one
 scale in each, and the last is the rotary one. Scores are in base 2.
 """
@@ -14,16 +14,18 @@ from torch import Tensor
 
 from enfilade.kernels.formats import KEY_GROUP, ROTARY
 from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
-from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, card, cdiv, kernel, launch
+from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, cdiv, gpu_info, kernel, launch
 
 assert KEY_GROUP == ROTARY
-GROUP, SPARE, LOG2_E = tl.constexpr(KEY_GROUP), tl.constexpr(SPARE_ROW), tl.constexpr(math.log2(math.e))
-# The running maximum starts finite, so that a part with no key gives zeros and not NaN.
+GROUP = tl.constexpr(KEY_GROUP)
+SPARE = tl.constexpr(SPARE_ROW)
+LOG2_E = tl.constexpr(math.log2(math.e))
+# The running maximum starts finite, so that a split with no key gives zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
-MOST_PARTS = 64
+MAX_SPLITS = 64
 
-# Four e4m3 codes, each sign-extended and shifted into the fields of a 16-bit number. One product makes up for the
-# exponent's bias, and a second applies the scale.
+# Four e4m3 codes, each sign-extended and shifted into the fields of a 16-bit number. One multiplication makes up for
+# the exponent's bias, and a second applies the scale.
 _WIDEN = """{{
 .reg .b32 low, high, bias, zero;
 mov.b32 bias, {bias}; mov.b32 zero, 0x80008000;
@@ -46,7 +48,7 @@ def _decode(codes: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.t
     if INTERPRETED or dtype == tl.float32:
         halves = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
         values = (halves.to(tl.float32) * (scales * 256)).to(dtype)
-    else:  # Impure, or the compiler unpacks once for each of the two products.
+    else:  # Impure, or the compiler unpacks once for each of the two matmuls.
         ASM: tl.constexpr = TO_FLOAT16 if dtype == tl.float16 else TO_BFLOAT16
         scales = scales.to(dtype) if dtype == tl.float16 else bits.to(tl.int16).to(dtype, bitcast=True)
         values = tl.inline_asm_elementwise(ASM, "=r,=r,r,r,r", [codes, scales], scales.dtype, is_pure=False, pack=4)
@@ -82,33 +84,36 @@ def _unpack(stored: tl.tuple, GROUPS: tl.constexpr, dtype: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _number(ranks: tl.tensor, chosen: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The entries of these ranks among a token's. What is no entry is negative."""
-    return ranks if chosen is None else tl.load(chosen + ranks, (ranks >= 0) & (ranks < count), -1)
+def _entry_ids(list_ranks: tl.tensor, chosen: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The ids of the entries at these indices of a token's list of entries. Negative where there is no entry."""
+    return list_ranks if chosen is None else tl.load(chosen + list_ranks, (list_ranks >= 0) & (list_ranks < count), -1)
 
 
 @triton.jit
-def _page(numbers: tl.tensor, inside: tl.tensor, pages: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    return numbers if pages is None else tl.load(pages + numbers // PAGE, (numbers >= 0) & inside, -1)
+def _page(entry_ids: tl.tensor, inside: tl.tensor, pages: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    return entry_ids if pages is None else tl.load(pages + entry_ids // PAGE, (entry_ids >= 0) & inside, -1)
 
 
 @triton.jit
-def _absorb(state: tl.tuple, queries: tl.tuple, keys: tl.tuple, seen: tl.tensor, SCALE: tl.constexpr) -> tl.tuple:
-    """Fold a tile of keys into a running softmax. A small tile's scores are summed in short chains, which overlap."""
-    mixed, top, shares = state
-    CHAIN: tl.constexpr = 2 if shares.shape[1] <= 32 else len(keys)
-    scores = tl.where(seen, tl.zeros(shares.shape, tl.float32), -float("inf"))
+def _attend_keys(state: tl.tuple, queries: tl.tuple, keys: tl.tuple, seen: tl.tensor, SCALE: tl.constexpr) -> tl.tuple:
+    """Fold a tile of keys into the online softmax. A small tile's scores are summed in short chains, which overlap.
+
+    `l_tile` keeps a sum for each column of the tile, and the caller adds them up at the end.
+    """
+    acc, m_i, l_tile = state
+    CHAIN: tl.constexpr = 2 if l_tile.shape[1] <= 32 else len(keys)
+    scores = tl.where(seen, tl.zeros(l_tile.shape, tl.float32), -float("inf"))
     for first in tl.static_range(0, len(keys), CHAIN):
-        chain = tl.zeros(shares.shape, tl.float32)
+        chain = tl.zeros(l_tile.shape, tl.float32)
         for g in tl.static_range(first, first + CHAIN):
             chain = tl.dot(queries[g], tl.trans(keys[g]), chain, input_precision="ieee")
         scores += chain * SCALE
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)[:, None]
+    m_new = tl.maximum(m_i, tl.max(scores, 1))
+    p, alpha = tl.exp2(scores - m_new[:, None]), tl.exp2(m_i - m_new)[:, None]
     updated: tl.tuple = ()
     for g in tl.static_range(len(keys)):
-        updated += (tl.dot(weights.to(keys[g].dtype), keys[g], mixed[g] * decay, input_precision="ieee"),)
-    return updated, new_top, shares * decay + weights
+        updated += (tl.dot(p.to(keys[g].dtype), keys[g], acc[g] * alpha, input_precision="ieee"),)
+    return updated, m_new, l_tile * alpha + p
 
 
 @triton.jit
@@ -123,43 +128,43 @@ def _side_by_side(groups: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, dt
 
 
 @triton.jit
-def _store_means(
-    target: tl.tensor, real: tl.tensor, mixed: tl.tuple, total: tl.tensor, cos: tl.tensor, sin: tl.tensor
+def _store_output(
+    target: tl.tensor, valid: tl.tensor, acc: tl.tuple, l_i: tl.tensor, cos: tl.tensor, sin: tl.tensor
 ) -> None:
-    """The plain groups go as one tile, so that they change their layout together. The last is rotated back."""
-    PLAIN: tl.constexpr = (len(mixed) - 1) * GROUP
-    means: tl.tuple = ()
-    for g in tl.static_range(len(mixed)):
-        means += (mixed[g] * (1 / total)[:, None],)
+    """Normalise and store. The plain groups change layout together, as one tile. The rotary one is rotated back."""
+    PLAIN: tl.constexpr = (len(acc) - 1) * GROUP
+    split_out: tl.tuple = ()
+    for g in tl.static_range(len(acc)):
+        split_out += (acc[g] * (1 / l_i)[:, None],)
     dims = tl.arange(0, PLAIN + GROUP)[None, :]
-    tl.store(target + dims, _side_by_side(means, 0, len(mixed), target.dtype.element_ty), real & (dims < PLAIN))
-    a, b = tl.split(tl.reshape(means[len(mixed) - 1], (total.shape[0], GROUP // 2, 2)))
-    rotated = tl.reshape(tl.join(a * cos + b * sin, b * cos - a * sin), (total.shape[0], GROUP))
-    tl.store(target + PLAIN + tl.arange(0, GROUP)[None, :], rotated, real)
+    tl.store(target + dims, _side_by_side(split_out, 0, len(acc), target.dtype.element_ty), valid & (dims < PLAIN))
+    a, b = tl.split(tl.reshape(split_out[len(acc) - 1], (l_i.shape[0], GROUP // 2, 2)))
+    rotated = tl.reshape(tl.join(a * cos + b * sin, b * cos - a * sin), (l_i.shape[0], GROUP))
+    tl.store(target + PLAIN + tl.arange(0, GROUP)[None, :], rotated, valid)
 
 
-@kernel("q", "keys", "ring", "cache", "cos_sin_cache", "means")
-def _attend_listed(
+@kernel("q", "keys", "ring", "cache", "cos_sin_cache", "split_out")
+def _attend_sparse(
     q: tl.tensor, keys: tl.tensor, ring: tl.tensor, cache: tl.tensor, pages: tl.tensor, chosen: tl.tensor,
-    sinks: tl.tensor, cos_sin_cache: tl.tensor, rows: tl.tensor, positions: tl.tensor, befores: tl.tensor,
-    afters: tl.tensor, floors: tl.tensor, means: tl.tensor, masses: tl.tensor, max_pages: tl.tensor, count: tl.tensor,
-    window: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, RING: tl.constexpr,
-    RING_STRIDE: tl.constexpr, RATIO: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
-    PAIRED: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    sinks: tl.tensor, cos_sin_cache: tl.tensor, row_ids: tl.tensor, positions: tl.tensor, befores: tl.tensor,
+    afters: tl.tensor, first_valid_ptr: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, max_pages: tl.tensor,
+    count: tl.tensor, window: tl.tensor, HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    RING: tl.constexpr, RING_STRIDE: tl.constexpr, RATIO: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr, PAIRED: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Leave a part's mean and its log mass. The first part has the sink.
+    """Store one split's output and log-sum-exp. The first split includes the sink.
 
-    If `PAIRED`, there is one part, and every other token of a sequence also takes the next one through its list.
+    If `PAIRED`, there is one split, and every second token of a sequence also does the work of the next token.
     """
-    GROUPS: tl.constexpr = SIZE // GROUP
-    LINES: tl.constexpr = 32 if PAIRED else 16
-    token, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
-    heads, later = tl.program_id(1) * 16 + tl.arange(0, LINES) % 16, tl.arange(0, LINES) // 16
-    sink = tl.load(sinks + heads, (heads < HEADS) & (part == 0), -float("inf")) * LOG2_E
+    GROUPS: tl.constexpr = HEAD_SIZE // GROUP
+    BLOCK_M: tl.constexpr = 32 if PAIRED else 16
+    token, split, num_splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
+    heads, later = tl.program_id(1) * 16 + tl.arange(0, BLOCK_M) % 16, tl.arange(0, BLOCK_M) // 16
+    sink = tl.load(sinks + heads, (heads < HEADS) & (split == 0), -float("inf")) * LOG2_E
     await_inputs(PDL)
-    row, position, before = tl.load(rows + token), tl.load(positions + token), tl.load(befores + token)
+    row, position, before = tl.load(row_ids + token), tl.load(positions + token), tl.load(befores + token)
     first, partner = position - before, tl.minimum(tl.load(afters + token), 1) if PAIRED else 0
-    floor = 0 if floors is None else tl.load(floors + row)
+    first_valid = 0 if first_valid_ptr is None else tl.load(first_valid_ptr + row)
     oldest, span = position - window + 1, window + partner
     if BLOCK:
         oldest, span = first - window, window + before + 1 + tl.load(afters + token)
@@ -170,70 +175,79 @@ def _attend_listed(
     if chosen is not None:
         chosen += token * count
     # Entries are looked up two tiles ahead and their pages one, so that only the keys are waited for.
-    places, stride = part * KEYS + tl.arange(0, KEYS), parts * KEYS
-    numbers, upcoming = _number(places - span, chosen, count), _number(places + stride - span, chosen, count)
-    page = _page(numbers, places < length, pages, PAGE)
-    lines, real = ((token + later) * parts + part) * HEADS + heads, (heads < HEADS) & (later <= partner)
-    if before % 2 == 0 if PAIRED else (part == 0) | (part * KEYS < length):
-        source = q + ((token + later) * HEADS + heads)[:, None] * SIZE + tl.arange(0, GROUP)[None, :]
+    list_offs, stride = split * BLOCK_N + tl.arange(0, BLOCK_N), num_splits * BLOCK_N
+    entry_ids, upcoming = (
+        _entry_ids(list_offs - span, chosen, count),
+        _entry_ids(list_offs + stride - span, chosen, count),
+    )
+    page = _page(entry_ids, list_offs < length, pages, PAGE)
+    q_rows, valid = ((token + later) * num_splits + split) * HEADS + heads, (heads < HEADS) & (later <= partner)
+    if before % 2 == 0 if PAIRED else (split == 0) | (split * BLOCK_N < length):
+        source = q + ((token + later) * HEADS + heads)[:, None] * HEAD_SIZE + tl.arange(0, GROUP)[None, :]
         queries: tl.tuple = ()
-        mixed: tl.tuple = ()
+        acc: tl.tuple = ()
         for g in tl.static_range(GROUPS):
-            queries += (tl.load(source + g * GROUP, real[:, None], 0.0),)
-            mixed += (tl.zeros((LINES, GROUP), tl.float32),)
+            queries += (tl.load(source + g * GROUP, valid[:, None], 0.0),)
+            acc += (tl.zeros((BLOCK_M, GROUP), tl.float32),)
         angles = cos_sin_cache + position.to(tl.int64) * GROUP + tl.arange(0, GROUP // 2)[None, :]
         cos, sin = tl.load(angles), tl.load(angles + GROUP // 2)
-        state = (mixed, tl.maximum(sink, LOWEST), tl.zeros((LINES, KEYS), tl.float32))
-        for start in range(part * KEYS, length, stride):
-            at = start + tl.arange(0, KEYS)
+        state = (acc, tl.maximum(sink, LOWEST), tl.zeros((BLOCK_M, BLOCK_N), tl.float32))
+        for start in range(split * BLOCK_N, length, stride):
+            at = start + tl.arange(0, BLOCK_N)
             where = oldest + at
             starts = tl.where(where < first, ring + where % RING * WIDTH, keys + (where - first) * WIDTH)
-            exist = (at < span) & (where >= floor)
+            exist = (at < span) & (where >= first_valid)
             if cache is not None:
-                starts = tl.where(page >= 0, cache + page.to(tl.int64) * PAGE_STRIDE + numbers % PAGE * WIDTH, starts)
+                starts = tl.where(page >= 0, cache + page.to(tl.int64) * PAGE_STRIDE + entry_ids % PAGE * WIDTH, starts)
                 exist |= page >= 0
             starts = tl.multiple_of(starts, 16)  # Triton 3.9 loses the alignment in a choice of pointers.
             stored, seen = _fetch(starts[:, None], exist[:, None], GROUPS), exist[None, :]
             if PAIRED:
                 own, complete = at[None, :] - later[:, None], (position + later[:, None] + 1) // RATIO
                 seen &= tl.where(at[None, :] < span, (own >= 0) & (own < window), at[None, :] - span < complete)
-            numbers, page = upcoming, _page(upcoming, at + stride < length, pages, PAGE)
-            upcoming = _number(at + 2 * stride - span, chosen, count)
-            state = _absorb(state, queries, _unpack(stored, GROUPS, q.dtype.element_ty), seen, LOG2_E * SIZE**-0.5)
-        mixed, top, shares = state
-        total = tl.maximum(tl.sum(shares, 1) + tl.exp2(sink - top), 1e-30)
-        if masses is not None:
-            tl.store(masses + lines, top + tl.log2(total), real)
+            entry_ids, page = upcoming, _page(upcoming, at + stride < length, pages, PAGE)
+            upcoming = _entry_ids(at + 2 * stride - span, chosen, count)
+            state = _attend_keys(
+                state, queries, _unpack(stored, GROUPS, q.dtype.element_ty), seen, LOG2_E * HEAD_SIZE**-0.5
+            )
+        acc, m_i, l_tile = state
+        l_i = tl.maximum(tl.sum(l_tile, 1) + tl.exp2(sink - m_i), 1e-30)
+        if split_lse is not None:
+            tl.store(split_lse + q_rows, m_i + tl.log2(l_i), valid)
         if PAIRED:
             cos = tl.where(later[:, None] == 0, cos, tl.load(angles + partner * GROUP))
             sin = tl.where(later[:, None] == 0, sin, tl.load(angles + partner * GROUP + GROUP // 2))
-        _store_means(means + lines[:, None] * SIZE, real[:, None], mixed, total, cos, sin)
-    elif masses is not None:
-        tl.store(masses + lines, -float("inf"), real)
+        _store_output(split_out + q_rows[:, None] * HEAD_SIZE, valid[:, None], acc, l_i, cos, sin)
+    elif split_lse is not None:
+        tl.store(split_lse + q_rows, -float("inf"), valid)
 
 
-@kernel("means", "out")
+@kernel("split_out", "out")
 def _merge(
-    means: tl.tensor, masses: tl.tensor, out: tl.tensor, parts: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    PARTS: tl.constexpr, DIMS: tl.constexpr, PDL: tl.constexpr,
+    split_out: tl.tensor, split_lse: tl.tensor, out: tl.tensor, num_splits: tl.tensor, HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Average the parts' means by their masses. A part with no keys has left no mean."""
-    token, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PARTS)[:, None]
-    lines, dims = (token * parts + part) * HEADS + head, tl.program_id(2) * DIMS + tl.arange(0, DIMS)[None, :]
+    """Merge the splits' outputs, weighted by their log-sum-exp. A split with no keys has written no output."""
+    token, head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_SPLITS)[:, None]
+    q_rows, dims = (
+        (token * num_splits + split) * HEADS + head,
+        tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :],
+    )
     await_inputs(PDL)
-    mass = tl.load(masses + lines, part < parts, -float("inf"))
-    mean = tl.load(means + lines * SIZE + dims, mass != -float("inf"), 0.0)
-    weights = tl.exp2(mass - tl.max(mass, 0, keep_dims=True))
-    result = tl.sum(weights * mean, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
-    tl.store(out + (token * HEADS + head) * SIZE + dims, result)
+    lse = tl.load(split_lse + q_rows, split < num_splits, -float("inf"))
+    partial = tl.load(split_out + q_rows * HEAD_SIZE + dims, lse != -float("inf"), 0.0)
+    p = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
+    result = tl.sum(p * partial, 0, keep_dims=True) / tl.sum(p, 0, keep_dims=True)
+    tl.store(out + (token * HEADS + head) * HEAD_SIZE + dims, result)
 
 
-def merge(means: Tensor, masses: Tensor, out: Tensor) -> None:
-    """`means` is [tokens, parts, heads, size], with `MOST_PARTS` at most, and `masses` their logarithms in base 2."""
-    num_tokens, parts, heads, size = means.shape
-    padded = 8 if parts <= 8 else 32 if parts <= 32 else MOST_PARTS
+def merge_splits(split_out: Tensor, split_lse: Tensor, out: Tensor) -> None:
+    """`split_out` is [tokens, splits, heads, size], with `MAX_SPLITS` at most. `split_lse` is in base 2."""
+    num_tokens, num_splits, heads, size = split_out.shape
+    padded = next((limit for limit in (8, 32) if num_splits <= limit), MAX_SPLITS)
     dims = min(2048 // padded, size)
-    launch(_merge, (num_tokens, heads, size // dims), means, masses, out, parts, heads, size, padded, dims, num_warps=1)
+    grid = (num_tokens, heads, size // dims)
+    launch(_merge, grid, split_out, split_lse, out, num_splits, heads, size, padded, dims, num_warps=1)
 
 
 def check_size(size: int) -> None:
@@ -242,12 +256,16 @@ def check_size(size: int) -> None:
 
 
 def _choose_tiles(q: Tensor, programs: int, growing: bool) -> tuple[int, int]:
-    """The keys in a tile, and the most parts. A part has `programs`, and a `growing` list has no useful bound."""
-    processors, shared_bytes, _ = card(q.device)
-    parts = MOST_PARTS if programs <= 4 else min(max(2 * processors // programs, 1), 32)
+    """The keys in a tile, and the most splits.
+
+    `programs` is the number of programs in one split. `growing` means that the list of keys grows with the context.
+    """
+    num_sms, shared_bytes, _ = gpu_info(q.device)
+    num_splits = MAX_SPLITS if programs <= 4 else min(max(2 * num_sms // programs, 1), 32)
     if q.dtype == torch.float32 or (programs <= 2 and not growing):
-        return 16, parts
-    return 64 if parts == 1 and shared_bytes > 2**17 else 32, parts
+        return 16, num_splits
+    keys = 64 if num_splits == 1 and shared_bytes > 2**17 else 32
+    return keys, num_splits
 
 
 def attend_sparse(
@@ -256,24 +274,34 @@ def attend_sparse(
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
     check_size(size)
-    cache, table, ratio, page, page_stride, max_pages, count = None, None, 1, 1, 0, 0, 0
+    cache = None
+    table = None
+    ratio = 1
+    page = 1
+    page_stride = 0
+    max_pages = 0
+    count = 0
     if entries:
         cache, table, ratio = entries
-        page, page_stride, max_pages = cache.shape[1], cache.stride(0), table.stride(0)
+        page = cache.shape[1]
+        page_stride = cache.stride(0)
+        max_pages = table.stride(0)
         count = table.shape[1] * page
     if chosen is not None:
         chosen, count = chosen.contiguous(), chosen.shape[1]
-    tile, most = _choose_tiles(q, num_tokens * cdiv(heads, 16), growing=entries is not None and chosen is None)
-    parts, out = min(most, cdiv(window + block + count, tile)), q.new_empty(num_tokens, heads * size)
-    paired = most == 1 and chosen is None and not block and q.dtype != torch.float32 and 2 * tokens.direct < num_tokens
-    means = q.new_empty(num_tokens, parts, heads, size) if parts > 1 else out
-    masses = q.new_empty(num_tokens, parts, heads, dtype=torch.float32) if parts > 1 else None
+    tile, max_splits = _choose_tiles(q, num_tokens * cdiv(heads, 16), growing=entries is not None and chosen is None)
+    num_splits = min(max_splits, cdiv(window + block + count, tile))
+    out = q.new_empty(num_tokens, heads * size)
+    mostly_prefill = 2 * tokens.direct < num_tokens
+    paired = max_splits == 1 and mostly_prefill and chosen is None and not block and q.dtype != torch.float32
+    split_out = q.new_empty(num_tokens, num_splits, heads, size) if num_splits > 1 else out
+    split_lse = q.new_empty(num_tokens, num_splits, heads, dtype=torch.float32) if num_splits > 1 else None
     launch(
-        _attend_listed, (num_tokens, cdiv(heads, 16), parts), q.contiguous(), keys.contiguous(), ring, cache, table,
-        chosen, sinks, cos_sin_cache, tokens.rows, tokens.positions, tokens.before, tokens.after, floors, means, masses,
-        max_pages, count, window, heads, size, ring.shape[2], ring.shape[1], ring.stride(0), ratio, page, page_stride,
-        block, paired, tile, num_warps=4, num_stages=1,
+        _attend_sparse, (num_tokens, cdiv(heads, 16), num_splits), q.contiguous(), keys.contiguous(), ring, cache,
+        table, chosen, sinks, cos_sin_cache, tokens.rows, tokens.positions, tokens.before, tokens.after, floors,
+        split_out, split_lse, max_pages, count, window, heads, size, ring.shape[2], ring.shape[1], ring.stride(0),
+        ratio, page, page_stride, block, paired, tile, num_warps=4, num_stages=1,
     )  # fmt: skip
-    if masses is not None:
-        merge(means, masses, out)
+    if split_lse is not None:
+        merge_splits(split_out, split_lse, out)
     return out

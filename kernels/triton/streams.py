@@ -1,8 +1,8 @@
-"""HyperConnection-connections of four streams.
+"""Hyper-connections of four streams.
 
-One kernel cuts the hidden columns into slices, spreads the update, and leaves each slice's share of a token's *sums*:
-its products with the lines of `fn`, then its sum of squares. A second adds the shares, and makes the gates in some
-programs while others collapse the streams.
+A token needs some sums over its hidden state: its dot products with the rows of `fn`, and its sum of squares. One
+kernel cuts the hidden columns into slices, applies the update, and stores each slice's partial sums. In a second, some
+programs turn the sums into gates while the others collapse the streams.
 """
 
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 
 
 def _choose_tiles(streams: Tensor) -> Tiles:
-    """The largest multiplies in bfloat16, which Volta lacks."""
+    """The largest tile multiplies in bfloat16, so Volta cannot use it."""
     if len(streams) <= 192:
         return Tiles(1 if len(streams) == 1 else 4, 64)
     return Tiles(4, 64, 4) if on_volta(streams.device) else Tiles(64, 16, 4)
@@ -44,7 +44,7 @@ def _load_streams(source: tl.tensor, inside: tl.tensor, HIDDEN: tl.constexpr) ->
 
 @triton.jit
 def _weigh(total: tl.tensor, left: tl.tuple, right: tl.tuple, FIRST: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """Add the product of `left` and a line or column of `right`."""
+    """Add the dot product of `left` and a row or column of `right` to `total`."""
     for i in tl.static_range(STREAMS):
         total += left[i] * right[FIRST + i * STRIDE]
     return total
@@ -71,7 +71,7 @@ def _thirds(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _multiply(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    """`x @ weights.T` on tensor cores, to float32's precision: the six products of thirds that matter."""
+    """`x @ weights.T` on tensor cores, to float32's precision, from the six largest products of bfloat16 thirds."""
     left, right = _thirds(x), _thirds(weights)
     total = tl.zeros((x.shape[0], weights.shape[0]), tl.float32)
     for order in tl.static_range(2, -1, -1):
@@ -82,35 +82,35 @@ def _multiply(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _multiply_stored(
-    source: tl.tensor, stride: tl.tensor, count: tl.tensor, inside: tl.tensor, weights: tl.tuple,
-    HIDDEN: tl.constexpr, TOKENS: tl.constexpr,
+    source: tl.tensor, stride: tl.tensor, count: tl.tensor, inside: tl.tensor, weights: tl.tuple, HIDDEN: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The same for a few tokens that this program has stored. Reading them back puts each in the weights' layout."""
     total = tl.zeros((weights[0].shape[0], TOKENS), tl.float32)
     tl.debug_barrier()
     for t in tl.static_range(TOKENS):
         x = _load_streams(source + tl.minimum(t, count - 1) * stride, inside, HIDDEN)
-        products = tl.sum(_weigh(tl.zeros_like(weights[0]), x, weights, 0, 1), 1, keep_dims=True)
-        total = tl.where(tl.arange(0, TOKENS)[None, :] == t, products, total)
+        dots = tl.sum(_weigh(tl.zeros_like(weights[0]), x, weights, 0, 1), 1, keep_dims=True)
+        total = tl.where(tl.arange(0, TOKENS)[None, :] == t, dots, total)
     return tl.trans(total)
 
 
-@kernel("streams", "values", "gates", "fn", "shares", "stride")
+@kernel("streams", "values", "gates", "fn", "partials", "stride")
 def _spread(
-    streams: tl.tensor, values: tl.tensor, gates: tl.tensor, fn: tl.tensor, shares: tl.tensor, stride: tl.tensor,
+    streams: tl.tensor, values: tl.tensor, gates: tl.tensor, fn: tl.tensor, partials: tl.tensor, stride: tl.tensor,
     count: tl.tensor, HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, TOKENS: tl.constexpr,
     STEP: tl.constexpr, STEPS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one slice of a tile of tokens. With no `values` it only sums, and with no `fn` only spreads."""
     SLICES: tl.constexpr = (HIDDEN + STEP * STEPS - 1) // (STEP * STEPS)
-    piece, start = tl.program_id(0) % SLICES, (tl.program_id(0) // SLICES).to(tl.int64) * TOKENS
-    token, lines = start + tl.arange(0, TOKENS)[:, None], tl.arange(0, SUMS)
+    slice_id, start = tl.program_id(0) % SLICES, (tl.program_id(0) // SLICES).to(tl.int64) * TOKENS
+    token, sum_ids = start + tl.arange(0, TOKENS)[:, None], tl.arange(0, SUMS)
     # Four columns to a thread, whatever the update's type, so that all tiles share a layout.
-    first = tl.max_contiguous(piece * STEPS * STEP + tl.arange(0, STEP), 4)[None, :]
+    first = tl.max_contiguous(slice_id * STEPS * STEP + tl.arange(0, STEP), 4)[None, :]
     if fn is not None:
-        fn += lines[:, None] * STREAMS * HIDDEN
+        fn += sum_ids[:, None] * STREAMS * HIDDEN
         if STEPS == 1:
-            weights = _load_streams(fn + first, (lines < MIXES)[:, None] & (first < HIDDEN), HIDDEN)
+            weights = _load_streams(fn + first, (sum_ids < MIXES)[:, None] & (first < HIDDEN), HIDDEN)
     await_inputs(PDL)
     if values is not None:
         gate: tl.tuple = ()
@@ -119,10 +119,10 @@ def _spread(
     sums, squares = tl.zeros((TOKENS, SUMS), tl.float32), tl.zeros((TOKENS, STEP), tl.float32)
     for step in range(STEPS):
         columns = first + step * STEP
-        places, inside = streams + token * stride + columns, (token < count) & (columns < HIDDEN)
-        x = _load_streams(places, inside, HIDDEN)
+        pointers, inside = streams + token * stride + columns, (token < count) & (columns < HIDDEN)
+        x = _load_streams(pointers, inside, HIDDEN)
         if fn is not None and STEPS > 1:
-            weights = _load_streams(fn + columns, (lines < MIXES)[:, None] & (columns < HIDDEN), HIDDEN)
+            weights = _load_streams(fn + columns, (sum_ids < MIXES)[:, None] & (columns < HIDDEN), HIDDEN)
         if values is not None:
             update = tl.load(values + token * HIDDEN + columns, inside, 0.0).to(tl.float32)
             mixed: tl.tuple = ()
@@ -131,11 +131,11 @@ def _spread(
             x = mixed
             tl.debug_barrier()  # Several warps may read the same old values.
             for j in tl.static_range(STREAMS):
-                tl.store(places + j * HIDDEN, x[j], inside)
+                tl.store(pointers + j * HIDDEN, x[j], inside)
         if fn is not None:
             if TOKENS == 1:
-                products = _weigh(tl.zeros_like(weights[0]), x, weights, 0, 1)
-                sums += tl.sum(tl.where(lines[:, None] == MIXES, _weigh(squares, x, x, 0, 1), products), 1)[None, :]
+                dots = _weigh(tl.zeros_like(weights[0]), x, weights, 0, 1)
+                sums += tl.sum(tl.where(sum_ids[:, None] == MIXES, _weigh(squares, x, x, 0, 1), dots), 1)[None, :]
             else:
                 squares = _weigh(squares, x, x, 0, 1)
                 if TOKENS < 16:
@@ -145,8 +145,8 @@ def _spread(
                     sums += _multiply(_interleave(x), _interleave(weights))
     if fn is not None:
         if TOKENS > 1:
-            sums = tl.where(lines[None, :] == MIXES, tl.sum(squares, 1)[:, None], sums)
-        tl.store(shares + (token * SLICES + piece) * SUMS + lines[None, :], sums, token < count)
+            sums = tl.where(sum_ids[None, :] == MIXES, tl.sum(squares, 1)[:, None], sums)
+        tl.store(partials + (token * SLICES + slice_id) * SUMS + sum_ids[None, :], sums, token < count)
 
 
 @triton.jit
@@ -165,7 +165,7 @@ def _columns(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
-    """Right to the last bit but one, in a single instruction."""
+    """1 / x in a single instruction, with an error of one unit in the last place."""
     if INTERPRETED:
         result = 1 / x
     else:
@@ -175,12 +175,12 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _logits(
-    shares: tl.tensor, token: tl.tensor, bases: tl.tuple, scales: tl.tuple, eps: tl.tensor, HIDDEN: tl.constexpr,
+    partials: tl.tensor, token: tl.tensor, bases: tl.tuple, scales: tl.tuple, eps: tl.tensor, HIDDEN: tl.constexpr,
     MIXES: tl.constexpr, SUMS: tl.constexpr, SLICES: tl.constexpr, PADDED: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    pieces, lines = tl.arange(0, PADDED)[None, :, None], tl.arange(0, SUMS)[None, None, :]
-    source = shares + (token[:, None, None] * SLICES + pieces) * SUMS + lines
-    sums = _columns(tl.sum(tl.load(source, pieces < SLICES, 0.0), 1))
+    slice_ids, sum_ids = tl.arange(0, PADDED)[None, :, None], tl.arange(0, SUMS)[None, None, :]
+    source = partials + (token[:, None, None] * SLICES + slice_ids) * SUMS + sum_ids
+    sums = _columns(tl.sum(tl.load(source, slice_ids < SLICES, 0.0), 1))
     factor = tl.rsqrt(sums[MIXES] * (1 / (STREAMS * HIDDEN)) + eps)
     logits: tl.tuple = ()
     for i in tl.static_range(MIXES):
@@ -197,20 +197,22 @@ def _exp(x: tl.tensor) -> tl.tensor:
 def _softmax(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, eps: tl.tensor) -> tl.tuple:
     top = tl.maximum(tl.maximum(a, b), tl.maximum(c, d))
     a, b, c, d = _exp(a - top), _exp(b - top), _exp(c - top), _exp(d - top)
-    share = _reciprocal((a + b) + (c + d))
-    return a * share + eps, b * share + eps, c * share + eps, d * share + eps
+    inverse_sum = _reciprocal((a + b) + (c + d))
+    return a * inverse_sum + eps, b * inverse_sum + eps, c * inverse_sum + eps, d * inverse_sum + eps
 
 
 @triton.jit
-def _normalise(matrix: tl.tuple, divisors: tl.tuple, others: tl.tuple, eps: tl.tensor, LINES: tl.constexpr) -> tl.tuple:
-    """New divisors of the lines or the columns, and their reciprocals, given those of the `others`.
+def _normalise(
+    matrix: tl.tuple, divisors: tl.tuple, others: tl.tuple, eps: tl.tensor, BY_ROWS: tl.constexpr
+) -> tl.tuple:
+    """One Sinkhorn step: new divisors of the rows or the columns, and their reciprocals, given those of the `others`.
 
     The matrix stays as it is. Dividing by `sum / divisor + eps` as well makes the divisor `sum + eps * divisor`.
     """
     totals: tl.tuple = ()
     factors: tl.tuple = ()
     for i in tl.static_range(STREAMS):
-        total = _weigh(eps * divisors[i], others, matrix, i * STREAMS if LINES else i, 1 if LINES else STREAMS)
+        total = _weigh(eps * divisors[i], others, matrix, i * STREAMS if BY_ROWS else i, 1 if BY_ROWS else STREAMS)
         totals += (total,)
         factors += (_reciprocal(total),)
     return totals, factors
@@ -224,24 +226,27 @@ def _store_gates(gates: tl.tensor, real: tl.tensor, logits: tl.tuple, eps: tl.te
     for i in tl.static_range(2 * STREAMS, len(logits), STREAMS):
         matrix += _softmax(logits[i], logits[i + 1], logits[i + 2], logits[i + 3], eps)
     one = tl.full(real.shape, 1.0, tl.float32)
-    line_divisors, line_factors = (one, one, one, one), (one, one, one, one)
-    column_divisors, column_factors = _normalise(matrix, line_divisors, line_factors, eps, False)
+    row_divisors, row_factors = (one, one, one, one), (one, one, one, one)
+    column_divisors, column_factors = _normalise(matrix, row_divisors, row_factors, eps, False)
     for _ in range(1, iterations):
-        line_divisors, line_factors = _normalise(matrix, line_divisors, column_factors, eps, True)
-        column_divisors, column_factors = _normalise(matrix, column_divisors, line_factors, eps, False)
+        row_divisors, row_factors = _normalise(matrix, row_divisors, column_factors, eps, True)
+        column_divisors, column_factors = _normalise(matrix, column_divisors, row_factors, eps, False)
     for i in tl.static_range(STREAMS):
         for j in tl.static_range(STREAMS):
-            tl.store(gates + i * STREAMS + j, matrix[i * STREAMS + j] * line_factors[i] * column_factors[j], real)
+            tl.store(gates + i * STREAMS + j, matrix[i * STREAMS + j] * row_factors[i] * column_factors[j], real)
 
 
-@kernel("streams", "shares", "norm", "normed", "extra", "stride")
+@kernel("streams", "partials", "norm", "normed", "extra", "stride")
 def _collapse(
-    streams: tl.tensor, shares: tl.tensor, base: tl.tensor, scale: tl.tensor, norm: tl.tensor, normed: tl.tensor,
+    streams: tl.tensor, partials: tl.tensor, base: tl.tensor, scale: tl.tensor, norm: tl.tensor, normed: tl.tensor,
     extra: tl.tensor, stride: tl.tensor, count: tl.tensor, eps: tl.tensor, gate_eps: tl.tensor, iterations: tl.tensor,
     HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, SLICES: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first programs write the gates to `extra`. The rest collapse a token each, from the last: L2 has those."""
+    """The first programs write the gates to `extra`. The others collapse a token each.
+
+    They start from the last token, since the latest tokens are still in L2.
+    """
     bases: tl.tuple = ()
     for i in tl.static_range(MIXES):
         bases += (tl.load(base + i),)
@@ -255,7 +260,7 @@ def _collapse(
         gain = tl.load(norm + columns, inside, 0.0)
         await_inputs(PDL)
         x = _load_streams(streams + token * stride + columns, inside, HIDDEN)
-        logits = _logits(shares, token + tl.arange(0, 1), bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED)
+        logits = _logits(partials, token + tl.arange(0, 1), bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED)
         collapsed = tl.zeros((BLOCK,), tl.float32)
         for i in tl.static_range(STREAMS):
             collapsed += tl.sum(_reciprocal(1 + _exp(-logits[i])) + gate_eps) * x[i]
@@ -266,24 +271,26 @@ def _collapse(
     elif MIXES > STREAMS:
         tile = (tl.program_id(0) * GATED + tl.arange(0, GATED)).to(tl.int64)
         await_inputs(PDL)
-        every = _logits(shares, tl.minimum(tile, count - 1), bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED)
+        every = _logits(partials, tl.minimum(tile, count - 1), bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED)
         _store_gates(extra + tile * (STREAMS + 1) * STREAMS, tile < count, every, gate_eps, iterations)
 
 
 def _launch_spread(streams: Tensor, update: Update | None, fn: Tensor | None, tiles: Tiles) -> Tensor:
-    """Returns the shares of the sums, [tokens, slices, a power of two]."""
+    """Returns the partial sums, [tokens, slices, a power of two]."""
     count, n, hidden = streams.shape
     if STREAMS.value != n or streams.stride()[1:] != (hidden, 1):
         raise ValueError(f"a token needs {STREAMS.value} contiguous streams")
-    steps, mixes = cdiv(hidden, tiles.step * MAX_SLICES), 0 if fn is None else len(fn)
-    slices, sums = cdiv(hidden, tiles.step * steps), max(power_of_two(mixes + 1), 16)
-    shares = streams.new_empty(count, slices if mixes else 0, sums)
+    steps = cdiv(hidden, tiles.step * MAX_SLICES)
+    mixes = 0 if fn is None else len(fn)
+    slices = cdiv(hidden, tiles.step * steps)
+    sums = max(power_of_two(mixes + 1), 16)
+    partials = streams.new_empty(count, slices if mixes else 0, sums)
     values, gates = (update.values.contiguous(), update.gates.contiguous()) if update else (None, None)
     launch(
-        _spread, (slices * cdiv(count, tiles.tokens),), streams, values, gates, fn, shares, streams.stride(0), count,
+        _spread, (slices * cdiv(count, tiles.tokens),), streams, values, gates, fn, partials, streams.stride(0), count,
         hidden, mixes, sums, tiles.tokens, tiles.step, steps, num_stages=1,
     )  # fmt: skip
-    return shares
+    return partials
 
 
 def spread(streams: Tensor, update: Update) -> None:
@@ -291,12 +298,15 @@ def spread(streams: Tensor, update: Update) -> None:
 
 
 def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnection) -> tuple[Tensor, Tensor]:
-    (count, n, hidden), mixes, tiles = streams.shape, len(hyper.base), _choose_tiles(streams)
-    shares = _launch_spread(streams, update, hyper.fn, tiles)
-    (_, slices, sums), normed = shares.shape, hyper.norm.new_empty(count, hidden)
+    count, n, hidden = streams.shape
+    mixes = len(hyper.base)
+    tiles = _choose_tiles(streams)
+    partials = _launch_spread(streams, update, hyper.fn, tiles)
+    _, slices, sums = partials.shape
+    normed = hyper.norm.new_empty(count, hidden)
     extra = streams.new_empty((count, hidden) if mixes == n else (count, n + 1, n))
     launch(
-        _collapse, (count if mixes == n else count + cdiv(count, tiles.gated),), streams, shares, hyper.base,
+        _collapse, (count if mixes == n else count + cdiv(count, tiles.gated),), streams, partials, hyper.base,
         hyper.scale, hyper.norm, normed, extra, streams.stride(0), count, hyper.eps, hyper.gate_eps, hyper.iterations,
         hidden, mixes, sums, slices, power_of_two(slices), power_of_two(hidden), tiles.gated,
     )  # fmt: skip

@@ -9,8 +9,8 @@ from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch
 
 @kernel("weight", "out")
 def _embed(
-    ids: tl.tensor, weight: tl.tensor, out: tl.tensor, first_id: tl.tensor, num_ids: tl.tensor,
-    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ids: tl.tensor, weight: tl.tensor, out: tl.tensor, first_id: tl.tensor, num_ids: tl.tensor, HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -70,7 +70,8 @@ def _sigmoid_gate(
 
 
 def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
-    (tokens, width), out = x.shape, x.new_empty(x.shape)
+    tokens, width = x.shape
+    out = x.new_empty(x.shape)
     launch(_sigmoid_gate, (tokens, cdiv(width, 1024)), x.contiguous(), gates, out, gates.stride(0), width, 1024)
     return out
 
@@ -92,7 +93,8 @@ def _convolve_block(
 
 
 def convolve_block(x: Tensor, base: Tensor, deltas: Tensor, size: int) -> Tensor:
-    (tokens, channels), (_, taps, groups) = x.shape, deltas.shape
+    tokens, channels = x.shape
+    _, taps, groups = deltas.shape
     out = x.new_empty(tokens, channels)
     launch(
         _convolve_block, (tokens, cdiv(channels, 512)), x.contiguous(), base, deltas, out, deltas.stride(0), size,

@@ -12,13 +12,29 @@ from torch import Tensor
 from enfilade.kernels.formats import Fp8, Matrix, Mxfp4, Stack
 from enfilade.kernels.triton.launching import INTERPRETED
 
+PLAIN, FP8, MXFP4 = 16, 8, 4
+"""The weight formats that the kernels decode.
+
+Host code compares these by name. A kernel gets the value as `BITS`, and also takes it for the width of a code. So
+another format of one of these widths needs a value of its own, and its own branch in each kernel.
+"""
+
 
 def operands(weight: Matrix | Stack) -> tuple[Tensor, Tensor | None, int]:
-    """A weight as kernels take it: its codes or values, its scales, and `BITS`, which is 16 for any plain type."""
-    codes, scales = weight if isinstance(weight, Fp8 | Mxfp4) else (weight, None)
+    """A weight as kernels take it: its codes or values, its scales, and its format."""
+    scales: Tensor | None
+    if isinstance(weight, Fp8):
+        codes, scales = weight
+        weight_format = FP8
+    elif isinstance(weight, Mxfp4):
+        codes, scales = weight
+        weight_format = MXFP4
+    else:
+        codes, scales = weight, None
+        weight_format = PLAIN
     if not (codes.is_contiguous() and (scales is None or scales.is_contiguous())):
-        raise ValueError("the weight of a product must be contiguous")
-    return codes, scales, 16 if scales is None else 8 if isinstance(weight, Fp8) else 4
+        raise ValueError("the weight of a matmul must be contiguous")
+    return codes, scales, weight_format
 
 
 @triton.constexpr_function
@@ -34,13 +50,16 @@ def _fp8_assembly(bfloat16: bool, pairs: int) -> str:
 
 
 @triton.constexpr_function
-def _fp4_assembly(bfloat16: bool, place: int) -> str:
-    """Two codes share the shifts that part their signs from their magnitudes, and the selection that merges those."""
+def _fp4_assembly(bfloat16: bool, nibble: int) -> str:
+    """PTX that decodes one nibble of each half of a register, and scales it.
+
+    The two codes share the shifts that separate sign from magnitude, and the `lop3` that merges them again.
+    """
     if bfloat16:
-        early, last, gap, signs, mask = 8 * (place < 2), 4 * (place % 2 == 0), 6, 0x88008800, 0x81C081C0
+        early, last, gap, signs, mask = 8 * (nibble < 2), 4 * (nibble % 2 == 0), 6, 0x88008800, 0x81C081C0
         scale = "fma.rn.bf16x2 $0, t, $2, z;"
     else:
-        early, last, gap, signs, mask = 4 * (place % 2 == 0), 8 * (place < 2), 3, 0x80808080, 0x8E008E00
+        early, last, gap, signs, mask = 4 * (nibble % 2 == 0), 8 * (nibble < 2), 3, 0x80808080, 0x8E008E00
         scale = "mov.b32 s, 0x74007400; fma.rn.f16x2 t, t, s, z; fma.rn.f16x2 $0, t, $2, z;"
     magnitudes = f"shl.b32 t, $1, {early - gap};" if early else f"shr.u32 t, $1, {gap};"
     return (
@@ -51,7 +70,7 @@ def _fp4_assembly(bfloat16: bool, place: int) -> str:
 
 @triton.jit
 def powers(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """What scale bytes stand for. Float16 holds those from 103 to 142."""
+    """The powers of two that E8M0 scale bytes stand for. Float16 holds those of the bytes from 103 to 142."""
     if dtype == tl.bfloat16:
         return tl.maximum(scales.to(tl.int32) << 7, 1 << 6).to(tl.int16).to(dtype, bitcast=True)
     else:
@@ -73,7 +92,7 @@ def decode_fp8(codes: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_fp8_pairs(words: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """`decode_fp8` of both bytes of each int16, along a new last axis, for a thread that has no four in a row."""
+    """`decode_fp8` of both bytes of each int16, on a new last axis, for threads with only two adjacent codes."""
     dtype: tl.constexpr = like.dtype
     if INTERPRETED or dtype == tl.float32:
         return tl.join(decode_fp8(words, like), decode_fp8(words >> 8, like))
@@ -94,18 +113,18 @@ def fp4_factors(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def restore_fp4(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return sums * 2.0**32 if dtype == tl.bfloat16 else sums
+def restore_fp4(acc: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return acc * 2.0**32 if dtype == tl.bfloat16 else acc
 
 
 @triton.jit
-def decode_fp4(words: tl.tensor, factors: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+def decode_fp4(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
     """One of the four e2m1 codes of each int16, scaled, in the factors' type."""
     dtype: tl.constexpr = factors.dtype
     if INTERPRETED or dtype == tl.float32:
-        bits = words.to(tl.int32) >> 4 * PLACE
+        bits = words.to(tl.int32) >> 4 * NIBBLE
         halves = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
         return (halves.to(tl.float32) * 16384.0 * factors).to(dtype)
     else:
-        assembly: tl.constexpr = _fp4_assembly(dtype == tl.bfloat16, PLACE)
+        assembly: tl.constexpr = _fp4_assembly(dtype == tl.bfloat16, NIBBLE)
         return tl.inline_asm_elementwise(assembly, "=r,r,r", [words, factors], factors.dtype, True, 2)

@@ -1,4 +1,4 @@
-"""The rings of DeepSeek-V4: where each token stands, the norm and RoPE of queries and keys, and the writes."""
+"""DeepSeek-V4's ring buffers: each token's position in its sequence, the norm and RoPE, and the writes."""
 
 import triton
 import triton.language as tl
@@ -37,9 +37,9 @@ def locate(batch: Batch) -> Tokens:
 
 
 @triton.jit
-def load_angles(cos_sin_cache: tl.tensor, position: tl.tensor, LINES: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+def load_angles(cos_sin_cache: tl.tensor, position: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
     """For each pair of channels: the cosine, the sine, and whether it turns."""
-    pairs = tl.broadcast_to(tl.arange(0, SIZE // 2)[None, :] - (SIZE - ROTARY) // 2, (LINES, SIZE // 2))
+    pairs = tl.broadcast_to(tl.arange(0, SIZE // 2)[None, :] - (SIZE - ROTARY) // 2, (ROWS, SIZE // 2))
     cosines, turns = cos_sin_cache + position.to(tl.int64) * ROTARY + pairs, pairs >= 0
     return tl.load(cosines, turns, 0.0), tl.load(cosines + ROTARY // 2, turns, 0.0), turns
 
@@ -64,7 +64,7 @@ def make_key(x: tl.tensor, gains: tl.tensor, eps: tl.tensor, angles: tl.tuple) -
 
 
 @triton.jit
-def ring_line(
+def ring_slot(
     ring: tl.tensor, row: tl.tensor, position: tl.tensor, RING: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     return ring + row.to(tl.int64) * STRIDE + position % RING * WIDTH
@@ -74,8 +74,8 @@ def ring_line(
 def _store_window(
     kv: tl.tensor, q: tl.tensor, keys: tl.tensor, queries: tl.tensor, ring: tl.tensor, norm: tl.tensor,
     cos_sin_cache: tl.tensor, rows: tl.tensor, positions: tl.tensor, after: tl.tensor, kv_stride: tl.tensor,
-    q_stride: tl.tensor, direct: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    RING: tl.constexpr, RING_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    q_stride: tl.tensor, direct: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, RING: tl.constexpr,
+    RING_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token's first program takes its key, and the others a few query heads each."""
     PARTS: tl.constexpr = 1 + (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -89,15 +89,15 @@ def _store_window(
         key = make_key(raw, gains, eps, load_angles(cos_sin_cache, position, 1, SIZE))
         # Tokens that later ones would overwrite are left out, as programs run in no order.
         kept = (token < direct) & (row != SPARE_ROW) & (later < RING)
-        line = ring_line(ring, row, position, RING, RING_STRIDE, WIDTH)
+        entry = ring_slot(ring, row, position, RING, RING_STRIDE, WIDTH)
         if ring.dtype.element_ty == tl.uint8:
             packed = pack_key(key.to(tl.float32))
             store_packed_key(keys + token * WIDTH, packed)
             if kept:
-                store_packed_key(line, packed)
+                store_packed_key(entry, packed)
         else:
             tl.store(keys + token * WIDTH + channels, key)
-            tl.store(line + channels, key, kept)
+            tl.store(entry + channels, key, kept)
     elif HEADS > 0:
         heads = (part - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         x = tl.load(q + token * q_stride + heads * SIZE + channels, heads < HEADS, 0.0).to(tl.float32)
@@ -108,14 +108,15 @@ def _store_window(
 def store_window(
     q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
 ) -> tuple[Tensor | None, Tensor]:
-    (count, size), (_, ring_size, width) = kv.shape, ring.shape
+    count, size = kv.shape
+    _, ring_size, width = ring.shape
     heads, q_stride = (0, 0) if q is None else (q.shape[1] // size, q.stride(0))
-    keys, queries = ring.new_empty(count, width), None if q is None else q.new_empty(count, heads, size)
+    keys = ring.new_empty(count, width)
+    queries = None if q is None else q.new_empty(count, heads, size)
     launch(
         _store_window, (count * (1 + cdiv(heads, BLOCK_HEADS)),), kv, q, keys, queries, ring, norm,
         cos_sin_cache.contiguous(), tokens.rows, tokens.positions, tokens.after, kv.stride(0), q_stride, tokens.direct,
-        eps,
-        heads, size, ring_size, ring.stride(0), width, BLOCK_HEADS,
+        eps, heads, size, ring_size, ring.stride(0), width, BLOCK_HEADS,
     )  # fmt: skip
     return queries, keys
 
@@ -130,12 +131,13 @@ def _extend_ring(
     await_inputs(PDL)
     row, position = tl.load(rows + token), tl.load(positions + token)
     if (row != SPARE_ROW) & (tl.load(after + token) < RING):
-        line = tl.load(values + token * stride + columns, columns < WIDTH)
-        tl.store(ring_line(ring, row, position, RING, RING_STRIDE, WIDTH) + columns, line, columns < WIDTH)
+        entry = tl.load(values + token * stride + columns, columns < WIDTH)
+        tl.store(ring_slot(ring, row, position, RING, RING_STRIDE, WIDTH) + columns, entry, columns < WIDTH)
 
 
 def extend_ring(ring: Tensor, values: Tensor, tokens: Tokens) -> None:
-    (count, width), direct = values.shape, tokens.direct
+    count, width = values.shape
+    direct = tokens.direct
     if direct < count:
         launch(
             _extend_ring, (count - direct,), values, ring, tokens.rows, tokens.positions, tokens.after,

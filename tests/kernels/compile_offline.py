@@ -12,7 +12,7 @@ import torch
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
-from enfilade.kernels.triton.launching import card
+from enfilade.kernels.triton.launching import gpu_info
 from enfilade.kernels.triton.offline import compile_only
 from tests.kernels import variants_attention, variants_experts, variants_hybrid, variants_keys
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling
@@ -33,7 +33,7 @@ def call_every_op(dtype, size):
     for count in 1, 16, 64:
         tuned.linear(empty(count, 4096), empty(2560, 4096), None, None)
         tuned.gated_linear(empty(count, 2560), empty(19456, 2560), None)
-    if card(cache.device).pdl:
+    if gpu_info(cache.device).pdl:
         tuned.gated_linear(empty(4096, 2560), empty(19456, 2560), None)
     tuned.prepare(rows, plan, 16)
     tuned.add_norm(tuned.embed(batch.ids, empty(9, 2560), 0), empty(plan.num_tokens, 2560), empty(2560), 0.1)

@@ -18,7 +18,7 @@ def seeded():
 
 @pytest.fixture
 def volta(monkeypatch):
-    """The route for Volta, from its sm_70 PTX on any card. With no card, the emulator runs its CUDA kernels."""
+    """The backend for Volta, from its sm_70 PTX on any GPU. With no GPU, the emulator runs its CUDA kernels."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(Kernel, "load", emulator.load)
     with backends.choosing(backends.VOLTA):
@@ -33,7 +33,7 @@ def route(request, poisoned_scratch):
 
 @pytest.fixture(params=[backends.TRITON, pytest.param(backends.VOLTA, marks=pytest.mark.gpu)])
 def either_build(request):
-    """For the Triton kernels that both routes use: on a card, also from their sm_70 PTX."""
+    """For the Triton kernels that both backends use: on a GPU, also from their sm_70 PTX."""
     given = request.node.callspec.params
     if request.param == backends.VOLTA and given.get("dtype", torch.float16) != torch.float16:
         pytest.skip("the sm70 route is for float16")

@@ -7,7 +7,7 @@ SHARED_MEMORY(Shared)
 // `a` is [4, 8, 4] and `b` [4, 4, 8]. `products` is [2, 4, 8, 8], and `decoded` [256, 12].
 KERNEL(32, 1) primitives(const half* a, const half* b, float* products, half* decoded, float* sums, float shift,
                          int64 big) {
-  int lane = lane_id(), product = mma_product(), place = mma_place();
+  int lane = lane_id(), product = mma_quad(), place = mma_index();
   const half* own = b + 32 * product;
   auto pair = [&](int k) { return own[8 * k + place].bits | own[8 * k + 8 + place].bits << 16; };
   float by_columns[8] = {}, by_rows[8] = {};

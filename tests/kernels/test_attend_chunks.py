@@ -1,4 +1,4 @@
-"""Hopper's attention for prefill chunks. With no such card it is only compiled."""
+"""Hopper's attention for prefill chunks. With no such GPU it is only compiled."""
 
 import random
 import shutil
@@ -16,7 +16,7 @@ from enfilade.kernels.cuda.kernel import HOPPER, read_entry
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
 from enfilade.kernels.errors import KernelError
 from enfilade.kernels.layouts import STOPPED
-from enfilade.kernels.triton.offline import CARDS
+from enfilade.kernels.triton.offline import GPUS
 from tests.kernels.scenes import assert_rows_close, make_cache, make_plan, make_rows, randn
 from tests.kernels.test_sm70_compile import resources
 
@@ -55,7 +55,7 @@ def test_it_compiles_with_no_spills_and_with_its_products_left_to_overlap(varian
         pack, threads, shared_bytes = read_entry(attend_chunks.ATTEND_CHUNKS.build(variant, HOPPER).ptx)
     (cubin,) = tmp_path.glob("*.cubin")
     assert list(map(len, pack(*[0] * 8, b"", *[0] * 8))) == [8] * 8 + [128, 8] + [4] * 7
-    assert threads == 384 and shared_bytes <= CARDS[HOPPER].shared_bytes
+    assert threads == 384 and shared_bytes <= GPUS[HOPPER].shared_bytes
     assert list(resources(cubin))[:2] == [168, 0]  # The warpgroups share out exactly these registers.
     code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
     assert (code.count("HGMMA"), code.count("WARPGROUP.DEPBAR")) == (32, 4)

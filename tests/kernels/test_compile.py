@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from enfilade.kernels.triton.offline import CARDS
+from enfilade.kernels.triton.offline import GPUS
 
 READ_WEIGHTS_FIRST = {
     *("_one_row", "_add_norm", "_rope_store", "_store_context", "_rotate_block", "_convolve_block"),
-    *("_store_window", "_compress", "_attend_listed", "_collapse"),
-    *("_project_few", "_unpack_block", "_norm_rows", "_router_parts"),
+    *("_store_window", "_compress", "_attend_sparse", "_collapse"),
+    *("_project_few", "_unpack_block", "_norm_rows", "_router_splits"),
 }
 MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts_down"}
 """In the variants that have such weights."""
@@ -42,7 +42,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     assert len(names - {"_gated_tiles"}) == (8 if shapes == "hybrid" else 22)
     assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:
-        assert kernel["shared"] <= CARDS[capability].shared_bytes, kernel
+        assert kernel["shared"] <= GPUS[capability].shared_bytes, kernel
         assert kernel["waits"] == (capability >= 90), kernel
         assert not kernel["tf32"], kernel
         if capability >= 90:

@@ -1,4 +1,4 @@
-"""The compiler, its cache, the loader and the primitives. With no card this is also the emulator's own test."""
+"""The compiler, its cache, the loader and the primitives. With no GPU this is also the emulator's own test."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from tests.kernels.scenes import DEVICE, randn
 PRIMITIVES = kernels.Kernel(str(Path(__file__).with_name("primitives.cu")), FAULT=range(5))
 kernels.KERNELS.remove(PRIMITIVES)
 needs_compiler = pytest.mark.skipif(not find_nvrtc(70), reason="needs NVRTC 12")
-emulated = pytest.mark.skipif(DEVICE.type == "cuda", reason="a fault would poison the card's context")
+emulated = pytest.mark.skipif(DEVICE.type == "cuda", reason="a fault would poison the GPU's context")
 
 
 def run_primitives(fault=0):

@@ -1,4 +1,4 @@
-"""Triton's lookups and norms, and both routes' products, against the references."""
+"""Triton's lookups and norms, and both backends' matmuls, against the references."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.triton.gated_tiles import gated_tiles
-from enfilade.kernels.triton.offline import CARDS
+from enfilade.kernels.triton.offline import GPUS
 from tests.kernels.scenes import DTYPES, assert_rows_close, ints, on_gpu, randn
 from tests.kernels.test_projections import each_kind, in_16_bits
 
@@ -93,11 +93,11 @@ def test_gated_tiles_stay_inside_their_buffer(dtype, rows, outputs, columns):
         (80, 4096, 9728, 2560, False),
     ],
 )
-def test_only_long_narrow_gated_products_on_hopper_are_fused(monkeypatch, capability, rows, outputs, columns, fused):
+def test_only_long_narrow_gated_matmuls_on_hopper_are_fused(monkeypatch, capability, rows, outputs, columns, fused):
     module = "enfilade.kernels.triton.gated_tiles"
-    monkeypatch.setattr(f"{module}.card", lambda _: CARDS[capability])
+    monkeypatch.setattr(f"{module}.gpu_info", lambda _: GPUS[capability])
     monkeypatch.setattr(f"{module}.gated_tiles", lambda *_: True)
-    monkeypatch.setattr(f"{module}.products.gated_linear", lambda *_: False)
+    monkeypatch.setattr(f"{module}.matmul.gated_linear", lambda *_: False)
     x, weight = (torch.empty(count, columns, dtype=torch.bfloat16, device="meta") for count in (rows, 2 * outputs))
     assert tuned.gated_linear(x, weight, None) is fused
 

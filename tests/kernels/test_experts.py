@@ -1,4 +1,4 @@
-"""The router, and both routes' mixtures of experts, against the references."""
+"""The router, and both backends' mixtures of experts, against the references."""
 
 import pytest
 import torch

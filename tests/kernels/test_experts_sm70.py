@@ -6,7 +6,7 @@ import torch
 from enfilade.kernels.formats import Mxfp4
 from enfilade.kernels.layouts import Experts, Routes
 from enfilade.kernels.reference import experts as reference
-from enfilade.kernels.sm70.experts import fused_moe, mix_sorted
+from enfilade.kernels.sm70.experts import fused_moe, sorted_moe
 from tests.kernels.scenes import DEVICE, assert_rows_close, ints, on_gpu, randint
 from tests.kernels.test_experts import (
     AWKWARD,
@@ -51,7 +51,7 @@ def test_router_order_equals_the_sorted_path(model):
         x, routes = make_tokens(model, tokens, HALF)
         routes.experts[::2, 0] = experts.first
         actual = fused_moe(x, routes, experts)
-        assert_same_bits(actual, mix_sorted(x, routes, experts))
+        assert_same_bits(actual, sorted_moe(x, routes, experts))
         assert_rows_close(actual, reference.fused_moe(x, routes, experts))
 
 
@@ -62,9 +62,9 @@ def test_router_order_equals_the_sorted_path_in_a_replayed_graph(model):
     experts, pool, graphs = make_experts(model, HALF), torch.cuda.graph_pool_handle(), {}
     for tokens in set(BATCHES):
         x, routes = make_tokens(model, tokens, HALF)
-        outputs, graph = [mix(x, routes, experts) for mix in (fused_moe, mix_sorted)], torch.cuda.CUDAGraph()
+        outputs, graph = [mix(x, routes, experts) for mix in (fused_moe, sorted_moe)], torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool):
-            for out, mix in zip(outputs, (fused_moe, mix_sorted), strict=True):
+            for out, mix in zip(outputs, (fused_moe, sorted_moe), strict=True):
                 out.copy_(mix(x, routes, experts))
         graphs[tokens] = graph, x, routes, outputs
     for tokens in BATCHES * 3:
@@ -74,7 +74,7 @@ def test_router_order_equals_the_sorted_path_in_a_replayed_graph(model):
         routes.experts[1:, -1] = routes.experts[0, 0]
         graph.replay()
         assert_same_bits(*outputs)
-        assert_same_bits(outputs[0], mix_sorted(x, routes, experts))
+        assert_same_bits(outputs[0], sorted_moe(x, routes, experts))
         assert_rows_close(outputs[0], reference.fused_moe(x, routes, experts))
 
 

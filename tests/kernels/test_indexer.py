@@ -185,7 +185,7 @@ def test_nan_stays_in_its_sequence(route, shape, dtype, lengths):
     ],
 )
 def test_real_shapes(route, dtype, packed, lengths, width, chunks, kinds):
-    """The route for Volta has only float16."""
+    """The backend for Volta has only float16."""
     scene = Scene(route, REAL, dtype if route is tuned else torch.float16, packed, lengths, width, chunks, kinds)
     assert torch.equal(scene.check(), scene.choose())
 

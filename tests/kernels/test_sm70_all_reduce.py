@@ -6,11 +6,11 @@ tests/parallel/test_one_shot.py has real peers.
 import pytest
 import torch
 
-from enfilade.kernels.cuda.all_reduce import BLOCK_BYTES, KINDS, LANE_BYTES, MOST_BYTES, MOST_RANKS, all_reduce
+from enfilade.kernels.cuda.all_reduce import BLOCK_BYTES, KINDS, LANE_BYTES, MAX_BYTES, MAX_RANKS, all_reduce
 from tests.kernels.scenes import DEVICE, randn
 
 pytestmark = pytest.mark.usefixtures("volta")
-SLOT_BYTES = 2 * MOST_RANKS * BLOCK_BYTES
+SLOT_BYTES = 2 * MAX_RANKS * BLOCK_BYTES
 
 
 class Inboxes:
@@ -21,7 +21,7 @@ class Inboxes:
         memory = torch.zeros(128 + ranks * blocks * LANE_BYTES, dtype=torch.uint8, device=DEVICE)
         lanes = memory[128:].view(ranks, blocks, LANE_BYTES)
         self.addresses = memory[: 8 * ranks].view(torch.int64).copy_(torch.tensor([own.data_ptr() for own in lanes]))
-        self.slots = lanes[..., :SLOT_BYTES].unflatten(-1, (2, MOST_RANKS, BLOCK_BYTES))
+        self.slots = lanes[..., :SLOT_BYTES].unflatten(-1, (2, MAX_RANKS, BLOCK_BYTES))
         self.arrived = lanes[..., SLOT_BYTES:].view(torch.int32)[..., :ranks]
         self.given_up = torch.zeros(1, dtype=torch.int32, device=DEVICE)
 
@@ -32,7 +32,7 @@ class Inboxes:
 
 
 @pytest.mark.parametrize("dtype", KINDS)
-@pytest.mark.parametrize(("ranks", "rank", "size"), [(2, 0, 16), (4, 2, 2 * BLOCK_BYTES + 48), (8, 7, MOST_BYTES)])
+@pytest.mark.parametrize(("ranks", "rank", "size"), [(2, 0, 16), (4, 2, 2 * BLOCK_BYTES + 48), (8, 7, MAX_BYTES)])
 def test_it_sends_to_every_peer_and_sums_in_the_order_of_the_ranks(dtype, ranks, rank, size):
     inboxes, peers = Inboxes(ranks, size), [peer for peer in range(ranks) if peer != rank]
     for turn in 1, 2, 3:

@@ -22,7 +22,9 @@ FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse
 delta_gate delta_mix delta_round sigmoid_gate
 extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
 store_context top_candidates top_entries verify walk"""
-ON_TENSOR_CORES = "attend attend_sparse experts_down experts_parts experts_up project_few project_many score_entries"
+ON_TENSOR_CORES = (
+    "attend attend_sparse experts_down experts_sorted_down experts_up project_few project_many score_entries"
+)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def test_every_kernel_fits_a_v100_and_none_spills(out):
         assert stack == 0, path.name
 
 
-def test_products_and_attention_use_tensor_cores(out):
+def test_matmuls_and_attention_use_tensor_cores(out):
     assert {name_of(path) for path in out.rglob("*.ptx") if "mma.sync.aligned.m8n8k4" in path.read_text()} == set(
         ON_TENSOR_CORES.split()
     )

@@ -1,5 +1,5 @@
 // W2 on the sorted path. A block makes some outputs of one tile's slots, and puts them back in the router's order:
-// `parts` has a line for each slot.
+// `partials` has a row for each slot.
 #include "sm70/experts.cuh"
 
 constexpr int WARPS = 4;
@@ -10,10 +10,10 @@ SHARED_MEMORY(GroupedTile)
 template <class Format, class Inputs, class Finish>
 DEVICE void multiply_outputs(Matrix<Format> w2, int size, Inputs row, Finish finish) {
 #if BATCH > 8
-  int first = blockIdx.x * GroupedTile::LINES;
-  auto line = [&](int i) { return w2.line(min(first + i, size - 1), size, w2.width); };
-  shared().multiply(line, row, w2.width, [&](int t, int i, float2 sums) {
-    if (first + i < size) finish(t, first + i, sums);
+  int first = blockIdx.x * GroupedTile::BLOCK_N;
+  auto channel = [&](int i) { return w2.channel(min(first + i, size - 1), size, w2.width); };
+  shared().multiply(channel, row, w2.width, [&](int t, int i, float2 acc) {
+    if (first + i < size) finish(t, first + i, acc);
   });
 #else
   int first = (blockIdx.x * WARPS + warp_id()) * STRIP;
@@ -23,15 +23,15 @@ DEVICE void multiply_outputs(Matrix<Format> w2, int size, Inputs row, Finish fin
 }
 
 KERNEL(32 * WARPS, BATCH > 8 ? 2 : 4)
-experts_parts(const half* hidden, half* parts, const int* order, const Tile* tiles, int size, const byte* codes,
-              const byte* scales, const byte* shared_codes, const byte* shared_scales, int width, int shared_width,
-              int count) {
+experts_sorted_down(const half* hidden, half* partials, const int* order, const Tile* tiles, int size,
+                    const byte* codes, const byte* scales, const byte* shared_codes, const byte* shared_scales,
+                    int width, int shared_width, int count) {
   Layer w2{codes, scales, shared_codes, shared_scales, width, shared_width, count};
   Tile tile = tiles[blockIdx.y];
   if (!tile.size) return;
   auto row = [&](int t) { return Row{hidden + int64(tile.begin + min(t, tile.size - 1)) * w2.stride()}; };
-  auto finish = [&](int t, int output, float2 sums) {
-    if (t < tile.size) store(parts + int64(tile.slot(order, t)) * size + output, to_halves(sums.x, sums.y));
+  auto finish = [&](int t, int output, float2 acc) {
+    if (t < tile.size) store(partials + int64(tile.slot(order, t)) * size + output, to_halves(acc.x, acc.y));
   };
   WITH_MATRIX(w2, tile.expert, multiply_outputs(matrix, size, row, finish));
 }

@@ -1,12 +1,12 @@
-"""What only Volta's products have: each variant, inputs that need a copy, and values past the range of float16."""
+"""What only Volta's matmuls have: each variant, inputs that need a copy, and values past the range of float16."""
 
 import pytest
 import torch
 
 from enfilade.kernels.formats import Fp8
 from enfilade.kernels.reference import dense as reference
-from enfilade.kernels.sm70 import products
-from enfilade.kernels.triton.launching import Card
+from enfilade.kernels.sm70 import matmul
+from enfilade.kernels.triton.launching import GpuInfo
 from tests.kernels.scenes import DEVICE, assert_rows_close, on_gpu, randn
 from tests.kernels.test_projections import make_matrix
 
@@ -20,12 +20,12 @@ def slow(*values):
 
 
 @pytest.fixture
-def small_card(monkeypatch):
+def small_gpu(monkeypatch):
     """So that small shapes take the tiles of large ones."""
-    monkeypatch.setattr(products, "card", lambda _: Card(processors=2, shared_bytes=96 * 1024, pdl=False))
+    monkeypatch.setattr(matmul, "gpu_info", lambda _: GpuInfo(num_sms=2, shared_bytes=96 * 1024, pdl=False))
 
 
-@pytest.mark.usefixtures("small_card")
+@pytest.mark.usefixtures("small_gpu")
 @pytest.mark.parametrize(
     ("tokens", "lines", "columns", "packed"),
     [
@@ -41,52 +41,52 @@ def small_card(monkeypatch):
 def test_every_tile(tokens, lines, columns, packed):
     """The last token is infinite, and must spoil its own sums and no others."""
     x, weight = randn(tokens, 2 * columns, dtype=HALF), make_matrix(2 * lines, columns, HALF, packed)
-    assert_rows_close(clean := products.project(x, weight, 2, True), reference.project(x, weight, 2, True))
+    assert_rows_close(clean := matmul.project(x, weight, 2, True), reference.project(x, weight, 2, True))
     x[-1, columns - 1] = torch.inf
-    spoilt = products.project(x, weight, 2, True)
+    spoilt = matmul.project(x, weight, 2, True)
     assert not spoilt[-1, :lines].isfinite().any()
     assert torch.equal(spoilt[:-1], clean[:-1]) and torch.equal(spoilt[-1, lines:], clean[-1, lines:])
 
 
-@pytest.mark.usefixtures("small_card")
+@pytest.mark.usefixtures("small_gpu")
 @pytest.mark.parametrize(
     ("tokens", "packed"), [slow(tokens, packed) for tokens in (1, 7, 19, 70) for packed in (True, False)]
 )
 def test_every_tile_with_a_norm(tokens, packed):
     x, norm = randn(tokens, 512, dtype=HALF, scale=3000)[:, 64:-64], randn(384, dtype=HALF)
     weight = make_matrix(128, 384, HALF, packed)
-    assert_rows_close(products.norm_project(x, norm, 1e6, weight), reference.norm_project(x, norm, 1e6, weight))
+    assert_rows_close(matmul.norm_project(x, norm, 1e6, weight), reference.norm_project(x, norm, 1e6, weight))
 
 
-@pytest.mark.usefixtures("small_card")
+@pytest.mark.usefixtures("small_gpu")
 @pytest.mark.parametrize("tokens", [1, 9, slow(40)])
 def test_far_apart_scales_along_a_line_are_exact(tokens):
     codes, scales = make_matrix(128, 384, HALF).codes, torch.tensor([[240, 10, 127]], dtype=torch.uint8, device=DEVICE)
     x = torch.eye(384, dtype=HALF, device=DEVICE)[(130 + 101 * torch.arange(tokens)) % 384]
     weight = Fp8(codes, scales)
-    assert torch.equal(products.project(x, weight, 1, True), reference.project(x, weight, 1, True))
+    assert torch.equal(matmul.project(x, weight, 1, True), reference.project(x, weight, 1, True))
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 70, on_gpu(2500)])
 def test_gate_and_up_may_pass_the_range_of_float16(tokens):
     x, weight = randn(tokens, 16, dtype=HALF).abs() * 1000, randn(12, 16, dtype=HALF).abs() * 1000
     weight[[0, 1, 2, 9, 10, 11]] *= 1e-9
-    actual = products.gated_linear(x / 16, weight, None)
+    actual = matmul.gated_linear(x / 16, weight, None)
     assert ((x.double() / 16) @ weight.double().T).max() > 65504
     assert_rows_close(actual, reference.gated_linear((x / 16).double(), weight.double(), None))
 
 
 def test_gated_slabs_of_unequal_size(monkeypatch):
-    monkeypatch.setattr(products, "SLAB", 32)
+    monkeypatch.setattr(matmul, "SLAB", 32)
     x, weight, bias = randn(70, 16, dtype=HALF), randn(12, 16, dtype=HALF), randn(12, dtype=HALF)
     expected = reference.gated_linear(x.double(), weight.double(), bias.double())
-    assert_rows_close(products.gated_linear(x, weight, bias), expected)
+    assert_rows_close(matmul.gated_linear(x, weight, bias), expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 70])
 def test_a_result_past_the_range_of_float16_is_infinite(tokens):
     x, weight = randn(tokens, 16, dtype=HALF).fill_(100), randn(4, 16, dtype=HALF).fill_(-100)
-    assert products.linear(x, weight, None, None).isneginf().all()
+    assert matmul.linear(x, weight, None, None).isneginf().all()
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
@@ -94,9 +94,9 @@ def test_misaligned_and_strided_tensors(tokens):
     weight, bias = randn(1 + 6 * 16, dtype=HALF)[1:].view(6, 16), randn(12, dtype=HALF)[::2]
     wide = randn(tokens, 36, dtype=HALF)
     for x in wide[:, 1:17], wide[:, :16], wide[:, :32:2], randn(16, tokens, dtype=HALF).T:
-        assert_rows_close(products.linear(x, weight, bias, None), x.double() @ weight.double().T + bias)
+        assert_rows_close(matmul.linear(x, weight, bias, None), x.double() @ weight.double().T + bias)
 
 
 def test_another_type_is_refused():
     with pytest.raises(ValueError, match="float16"):
-        products.linear(randn(1, 8), randn(4, 8), None, None)
+        matmul.linear(randn(1, 8), randn(4, 8), None, None)

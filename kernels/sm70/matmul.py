@@ -1,4 +1,4 @@
-"""Dense products with float16 or FP8 weights. All run here, but for a float16 weight with many tokens: cuBLAS."""
+"""Dense matmuls with float16 or FP8 weights. cuBLAS takes a float16 weight with many tokens, and the rest run here."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +10,11 @@ from torch import Tensor
 from enfilade.kernels.cuda.kernel import Kernel
 from enfilade.kernels.formats import FP8_BLOCK, Fp8, Matrix
 from enfilade.kernels.layouts import Router, Routes
-from enfilade.kernels.triton.launching import card, cdiv, power_of_two
-from enfilade.kernels.triton.products import MAX_ROWS, finish_into
+from enfilade.kernels.triton.launching import cdiv, gpu_info, power_of_two
+from enfilade.kernels.triton.matmul import MAX_ROWS, finish_into
 from enfilade.kernels.triton.routing import choose_experts
 from enfilade.kernels.triton.tokenwise import add_norm
-from enfilade.kernels.triton.unpacking import operands
+from enfilade.kernels.triton.unpacking import PLAIN, operands
 
 SLAB = 1024
 """Tokens whose float32 gate and up values are in memory at a time."""
@@ -31,7 +31,8 @@ MANY = Kernel("sm70/project_many.cu", BATCH=(64, 128))
 
 def _aligned(x: Tensor, groups: int = 1) -> Tensor:
     """Rows whose groups all start on 16 bytes. Anything else is copied, and each group filled up with zeros."""
-    size, columns = x.element_size(), x.shape[1] // groups
+    size = x.element_size()
+    columns = x.shape[1] // groups
     if x.stride(1) == 1 and not (x.data_ptr() % 16 or x.stride(0) * size % 16 or columns * size % 16):
         return x
     padded = F.pad(x.unflatten(1, (groups, columns)), (0, -columns % (16 // size)))
@@ -39,11 +40,14 @@ def _aligned(x: Tensor, groups: int = 1) -> Tensor:
 
 
 def _many_tokens(x: Tensor, weight: Matrix) -> int:
-    """The tokens in a tile of `MANY`, or zero where its tiles would be mostly empty or too few for the card."""
+    """The tokens in a tile of `MANY`, or zero where its tiles would be mostly empty or too few for the GPU."""
     if not isinstance(weight, Fp8) or len(x) <= 32:
         return 0
-    tiles, processors = len(weight.scales) * cdiv(len(x), 64), card(x.device).processors
-    return 0 if 2 * tiles < processors else 64 if len(x) <= 64 or tiles < 2 * processors else 128
+    tiles = len(weight.scales) * cdiv(len(x), 64)
+    num_sms = gpu_info(x.device).num_sms
+    if 2 * tiles < num_sms:
+        return 0
+    return 64 if len(x) <= 64 or tiles < 2 * num_sms else 128
 
 
 def _for_cublas(x: Tensor, weight: Matrix) -> bool:
@@ -54,43 +58,53 @@ def _multiply(
     x: Tensor, weight: Matrix, out: Tensor, *, groups: int = 1, bias: Tensor | None = None, gated: bool = False,
     norm: Tensor | None = None, eps: float = 0.0,
 ) -> Tensor:  # fmt: skip
-    """One launch."""
-    codes, scales, bits = operands(weight)
-    for tensor in x, norm, bias, codes if bits == 16 else None:
+    """Run the kernel that suits the number of tokens, in one launch."""
+    codes, scales, weight_format = operands(weight)
+    for tensor in x, norm, bias, codes if weight_format == PLAIN else None:
         if tensor is not None and tensor.dtype != torch.float16:
             raise ValueError(f"the sm70 kernels multiply float16, not {tensor.dtype}")
-    x, codes, bias = _aligned(x, groups), _aligned(codes), None if bias is None else bias.contiguous()
-    tokens, lines, columns, wide = len(x), len(codes) // groups, codes.shape[1], out.dtype == torch.float32
-    args = x, norm, codes, scales, bias, out, x.stride(0), tokens, lines, columns, gated, wide, eps
-    kind, processors = {"BITS": bits, "NORM": norm is not None}, card(x.device).processors
+    x = _aligned(x, groups)
+    codes = _aligned(codes)
+    bias = None if bias is None else bias.contiguous()
+    tokens = len(x)
+    channels = len(codes) // groups
+    columns = codes.shape[1]
+    wide = out.dtype == torch.float32
+    args = x, norm, codes, scales, bias, out, x.stride(0), tokens, channels, columns, gated, wide, eps
+    kind = {"BITS": weight_format, "NORM": norm is not None}
+    num_sms = gpu_info(x.device).num_sms
     if tokens == 1:
-        power = min((columns * bits // 8 // 2048).bit_length(), 3)  # Each warp of a team reads 1 KiB of a line or more.
-        ONE((cdiv(lines, 32 >> power), 1, groups), *args, power, **kind)
+        # A team of 2 ** power warps shares a channel, and each warp reads 1 KiB of it or more.
+        channel_bytes = columns * codes.element_size()
+        power = min((channel_bytes // 2048).bit_length(), 3)
+        ONE((cdiv(channels, 32 >> power), 1, groups), *args, power, **kind)
     elif tile := _many_tokens(x, weight):
-        MANY((cdiv(tokens, tile), lines // FP8_BLOCK, groups), *args, BATCH=tile)
+        MANY((cdiv(tokens, tile), channels // FP8_BLOCK, groups), *args, BATCH=tile)
     else:
-        plain = bits == 16 and norm is None
-        if plain and len(codes) * cdiv(tokens, 16) < 16 * processors:  # Taller tiles would leave half the card idle.
+        plain = weight_format == PLAIN and norm is None
+        if plain and len(codes) * cdiv(tokens, 16) < 16 * num_sms:  # Taller tiles would leave half the GPU idle.
             tile, height = 8, 8
         else:
-            tile, height = min(max(power_of_two(tokens), 8), 32 if plain else 16), 32
-        FEW((cdiv(tokens, tile), cdiv(lines, height), groups), *args, **kind, BATCH=tile, HEIGHT=height)
+            tile = min(max(power_of_two(tokens), 8), 32 if plain else 16)
+            height = 32
+        FEW((cdiv(tokens, tile), cdiv(channels, height), groups), *args, **kind, BATCH=tile, HEIGHT=height)
     return out
 
 
 @contextmanager
 def _float32_sums() -> Iterator[None]:
-    """By default PyTorch lets cuBLAS add the parts of a split product in float16."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.allow_fp16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction, False
+    """By default PyTorch lets cuBLAS reduce a split-K matmul in float16."""
+    settings = torch.backends.cuda.matmul
+    before = settings.allow_fp16_reduced_precision_reduction
+    settings.allow_fp16_reduced_precision_reduction = False
     try:
         yield
     finally:
-        matmul.allow_fp16_reduced_precision_reduction = before
+        settings.allow_fp16_reduced_precision_reduction = before
 
 
 def _cublas(x: Tensor, weight: Tensor, out: Tensor, groups: int = 1, bias: Tensor | None = None) -> Tensor:
-    left, target = (part.unflatten(1, (groups, -1)).transpose(0, 1) for part in (x, out))
+    left, target = (tensor.unflatten(1, (groups, -1)).transpose(0, 1) for tensor in (x, out))
     right = weight.unflatten(0, (groups, -1)).mT
     if out.dtype == x.dtype:
         with _float32_sums():
@@ -109,7 +123,9 @@ def _cublas(x: Tensor, weight: Tensor, out: Tensor, groups: int = 1, bias: Tenso
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if out is None:
         out = x.new_empty(len(x), len(weight))
-    return (_cublas if _for_cublas(x, weight) else _multiply)(x, weight, out, bias=bias)
+    if _for_cublas(x, weight):
+        return _cublas(x, weight, out, bias=bias)
+    return _multiply(x, weight, out, bias=bias)
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -124,11 +140,11 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def project(x: Tensor, weight: Matrix, groups: int, float32: bool) -> Tensor:
-    lines = len(operands(weight)[0])
-    if isinstance(weight, Fp8) and lines // groups % FP8_BLOCK:  # A tile would straddle two rows of scales.
-        products = [project(part, weight, 1, float32).chunk(groups, 1) for part in x.chunk(groups, 1)]
-        return torch.cat([parts[group] for group, parts in enumerate(products)], 1)
-    out = x.new_empty(len(x), lines, dtype=torch.float32 if float32 else x.dtype)
+    channels = len(operands(weight)[0])
+    if isinstance(weight, Fp8) and channels // groups % FP8_BLOCK:  # A tile would straddle two rows of scales.
+        results = [project(inputs, weight, 1, float32).chunk(groups, 1) for inputs in x.chunk(groups, 1)]
+        return torch.cat([result[group] for group, result in enumerate(results)], 1)
+    out = x.new_empty(len(x), channels, dtype=torch.float32 if float32 else x.dtype)
     if isinstance(weight, Tensor) and _for_cublas(x, weight):
         return _cublas(x, weight, out, groups)
     return _multiply(x, weight, out, groups=groups)

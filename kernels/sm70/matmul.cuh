@@ -1,0 +1,246 @@
+// The inner loops of matmuls, for one token, a few and many. The caller says what is multiplied:
+//   `channel(i)` is output channel i of its tile of the weight, as a format of weights.cuh. Channels come in pairs,
+//     such as a gate and its up projection. In a tile the even channels share their factors, as do the odd ones.
+//   `row(t)` is the input of its token t: a `Row`, or anything else that gives the eight halves from a column on.
+// Each is asked once for every index of the tile, so the caller clamps those past its end and drops their sums.
+// `columns` is a multiple of the format's RUN, and all rows start on 16 bytes.
+#pragma once
+#include "sm70/weights.cuh"
+
+struct Row {
+  const half* values;
+  DEVICE uint4 operator()(int k) const { return load<uint4>(values + k); }
+};
+
+DEVICE float silu(float x) { return x / (1 + fast_exp2(-LOG2E * x)); }
+
+// Eight inputs, ready to meet a format's weights. Past the end they are zeros.
+template <class Format, class Input> DEVICE uint4 inputs_at(const Input& row, int k, int columns) {
+  uint4 x = Format::arrange(row(min(k, columns - 8)));
+  return k < columns ? x : uint4{};
+}
+
+// Past the end it is the last run again, so that no load waits behind a branch.
+template <class Format> DEVICE typename Format::Run run_at(const Format& channel, int k, int columns) {
+  return channel.fetch(min(k, columns - Format::RUN));
+}
+
+// Without it the compiler saves registers by putting off some loads until others have been used.
+DEVICE void start_loads() { __syncwarp(); }
+
+DEVICE float dot8(uint4 a, uint4 b, float sum) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    float2 x = to_floats(word_of(a, i)), y = to_floats(word_of(b, i));
+    sum = fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
+  }
+  return sum;
+}
+
+// One token, with no tensor cores. `sharers` threads take the runs of the same BLOCK_N channels in turn, each with
+// DEPTH runs of every channel in flight. This adds the share of thread `sharer` to `acc`. Whole warps call it.
+template <int DEPTH, int BLOCK_N, class Channels, class Input>
+DEVICE void multiply_one(float (&acc)[BLOCK_N], Channels channel, Input row, int columns, int sharer, int sharers) {
+  using Format = decltype(channel(0));
+  constexpr int RUN = Format::RUN;
+  Format channels[BLOCK_N];
+#pragma unroll
+  for (int i = 0; i < BLOCK_N; i++) channels[i] = channel(i);
+#pragma unroll 1
+  for (int done = 0; done < columns; done += DEPTH * sharers * RUN) {
+    typename Format::Run runs[DEPTH][BLOCK_N];
+    float factors[DEPTH][2];
+    int first = done + sharer * RUN;
+#pragma unroll
+    for (int d = 0; d < DEPTH; d++) {
+      int k = first + d * sharers * RUN;
+#pragma unroll
+      for (int i = 0; i < BLOCK_N; i++) runs[d][i] = run_at(channels[i], k, columns);
+#pragma unroll
+      for (int i = 0; i < 2; i++) factors[d][i] = channels[i].factor(min(k, columns - RUN));
+    }
+    start_loads();
+#pragma unroll
+    for (int d = 0; d < DEPTH; d++) {
+      float partials[BLOCK_N] = {};
+#pragma unroll
+      for (int j = 0; j < RUN / 8; j++) {
+        uint4 x = inputs_at<Format>(row, first + d * sharers * RUN + 8 * j, columns);
+#pragma unroll
+        for (int i = 0; i < BLOCK_N; i++) partials[i] = dot8(Format::decode(runs[d][i], j), x, partials[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < BLOCK_N; i++) acc[i] = fmaf(partials[i], factors[d][i % 2], acc[i]);
+    }
+  }
+}
+
+// Adds up the four quads of `mma`. A lane is left with what was its c[2 * quad] and the one after.
+DEVICE float2 add_quads(const float (&c)[8]) {
+  auto trade = [](float low, float high, int mask) {
+    bool upper = lane_id() & mask;
+    return (upper ? high : low) + shuffle_xor(upper ? low : high, mask);
+  };
+  return {trade(trade(c[0], c[4], 8), trade(c[2], c[6], 8), 4), trade(trade(c[1], c[5], 8), trade(c[3], c[7], 8), 4)};
+}
+
+// A few tokens: a warp multiplies 8 M channels by 8 N tokens, with the weights going from memory straight to registers.
+// The four quads of `mma` take neighbouring runs, so a step reads 128 bytes of each channel, and `sharers` warps take
+// the steps in turn. acc[m][n] becomes this warp's share for token 8 n + few_token() and two channels from
+// 8 m + few_channel() on.
+DEVICE int few_token() { return mma_row(2 * mma_quad()); }
+DEVICE int few_channel() { return mma_column(2 * mma_quad()); }
+
+template <int M, int N, class Channels, class Inputs>
+DEVICE void multiply_few(float2 (&acc)[M][N], Channels channel, Inputs row, int columns, int sharer, int sharers) {
+  using Format = decltype(channel(0));
+  constexpr int RUN = Format::RUN, EIGHTS = RUN / 8;
+  Format channels[M], pair[2] = {channel(0), channel(1)};
+  decltype(row(0)) rows[N];
+#pragma unroll
+  for (int m = 0; m < M; m++) channels[m] = channel(8 * m + mma_index());
+#pragma unroll
+  for (int n = 0; n < N; n++) rows[n] = row(8 * n + mma_index());
+  float c[M][N][8] = {};
+  // Where this lane's j-th eight columns lie in a step.
+  auto column = [](int j) { return (j / EIGHTS * 4 + mma_quad()) * RUN + j % EIGHTS * 8; };
+#pragma unroll 1
+  for (int first = sharer * 8 * RUN; first < columns; first += sharers * 8 * RUN) {
+    typename Format::Run runs[M][2];
+#pragma unroll
+    for (int i = 0; i < 2 * M; i++)
+      runs[i / 2][i % 2] = run_at(channels[i / 2], first + column(i % 2 * EIGHTS), columns);
+    float factors[2] = {pair[0].factor(first), pair[1].factor(first)};
+    start_loads();
+    uint4 inputs[N][2 * EIGHTS];
+#pragma unroll
+    for (int n = 0; n < N; n++)
+#pragma unroll
+      for (int j = 0; j < 2 * EIGHTS; j++) inputs[n][j] = inputs_at<Format>(rows[n], first + column(j), columns);
+#pragma unroll
+    for (int m = 0; m < M; m++) {
+      float partials[N][8] = {};
+#pragma unroll
+      for (int j = 0; j < 2 * EIGHTS; j++) {
+        uint4 weights = Format::decode(runs[m][j / EIGHTS], j % EIGHTS);
+#pragma unroll
+        for (int n = 0; n < N; n++) mma8(Format::SCALED ? partials[n] : c[m][n], inputs[n][j], weights);
+      }
+#pragma unroll
+      for (int i = 0; i < 8 * N * Format::SCALED; i++) c[m][i / 8][i % 8] += partials[i / 8][i % 8] * factors[i % 2];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < M * N; i++) acc[i / N][i % N] = add_quads(c[i / N][i % N]);
+}
+
+// `multiply_few` by a block whose warps share the columns. Calls finish(token, channel, sums) for each even channel.
+template <int M, int N, int WARPS> struct FewTile {
+  float2 shares[WARPS][M * N][32];
+
+  template <class Channels, class Inputs, class Finish>
+  DEVICE void multiply(Channels channel, Inputs row, int columns, Finish finish) {
+    float2 acc[M][N];
+    multiply_few(acc, channel, row, columns, warp_id(), WARPS);
+#pragma unroll
+    for (int i = 0; i < M * N; i++) shares[warp_id()][i][lane_id()] = acc[i / N][i % N];
+    __syncthreads();
+    for (int i = warp_id(); i < M * N; i += WARPS) {
+      float2 total = {};
+#pragma unroll
+      for (int warp = 0; warp < WARPS; warp++) {
+        float2 share = shares[warp][i][lane_id()];
+        total.x += share.x, total.y += share.y;
+      }
+      finish(i % N * 8 + few_token(), i / N * 8 + few_channel(), total);
+    }
+  }
+};
+
+// Many tokens: a block of THREADS multiplies 128 channels by 16, 32, 64 or 128 tokens, 64 columns at a step. While one
+// step is multiplied from shared memory the next waits in registers, and its weights are decoded as they are put down.
+// A warp takes 32 channels and up to 64 tokens, 16 x 16 to an `mma`. Calls `finish` as FewTile does.
+template <int TOKENS> struct ManyTile {
+  static constexpr int BLOCK_N = 128, STEP = 64, THREADS = TOKENS > 64 ? 256 : 128, N = TOKENS > 64 ? 4 : TOKENS / 16;
+  uint4 steps[2][BLOCK_N + TOKENS][8];
+
+  // The j-th eight halves of a channel, or of token `i - BLOCK_N`. Eight rows in a row have them in different banks.
+  DEVICE uint4& at(int step, int i, int j) { return steps[step % 2][i][j ^ i % 8]; }
+  // Which of 16 rows an index of `mma` has. Each quarter of a warp then reads within eight rows.
+  static DEVICE int among16(int index, int side) { return index % 4 + 4 * side + index / 4 * 8; }
+
+  template <class Channels, class Inputs, class Finish>
+  DEVICE void multiply(Channels channel, Inputs row, int columns, Finish finish) {
+    using Format = decltype(channel(0));
+    constexpr int RUN = Format::RUN, ACROSS = STEP / RUN, RUNS = BLOCK_N * ACROSS / THREADS,
+        ROWS = TOKENS * 8 / THREADS;
+    // What this thread carries from memory to the tile.
+    auto own_channel = [](int i) { return int(threadIdx.x / ACROSS) + i * (THREADS / ACROSS); };
+    auto own_token = [](int i) { return int(threadIdx.x / 8) + i * (THREADS / 8); };
+    int own_run = threadIdx.x % ACROSS, own_eight = threadIdx.x % 8;
+    Format channels[RUNS], pair[2] = {channel(0), channel(1)};
+    decltype(row(0)) rows[ROWS];
+    typename Format::Run runs[RUNS];
+    uint4 inputs[ROWS];
+#pragma unroll
+    for (int i = 0; i < RUNS; i++) channels[i] = channel(own_channel(i));
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) rows[i] = row(own_token(i));
+    auto fetch = [&](int step) {
+#pragma unroll
+      for (int i = 0; i < RUNS; i++) runs[i] = run_at(channels[i], step * STEP + own_run * RUN, columns);
+#pragma unroll
+      for (int i = 0; i < ROWS; i++) inputs[i] = rows[i](min(step * STEP + own_eight * 8, columns - 8));
+    };
+    auto put = [&](int step) {
+#pragma unroll
+      for (int i = 0; i < RUNS; i++)
+#pragma unroll
+        for (int j = 0; j < RUN / 8; j++) at(step, own_channel(i), own_run * RUN / 8 + j) = Format::decode(runs[i], j);
+      bool inside = step * STEP + own_eight * 8 < columns;
+#pragma unroll
+      for (int i = 0; i < ROWS; i++)
+        at(step, BLOCK_N + own_token(i), own_eight) = inside ? Format::arrange(inputs[i]) : uint4{};
+      fetch(step + 1);  // After the barrier, the compiler would put it off until its values are needed.
+      __syncthreads();
+    };
+
+    int first_channel = warp_id() % 4 * 32, first_token = warp_id() / 4 * 64;
+    auto channel_at = [&](int m, int index) { return first_channel + 16 * m + among16(index, mma_quad() % 2); };
+    auto token_at = [&](int n, int index) { return first_token + 16 * n + among16(index, mma_quad() / 2); };
+    auto advance = [&](float (&c)[2 * N][8], int step) {
+#pragma unroll
+      for (int j = 0; j < 8; j++) {
+        uint4 weights[2] = {at(step, channel_at(0, mma_index()), j), at(step, channel_at(1, mma_index()), j)};
+#pragma unroll
+        for (int n = 0; n < N; n++) {
+          uint4 x = at(step, BLOCK_N + token_at(n, mma_index()), j);
+          mma8(c[2 * n], x, weights[0]);
+          mma8(c[2 * n + 1], x, weights[1]);
+        }
+      }
+      put(step + 1);
+    };
+
+    float c[2 * N][8] = {};
+    fetch(0);
+    put(0);
+#pragma unroll 1
+    for (int step = 0; step * STEP < columns; step += 1 + Format::SCALED) {
+      if constexpr (Format::SCALED) {  // Two steps have one factor.
+        float partials[2 * N][8] = {}, factors[2] = {pair[0].factor(step * STEP), pair[1].factor(step * STEP)};
+        advance(partials, step);
+        advance(partials, step + 1);
+#pragma unroll
+        for (int i = 0; i < 16 * N; i++) c[i / 8][i % 8] += partials[i / 8][i % 8] * factors[i % 2];
+      } else {
+        advance(c, step);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 16 * N; i += 2) {
+      float2 acc = {c[i / 8][i % 8], c[i / 8][i % 8 + 1]};
+      finish(token_at(i / 16, mma_row(i % 8)), channel_at(i / 8 % 2, mma_column(i % 8)), acc);
+    }
+  }
+};
