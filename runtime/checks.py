@@ -1,6 +1,5 @@
 """Checks of values that users type. Each returns the value as a plain Python type, or raises an error that names it."""
 
-import difflib
 import math
 import numbers
 import reprlib
@@ -8,6 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
+
+from enfilade.runtime.validation import unknown_name
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Checks:
         ids = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(ids, list | tuple | range):
             self.refuse(name, "a list of token ids", values)
+        # A prompt may have a million ids, so plain lists skip the check of each one.
         if not isinstance(ids, range) and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
             return list(ids)
         return [self.integer(f"each id in {name}", token, 0, vocab_size - 1) for token in ids]
@@ -57,17 +59,15 @@ class Checks:
         except (OSError, ValueError) as error:
             raise self.error(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
         if len(data) > limit:
-            raise self.error(f"{name} is larger than {f'{limit >> 20} MiB' if limit >> 20 else f'{limit >> 10} KiB'}")
+            size = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit // 2**10} KiB"
+            raise self.error(f"{name} is larger than {size}")
         return data
 
     def known(self, kind: str, names: Iterable[Any], known: Collection[str]) -> None:
         """Refuse the first name that is not known, and suggest the nearest that is."""
         for name in names:
             if name not in known:
-                near = difflib.get_close_matches(str(name)[:100], known, n=1, cutoff=0.75)
-                raise self.error(
-                    f"unknown {kind} {reprlib.repr(name)}" + (f"; did you mean {near[0]}?" if near else "")
-                )
+                raise self.error(unknown_name(kind, name, known))
 
 
 def longest_text(max_model_len: int) -> int:

@@ -1,9 +1,10 @@
 """Validation with pydantic, with each failure reported in one line that names the field."""
 
+import dataclasses
 import difflib
 import functools
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -48,6 +49,30 @@ def validated(model_class: type[T], data: Any, error_class: type[Exception], pre
         return _adapter(model_class).validate_python(data)  # type: ignore[arg-type]
     except ValidationError as error:
         raise error_class(describe(error, data, prefix)) from None
+
+
+def raises(error_class: type[Exception]) -> Callable[[type[T]], type[T]]:
+    """Decorate a pydantic dataclass, so that its constructor and `dataclasses.replace` fail as `validated` does."""
+
+    def decorate(cls: Any) -> Any:
+        validate = cls.__init__
+        positional = [field.name for field in dataclasses.fields(cls) if not field.kw_only]
+
+        @functools.wraps(validate)
+        def init(self: Any, *values: Any, **keywords: Any) -> None:
+            if len(values) > len(positional):
+                raise TypeError(f"{cls.__name__} was given too many positional arguments")
+            # Passed by position, a value would be reported by its index.
+            named = dict(zip(positional, values, strict=False))
+            try:
+                validate(self, **named, **keywords)
+            except ValidationError as error:
+                raise error_class(describe(error, named | keywords)) from None
+
+        cls.__init__ = init
+        return cls
+
+    return decorate
 
 
 def describe(error: ValidationError, data: Any, prefix: str = "") -> str:

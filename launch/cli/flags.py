@@ -4,14 +4,15 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
+from pydantic import BeforeValidator, PlainValidator
+from pydantic.fields import FieldInfo
 
 from enfilade.launch.cli.foreign_flags import warn_of_variables
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config.options import SIZES, EngineOptions
+from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.errors import ConfigError
 
 _SHORT = {
@@ -23,6 +24,7 @@ _SHORT = {
 }
 _PANEL = "Engine"
 _LEVELS = "debug", "info", "warning", "error"
+_FIELDS: dict[str, FieldInfo] = EngineOptions.__pydantic_fields__  # type: ignore[attr-defined]
 
 
 def _chat(text: str, metavar: str) -> Any:
@@ -37,29 +39,24 @@ ReasoningParser = Annotated[str | None, _chat("How reasoning is written, by vLLM
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replace the command's first parameter, `options: EngineOptions`, by MODEL and a flag for each option.
 
-    A parameter of the command's own that is named like an option is the flag for both. None is the option's default.
+    If the command has a parameter with an option's name, that one flag sets both, and None means the option's default.
     """
-    model, *rest = fields(EngineOptions)
-    own = dict(list(inspect.signature(command).parameters.items())[1:])
+    _, *own = inspect.signature(command).parameters.values()
+    own_names = [parameter.name for parameter in own]
+    option_names = [name for name in _FIELDS if name != "model"]
 
-    def parameter(name: str, kind: Any, info: Any, default: Any) -> inspect.Parameter:
-        return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
-        )
-
-    parameters = [parameter("model", str | None, typer.Argument(metavar="MODEL", help=model.metadata["help"]), None)]
-    parameters += [each.replace(kind=each.KEYWORD_ONLY) for each in own.values()]
-    level = typer.Option(help=f"What goes to standard error: {', '.join(_LEVELS)}. debug shows tracebacks.")
-    parameters.append(parameter("log_level", str, level, "info"))
-    parameters.append(parameter("model_flag", str | None, typer.Option("--model", hidden=True), None))
+    model = typer.Argument(metavar="MODEL", help=_help(_FIELDS["model"]))
+    log_level = typer.Option(help=f"What goes to standard error: {', '.join(_LEVELS)}. debug shows tracebacks.")
     config = typer.Option("--config", metavar="FILE", help="Read flags from a YAML file. The command line wins.")
-    parameters.append(parameter("config_file", str | None, config, None))  # `translate` has put its flags in its place.
-    for option in (option for option in rest if option.name not in own):
-        flag = "--" + option.name.replace("_", "-")
-        names = [f"{flag}/--no-{flag[2:]}" if option.type is bool else flag, *_SHORT.get(option.name, ())]
-        info = typer.Option(*names, help=option.metadata["help"], rich_help_panel=_PANEL)
-        kind = str | None if option.name in ("speculative_config", "pp_layer_partition", *SIZES) else option.type
-        parameters.append(parameter(option.name, kind, info, option.default))
+    parameters = [
+        _parameter("model", str | None, model, None),
+        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
+        _parameter("log_level", str, log_level, "info"),
+        _parameter("model_flag", str | None, typer.Option("--model", hidden=True), None),
+        # Typer only shows this flag in the help: `respell` has already replaced it with the file's flags.
+        _parameter("config_file", str | None, config, None),
+        *(_option_parameter(name) for name in option_names if name not in own_names),
+    ]
 
     @functools.wraps(command)
     def run(*, model: str | None, model_flag: str | None, log_level: str, **arguments: Any) -> None:
@@ -68,9 +65,34 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         if bool(model) == bool(model_flag):
             raise ConfigError("give one model: a name on the hub, or a folder")
         warn_of_variables()
-        chosen = {option.name: arguments[option.name] for option in rest if arguments[option.name] is not None}
-        command(EngineOptions(model or model_flag or "", **chosen), **{name: arguments[name] for name in own})
+        chosen = {name: arguments[name] for name in option_names if arguments[name] is not None}
+        options = EngineOptions(model or model_flag or "", **chosen)
+        command(options, **{name: arguments[name] for name in own_names})
 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _parameter(name: str, kind: Any, info: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+
+
+def _option_parameter(name: str) -> inspect.Parameter:
+    field = _FIELDS[name]
+    dashed = name.replace("_", "-")
+    flag = f"--{dashed}/--no-{dashed}" if field.annotation is bool else f"--{dashed}"
+    info = typer.Option(flag, *_SHORT.get(name, ()), help=_help(field), rich_help_panel=_PANEL)
+    return _parameter(name, _flag_type(field), info, field.default)
+
+
+def _flag_type(field: FieldInfo) -> Any:
+    """Typer converts plain numbers and switches. Any other text, such as the size 8k, goes to the option as it is."""
+    has_parser = any(isinstance(item, BeforeValidator | PlainValidator) for item in field.metadata)
+    if not has_parser and field.annotation in (bool, int, float, int | None):
+        return field.annotation
+    return str | None
+
+
+def _help(field: FieldInfo) -> str:
+    return (field.description or "").replace("\n", " ")

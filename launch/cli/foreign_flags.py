@@ -48,7 +48,7 @@ _ADVICE = {
     "leave it out: drafts are a chain, not a tree": "--speculative-eagle-topk",
     "leave it out: /metrics is always served": "--enable-metrics",
     "leave it out: usage always has the cached tokens": "--enable-cache-report",
-    "leave it out: the kernels are chosen for the card": "--attention-backend --sampling-backend --moe-backend",
+    "leave it out: the kernels are chosen for the GPU": "--attention-backend --sampling-backend --moe-backend",
     "leave it out: structured output always uses llguidance": (
         "--grammar-backend --guided-decoding-backend --structured-outputs-config"
     ),
@@ -61,7 +61,7 @@ _ADVICE = {
     "set sampling fields in each request, or edit the model's generation_config.json": (
         "--generation-config --override-generation-config"
     ),
-    "nothing is moved to the CPU; use more cards with --tp or --pp": "--cpu-offload-gb --swap-space",
+    "nothing is moved to the CPU; use more GPUs with --tp or --pp": "--cpu-offload-gb --swap-space",
     "set HF_HUB_CACHE": "--download-dir",
     "set HF_TOKEN": "--hf-token",
     "set CUDA_VISIBLE_DEVICES": "--base-gpu-id",

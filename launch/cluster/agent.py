@@ -8,7 +8,7 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from enfilade.launch.cluster.node import Node, count_cards
+from enfilade.launch.cluster.node import Node, count_gpus
 from enfilade.launch.cluster.survey import survey
 from enfilade.parallel.errors import EnfiladeError
 from enfilade.parallel.ray.cluster import GCS_PORT, JOBS_PORT, is_here
@@ -20,7 +20,7 @@ REPLY_MARK = "enfilade-reply: "  # A login script may print too.
 
 def _version(package: str) -> str:
     try:
-        return metadata.version(package).partition("+")[0]  # A head with no card may have torch's CPU build.
+        return metadata.version(package).partition("+")[0]  # A head with no GPU may have torch's CPU build.
     except metadata.PackageNotFoundError:
         return "none"
 
@@ -44,8 +44,8 @@ def _handle(request: dict[str, Any]) -> Any:
         case "check":
             if not is_here(ip):
                 raise EnfiladeError("the machine that answered does not have this address (its login goes in `ssh`)")
-            if slots and 0 < (cards := count_cards()) < slots:
-                raise EnfiladeError(f"slots is {slots}, and it has {cards} cards")
+            if slots and 0 < (gpus := count_gpus()) < slots:
+                raise EnfiladeError(f"slots is {slots}, and it has {gpus} GPUs")
             versions = {name: _version(name.lower()) for name in ("Ray", "torch", "Enfilade")}
             return {"versions": {"Python": platform.python_version()} | versions, "running": node.is_running()}
         case "ports":

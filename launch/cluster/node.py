@@ -46,10 +46,11 @@ _DEFAULTS = {
 }
 
 
-def count_cards() -> int:
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Cards
+def count_gpus() -> int:
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
-    count, visible = Cards.get_current_node_num_accelerators(), Cards.get_current_process_visible_accelerator_ids()
+    count = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
+    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
     return count if visible is None else min(count, len(visible))
 
 
@@ -132,8 +133,8 @@ class Node:
 
     def _flags(self, address: str, jobs_url: str, slots: int | None) -> list[str]:
         cpus = max(8, len(os.sched_getaffinity(0)))
-        if slots != 0 and (cards := count_cards()):
-            gpus = slots or cards
+        if slots != 0 and (present := count_gpus()):
+            gpus = slots or present
         else:
             gpus, cpus = 0, cpus if slots is None else slots
         flags = ["--block", f"--node-ip-address={self._ip}", f"--num-cpus={cpus}", f"--num-gpus={gpus}", *NODE_FLAGS]

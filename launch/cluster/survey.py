@@ -6,7 +6,7 @@ from enfilade.parallel.ray.gcs import open_gcs
 
 
 def survey(address: str) -> list[dict[str, Any]]:
-    """The nodes that are alive, the head first. A node's slots are its cards, or with no cards its CPUs."""
+    """The nodes that are alive, the head first. A node's slots are its GPUs, or with no GPUs its CPUs."""
     with open_gcs(address) as gcs:
         nodes, free = gcs.nodes(), gcs.free_resources()
     rows = []

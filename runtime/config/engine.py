@@ -36,6 +36,12 @@ class SpeculativeConfig:
     """The drafter's checkpoint, if it has one. Its tensors are read under the prefix `drafter.`."""
     raw: Mapping[str, Any] = field(default_factory=dict)
     """That checkpoint's config.json."""
+    in_target: bool = False
+    """Whether the drafter is a head inside the target's checkpoint, as DeepSeek's are."""
+
+    @property
+    def has_weights(self) -> bool:
+        return self.in_target or self.folder is not None
 
     @property
     def name(self) -> str:
@@ -59,11 +65,11 @@ class EngineConfig:
     cluster: str | None = None
     """The address of the Ray cluster that the ranks are on."""
     kernels: str | None = None
-    """The route of every rank. None on the CPU."""
+    """The kernel backend of every rank. None on the CPU."""
     kernel_cache: str | None = None
-    """An absolute path, since ranks have folders of their own."""
+    """An absolute path, since a rank may have another working directory."""
     tail_layers: float = 0
-    """`ParallelState.tail`"""
+    """The last stage's other work (the drafter and the LM head), in units of one of the target's layers."""
     catalogs: Mapping[str, Catalog] = field(default_factory=dict)
     """The tensors of each of `folders`. With dummy weights there are none."""
 
@@ -78,23 +84,35 @@ class EngineConfig:
     @property
     def draft_lengths(self) -> tuple[int, ...]:
         """The lengths that the scheduler chooses from. Each has its own graphs."""
-        if self.speculative and self.speculative.automatic and not self.options.force_single_token_verify:
-            return (*(length for length in (0, 1, 3, 7) if length < self.max_drafts), self.max_drafts)
-        return (self.max_drafts,)
+        if not (self.speculative and self.speculative.automatic) or self.options.force_single_token_verify:
+            return (self.max_drafts,)
+        shorter = [length for length in (0, 1, 3, 7) if length < self.max_drafts]
+        return (*shorter, self.max_drafts)
 
     @property
     def folders(self) -> dict[str, Path]:
         """The checkpoints, by the prefix of their tensors' names."""
-        drafter = self.speculative.folder if self.speculative else None
-        return {"": self.model.folder} | ({"drafter.": drafter} if drafter else {})
+        folders = {"": self.model.folder}
+        if self.speculative and self.speculative.folder:
+            folders["drafter."] = self.speculative.folder
+        return folders
 
     @property
     def checkpoint_names(self) -> dict[str, str]:
         """What the user called each of `folders`."""
-        return {"": self.options.model} | ({"drafter.": self.speculative.name} if self.speculative else {})
+        names = {"": self.options.model}
+        if self.speculative:
+            names["drafter."] = self.speculative.name
+        return names
 
     def parallel_state(self, rank: int) -> ParallelState:
         options = self.options
-        grid = options.pipeline_parallel_size, options.tensor_parallel_size, rank, options.expert_groups
         sizes = str(options.pp_layer_partition).split(",") if options.pp_layer_partition else ()
-        return ParallelState(*grid, partition=tuple(map(int, sizes)), tail=self.tail_layers)
+        return ParallelState(
+            options.pipeline_parallel_size,
+            options.tensor_parallel_size,
+            rank,
+            options.expert_groups,
+            partition=tuple(map(int, sizes)),
+            tail=self.tail_layers,
+        )

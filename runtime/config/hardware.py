@@ -1,5 +1,6 @@
-"""The cards that the ranks will get: this machine's, or a cluster's, whose head may have none."""
+"""The GPUs that the ranks will get: this machine's, or a cluster's, whose head may have none."""
 
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -16,8 +17,8 @@ from enfilade.runtime.errors import ConfigError
 _FREE_TIMEOUT, _PROBE_TIMEOUT = 20, 300
 
 
-class Cards(NamedTuple):
-    """Where they differ, this describes the least of them."""
+class GpuInfo(NamedTuple):
+    """What all of the ranks' GPUs can do. If they differ, it has the oldest's features and the smallest's memory."""
 
     name: str
     has_bf16: bool
@@ -28,14 +29,12 @@ class Hardware(NamedTuple):
     cluster: str | None
     ranks_per_gpu: int
     """Zero on the CPU."""
-    cards: Cards | None
+    gpu: GpuInfo | None
 
 
 def find_hardware(options: EngineOptions) -> Hardware:
-    cluster, (pp, tp) = (
-        find_cluster(options.ray_address),
-        (options.pipeline_parallel_size, options.tensor_parallel_size),
-    )
+    cluster = find_cluster(options.ray_address)
+    pp, tp = options.pipeline_parallel_size, options.tensor_parallel_size
     if options.device == "cpu":
         return Hardware(cluster, 0, None)
     if cluster:
@@ -45,7 +44,7 @@ def find_hardware(options: EngineOptions) -> Hardware:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:
         if options.device == "cuda":
-            raise ConfigError(f"device is cuda, but {'the cluster has' if cluster else 'PyTorch finds'} no CUDA card")
+            raise ConfigError(f"device is cuda, but {'the cluster has' if cluster else 'PyTorch finds'} no CUDA GPU")
         return Hardware(cluster, 0, None)
     if pp * tp > count and not options.share_gpus:
         raise ConfigError(
@@ -53,54 +52,59 @@ def find_hardware(options: EngineOptions) -> Hardware:
             "share_gpus lets ranks share them, slowly"
         )
     # A single rank takes the first GPU. Ray may give its actors any.
-    cards = _cluster_cards(ray) if cluster else _local_cards(1 if pp * tp == 1 else count)
-    return Hardware(cluster, -(-pp * tp // count), cards)
+    gpu = _cluster_gpus(ray) if cluster else _local_gpus(1 if pp * tp == 1 else count)
+    return Hardware(cluster, math.ceil(pp * tp / count), gpu)
 
 
 def unfit(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
-    """Why a card cannot serve with a PyTorch whose `get_arch_list` is `built_for`."""
+    """Why a GPU cannot serve, or None if it can. `built_for` is `torch.cuda.get_arch_list()`."""
     if capability < (7, 0):
         return f"{name} is older than Volta, and has no tensor cores"
-    numbers = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built_for))]
+    targets = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built_for))]
     own = 10 * capability[0] + capability[1]
-    if not numbers or any(n <= own and (kind == "compute" or n // 10 == own // 10) for kind, n in numbers):
+    # PTX (compute_) runs on any later GPU. A binary (sm_) runs only on later GPUs of the same major version.
+    usable = [number for kind, number in targets if number <= own and (kind == "compute" or number // 10 == own // 10)]
+    if usable or not targets:
         return None
     return f"this PyTorch has no kernels for {name} (sm_{own}); run: {install_torch(capability)}"
 
 
 def install_torch(capability: tuple[int, int], driver: tuple[int, int] = (13, 0)) -> str:
-    """CUDA 13 dropped Volta, and CUDA 12.6 came before Blackwell."""
-    build = "cu126" if capability < (7, 5) or (driver < (13, 0) and capability < (10, 0)) else "cu130"
+    """The command that installs a PyTorch for this GPU and driver."""
+    dropped_by_cuda13 = capability < (7, 5)
+    known_to_cuda12 = capability < (10, 0)
+    build = "cu126" if dropped_by_cuda13 or (driver < (13, 0) and known_to_cuda12) else "cu130"
     return f"pip install torch==2.13.0+{build} --index-url https://download.pytorch.org/whl/{build}"
 
 
-def _local_cards(count: int) -> Cards:
-    """The least of this machine's first `count` GPUs."""
+def _local_gpus(count: int) -> GpuInfo:
+    """What this machine's first `count` GPUs have in common."""
     found = []
     for index in range(count):
         properties = torch.cuda.get_device_properties(index)
         if problem := unfit(properties.name, (properties.major, properties.minor), torch.cuda.get_arch_list()):
             raise ConfigError(problem)
-        found.append(Cards(properties.name, properties.major >= 8, properties.total_memory))
-    return _least(found)
+        found.append(GpuInfo(properties.name, properties.major >= 8, properties.total_memory))
+    return _in_common(found)
 
 
-def _least(found: Sequence[Cards]) -> Cards:
-    return min(found, key=lambda cards: cards.has_bf16)._replace(memory=min(cards.memory for cards in found))
+def _in_common(found: Sequence[GpuInfo]) -> GpuInfo:
+    oldest = min(found, key=lambda gpu: gpu.has_bf16)
+    return oldest._replace(memory=min(gpu.memory for gpu in found))
 
 
-def _cluster_cards(ray: Any) -> Cards:
+def _cluster_gpus(ray: Any) -> GpuInfo:
     deadline = time.monotonic() + _FREE_TIMEOUT
     while not (nodes := [node for node in reachable(list_nodes(ray, "GPU")) if node.free > 0]):
         if time.monotonic() > deadline:
             raise ConfigError("all of the cluster's GPUs are in use")
         time.sleep(0.2)
     # Ray shows a task that asks for no GPU all of its node's, and hands out the first `total` of them.
-    probe, on = ray.remote(num_cpus=0, max_calls=1)(_local_cards), ray.util.scheduling_strategies
-    asked = [
-        probe.options(scheduling_strategy=on.NodeAffinitySchedulingStrategy(node.id, False)).remote(int(node.total))
-        for node in nodes
-    ]
+    probe = ray.remote(num_cpus=0, max_calls=1)(_local_gpus)
+    asked = []
+    for node in nodes:
+        on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False)
+        asked.append(probe.options(scheduling_strategy=on_node).remote(int(node.total)))
     found = []
     for node, answer in zip(nodes, asked, strict=True):
         try:
@@ -108,4 +112,4 @@ def _cluster_cards(ray: Any) -> Cards:
         except (ray.exceptions.RayError, TimeoutError) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise ConfigError(f"Ray says that {node.address} has a GPU, but PyTorch cannot use it: {cause}") from error
-    return _least(found)
+    return _in_common(found)

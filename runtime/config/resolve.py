@@ -9,7 +9,7 @@ import torch
 from enfilade.kernels.backends import TRITON, VOLTA, named_cache
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig, ModelInfo
-from enfilade.runtime.config.hardware import Cards, find_hardware
+from enfilade.runtime.config.hardware import GpuInfo, find_hardware
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.errors import ConfigError
@@ -23,19 +23,21 @@ from enfilade.runtime.rank.stage import Stage
 
 
 def resolve(options: EngineOptions) -> EngineConfig:
-    cluster, ranks_per_gpu, cards = find_hardware(options)
-    if not cards and options.kernels != "auto":
-        raise ConfigError(f"kernels is {options.kernels}, which needs a CUDA card")
-    route = gpu_route(options, cards.name, cards.has_bf16) if cards else None
+    cluster, ranks_per_gpu, gpu = find_hardware(options)
+    if not gpu and options.kernels != "auto":
+        raise ConfigError(f"kernels is {options.kernels}, which needs a CUDA GPU")
+    backend = gpu_backend(options, gpu.name, gpu.has_bf16) if gpu else None
     model = read_model_info(options.model, options.revision)
-    dtype = gpu_dtype(options.dtype, model, route == TRITON) if cards else options.dtype.replace("auto", "float32")
-    config = configure(options, model, "cuda" if cards else "cpu", ranks_per_gpu, dtype)
-    cache = named_cache(options.kernel_cache)
-    config = replace(config, cluster=cluster, kernels=route, kernel_cache=cache)
+    if gpu:
+        device, dtype = "cuda", gpu_dtype(options.dtype, model, backend == TRITON)
+    else:
+        device, dtype = "cpu", "float32" if options.dtype == "auto" else options.dtype
+    config = configure(options, model, device, ranks_per_gpu, dtype)
+    config = replace(config, cluster=cluster, kernels=backend, kernel_cache=named_cache(options.kernel_cache))
     stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
     if options.load_format != "dummy":
-        if cards or not cluster:
-            _check_fit(config, stage_bytes, cards)
+        if gpu or not cluster:
+            _check_fit(config, stage_bytes, gpu)
         config = replace(config, catalogs=_list_checkpoints(config))
         _rehearse(config, TensorFiles(config))
     return config
@@ -51,7 +53,7 @@ def _list_checkpoints(config: EngineConfig) -> dict[str, Catalog]:
 
 
 def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_gpu: int, dtype: str) -> EngineConfig:
-    """The part that needs neither the devices nor the weights."""
+    """The part of `resolve` that needs neither the devices nor the weights."""
     family = model_class(model.architecture)
     if (shards := options.tensor_parallel_size) % options.expert_groups:
         raise ConfigError(f"expert_parallel_size ({options.expert_groups}) must divide tensor_parallel_size ({shards})")
@@ -88,32 +90,37 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
 
 
 def with_tail(config: EngineConfig) -> EngineConfig:
-    """Weigh a separate drafter's layers, and the two readings of a head, against one of the target's layers."""
-    if config.options.pipeline_parallel_size == 1 or not (config.speculative and config.speculative.folder):
+    """Set `tail_layers`, so that the stage with the drafter gets fewer of the target's layers.
+
+    Time is taken to follow the bytes read: the drafter's layers, and the LM head once for the target and once for
+    the drafter.
+    """
+    if config.options.pipeline_parallel_size == 1 or not (config.speculative and config.speculative.has_weights):
         return config
-    place, survey = config.parallel_state(config.num_ranks - 1), Survey(getattr(torch, config.dtype))
-    stage = Stage.build(config, Mesh(place), survey)
+    parallel = config.parallel_state(config.num_ranks - 1)
+    survey = Survey(getattr(torch, config.dtype))
+    stage = Stage.build(config, Mesh(parallel), survey)
     depth, _ = stage.model.depth_and_width(config.model)
-    layers = {name: size for name, size in survey.sizes.items() if "layers" in name.split(".")}
-    drafter = sum(size for name, size in layers.items() if name.startswith("drafter."))
+    layers = {name: size for name, size in survey.sizes.items() if {"layers", "mtp"} & set(name.split("."))}
+    drafter = sum(size for name, size in layers.items() if name.startswith(("drafter.", "mtp.")))
     heads = sum(owner.head.weight.nbytes for owner in (stage.model, stage.drafter) if owner and hasattr(owner, "head"))
-    layer = (sum(layers.values()) - drafter) / len(place.layers(depth))
+    layer = (sum(layers.values()) - drafter) / len(parallel.layers(depth))
     return replace(config, tail_layers=(drafter + heads) / layer)
 
 
 def stage_layers(config: EngineConfig) -> list[int]:
     """How many layers each stage has."""
     depth, _ = model_class(config.model.architecture).depth_and_width(config.model)
-    firsts = range(0, config.num_ranks, config.options.tensor_parallel_size)
-    return [len(config.parallel_state(rank).layers(depth)) for rank in firsts]
+    first_shards = range(0, config.num_ranks, config.options.tensor_parallel_size)
+    return [len(config.parallel_state(rank).layers(depth)) for rank in first_shards]
 
 
-def gpu_route(options: EngineOptions, card: str, has_bf16: bool) -> str:
-    """The cards that lack bfloat16 are those for which Triton uses no tensor cores."""
+def gpu_backend(options: EngineOptions, gpu_name: str, has_bf16: bool) -> str:
+    """Choose the kernels. Triton uses no tensor cores on the GPUs that lack bfloat16, so those get sm70."""
     if options.dtype == "bfloat16" and not has_bf16:
-        raise ConfigError(f"{card} has no bfloat16; use float16")
+        raise ConfigError(f"{gpu_name} has no bfloat16; use float16")
     if options.kernels == TRITON and not has_bf16:
-        raise ConfigError(f"the triton kernels need Ampere or later; {card} takes sm70")
+        raise ConfigError(f"the triton kernels need Ampere or later; {gpu_name} takes sm70")
     if has_bf16 and options.kernels != VOLTA:
         return TRITON
     if options.dtype not in ("auto", "float16"):
@@ -135,33 +142,36 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
     """
     read: set[str] = set()
     sizes = [0] * config.options.pipeline_parallel_size
-    for place in map(config.parallel_state, range(0, config.num_ranks, config.parallel_state(0).in_group.tp)):
+    # Within an expert group the first shard is the largest, and the others read the same names.
+    shards_per_group = config.parallel_state(0).in_group.tp
+    for rank in range(0, config.num_ranks, shards_per_group):
+        parallel = config.parallel_state(rank)
         survey = Survey(getattr(torch, config.dtype), files)
-        stage = Stage.build(config, Mesh(place), survey)
+        stage = Stage.build(config, Mesh(parallel), survey)
         read.update(survey.sizes)
-        sizes[place.stage] = max(sizes[place.stage], survey.bytes)
+        sizes[parallel.stage] = max(sizes[parallel.stage], survey.bytes)
     if files:
         _refuse_unread(files, read, stage)
     return sizes
 
 
 def _refuse_unread(files: TensorFiles, read: set[str], stage: Stage) -> None:
-    """A tensor that would change the output is never dropped."""
+    """Refuse a checkpoint with a tensor that no layer reads, since dropping it could change the output."""
     for name in sorted(files.locations.keys() - read):
         if stage.ignores(name) or (name.endswith(".bias") and not files.peek(name).any()):
             continue
         raise ConfigError(f"the checkpoint has a tensor {name} that its config.json has no use for")
 
 
-def _check_fit(config: EngineConfig, stage_bytes: list[int], cards: Cards | None) -> None:
-    if cards:
-        needed, place = max(stage_bytes) * config.ranks_per_gpu, "on one card"
-        present = cards.memory * config.options.gpu_memory_utilization
+def _check_fit(config: EngineConfig, stage_bytes: list[int], gpu: GpuInfo | None) -> None:
+    if gpu:
+        needed, where = max(stage_bytes) * config.ranks_per_gpu, "on one GPU"
+        present = gpu.memory * config.options.gpu_memory_utilization
         advice = "raise tensor_parallel_size, pipeline_parallel_size or gpu_memory_utilization"
     else:
-        needed, place = sum(stage_bytes) * config.options.tensor_parallel_size, "of memory"
+        needed, where = sum(stage_bytes) * config.options.tensor_parallel_size, "of memory"
         present, advice = psutil.virtual_memory().total, "use a smaller dtype or model"
     if needed > present:
         raise ConfigError(
-            f"the weights need {needed / 2**30:.1f} GiB {place}, and there are {present / 2**30:.1f}; {advice}"
+            f"the weights need {needed / 2**30:.1f} GiB {where}, and there are {present / 2**30:.1f}; {advice}"
         )

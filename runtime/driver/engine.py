@@ -77,7 +77,7 @@ class Engine:
             raise
         stages, drafter = options.pipeline_parallel_size, config.speculative
         acceptance = Acceptance(config.max_drafts, drafter.name if drafter else "")
-        length = DraftLength(config.draft_lengths, acceptance, stages, 0.2 if drafter and drafter.folder else 0.02)
+        length = DraftLength(config.draft_lengths, acceptance, stages, 0.2 if drafter and drafter.has_weights else 0.02)
         self._scheduler = Scheduler(self.capacity, stages, length, acceptance)
         self.guides = Guides(config.model, self.tokenizer, self._inbox.put)
         ready_again = partial(bring_back, config, self.ranks, self.capacity, weights)

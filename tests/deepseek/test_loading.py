@@ -77,7 +77,7 @@ def test_vllms_recipe_is_understood(second_release):
         ({"compress_ratios": [0, 4, 8, 4, 128]}, {}, "compress_ratios must be 0, 4 or 128"),
         ({"scoring_func": "softmax"}, {}, "scoring_func must be 'sqrtsoftplus'"),
         ({"head_dim": None}, {}, "head_dim must be an integer"),
-        ({}, {"kv_cache_dtype": "int8"}, "kv_cache_dtype must be one of auto, unquantized"),
+        ({}, {"kv_cache_dtype": "int8"}, "kv_cache_dtype must be 'auto', 'unquantized'"),
         ({}, {"speculative_config": {"method": "dspark"}}, 'no dspark head; its draft head is {"method": "mtp"}'),
         ({"dspark_block_size": 5}, {"speculative_config": {"method": "mtp"}}, "no mtp head"),
         ({"dspark_block_size": 5}, {"speculative_config": {"method": "dspark"}}, "dspark_target_layer_ids must be"),

@@ -10,8 +10,8 @@ import torch
 
 from enfilade import LLM, Request
 from enfilade.kernels import ops, reference
-from enfilade.launch.tools.bench.shard.run import Alone
-from enfilade.launch.tools.plan.gpus import Card
+from enfilade.launch.tools.alone import Alone
+from enfilade.launch.tools.plan.gpus import GpuSpec
 from enfilade.launch.tools.plan.layouts import make_plan
 from enfilade.launch.tools.shapes import SHAPES
 from enfilade.runtime.config.options import EngineOptions
@@ -86,7 +86,7 @@ def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch
     total = torch.cuda.get_device_properties(0).total_memory
     layout = {"pp": 2, "tp": 4, "gpu_memory_utilization": 0.9 * 31.7 * 2**30 / total, "speculative_config": drafter}
     options = EngineOptions.from_keywords(FLASH, load_format="dummy", share_gpus=True, **layout)
-    report = make_plan(options, 8, "this card", Card(total / 2**30, 1), (2, 4, 1))
+    report = make_plan(options, 8, "this card", GpuSpec(total / 2**30, 1), (2, 4, 1))
     planned, config = report["layouts"][0], replace(resolve(options), ranks_per_gpu=1)
     monkeypatch.setattr(worker, "connect", lambda place, *_, **__: Alone(place))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from enfilade.launch.cli import run
-from enfilade.launch.tools.bench import floor
+from enfilade.launch.tools import floor
 from enfilade.launch.tools.bench import run as bench_run
 from enfilade.launch.tools.bench.shard import run as shard_run
 from enfilade.launch.tools.shapes import SHAPES

@@ -10,8 +10,8 @@ import torch
 from enfilade.launch.cli import run
 from enfilade.launch.tools.bench import baseline, floor
 from enfilade.launch.tools.bench import run as bench_run
-from enfilade.launch.tools.bench.floor import copy_bandwidth, step_bytes
 from enfilade.launch.tools.bench.timing import Arrival, summarise
+from enfilade.launch.tools.floor import copy_bandwidth, step_bytes
 from enfilade.launch.tools.shapes import SHAPES
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve

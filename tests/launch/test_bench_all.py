@@ -62,9 +62,9 @@ def test_steps_stand_beside_the_floors_of_their_own_sizes(sizes, tmp_path):
         assert len(ElementTree.parse(file).findall("{*}polyline")) > 5
 
 
-def test_the_prefills_baseline_is_every_layers_products_and_no_head(sizes):
-    products = steps._products(resolve(sizes.dense.options()), 9)()
-    assert sorted(tuple(product.shape) for product in products) == sorted(5 * [(9, 192), (9, 56), (9, 202), (9, 56)])
+def test_the_prefills_baseline_is_every_layers_matmuls_and_no_head(sizes):
+    outputs = steps._matmuls(resolve(sizes.dense.options()), 9)()
+    assert sorted(tuple(output.shape) for output in outputs) == sorted(5 * [(9, 192), (9, 56), (9, 202), (9, 56)])
 
 
 @pytest.mark.full
@@ -154,5 +154,5 @@ def test_what_cannot_work_is_refused_before_any_is_measured(bench_all, tmp_path,
         (file := tmp_path / "my figures" / "figures.json").write_text(foreign)
         assert "choose another --out" in bench_all("--only", "moe")[2] and file.read_text() == foreign
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "needs a CUDA card" in bench_all()[2]
+    assert "needs a CUDA GPU" in bench_all()[2]
     assert page.read_text() == "Mine"

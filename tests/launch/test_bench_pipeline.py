@@ -1,10 +1,12 @@
-"""The simulated pipeline's arithmetic, on a clock of its own."""
+"""What the simulated pipeline must respect, on a clock of its own."""
+
+from itertools import pairwise
 
 import pytest
 
 from enfilade.launch.tools.bench.pipeline.fake import LINK, Timeline
-from enfilade.launch.tools.bench.pipeline.run import balance
 from enfilade.launch.tools.bench.pipeline.times import StageTimes
+from enfilade.parallel.topology import balance
 from enfilade.runtime.steps import Chunk, Step
 
 TIMES = StageTimes(
@@ -13,6 +15,7 @@ TIMES = StageTimes(
     prefill=[(2, 1), (102, 11)],
     launching=4,
 )
+LAYERS = [12, 7]
 
 
 def step(number=1, needs=0, rows=1, width=1, drafts=False, chunk=0):
@@ -20,28 +23,76 @@ def step(number=1, needs=0, rows=1, width=1, drafts=False, chunk=0):
     return Step(number, needs, [], [], [], width, drafts, list(range(rows)), chunks, rows, [], [])
 
 
-def test_times_are_read_between_and_beyond_the_measurements():
-    assert [TIMES.device(step(rows=rows), 10, False) for rows in (1, 3, 5, 7, 13)] == [10, 15, 20, 40, 100]
-    assert [TIMES.device(step(drafts=drafts), 10, True) for drafts in (False, True)] == [13, 15]
-    assert TIMES.device(step(rows=3, width=4), 10, True) == 40 + 9
-    assert [TIMES.device(step(rows=0, chunk=size), 10, True) for size in (1, 52)] == [10, 60]
-    assert TIMES.device(step(rows=5, chunk=52), 10, False) == 20 + 50
+def layer_time(**shape):
+    return TIMES.device(step(**shape), 1, False)
 
 
-def test_stages_overlap_unless_a_step_needs_the_last_commit():
-    free, chained = Timeline(TIMES, [10, 7]), Timeline(TIMES, [10, 7])
-    assert [free.add(step(n), 0) for n in (1, 2, 3)] == pytest.approx([20, 30, 40], abs=10 * LINK)
-    assert [chained.add(step(n, needs=n - 1), 0) for n in (1, 2, 3)] == pytest.approx([20, 40, 60], abs=10 * LINK)
-    assert free.add(step(4), 100) == pytest.approx(120, abs=10 * LINK)
+def stage_times(**shape):
+    return [TIMES.device(step(**shape), layers, layers == LAYERS[-1]) for layers in LAYERS]
+
+
+def about(seconds):
+    return pytest.approx(seconds, abs=10 * LINK)
+
+
+def test_a_measured_size_takes_its_measured_time():
+    for width in 1, 4:
+        for rows, seconds in TIMES.layer[str(width)]:
+            assert layer_time(rows=rows, width=width) == seconds
+    for tokens, seconds in TIMES.prefill:
+        assert layer_time(rows=0, chunk=tokens) == seconds
+
+
+def test_other_sizes_are_on_the_line_through_the_nearest_measurements():
+    for smaller, middle, larger in (1, 3, 5), (5, 7, 9), (5, 9, 13):
+        assert 2 * layer_time(rows=middle) == layer_time(rows=smaller) + layer_time(rows=larger)
+    assert layer_time(rows=0, chunk=1) == layer_time(rows=0, chunk=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("1", {}), ("1, drafting", {"drafts": True}), ("4", {"width": 4})], ids=range(3)
+)
+def test_only_the_last_stage_samples_and_drafts(kind, shape):
+    for rows, tail in TIMES.tail[kind]:
+        layers = 10 * layer_time(rows=rows, **shape)
+        assert TIMES.device(step(rows=rows, **shape), 10, False) == layers
+        assert TIMES.device(step(rows=rows, **shape), 10, True) == layers + tail
+    assert TIMES.device(step(rows=0, chunk=52), 10, True) == 10 * layer_time(rows=0, chunk=52)
+
+
+def test_a_mixed_step_reads_the_weights_once():
+    apart = layer_time(rows=5) + layer_time(rows=0, chunk=52)
+    reading_weights = layer_time(rows=0, chunk=1)
+    assert layer_time(rows=5, chunk=52) == apart - reading_weights
+
+
+def test_independent_steps_end_at_the_pace_of_the_slowest_stage():
+    timeline, stages = Timeline(TIMES, LAYERS), stage_times()
+    ends = [timeline.add(step(number), 0) for number in (1, 2, 3)]
+    assert ends[0] == about(sum(stages))
+    assert [later - earlier for earlier, later in pairwise(ends)] == about([max(stages)] * 2)
+    assert timeline.add(step(4), 100) == about(100 + sum(stages))
+
+
+def test_a_step_that_needs_the_last_commit_overlaps_nothing():
+    timeline = Timeline(TIMES, LAYERS)
+    for number in 1, 2, 3:
+        assert timeline.add(step(number, needs=number - 1), 0) == about(number * sum(stage_times()))
 
 
 def test_a_stage_that_waits_for_its_host_is_not_busy():
-    timeline = Timeline(TIMES, [10, 7])
-    assert [timeline.add(step(n, chunk=2), 0) for n in (1, 2)] == pytest.approx([50, 90], abs=10 * LINK)
-    assert [worked for _, worked in timeline.work] == [[10, 10]] * 2
-    assert Timeline(TIMES, [10, 7]).add(step(chunk=2), 0, in_graph=True) == pytest.approx(20, abs=10 * LINK)
+    timeline, stages = Timeline(TIMES, LAYERS), stage_times(chunk=2)
+    launching = LAYERS[0] * TIMES.launching
+    for number in 1, 2:
+        assert timeline.add(step(number, chunk=2), 0) == about(number * launching + stages[1])
+    assert [worked for _, worked in timeline.work] == [stages] * 2
+    assert Timeline(TIMES, LAYERS).add(step(chunk=2), 0, in_graph=True) == about(sum(stages))
 
 
-def test_the_last_stage_gives_up_layers_for_its_other_work():
-    assert balance(36, 2, 0) == [18, 18] and balance(36, 2, 8) == [22, 14]
-    assert balance(36, 4, 4) == [10, 10, 10, 6] and balance(36, 4, 50) == [12, 12, 11, 1]
+@pytest.mark.parametrize(("stages", "tail"), [(2, 0), (2, 8), (4, 4), (3, 2.5), (4, 50)])
+def test_the_last_stage_gives_up_layers_for_its_other_work(stages, tail):
+    layers = balance(36, stages, tail)
+    assert (len(layers), sum(layers)) == (stages, 36) and min(layers) >= 1
+    loads = [*layers[:-1], layers[-1] + tail]
+    # No stage with a layer to spare could lighten the load by passing it on.
+    assert all(load <= min(loads) + 1 for load, count in zip(loads, layers, strict=True) if count > 1)

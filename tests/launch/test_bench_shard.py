@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from enfilade.kernels import ops
-from enfilade.launch.tools.bench.floor import rank_bytes
 from enfilade.launch.tools.bench.shard import run as shard_run
+from enfilade.launch.tools.floor import rank_bytes
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from tests.deepseek.tiny import tiny_config, write_config

@@ -8,7 +8,7 @@ import torch
 from enfilade.kernels import backends, ops, reference
 from enfilade.launch.cli import run
 from enfilade.launch.tools.doctor import comparing, examination, machine
-from enfilade.launch.tools.doctor.machine import Card, Machine
+from enfilade.launch.tools.doctor.machine import Gpu, Machine
 from enfilade.launch.tools.doctor.peers import try_collectives
 from enfilade.runtime.config.hardware import unfit
 
@@ -16,7 +16,7 @@ CU126, CU130 = (
     ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"],
     ["sm_75", "sm_80", "sm_90", "compute_120"],
 )
-V100S = Machine([Card("V100", (7, 0), 31.7)] * 8, True, (13, 0), "580.1", "2.13.0+cu126", "12.6", CU126, "2.28", "3.7")
+V100S = Machine([Gpu("V100", (7, 0), 31.7)] * 8, True, (13, 0), "580.1", "2.13.0+cu126", "12.6", CU126, "2.28", "3.7")
 FOR_VOLTA = "pip install torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126"
 
 
@@ -35,9 +35,9 @@ def test_eight_v100s_with_the_right_torch_are_fine():
         ({"driver": (11, 4), "usable": False}, "auto", {"driver": "driver 580", "torch": "too new for the driver"}),
         ({"usable": False}, "auto", {"torch": "CUDA_VISIBLE_DEVICES"}),
         ({"triton": None}, "auto", {"triton": FOR_VOLTA}),
-        ({"cards": [Card("P100", (6, 0), 16)]}, "auto", {"torch": "older than Volta"}),
-        ({"cards": [Card("B200", (10, 0), 180)]}, "auto", {"torch": "+cu130"}),
-        ({"cards": []}, "sm70", {"cards": "needs one"}),
+        ({"gpus": [Gpu("P100", (6, 0), 16)]}, "auto", {"torch": "older than Volta"}),
+        ({"gpus": [Gpu("B200", (10, 0), 180)]}, "auto", {"torch": "+cu130"}),
+        ({"gpus": []}, "sm70", {"cards": "needs one"}),
         ({}, "triton", {"route": "Ampere or later"}),
     ],
 )
@@ -52,10 +52,10 @@ def test_it_says_what_is_wrong_and_what_to_install(changes, kernels, wrong, monk
 
 @pytest.mark.parametrize("capability", [(7, 5), (8, 9), (12, 1)])
 def test_a_card_is_served_by_an_earlier_one_of_its_family_or_by_ptx(capability):
-    assert unfit("a card", capability, CU130) is None
+    assert unfit("a GPU", capability, CU130) is None
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="is about a PyTorch that finds no card")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about a PyTorch that finds no GPU")
 def test_it_finds_cards_and_links_that_torch_does_not(tmp_path, monkeypatch, capsys):
     (tool := tmp_path / "nvidia-smi").write_text(
         '#!/bin/sh\nif [ "$1" = topo ]; then printf "\\tGPU0\\tGPU1\\tCPU Affinity\\nGPU0\\t X \\tNV2\\t0-9\\n'
@@ -96,7 +96,7 @@ def test_a_wrong_result_and_a_wrong_store_are_found(monkeypatch):
         ops.linear(ops.add_norm(ops.embed(torch.arange(2), weight, 0), x, weight[0], 0.1), weight)
 
     monkeypatch.setattr(comparing, "run_trial", trial)
-    monkeypatch.setattr(ops, "_route", lambda _: reference if backends.chosen.name else Faulty)
+    monkeypatch.setattr(ops, "_backend", lambda _: reference if backends.chosen.name else Faulty)
     with backends.choosing(None):
         errors = comparing.compare_ops(torch.device("cpu"), "float16")
     assert errors["embed"] == 0 and min(errors["linear"], errors["add_norm"]) > comparing.TOLERANCES["float16"]
@@ -112,5 +112,5 @@ def test_every_op_agrees_with_its_reference_on_this_card(kernels, capsys):
 
 @pytest.mark.gpu
 def test_the_collectives_are_tried_in_one_stage_and_in_two():
-    lines = [f"cards {cards}: NCCL and the one-shot kernel work" for cards in ("0 to 3", "0 to 1", "2 to 3")]
+    lines = [f"GPUs {gpus}: NCCL and the one-shot kernel work" for gpus in ("0 to 3", "0 to 1", "2 to 3")]
     assert try_collectives(["0"] * 4, "sm70", None) == [(line, True) for line in lines]

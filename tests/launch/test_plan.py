@@ -1,11 +1,11 @@
-"""`launch plan`. That it matches what a card really allocates is tested in tests/deepseek/test_real_shapes.py."""
+"""`launch plan`. That it matches what a GPU really allocates is tested in tests/deepseek/test_real_shapes.py."""
 
 import json
 import shlex
 
 import pytest
 
-from enfilade.launch.tools.bench.floor import busiest_group
+from enfilade.launch.tools.floor import busiest_group
 from enfilade.launch.tools.shapes import SHAPES
 
 FLASH, GIB = str(SHAPES / "deepseek-v4-flash-0731"), 2**30
@@ -89,7 +89,7 @@ def test_a_layout_that_the_model_cannot_take_says_why(plan, tiny_qwen3):
     [
         ("--gpus 8 --gpu v100", "--gpu must be one of v100-16gb"),
         ("--gpus 0 --gpu v100-32gb", "--gpus must be"),
-        ("--gpus 8 --gpu v100-32gb --tp 3", "no layout of 8 cards"),
+        ("--gpus 8 --gpu v100-32gb --tp 3", "no layout of 8 GPUs"),
         ("--gpus 8 --gpu v100-32gb --dtype bf16", "no bfloat16"),
         ("--gpu v100-32gb", "--gpus"),
     ],

@@ -251,6 +251,14 @@ def test_deepseeks_layers_are_weighed_too(tmp_path):
     assert 0 < resolve(EngineOptions.from_keywords(target, **options)).tail_layers < 2
 
 
+def test_a_draft_head_inside_the_checkpoint_is_weighed_too(tmp_path):
+    target = write_deepseek(tmp_path / "model")
+    options = EngineOptions.from_keywords(target, device="cpu", pp=2, load_format="dummy", speculative_config={})
+    config = resolve(options)
+    assert config.speculative.has_weights and config.speculative.folder is None
+    assert config.tail_layers > 0.5
+
+
 @pytest.mark.full
 def test_uneven_stages_give_transformers_tokens(tiny_qwen3):
     prompt = oracle.random_ids(0, 20)

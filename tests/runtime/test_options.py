@@ -1,7 +1,9 @@
 """Options and requests that must be refused, and how memory is divided."""
 
 import dataclasses
+import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,10 +21,10 @@ NAN = float("nan")
     [
         ({"pp": 6}, "6 pipeline stages .* has 5"),
         ({"tp": 7}, "7 tensor-parallel shards .* has 6"),
-        ({"pp": 0}, "pipeline_parallel_size must be an integer from 1"),
+        ({"pp": 0}, "pipeline_parallel_size must be at least 1, not 0"),
         ({"pp": 2, "pipeline_parallel_size": 3}, "one option"),
         ({"max_num_seq": 4}, "did you mean max_num_seqs"),
-        ({"dtype": "int4"}, "dtype must be one of"),
+        ({"dtype": "int4"}, "dtype must be 'auto', .*, not 'int4'"),
         ({"block_size": 12}, "power of two"),
         ({"gpu_memory_utilization": 90}, "at most 1"),
         ({"enforce_eager": "no"}, "true or false"),
@@ -52,6 +54,35 @@ def test_vllms_spellings_are_understood(tiny_qwen3):
     assert config.options.kv_cache_memory_bytes == 1_500_000
     with pytest.raises(ConfigError, match="kv_cache_dtype must be auto"):
         LLM(tiny_qwen3, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"model": ""},
+        {"revision": 1},
+        {"seed": 2**64},
+        {"max_model_len": "8 tokens"},
+        {"max_num_batched_tokens": "2M"},
+        {"tensor_parallel_size": True},
+        {"tensor_parallel_size": "2"},
+        {"pp_layer_partition": [3, 0]},
+        {"speculative_config": "[]"},
+        {"gpu_memory_utilization": NAN},
+        {"step_timeout": float("inf")},
+        {"rank_timeout": True},
+    ],
+    ids=str,
+)
+def test_a_replaced_option_is_checked_too(option):
+    with pytest.raises(ConfigError, match=f"^{next(iter(option))} must be .*, not "):
+        dataclasses.replace(EngineOptions("model"), **option)
+
+
+def test_paths_and_numpy_and_torch_values_become_plain_ones(tmp_path):
+    options = EngineOptions(tmp_path, max_model_len=np.int64(64), step_timeout=np.float32(2), dtype=torch.float16)
+    assert (options.model, options.max_model_len, options.dtype) == (str(tmp_path), 64, "float16")
+    assert EngineOptions(**json.loads(json.dumps(vars(options)))) == options
 
 
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 from enfilade import LLM, SamplingParams
 from enfilade.runtime.config import resolve
-from enfilade.runtime.config.hardware import Cards, Hardware
+from enfilade.runtime.config.hardware import GpuInfo, Hardware
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.errors import ConfigError
 from tests.checkpoints import write_tiny
@@ -15,7 +15,7 @@ from tests.runtime.drafters.narrow import VOCABULARY, write_narrow_drafter, writ
 from tests.runtime.drafters.tiny import DRAFTS, Traced
 from tests.runtime.helpers import greedy_params
 
-V100, H100 = Cards("Tesla V100", False, 2**35), Cards("H100", True, 2**36)
+V100, H100 = GpuInfo("Tesla V100", False, 2**35), GpuInfo("H100", True, 2**36)
 SMALL = {"max_model_len": 128, "max_num_seqs": 12, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 256}
 
 
@@ -50,7 +50,7 @@ def test_the_route_follows_the_card_and_the_flag(resolved, cards, options, route
         (V100, {"dtype": "float32"}, "are for float16, not float32"),
         (V100, {"kernels": "triton"}, "need Ampere or later"),
         (H100, {"kernels": "sm70", "dtype": "bfloat16"}, "are for float16, not bfloat16"),
-        (None, {"kernels": "sm70"}, "needs a CUDA card"),
+        (None, {"kernels": "sm70"}, "needs a CUDA GPU"),
         (H100, {"kernels": "sm75"}, "kernels must be"),
     ],
 )

@@ -13,7 +13,7 @@ from enfilade.launch.server.frontend import Frontend
 from enfilade.launch.server.http.calls import CallRoute
 from enfilade.launch.server.http.guard import CALLER, HEALTH
 from enfilade.launch.server.http.wire import json_response, refusal
-from enfilade.launch.server.metrics.server import CONTENT_TYPE
+from enfilade.launch.server.metrics.collector import CONTENT_TYPE
 from enfilade.launch.server.openai.errors import Refusal
 from enfilade.launch.server.openai.routes import URLS
 from enfilade.launch.server.openai.served_model import check_model

@@ -29,10 +29,12 @@ _log = logging.getLogger("enfilade")
 class Listener:
     """Serves an ASGI application on `address`, from when it is made until `close`."""
 
-    def __init__(self, app: ASGIApp, ip: str, port: int, access: Access) -> None:
+    def __init__(
+        self, app: ASGIApp, ip: str, port: int, access: Access, protocol: type[Connection] = Connection
+    ) -> None:
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=protocol,
             ws="none",
             lifespan="off",
             log_config=None,

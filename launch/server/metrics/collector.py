@@ -8,6 +8,8 @@ from enfilade.launch.server.frontend import Frontend
 from enfilade.launch.server.metrics.recorder import Recorder
 from enfilade.runtime.driver.engine import Engine
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
 _Sample = tuple[str, dict[str, object], float]
 """The end of its name, its own labels, and its value."""
 _Family = tuple[str, str, str, list[_Sample]]
@@ -119,6 +121,6 @@ def _of_ranks(engine: Engine) -> Iterator[_Family]:
 
     yield _counter("enfilade:restarts", "Times that the ranks were rebuilt.", engine.restarts)
     yield "enfilade:rank_healthy", "gauge", "1 while the rank is alive and answers.", each("healthy")
-    yield "enfilade:rank_memory_bytes", "gauge", "On its card, or resident on the CPU.", each("memory_bytes")
+    yield "enfilade:rank_memory_bytes", "gauge", "On its GPU, or resident on the CPU.", each("memory_bytes")
     times = each("timed_steps", "_count") + each("step_seconds", "_sum")
     yield "enfilade:stage_step_seconds", "summary", "What a sample of steps took on each rank of a stage.", times

@@ -33,7 +33,7 @@ def bench(
 ) -> None:
     """Time decode steps, and compare them with the time that reading their bytes must take.
 
-    `launch bench shard` times one rank of a layout on one card, op by op.
+    `launch bench shard` times one rank of a layout on one GPU, op by op.
     """
     try:
         batches = [_check.integer("a batch size", int(size), 1, 2**16) for size in batch_sizes.split(",")]

@@ -1,4 +1,4 @@
-"""How much of the time a card does nothing, from a trace of all that runs on it."""
+"""How much of the time a GPU does nothing, from a trace of all that runs on it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -17,13 +17,13 @@ _KERNELS = 16
 def profile(work: Callable[[], float]) -> dict[str, Any]:
     """`work` returns its own seconds. Tracing slows the host, also afterwards, so time nothing else in this process."""
     if not torch.cuda.is_available():
-        raise ConfigError("idle time can be traced only on a CUDA card")
+        raise ConfigError("idle time can be traced only on a CUDA GPU")
     with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False) as trace:
         seconds = work()
     assert trace.kineto_results
     events = [event for event in trace.kineto_results.events() if event.device_type() == DeviceType.CUDA]
     if not events:
-        raise ConfigError("PyTorch's profiler recorded nothing on the card; it needs CUPTI")
+        raise ConfigError("PyTorch's profiler recorded nothing on the GPU; it needs CUPTI")
     origin = min(event.start_ns() for event in events)
     return summarise_spans(((e.name(), (e.start_ns() - origin) / 1e9, e.duration_ns() / 1e9) for e in events), seconds)
 

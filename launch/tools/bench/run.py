@@ -13,10 +13,10 @@ import torch
 
 from enfilade.launch.output import progress
 from enfilade.launch.tools.bench.baseline import time_transformers
-from enfilade.launch.tools.bench.floor import copy_bandwidth, step_bytes
 from enfilade.launch.tools.bench.timing import run_batch, summarise
 from enfilade.launch.tools.bench.workload import check_capacity, fit_context, head_start
 from enfilade.launch.tools.device import device_name, release_memory
+from enfilade.launch.tools.floor import copy_bandwidth, step_bytes
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
@@ -43,7 +43,7 @@ def run_bench(
     config, largest = resolve(options), max(batches)
     fit_context(config, config.max_model_len, largest, context_len, output_len)  # Refuses before the ranks load.
     if config.device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("the bench measures a card's bandwidth for its floor, so run it on a node that has one")
+        raise ConfigError("the bench measures a GPU's bandwidth for its floor, so run it on a node that has one")
     bandwidth = copy_bandwidth(config.device)
     release_memory(config.device)
     with LLM(**vars(options)) as llm:

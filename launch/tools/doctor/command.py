@@ -9,9 +9,9 @@ from enfilade.kernels import backends
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 
-_KERNELS = typer.Option(help="The route to check: triton or sm70. auto goes by the card.")
+_KERNELS = typer.Option(help="The backend to check: triton or sm70. auto goes by the GPU.")
 _CACHE = typer.Option(metavar="DIR", help="The folder of compiled CUDA kernels, as for `launch serve`.")
-_COMPILE = typer.Option("--compile", metavar="sm_70", help="Check nothing, and compile the route. It needs no GPU.")
+_COMPILE = typer.Option("--compile", metavar="sm_70", help="Check nothing, and compile the backend. It needs no GPU.")
 _OUT = typer.Option(metavar="DIR", help="Where --compile writes each kernel's .ptx and .cubin.")
 _check = Checks(ConfigError)
 
@@ -22,15 +22,15 @@ def doctor(
     target: Annotated[str | None, _COMPILE] = None,
     out: Annotated[Path | None, _OUT] = None,
 ) -> None:
-    """Check this machine's cards, links, driver, libraries and kernels. Exits with 1 if something is wrong."""
+    """Check this machine's GPUs, links, driver, libraries and kernels. Exits with 1 if something is wrong."""
     _check.choice("--kernels", kernels, ("auto", backends.TRITON, backends.VOLTA))
     if (target is None) != (out is None):
         raise ConfigError("--compile and --out go together")
     if out:
         _check.choice("--compile", target, ("sm_70",))
-        from enfilade.launch.tools.doctor.compiling import compile_route
+        from enfilade.launch.tools.doctor.compiling import compile_backend
 
-        cuda, triton = compile_route(out)
+        cuda, triton = compile_backend(out)
         print(f"Wrote {cuda} CUDA kernels to {out}, for --kernel-cache, and {triton} Triton ones to {out / 'triton'}")
         return
 

@@ -1,4 +1,4 @@
-"""Runs each op of the trial twice, on this thread's route and as its reference, from the same inputs."""
+"""Runs each op of the trial twice, on this thread's backend and as its reference, from the same inputs."""
 
 from collections import defaultdict
 from copy import deepcopy
@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_leaves
 
 from enfilade.kernels import backends
 from enfilade.kernels.layouts import SPARE_PAGE
-from enfilade.launch.tools.bench.shard.calls import OPS, intercepting
 from enfilade.launch.tools.doctor.trial import run_trial
+from enfilade.launch.tools.intercept import OPS, intercepting
 
 TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2}
 _FLIPS = 0.1
-"""A near tie may round to the other code or choose the other entry, so a share of those counts this much."""
+"""The weight of integer results that differ. A near tie may round to another FP8 code or select another entry."""
 
 
 def compare_ops(device: torch.device, dtype: str) -> dict[str, float]:
@@ -27,11 +27,11 @@ def compare_ops(device: torch.device, dtype: str) -> dict[str, float]:
         result = OPS[name](**given)
         with backends.choosing("reference"):
             expected = OPS[name](**twin)
-        if name == "rope_store":  # Padding writes there in no order.
+        if name == "rope_store":  # Padding tokens race to write the spare page, so it is not compared.
             twin["cache"][SPARE_PAGE] = given["cache"][SPARE_PAGE]
         found = [_error(name, *pair) for pair in zip(_tensors(result), _tensors(expected), strict=True)]
         for old, ours, theirs in zip(*map(_tensors, (before, given, twin)), strict=True):
-            changed = (ours != old) & (ours == ours) | (theirs != old) & (theirs == theirs)
+            changed = _written(ours, old) | _written(theirs, old)
             found.append(_error(name, ours[changed], theirs[changed]))
         errors[name] = max(errors[name], *found)
         return result
@@ -39,6 +39,11 @@ def compare_ops(device: torch.device, dtype: str) -> dict[str, float]:
     with intercepting(compare), torch.no_grad():
         run_trial(device, dtype)
     return errors
+
+
+def _written(new: Tensor, old: Tensor) -> Tensor:
+    """The elements that changed. NaN differs from itself, so it is left out."""
+    return (new != old) & (new == new)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

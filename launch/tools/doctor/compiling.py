@@ -1,4 +1,4 @@
-"""Compiles the Volta route with no card. It takes Triton over for the rest of the process."""
+"""Compiles the sm70 backend with no GPU. Afterwards Triton only compiles, for the rest of the process."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ from enfilade.runtime.errors import ConfigError
 _TARGET = 70
 
 
-def compile_route(out: Path) -> tuple[int, int]:
+def compile_backend(out: Path) -> tuple[int, int]:
     """Returns how many CUDA and Triton kernels it wrote. Triton's depend on the model, and are those of the trial."""
     if not find_nvrtc(_TARGET):
         raise ConfigError(f"no NVRTC here builds for sm_{_TARGET}; run: {INSTALL}")
@@ -32,7 +32,8 @@ def compile_route(out: Path) -> tuple[int, int]:
 
     def build(kernel: Kernel, variant: Variant) -> None:
         with backends.choosing(backends.VOLTA, str(out)):
-            save(kernel.build(variant, _TARGET), out, kernel.stem(variant, _TARGET))  # Here it may not fail in silence.
+            # `build` caches too, but ignores a failure to write. This command must report one.
+            save(kernel.build(variant, _TARGET), out, kernel.stem(variant, _TARGET))
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         kernels = [each for each in KERNELS if each.target == _TARGET]

@@ -15,10 +15,12 @@ from enfilade.launch.tools.doctor.peers import try_collectives
 from enfilade.parallel.executor.group import describe
 from enfilade.runtime.config.hardware import install_torch, unfit
 from enfilade.runtime.config.options import EngineOptions
-from enfilade.runtime.config.resolve import gpu_route
+from enfilade.runtime.config.resolve import gpu_backend
 from enfilade.runtime.errors import ConfigError
 
-_DRIVER = "install NVIDIA's driver 580, which serves every card from Volta on; a V100 needs its proprietary module"
+_DRIVER = "install NVIDIA's driver 580, which serves every GPU from Volta on; a V100 needs its proprietary module"
+# The labels of two of the printed lines.
+_GPUS, _BACKEND = "cards", "route"
 
 
 class Finding(NamedTuple):
@@ -29,54 +31,71 @@ class Finding(NamedTuple):
 
 def examine(kernels: str, cache: str | None) -> Iterator[Finding]:
     machine = survey()
-    yield from (findings := list(judge(machine, kernels)))
+    findings = list(judge(machine, kernels))
+    yield from findings
     if not (machine.usable and all(finding.fine for finding in findings)):
         return
-    route = _backend(machine, kernels)
-    if (count := len(machine.cards)) > 1:  # First, since a card may allow only one process at a time.
+    backend = _backend(machine, kernels)
+    if (count := len(machine.gpus)) > 1:  # First, since a GPU may allow only one process at a time.
         yield Finding("links", links(count))
-        for text, fine in try_collectives(_visible(count), route, cache):
+        for text, fine in try_collectives(_visible(count), backend, cache):
             yield Finding("all-reduce", text, fine)
-    with backends.choosing(route, cache):
-        yield _compiler(machine, route)
-        yield from _kernels(route)
+    with backends.choosing(backend, cache):
+        yield _compiler(machine, backend)
+        yield from _kernels(backend)
 
 
 def judge(machine: Machine, kernels: str) -> Iterator[Finding]:
     """All that can be said without running a kernel."""
     if machine.complaint:
         yield Finding("driver", f"nvidia-smi says: {machine.complaint}\n{_DRIVER}", False)
-    if not machine.cards:
-        yield Finding(
-            "cards", "none found" + f", and --kernels {kernels} needs one" * (kernels != "auto"), kernels == "auto"
-        )
+    if not machine.gpus:
+        if kernels == "auto":
+            yield Finding(_GPUS, "none found")
+        else:
+            yield Finding(_GPUS, f"none found, and --kernels {kernels} needs one", False)
         yield Finding("torch", machine.torch)
-        yield Finding("route", "reference: PyTorch on the CPU, which is slow")
+        yield Finding(_BACKEND, "reference: PyTorch on the CPU, which is slow")
         return
-    for (name, (major, minor), gibibytes), count in Counter(machine.cards).items():
-        yield Finding("cards", f"{count} x {name}, sm_{major}{minor}, {gibibytes:.1f} GiB")
-    oldest, driver = min(card.capability for card in machine.cards), machine.driver or (0, 0)
+    for (name, (major, minor), gibibytes), count in Counter(machine.gpus).items():
+        yield Finding(_GPUS, f"{count} x {name}, sm_{major}{minor}, {gibibytes:.1f} GiB")
+
+    oldest = min(gpu.capability for gpu in machine.gpus)
+    driver = machine.driver or (0, 0)
     install = "run: " + install_torch(oldest, driver)
+
+    needed_cuda = (12, 0) if oldest < (10, 0) else (13, 0)
     about = f"{machine.driver_release}, for CUDA up to {driver[0]}.{driver[1]}"
-    yield _finding("driver", about, driver < (12 if oldest < (10, 0) else 13, 0) and _DRIVER)
+    yield _finding("driver", about, _DRIVER if driver < needed_cuda else None)
+
     built = f"CUDA {machine.cuda}" if machine.cuda else "the CPU"
     yield _finding("torch", f"{machine.torch}, built for {built}", _torch_problem(machine, install))
-    if len(machine.cards) > 1 or machine.nccl:
-        lacks = "this PyTorch has none" if not machine.nccl else ""
-        lacks = lacks or "CUDA 13's has no kernels for Volta" * (oldest < (7, 5) and _major(machine) >= 13)
-        yield _finding("nccl", machine.nccl or "absent", lacks and f"{lacks}; {install}")
-    yield _finding("triton", machine.triton or "absent", not machine.triton and f"it comes with PyTorch; {install}")
+    if len(machine.gpus) > 1 or machine.nccl:
+        yield _finding("nccl", machine.nccl or "absent", _nccl_problem(machine, oldest, install))
+    if machine.triton:
+        yield Finding("triton", machine.triton)
+    else:
+        yield _finding("triton", "absent", f"it comes with PyTorch; {install}")
+
     try:
-        route = _backend(machine, kernels)
-        yield Finding(
-            "route", f"{route}, in {'float16' if route == backends.VOLTA else 'bfloat16, float16 or float32'}"
-        )
+        backend = _backend(machine, kernels)
     except ConfigError as error:
-        yield Finding("route", str(error), False)
+        yield Finding(_BACKEND, str(error), False)
+    else:
+        dtypes = "float16" if backend == backends.VOLTA else "bfloat16, float16 or float32"
+        yield Finding(_BACKEND, f"{backend}, in {dtypes}")
 
 
-def _finding(subject: str, about: str, problem: str | bool | None) -> Finding:
+def _finding(subject: str, about: str, problem: str | None) -> Finding:
     return Finding(subject, f"{about}\n{problem}" if problem else about, not problem)
+
+
+def _nccl_problem(machine: Machine, oldest: tuple[int, int], install: str) -> str | None:
+    if not machine.nccl:
+        return f"this PyTorch has none; {install}"
+    if oldest < (7, 5) and _major(machine) >= 13:
+        return f"CUDA 13's has no kernels for Volta; {install}"
+    return None
 
 
 def _major(machine: Machine) -> int:
@@ -85,34 +104,37 @@ def _major(machine: Machine) -> int:
 
 def _torch_problem(machine: Machine, install: str) -> str | None:
     if not machine.cuda:
-        return f"it cannot use a card; {install}"
+        return f"it cannot use a GPU; {install}"
     if _major(machine) > (machine.driver or (0, 0))[0]:
         return f"that is too new for the driver; {install}"
     if not machine.usable:
-        return "it finds no card; see whether CUDA_VISIBLE_DEVICES hides them, and whether /dev/nvidia* can be opened"
-    return next(filter(None, (unfit(card.name, card.capability, machine.built_for) for card in machine.cards)), None)
+        return "it finds no GPU; see whether CUDA_VISIBLE_DEVICES hides them, and whether /dev/nvidia* can be opened"
+    for gpu in machine.gpus:
+        if problem := unfit(gpu.name, gpu.capability, machine.built_for):
+            return problem
+    return None
 
 
 def _backend(machine: Machine, kernels: str) -> str:
-    oldest = min(machine.cards, key=lambda card: card.capability)
-    return gpu_route(EngineOptions("any", kernels=kernels), oldest.name, oldest.capability >= (8, 0))
+    oldest = min(machine.gpus, key=lambda gpu: gpu.capability)
+    return gpu_backend(EngineOptions("any", kernels=kernels), oldest.name, oldest.capability >= (8, 0))
 
 
-def _compiler(machine: Machine, route: str) -> Finding:
-    """Without one the cache may still serve, which the kernels' check then shows."""
-    major, minor = machine.cards[0].capability
-    target = 70 if route == backends.VOLTA else 10 * major + minor
+def _compiler(machine: Machine, backend: str) -> Finding:
+    """A missing NVRTC is no problem in itself, since the cache may hold the kernels. The next check runs them."""
+    major, minor = machine.gpus[0].capability
+    target = 70 if backend == backends.VOLTA else 10 * major + minor
     found = find_nvrtc(target)
     about = f"NVRTC {found.version}" if found else f"no NVRTC for sm_{target}; to add one, run: {INSTALL}"
     return Finding("compiler", f"{about}\nkernels are kept in {backends.cache_folder()}")
 
 
-def _kernels(route: str) -> Iterator[Finding]:
-    dtype = "float16" if route == backends.VOLTA else "bfloat16"
+def _kernels(backend: str) -> Iterator[Finding]:
+    dtype = "float16" if backend == backends.VOLTA else "bfloat16"
     yield Finding("kernels", "comparing each with its reference; compiling them may take a few minutes")
     try:
         errors = compare_ops(torch.device("cuda", 0), dtype)
-    except Exception as error:  # Whatever a compiler or a card does wrong is a finding.
+    except Exception as error:  # Whatever a compiler or a GPU does wrong is a finding.
         yield Finding("kernels", describe(error), False)
         return
     for name, worst in sorted(errors.items()):
@@ -121,4 +143,4 @@ def _kernels(route: str) -> Iterator[Finding]:
 
 def _visible(count: int) -> list[str]:
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else [str(card) for card in range(count)]
+    return named.split(",")[:count] if named else [str(gpu) for gpu in range(count)]

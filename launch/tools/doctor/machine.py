@@ -1,4 +1,4 @@
-"""What this machine has. Cards are also looked for past PyTorch, which may be the very thing that cannot use them."""
+"""What this machine has. nvidia-smi is asked too, since PyTorch may be what cannot use the GPUs."""
 
 import subprocess
 import warnings
@@ -12,18 +12,18 @@ from enfilade.kernels.cuda import driver
 from enfilade.kernels.errors import KernelError
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     capability: tuple[int, int]
     gibibytes: float
 
 
 class Machine(NamedTuple):
-    cards: list[Card]
+    gpus: list[Gpu]
     usable: bool
     """Whether PyTorch finds them."""
     driver: tuple[int, int] | None
-    """The newest CUDA that it knows."""
+    """The newest CUDA version that the driver supports."""
     driver_release: str
     torch: str
     cuda: str | None
@@ -31,43 +31,60 @@ class Machine(NamedTuple):
     nccl: str | None
     triton: str | None
     complaint: str = ""
-    """What nvidia-smi said, if it is there and described no card."""
+    """What nvidia-smi said, if it is there and described no GPU."""
 
 
 def survey() -> Machine:
-    with warnings.catch_warnings(action="ignore"):  # They say what the findings say, with less advice.
+    with warnings.catch_warnings(action="ignore"):  # PyTorch's warnings repeat the findings, with less advice.
         usable = torch.cuda.is_available()
-        found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if usable else 0))
-        cards = [Card(each.name, (each.major, each.minor), each.total_memory / 2**30) for each in found]
-    query = "--query-gpu=driver_version,compute_cap,memory.total,name", "--format=csv,noheader,nounits"
-    release, newest, nccl, triton = "", None, None, None
-    for line in (lines := _nvidia_smi(*query)):
+        gpus = _torch_gpus() if usable else []
+    lines = _nvidia_smi("--query-gpu=driver_version,compute_cap,memory.total,name", "--format=csv,noheader,nounits")
+    release = ""
+    for line in lines:
         with suppress(ValueError):
             release, capability, mebibytes, name = line.split(", ", 3)
             major, minor = map(int, capability.split("."))
-            cards += [] if usable else [Card(name, (major, minor), float(mebibytes) / 1024)]
+            if not usable:
+                gpus.append(Gpu(name, (major, minor), float(mebibytes) / 1024))
+    newest_cuda = nccl = triton = None
     with suppress(KernelError):
-        newest = driver.version()
+        newest_cuda = driver.version()
     with suppress(PackageNotFoundError):
         triton = version("triton")
     if torch.distributed.is_available() and torch.distributed.is_nccl_available():
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
-    built_for = torch.cuda.get_arch_list()
-    software = torch.__version__, torch.version.cuda, built_for, nccl, triton
-    return Machine(cards, usable, newest, release, *software, "" if cards else " ".join(lines).strip())
+    return Machine(
+        gpus=gpus,
+        usable=usable,
+        driver=newest_cuda,
+        driver_release=release,
+        torch=torch.__version__,
+        cuda=torch.version.cuda,
+        built_for=torch.cuda.get_arch_list(),
+        nccl=nccl,
+        triton=triton,
+        complaint="" if gpus else " ".join(lines).strip(),
+    )
 
 
 def links(count: int) -> str:
-    """The groups of cards that reach each other's memory, and the driver's own table of the links."""
+    """The groups of GPUs that reach each other's memory, and the driver's own table of the links."""
     groups: list[list[int]] = []
-    for card in range(count):
-        fitting = (g for g in groups if all(torch.cuda.can_device_access_peer(card, other) for other in g))
-        if not (group := next(fitting, [])):
-            groups.append(group)
-        group.append(card)
-    lines = [line.split() for line in _nvidia_smi("topo", "-m") if line.startswith("GPU")]
-    table = ["".join(f"{cell:6}" for cell in cells[: 1 + len(lines)]).rstrip() for cells in lines]
+    for gpu in range(count):
+        for group in groups:
+            if all(torch.cuda.can_device_access_peer(gpu, other) for other in group):
+                group.append(gpu)
+                break
+        else:
+            groups.append([gpu])
+    rows = [line.split() for line in _nvidia_smi("topo", "-m") if line.startswith("GPU")]
+    table = ["".join(f"{cell:6}" for cell in cells[: 1 + len(rows)]).rstrip() for cells in rows]
     return "\n".join([f"direct access within {' and '.join(map(str, groups))}", *table])
+
+
+def _torch_gpus() -> list[Gpu]:
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [Gpu(gpu.name, (gpu.major, gpu.minor), gpu.total_memory / 2**30) for gpu in found]
 
 
 def _nvidia_smi(*arguments: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Tries the collectives between cards, with a process for each, as ranks would have. It runs as those processes too."""
+"""Tries the collectives between GPUs. It starts one process for each GPU, which runs this module as a script."""
 
 import os
 import subprocess
@@ -20,14 +20,14 @@ _TIMEOUT = 180
 _FINDING = "finding: "
 
 
-def try_collectives(cards: Sequence[str], route: str, cache: str | None) -> list[tuple[str, bool]]:
-    """Lines to print, and whether each is fine. `cards` are named as CUDA_VISIBLE_DEVICES names them."""
+def try_collectives(gpus: Sequence[str], backend: str, cache: str | None) -> list[tuple[str, bool]]:
+    """Lines to print, and whether each is fine. `gpus` are named as CUDA_VISIBLE_DEVICES names them."""
     with tempfile.TemporaryDirectory() as folder:
-        logs, peers = [Path(folder, f"{rank}.log") for rank in range(len(cards))], []
+        logs, peers = [Path(folder, f"{rank}.log") for rank in range(len(gpus))], []
         try:
-            for rank, card in enumerate(cards):
-                env = TORCH_DEFAULTS | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": card, "NCCL_SOCKET_IFNAME": "lo"}
-                if cards.count(card) > 1:
+            for rank, gpu in enumerate(gpus):
+                env = TORCH_DEFAULTS | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": gpu, "NCCL_SOCKET_IFNAME": "lo"}
+                if gpus.count(gpu) > 1:
                     env |= shared_card_env(rank)
                 command = [
                     sys.executable,
@@ -35,9 +35,9 @@ def try_collectives(cards: Sequence[str], route: str, cache: str | None) -> list
                     "-m",
                     __spec__.name,
                     str(rank),
-                    str(len(cards)),
+                    str(len(gpus)),
                     folder,
-                    route,
+                    backend,
                     cache or "",
                 ]
                 with logs[rank].open("w") as log:
@@ -51,26 +51,25 @@ def try_collectives(cards: Sequence[str], route: str, cache: str | None) -> list
                 peer.wait()
         printed = [log.read_text(errors="replace").strip().split("\n") for log in logs]
     found = [(line.removeprefix(_FINDING), True) for lines in printed for line in lines if line.startswith(_FINDING)]
-    found += [(f"card {cards[rank]}: {printed[rank][-1]}", False) for rank, code in enumerate(codes) if code]
+    found += [(f"GPU {gpus[rank]}: {printed[rank][-1]}", False) for rank, code in enumerate(codes) if code]
     if None in codes and not any(codes):
-        found.append(
-            (f"no answer in {_TIMEOUT} s; if NCCL_P2P_DISABLE=1 cures it, the cards' direct links fail", False)
-        )
+        found.append((f"no answer in {_TIMEOUT} s; if NCCL_P2P_DISABLE=1 cures it, the GPUs' direct links fail", False))
     return found
 
 
 def _peer(rank: int, size: int, folder: str) -> None:
-    """One stage of all the cards, and then two stages, since cards often come in two groups."""
+    """One stage of all the GPUs, and then two stages, since GPUs often come in two groups."""
     torch.cuda.set_device(device := torch.device("cuda", 0))
     for pp in (1, 2) if size >= 4 and size % 2 == 0 else (1,):
-        mesh = connect(place := ParallelState(pp, size // pp, rank), device, f"{folder}/store-{pp}")
+        parallel = ParallelState(pp, size // pp, rank)
+        mesh = connect(parallel, device, f"{folder}/store-{pp}")
         for count in (4096, 2**20):  # The second is too large for the one-shot kernel.
-            x = mesh.all_reduce(torch.full((count,), place.shard + 1, dtype=torch.float16, device=device))
-            if (x != place.tp * (place.tp + 1) // 2).any():
+            x = mesh.all_reduce(torch.full((count,), parallel.shard + 1, dtype=torch.float16, device=device))
+            if (x != parallel.tp * (parallel.tp + 1) // 2).any():
                 sys.exit(f"an all-reduce of {2 * count} bytes gave a wrong sum")
-        if place.shard == 0:
+        if parallel.shard == 0:
             ways = "NCCL and the one-shot kernel work" if mesh.one_shot else f"NCCL alone, as {mesh.no_one_shot}"
-            print(f"{_FINDING}cards {rank} to {rank + place.tp - 1}: {ways}", flush=True)
+            print(f"{_FINDING}GPUs {rank} to {rank + parallel.tp - 1}: {ways}", flush=True)
         torch.distributed.barrier(device_ids=[0])
         disconnect(mesh)
 

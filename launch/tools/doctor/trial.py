@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from enfilade.launch.tools.bench.shard.run import Alone
+from enfilade.launch.tools.alone import Alone
 from enfilade.launch.tools.shapes import SHAPES
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
@@ -21,7 +21,7 @@ from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 
 _SHORT, _LONG, _ROOM = 512, 2304, 212
-"""Contexts, and what a prompt leaves of them. The long one is for the products that are fused when long."""
+"""Contexts, and what a prompt leaves of them. The long one reaches the matmuls that only long prefills fuse."""
 _DFLASH2 = {"mask_token_id": 0, "target_layer_ids": [0], "conv_group_size": 16, "conv_kernel_size": 2}
 _DFLASH2 |= {"selector_rank": 256, "selector_top_k": 16}
 _DEEPSEEK = {"num_hidden_layers": 2, "compress_ratios": [4, 128, 0], "num_hash_layers": 1, "n_routed_experts": 32}

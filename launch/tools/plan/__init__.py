@@ -1,1 +1,1 @@
-"""`launch plan`: the layouts of a model that fit on some cards, from its config alone."""
+"""`launch plan`: the layouts of a model that fit on some GPUs, from its config alone."""

@@ -8,14 +8,14 @@ import typer
 
 from enfilade.launch.cli.flags import with_engine_options
 from enfilade.launch.output import check_writable, write_atomically
-from enfilade.launch.tools.plan.gpus import CARDS
+from enfilade.launch.tools.plan.gpus import GPU_SPECS
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.errors import ConfigError
 
-_GPUS = typer.Option(help="How many cards.", show_default=False)
-_GPU = typer.Option(metavar="NAME", help=f"Their kind: {', '.join(CARDS)}.", show_default=False)
-_MEMORY = typer.Option(metavar="GIB", help="Each card's memory, if it is not that kind's.")
+_GPUS = typer.Option(help="How many GPUs.", show_default=False)
+_GPU = typer.Option(metavar="NAME", help=f"Their kind: {', '.join(GPU_SPECS)}.", show_default=False)
+_MEMORY = typer.Option(metavar="GIB", help="Each GPU's memory, if it is not that kind's.")
 _ONLY = "Plan only the layouts with this many"
 _PP = typer.Option("--pipeline-parallel-size", "--pp", "-pp", help=f"{_ONLY} stages.")
 _TP = typer.Option("--tensor-parallel-size", "--tp", "-tp", help=f"{_ONLY} shards in a stage.")
@@ -33,11 +33,11 @@ def plan(
     tensor_parallel_size: Annotated[int | None, _TP] = None,
     json_file: Annotated[Path | None, _JSON] = None,
 ) -> None:
-    """Say which layouts fit on some cards, from the model's config alone. Exits with 1 if none does."""
+    """Say which layouts fit on some GPUs, from the model's config alone. Exits with 1 if none does."""
     _check.integer("--gpus", gpus, 1, 64)
-    card = CARDS[_check.choice("--gpu", gpu.lower(), CARDS)]
+    spec = GPU_SPECS[_check.choice("--gpu", gpu.lower(), GPU_SPECS)]
     if gpu_memory is not None:
-        card = card._replace(gibibytes=_check.real("--gpu-memory", gpu_memory, 0, 2**16, above=True))
+        spec = spec._replace(gibibytes=_check.real("--gpu-memory", gpu_memory, 0, 2**16, above=True))
     if json_file:
         check_writable(json_file)
 
@@ -45,7 +45,7 @@ def plan(
     from enfilade.launch.tools.plan.report import render
 
     only = pipeline_parallel_size, tensor_parallel_size, options.expert_parallel_size
-    report = make_plan(options, gpus, gpu.lower(), card, only)
+    report = make_plan(options, gpus, gpu.lower(), spec, only)
     print(render(report))
     if json_file:
         write_atomically(json_file, json.dumps(report, indent=2) + "\n")

@@ -36,24 +36,26 @@ def render(report: Mapping[str, Any]) -> str:
             totals.append(f"{layout['floor_ms']:.2f}")
             for i, stage in enumerate(layout["stages"]):
                 sizes = [str(stage["layers"]), *(_gib(stage[key]) for key in _SIZES)]
-                lines.append(["", str(i), *sizes, *[""] * len(totals)] if i else [name, "0", *sizes, *totals])
+                if i == 0:
+                    lines.append([name, "0", *sizes, *totals])
+                else:
+                    lines.append(["", str(i), *sizes, *[""] * len(totals)])
             commands.append(layout["command"])
         elif "refused" in layout:
             misfits.append(f"{name} is not possible: {layout['refused']}")
         else:
-            weights, short = max(stage["weight_bytes"] for stage in layout["stages"]), layout["short_by_bytes"]
-            misfits.append(
-                f"{name} is {_gib(short)} GiB short on its fullest card; the weights are {_gib(weights)} GiB"
-            )
+            weights = max(stage["weight_bytes"] for stage in layout["stages"])
+            short = layout["short_by_bytes"]
+            misfits.append(f"{name} is {_gib(short)} GiB short on its fullest GPU; the weights are {_gib(weights)} GiB")
     parts = [
         f"{report['model']} in {report['dtype']} on {report['gpus']} x {report['gpu']}. "
-        f"The engine may fill {_gib(report['allowed_bytes'])} GiB of each card."
+        f"The engine may fill {_gib(report['allowed_bytes'])} GiB of each GPU."
     ]
     if lines:
         parts.append(table([_TITLES, *lines]))
         parts.append(
-            f"Sizes are GiB on each card of a stage. The floor is the time to read one step's bytes, for one request "
+            f"Sizes are GiB on each GPU of a stage. The floor is the time to read one step's bytes, for one request "
             f"of {FLOOR_CONTEXT:,} tokens, at {report['bytes_per_s'] / 1e9:.0f} GB/s.\n"
-            "It leaves out the traffic between cards, which grows with TP: keep a stage's cards on one NVLink group."
+            "It leaves out the traffic between GPUs, which grows with TP: keep a stage's GPUs on one NVLink group."
         )
     return "\n\n".join([*parts, *filter(None, ("\n".join(misfits), "\n".join(commands)))])

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class DraftHead(Drafter, ABC):
         # Drafts are drawn with the target's own noise either way.
         drawing = config.settings.get("draft_sample_method", "greedy")
         _check.choice("draft_sample_method", drawing, ("greedy", "probabilistic"))
-        return config
+        return replace(config, in_target=True)
 
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
         super().__init__(config, mesh, weights, target)

@@ -100,5 +100,5 @@ def test_a_drafter_that_knows_no_floor_keeps_its_state_in_checkpoints(tiny_qwen3
 
 
 def test_the_option_is_on_or_off(tiny_qwen3):
-    with pytest.raises(ConfigError, match="prefix_features must be one of on, off"):
+    with pytest.raises(ConfigError, match="prefix_features must be 'on' or 'off'"):
         LLM(tiny_qwen3, prefix_features="auto")

@@ -56,8 +56,8 @@ class _Row:
 class TimedWorker:
     def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
         self._plays, self._max_drafts, self._emit = config.parallel_state(rank).is_last, config.max_drafts, emit
-        self._on_card = replace(config, device="cuda")
-        self._pad = PrefillPadding(self._on_card, config.max_num_seqs)
+        self._on_gpu = replace(config, device="cuda")
+        self._pad = PrefillPadding(self._on_gpu, config.max_num_seqs)
         self._rows: dict[int, _Row] = {}
         self._random = random.Random(0)
         self._due: queue.SimpleQueue[tuple[float, StepResult]] = queue.SimpleQueue()
@@ -67,7 +67,7 @@ class TimedWorker:
         return "a simulated rank"
 
     def measure(self) -> Budget:
-        return Budget(spare=2**40, row=1, page=1, row_state=0, graph_tokens=graph_tokens(self._on_card))
+        return Budget(spare=2**40, row=1, page=1, row_state=0, graph_tokens=graph_tokens(self._on_gpu))
 
     def start(self, rows: int, pages: int, checkpoints: int) -> int:
         return 0

@@ -10,9 +10,10 @@ import torch
 
 from enfilade.kernels import backends
 from enfilade.kernels.layouts import SPARE_ROW
+from enfilade.launch.tools.alone import Alone
 from enfilade.launch.tools.bench.pipeline.times import Curve, StageTimes, kind
 from enfilade.launch.tools.bench.shard.clock import REPEATS, measure, now
-from enfilade.launch.tools.bench.shard.run import Alone, resolve_alone
+from enfilade.launch.tools.bench.shard.run import resolve_alone
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.loader.weights import Loader

@@ -6,15 +6,13 @@ from typing import Any
 
 from enfilade.launch.tools.bench.pipeline.times import StageTimes
 from enfilade.launch.tools.bench.workload import Job
-from enfilade.parallel.topology import ParallelState, balance
+from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import stage_layers
 from enfilade.runtime.driver.watching import Times, Watcher
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.results import Output
-
-__all__ = ["balance", "simulate"]
 
 
 def simulate(options: EngineOptions, times: StageTimes, jobs: Sequence[Job]) -> list[dict[str, Any]]:

@@ -1,1 +1,1 @@
-"""`launch bench shard`: one rank of a layout, alone on one card."""
+"""`launch bench shard`: one rank of a layout, alone on one GPU."""

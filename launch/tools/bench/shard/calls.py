@@ -1,6 +1,5 @@
 """Records the ops that a step calls, with the bytes that each must read."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from enfilade.kernels import ops
 from enfilade.kernels.formats import Fp8
 from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
+from enfilade.launch.tools.intercept import OPS, intercepting
 from enfilade.runtime.inventory import contents
 
-_PRODUCTS = "linear", "gated_linear", "project", "norm_project"
+_MATMULS = "linear", "gated_linear", "project", "norm_project"
 
 
 class Call(NamedTuple):
@@ -23,36 +22,13 @@ class Call(NamedTuple):
     """Of weights and cache. What several tokens of a sequence read counts once."""
 
 
-OPS = {
-    name: op
-    for name, op in inspect.getmembers(ops, inspect.isfunction)
-    if op.__module__ == ops.__name__ and op is not ops.backend_name and not name.startswith("_")
-}
-
-
-@contextmanager
-def intercepting(handle: Callable[[str, dict[str, Any]], Any]) -> Iterator[None]:
-    """In place of each op, call `handle` with its name and all its arguments."""
-
-    def intercept(name: str, *args: Any, **keywords: Any) -> Any:
-        bound = inspect.signature(OPS[name]).bind(*args, **keywords)
-        bound.apply_defaults()
-        return handle(name, bound.arguments)
-
-    vars(ops).update({name: partial(intercept, name) for name in OPS})
-    try:
-        yield
-    finally:
-        vars(ops).update(OPS)
-
-
 @contextmanager
 def recording() -> Iterator[list[Call]]:
     calls: list[Call] = []
 
     def record(name: str, given: dict[str, Any]) -> Any:
         kind = name
-        if name in _PRODUCTS:
+        if name in _MATMULS:
             packed = isinstance(given["weight"], Fp8)
             outputs, inputs = (given["weight"].codes if packed else given["weight"]).shape
             kind = f"{name} {outputs} x {inputs}{' FP8' if packed else ''}"
@@ -84,7 +60,7 @@ def _entry_bytes(entries: Entries | None, tokens: Tokens, chosen: Tensor | None 
 
 
 def _bytes(name: str, given: dict[str, Any]) -> float:
-    if name in _PRODUCTS:
+    if name in _MATMULS:
         return _size(given["weight"], given.get("bias"))
     if name == "route":
         return _size(given["router"].weight)

@@ -1,4 +1,4 @@
-"""Times work on a device: on a card as replays of a CUDA graph, whose launches it also counts."""
+"""Times work on a device: on a GPU as replays of a CUDA graph, whose launches it also counts."""
 
 import ctypes
 import time
@@ -37,7 +37,7 @@ def measure(work: Callable[[], Any], device: torch.device, before: Callable[[], 
     ):
         raise RuntimeError(f"cuGraphGetNodes failed with code {code}")
     graph.instantiate()
-    # Reading leaves no dirty lines for the work to write back. It also keeps the card busy while the host launches.
+    # Reading leaves no dirty lines for the work to write back. It also keeps the GPU busy while the host launches.
     flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
     for begin, end in events:

@@ -27,7 +27,7 @@ def shard(
     context_len: Annotated[str, _CONTEXTS] = "4096",
     json_file: Annotated[Path | None, _JSON] = None,
 ) -> None:
-    """Time one rank of a layout on one card, op by op, with random weights and without its collectives."""
+    """Time one rank of a layout on one GPU, op by op, with random weights and without its collectives."""
     try:
         contexts = sorted({_check.integer("a context length", int(size), 1) for size in context_len.split(",")})
     except ValueError:

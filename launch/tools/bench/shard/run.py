@@ -11,11 +11,12 @@ from torch import Tensor
 
 from enfilade.kernels import backends
 from enfilade.launch.output import progress
-from enfilade.launch.tools.bench.floor import copy_bandwidth
+from enfilade.launch.tools.alone import Alone
 from enfilade.launch.tools.bench.run import versions
 from enfilade.launch.tools.bench.shard.calls import Call, recording
 from enfilade.launch.tools.bench.shard.clock import REPEATS, measure, now
 from enfilade.launch.tools.device import device_name, release_memory
+from enfilade.launch.tools.floor import copy_bandwidth
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
@@ -31,16 +32,6 @@ from enfilade.runtime.steps import Admission, Chunk, RowParams
 FORMAT, VERSION = "enfilade-bench-shard", 1
 _HEADROOM = REPEATS + 64
 """Positions past the context, for the timed steps and their drafts."""
-
-
-class Alone(Mesh):
-    """A rank whose collectives are left out."""
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        return x
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        return x.expand(self.parallel.tp, *x.shape)
 
 
 def resolve_alone(options: EngineOptions) -> EngineConfig:
@@ -129,8 +120,8 @@ class _Shard:
         whole = measure(partial(self.round.run, layout, intermediates), self.device, renew)
         renew()
         with recording() as calls:
-            products = self.round.run(layout, intermediates)
-        if rows.finish[1:].any() or not all(tensor.isfinite().all() for tensor in products.intermediates.values()):
+            output = self.round.run(layout, intermediates)
+        if rows.finish[1:].any() or not all(tensor.isfinite().all() for tensor in output.intermediates.values()):
             raise ConfigError(f"the random weights gave results that are not finite in {config.dtype}")
         kinds: dict[str, list[Call]] = defaultdict(list)
         for call in calls:

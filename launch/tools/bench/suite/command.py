@@ -21,7 +21,7 @@ def bench_all(
     page: Annotated[Path | None, _PAGE] = None,
     only: Annotated[str | None, _ONLY] = None,
 ) -> None:
-    """Measure every figure of the performance page on one card, with random weights. It needs 80 GB and no network."""
+    """Measure every figure of the performance page on one GPU, with random weights. It needs 80 GB and no network."""
     asked = PARTS if only is None else [Checks(ConfigError).choice("--only", n.strip(), PARTS) for n in only.split(",")]
     if page:
         split_page(page)
@@ -32,7 +32,7 @@ def bench_all(
     from enfilade.launch.tools.bench.suite.run import run_suite
 
     if set(asked) != {"pipeline"} and not torch.cuda.is_available():
-        raise ConfigError("`launch bench all` needs a CUDA card, except for `--only pipeline` after `stages` has run")
+        raise ConfigError("`launch bench all` needs a CUDA GPU, except for `--only pipeline` after `stages` has run")
     out.mkdir(parents=True, exist_ok=True)
     results, failed = run_suite([name for name in PARTS if name in asked], out / "figures.json", Sizes())
     if any(part["figures"] for part in results["parts"].values()):

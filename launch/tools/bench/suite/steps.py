@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from enfilade.launch.tools.bench.floor import copy_bandwidth
 from enfilade.launch.tools.bench.run import time_batch
 from enfilade.launch.tools.bench.shard.clock import now
 from enfilade.launch.tools.bench.shard.run import run_shard
 from enfilade.launch.tools.bench.suite.figures import Figure, Measured, Sizes
 from enfilade.launch.tools.bench.workload import Job, check_capacity, head_start
 from enfilade.launch.tools.device import release_memory
+from enfilade.launch.tools.floor import copy_bandwidth
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
@@ -37,14 +37,14 @@ def dense(sizes: Sizes) -> Measured:
         long = step(1, sizes.long_context)
         counts = [count for count in (1, 2, 4, 8, 16, 32) if count < sizes.batch] + [sizes.batch]
         batches = [step(count, sizes.short_context) for count in counts]
-        prefill, products = _prefill(llm, sizes.context)
+        prefill, matmuls = _prefill(llm, sizes.context)
     filtered = "The same with temperature 0.7 and top-p 0.9"
     figures = [
         _over_floor(f"{name}, batch 1 at {sizes.context:,} tokens", greedy, 1.30),
         Figure(filtered, sampled["mean_step_ms"], "ms", 1.05, "greedy", greedy["mean_step_ms"]),
         _over_floor(f"{name}, batch {sizes.batch} at {sizes.short_context:,} tokens", batches[-1], 1.40),
         _over_floor(f"{name}, batch 1 at {sizes.long_context:,} tokens", long, 1.40),
-        Figure(f"{name}, prefill of {sizes.context:,} tokens", prefill, "ms", 1.45, "cuBLAS's products", products),
+        Figure(f"{name}, prefill of {sizes.context:,} tokens", prefill, "ms", 1.45, "cuBLAS's matmuls", matmuls),
     ]
     return figures, {"greedy": greedy, "sampled": sampled, "long": long, "batches": batches}
 
@@ -91,22 +91,22 @@ def _timing(options: EngineOptions, answer: int) -> Iterator[tuple[LLM, Callable
 
 
 def _prefill(llm: LLM, tokens: int) -> tuple[float, float]:
-    """Milliseconds for a new prompt's first token, and for its layers' products alone. They take turns."""
+    """Milliseconds for a new prompt's first token, and for its layers' matmuls alone. They take turns."""
     config, draw = llm.engine.config, random.Random(0)
     jobs = [Job(draw.choices(range(config.model.vocab_size), k=tokens), 1) for _ in range(_PREFILLS + 1)]
-    products, device = _products(config, tokens), torch.device(config.device)
+    matmuls, device = _matmuls(config, tokens), torch.device(config.device)
 
     def seconds(work: Callable[[], object]) -> float:
-        time.sleep(0.1)  # So that neither inherits a card that the other has slowed with its heat.
+        time.sleep(0.1)  # So that neither inherits a GPU that the other has slowed with its heat.
         start = now(device)
         work()
         return now(device) - start
 
-    pairs = [(seconds(partial(llm.generate, [job.prompt], job.params)), seconds(products)) for job in jobs][1:]
+    pairs = [(seconds(partial(llm.generate, [job.prompt], job.params)), seconds(matmuls)) for job in jobs][1:]
     return 1e3 * median(ours for ours, _ in pairs), 1e3 * median(theirs for _, theirs in pairs)
 
 
-def _products(config: EngineConfig, tokens: int) -> Callable[[], object]:
+def _matmuls(config: EngineConfig, tokens: int) -> Callable[[], object]:
     """All but the head's, on random values. Matmuls of one shape share their tensors."""
     dtype = getattr(torch, config.dtype)
     stage = Stage.build(config, Mesh(config.parallel_state(0)), Survey(dtype))
