@@ -106,7 +106,8 @@ class Access:
             raise ConfigError("--ssl-cert-reqs 2 needs --ssl-ca-certs")
         if ca_certs is not None and certfile is None:
             raise ConfigError("--ssl-ca-certs needs --ssl-certfile")
-        self.identity = None if certfile is None and keyfile is None else Identity(certfile, keyfile)
+        uses_tls = certfile is not None or keyfile is not None
+        self.identity = Identity(certfile, keyfile) if uses_tls else None
         self.client_authorities = None if ca_certs is None or cert_reqs == 0 else read_authorities(ca_certs)
         """If set, a client must show a certificate that one of these signed."""
         self._ca_certs = ca_certs
@@ -130,7 +131,7 @@ class Access:
         return self.caller(authorization) is not None
 
     def ssl_context(self) -> ssl.SSLContext | None:
-        """For a server on Python's own sockets. None is no TLS."""
+        """The TLS context of an HTTP server, or None without TLS."""
         context = self.identity.server_context() if self.identity else None
         if context and self.client_authorities:
             context.load_verify_locations(self._ca_certs)
@@ -148,7 +149,7 @@ class Access:
 
 
 def is_loopback(host: str) -> bool:
-    """Of a host as a URL spells it."""
+    """`host` is as a URL spells it, so IPv6 is in brackets."""
     return host == "localhost" or cluster.is_loopback(host.strip("[]"))
 
 

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-# Control characters but tabs and line feeds, the overrides of text direction, and halves of characters.
-_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters but tabs and line feeds, the overrides of text direction, and lone surrogates.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def one_line(text: str) -> str:
-    """`text` with line breaks and control characters spelled out, so it cannot forge a line or steer a terminal."""
+    """`text` with line breaks and control characters spelled out, so it cannot forge a line or control a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def plain_text(text: str) -> str:
-    """`text` with its lines, but with what would steer a terminal spelled out."""
-    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+    """`text` with its line breaks, but with the characters that would control a terminal spelled out."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def write_text(text: str, stream: TextIO | None = None) -> None:
@@ -53,9 +53,10 @@ def notes_held_back() -> Iterator[None]:
     log, held = logging.getLogger("enfilade"), list[logging.LogRecord]()
 
     def passes(record: logging.LogRecord) -> bool:
-        if waits := record.levelno < logging.WARNING:
-            held.append(record)
-        return not waits
+        if record.levelno >= logging.WARNING:
+            return True
+        held.append(record)
+        return False
 
     log.addFilter(passes)
     try:

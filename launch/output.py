@@ -42,7 +42,8 @@ def _write_beside(path: Path, text: str, keep: bool, mode: int = 0o666) -> None:
 def table(lines: Sequence[Sequence[str]]) -> str:
     """Aligned columns, the first to the left. Nothing is cut to fit a terminal."""
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines)
+    rows = [[name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in lines]
+    return "\n".join("  ".join(row).rstrip() for row in rows)
 
 
 def layout_name(pp: int, tp: int, ep: int) -> str:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from enfilade.launch.batch.identity import run_identity, version_1_settings
 from enfilade.launch.batch.input import InputFile
 from enfilade.launch.batch.output import OutputFile
 from enfilade.launch.cli.flags import ChatTemplate, ReasoningParser, ToolCallParser, with_engine_options
@@ -107,6 +106,8 @@ def generate(
         _check_thinking(thinking, chat)
         _answer_prompt(options, prompt, flags)
     elif prompt is None and input_path is not None:
+        from enfilade.launch.batch.identity import version_1_settings
+
         with closing(InputFile(input_path)) as source:
             _check_thinking(thinking, chat or source.has_chat)
             with closing(OutputFile(output_path or "-", source, resume, version_1_settings(options, *flags))) as target:
@@ -151,6 +152,7 @@ def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, 
             "%d of %d lines are bad and will not run; the first is %s", source.bad, source.count, source.first_fault
         )
     if not is_finished or (record and record.needs_identity):
+        from enfilade.launch.batch.identity import run_identity
         from enfilade.runtime.config.resolve import resolve
 
         config = resolve(options)

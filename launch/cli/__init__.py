@@ -19,7 +19,7 @@ _log = logging.getLogger("enfilade")
 
 
 def _commands() -> Any:
-    """The imports wait until here, where an interrupt is already taken care of."""
+    """The commands are imported here, after the signal handlers are in place, so that an early Ctrl-C is clean."""
     import typer
 
     from enfilade.launch.batch.command import generate
@@ -87,7 +87,7 @@ def _report(cause: str) -> None:
 
 
 def main() -> None:
-    gc.set_threshold(*gc.get_threshold()[:2], 200)  # Or the imports set off full collections that free nothing.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)  # Imports would set off full collections that free nothing.
     restore_home()
     log_to_stderr()
     signals = StopSignals()
@@ -98,7 +98,7 @@ def main() -> None:
         if not (code := signals.exit_code() or 0):
             raise
     if any(thread.name == RANK_THREAD for thread in threading.enumerate()):
-        # It is stuck in a step. A usual exit would wait for its GPU, or abort when the step returns.
+        # A rank's thread is stuck in a step. A normal exit would wait for the GPU, or abort when the step returns.
         sys.stdout.flush()
         os._exit(code)
     sys.exit(code)

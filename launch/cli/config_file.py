@@ -6,15 +6,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
-from enfilade.runtime.checks import Checks
+from enfilade.launch.cli.yaml_file import EXPECTED_LINES, MAX_DEPTH, read_yaml
 from enfilade.runtime.errors import ConfigError
 
-_MAX_BYTES, _MAX_DEPTH = 256 * 1024, 8
 _MAX_EXPANDED = 2**20
-"""Characters, once aliases are written out. Each value counts for `_NODE` more."""
-_NODE = 16
+"""The most characters in a file once its aliases are written out. Each node counts for `_NODE_COST` more."""
+_NODE_COST = 16
 _KEY = re.compile(r"-{0,2}([a-zA-Z][\w.-]{0,99})", re.ASCII)
-_LINES = "expected lines of `flag: value`, with a space after the colon"
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -29,31 +27,6 @@ def read_config(path: str) -> list[Setting]:
     """The file's settings, without those that are left empty."""
     root = read_yaml(f"--config {path}", path)
     return [] if root is None or _is_null(root) else _Reader(path).settings(root)
-
-
-def read_yaml(name: str, path: str) -> yaml.Node | None:
-    """A small file's nodes, which know their lines. None if it is empty."""
-    data = Checks(ConfigError).file(name, path, _MAX_BYTES)
-    try:
-        open_collections = 0
-        for event in yaml.parse(data, yaml.SafeLoader):  # Composing would recurse.
-            open_collections += isinstance(event, yaml.CollectionStartEvent)
-            open_collections -= isinstance(event, yaml.CollectionEndEvent)
-            if open_collections > _MAX_DEPTH:
-                raise ConfigError(f"{path} is nested more than {_MAX_DEPTH} deep")
-        return yaml.compose(data, yaml.SafeLoader)
-    except ConfigError:
-        raise
-    except yaml.MarkedYAMLError as error:
-        mark, problem = error.problem_mark, error.problem or ""
-        if error.context == "while scanning a simple key":
-            mark, problem = error.context_mark, _LINES
-        elif "'\\t'" in problem:
-            problem = "use spaces, not tabs"
-        problem = re.sub(r""" (['"])(?!<|\W\1).*""", "", problem)  # What it found may be part of a key.
-        raise ConfigError(f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}") from None
-    except (yaml.YAMLError, ValueError, OverflowError):
-        raise ConfigError(f"{path} is not UTF-8 text") from None
 
 
 def json_value(text: str) -> Any:
@@ -74,7 +47,7 @@ class _Reader:
 
     def settings(self, root: yaml.Node) -> list[Setting]:
         if not isinstance(root, yaml.MappingNode):
-            self._refuse(root, _LINES)
+            self._refuse(root, EXPECTED_LINES)
         settings = []
         for key, (key_node, node) in self._mapping(root).items():
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
@@ -86,7 +59,7 @@ class _Reader:
         found: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key_node, value in node.value:
             if not (isinstance(key_node, yaml.ScalarNode) and (match := _KEY.fullmatch(key_node.value))):
-                self._refuse(key_node, _LINES)
+                self._refuse(key_node, EXPECTED_LINES)
             if match[1] in found:
                 self._refuse(key_node, f"{match[1]} is given twice")
             self._spend(key_node)
@@ -100,8 +73,8 @@ class _Reader:
 
     def _json(self, node: yaml.Node, depth: int) -> Any:
         self._spend(node)
-        if depth > _MAX_DEPTH:
-            self._refuse(node, f"aliases nest it more than {_MAX_DEPTH} deep")
+        if depth > MAX_DEPTH:
+            self._refuse(node, f"aliases nest it more than {MAX_DEPTH} deep")
         if not re.fullmatch(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value)", node.tag):
             self._refuse(node, "tags are not supported; put a value that starts with ! in quotes")
         if isinstance(node, yaml.MappingNode):
@@ -112,10 +85,12 @@ class _Reader:
             self._refuse(node, "a value cannot hold a NUL or half of a character")
         if getattr(node, "style", None):  # It was in quotes.
             return node.value
-        return None if _is_null(node) else TRUTH.get(node.value.lower(), json_value(node.value))
+        if _is_null(node):
+            return None
+        return TRUTH.get(node.value.lower(), json_value(node.value))
 
     def _spend(self, node: yaml.Node) -> None:
-        self._room -= _NODE + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+        self._room -= _NODE_COST + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
         if self._room < 0:
             raise ConfigError(f"{self._path} is larger than {_MAX_EXPANDED >> 20} MiB with its aliases written out")
 

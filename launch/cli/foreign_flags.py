@@ -8,7 +8,7 @@ from collections.abc import Collection
 from enfilade.runtime.errors import ConfigError
 
 _GATEWAY = "start one server for each replica, behind a gateway"
-# What to say, and the flags to say it of. Advice that opens with `use --flag` is for commands that have that flag.
+# Each piece of advice, and the flags that get it. `use --flag` is said only by commands that have that flag.
 _ADVICE = {
     "use --model, or give the model first": "--model-path",
     "use --tokenizer": "--tokenizer-path",
@@ -76,7 +76,7 @@ _log = logging.getLogger("enfilade")
 
 
 def refusal(flag: str, own: Collection[str]) -> ConfigError:
-    """For a flag that is not among a command's `own`."""
+    """The error for a flag that is not among a command's `own`."""
     advice = INSTEAD.get(flag.partition(".")[0], "")
     if advice.startswith("use --") and advice.split()[1].rstrip(",") not in own:
         advice = ""
@@ -86,7 +86,7 @@ def refusal(flag: str, own: Collection[str]) -> ConfigError:
 
 
 def warn_of_variables() -> None:
-    """They are not errors, because a shell or an image may set them for a vLLM that runs beside."""
+    """Name the variables that have no effect. They are not errors, since they may be set for another server."""
     names = {name for name, value in os.environ.items() if name.startswith(("VLLM_", "SGLANG_")) and value}
     for name in sorted(names & _VARIABLES.keys()):
         _log.warning("%s is not supported; %s", name, _VARIABLES[name])

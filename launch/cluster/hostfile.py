@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from enfilade.launch.cli.config_file import read_yaml
+from enfilade.launch.cli.yaml_file import read_yaml
 from enfilade.parallel.errors import ConfigError
 from enfilade.parallel.ray.cluster import is_loopback, resolve
 
@@ -77,11 +77,13 @@ class _Reader:
             self._refuse(settings["jobs_port"], "ray_port and jobs_port must differ")
         hosts = [self._host(entry, shared) for entry in entries.value]
         addresses = [host.address for host in hosts]
-        apart = len(hosts) > 1 and ("127.0.0.1" in addresses or not all(map(is_loopback, addresses)))
+        # Several hosts may all be on loopback, such as 127.0.0.2 and 127.0.0.3, to try a cluster on one machine.
+        all_on_loopback = all(map(is_loopback, addresses)) and "127.0.0.1" not in addresses
+        allows_loopback = len(hosts) == 1 or all_on_loopback
         for index, (entry, address) in enumerate(zip(entries.value, addresses, strict=True)):
             if address in addresses[:index]:
                 self._refuse(entry, f"{address} is listed twice")
-            if apart and is_loopback(address):
+            if is_loopback(address) and not allows_loopback:
                 self._refuse(entry, f"{address} is loopback; give the address at which the other hosts reach this one")
         return HostFile(hosts, ray_port, jobs_port)
 
@@ -101,7 +103,8 @@ class _Reader:
         if address.is_unspecified or address.is_multicast:
             self._refuse(entry, f"{name} is not the address of one host")
         own |= {"address": str(address), "name": None if name == str(address) else name}
-        return Host(**shared | own | {"env": shared.get("env", {}) | own.get("env", {})})
+        own["env"] = shared.get("env", {}) | own.get("env", {})
+        return Host(**shared | own)
 
     def _settings(self, node: yaml.Node, keys: Collection[str]) -> dict[str, yaml.Node]:
         """A setting that is left empty has its default."""

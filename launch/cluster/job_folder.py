@@ -26,7 +26,9 @@ def folder_variables(arguments: Sequence[str], chosen: str | None, path_flags: C
             raise ConfigError(f"--cwd must be an absolute path on the head, not {chosen!r}")
         return {_FOLDER: chosen}
     variables = {_FOLDER: os.getcwd(), _IDENTITY: _identify(os.getcwd())}
-    return variables | ({_NEEDED_BY: path} if (path := next(_relative_paths(arguments, path_flags), None)) else {})
+    if path := next(_relative_paths(arguments, path_flags), None):
+        variables[_NEEDED_BY] = path
+    return variables
 
 
 def enter_job_folder() -> None:
@@ -46,15 +48,18 @@ def enter_job_folder() -> None:
 
 
 def _identify(folder: str) -> str:
-    """Equal on two machines only if the folder is shared. An inode alone is equal on clones of one disk image too."""
+    """An id that two machines agree on only if they share the folder. An inode alone would match on cloned disks."""
     import psutil
 
     mounts = [mount for mount in psutil.disk_partitions(all=True) if Path(folder).is_relative_to(mount.mountpoint)]
     status = os.stat(folder)
-    if mounts and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype.startswith(_NETWORK_SYSTEMS):
+    # Of two mounts at one point, the later hides the earlier.
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    if innermost and innermost.fstype.startswith(_NETWORK_SYSTEMS):
         return f"network/{status.st_ino}"
     boot = Path("/proc/sys/kernel/random/boot_id")
-    return f"{boot.read_text().strip() if boot.exists() else ''}/{status.st_dev}/{status.st_ino}"
+    boot_id = boot.read_text().strip() if boot.exists() else ""
+    return f"{boot_id}/{status.st_dev}/{status.st_ino}"
 
 
 def _values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -1,4 +1,8 @@
-"""A client of Ray's Jobs API. Ray's own lets `RAY_ADDRESS` override the address that it is given."""
+"""A client of Ray's Jobs API.
+
+Ray's `JobSubmissionClient` lets `RAY_ADDRESS` override the address that it is given, and it follows redirects and
+proxy settings. Any of those could send the cluster's token to another host.
+"""
 
 import asyncio
 import contextlib
@@ -24,7 +28,11 @@ from enfilade.parallel.ray.gcs import open_gcs, speaks_http
 
 _ENDED = "SUCCEEDED", "FAILED", "STOPPED"
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=120)
-_QUIET, _POLL, _PATIENCE = 10, 2, 30
+_QUIET = 10
+"""Seconds without a log line, after which the job's status is asked for."""
+_POLL = 2
+_PATIENCE = 30
+"""Seconds for which the Jobs API may be unreachable while a job is followed."""
 
 
 class Unreachable(EnfiladeError):

@@ -29,7 +29,8 @@ def bring_up(wanted: HostFile | None) -> Record:
         if record.hosts and record.hosts[0].address != head.address:
             raise ConfigError(f"a cluster with its head at {record.hosts[0].address} is up; run `launch cluster down`")
 
-        fresh, alive = not record.hosts, set()
+        fresh = not record.hosts
+        alive = set()
         if not fresh and reports[0]["running"] and token_path().exists():
             alive = {node["address"] for node in ask_all([head], "survey", id=record.id, address=record.address)[0]}
             alive &= {host.address for host, report in zip(hosts, reports, strict=True) if report["running"]}
@@ -38,7 +39,8 @@ def bring_up(wanted: HostFile | None) -> Record:
         else:
             alive = set()
             _choose_ports(record, wanted)
-        before, listed = {host.address: host for host in record.hosts}, {host.address for host in hosts}
+        before = {host.address: host for host in record.hosts}
+        listed = {host.address for host in hosts}
         record.leftovers = [host for host in record.hosts + record.leftovers if host.address not in listed]
         record.hosts = [_as_started(host, before[host.address]) if host.address in alive else host for host in hosts]
         if fresh or not token_path().exists():
@@ -96,7 +98,8 @@ def _ports(record: Record) -> list[int | None]:
 
 def _choose_ports(record: Record, wanted: HostFile) -> None:
     """A head that is started again keeps its ports."""
-    head, (ray_port, jobs_port) = wanted.hosts[0], _ports(record)
+    head = wanted.hosts[0]
+    ray_port, jobs_port = _ports(record)
     asked: dict[str, Any] = {"ray_port": wanted.ray_port or ray_port, "jobs_port": wanted.jobs_port or jobs_port}
     ray_port, jobs_port = ask_all([head], "ports", id=record.id, **asked)[0]
     record.address, record.jobs_url = f"{head.address}:{ray_port}", f"http://{head.address}:{jobs_port}"
@@ -138,7 +141,8 @@ def _undo(record: Record, added: list[Host]) -> None:
 
 
 def _stop_leftovers(record: Record, only: list[Host] | None = None) -> list[HostError]:
-    if not (hosts := record.leftovers if only is None else only):
+    hosts = record.leftovers if only is None else only
+    if not hosts:
         return []
     _log.info("Stopping Ray on %s", _names(hosts))
     replies = ask_each(hosts, "stop", id=record.id)

@@ -39,7 +39,7 @@ _DEFAULTS = {
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "3000",
     "RAY_raylet_liveness_self_check_interval_ms": "5000",
-    # Or Ray starts an idle Python process for each CPU.
+    # Otherwise Ray starts an idle Python process for each CPU.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_JOB_STOP_WAIT_TIME_S": "60",  # Time for a server to drain. Ray's default is 3 s.
@@ -136,7 +136,8 @@ class Node:
         if slots != 0 and (present := count_gpus()):
             gpus = slots or present
         else:
-            gpus, cpus = 0, cpus if slots is None else slots
+            gpus = 0
+            cpus = cpus if slots is None else slots
         flags = ["--block", f"--node-ip-address={self._ip}", f"--num-cpus={cpus}", f"--num-gpus={gpus}", *NODE_FLAGS]
         head, port = split_address(address)
         if head != self._ip:
@@ -156,5 +157,5 @@ class Node:
             _MARK: self._name,
             REAL_HOME_VARIABLE: str(Path.home()),
             "RAY_START_HOOK": f"{__name__}.{adjust_start.__name__}",
-            "SPT_NOENV": "1",  # Or a worker's new title overwrites its environment, and the mark with it.
+            "SPT_NOENV": "1",  # A worker's new process title would overwrite its environment, and so _MARK.
         }

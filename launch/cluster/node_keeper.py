@@ -34,7 +34,7 @@ def _unreachable(address: str) -> OSError | None:
 
 
 def _reap(child: subprocess.Popen[bytes]) -> None:
-    """Adopted orphans would pile up as zombies."""
+    """Wait for the adopted orphans that have ended, or they would pile up as zombies."""
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != child.pid:
             os.waitpid(ended.si_pid, 0)
@@ -46,7 +46,7 @@ def _run(command: list[str], ready: Path) -> bool:
     child, vital = subprocess.Popen(command), []
     while child.poll() is None and not ready.exists():
         time.sleep(_POLL)
-    # `ray start --block` stays on when one of these exits cleanly.
+    # `ray start --block` stays on when the raylet or the GCS exits cleanly, so they are watched too.
     with contextlib.suppress(psutil.Error):
         vital = [each.pid for each in psutil.Process(child.pid).children() if each.name() in ("raylet", "gcs_server")]
     while child.poll() is None and all(map(process_identity, vital)):

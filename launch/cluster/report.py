@@ -35,7 +35,8 @@ def cluster_status(ray_address: str | None) -> dict[str, Any]:
 def render(status: dict[str, Any]) -> str:
     rows = [["node", "role", "state", "device", "slots", "used"]]
     for node in status["nodes"]:
-        role, device = "head" if node["head"] else "worker", node["device"] if node["slots"] else "-"
+        role = "head" if node["head"] else "worker"
+        device = node["device"] if node["slots"] else "-"
         rows.append([node["address"], role, node["state"], device, str(node["slots"]), f"{node['used']:g}"])
     jobs = f", with its Jobs API at {status['jobs_url']}" if status["jobs_url"] else ""
     return f"The cluster is at {status['address']}{jobs}.\n{table(rows)}"
@@ -45,7 +46,10 @@ def shell_lines(record: Record) -> str:
     """What a shell needs so that Ray's own commands reach the cluster."""
     variables = {"RAY_ADDRESS": record.address, "RAY_API_SERVER_ADDRESS": record.jobs_url}
     variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(token_path())}
-    if (loopback := record.hosts[0].address == "127.0.0.1") or "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" in os.environ:
+    loopback = record.hosts[0].address == "127.0.0.1"
+    if loopback or "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" in os.environ:
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(not loopback))
     lines = [f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()]
-    return "\n".join(lines + (["unset RAY_AUTH_TOKEN"] if "RAY_AUTH_TOKEN" in os.environ else []))
+    if "RAY_AUTH_TOKEN" in os.environ:
+        lines.append("unset RAY_AUTH_TOKEN")
+    return "\n".join(lines)

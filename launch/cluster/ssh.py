@@ -28,11 +28,13 @@ class HostError(EnfiladeError):
 
 def agent_command(host: Host) -> list[str]:
     python = host.python or sys.executable
-    if not (host.ssh or host.port or host.user not in (None, getpass.getuser())) and is_here(host.address):
+    needs_login = host.ssh or host.port or host.user not in (None, getpass.getuser())
+    if not needs_login and is_here(host.address):
         return [os.path.expanduser(python), *_AGENT]
     command = ["ssh", "-T", *(f"-o{option}" for option in _OPTIONS)]
     for flag, value in (("-F", host.ssh_config), ("-i", host.identity_file), ("-l", host.user), ("-p", host.port)):
-        command += [flag, str(value)] if value else []
+        if value:
+            command += [flag, str(value)]
     home = "~/" if python.startswith("~/") else ""
     remote = home + shlex.join([python.removeprefix(home), *_AGENT])
     return [*command, "--", host.ssh or host.name or host.address, remote]

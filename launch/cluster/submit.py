@@ -54,7 +54,9 @@ def submit(
 
     from enfilade.launch.cluster.jobs import Jobs, find_jobs_url
 
-    jobs, job_id, log = Jobs(find_jobs_url(ray_address)), f"enfilade-{secrets.token_hex(6)}", _Log()
+    jobs = Jobs(find_jobs_url(ray_address))
+    job_id = f"enfilade-{secrets.token_hex(6)}"
+    log = _Log()
     try:
         jobs.submit(job_id, shlex.join(["launch", *arguments]), variables)
         if no_wait:
@@ -103,7 +105,7 @@ def _with_hashed_keys(
 
 
 def _refuse_secrets(arguments: list[str], variables: dict[str, str]) -> None:
-    """A client must have the key itself."""
+    """Other commands are clients, which need the key itself. So it cannot be hashed, and must not be sent."""
     shown = [flag for flag in ("--api-key", "--hf-token") if _has_flag(arguments, flag)]
     shown += [f"--env {name}" for name in KEY_VARIABLES if variables.get(name)]
     if shown:
@@ -151,4 +153,5 @@ def _ending(details: dict[str, Any], log: str) -> tuple[int, str]:
         return 128 - code, f"was killed by signal {-code}"
     lines = [line for line in log.splitlines() if line.strip() and not line.startswith("Running entrypoint for job")]
     errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    return code, f"failed with exit code {code}: {(errors or lines or ['it printed nothing'])[-1]}"
+    cause = (errors or lines or ["it printed nothing"])[-1]
+    return code, f"failed with exit code {code}: {cause}"

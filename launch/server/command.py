@@ -17,7 +17,7 @@ from enfilade.runtime.errors import ConfigError
 
 _USUAL_PORT = 8000
 _DESCRIPTORS = 2**16
-_LAST_WORDS = 2.0
+_ERROR_GRACE = 2.0
 """Seconds in which the open calls of a dead engine may send their errors."""
 
 
@@ -70,7 +70,9 @@ def serve(
     from enfilade.runtime.chat.settings import ChatSettings
 
     Checks(ConfigError).real("--drain-timeout", drain_timeout, 0, 86400)
-    keys = api_key or ([key] if (key := key_from_environment()) else [])
+    keys = api_key or []
+    if not keys and (key := key_from_environment()):
+        keys = [key]
     access = Access(keys, certfile=ssl_certfile, keyfile=ssl_keyfile, ca_certs=ssl_ca_certs, cert_reqs=ssl_cert_reqs)
     origins = read_origins(allowed_origins or ())
     settings = ChatSettings(chat_template, tool_call_parser, reasoning_parser)
@@ -101,21 +103,21 @@ def serve(
             servers.append(opened.enter_context(http))
         if metrics_port is not None:
             opened.enter_context(MetricsServer(metrics.registry, host, metrics_port, access=access))
-        # It closes first, so that calls in progress end with a status that says why.
+        # The engine closes first, so that calls in progress end with a status that says why.
         engine = opened.enter_context(closing(Engine(options)))
         if port is not None or metrics_port is not None:
             metrics.watch(engine)
-        gc.freeze()  # Or each full collection would pause every stream while it walks the imported modules.
+        gc.freeze()  # Otherwise each full collection would pause every stream while it walks the imported modules.
         opened.callback(gc.unfreeze)
         signals = StopSignals.installed
         stop = signals.defer_sigterm(drain_timeout) if signals else threading.Event()
         for server in servers:
             server.attach(engine, name)
-        # Any thread may be handed a signal, and only this one can act on it, so it never sleeps for long.
+        # Only the main thread runs signal handlers, and a signal to another thread would not wake it. So it polls.
         while not stop.is_set() and not engine.failure:
             time.sleep(0.05)
         if failure := engine.failure:  # The process ends, so that a supervisor can start another.
-            frontend.wait_for_calls(_LAST_WORDS)
+            frontend.wait_for_calls(_ERROR_GRACE)
             raise failure
         frontend.drain(drain_timeout)
 

@@ -24,10 +24,10 @@ class StepBytes(NamedTuple):
 
 
 def step_bytes(config: EngineConfig, batch: int, context: float) -> StepBytes:
-    """What is read, one byte after another, between two rounds of a row, with `context` tokens in each row.
+    """The bytes on the critical path between two rounds of a request, with `context` tokens in each request.
 
     Stages run in turn, so they add up. A stage's shards run at once, so the largest counts. The other microbatches
-    are in other stages meanwhile, so only the cache of the row's own counts.
+    are in other stages meanwhile, so only the KV cache of the request's own microbatch counts.
     """
     pp, tp = config.options.pipeline_parallel_size, config.options.tensor_parallel_size
     rows = batch / min(batch, pp)
@@ -42,7 +42,7 @@ def rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> 
     mesh, dtype = Mesh(config.parallel_state(rank)), getattr(torch, config.dtype)
     survey = Survey(dtype)
     stage = Stage.build(config, mesh, survey)
-    # A table is only looked up, except as a head. A drafter may read the target's head a second time.
+    # A step reads only a few rows of an embedding table, but all of an LM head. A drafter may read that head again.
     owners = [owner for owner in (stage.model, stage.drafter) if owner]
     heads = [owner.head for owner in owners if hasattr(owner, "head")]
     weights = survey.bytes - sum(size for name, size in survey.sizes.items() if name.endswith(_TABLES))

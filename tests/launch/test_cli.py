@@ -11,6 +11,7 @@ from importlib.metadata import version
 import pytest
 from transformers import AutoTokenizer
 
+from enfilade.launch.cli.command_flags import CommandFlags
 from enfilade.launch.cli.vllm_flags import translate
 from tests import oracle
 from tests.launch.clients import NGRAM
@@ -90,7 +91,7 @@ def test_vllm_spellings_are_translated_and_values_are_left_alone():
     line = "my_model --max_model_len=9 --prompt --not_a_flag --enable-chunked-prefill --enforce_eager -tp 2"
     line += " --distributed-executor-backend ray --data_parallel_size=1 --port 7 --grpc -- -odd_name"
     expected = "my_model --max-model-len 9 --prompt --not_a_flag --enforce-eager -tp 2 --grpc-port 7 -- -odd_name"
-    assert translate(line.split(), flags) == expected.split()
+    assert translate(line.split(), CommandFlags(flags, {}, ())) == expected.split()
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -1,4 +1,4 @@
-"""A server's metrics as a Prometheus registry. All but the histograms is read from the engine when it is scraped."""
+"""A server's metrics as a Prometheus registry. All but the histograms are read from the engine at each scrape."""
 
 from collections.abc import Iterator
 
@@ -33,7 +33,7 @@ class Metrics:
         if engine:
             families += [
                 *_of_engine(engine),
-                *_of_checkpoints(engine),
+                *_of_snapshots(engine),
                 *_of_requests(self._recorder),
                 *_of_ranks(engine),
             ]
@@ -57,14 +57,14 @@ def _of_server(frontend: Frontend) -> Iterator[_Family]:
     _, trouble = frontend.condition()
     yield _gauge("enfilade:healthy", "1 while health checks pass.", trouble is None)
     yield _gauge("enfilade:open_calls", "Calls whose response is not yet sent in full.", frontend.open_calls)
-    yield _gauge("enfilade:unread_bytes", "Memory of the pieces that wait for their readers.", frontend.backlog.size)
+    yield _gauge("enfilade:unread_bytes", "Output that waits for clients to read it.", frontend.backlog.size)
     yield _counter("enfilade:slow_readers", "Streams that were ended for being read slowly.", frontend.backlog.dropped)
 
 
 def _of_engine(engine: Engine) -> Iterator[_Family]:
     stats, capacity, options = engine.stats(), engine.capacity, engine.config.options
-    yield _gauge("vllm:num_requests_running", "Requests that have a row.", stats.running)
-    yield _gauge("vllm:num_requests_waiting", "Requests that wait for a row.", stats.waiting)
+    yield _gauge("vllm:num_requests_running", "Requests that are running.", stats.running)
+    yield _gauge("vllm:num_requests_waiting", "Requests that wait to run.", stats.waiting)
     yield _gauge("vllm:kv_cache_usage_perc", "Pages in use, from 0 to 1.", stats.used_pages / capacity.num_pages)
     cache: dict[str, object] = {
         "block_size": capacity.page_size,
@@ -86,7 +86,7 @@ def _of_engine(engine: Engine) -> Iterator[_Family]:
     yield "vllm:spec_decode_num_accepted_tokens_per_pos", "counter", "Drafts accepted at each position.", samples
 
 
-def _of_checkpoints(engine: Engine) -> Iterator[_Family]:
+def _of_snapshots(engine: Engine) -> Iterator[_Family]:
     stats, room = engine.stats(), engine.capacity.num_checkpoints * engine.capacity.checkpoint_bytes
 
     def by(label: str, **counts: int) -> list[_Sample]:
@@ -94,12 +94,12 @@ def _of_checkpoints(engine: Engine) -> Iterator[_Family]:
 
     hits = by("features", restored=stats.hits_with_features, missing=stats.hits_without_features)
     yield "enfilade:drafter_prefix_hits", "counter", "Prefix hits, by whether the drafter got its features.", hits
-    yield _gauge("enfilade:checkpoints", "Prefix checkpoints that are held.", stats.checkpoints)
-    yield _gauge("enfilade:checkpoint_bytes", "What they hold, on all ranks together.", stats.checkpoint_bytes)
-    yield _gauge("enfilade:checkpoint_capacity_bytes", "The memory that is set aside for them.", room)
-    yield _counter("enfilade:checkpoint_evictions", "Checkpoints that made way for others.", stats.checkpoint_evictions)
+    yield _gauge("enfilade:checkpoints", "Snapshots of request state that the prefix cache holds.", stats.checkpoints)
+    yield _gauge("enfilade:checkpoint_bytes", "Bytes of snapshots, on all ranks together.", stats.checkpoint_bytes)
+    yield _gauge("enfilade:checkpoint_capacity_bytes", "Bytes that are set aside for snapshots.", room)
+    yield _counter("enfilade:checkpoint_evictions", "Snapshots that made way for others.", stats.checkpoint_evictions)
     failures = by("copy", capture=stats.failed_captures, restore=stats.failed_restores)
-    yield "enfilade:checkpoint_failures", "counter", "Copies into or out of a checkpoint that failed.", failures
+    yield "enfilade:checkpoint_failures", "counter", "Copies into or out of a snapshot that failed.", failures
 
 
 def _of_requests(recorder: Recorder) -> Iterator[_Family]:
@@ -121,6 +121,6 @@ def _of_ranks(engine: Engine) -> Iterator[_Family]:
 
     yield _counter("enfilade:restarts", "Times that the ranks were rebuilt.", engine.restarts)
     yield "enfilade:rank_healthy", "gauge", "1 while the rank is alive and answers.", each("healthy")
-    yield "enfilade:rank_memory_bytes", "gauge", "On its GPU, or resident on the CPU.", each("memory_bytes")
+    yield "enfilade:rank_memory_bytes", "gauge", "A rank's GPU memory, or its RSS on the CPU.", each("memory_bytes")
     times = each("timed_steps", "_count") + each("step_seconds", "_sum")
     yield "enfilade:stage_step_seconds", "summary", "What a sample of steps took on each rank of a stage.", times

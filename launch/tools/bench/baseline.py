@@ -28,7 +28,7 @@ def time_transformers(
         model = load_transformers(config, config.dtype, config.device)
         for batch in sorted(batches):
             prompts = torch.randint(config.model.vocab_size, (batch, context), device=config.device)
-            _decode(model, prompts, steps)  # At every length that is timed, since attention may plan for each.
+            _decode(model, prompts, steps)  # Warms up every length, since attention may plan for each.
             arrivals = _decode(model, prompts, steps)
             step = median(after - before for before, after in pairwise(arrivals))
             timings[batch] = {"step_ms": 1e3 * step, "first_token_ms": 1e3 * arrivals[0]}
@@ -44,7 +44,8 @@ def _decode(model: Any, ids: torch.Tensor, steps: int) -> list[float]:
     """The seconds after which the first token, and each of `steps` more, was on the host."""
     from transformers import DynamicCache
 
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # The older.
+    # The argument's name depends on the release of transformers.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache = {keyword: DynamicCache(config=model.config)}
     ids[0, 0].item()  # Waits for the device.
     arrivals, start = [], time.perf_counter()
@@ -73,6 +74,8 @@ def _serve(manager: Any, jobs: Sequence[Job]) -> float:
         if (result := manager.get_result(timeout=1)) is None:
             if not manager.is_running():
                 raise EnfiladeError("transformers' continuous batching stopped")
-        elif (count := len(result.generated_tokens)) != (answer := wanted.pop(result.request_id)):
+            continue
+        count, answer = len(result.generated_tokens), wanted.pop(result.request_id)
+        if count != answer:
             raise EnfiladeError(f"transformers gave {count} of an answer's {answer} tokens: {result.error}")
     return time.perf_counter() - start

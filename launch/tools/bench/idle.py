@@ -33,7 +33,9 @@ def summarise_spans(spans: Iterable[tuple[str, float, float]], seconds: float) -
     kernels: dict[str, float] = defaultdict(float)
     reached = short_gaps = 0.0
     for name, start, duration in sorted(spans, key=lambda span: span[1]):
-        short_gaps += start - reached if 0 < start - reached < _LONG_GAP else 0
+        gap = start - reached
+        if 0 < gap < _LONG_GAP:
+            short_gaps += gap
         kernels[name[:80]] += max(start + duration - max(start, reached), 0)
         reached = max(reached, start + duration)
     largest = sorted(kernels, key=kernels.__getitem__, reverse=True)[:_KERNELS]

@@ -56,7 +56,8 @@ def run_bench(
         progress(options.show_progress, "Timing transformers")
         timings, failure = time_transformers(config, batches, context, output_len)
         results = [result | {"transformers": timings.get(result["batch_size"])} for result in results]
-        notes += [failure] if failure else []
+        if failure:
+            notes.append(failure)
     resolved = {name: getattr(capacity, name) for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens")}
     resolved |= {"expert_parallel_size": options.expert_groups, "block_size": capacity.page_size}
     return {
@@ -94,7 +95,7 @@ def time_batch(
     same_prompts = copy(generator)
     timing = summarise(run_batch(engine, batch, context, lead + output_len, generator, **sampling), context)
     hit = _time_hit(engine, batch, context, same_prompts) if hits else None
-    # The floor is the median step's. With an automatic length, that may be one that runs no drafter.
+    # The byte floor is that of the median step, which with an automatic draft length may run no drafter.
     config = engine.config if timing.drafting_share >= 0.5 else replace(engine.config, speculative=None)
     read = step_bytes(config, batch, timing.mean_context)
     floor_ms = 1e3 * sum(read) / bandwidth

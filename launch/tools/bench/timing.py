@@ -79,7 +79,8 @@ def run_batch(
 
 def summarise(rows: Sequence[Sequence[Arrival]], context: int) -> Timing:
     """A step is the time between two arrivals in one row. It counts if every row was decoding throughout."""
-    opens, closes = max(row[0].seconds for row in rows), min(row[-1].seconds for row in rows)
+    opens = max(row[0].seconds for row in rows)
+    closes = min(row[-1].seconds for row in rows)
     steps = [(a, b) for row in rows for a, b in pairwise(row) if a.seconds >= opens and b.seconds <= closes]
     if not steps:
         raise ConfigError(f"the {len(rows)} rows never decoded together; raise --output-len")

@@ -1,5 +1,6 @@
 """Chooses lengths: mixed ones, or those with which a whole batch decodes together."""
 
+import math
 import random
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ DEFAULT_CONTEXT = 4096
 class Job(NamedTuple):
     prompt: list[int]
     answer: int
-    """Its length."""
+    """The answer's length in tokens."""
 
     @property
     def params(self) -> SamplingParams:
@@ -23,7 +24,7 @@ class Job(NamedTuple):
 
 
 def mixed_jobs(count: int, vocab_size: int, prompt: int, answer: int, seed: int = 0) -> list[Job]:
-    """Prompts from 1/64 of `prompt` up, with every doubling as likely, and answers evenly from 1/16 of `answer` up."""
+    """Prompt lengths are log-uniform from `prompt` / 64 up, and answer lengths are uniform from `answer` / 16 up."""
     draw = random.Random(seed)
     lengths = [(prompt / 64 ** draw.random(), draw.uniform(answer / 16, answer)) for _ in range(count)]
     return [Job(draw.choices(range(vocab_size), k=max(round(p), 1)), max(round(a), 1)) for p, a in lengths]
@@ -36,7 +37,8 @@ def head_start(config: EngineConfig, batch: int, context: int) -> int:
         return 0
     if batch * width >= budget:
         raise ConfigError(f"a batch of {batch} needs --max-num-batched-tokens above {batch * width}, not {budget}")
-    full_steps = 0 if batch * context <= budget else -(-(batch - 1) * context // (budget - batch * width))
+    prefill_budget = budget - batch * width
+    full_steps = 0 if batch * context <= budget else math.ceil((batch - 1) * context / prefill_budget)
     # A pipeline reads the last prompts in shrinking shares, which at least halve with each trip.
     stages = config.options.pipeline_parallel_size
     trips = (min(batch * context, stages * budget) // 1024).bit_length() if stages > 1 else 0
@@ -60,7 +62,8 @@ def fit_context(config: EngineConfig, max_model_len: int, batch: int, asked: int
 
 def check_capacity(capacity: Capacity, batch: int, length: int) -> None:
     """Refuse a batch of rows of `length` tokens in which some would wait, or be preempted."""
-    pages = batch * -(-length // capacity.page_size) + batch - 1  # The scheduler admits with a page to spare for each.
+    # The scheduler admits a request only if a page is left for each one that already runs.
+    pages = batch * math.ceil(length / capacity.page_size) + batch - 1
     if batch > capacity.max_num_seqs:
         raise ConfigError(f"a batch of {batch} does not fit: memory holds {capacity.max_num_seqs} rows")
     if pages > capacity.num_pages:

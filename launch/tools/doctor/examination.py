@@ -117,7 +117,7 @@ def _torch_problem(machine: Machine, install: str) -> str | None:
 
 def _backend(machine: Machine, kernels: str) -> str:
     oldest = min(machine.gpus, key=lambda gpu: gpu.capability)
-    return gpu_backend(EngineOptions("any", kernels=kernels), oldest.name, oldest.capability >= (8, 0))
+    return gpu_backend(EngineOptions.from_keywords("any", kernels=kernels), oldest.name, oldest.capability >= (8, 0))
 
 
 def _compiler(machine: Machine, backend: str) -> Finding:

@@ -34,7 +34,7 @@ class Golden(NamedTuple):
     own_errors: Mapping[str, Figures]
     """By 16-bit type, transformers' distance from itself in float32."""
     source: Mapping[str, str]
-    """What recorded it. Only people read this."""
+    """The device and library versions that recorded it, for people to read."""
     cases: Sequence[Case]
 
     @property

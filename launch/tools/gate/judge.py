@@ -10,7 +10,7 @@ Top = Mapping[int, float]
 COMPARED = 8
 """Differences are taken on this many of the reference's likeliest tokens."""
 STORED = 32
-"""The reference keeps this many, so that it can price a wrong top token."""
+"""The reference keeps this many, so that the regret of a wrong top token is known."""
 ASKED = 64
 """The side under test lists this many, so that rounding cannot push a compared token off its list."""
 
@@ -34,7 +34,7 @@ class Distance(NamedTuple):
     largest: float
 
     def faults(self, limits: Figures) -> list[str]:
-        """The names of what is over its limit. NaN is."""
+        """The names of the figures that are over their limits, or NaN."""
         pairs = zip(Figures._fields, self.figures, limits, strict=True)
         return [name for name, value, limit in pairs if not value <= limit]
 
@@ -45,13 +45,16 @@ def distance(reference: Sequence[Top], tested: Sequence[Top]) -> Distance:
     for theirs, ours in zip(reference, tested, strict=True):
         if not ours or not all(map(math.isfinite, ours.values())):
             return Distance(Figures(math.nan, math.nan, math.nan, missing), math.nan)
-        pick, compared = next(iter(ours)), list(theirs.items())[:COMPARED]
-        missing += (pick not in theirs) + sum(token not in ours for token, _ in compared)
+        pick = next(iter(ours))
+        compared = list(theirs.items())[:COMPARED]
+        if pick not in theirs:
+            missing += 1
+        missing += sum(token not in ours for token, _ in compared)
         regrets.append(compared[0][1] - theirs.get(pick, min(theirs.values())))
         least = min(ours.values())
         differences += [abs(value - ours.get(token, min(least, value))) for token, value in compared]
     differences.sort()
-    p99 = differences[-(-len(differences) * 99 // 100) - 1]
+    p99 = differences[math.ceil(len(differences) * 99 / 100) - 1]
     return Distance(Figures(max(regrets), math.fsum(differences) / len(differences), p99, missing), differences[-1])
 
 

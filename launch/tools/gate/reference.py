@@ -34,7 +34,7 @@ def record_golden(config: EngineConfig, half_types: Sequence[str]) -> Golden:
     for half in half_types if dtype == "float32" else ():
         try:
             figures = distance(flat, [top for own in _score(config, half, cases, ASKED)[0] for top in own]).figures
-        except ConfigError as error:  # It cannot run DeepSeek-V4 in float16.
+        except ConfigError as error:  # transformers cannot run DeepSeek-V4 in float16.
             progress(config.options.show_progress, f"The limits for {half} will be the fixed ones: {error}")
             continue
         if all(map(math.isfinite, figures)):
@@ -68,4 +68,4 @@ def _tops(model: Any, case: Case, count: int, device: str) -> list[Top]:
     ids = torch.tensor([case.prompt + case.forced[:-1]], device=device)
     logits = model(input_ids=ids, use_cache=False, logits_to_keep=len(case.forced)).logits[0]
     best = logits.float().log_softmax(-1).topk(count)
-    return [dict(zip(*line, strict=True)) for line in zip(best.indices.tolist(), best.values.tolist(), strict=True)]
+    return [dict(zip(*row, strict=True)) for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)]

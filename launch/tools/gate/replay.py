@@ -34,7 +34,7 @@ class _Pass(NamedTuple):
     padding: tuple[int, int] | None = None
     """The rows that each step should hold, and the size of their graph."""
     repeats: bool = False
-    """It must give the same bits as the pass before."""
+    """Whether it must give the same bits as the pass before."""
 
 
 def gate_config(options: EngineOptions) -> EngineConfig:
@@ -76,7 +76,9 @@ def replay(config: EngineConfig, golden: Golden) -> Report:
         verdicts = list(_run(llm, passes, golden.cases, limits))
     graphs = "CUDA graphs" if config.device == "cuda" and not config.options.enforce_eager else "no graphs"
     layout = layout_name(pp, tp, config.options.expert_groups)
-    device = device_name(config.device) + f", {config.kernels} kernels" * bool(config.kernels)
+    device = device_name(config.device)
+    if config.kernels:
+        device += f", {config.kernels} kernels"
     setting = f"{config.options.model}: {config.dtype}, {layout}, {device}, {graphs}"
     return Report(setting, golden.dtype, limits, reason, verdicts)
 
@@ -114,7 +116,8 @@ def _groups(cases: Sequence[Case], sizes: Sequence[int]) -> Iterator[list[Case]]
     source, left = cycle(cases), len(cases)
     for size in cycle(sizes):
         yield list(islice(source, size))
-        if (left := left - size) <= 0:
+        left -= size
+        if left <= 0:
             return
 
 

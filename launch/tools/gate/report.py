@@ -8,7 +8,7 @@ from enfilade.launch.tools.gate.judge import Distance, Figures
 
 
 class Verdict(NamedTuple):
-    """On one pass."""
+    """The result of one pass."""
 
     name: str
     positions: int

@@ -17,7 +17,7 @@ class InstantWorker:
     def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
         self._emit = emit
         self._rows: dict[int, list[int]] = {}
-        """What each has still to say, the last token first."""
+        """The tokens that each row has yet to emit, in reverse order."""
 
     def load(self) -> str:
         return "an instant rank"

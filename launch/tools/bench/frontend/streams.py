@@ -20,9 +20,9 @@ class Reading:
     first: bytes = b""
     last: bytes = b""
     events: int = 0
-    """Without the last, which holds no token."""
+    """How many events held a token. The closing `[DONE]` is not counted."""
     times: list[float] = field(default_factory=list)
-    """Of each read."""
+    """When each read returned."""
 
 
 def completion(prompt: str, tokens: int) -> dict[str, Any]:
@@ -53,6 +53,8 @@ def read_all(port: int, bodies: list[dict[str, Any]]) -> list[Reading]:
 
 
 def _count(reading: Reading, chunk: bytes) -> None:
-    reading.events += chunk.count(_END) + (reading.last[-1:] + chunk[:1] == _END)
+    reading.events += chunk.count(_END)
+    if reading.last[-1:] + chunk[:1] == _END:  # An event's end was split between two reads.
+        reading.events += 1
     reading.first, reading.last = reading.first or chunk, chunk
     reading.times.append(time.perf_counter())

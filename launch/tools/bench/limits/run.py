@@ -24,7 +24,7 @@ from enfilade.runtime.sampling.params import MAX_CHOICES
 MEMORY_CAP = 256 * 2**20
 """What the server may allocate while it refuses a request."""
 _REPEATS = 5
-"""The time is their median, and the memory their highest."""
+"""Each request is sent this often. The report has the median time and the highest memory."""
 
 
 class _Cost(NamedTuple):
@@ -118,6 +118,6 @@ def _memory(server: Server, field: str) -> int:
 
 
 def _cpu_seconds(server: Server) -> float:
-    """Of the server and its mask process. Linux numbers a process's CPU clock after its id."""
+    """The CPU time of the server and its grammar mask process. Linux derives a process's clock id from its pid."""
     pids = [server.pid, *(child.pid for child in psutil.Process(server.pid).children())]
     return sum(time.clock_gettime((~pid << 3) | 2) for pid in pids)

@@ -1,4 +1,4 @@
-"""Ranks that compute nothing. The last plays every stage's device, and answers when the real one would."""
+"""Ranks that compute nothing. The last rank simulates every stage's GPU, and answers when a real one would."""
 
 import queue
 import random
@@ -32,7 +32,9 @@ class Timeline:
 
     def add(self, step: Step, now: float, in_graph: bool = False) -> float:
         """Queue a step that has just arrived, and return when it ends. `in_graph` is for one with chunks."""
-        ready, worked, last = self._commits.get(step.needs, 0.0) + LINK, [], len(self._layers) - 1
+        ready = self._commits.get(step.needs, 0.0) + LINK
+        last = len(self._layers) - 1
+        worked = []
         for stage, layers in enumerate(self._layers):
             launch = max(now, self._hosts[stage])
             self._hosts[stage] = launch + (0 if in_graph else self._times.host(step, layers))
@@ -55,7 +57,7 @@ class _Row:
 
 class TimedWorker:
     def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
-        self._plays, self._max_drafts, self._emit = config.parallel_state(rank).is_last, config.max_drafts, emit
+        self._simulates, self._max_drafts, self._emit = config.parallel_state(rank).is_last, config.max_drafts, emit
         self._on_gpu = replace(config, device="cuda")
         self._pad = PrefillPadding(self._on_gpu, config.max_num_seqs)
         self._rows: dict[int, _Row] = {}
@@ -80,7 +82,7 @@ class TimedWorker:
         return self._timeline.work
 
     def step(self, message: Sequence[Any]) -> None:
-        if not self._plays:
+        if not self._simulates:
             return
         step = Step(*message)
         step = step._replace(chunks=[Chunk(*chunk) for chunk in step.chunks])

@@ -25,22 +25,27 @@ class StageTimes(NamedTuple):
     def device(self, step: Step, layers: int, last: bool) -> float:
         tokens = sum(chunk.size for chunk in step.chunks)
         seconds = _read(self.prefill, tokens) if tokens else 0.0
-        if step.rounds:  # Together they read the weights once, which is all that the smallest prefill does.
-            seconds += _read(self.layer[kind(step.width)], len(step.rounds)) - (self.prefill[0][1] if tokens else 0)
-        tail = _read(self.tail[kind(step.width, step.drafts)], step.num_sampled) if last and step.num_sampled else 0
-        return layers * seconds + tail
+        if step.rounds:
+            seconds += _read(self.layer[kind(step.width)], len(step.rounds))
+        if step.rounds and tokens:
+            # A mixed step reads the weights only once, and the smallest prefill's time is just that of reading them.
+            seconds -= self.prefill[0][1]
+        seconds *= layers
+        if last and step.num_sampled:
+            seconds += _read(self.tail[kind(step.width, step.drafts)], step.num_sampled)
+        return seconds
 
     def host(self, step: Step, layers: int) -> float:
         return layers * self.launching if step.chunks else 0.0
 
 
 def kind(width: int, drafts: bool = False) -> str:
-    """A round that verifies drafts always makes the next ones."""
+    """The key of a round's curve. A round wider than 1 always drafts too, so only width 1 has two kinds."""
     return "1, drafting" if width == 1 and drafts else str(width)
 
 
 def _read(curve: Curve, size: float) -> float:
-    """On the line through the two nearest points. Nothing costs less than the first."""
+    """Interpolate between the two nearest points. A size below the first point costs as much as that point."""
     size = max(size, curve[0][0])
     after = min(max(bisect_left(curve, size, key=lambda point: point[0]), 1), len(curve) - 1)
     (x0, y0), (x1, y1) = curve[after - 1], curve[after]

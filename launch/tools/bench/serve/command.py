@@ -76,7 +76,9 @@ def bench_serve(
     if dataset_name not in (None, "custom" if dataset_path else "random"):  # vLLM's names for the two kinds.
         raise ConfigError("--dataset-name can be random, or custom with a JSONL file as --dataset-path")
     key = key_from_environment() if api_key is None else checked_key(api_key, "--api-key")
-    shared = _shared_fields(model, temperature, not dataset_path if ignore_eos is None else ignore_eos, extra_body)
+    if ignore_eos is None:
+        ignore_eos = not dataset_path
+    shared = _shared_fields(model, temperature, ignore_eos, extra_body)
     _check.real("--timeout", timeout, 0, 86400, above=True)
     endpoint = Endpoint(root, chat, shared, timeout, key, client_tls(root, ssl_ca_certs, ssl_certfile, ssl_keyfile))
 
@@ -87,10 +89,14 @@ def bench_serve(
     loads = [
         (Load(*load), num_prompts or max(100, 4 * (load[1] or 0))) for load in _loads(request_rate, max_concurrency)
     ]
-    seed, counts, notes = secrets.randbelow(10**9) if seed is None else seed, [count for _, count in loads], []
+    if seed is None:
+        seed = secrets.randbelow(10**9)
+    counts = [count for _, count in loads]
+    notes = []
     settings: dict[str, Any] = {"backend": backend, "seed": seed, "output_len": output_len, "num_warmups": num_warmups}
     if dataset_path:
-        stored = read_bodies(dataset_path, needed := num_warmups + sum(counts), output_len, chat)
+        needed = num_warmups + sum(counts)
+        stored = read_bodies(dataset_path, needed, output_len, chat)
         bodies: Any = itertools.cycle(stored)
         settings["dataset_path"] = dataset_path
         if len(stored) < needed:

@@ -24,9 +24,9 @@ class Answer:
     """Times are seconds from the request's start."""
 
     arrivals: list[float] = field(default_factory=list)
-    """Of the events that held output."""
+    """When each event that held output came."""
     finished: float | None = None
-    """Of the event that held the finish reason."""
+    """When the finish reason came."""
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
@@ -109,7 +109,8 @@ class Endpoint:
     async def ask(self, data: bytes, start: float) -> Answer:
         """`start` is on the loop's clock."""
         answer, clock = Answer(), asyncio.get_running_loop().time
-        url, headers = f"{self.root}/{'chat/' * self._chat}completions", {"Content-Type": "application/json"}
+        url = f"{self.root}/chat/completions" if self._chat else f"{self.root}/completions"
+        headers = {"Content-Type": "application/json"}
         try:
             async with (
                 asyncio.timeout(self._timeout),
@@ -138,7 +139,9 @@ class Endpoint:
             kind, detail = "no connection", os.strerror(error.errno or 0) if plain else str(error.os_error)
         else:
             kind, detail = "cut short", str(error) or type(error).__name__
-        return kind, " ".join((detail.replace(self._key, "KEY") if self._key else detail).split())[:300]
+        if self._key:
+            detail = detail.replace(self._key, "KEY")
+        return kind, " ".join(detail.split())[:300]
 
 
 async def _start_of(reply: aiohttp.ClientResponse, size: int) -> bytes:

@@ -8,7 +8,7 @@ from enfilade.launch.tools.bench.svg import COLOURS, DASHES, line, picture, text
 
 _PANEL, _LEFT, _TOP = 520, 70, 44
 _WIDTH, _HEIGHT = 410, 300
-"""Of the area inside a panel's axes."""
+"""The size of the area inside a panel's axes."""
 Report = Mapping[str, Any]
 
 
@@ -42,7 +42,7 @@ def _panel(reports: Sequence[Report], key: str, title: str) -> Iterator[str]:
     for results, colour in zip(series, COLOURS, strict=False):
         for rank in "p99", "p50":
             points = [at(result["output_tokens_per_s"], result[key][rank]) for result in results]
-            yield line(points, colour, 2, DASHES * (rank == "p99"))
+            yield line(points, colour, 2, DASHES if rank == "p99" else "")
             fill = colour if rank == "p50" else "white"
             yield from (
                 f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{fill}" stroke="{colour}"/>' for x, y in points

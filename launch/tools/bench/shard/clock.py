@@ -37,7 +37,8 @@ def measure(work: Callable[[], Any], device: torch.device, before: Callable[[], 
     ):
         raise RuntimeError(f"cuGraphGetNodes failed with code {code}")
     graph.instantiate()
-    # Reading leaves no dirty lines for the work to write back. It also keeps the GPU busy while the host launches.
+    # L2 is flushed by reading, which leaves no dirty cache lines for the work to write back. The read also keeps the
+    # GPU busy while the host launches the graph.
     flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
     for begin, end in events:

@@ -1,5 +1,6 @@
-"""Runs one rank's real rounds with nobody around it: first without the drafter, then with it."""
+"""Runs one rank's real rounds without the other ranks: first without the drafter, then with it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,14 +49,17 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
         raise ConfigError(
             f"--context-len {max(contexts)} needs a max_model_len of {needed}, not {config.max_model_len}"
         )
-    device, mesh, dtype = torch.device(config.device), Alone(config.parallel_state(rank)), getattr(torch, config.dtype)
-    pages = -(-(max(contexts) + _HEADROOM) // config.options.block_size)
+    device, dtype = torch.device(config.device), getattr(torch, config.dtype)
+    mesh = Alone(config.parallel_state(rank))
+    pages = math.ceil((max(contexts) + _HEADROOM) / config.options.block_size)
     _check_fit(config, mesh, batch, pages)
     bandwidth = copy_bandwidth(config.device)
     release_memory(config.device)
     progress(options.show_progress, f"Making rank {rank}'s weights")
     stage = Stage.build(config, mesh, Loader(None, device, dtype, options.seed, lambda _: None))
-    runs = [(replace(config, speculative=None), replace(stage, drafter=None))] + [(config, stage)] * bool(stage.drafter)
+    runs = [(replace(config, speculative=None), replace(stage, drafter=None))]
+    if stage.drafter:
+        runs.append((config, stage))
     results = []
     for context in contexts:
         for run_config, run_stage in runs:

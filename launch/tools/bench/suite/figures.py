@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
     deepseek: Model = Model("DeepSeek-V4-Flash", SHAPES / "deepseek-v4-flash-0731")
     context: int = 4096
     short_context: int = 1024
-    """Of batches, and the longest of mixed prompts."""
+    """The context of the batched steps, and the longest of the mixed prompts."""
     long_context: int = 32768
     answer: int = 256
     """The tokens that are timed, and the longest of mixed answers."""
@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
     """The requests that run at once."""
     step_tokens: int = 8192
     drafts: int = 7
-    """In a round of the simulation."""
+    """The drafts in a round of the simulation."""
 
 
 class Figure(NamedTuple):
@@ -63,7 +63,12 @@ class Figure(NamedTuple):
         return f"at {'least' if self.at_least else 'most'} {bar}"
 
     def amount(self, value: float) -> str:
-        digits = 0 if value >= 100 else 1 if value >= 10 or self.unit != "ms" else 2
+        if value >= 100:
+            digits = 0
+        elif value >= 10 or self.unit != "ms":
+            digits = 1
+        else:
+            digits = 2
         return f"{value:,.{digits}f} {self.unit}".replace(" %", "%")
 
 

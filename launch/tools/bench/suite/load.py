@@ -26,9 +26,8 @@ _WAVES = 6
 def throughput(sizes: Sizes) -> Measured:
     options = sizes.dense.options(max_num_seqs=sizes.rows)
     jobs = _jobs(sizes, sizes.rows)
-    same_lengths = [
-        Job([token // 2 for token in job.prompt], job.answer) for job in jobs
-    ]  # Attention may plan for each.
+    # The warm-up has the same lengths, since attention may plan for each, and other tokens, to miss the prefix cache.
+    same_lengths = [Job([token // 2 for token in job.prompt], job.answer) for job in jobs]
     with stand_in_tokenizer(sizes.dense) as tokenizer, LLM(**vars(options) | {"tokenizer": tokenizer}) as llm:
         _generate(llm, same_lengths)
         ours = _generate(llm, jobs)
@@ -63,7 +62,7 @@ def pipeline(sizes: Sizes, times: StageTimes) -> Measured:
 
 
 def _drafting(sizes: Sizes, **options: Any) -> EngineOptions:
-    """The length is fixed, since an automatic one may be zero under load."""
+    """The draft length is fixed, since an automatic one may be zero under load."""
     drafter = {"model": str(sizes.drafter.folder), "num_speculative_tokens": sizes.drafts}
     limits = {"max_num_seqs": sizes.rows, "max_num_batched_tokens": sizes.step_tokens}
     return sizes.dense.options(speculative_config=drafter, **limits, **options)

@@ -11,7 +11,7 @@ _GRID = "#e3e3e3"
 
 
 def draw_bars(figures: Sequence[Figure]) -> str:
-    """Every target is at the same place, and a bar that passes half as much again is cut."""
+    """Each bar is scaled so that all targets line up, and is cut at 1.5 times its target."""
     left, target, pitch, parts = 440, 200, 26, []
     for number, figure in enumerate(figures, 1):
         y, end = pitch * number + 14, left + target * min(max(figure.score, 0) / figure.bar, 1.5)

@@ -42,7 +42,8 @@ def run_suite(names: Sequence[str], file: Path, sizes: Sizes) -> tuple[Results, 
     parts |= {part.__name__: part for part in (load.throughput, load.stages, load.idle)}
     for name in names:
         _log.info("Measuring %s", name)
-        device, began = "cuda" if torch.cuda.is_available() and name != "pipeline" else "cpu", time.monotonic()
+        device = "cuda" if torch.cuda.is_available() and name != "pipeline" else "cpu"
+        began = time.monotonic()
         try:
             figures, details = parts[name](sizes)
             taken = {"figures": [figure._asdict() for figure in figures], "details": details}

@@ -70,7 +70,7 @@ def deepseek(sizes: Sizes) -> Measured:
 
 
 def _over_floor(work: str, result: dict[str, Any], bar: float) -> Figure:
-    """By the mean step, so that a stall counts."""
+    """It compares the mean step, not the median, so that a stall counts."""
     return Figure(work, result["mean_step_ms"], "ms", bar, "the floor", result["floor_ms"])
 
 
@@ -97,7 +97,7 @@ def _prefill(llm: LLM, tokens: int) -> tuple[float, float]:
     matmuls, device = _matmuls(config, tokens), torch.device(config.device)
 
     def seconds(work: Callable[[], object]) -> float:
-        time.sleep(0.1)  # So that neither inherits a GPU that the other has slowed with its heat.
+        time.sleep(0.1)  # Lets the GPU cool, so that one side's heat does not throttle the other.
         start = now(device)
         work()
         return now(device) - start
@@ -107,7 +107,7 @@ def _prefill(llm: LLM, tokens: int) -> tuple[float, float]:
 
 
 def _matmuls(config: EngineConfig, tokens: int) -> Callable[[], object]:
-    """All but the head's, on random values. Matmuls of one shape share their tensors."""
+    """Every matmul of a prefill but the LM head's, on random values. Matmuls of one shape share their tensors."""
     dtype = getattr(torch, config.dtype)
     stage = Stage.build(config, Mesh(config.parallel_state(0)), Survey(dtype))
     layers: list[ColumnLinear | RowLinear] = [*contents(stage, ColumnLinear), *contents(stage, RowLinear)]
