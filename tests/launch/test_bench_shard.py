@@ -35,7 +35,7 @@ def declared_floor(model, rank, context, **options):
 def test_the_ops_floors_add_up_to_the_floor_that_the_model_declares(shard, tmp_path, device):
     folder, linear = write_config(tmp_path, tiny_config("dspark", packed=True, moe_intermediate_size=256)), ops.linear
     flags = "--pp", "2", "--tp", "2", "--context-len", "140", "-sc", '{"method": "dspark"}', "--device", device
-    report, out = shard(folder, *flags)
+    report, out = shard(folder, *flags, "--pp-layer-partition", "3,3")  # As without the drafter.
     plain, drafted = report["results"]
     assert (report["rank"], plain["drafts"], drafted["drafts"]) == (2, 0, 5)
     assert plain["floor_us"] == pytest.approx(declared_floor(folder, 2, 140, pp=2, tp=2, device=device), rel=0.02)
