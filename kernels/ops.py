@@ -8,6 +8,7 @@ from importlib import import_module
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels import backends
@@ -66,9 +67,27 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     return _backend(residual.device).add_norm(residual, update, weight, eps, plus_one=plus_one)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`. `out` is contiguous, and of x's type or float32."""
-    return _backend(x.device).linear(x, weight, bias, out)
+def linear(
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    *,
+    groups: int = 1,
+    float32: bool = False,
+) -> Tensor:
+    """`x @ weight.T + bias`, for a weight in any format. Activations are not quantised.
+
+    The result has x's type, or with `float32` is not rounded to it. `out` is contiguous, and of x's type or float32.
+    With `groups`, x's columns and the weight's outputs are each cut into that many parts, and part g meets part g.
+    """
+    backend = _backend(x.device)
+    if isinstance(weight, Tensor) and groups == 1 and not float32:
+        return backend.linear(x, weight, bias, out)
+    result = backend.project(x, weight, groups, float32 or (out is not None and out.dtype != x.dtype))
+    if bias is not None:
+        result += bias
+    return result if out is None else out.copy_(result)
 
 
 def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -76,9 +95,17 @@ def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
     _backend(x.device).add_linear(residual, x, weight)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`, where the weight's rows are the gate's followed by the up projection's."""
-    return _backend(x.device).gated_linear(x, weight, bias)
+    if isinstance(weight, Tensor):
+        return _backend(x.device).gated_linear(x, weight, bias)
+    gate, up = linear(x, weight, bias, float32=True).chunk(2, dim=1)
+    return (F.silu(gate) * up).to(x.dtype)
+
+
+def norm_linear(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
+    """`linear` of x's RMS norm, which is rounded to x's type. `x` may have any stride between tokens."""
+    return _backend(x.device).norm_project(x, norm, eps, weight)
 
 
 def rope_store(
@@ -237,19 +264,6 @@ def walk_candidates(
     first candidate, and finished rows give zeros.
     """
     return _backend(ids.device).walk_candidates(values, ids, gates, predecessors, successors, rows, sampling, row_ids)
-
-
-def project(x: Tensor, weight: Matrix, groups: int = 1, float32: bool = False) -> Tensor:
-    """`x @ weight.T` for a weight that may be packed, in x's type or in float32. Activations are not quantised.
-
-    With `groups`, x's columns and the weight's rows are each cut into that many parts, and part g meets part g.
-    """
-    return _backend(x.device).project(x, weight, groups, float32)
-
-
-def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
-    """`project` of x's RMS norm, which is rounded to x's type. `x` may have any stride between tokens."""
-    return _backend(x.device).norm_project(x, norm, eps, weight)
 
 
 def route(x: Tensor, router: Router, ids: Tensor | None = None) -> Routes:

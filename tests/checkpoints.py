@@ -38,7 +38,7 @@ def randomise(module: torch.nn.Module, seed: int) -> None:
 
 
 def write_tiny(folder: Path, family: str = "qwen3", *, seed: int = 0, tokenizer: bool = True, **config) -> Path:
-    """`family` is "qwen3" or "llama", and `config` overrides `TINY`."""
+    """`family` is a `model_type` of transformers, and `config` overrides `TINY`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | config))

@@ -188,7 +188,7 @@ class Allergic(ProbeWorker):
 
     def corrupt(self, rank):
         if rank == self.parallel.rank:
-            self.stage.model.layers[min(self.stage.model.layers)].mlp_norm[3] += 1
+            self.stage.model.layers[min(self.stage.model.layers)].mlp_norm.weight[3] += 1
 
 
 SPOILERS = {

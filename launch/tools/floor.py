@@ -11,7 +11,7 @@ import torch
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.inventory import contents, tensor_bytes
-from enfilade.runtime.layers.moe import ExpertLayer
+from enfilade.runtime.layers.moe import FusedMoE
 from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.rank.stage import Stage
 
@@ -48,7 +48,7 @@ def rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> 
     weights = survey.bytes - sum(size for name, size in survey.sizes.items() if name.endswith(_TABLES))
     weights += sum(head.own_bytes for head in heads)
     tokens = math.ceil(rows) * (config.max_drafts + 1)
-    for layer in contents(stage, ExpertLayer):
+    for layer in contents(stage, FusedMoE):
         experts, own = layer.experts, len(mesh.parallel.experts(layer.experts.total))
         chosen = busiest_group(experts.total, mesh.parallel.ep, layer.router.top_k, tokens)
         weights -= round(tensor_bytes((experts.w13, experts.w2)) * (1 - chosen / own))

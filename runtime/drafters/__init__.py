@@ -9,12 +9,12 @@ from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.block.drafter import BlockDrafter
-from enfilade.runtime.drafters.deepseek.base import own_method
 from enfilade.runtime.drafters.deepseek.dspark import DSparkHead
 from enfilade.runtime.drafters.deepseek.mtp import MtpHead
 from enfilade.runtime.drafters.ngram import NgramDrafter
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.models import model_class
 
 # Which block drafter it is, its checkpoint says.
 DRAFTERS: dict[str, type[Drafter]] = {
@@ -28,9 +28,9 @@ DRAFTERS: dict[str, type[Drafter]] = {
 _check = Checks(ConfigError)
 
 
-def drafter_class(method: Any, own: bool = False) -> type[Drafter]:
-    """With `own`, DSpark is the head inside the target's checkpoint."""
-    if own and method == "dspark":
+def drafter_class(method: Any, target: ModelInfo, has_checkpoint: bool) -> type[Drafter]:
+    """With no checkpoint of its own, DSpark is the head inside the target's."""
+    if method == "dspark" and not has_checkpoint and model_class(target.architecture).draft_method(target):
         return DSparkHead
     if not (isinstance(method, str) and ":" in method):
         return DRAFTERS[_check.choice("speculative_config's method", method, DRAFTERS)]
@@ -58,10 +58,11 @@ def parse_speculative_config(options: EngineOptions, target: ModelInfo) -> Specu
         settings.setdefault("method", settings.pop("model").strip("[]"))
     if settings.get("method") == "deepseek_mtp":  # Likewise.
         settings["method"] = "mtp"
-    if settings.get("model") == options.model and own_method(target):
+    own_method = model_class(target.architecture).draft_method(target)
+    if settings.get("model") == options.model and own_method:
         del settings["model"]
-    method = settings.pop("method", "dflash" if "model" in settings else own_method(target))
-    drafter = drafter_class(method, "model" not in settings and own_method(target) is not None)
+    method = settings.pop("method", "dflash" if "model" in settings else own_method)
+    drafter = drafter_class(method, target, has_checkpoint="model" in settings)
     _check.known("speculative_config key", settings, ("num_speculative_tokens", *drafter.settings))
     automatic = "num_speculative_tokens" not in settings
     count = _check.integer("num_speculative_tokens", settings.pop("num_speculative_tokens", 7), 1, drafter.max_count)

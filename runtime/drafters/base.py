@@ -1,4 +1,4 @@
-"""What a drafter owes the runner."""
+"""What the runner needs of a drafter."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -8,8 +8,9 @@ from torch import Tensor
 from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig, ModelInfo, SpeculativeConfig
-from enfilade.runtime.layers.linear import Weights
-from enfilade.runtime.models.base import Model, Pass, Stateful
+from enfilade.runtime.layers.state import Pass
+from enfilade.runtime.loader.weights import Weights
+from enfilade.runtime.models.base import Model, Stateful
 
 
 class Drafter(Stateful, ABC):
@@ -23,10 +24,13 @@ class Drafter(Stateful, ABC):
     taps: Collection[int] = ()
     """The target's layers whose output it reads."""
     features: Collection[str] = ()
-    """The names in its `row_state` that a prefix checkpoint may lack. A row that starts without them finds zeros, and
-    the drafter must hide every position below that row's `step.state[FLOORS]`. All else is always restored."""
+    """The names in its `row_state` that a prefix snapshot may leave out, such as a sliding window of keys.
+
+    A request that starts without them finds zeros there. The drafter must then ignore every position before that row's
+    first valid one, `step.state[FLOORS]`. All other state is always restored.
+    """
     feature_span: int = 0
-    """With `features`: how many of the latest positions they depend on. So far past its floor, a row has them all."""
+    """How many of the latest positions the `features` cover. After that many new tokens, they are whole again."""
 
     max_count = 16
     """The most drafts in a round."""

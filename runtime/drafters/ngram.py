@@ -9,8 +9,9 @@ from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.layers.linear import Weights
-from enfilade.runtime.models.base import Model, Pass
+from enfilade.runtime.layers.state import Pass
+from enfilade.runtime.loader.weights import Weights
+from enfilade.runtime.models.base import Model
 
 MAX_LOOKUP = 32
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.runtime.drafters.base import Drafter
-from enfilade.runtime.models.base import Pass
+from enfilade.runtime.layers.state import Pass
 
 
 class ScriptDrafter(Drafter):

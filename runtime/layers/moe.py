@@ -1,61 +1,53 @@
-"""A mixture of experts across a stage's shards.
+"""A mixture of experts under tensor and expert parallelism.
 
-Every shard has every token after attention, and makes the same choice of experts. So no token travels: a shard adds up
-its slices of the experts that its group owns, and the all-reduce that a dense MLP would need completes the sum.
+After attention every rank has every token, and routes it alike. So there is no all-to-all: a rank adds up its slices of
+the experts that its group owns, and the all-reduce that a dense MLP would need completes the sum.
 """
 
 import math
-from typing import NamedTuple
 
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK, Matrix
 from enfilade.kernels.layouts import Experts, Router
-from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.topology import ParallelState
-from enfilade.runtime.layers.linear import Projection
-from enfilade.runtime.loader.formats import PackedWeights
+from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.mlp import GatedMLP
+from enfilade.runtime.loader.formats import Shard
 
 
-class ExpertNames(NamedTuple):
-    """Expert e's gate is `{routed}.{e}.{gate}`."""
+class FusedMoE(Layer):
+    """Expert e's matrices are `{prefix}.experts.{e}.{name}`, for the `names` of its gate, up and down projections.
 
-    routed: str
-    gate: str
-    up: str
-    down: str
-    shared: str | None = None
+    `limit` clamps the gate and up projections. A `shared` expert runs for every token, in the same kernels.
+    """
 
-
-class ExpertLayer:
     def __init__(
         self,
-        weights: PackedWeights,
-        mesh: Mesh,
-        names: ExpertNames,
+        build: Builder,
+        prefix: str,
         router: Router,
         width: int,
+        *,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         limit: float = math.inf,
+        shared: GatedMLP | None = None,
     ) -> None:
-        self.mesh, self.router = mesh, router
-        total, hidden = router.weight.shape
-        own = mesh.parallel.experts(total)
-        ups = [f"{names.routed}.{e}.{kind}" for e in own for kind in (names.gate, names.up)]
-        part = _cut(mesh.parallel.in_group, width, weights.is_packed(ups[0]), FP4_GROUP)
-        w13 = weights.stack(ups, (width, hidden), part, 0, together=2)
-        w2 = weights.stack([f"{names.routed}.{e}.{names.down}" for e in own], (hidden, width), part, 1)
-        shared: tuple[Matrix, Matrix] | None = None
-        if names.shared:
-            gate, up, down = (f"{names.shared}.{kind}" for kind in (names.gate, names.up, names.down))
-            part = _cut(mesh.parallel, width, weights.is_packed(gate), FP8_BLOCK)
-            joined = weights.joined(hidden, [Projection(gate, width, part), Projection(up, width, part)])
-            shared = joined, weights.matrix(down, (hidden, width), part, 1)
-        self.experts = Experts(w13, w2, own.start, total, limit, shared)
+        super().__init__(prefix)
+        self.mesh, self.router = build.mesh, router
+        num_experts, hidden_size = router.weight.shape
+        own_experts = build.parallel.experts(num_experts)
+        gate, up, down = names
+        gates_and_ups = [f"{prefix}.experts.{expert}.{name}" for expert in own_experts for name in (gate, up)]
+        downs = [f"{prefix}.experts.{expert}.{down}" for expert in own_experts]
 
-    def __call__(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
-        return self.mesh.all_reduce(ops.fused_moe(x, ops.route(x, self.router, ids), self.experts))
+        reader = build.quantization.expert_format(build.weights, gates_and_ups[0])
+        part = build.shard_of(width, reader, among=build.parallel.in_group)
+        w13 = reader.read_experts(build.weights, gates_and_ups, Shard((width, hidden_size), part), together=2)
+        w2 = reader.read_experts(build.weights, downs, Shard((hidden_size, width), part, dim=1))
+        shared_weights = (shared.gate_up_proj.weight, shared.down_proj.weight) if shared else None
+        self.experts = Experts(w13, w2, own_experts.start, num_experts, limit, shared_weights)
 
-
-def _cut(place: ParallelState, width: int, packed: bool, block: int) -> range:
-    return place.blocks(width, block, "a quantised expert's width") if packed else place.columns(width)
+    def __call__(self, x: Tensor, residual: Tensor | None = None, *, ids: Tensor | None = None) -> Tensor:
+        """The update for `residual`. Only a router that looks its experts up by token needs the `ids`."""
+        routes = ops.route(x, self.router, ids)
+        return self.mesh.all_reduce(ops.fused_moe(x, routes, self.experts))

@@ -5,16 +5,17 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.layers.linear import Kind
 from enfilade.runtime.loader.tensor_files import REALS, TensorFiles
 
+Kind = Literal["activations", "float32", "fp8", "fp8 scales", "fp4", "fp4 scales"]
+"""What a tensor is read as. The first two are converted to that type. The others stay bytes, as they are stored."""
 _INTEGERS = ("I32", "I64")
 _PACKED: dict[Kind, tuple[str, ...]] = {
     "fp8": ("F8_E4M3",),
@@ -24,21 +25,33 @@ _PACKED: dict[Kind, tuple[str, ...]] = {
 }
 
 
-class _Source(ABC):
+class Weights(ABC):
+    """Where a layer's tensors come from. Each is asked for by its name in the checkpoint, and with its whole shape."""
+
     device: torch.device
 
     def __init__(self, dtype: torch.dtype, files: TensorFiles | None) -> None:
         self.dtype, self._files = dtype, files
 
+    def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
+        """The slice `part` along `dim` of one tensor, in the activations' type."""
+        return self.read_stack([name], "activations", shape, part, dim)[0]
+
+    def read_float32(self, name: str, shape: tuple[int, ...], part: range | None = None) -> Tensor:
+        return self.read_stack([name], "float32", shape, part)[0]
+
     @abstractmethod
     def read_stack(
         self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Tensors of one shape, each sliced as by `read`, stacked."""
 
-    def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
-        return self.read_stack([name], "activations", shape, part, dim)[0]
+    @abstractmethod
+    def read_integers(self, name: str, shape: tuple[int, ...], below: int | None = None) -> Tensor:
+        """A whole table of indices, as int64. With `below`, they are checked to be from 0 up to that."""
 
     def has(self, name: str) -> bool:
+        """Whether the checkpoint has a tensor. With dummy weights it has none."""
         return self._files is not None and name in self._files.locations
 
     def _empty(self, count: int, kind: Kind, shape: tuple[int, ...], part: range | None, dim: int) -> Tensor:
@@ -47,7 +60,7 @@ class _Source(ABC):
         return torch.empty(count, *cut, dtype=dtype, device=self.device)
 
 
-class Survey(_Source):
+class Survey(Weights):
     """Counts what a model would read, and checks it against `files` if there are any."""
 
     device = torch.device("meta")
@@ -83,7 +96,7 @@ class Survey(_Source):
         return table
 
 
-class Loader(_Source):
+class Loader(Weights):
     """Reads slices from `files`, which a `Survey` has checked.
 
     With none it makes random weights, the same in every layout on one kind of device.

@@ -3,27 +3,25 @@
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Model
 from enfilade.runtime.models.deepseek.model import DeepSeekV4
-from enfilade.runtime.models.llama import Llama, Qwen3
+from enfilade.runtime.models.llama import Llama
+from enfilade.runtime.models.qwen2 import Qwen2
+from enfilade.runtime.models.qwen3 import Qwen3
 from enfilade.runtime.models.qwen3_5 import Qwen3_5
 from enfilade.runtime.models.qwen3_moe import Qwen3Moe
 
-MODELS: dict[str, type[Model]] = {
-    "LlamaForCausalLM": Llama,
-    "Qwen3ForCausalLM": Qwen3,
-    "Qwen3MoeForCausalLM": Qwen3Moe,
-    "Qwen3_5ForConditionalGeneration": Qwen3_5,
-    "Qwen3_5ForCausalLM": Qwen3_5,
-    "DeepseekV4ForCausalLM": DeepSeekV4,
-}
-MODEL_TYPES = {
-    "llama": "LlamaForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "qwen3_5": "Qwen3_5ForConditionalGeneration",
-    "qwen3_5_text": "Qwen3_5ForCausalLM",
-    "deepseek_v4": "DeepseekV4ForCausalLM",
-}
-"""For a config.json whose `architectures` names none of those."""
+_REGISTRY: list[tuple[str, str, type[Model]]] = [
+    # config.json's model_type, its architecture, and the class that serves it
+    ("llama", "LlamaForCausalLM", Llama),
+    ("qwen2", "Qwen2ForCausalLM", Qwen2),
+    ("qwen3", "Qwen3ForCausalLM", Qwen3),
+    ("qwen3_moe", "Qwen3MoeForCausalLM", Qwen3Moe),
+    ("qwen3_5", "Qwen3_5ForConditionalGeneration", Qwen3_5),
+    ("qwen3_5_text", "Qwen3_5ForCausalLM", Qwen3_5),
+    ("deepseek_v4", "DeepseekV4ForCausalLM", DeepSeekV4),
+]
+MODELS = {architecture: family for _, architecture, family in _REGISTRY}
+MODEL_TYPES = {model_type: architecture for model_type, architecture, _ in _REGISTRY}
+"""For a config.json whose `architectures` names a trainer's wrapper, or nothing."""
 
 
 def model_class(architecture: str) -> type[Model]:

@@ -1,96 +1,73 @@
-"""What a model owes the runner. It declares its state and what it passes between stages; the runner does the rest."""
+"""What the runner needs of a model. The model declares its state and what it sends between stages."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor
 
-from enfilade.kernels.layouts import Batch, Rows
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig, ModelInfo
-from enfilade.runtime.layers.linear import VocabTable, Weights
+from enfilade.runtime.config.model import ModelConfig
+from enfilade.runtime.layers.base import Builder, state_bytes
+from enfilade.runtime.layers.embedding import VocabParallelEmbedding
+from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.loader.weights import Weights
 
 FLOORS = "rows.floors"
-"""In `Pass.state`: int32 [rows], the first position of which each row has the drafter's features."""
-
-
-class Spec(NamedTuple):
-    """One item of a tensor whose first dimension the runner chooses: a token, a page or a row."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def zeros(self, count: int, device: torch.device) -> Tensor:
-        return torch.zeros(count, *self.shape, dtype=self.dtype, device=device)
-
-
-class Pass(NamedTuple):
-    """One step's trip through one stage."""
-
-    batch: Batch
-    intermediates: dict[str, Tensor]
-    """What the stage before left, by name. What is here at the end goes to the next stage."""
-    state: Mapping[str, Tensor]
-    """The paged and per-row tensors and the scratch, by name."""
-    rows: Rows | None = None
-    """The runner always gives these. By the time of a drafter's `absorb`, they show the step's commit."""
-
-
+"""In `Pass.state`: int32 [rows], each row's first valid position. The drafter's windows hold nothing before it."""
 Taps = Mapping[int, Callable[[Pass, int, Tensor], None]]
-"""By layer, a function to call with the layer's number and the residual stream after it. -1 is the embedding."""
+"""How a drafter reads hidden states: by layer, a function of the layer's number and its output. -1 is the embedding."""
 
 
 class Stateful:
-    """The declarations that models and drafters share. Names must differ between the two."""
+    """The tensors that the runner allocates for a model or a drafter. Their names must differ between the two."""
 
     intermediates: Mapping[str, Spec] = {}
-    """For each token, what passes from stage to stage."""
+    """For each token, what one pipeline stage sends to the next."""
     paged_state: Mapping[str, Spec] = {}
-    """For each page. It grows with the sequence, is shared between equal prefixes, and rolls back with the length."""
+    """For each page of the KV cache. It grows with the sequence, and requests with equal prefixes share it."""
     row_state: Mapping[str, Spec] = {}
-    """For each row. A new owner finds zeros, or a prefix checkpoint. A row that has finished must not write it."""
+    """For each request's row. A new request finds zeros or a prefix snapshot. A finished row must not be written."""
     scratch: Mapping[str, Spec] = {}
     """For each sampled sequence. It is allocated once, and holds nothing from step to step."""
     token_bytes = 0
     """For `launch plan`: about the most activations that a prefill holds for each token. The engine measures them."""
 
     def ignores(self, name: str) -> bool:
-        """Whether a tensor that no stage reads is harmless in its checkpoint."""
+        """Whether a tensor of the checkpoint that no rank reads is harmless. Any other is refused."""
         return False
 
     def cache_bytes(self, context: float, page_size: int) -> float:
-        """What a step reads of one row's state, for the byte floor."""
-        paged, per_row = (sum(spec.bytes for spec in specs.values()) for specs in (self.paged_state, self.row_state))
-        return paged * context / page_size + per_row
+        """What a step reads of one request's state, for the byte floor."""
+        return state_bytes(self.paged_state, self.row_state, context, page_size)
 
 
 class Model(Stateful, ABC):
-    """The layers of one stage and one shard."""
+    """One rank's share of a model: its stage's layers, and its shard of each. Families subclass `Decoder`."""
 
-    head: VocabTable
+    config_class: ClassVar[type[ModelConfig]]
+    head: VocabParallelEmbedding
     """On the last stage."""
     has_experts = False
     packs_cache = False
     """Whether its cache is quantised unless `kv_cache_dtype` says otherwise."""
     smallest_page = 1
     """`block_size` is raised to this."""
-    config_defaults: Mapping[str, Any] = {}
-    """What transformers assumes where config.json is silent."""
 
     @abstractmethod
-    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None: ...
+    def __init__(self, config: Any, build: Builder, prefix: str = "") -> None:
+        """`config` is a `config_class`. `prefix` goes before every name that is read from the checkpoint."""
+
+    @classmethod
+    def load(cls, engine: EngineConfig, mesh: Mesh, weights: Weights) -> Self:
+        """The engine's target model."""
+        return cls(cls.config_class.read(engine.model.raw), Builder(engine, mesh, weights))
 
     @classmethod
     def complete_config(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """config.json as the model reads it, from any of the ways in which it may have been saved."""
-        return {**cls.config_defaults, **raw}
+        """config.json as `config_class` reads it, from any of the ways in which it may have been saved."""
+        return raw
 
     @classmethod
     def rename(cls, stored_name: str) -> str:
@@ -98,27 +75,33 @@ class Model(Stateful, ABC):
         return stored_name
 
     @classmethod
-    @abstractmethod
-    def max_positions(cls, model: ModelInfo) -> int:
-        """The longest sequence that the checkpoint allows."""
+    def draft_method(cls, model: ModelInfo) -> str | None:
+        """The speculative method of the draft head inside the checkpoint, if there is one."""
+        return None
 
     @classmethod
-    @abstractmethod
+    def max_positions(cls, model: ModelInfo) -> int:
+        """The longest sequence that the checkpoint allows."""
+        return cls.config_class.read(model.raw).rope.max_positions
+
+    @classmethod
     def depth_and_width(cls, model: ModelInfo) -> tuple[int, int]:
-        """The number of layers, and the width of the features that a drafter taps."""
+        """The number of layers, and the width of the hidden states that a drafter reads."""
+        config = cls.config_class.read(model.raw)
+        return config.num_hidden_layers, config.hidden_size
 
     @abstractmethod
     def holds(self, layer: int) -> bool:
         """Whether this stage runs a layer. -1 is the embedding."""
 
     @abstractmethod
-    def input_table(self, weights: Weights) -> VocabTable:
-        """The embedding, for a drafter. A stage that has no copy reads one."""
+    def input_embedding(self, build: Builder) -> VocabParallelEmbedding:
+        """For a drafter on the last stage, which reads a copy if it has none."""
 
     @abstractmethod
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:
         """Run this stage's layers. The last stage returns the input of `logits` for every token."""
 
-    @abstractmethod
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        """Fill `out`, float32 [tokens, vocabulary], the same on every shard."""
+        """Fill `out`, float32 [tokens, vocabulary], the same on every rank."""
+        return self.head.logits(hidden, out)

@@ -1,49 +1,55 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of the MLP."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Self
+
+from pydantic import AliasChoices, Field, model_validator
 
 from enfilade.kernels.layouts import Router
-from enfilade.parallel.collectives import Mesh
-from enfilade.runtime.checks import Checks
-from enfilade.runtime.config.engine import ModelInfo
-from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.layers.linear import Weights
-from enfilade.runtime.layers.moe import ExpertLayer, ExpertNames
-from enfilade.runtime.loader.formats import PackedWeights
-from enfilade.runtime.models.llama import Qwen3
-
-_check = Checks(ConfigError)
+from enfilade.runtime.config.model import Flag, Integer, QwenConfig, Size
+from enfilade.runtime.layers.attention import Attention
+from enfilade.runtime.layers.base import Builder
+from enfilade.runtime.layers.mlp import GatedMLP
+from enfilade.runtime.layers.moe import FusedMoE
+from enfilade.runtime.models.decoder import Decoder, DecoderLayer
 
 
-class Qwen3Moe(Qwen3):
+class Qwen3MoeConfig(QwenConfig):
+    intermediate_size: Size = 6144
+    num_key_value_heads: Size | None = 4
+    num_experts: Annotated[Size, Field(le=1024, validation_alias=AliasChoices("num_experts", "num_local_experts"))]
+    num_experts_per_tok: Annotated[Size, Field(le=16)] = 8
+    moe_intermediate_size: Size
+    norm_topk_prob: Flag = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[Integer] | None = None
+
+    @property
+    def has_sliding_window(self) -> bool:
+        return bool(self.use_sliding_window and self.sliding_window)
+
+    def has_experts(self, layer: int) -> bool:
+        return (layer + 1) % self.decoder_sparse_step == 0 and layer not in (self.mlp_only_layers or ())
+
+    @model_validator(mode="after")
+    def _check_top_k(self) -> Self:
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(f"config.json's num_experts_per_tok is more than its {self.num_experts} experts")
+        return self
+
+
+class Qwen3Moe(Decoder[Qwen3MoeConfig]):
+    config_class = Qwen3MoeConfig
     has_experts = True
-    default_head_size = None
-    config_defaults: Mapping[str, Any] = {
-        "intermediate_size": 6144,
-        "num_key_value_heads": 4,
-        "num_experts_per_tok": 8,
-        "max_position_embeddings": 32768,
-        "sliding_window": 4096,
-    }
 
-    @classmethod
-    def slides(cls, raw: Mapping[str, Any]) -> bool:
-        return bool(raw.get("use_sliding_window") and raw["sliding_window"])
+    def build_layer(self, build: Builder, prefix: str, index: int) -> DecoderLayer:
+        config, bias = self.config, self.config.attention_bias
+        attention = Attention(config, build, f"{prefix}.self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True)
+        return DecoderLayer(config, build, prefix, attention, self._build_mlp(build, f"{prefix}.mlp", index))
 
-    def experts(self, layer: int, model: ModelInfo, mesh: Mesh, weights: Weights) -> ExpertLayer | None:
-        raw, name = model.raw, f"model.layers.{layer}.mlp"
-        period = _check.integer("config.json's decoder_sparse_step", raw.get("decoder_sparse_step", 1), 1)
-        if (layer + 1) % period or layer in _check.ids(
-            "config.json's mlp_only_layers", raw.get("mlp_only_layers") or []
-        ):
-            return None
-        count = _check.integer(
-            "config.json's num_experts", raw.get("num_experts", raw.get("num_local_experts")), 1, 1024
-        )
-        top_k = _check.integer("config.json's num_experts_per_tok", raw.get("num_experts_per_tok"), 1, min(count, 16))
-        width = _check.integer("config.json's moe_intermediate_size", raw.get("moe_intermediate_size"), 1, 2**20)
-        gate = weights.read(f"{name}.gate.weight", (count, self.geometry.hidden))
-        router = Router(gate, top_k, softmax=True, normalise=bool(raw.get("norm_topk_prob")))
-        names = ExpertNames(f"{name}.experts", "gate_proj", "up_proj", "down_proj")
-        return ExpertLayer(PackedWeights(weights), mesh, names, router, width)
+    def _build_mlp(self, build: Builder, prefix: str, index: int) -> FusedMoE | GatedMLP:
+        config = self.config
+        if not config.has_experts(index):
+            return GatedMLP(build, prefix, config.hidden_size, config.intermediate_size)
+        gate = build.weights.read(f"{prefix}.gate.weight", (config.num_experts, config.hidden_size))
+        router = Router(gate, config.num_experts_per_tok, softmax=True, normalise=config.norm_topk_prob)
+        return FusedMoE(build, prefix, router, config.moe_intermediate_size)

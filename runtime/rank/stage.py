@@ -7,10 +7,13 @@ from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.drafters import drafter_class
 from enfilade.runtime.drafters.base import Drafter
-from enfilade.runtime.drafters.deepseek.base import own_method
-from enfilade.runtime.layers.linear import Weights
+from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.layers.state import Spec
+from enfilade.runtime.loader.weights import Weights
 from enfilade.runtime.models import model_class
-from enfilade.runtime.models.base import Model, Spec
+from enfilade.runtime.models.base import Model
+
+_KINDS = "intermediates", "paged_state", "row_state", "scratch"
 
 
 @dataclass(frozen=True)
@@ -24,16 +27,15 @@ class Stage:
 
     @classmethod
     def build(cls, config: EngineConfig, mesh: Mesh, weights: Weights) -> "Stage":
-        model = model_class(config.model.architecture)(config, mesh, weights)
+        model = model_class(config.model.architecture).load(config, mesh, weights)
         drafter = None
         if speculative := config.speculative:
-            own = speculative.folder is None and own_method(config.model) is not None
-            drafter = drafter_class(speculative.method, own)(config, mesh, weights, model)
+            kind = drafter_class(speculative.method, config.model, has_checkpoint=speculative.folder is not None)
+            drafter = kind(config, mesh, weights, model)
+            if taken := sorted(_names(model) & _names(drafter)):
+                raise ConfigError(f"the drafter declares {taken[0]!r}, which is the name of one of the model's tensors")
         owners = [model, drafter] if drafter else [model]
-        declared = [
-            {name: spec for owner in owners for name, spec in getattr(owner, kind).items()}
-            for kind in ("intermediates", "paged_state", "row_state", "scratch")
-        ]
+        declared = [{name: spec for owner in owners for name, spec in getattr(owner, kind).items()} for kind in _KINDS]
         return cls(model, drafter, *declared)
 
     @property
@@ -46,3 +48,7 @@ class Stage:
 
     def ignores(self, name: str) -> bool:
         return (self.drafter if self.drafter and name.startswith("drafter.") else self.model).ignores(name)
+
+
+def _names(owner: Model | Drafter) -> set[str]:
+    return {name for kind in _KINDS for name in getattr(owner, kind)}

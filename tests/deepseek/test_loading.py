@@ -72,15 +72,15 @@ def test_vllms_recipe_is_understood(second_release):
         ({}, {"tp": 8}, "8 tensor-parallel shards cannot divide the model's 4 output groups"),
         (QUANTISED, {"tp": 2}, r"quantised expert's width \(128\) cannot be cut into 2"),
         (QUANTISED | {"q_lora_rank": 96}, {}, "wq_a is packed in blocks of 128 x 128"),
-        (QUANTISED | {"expert_dtype": "fp8"}, {}, "expert_dtype must be one of fp4"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quant_method .* must be 'fp8'"),
+        (QUANTISED | {"expert_dtype": "fp8"}, {}, "expert_dtype must be fp4"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantization_config.quant_method must be 'fp8'"),
         ({"compress_ratios": [0, 4, 8, 4, 128]}, {}, "compress_ratios must be 0, 4 or 128"),
         ({"scoring_func": "softmax"}, {}, "scoring_func must be 'sqrtsoftplus'"),
         ({"head_dim": None}, {}, "head_dim must be an integer"),
         ({}, {"kv_cache_dtype": "int8"}, "kv_cache_dtype must be 'auto', 'unquantized'"),
         ({}, {"speculative_config": {"method": "dspark"}}, 'no dspark head; its draft head is {"method": "mtp"}'),
         ({"dspark_block_size": 5}, {"speculative_config": {"method": "mtp"}}, "no mtp head"),
-        ({"dspark_block_size": 5}, {"speculative_config": {"method": "dspark"}}, "dspark_target_layer_ids must be"),
+        ({"dspark_block_size": 5}, {"speculative_config": {"method": "dspark"}}, "dspark_target_layer_ids is required"),
     ],
 )
 def test_a_bad_config_or_layout_names_its_cause(tmp_path, changes, options, cause):

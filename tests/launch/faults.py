@@ -44,7 +44,7 @@ class MissingAllReduce(Worker):
     def load(self):
         description = super().load()
         layers = list(self.stage.model.layers.values())
-        layers[len(layers) // 2].mlp.down.mesh = Mesh(ParallelState())
+        layers[len(layers) // 2].mlp.down_proj.mesh = Mesh(ParallelState())
         return description
 
 
@@ -63,7 +63,7 @@ class Jitter(Worker):
 class NotANumber(Worker):
     def load(self):
         description = super().load()
-        self.stage.model.norm.fill_(torch.nan)
+        self.stage.model.norm.weight.fill_(torch.nan)
         return description
 
 

@@ -5,14 +5,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from enfilade import LLM
-from enfilade.runtime.layers.linear import LONG_PRODUCT
+from enfilade.runtime.layers.linear import FUSED_ADD_ROWS
 from tests import oracle
 from tests.checkpoints import write_tiny
 from tests.runtime.helpers import greedy_params
 
-IDS = oracle.random_ids(0, 2 * LONG_PRODUCT + 70)
+IDS = oracle.random_ids(0, 2 * FUSED_ADD_ROWS + 70)
 SHAPES = {"num_hidden_layers": 2, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-OPTIONS = {"max_num_batched_tokens": LONG_PRODUCT + 3, "max_num_seqs": 1, "num_gpu_blocks_override": 300}
+OPTIONS = {"max_num_batched_tokens": FUSED_ADD_ROWS + 3, "max_num_seqs": 1, "num_gpu_blocks_override": 300}
 
 
 def write(folder, **config):

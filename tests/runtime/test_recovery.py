@@ -81,7 +81,7 @@ def test_a_rank_keeps_its_weights_although_its_all_reduce_loses_its_buffers(tiny
     worker.load()
     worker.interrupt()
     assert worker.release()
-    worker.stage.model.norm[0] += 1
+    worker.stage.model.norm.weight[0] += 1
     assert not worker.release()
 
 

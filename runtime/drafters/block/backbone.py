@@ -5,6 +5,7 @@ pages under full attention, and in a ring for each row under a window. The block
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Rows
-from enfilade.parallel.collectives import Mesh
-from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.drafters.block.config import BlockConfig, SelectorConfig
-from enfilade.runtime.layers.linear import Weights
-from enfilade.runtime.models.base import FLOORS, Pass, Spec
-from enfilade.runtime.models.llama import Attention, Mlp
+from enfilade.runtime.layers.attention import Attention
+from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.linear import Linear, RowParallelLinear
+from enfilade.runtime.layers.mlp import GatedMLP
+from enfilade.runtime.layers.norm import RMSNorm
+from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.models.base import FLOORS
 
 
 class Blocks(NamedTuple):
@@ -28,93 +31,112 @@ class Blocks(NamedTuple):
     state: Mapping[str, Tensor]
 
 
-class DynamicConv:
+class DynamicConv(Layer):
     """DFlash2's short convolutions before and after a sublayer. Each token adjusts the kernels for itself."""
 
-    def __init__(self, name: str, hidden: int, size: int, selector: SelectorConfig, weights: Weights) -> None:
-        self.size, self.shape = size, (2, selector.conv_taps, hidden // selector.conv_group)
-        self.base = weights.read(f"{name}.base_kernel", (2, selector.conv_taps, hidden))
-        outputs = 2 * selector.conv_taps * hidden // selector.conv_group
-        self.projection = weights.read(f"{name}.kernel_projection.weight", (outputs, hidden))
+    def __init__(self, block: BlockConfig, selector: SelectorConfig, build: Builder, prefix: str) -> None:
+        super().__init__(prefix)
+        hidden_size, taps = block.backbone.hidden_size, selector.conv_taps
+        groups = hidden_size // selector.conv_group
+        self.block_size, self.delta_shape = block.block_size, (2, taps, groups)
+        self.base_kernel = build.weights.read(f"{prefix}.base_kernel", (2, taps, hidden_size))
+        self.kernel_projection = Linear(build, f"{prefix}.kernel_projection", hidden_size, 2 * taps * groups)
 
     def around(self, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        deltas = ops.linear(x, self.projection).view(len(x), *self.shape)
-        x = sublayer(ops.convolve_block(x, self.base[0], deltas[:, 0], self.size))
-        return ops.convolve_block(x, self.base[1], deltas[:, 1], self.size)
+        deltas = self.kernel_projection(x).view(len(x), *self.delta_shape)
+        x = sublayer(ops.convolve_block(x, self.base_kernel[0], deltas[:, 0], self.block_size))
+        return ops.convolve_block(x, self.base_kernel[1], deltas[:, 1], self.block_size)
 
 
-class DraftLayer:
-    def __init__(self, number: int, block: BlockConfig, cos_sin_cache: Tensor, mesh: Mesh, weights: Weights) -> None:
-        name, g = f"drafter.layers.{number}", block.geometry
-        self.eps, self.window, self.causal = g.eps, block.windows[number], block.causal[number]
-        self.attention_norm = weights.read(f"{name}.input_layernorm.weight", (g.hidden,))
-        self.attention = Attention(f"{name}.self_attn", g, cos_sin_cache, mesh, weights)
-        self.mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight", (g.hidden,))
-        self.mlp = Mlp(f"{name}.mlp", g, mesh, weights)
-        self.convs = [
-            DynamicConv(f"{name}.{kind}_conv", g.hidden, block.block_size, block.selector, weights)
-            for kind in ("attention", "mlp")
-            if block.selector
-        ]
-        queries = len(mesh.parallel.heads(g.heads, g.kv_heads)[0]) * g.head_size
-        qkv = self.attention.qkv
-        self.kv_weight, self.kv_bias = qkv.weight[queries:], None if qkv.bias is None else qkv.bias[queries:]
-        # Drafters are trained in bfloat16, and their updates to the stream can pass float16's range.
-        self.widen = weights.dtype == torch.float16
+class BlockAttention(Attention):
+    """A block attends to the context and to itself. With a window, the context is in a ring in place of pages."""
+
+    def __init__(self, block: BlockConfig, build: Builder, prefix: str, index: int) -> None:
+        config, bias = block.backbone, block.backbone.attention_bias
+        extra = block.block_size  # The last block reaches past the end of the context.
+        super().__init__(config, build, prefix, qkv_bias=bias, output_bias=bias, qk_norm=True, extra_positions=extra)
+        self.window, self.causal = block.windows[index], block.causal[index]
+        self.kv_proj = self.qkv_proj.select_outputs(range(self.q_size, self.q_size + 2 * self.kv_size))
+        if self.window:
+            # The ring also has room for a round's rejected drafts, which would otherwise overwrite its oldest entries.
+            ring_size = min(self.window, build.engine.max_model_len) + build.engine.max_drafts
+            ring = Spec((2, self.kv_size // config.head_size, ring_size, config.head_size), build.dtype)
+            self.paged_state, self.row_state = {}, {prefix: ring}
 
     def store(self, context: Tensor, step: Pass) -> None:
-        a, kv = self.attention, ops.linear(context, self.kv_weight, self.kv_bias)
-        assert a.k_norm is not None
-        ops.store_context(kv, step.state[a.name], step.batch, a.cos_sin_cache, a.k_norm, self.eps, self.window)
+        assert self.k_norm is not None
+        kv, cache = self.kv_proj(context), step.state[self.prefix]
+        ops.store_context(kv, cache, step.batch, self.cos_sin_cache, self.k_norm, self.eps, self.window)
+
+    def attend_block(self, x: Tensor, blocks: Blocks) -> Tensor:
+        assert self.q_norm is not None and self.k_norm is not None
+        first_valid = blocks.state.get(FLOORS) if self.window else None  # Pages come whole with every prefix hit.
+        attended = ops.attend_block(
+            self.qkv_proj(x),
+            blocks.state[self.prefix],
+            blocks.rows,
+            blocks.row_ids,
+            self.cos_sin_cache,
+            self.q_norm,
+            self.k_norm,
+            self.eps,
+            self.window,
+            self.causal,
+            floors=first_valid,
+        )
+        return _update(self.o_proj, attended)
+
+
+class DraftLayer(Layer):
+    def __init__(self, block: BlockConfig, build: Builder, prefix: str, index: int) -> None:
+        super().__init__(prefix)
+        config = block.backbone
+        hidden_size, eps = config.hidden_size, config.rms_norm_eps
+        self.attention_norm = RMSNorm(build, f"{prefix}.input_layernorm", hidden_size, eps)
+        self.attention = BlockAttention(block, build, f"{prefix}.self_attn", index)
+        self.mlp_norm = RMSNorm(build, f"{prefix}.post_attention_layernorm", hidden_size, eps)
+        self.mlp = GatedMLP(build, f"{prefix}.mlp", hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        self.attention_conv = self.mlp_conv = None
+        if block.selector:
+            self.attention_conv = DynamicConv(block, block.selector, build, f"{prefix}.attention_conv")
+            self.mlp_conv = DynamicConv(block, block.selector, build, f"{prefix}.mlp_conv")
 
     def __call__(self, residual: Tensor, update: Tensor | None, blocks: Blocks) -> Tensor:
-        sublayers = (self.attention_norm, lambda x: self._attend(x, blocks)), (self.mlp_norm, self._feed_forward)
-        for i, (norm, sublayer) in enumerate(sublayers):
-            x = ops.add_norm(residual, update, norm, self.eps)
-            update = self.convs[i].around(sublayer, x) if self.convs else sublayer(x)
-        assert update is not None
-        return update
-
-    def _attend(self, x: Tensor, blocks: Blocks) -> Tensor:
-        a = self.attention
-        assert a.q_norm is not None and a.k_norm is not None
-        context = blocks.state[a.name], blocks.rows, blocks.row_ids, a.cos_sin_cache, a.q_norm, a.k_norm, self.eps
-        floors = blocks.state.get(FLOORS) if self.window else None  # Pages come whole with every hit.
-        mixed = ops.attend_block(a.qkv(x), *context, self.window, self.causal, floors=floors)
-        return a.out(mixed, self.widen)
+        attention = partial(self.attention.attend_block, blocks=blocks)
+        x = self.attention_norm(residual, update)
+        update = self.attention_conv.around(attention, x) if self.attention_conv else attention(x)
+        x = self.mlp_norm(residual, update)
+        return self.mlp_conv.around(self._feed_forward, x) if self.mlp_conv else self._feed_forward(x)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        x = self.mlp.up.gated(x)
-        return self.mlp.down(x.nan_to_num_() if self.widen else x, self.widen)
+        x = self.mlp.gate_up_proj.silu_and_mul(x)
+        if x.dtype == torch.float16:
+            x.nan_to_num_()
+        return _update(self.mlp.down_proj, x)
 
 
-class Backbone:
-    def __init__(self, block: BlockConfig, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
-        g = block.geometry
-        self.eps = g.eps
-        # The last block reaches past the end of the context.
-        cos_sin_cache = block.rope.table(config.max_model_len + block.block_size, g.head_size, weights.device)
-        self.context_norm = weights.read("drafter.hidden_norm.weight", (g.hidden,))
-        self.layers = [DraftLayer(number, block, cos_sin_cache, mesh, weights) for number in range(g.layers)]
-        self.norm = weights.read("drafter.norm.weight", (g.hidden,))
+def _update(projection: RowParallelLinear, x: Tensor) -> Tensor:
+    """Drafters are trained in bfloat16, and their updates can pass float16's range. So there they are float32."""
+    out = x.new_empty(len(x), projection.outputs, dtype=torch.float32) if x.dtype == torch.float16 else None
+    return projection(x, out)
 
-        kv_heads = len(mesh.parallel.heads(g.heads, g.kv_heads)[1])
-        self.paged_state: dict[str, Spec] = {}
-        self.row_state: dict[str, Spec] = {}
-        for layer in self.layers:
-            # A ring also has room for a round's rejected drafts, which would otherwise overwrite its oldest entries.
-            ring = min(layer.window, config.max_model_len) + config.max_drafts
-            state, size = (self.row_state, ring) if layer.window else (self.paged_state, config.options.block_size)
-            state[layer.attention.name] = Spec((2, kv_heads, size, g.head_size), weights.dtype)
+
+class Backbone(Layer):
+    def __init__(self, block: BlockConfig, build: Builder, prefix: str) -> None:
+        super().__init__(prefix)
+        config = block.backbone
+        self.context_norm = RMSNorm(build, f"{prefix}.hidden_norm", config.hidden_size, config.rms_norm_eps)
+        self.layers = [DraftLayer(block, build, f"{prefix}.layers.{i}", i) for i in range(config.num_hidden_layers)]
+        self.norm = RMSNorm(build, f"{prefix}.norm", config.hidden_size, config.rms_norm_eps)
 
     def store(self, features: Tensor, step: Pass) -> None:
         """Keep the context of a step's tokens. That of rejected drafts lies past the row's length, and is not read."""
-        context = ops.add_norm(features, None, self.context_norm, self.eps)
+        context = self.context_norm(features)
         for layer in self.layers:
-            layer.store(context, step)
+            layer.attention.store(context, step)
 
     def __call__(self, residual: Tensor, blocks: Blocks) -> Tensor:
         update = None
         for layer in self.layers:
             update = layer(residual, update, blocks)
-        return ops.add_norm(residual, update, self.norm, self.eps)
+        return self.norm(residual, update)

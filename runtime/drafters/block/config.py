@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from enfilade.runtime.checks import Checks
+from enfilade.runtime.config.model import DecoderConfig
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.layers.rope import Rope
-from enfilade.runtime.models.llama import Geometry
 
 MAX_BLOCK = 32
 _check = Checks(ConfigError)
@@ -40,6 +39,15 @@ _NESTED_KEYS = (
 )
 
 
+class BackboneConfig(DecoderConfig):
+    """The drafter's own transformer."""
+
+    @property
+    def has_sliding_window(self) -> bool:
+        """Its windows are supported, so they are not refused here. `BlockConfig.windows` has them."""
+        return False
+
+
 @dataclass(frozen=True)
 class SelectorConfig:
     """What makes a drafter DFlash2."""
@@ -60,8 +68,8 @@ class MarkovConfig:
 
 @dataclass(frozen=True)
 class BlockConfig:
-    geometry: Geometry
-    rope: Rope
+    backbone: BackboneConfig
+    max_positions: int
     windows: tuple[int, ...]
     """For each layer. Zero is full attention."""
     causal: tuple[bool, ...]
@@ -124,33 +132,34 @@ def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_si
                 )
     _refuse_other_networks(keys, body, family)
     try:
-        geometry, rope = Geometry.from_config(body, head_norms=True, head_size=None), Rope.from_config(body)
+        backbone = BackboneConfig.read(body)
+        max_positions = backbone.rope.max_positions
     except ConfigError as error:
         raise ConfigError(f"the drafter's {error}") from None
     for name, own, targets in (
-        ("hidden_size", geometry.hidden, hidden),
+        ("hidden_size", backbone.hidden_size, hidden),
         ("target_hidden_size", keys.get("target_hidden_size", hidden), hidden),
-        ("vocab_size", body.get("vocab_size"), vocab_size),
+        ("vocab_size", backbone.vocab_size, vocab_size),
         ("num_target_layers", keys.get("num_target_layers", layers), layers),
     ):
         if own != targets:
             raise ConfigError(f"the drafter is for another target: its {name} is {own}, and the target's is {targets}")
 
-    block_size, windows = keys.integer("block_size", 2, MAX_BLOCK, 16), _windows(body, geometry.layers)
+    block_size, windows = keys.integer("block_size", 2, MAX_BLOCK, 16), _windows(body, backbone.num_hidden_layers)
     selector = _selector(keys, hidden) if family == "dflash2" else None
     markov = _markov(keys) if family == "dspark" else None
     draft_vocab_size = keys.integer("draft_vocab_size", 1, vocab_size, vocab_size)
     if selector and draft_vocab_size < vocab_size:
         raise ConfigError("a DFlash2 drafter with a reduced draft_vocab_size is not supported")
     return BlockConfig(
-        geometry=geometry,
-        rope=rope,
+        backbone=backbone,
+        max_positions=max_positions,
         windows=windows,
         causal=tuple(_is_causal(keys, family, speculators, window) for window in windows),
         block_size=block_size,
         anchor_first=_samples_from_anchor(keys, family, speculators, block_size),
         mask_id=keys.integer("mask_token_id", 0, vocab_size - 1),
-        taps=_taps(keys, speculators, layers, geometry.layers),
+        taps=_taps(keys, speculators, layers, backbone.num_hidden_layers),
         draft_vocab_size=draft_vocab_size,
         own_tables=speculators,
         embedding_scale=keys.positive("input_embedding_scale"),

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from enfilade.kernels import ops
 from enfilade.kernels.layouts import LIVE, Rows, Sampling
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.checks import Checks
@@ -21,12 +20,18 @@ from enfilade.runtime.drafters.block.backbone import Backbone, Blocks
 from enfilade.runtime.drafters.block.config import BlockConfig, read_block_config
 from enfilade.runtime.drafters.block.pickers import Confidence, MarkovPicker, Picker, SelectorPicker
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.layers.linear import VocabTable, Weights
+from enfilade.runtime.layers.base import Builder
+from enfilade.runtime.layers.embedding import VocabParallelEmbedding
+from enfilade.runtime.layers.linear import Linear
+from enfilade.runtime.layers.state import Pass, Spec
 from enfilade.runtime.loader.folder import read_json
 from enfilade.runtime.loader.hub import locate
+from enfilade.runtime.loader.weights import Weights
 from enfilade.runtime.models import model_class
-from enfilade.runtime.models.base import Model, Pass, Spec
+from enfilade.runtime.models.base import Model
 
+_PREFIX = "drafter"
+"""The engine lists a drafter's checkpoint under this name, beside the target's."""
 _check = Checks(ConfigError)
 
 
@@ -61,31 +66,44 @@ class BlockDrafter(Drafter):
         super().__init__(config, mesh, weights, target)
         assert config.speculative is not None
         self.block = block = _read(config.speculative.raw, config.model)
-        self.mesh, hidden, vocab_size = mesh, block.geometry.hidden, config.model.vocab_size
-        self.intermediates = {"drafter.features": Spec((hidden,), torch.float32)}
-        self.taps, self.columns = block.taps, mesh.parallel.columns(hidden)
-        self.fc: dict[int, list[Tensor]] = {}
-        for i, layer in enumerate(block.taps):
-            if target.holds(layer):
-                part = range(i * hidden + self.columns.start, i * hidden + self.columns.stop)
-                shape = hidden, len(block.taps) * hidden
-                self.fc.setdefault(layer, []).append(weights.read("drafter.fc.weight", shape, part, dim=1))
-        if not mesh.parallel.is_last:
-            return
-
-        self.backbone = Backbone(block, config, mesh, weights)
-        if block.own_tables and weights.has("drafter.embed_tokens.weight"):
-            self.embedding = VocabTable(weights, mesh, "drafter.embed_tokens", vocab_size, hidden)
-        else:
-            self.embedding = target.input_table(weights)
-        self.head = target.head
-        if block.draft_vocab_size < vocab_size or (block.own_tables and weights.has("drafter.lm_head.weight")):
-            self.head = VocabTable(weights, mesh, "drafter.lm_head", block.draft_vocab_size, hidden)
-        picker = SelectorPicker if block.selector else MarkovPicker if block.markov else Picker
-        self.picker = picker(block, self.head, vocab_size, self.max_drafts, weights)
-        self.confidence = Confidence(block, self.picker, weights) if block.confidence_inputs else None
+        self.mesh, self.dtype, self.taps = mesh, weights.dtype, block.taps
         self.threshold = config.speculative.settings.get("confidence_threshold", 0)
-        self.paged_state, self.row_state = self.backbone.paged_state, self.backbone.row_state
+        self.intermediates = {"drafter.features": Spec((block.backbone.hidden_size,), torch.float32)}
+        build = Builder(config, mesh, weights)
+        self._build_fc(build, _PREFIX, target)
+        if mesh.parallel.is_last:
+            self._build_last_stage(build, _PREFIX, target)
+
+    def _build_fc(self, build: Builder, prefix: str, target: Model) -> None:
+        """This rank's columns of `fc`, for each tapped layer of this stage. A layer may be tapped twice."""
+        hidden_size = self.block.backbone.hidden_size
+        self.columns, inputs = build.parallel.columns(hidden_size), len(self.block.taps) * hidden_size
+        self.fc: dict[int, list[Linear]] = {}
+        for place, layer in enumerate(self.block.taps):
+            if target.holds(layer):
+                part = range(place * hidden_size + self.columns.start, place * hidden_size + self.columns.stop)
+                self.fc.setdefault(layer, []).append(
+                    Linear(build, f"{prefix}.fc", inputs, hidden_size, part=part, dim=1)
+                )
+
+    def _build_last_stage(self, build: Builder, prefix: str, target: Model) -> None:
+        block, hidden_size, vocab_size = self.block, self.block.backbone.hidden_size, self.block.backbone.vocab_size
+
+        def has_own(name: str) -> bool:
+            return block.own_tables and build.weights.has(f"{prefix}.{name}.weight")
+
+        self.backbone = Backbone(block, build, prefix)
+        if has_own("embed_tokens"):
+            self.embedding = VocabParallelEmbedding(build, f"{prefix}.embed_tokens", vocab_size, hidden_size)
+        else:
+            self.embedding = target.input_embedding(build)
+        self.head = target.head
+        if block.draft_vocab_size < vocab_size or has_own("lm_head"):
+            self.head = VocabParallelEmbedding(build, f"{prefix}.lm_head", block.draft_vocab_size, hidden_size)
+        picker = SelectorPicker if block.selector else MarkovPicker if block.markov else Picker
+        self.picker = picker(block, build, prefix, self.head)
+        self.confidence = Confidence(block, build, prefix, self.picker) if block.confidence_inputs else None
+        self.paged_state, self.row_state = self.backbone.all_state()
         self.features, self.feature_span = tuple(self.row_state), max(block.windows)
         self.scratch = self.picker.scratch
 
@@ -96,9 +114,9 @@ class BlockDrafter(Drafter):
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
         features, own = step.intermediates["drafter.features"], residual[:, self.columns.start : self.columns.stop]
-        for weight in self.fc[layer]:
-            x = own.clamp(-65504, 65504) if weight.dtype == torch.float16 else own
-            features += ops.linear(x.to(weight.dtype), weight, out=torch.empty_like(features))
+        for projection in self.fc[layer]:
+            x = own.clamp(-65504, 65504) if self.dtype == torch.float16 else own
+            features += projection(x.to(self.dtype), out=torch.empty_like(features))
 
     def absorb(self, step: Pass) -> None:
         self.backbone.store(self.mesh.all_reduce(step.intermediates["drafter.features"]), step)
@@ -118,7 +136,7 @@ class BlockDrafter(Drafter):
         hidden = self.backbone(residual, blocks).view(*ids.shape, -1)[:, first : first + self.max_drafts].contiguous()
         drafts = self.picker(hidden, anchors, step, blocks, sampling)
 
-        counts = (block.rope.max_positions - length).clamp_(0, self.max_drafts)
+        counts = (block.max_positions - length).clamp_(0, self.max_drafts)
         if self.confidence and self.threshold:
             confident = (self.confidence(hidden, anchors, drafts) >= self.threshold).cumprod(1, dtype=torch.int32)
             counts = torch.minimum(counts, confident.sum(1, dtype=torch.int32))

@@ -11,19 +11,23 @@ from enfilade.kernels import ops
 from enfilade.kernels.layouts import Sampling
 from enfilade.runtime.drafters.block.backbone import Blocks
 from enfilade.runtime.drafters.block.config import BlockConfig
-from enfilade.runtime.layers.linear import VocabTable, Weights
-from enfilade.runtime.models.base import Pass, Spec
+from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.embedding import VocabParallelEmbedding
+from enfilade.runtime.layers.linear import Linear
+from enfilade.runtime.layers.state import Pass, Spec
 
 
-class Picker:
+class Picker(Layer):
     """DFlash's. `hidden` is [sequences, K, hidden size], and the drafts are [sequences, K]."""
 
-    def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
-        self.block, self.table = block, table
+    def __init__(self, block: BlockConfig, build: Builder, prefix: str, head: VocabParallelEmbedding) -> None:
+        super().__init__(prefix)
+        self.block, self.head = block, head
+        weights, drafts, vocab_size = build.weights, build.engine.max_drafts, block.backbone.vocab_size
         self.scratch = {"drafter.logits": Spec((drafts, block.draft_vocab_size), torch.float32)}
         self.target_ids: Tensor | None = None
         if block.draft_vocab_size < vocab_size:
-            offsets = weights.read_integers("drafter.d2t", (block.draft_vocab_size,))
+            offsets = weights.read_integers(f"{prefix}.d2t", (block.draft_vocab_size,))
             self.target_ids = (offsets + torch.arange(len(offsets), device=weights.device)).clamp(0, vocab_size - 1)
             self.scratch["drafter.widened"] = Spec((drafts, vocab_size), torch.float32)
 
@@ -31,8 +35,8 @@ class Picker:
         return self._draw(self._logits(hidden, blocks), step, blocks, sampling)
 
     def _logits(self, hidden: Tensor, blocks: Blocks) -> Tensor:
-        lines = hidden.flatten(0, 1)
-        logits = self.table.logits(lines, blocks.state["drafter.logits"].flatten(0, 1)[: len(lines)])
+        flat = hidden.flatten(0, 1)
+        logits = self.head.logits(flat, blocks.state["drafter.logits"].flatten(0, 1)[: len(flat)])
         return self._shaped(logits).view(*hidden.shape[:2], -1)
 
     def _shaped(self, logits: Tensor) -> Tensor:
@@ -55,28 +59,29 @@ class Picker:
 class SelectorPicker(Picker):
     """DFlash2's: the best few tokens of each row, and a path through them that scores each pair of neighbours."""
 
-    def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
-        super().__init__(block, table, vocab_size, drafts, weights)
+    def __init__(self, block: BlockConfig, build: Builder, prefix: str, head: VocabParallelEmbedding) -> None:
+        super().__init__(block, build, prefix, head)
         assert block.selector is not None
-        name, rank, self.candidates = "drafter.candidate_selector", block.selector.rank, block.selector.candidates
-        self.projection = weights.read(f"{name}.hidden_projection.weight", (rank, block.geometry.hidden))
+        weights, config, rank = build.weights, block.backbone, block.selector.rank
+        name, self.candidates = f"{prefix}.candidate_selector", block.selector.candidates
+        self.projection = Linear(build, f"{name}.hidden_projection", config.hidden_size, rank)
         self.codebooks = [
-            weights.read(f"{book}.weight" if weights.has(f"{book}.weight") else book, (vocab_size, rank))
+            weights.read(f"{book}.weight" if weights.has(f"{book}.weight") else book, (config.vocab_size, rank))
             for book in (f"{name}.predecessor_codebook", f"{name}.successor_codebook")
         ]
-        self.scratch = {"drafter.logits": Spec((drafts, len(table.weight)), torch.float32)}
+        self.scratch = {"drafter.logits": Spec((build.engine.max_drafts, len(head.weight)), torch.float32)}
 
     def __call__(self, hidden: Tensor, anchors: Tensor, step: Pass, blocks: Blocks, sampling: Sampling) -> Tensor:
-        lines, mesh = hidden.flatten(0, 1), self.table.mesh
-        logits = self.table.own_logits(lines, blocks.state["drafter.logits"].flatten(0, 1)[: len(lines)])
+        flat, mesh = hidden.flatten(0, 1), self.head.mesh
+        logits = self.head.own_logits(flat, blocks.state["drafter.logits"].flatten(0, 1)[: len(flat)])
         values, ids = ops.top_candidates(self._shaped(logits), self.candidates)
         if mesh.parallel.tp > 1:
             # One gather for both. Shards hold rising ids, so ties in the merge still go to the lower id.
-            gathered = mesh.all_gather(torch.stack([values.view(torch.int32), ids + self.table.first_id]))
+            gathered = mesh.all_gather(torch.stack([values.view(torch.int32), ids + self.head.first_id]))
             bits, all_ids = gathered.permute(1, 2, 0, 3).flatten(2)
             values, places = ops.top_candidates(bits.view(torch.float32), self.candidates)
             ids = all_ids.gather(1, places.long())
-        values, ids, gates = (x.view(*hidden.shape[:2], -1) for x in (values, ids, ops.linear(lines, self.projection)))
+        values, ids, gates = (x.view(*hidden.shape[:2], -1) for x in (values, ids, self.projection(flat)))
         predecessors, successors = self.codebooks
         return ops.walk_candidates(values, ids, gates, predecessors, successors, blocks.rows, sampling, blocks.row_ids)
 
@@ -84,21 +89,17 @@ class SelectorPicker(Picker):
 class MarkovPicker(Picker):
     """DSpark's: each draft biases the next one's logits. Every shard holds all of it, so the chain needs no traffic."""
 
-    def __init__(self, block: BlockConfig, table: VocabTable, vocab_size: int, drafts: int, weights: Weights) -> None:
-        super().__init__(block, table, vocab_size, drafts, weights)
+    def __init__(self, block: BlockConfig, build: Builder, prefix: str, head: VocabParallelEmbedding) -> None:
+        super().__init__(block, build, prefix, head)
         assert block.markov is not None
-        name, rank, hidden, self.kind = (
-            "drafter.markov_head",
-            block.markov.rank,
-            block.geometry.hidden,
-            block.markov.kind,
-        )
-        self.embedding = weights.read(f"{name}.markov_w1.weight", (vocab_size, rank))
-        self.projection = weights.read(f"{name}.markov_w2.weight", (block.draft_vocab_size, rank))
-        mixers = {"gated": ("gate_proj", (rank, hidden + rank)), "rnn": ("joint_proj", (3 * rank, 2 * rank + hidden))}
-        if self.kind in mixers:
-            part, shape = mixers[self.kind]
-            self.mixer = weights.read(f"{name}.{part}.weight", shape), weights.read(f"{name}.{part}.bias", shape[:1])
+        name, self.kind = f"{prefix}.markov_head", block.markov.kind
+        rank, hidden_size = block.markov.rank, block.backbone.hidden_size
+        self.embedding = build.weights.read(f"{name}.markov_w1.weight", (block.backbone.vocab_size, rank))
+        self.projection = Linear(build, f"{name}.markov_w2", rank, block.draft_vocab_size)
+        if self.kind == "gated":
+            self.mixer = Linear(build, f"{name}.gate_proj", hidden_size + rank, rank, bias=True)
+        elif self.kind == "rnn":
+            self.mixer = Linear(build, f"{name}.joint_proj", 2 * rank + hidden_size, 3 * rank, bias=True)
         self.scratch["drafter.bias"] = Spec((block.draft_vocab_size,), torch.float32)
 
     def __call__(self, hidden: Tensor, anchors: Tensor, step: Pass, blocks: Blocks, sampling: Sampling) -> Tensor:
@@ -109,23 +110,24 @@ class MarkovPicker(Picker):
         for states, logits, length in zip(hidden, self._logits(hidden, blocks), lengths, strict=True):
             latent = self.embedding.index_select(0, tokens[-1])
             if self.kind == "gated":
-                latent = latent * ops.linear(torch.cat([states, latent], 1), *self.mixer).sigmoid()
+                latent = latent * self.mixer(torch.cat([states, latent], 1)).sigmoid()
             elif self.kind == "rnn":
-                gate, candidate, output = ops.linear(torch.cat([memory, latent, states], 1), *self.mixer).chunk(3, 1)
+                gate, candidate, output = self.mixer(torch.cat([memory, latent, states], 1)).chunk(3, 1)
                 memory, latent = torch.lerp(candidate.tanh(), memory, gate.sigmoid()), output.tanh()
-            logits += ops.linear(latent, self.projection, out=bias)
+            logits += self.projection(latent, out=bias)
             ahead = blocks._replace(rows=blocks.rows._replace(length=length))
             tokens.append(self._draw(logits[:, None], step, ahead, sampling)[:, 0])
         return torch.stack(tokens[1:], dim=1)
 
 
-class Confidence:
+class Confidence(Layer):
     """DSpark's estimate that a draft is accepted, given that those before it are."""
 
-    def __init__(self, block: BlockConfig, picker: Picker, weights: Weights) -> None:
-        self.weight = weights.read("drafter.confidence_head.proj.weight", (1, block.confidence_inputs)).float()
-        self.bias = weights.read("drafter.confidence_head.proj.bias", (1,)).float()
-        reads_markov = block.confidence_inputs > block.geometry.hidden
+    def __init__(self, block: BlockConfig, build: Builder, prefix: str, picker: Picker) -> None:
+        super().__init__(f"{prefix}.confidence_head.proj")
+        self.weight = build.weights.read(f"{self.prefix}.weight", (1, block.confidence_inputs)).float()
+        self.bias = build.weights.read(f"{self.prefix}.bias", (1,)).float()
+        reads_markov = block.confidence_inputs > block.backbone.hidden_size
         self.embedding = picker.embedding if reads_markov and isinstance(picker, MarkovPicker) else None
 
     def __call__(self, hidden: Tensor, anchors: Tensor, drafts: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the two draft heads share. They are layers of the trunk's kind under `mtp.`, and sit on the last stage."""
+"""What the two draft heads share. They are DeepSeek-V4 layers under `mtp.` in its checkpoint, on the last stage."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -14,20 +14,15 @@ from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import EngineConfig, ModelInfo, SpeculativeConfig
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.layers.linear import Weights
+from enfilade.runtime.layers.base import Builder
+from enfilade.runtime.layers.norm import RMSNorm
+from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.loader.weights import Weights
 from enfilade.runtime.models import model_class
-from enfilade.runtime.models.base import FLOORS, Model, Pass, Spec
+from enfilade.runtime.models.base import Model
 from enfilade.runtime.models.deepseek.model import DeepSeekV4
-from enfilade.runtime.models.deepseek.parts import Parts, Walk
 
 _check = Checks(ConfigError)
-
-
-def own_method(target: ModelInfo) -> str | None:
-    """The method of the head that a checkpoint holds. Both releases claim one MTP layer, so DSpark's keys decide."""
-    if not issubclass(model_class(target.architecture), DeepSeekV4):
-        return None
-    return "dspark" if "dspark_block_size" in target.raw else "mtp"
 
 
 class DraftHead(Drafter, ABC):
@@ -35,7 +30,7 @@ class DraftHead(Drafter, ABC):
 
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
-        if (own := own_method(target)) != config.method:
+        if (own := model_class(target.architecture).draft_method(target)) != config.method:
             instead = f'its draft head is {{"method": "{own}"}}' if own else f"{target.architecture} has no draft head"
             raise ConfigError(f"the checkpoint has no {config.method} head; {instead}")
         # Drafts are drawn with the target's own noise either way.
@@ -46,25 +41,30 @@ class DraftHead(Drafter, ABC):
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
         super().__init__(config, mesh, weights, target)
         assert isinstance(target, DeepSeekV4)
-        parts, self.geometry = Parts(config, mesh, weights), target.geometry
-        parts.rotations, self.row_state = target.rotations, parts.row_state
+        self.config = target.config
+        build = Builder(config, mesh, weights, self.config.quantization, target.cos_sin_caches)
         if mesh.parallel.is_last:
-            self.embedding, self.head = target.input_table(weights), target.head
-        self._build(parts, target)
-        self.features, self.feature_span = tuple(self.row_state), self.geometry.window
+            self.embedding, self.head = target.input_embedding(build), target.head
+        self._build(build, f"{target.prefix}mtp", target)
+        self.features, self.feature_span = tuple(self.row_state), self.config.sliding_window
 
     @abstractmethod
-    def _build(self, parts: Parts, target: Model) -> None:
-        """It must not keep `parts`, which holds the checkpoint's files open."""
+    def _build(self, build: Builder, prefix: str, target: Model) -> None:
+        """Build this stage's layers of the head, and declare their state."""
+
+    def _norm(self, build: Builder, prefix: str) -> RMSNorm:
+        return RMSNorm(build, prefix, self.config.hidden_size, self.config.rms_norm_eps)
 
     def _declare_logits(self, positions: int) -> None:
-        self.scratch = {"drafter.logits": Spec((positions, self.geometry.vocab_size), torch.float32)}
-
-    def _walk(self, ids: Tensor, tokens: Tokens, step: Pass, block: bool = False) -> Walk:
-        return Walk(ids, tokens, step.batch, step.state, block, step.state.get(FLOORS))
+        self.scratch = {"drafter.logits": Spec((positions, self.config.vocab_size), torch.float32)}
 
     def _logits(self, hidden: Tensor, step: Pass) -> Tensor:
         return self.head.logits(hidden, step.state["drafter.logits"].flatten(0, 1)[: len(hidden)])
+
+
+def with_tokens(step: Pass, ids: Tensor, tokens: Tokens) -> Pass:
+    """The pass for a head's own tokens, in place of the target's."""
+    return step._replace(batch=step.batch._replace(ids=ids), tokens=tokens)
 
 
 class Drafting:

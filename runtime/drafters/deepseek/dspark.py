@@ -4,12 +4,12 @@ Each draft then biases the next one's logits. Every shard holds the whole featur
 needs any traffic.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count, takewhile
-from typing import Any, NamedTuple
+from typing import Annotated, Self
 
 import torch
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from enfilade.kernels import ops
@@ -17,12 +17,16 @@ from enfilade.kernels.layouts import Rows, Sampling
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
-from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting
+from enfilade.runtime.config.model import Integer, Size
+from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting, with_tokens
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.models.base import Model, Pass, Spec
-from enfilade.runtime.models.deepseek.config import Geometry
-from enfilade.runtime.models.deepseek.model import Layer
-from enfilade.runtime.models.deepseek.parts import Parts
+from enfilade.runtime.layers.base import Builder
+from enfilade.runtime.layers.linear import Linear
+from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.models.base import Model
+from enfilade.runtime.models.deepseek.config import DeepSeekV4Config
+from enfilade.runtime.models.deepseek.hyper_connection import HyperNorm
+from enfilade.runtime.models.deepseek.model import DeepSeekV4Layer
 
 _FEATURES = "drafter.features"
 _HEADROOM = 64
@@ -30,26 +34,23 @@ _HEADROOM = 64
 _check = Checks(ConfigError)
 
 
-class _Settings(NamedTuple):
-    block_size: int
-    noise_id: int
-    taps: list[int]
-    markov_rank: int
+class DSparkConfig(DeepSeekV4Config):
+    dspark_block_size: Annotated[Size, Field(le=DraftHead.max_count)]
+    dspark_target_layer_ids: list[Integer]
+    dspark_noise_token_id: Annotated[Integer, Field(ge=0)]
+    dspark_markov_rank: Annotated[Size, Field(le=2**16)]
 
-    @classmethod
-    def from_config(cls, raw: Mapping[str, Any]) -> "_Settings":
-        def integer(name: str, low: int, high: int) -> int:
-            return _check.integer(f"config.json's {name}", raw.get(name), low, high)
-
-        g, name = Geometry.from_config(raw), "config.json's dspark_target_layer_ids"
-        taps = _check.ids(name, raw.get("dspark_target_layer_ids"), len(g.ratios))
-        if not taps or len(set(taps)) < len(taps):
-            _check.refuse(name, "some layers, each named once", taps)
-        size, noise = (
-            integer("dspark_block_size", 1, DraftHead.max_count),
-            integer("dspark_noise_token_id", 0, g.vocab_size - 1),
-        )
-        return cls(size, noise, taps, integer("dspark_markov_rank", 1, 2**16))
+    @model_validator(mode="after")
+    def _check_ids(self) -> Self:
+        layers = self.dspark_target_layer_ids
+        known = set(layers) & set(range(self.num_hidden_layers))
+        if not layers or len(known) < len(layers):
+            raise ValueError(
+                f"config.json's dspark_target_layer_ids must be some layers, each named once, not {layers}"
+            )
+        if self.dspark_noise_token_id >= self.vocab_size:
+            raise ValueError(f"config.json's dspark_noise_token_id must be below {self.vocab_size}")
+        return self
 
 
 class DSparkHead(DraftHead):
@@ -57,73 +58,85 @@ class DSparkHead(DraftHead):
 
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
-        config, size = super().configure(config, target), _Settings.from_config(target.raw).block_size
+        config = super().configure(config, target)
+        block_size = DSparkConfig.read(target.raw).dspark_block_size
         _check.real("confidence_threshold", config.settings.get("confidence_threshold", 0), 0, 1)
-        return replace(config, num_speculative_tokens=size) if config.automatic else config
+        return replace(config, num_speculative_tokens=block_size) if config.automatic else config
 
-    def _build(self, parts: Parts, target: Model) -> None:
-        config, weights, g = parts.config, parts.weights, self.geometry
-        assert config.speculative is not None
-        size, self.noise_id, self.taps, rank = _Settings.from_config(config.model.raw)
+    def _build(self, build: Builder, prefix: str, target: Model) -> None:
+        engine = build.engine
+        assert engine.speculative is not None
+        config = DSparkConfig.read(engine.model.raw)
+        hidden_size, self.taps = config.hidden_size, config.dspark_target_layer_ids
+        self.noise_id, self.dtype = config.dspark_noise_token_id, build.dtype
+        self.threshold = engine.speculative.settings.get("confidence_threshold", 0)
         # Fewer drafts come from the whole block too: a shorter one would change every row. More lengthen it.
-        self.size, self.dtype = max(size, self.max_drafts), weights.dtype
-        self.threshold = config.speculative.settings.get("confidence_threshold", 0)
-        shape = g.hidden, len(self.taps) * g.hidden
-        self.projections = {
-            layer: parts.packed.matrix("mtp.0.main_proj", shape, scaled(range(i, i + 1), g.hidden), dim=1)
-            for i, layer in enumerate(self.taps)
-            if target.holds(layer)
-        }
-        if min(self.taps) < config.parallel_state(config.num_ranks - 1).layers(len(g.ratios)).start:
-            self.intermediates = {_FEATURES: Spec((g.hidden,), torch.float32)}
-        if not parts.mesh.parallel.is_last:
-            return
+        self.size = max(config.dspark_block_size, self.max_drafts)
 
-        stored = sum(1 for _ in takewhile(lambda i: weights.has(f"mtp.{i}.attn_norm.weight"), count()))
-        self.layers = [Layer(f"mtp.{i}", parts) for i in range(stored or max(g.draft_blocks, 1))]
-        last = f"mtp.{len(self.layers) - 1}"
-        self.context_norm = parts.norm("mtp.0.main_norm")
-        self.before_head = parts.hyper(f"{last}.hc_head", f"{last}.norm", head=True)
-        self.markov = [weights.read(f"{last}.markov_head.markov_w{i}.weight", (g.vocab_size, rank)) for i in (1, 2)]
-        self.confidence = weights.read(f"{last}.confidence_head.proj.weight", (1, g.hidden + rank))
+        # Each stage projects the layers that it holds, with their columns of one matrix, and passes on the sum.
+        self.projections = {}
+        for place, layer in enumerate(self.taps):
+            if target.holds(layer):
+                columns, inputs = scaled(range(place, place + 1), hidden_size), len(self.taps) * hidden_size
+                name = f"{prefix}.0.main_proj"
+                self.projections[layer] = Linear(build, name, inputs, hidden_size, part=columns, dim=1)
+        last_stage = engine.parallel_state(engine.num_ranks - 1).layers(config.num_hidden_layers)
+        if min(self.taps) < last_stage.start:
+            self.intermediates = {_FEATURES: Spec((hidden_size,), torch.float32)}
+        if build.parallel.is_last:
+            self._build_block(config, build, prefix)
+
+    def _build_block(self, config: DSparkConfig, build: Builder, prefix: str) -> None:
+        weights, rank = build.weights, config.dspark_markov_rank
+        stored = sum(1 for _ in takewhile(lambda i: weights.has(f"{prefix}.{i}.attn_norm.weight"), count()))
+        declared = max(len(config.compress_ratios) - config.num_hidden_layers, 1)
+        self.layers = [
+            DeepSeekV4Layer(config, build, f"{prefix}.{i}", "draft block") for i in range(stored or declared)
+        ]
+        self.row_state = {name: spec for layer in self.layers for name, spec in layer.attention.row_state.items()}
+        self.context_norm = self._norm(build, f"{prefix}.0.main_norm")
+
+        last = self.layers[-1].prefix
+        self.norm = HyperNorm(config, build, f"{last}.hc_head", f"{last}.norm", is_head=True)
+        self.markov_embedding = weights.read(f"{last}.markov_head.markov_w1.weight", (config.vocab_size, rank))
+        self.markov_proj = Linear(build.unquantized(), f"{last}.markov_head.markov_w2", rank, config.vocab_size)
+        self.confidence = weights.read(f"{last}.confidence_head.proj.weight", (1, config.hidden_size + rank))
         self._declare_logits(self.max_drafts + 1)
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
         if self.dtype == torch.float16:
             x = residual.mul(1 / _HEADROOM).clamp_(-65504, 65504).to(self.dtype)
-            features = ops.project(x, self.projections[layer], float32=True).mul_(_HEADROOM)
+            features = self.projections[layer](x, float32=True).mul_(_HEADROOM)
         else:
-            features = ops.project(residual.to(self.dtype), self.projections[layer], float32=True)
-        step.intermediates[_FEATURES] = (
-            features.add_(step.intermediates[_FEATURES]) if _FEATURES in step.intermediates else features
-        )
+            features = self.projections[layer](residual.to(self.dtype), float32=True)
+        if _FEATURES in step.intermediates:
+            features += step.intermediates[_FEATURES]
+        step.intermediates[_FEATURES] = features
 
     def absorb(self, step: Pass) -> None:
-        context = ops.add_norm(step.intermediates[_FEATURES], None, self.context_norm, self.geometry.eps)
-        tokens = ops.locate(step.batch)
+        context, tokens = self.context_norm(step.intermediates[_FEATURES]), ops.locate(step.batch)
         for layer in self.layers:
-            layer.attention.store(context, step.state[layer.attention.name], tokens)
+            layer.attention.store(context, step, tokens)
 
     def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
         drafting, sequences = Drafting(step, rows, sampling, row_ids, self.max_drafts), len(row_ids)
         ids = drafting.anchors.new_full((sequences, self.size), self.noise_id)
         ids[:, 0] = drafting.anchors
         tokens = drafting.tokens(drafting.anchor_positions, self.size, direct=False)
-        walk = self._walk(ids.flatten(), tokens, step, block=True)
-        streams, update = self.embedding.embed(walk.ids)[:, None].repeat(1, self.geometry.streams, 1), None
+        block = with_tokens(step, ids.flatten(), tokens)
+        streams, update = self.embedding.embed(block.batch.ids)[:, None].repeat(1, self.config.hc_mult, 1), None
         for layer in self.layers:
-            update = layer(streams, update, walk)
+            update = layer(streams, update, block)
         hidden, collapsed = (
-            x.view(sequences, self.size, -1)[:, : self.max_drafts]
-            for x in ops.hyper_connection(streams, update, self.before_head)
+            x.view(sequences, self.size, -1)[:, : self.max_drafts] for x in self.norm.with_gates(streams, update)
         )
 
         all_logits = self._logits(hidden.transpose(0, 1).flatten(0, 1).contiguous(), step)
         bias = step.state["drafter.logits"].flatten(0, 1)[len(all_logits) :][:sequences]
         chain, latents = [drafting.anchors], []
         for i, logits in enumerate(all_logits.split(sequences)):
-            latents.append(self.markov[0].index_select(0, chain[-1]))
-            chain.append(drafting.draw(logits.add_(ops.linear(latents[-1], self.markov[1], out=bias)), i))
+            latents.append(self.markov_embedding.index_select(0, chain[-1]))
+            chain.append(drafting.draw(logits.add_(self.markov_proj(latents[-1], out=bias)), i))
         drafts = torch.stack(chain[1:], dim=1)
         if not self.threshold:
             return drafts, drafting.live * self.max_drafts

@@ -1,125 +1,184 @@
-"""Attention over a window and compressed entries. All heads share one vector that is both key and value.
+"""Attention over a sliding window and compressed KV entries. All heads share one vector that is both key and value.
 
-Shards divide the heads by output group. The keys, the compressors and the indexer are the same on every shard.
+Ranks divide the heads by output group. The keys, the compressors and the indexer are the same on every rank.
 """
+
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
+from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
 from enfilade.kernels.layouts import Compressor, Entries, Tokens
 from enfilade.kernels.reference.packing import unpack_matrix
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.layers.linear import Projection, join
-from enfilade.runtime.loader.formats import last_rows
-from enfilade.runtime.models.base import Spec
-from enfilade.runtime.models.deepseek.config import INDEXED_RATIO
-from enfilade.runtime.models.deepseek.parts import Parts, Walk
+from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.linear import ColumnParallelLinear, Linear, Projection, RowParallelLinear
+from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.models.base import FLOORS
+from enfilade.runtime.models.deepseek.config import INDEXED_RATIO, DeepSeekV4Config
+
+Role = Literal["target", "draft", "draft block"]
+"""A draft head's window starts at the row's first valid position. A block sees all of itself, and is not stored."""
+_EXTRA_POSITIONS = 64
+"""A drafter's last block reaches past the end of the context."""
+_FLOAT16_MAX = 65504
 
 
-class Compression:
-    """Pools every `ratio` tokens into an entry. The tokens of an unfinished entry wait in a ring, its tail."""
+class KVCompressor(Layer):
+    """Pools every `ratio` tokens into one cache entry. The tokens of an unfinished entry wait in a ring, its tail."""
 
-    def __init__(self, name: str, ratio: int, indexes: bool, parts: Parts) -> None:
-        g, overlap = parts.geometry, 2 if ratio == INDEXED_RATIO else 1
-        size = g.index_size if indexes else g.head_size
-        self.name, self.tail, self.ratio, self.cos_sin_cache = (
-            name,
-            f"{name}.tail",
-            ratio,
-            parts.cos_sin_cache(compressed=True),
-        )
-        self.projections = [(f"{name}.{kind}.weight", overlap * size) for kind in ("wkv", "wgate")]
-        self.width = 2 * overlap * size
-        ape = parts.float32(f"{name}.ape", (ratio, overlap * size))
-        self.compressor = Compressor(ape, parts.norm(f"{name}.norm", size), g.eps, indexes)
-        parts.paged_state[name] = parts.keys(parts.config.options.block_size // ratio, indexes)
-        parts.row_state[self.tail] = Spec((parts.ring(overlap * ratio), self.width), torch.float32)
+    def __init__(self, config: DeepSeekV4Config, build: Builder, prefix: str, ratio: int, *, indexes: bool) -> None:
+        """With `indexes`, the entries are the indexer's keys."""
+        super().__init__(prefix)
+        size = config.index_head_dim if indexes else config.head_dim
+        overlap = 2 if ratio == INDEXED_RATIO else 1
+        self.ratio, self.tail, self.width = ratio, f"{prefix}.tail", 2 * overlap * size
+        self.most_read = config.index_topk if ratio == INDEXED_RATIO and not indexes else None
+        self.cos_sin_cache = build.cos_sin_cache(config.rope, ROTARY, _EXTRA_POSITIONS)
+        self.projections = [Projection(f"{prefix}.{name}", overlap * size) for name in ("wkv", "wgate")]
+        """Its attention layer computes them, in one matmul with others."""
+        position_bias = build.weights.read_float32(f"{prefix}.ape", (ratio, overlap * size))
+        norm = build.weights.read(f"{prefix}.norm.weight", (size,))
+        self.weights = Compressor(position_bias, norm, config.rms_norm_eps, indexes)
+        self.paged_state = {prefix: _key_spec(build, build.page_size // ratio, size, indexes)}
+        self.row_state = {self.tail: Spec((_ring_size(build, overlap * ratio), self.width), torch.float32)}
 
-    def __call__(self, projected: Tensor, walk: Walk) -> Entries:
-        entries = Entries(walk.state[self.name], walk.batch.page_table, self.ratio)
-        ops.compress(projected, self.compressor, walk.state[self.tail], entries, walk.tokens, self.cos_sin_cache)
+    def __call__(self, projected: Tensor, step: Pass, tokens: Tokens) -> Entries:
+        entries = Entries(step.state[self.prefix], step.batch.page_table, self.ratio)
+        ops.compress(projected, self.weights, step.state[self.tail], entries, tokens, self.cos_sin_cache)
         return entries
 
+    def state_bytes_read(self, context: float, page_size: int) -> float:
+        """All entries, or as many as the indexer picks. The tail is read once for each new entry."""
+        page, entries = self.paged_state[self.prefix], context / self.ratio
+        return page.bytes / page.shape[0] * min(entries, self.most_read or entries) + 4 * self.width
 
-class Attention:
-    def __init__(self, name: str, ratio: int, parts: Parts) -> None:
-        self.name, self.mesh, self.cos_sin_cache = name, parts.mesh, parts.cos_sin_cache(compressed=ratio > 0)
-        self.geometry = g = parts.geometry
-        place, packed = parts.mesh.parallel, parts.packed
-        if g.groups % place.tp:
-            raise ConfigError(f"{place.tp} tensor-parallel shards cannot divide the model's {g.groups} output groups")
-        groups = place.blocks(g.groups, 1, "the output groups")
-        heads, ranks = scaled(groups, g.heads // g.groups), scaled(groups, g.group_rank)
-        self.groups, self.query_width = len(groups), len(heads) * g.head_size
-        parts.row_state[name] = parts.keys(parts.ring(g.window))
 
-        def whole(kind: str, outputs: int) -> Projection:
-            return Projection(f"{name}.{kind}", outputs, range(outputs))
+class SparseAttention(Layer):
+    """`ratio` is the number of tokens in a compressed entry. With zero, the layer has only its window."""
 
-        # Projections of one input are joined. Those that the checkpoint keeps in 16 bits have float32 results.
-        queries = [Projection(f"{name}.wq_b", g.heads * g.head_size, scaled(heads, g.head_size))]
-        self.compression = Compression(f"{name}.compressor", ratio, False, parts) if ratio else None
-        self.indexer = Compression(f"{name}.indexer.compressor", ratio, True, parts) if ratio == INDEXED_RATIO else None
-        precise = [*self.compression.projections] if self.compression else []
-        if self.indexer:
-            queries.append(whole("indexer.wq_b", g.index_heads * g.index_size))
-            precise += [*self.indexer.projections, (f"{name}.indexer.weights_proj.weight", g.index_heads)]
-        if precise:
-            self.precise = join([parts.weights.read(each, (outputs, g.hidden)) for each, outputs in precise])
-        self.down = packed.joined(g.hidden, [whole("wq_a", g.query_rank), whole("wkv", g.head_size)])
-        self.queries = packed.joined(g.query_rank, queries)
-        self.q_norm, self.kv_norm = (
-            parts.norm(f"{name}.q_norm", g.query_rank),
-            parts.norm(f"{name}.kv_norm", g.head_size),
-        )
-        self.sinks = parts.float32(f"{name}.attn_sink", (g.heads,), heads)
-        all_ranks = g.groups * g.group_rank
-        self.out_a = packed.matrix(f"{name}.wo_a", (all_ranks, g.heads // g.groups * g.head_size), ranks)
-        self.out_b = packed.matrix(f"{name}.wo_b", (g.hidden, all_ranks), ranks, dim=1)
+    def __init__(self, config: DeepSeekV4Config, build: Builder, prefix: str, ratio: int, role: Role) -> None:
+        super().__init__(prefix)
+        self.config, self.role = config, role
+        hidden_size, head_size, num_heads = config.hidden_size, config.head_dim, config.num_attention_heads
+        rope = config.rope if ratio else config.window_rope
+        self.cos_sin_cache = build.cos_sin_cache(rope, ROTARY, _EXTRA_POSITIONS)
+        self.row_state = {prefix: _key_spec(build, _ring_size(build, config.sliding_window), head_size)}
 
-    def __call__(self, x: Tensor, walk: Walk) -> Tensor:
-        g, ring, tokens, cos_sin_cache = self.geometry, walk.state[self.name], walk.tokens, self.cos_sin_cache
-        latent, kv = ops.project(x, self.down).split([g.query_rank, g.head_size], dim=1)
-        queries = ops.norm_project(latent, self.q_norm, g.eps, self.queries)
-        q, keys = ops.store_window(queries[:, : self.query_width], kv, self.kv_norm, g.eps, ring, tokens, cos_sin_cache)
+        if config.o_groups % (tp := build.parallel.tp):
+            raise ConfigError(f"{tp} tensor-parallel shards cannot divide the model's {config.o_groups} output groups")
+        own_groups = build.parallel.blocks(config.o_groups, 1, "the output groups")
+        heads_per_group = num_heads // config.o_groups
+        own_heads = scaled(own_groups, heads_per_group)
+        self.num_groups, self.q_size = len(own_groups), len(own_heads) * head_size
+        self.sinks = build.weights.read_float32(f"{prefix}.attn_sink", (num_heads,), own_heads)
+
+        latents = [Projection(f"{prefix}.wq_a", config.q_lora_rank), Projection(f"{prefix}.wkv", head_size)]
+        self.wqkv_a = ColumnParallelLinear(build, f"{prefix}.wqkv_a", hidden_size, latents)
+        self.q_norm = build.weights.read(f"{prefix}.q_norm.weight", (config.q_lora_rank,))
+        self.kv_norm = build.weights.read(f"{prefix}.kv_norm.weight", (head_size,))
+
+        # The compressors and the indexer add their projections to two of this layer's matmuls.
+        queries = [Projection(f"{prefix}.wq_b", num_heads * head_size, scaled(own_heads, head_size))]
+        compressed: list[Projection] = []
+        self.compressor = self.indexer = None
+        if ratio:
+            self.compressor = KVCompressor(config, build, f"{prefix}.compressor", ratio, indexes=False)
+            compressed += self.compressor.projections
+        if ratio == INDEXED_RATIO:
+            self.indexer = KVCompressor(config, build, f"{prefix}.indexer.compressor", ratio, indexes=True)
+            compressed += [
+                *self.indexer.projections,
+                Projection(f"{prefix}.indexer.weights_proj", config.index_n_heads),
+            ]
+            queries.append(Projection(f"{prefix}.indexer.wq_b", config.index_n_heads * config.index_head_dim))
+        if compressed:
+            name = f"{prefix}.compressor_proj"
+            self.compressor_proj = ColumnParallelLinear(build.unquantized(), name, hidden_size, compressed)
+        self.wq_b = ColumnParallelLinear(build, f"{prefix}.wq_b", config.q_lora_rank, queries)
+
+        all_ranks, own_ranks = config.o_groups * config.o_lora_rank, scaled(own_groups, config.o_lora_rank)
+        self.wo_a = Linear(build, f"{prefix}.wo_a", heads_per_group * head_size, all_ranks, part=own_ranks)
+        self.wo_b = RowParallelLinear(build, f"{prefix}.wo_b", all_ranks, hidden_size, own_ranks)
+
+    def __call__(self, x: Tensor, step: Pass) -> Tensor:
+        config, ring, tokens, cos_sin = self.config, step.state[self.prefix], step.tokens, self.cos_sin_cache
+        assert tokens is not None
+        q_latent, kv = self.wqkv_a(x).split([config.q_lora_rank, config.head_dim], dim=1)
+        all_queries = ops.norm_linear(q_latent, self.q_norm, config.rms_norm_eps, self.wq_b.weight)
+        queries, index_queries = all_queries[:, : self.q_size], all_queries[:, self.q_size :]
+        q, keys = ops.store_window(queries, kv, self.kv_norm, config.rms_norm_eps, ring, tokens, cos_sin)
         assert q is not None
-        seen = *self._entries(x, queries[:, self.query_width :], walk), walk.block
-        mixed = ops.attend_sparse(q, keys, ring, g.window, self.sinks, tokens, cos_sin_cache, *seen, floors=walk.floors)
-        if not walk.block:
+        entries, chosen = self._compressed_entries(x, index_queries, step, tokens)
+
+        is_block = self.role == "draft block"
+        first_valid = None if self.role == "target" else step.state.get(FLOORS)
+        window = config.sliding_window
+        attended = ops.attend_sparse(
+            q, keys, ring, window, self.sinks, tokens, cos_sin, entries, chosen, is_block, floors=first_valid
+        )
+        if not is_block:
             ops.extend_ring(ring, keys, tokens)
-        return self.mesh.all_reduce(ops.project(ops.project(mixed, self.out_a, self.groups), self.out_b))
+        return self.wo_b(self.wo_a(attended, groups=self.num_groups))
 
-    def check_float16(self, gain: Tensor) -> None:
-        """Any other overflow reaches the logits. The indexer's would only choose wrongly, so it must be impossible.
+    def store(self, x: Tensor, step: Pass, tokens: Tokens) -> None:
+        """Put the keys of a drafter's context into the window. No query is needed."""
+        config, ring = self.config, step.state[self.prefix]
+        wkv = self.wqkv_a.select_outputs(range(config.q_lora_rank, config.q_lora_rank + config.head_dim))
+        all_direct = tokens._replace(direct=len(x))
+        ops.store_window(None, wkv(x), self.kv_norm, config.rms_norm_eps, ring, all_direct, self.cos_sin_cache)
 
-        `gain` is that of the norm before this layer. A normed input's length bounds every product with it.
+    def state_bytes_read(self, context: float, page_size: int) -> float:
+        ring = self.row_state[self.prefix]
+        return ring.bytes / ring.shape[0] * min(context, self.config.sliding_window)
+
+    def check_float16(self, norm_weight: Tensor) -> None:
+        """Refuse weights with which the indexer could overflow float16.
+
+        Any other overflow reaches the logits and fails the request. The indexer's would only pick the wrong entries.
+        `norm_weight` is that of the norm before this layer. A normed input's fixed length bounds each output.
         """
         if not self.indexer:
             return
-        g, own = self.geometry, self.indexer.width
-        queries = unpack_matrix(last_rows(self.queries, g.index_heads * g.index_size))
-        values = self.precise[-g.index_heads - own :][: own // 2].float()
-        keys = self.indexer.compressor.norm.float().diag()
-        for kind, weight in ("queries", queries * self.q_norm), ("values", values * gain), ("keys", keys):
-            if (most := float(weight.norm(dim=1).max()) * (2 * weight.shape[1]) ** 0.5) > 65504:  # RoPE adds the 2.
-                raise ConfigError(f"the {kind} of {self.name}.indexer could reach {most:.0f}; that needs bfloat16")
+        config, width = self.config, self.indexer.width
+        index_outputs = range(self.q_size, self.q_size + config.index_n_heads * config.index_head_dim)
+        queries = unpack_matrix(self.wq_b.select_outputs(index_outputs).weight) * self.q_norm
+        index_rows = unpack_matrix(self.compressor_proj.weight)[-config.index_n_heads - width :]
+        values = index_rows[: width // 2] * norm_weight
+        keys = self.indexer.weights.norm.float().diag()
+        for kind, weight in ("queries", queries), ("values", values), ("keys", keys):
+            most = float(weight.norm(dim=1).max()) * (2 * weight.shape[1]) ** 0.5  # RoPE adds the 2.
+            if most > _FLOAT16_MAX:
+                raise ConfigError(f"the {kind} of {self.prefix}.indexer could reach {most:.0f}; that needs bfloat16")
 
-    def _entries(self, x: Tensor, index_queries: Tensor, walk: Walk) -> tuple[Entries | None, Tensor | None]:
-        if not self.compression:
+    def _compressed_entries(
+        self, x: Tensor, index_queries: Tensor, step: Pass, tokens: Tokens
+    ) -> tuple[Entries | None, Tensor | None]:
+        """Write the entries that these tokens complete. Returns the cache, and the indexer's choice for each token."""
+        if not self.compressor:
             return None, None
-        g, projected, own = self.geometry, ops.project(x, self.precise, float32=True), self.compression.width
-        entries = self.compression(projected[:, :own], walk)
+        projected, width = self.compressor_proj(x, float32=True), self.compressor.width
+        entries = self.compressor(projected[:, :width], step, tokens)
         if not self.indexer:
             return entries, None
-        index, weights = self.indexer(projected[:, own : -g.index_heads], walk), projected[:, -g.index_heads :]
-        where = walk.batch, walk.tokens, self.cos_sin_cache
-        return entries, ops.indexer_topk(index_queries, weights, index, g.index_count, *where)
-
-    def store(self, x: Tensor, ring: Tensor, tokens: Tokens) -> None:
-        """Keep the keys of a drafter's context, where no query is needed."""
-        kv = ops.project(x, last_rows(self.down, self.geometry.head_size))
-        ops.store_window(
-            None, kv, self.kv_norm, self.geometry.eps, ring, tokens._replace(direct=len(x)), self.cos_sin_cache
+        index_heads, top_k = self.config.index_n_heads, self.config.index_topk
+        index_keys = self.indexer(projected[:, width:-index_heads], step, tokens)
+        head_weights = projected[:, -index_heads:]
+        chosen = ops.indexer_topk(
+            index_queries, head_weights, index_keys, top_k, step.batch, tokens, self.cos_sin_cache
         )
+        return entries, chosen
+
+
+def _key_spec(build: Builder, count: int, size: int, indexes: bool = False) -> Spec:
+    if build.engine.options.kv_cache_dtype == "unquantized":
+        return Spec((count, size), build.dtype)
+    return Spec((count, index_key_bytes(size) if indexes else key_bytes(size)), torch.uint8)
+
+
+def _ring_size(build: Builder, span: int) -> int:
+    """A ring also has room for a round's drafts. Rejected ones would otherwise overwrite what the next round needs."""
+    return span + build.engine.max_drafts

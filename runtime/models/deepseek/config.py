@@ -1,132 +1,109 @@
-"""What config.json says about the network."""
+"""DeepSeek-V4's config.json."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Literal, Self
 
-from enfilade.kernels.formats import FP8_BLOCK, ROTARY
-from enfilade.runtime.checks import Checks
-from enfilade.runtime.errors import ConfigError
+import torch
+from pydantic import BaseModel, Field, model_validator
+
+from enfilade.runtime.config.model import Integer, ModelConfig, Real, Size
 from enfilade.runtime.layers.rope import Rope
+from enfilade.runtime.loader.formats import BlockFp8, GroupMxfp4, Quantization
 
 INDEXED_RATIO, DENSE_RATIO = 4, 128
-"""Entries of 4 tokens overlap, and an indexer chooses among them. Entries of 128 tokens are all seen."""
-
-_check = Checks(ConfigError)
-# The one value that each of these may have.
-_FIXED: dict[str, Any] = {
-    "attention_bias": False,
-    "hidden_act": "silu",
-    "n_shared_experts": 1,
-    "norm_topk_prob": True,
-    "num_key_value_heads": 1,
-    "qk_rope_head_dim": ROTARY,
-    "scoring_func": "sqrtsoftplus",
-    "tie_word_embeddings": False,
-    "hc_mult": 4,
-}
-_FORMAT = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
+"""Tokens in a compressed KV entry. Entries of 4 overlap, and an indexer picks among them. Those of 128 are all read."""
+_Positive = Annotated[Real, Field(gt=0)]
+_KeySize = Annotated[Integer, Field(ge=128, le=512)]
 
 
-@dataclass(frozen=True)
-class Geometry:
-    vocab_size: int
-    hidden: int
-    eps: float
-    ratios: tuple[int, ...]
-    """For each layer, the tokens in a compressed entry, or zero for a window alone."""
-    draft_blocks: int
-    quantised: bool
+class QuantizationConfig(BaseModel):
+    """The one scheme in which it is published."""
 
-    streams: int
-    gate_eps: float
-    iterations: int
-
-    heads: int
-    head_size: int
-    query_rank: int
-    groups: int
-    group_rank: int
-    window: int
-    window_rope: Rope
-    """For the layers with a window alone."""
-    compressed_rope: Rope
-
-    index_heads: int
-    index_size: int
-    index_count: int
-
-    experts: int
-    top_k: int
-    expert_width: int
-    hash_layers: int
-    route_scale: float
-    limit: float
-
-    @classmethod
-    def from_config(cls, raw: Mapping[str, Any]) -> "Geometry":
-        def size(name: str, low: int = 1, high: int = 2**20) -> int:
-            return _check.integer(f"config.json's {name}", raw.get(name), low, high)
-
-        def real(name: str, low: float = 0) -> float:
-            return _check.real(f"config.json's {name}", raw.get(name), low, above=True)
-
-        def key_size(name: str) -> int:
-            if size(name) not in (128, 256, 512):
-                _check.refuse(f"config.json's {name}", "128, 256 or 512", raw[name])
-            return size(name)
-
-        for name, value in _FIXED.items():
-            if raw.get(name, value) != value:
-                _check.refuse(f"config.json's {name}", repr(value), raw[name])
-        layers, ratios = size("num_hidden_layers", high=1024), raw.get("compress_ratios")
-        known = isinstance(ratios, list) and all(
-            type(r) is int and r in (0, INDEXED_RATIO, DENSE_RATIO) for r in ratios
-        )
-        if not (known and ratios and len(ratios) >= layers):
-            _check.refuse("config.json's compress_ratios", f"0, 4 or 128 for each of its {layers} layers", ratios)
-        if size("num_attention_heads") % size("o_groups"):
-            raise ConfigError("config.json's num_attention_heads do not divide among its o_groups")
-        rope = Rope.from_config(raw)
-        _check.choice("config.json's RoPE type", rope.kind, ("default", "yarn"))
-        no_gain = {**rope.settings, "attention_factor": 1}
-        return cls(
-            vocab_size=size("vocab_size", high=2**31 - 1),
-            hidden=size("hidden_size"),
-            eps=real("rms_norm_eps"),
-            ratios=tuple(ratios[:layers]),
-            draft_blocks=len(ratios) - layers,
-            quantised=_is_quantised(raw),
-            streams=_FIXED["hc_mult"],
-            gate_eps=real("hc_eps"),
-            iterations=size("hc_sinkhorn_iters", high=100),
-            heads=size("num_attention_heads"),
-            head_size=key_size("head_dim"),
-            query_rank=size("q_lora_rank"),
-            groups=size("o_groups"),
-            group_rank=size("o_lora_rank"),
-            window=size("sliding_window", high=4096),
-            window_rope=replace(rope, kind="default"),
-            compressed_rope=replace(rope, theta=real("compress_rope_theta", 1), settings=no_gain),
-            index_heads=size("index_n_heads", high=128),
-            index_size=key_size("index_head_dim"),
-            index_count=size("index_topk", high=2048),
-            experts=size("n_routed_experts", high=1024),
-            top_k=size("num_experts_per_tok", high=min(size("n_routed_experts"), 16)),
-            expert_width=size("moe_intermediate_size"),
-            hash_layers=size("num_hash_layers", 0),
-            route_scale=real("routed_scaling_factor"),
-            limit=real("swiglu_limit"),
-        )
+    quant_method: Literal["fp8"]
+    fmt: Literal["e4m3"]
+    scale_fmt: Literal["ue8m0"]
+    weight_block_size: tuple[Literal[128], Literal[128]]
 
 
-def _is_quantised(raw: Mapping[str, Any]) -> bool:
-    if not (settings := raw.get("quantization_config")):
-        return False
-    if not isinstance(settings, Mapping):
-        _check.refuse("config.json's quantization_config", "an object", settings)
-    for name, value in _FORMAT.items():
-        if settings.get(name) != value:
-            _check.refuse(f"the {name} of config.json's quantization_config", repr(value), settings.get(name))
-    _check.choice("a quantised checkpoint's expert_dtype", raw.get("expert_dtype"), ("fp4",))
-    return True
+class DeepSeekV4Config(ModelConfig):
+    max_position_embeddings: Annotated[Integer, Field(ge=2)] = 2**20
+    rms_norm_eps: _Positive = 1e-6
+    tie_word_embeddings: Literal[False] = False
+    quantization_config: QuantizationConfig | None = None
+    expert_dtype: str | None = None
+
+    # Hyper-connections
+    hc_mult: Literal[4] = 4
+    """The number of residual streams."""
+    hc_eps: _Positive = 1e-6
+    hc_sinkhorn_iters: Annotated[Size, Field(le=100)] = 20
+
+    # Attention
+    num_attention_heads: Size
+    num_key_value_heads: Literal[1] = 1
+    head_dim: _KeySize
+    qk_rope_head_dim: Literal[64] = 64
+    attention_bias: Literal[False] = False
+    q_lora_rank: Size
+    o_groups: Size
+    o_lora_rank: Size
+    sliding_window: Annotated[Size, Field(le=4096)] = 128
+    compress_ratios: list[Integer]
+    """For each layer, the tokens in a compressed entry, or zero for a window alone. Draft layers come last."""
+    compress_rope_theta: Annotated[Real, Field(gt=1)] = 160000
+    index_n_heads: Annotated[Size, Field(le=128)]
+    index_head_dim: _KeySize = 128
+    index_topk: Annotated[Size, Field(le=2048)] = 512
+
+    # Experts
+    hidden_act: Literal["silu"] = "silu"
+    n_routed_experts: Annotated[Size, Field(le=1024)]
+    n_shared_experts: Literal[1] = 1
+    num_experts_per_tok: Annotated[Size, Field(le=16)] = 6
+    moe_intermediate_size: Size
+    scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"
+    norm_topk_prob: Literal[True] = True
+    routed_scaling_factor: _Positive = 1.5
+    swiglu_limit: _Positive = 10.0
+    num_hash_layers: Annotated[Integer, Field(ge=0)] = 3
+    """The first layers look their experts up by token id."""
+
+    @property
+    def rope(self) -> Rope:
+        """Of the layers with compressed entries."""
+        stated = super().rope
+        return replace(stated, theta=self.compress_rope_theta, settings={**stated.settings, "attention_factor": 1})
+
+    @property
+    def window_rope(self) -> Rope:
+        """Of the layers with a window alone."""
+        return replace(super().rope, kind="default")
+
+    @property
+    def quantization(self) -> Quantization:
+        return Quantization(BlockFp8(), GroupMxfp4(), declared=self.quantization_config is not None)
+
+    def activation_bytes(self, tp: int, dtype: torch.dtype) -> int:
+        """The peak is in attention, which holds three copies of the queries, or in the experts."""
+        streams = 4 * self.hc_mult * self.hidden_size
+        queries = self.num_attention_heads // tp * self.head_dim * dtype.itemsize
+        in_experts = (2.8 if dtype == torch.bfloat16 else 3.5) * streams
+        return round(max(2.25 * streams + 3 * queries, in_experts))
+
+    @model_validator(mode="after")
+    def _check_support(self) -> Self:
+        layers, ratios = self.num_hidden_layers, self.compress_ratios
+        if len(ratios) < layers or not set(ratios) <= {0, INDEXED_RATIO, DENSE_RATIO}:
+            raise ValueError(f"config.json's compress_ratios must be 0, 4 or 128 for each of its {layers} layers")
+        for name in ("head_dim", "index_head_dim"):
+            if (size := getattr(self, name)) not in (128, 256, 512):
+                raise ValueError(f"config.json's {name} must be 128, 256 or 512, not {size}")
+        if self.num_attention_heads % self.o_groups:
+            raise ValueError("config.json's num_attention_heads do not divide among its o_groups")
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise ValueError(f"config.json's num_experts_per_tok is more than its {self.n_routed_experts} experts")
+        if self.quantization_config and self.expert_dtype != "fp4":
+            raise ValueError(f"a quantised checkpoint's expert_dtype must be fp4, not {self.expert_dtype!r}")
+        if self.rope.kind not in ("default", "yarn"):
+            raise ValueError(f"config.json's RoPE type must be default or yarn, not {self.rope.kind!r}")
+        return self

@@ -1,6 +1,6 @@
-"""The trunk. A token's residual is four float32 streams, and a sublayer's update enters them as the next one reads."""
+"""DeepSeek-V4: sparse attention and a mixture of experts in every layer, joined by hyper-connections."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,149 +8,113 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import Router, Update
-from enfilade.parallel.collectives import Mesh
-from enfilade.runtime.config.engine import EngineConfig, ModelInfo
-from enfilade.runtime.layers.linear import VocabTable, Weights
-from enfilade.runtime.layers.moe import ExpertLayer, ExpertNames
-from enfilade.runtime.models.base import Model, Pass, Spec, Taps
-from enfilade.runtime.models.deepseek.attention import Attention
-from enfilade.runtime.models.deepseek.config import DENSE_RATIO, Geometry
-from enfilade.runtime.models.deepseek.parts import Parts, Walk
+from enfilade.runtime.config.engine import ModelInfo
+from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.mlp import GatedMLP
+from enfilade.runtime.layers.moe import FusedMoE
+from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.models.base import Taps
+from enfilade.runtime.models.decoder import Decoder
+from enfilade.runtime.models.deepseek.attention import Role, SparseAttention
+from enfilade.runtime.models.deepseek.config import DENSE_RATIO, DeepSeekV4Config
+from enfilade.runtime.models.deepseek.hyper_connection import HyperNorm
 from enfilade.runtime.models.deepseek.resaved import published_config, published_name
 
-
-class Layer:
-    def __init__(self, name: str, parts: Parts, ratio: int = 0, hashed: bool = False) -> None:
-        g, weights, gate = parts.geometry, parts.weights, f"{name}.ffn.gate"
-        self.before_attention = parts.hyper(f"{name}.hc_attn", f"{name}.attn_norm")
-        self.attention = Attention(f"{name}.attn", ratio, parts)
-        if weights.dtype == torch.float16 and weights.device.type != "meta":
-            self.attention.check_float16(self.before_attention.norm)
-        self.before_experts = parts.hyper(f"{name}.hc_ffn", f"{name}.ffn_norm")
-        router = Router(
-            weights.read(f"{gate}.weight", (g.experts, g.hidden)),
-            g.top_k,
-            softmax=False,
-            normalise=True,
-            scale=g.route_scale,
-            bias=None if hashed else parts.float32(f"{gate}.bias", (g.experts,)),
-            table=weights.read_integers(f"{gate}.tid2eid", (g.vocab_size, g.top_k), g.experts) if hashed else None,
-        )
-        names = ExpertNames(f"{name}.ffn.experts", "w1", "w3", "w2", f"{name}.ffn.shared_experts")
-        self.experts = ExpertLayer(parts.packed, parts.mesh, names, router, g.expert_width, g.limit)
-
-    def __call__(self, streams: Tensor, update: Update | None, walk: Walk) -> Update:
-        x, gates = ops.hyper_connection(streams, update, self.before_attention)
-        x, gates = ops.hyper_connection(streams, Update(self.attention(x, walk), gates), self.before_experts)
-        return Update(self.experts(x, walk.ids), gates)
+_GATE_UP_DOWN = "w1", "w3", "w2"
 
 
-class DeepSeekV4(Model):
-    """A tap gets the mean of the streams. After the last stage, `intermediates["streams"]` holds them whole."""
+class DeepSeekV4Layer(Layer):
+    """With `hashed`, a token's id chooses its experts. The draft heads are made of these layers too."""
 
+    def __init__(
+        self,
+        config: DeepSeekV4Config,
+        build: Builder,
+        prefix: str,
+        role: Role,
+        *,
+        ratio: int = 0,
+        hashed: bool = False,
+    ) -> None:
+        super().__init__(prefix)
+        self.attention_norm = HyperNorm(config, build, f"{prefix}.hc_attn", f"{prefix}.attn_norm")
+        self.attention = SparseAttention(config, build, f"{prefix}.attn", ratio, role)
+        if build.dtype == torch.float16 and build.weights.device.type != "meta":
+            self.attention.check_float16(self.attention_norm.weights.norm)
+        self.mlp_norm = HyperNorm(config, build, f"{prefix}.hc_ffn", f"{prefix}.ffn_norm")
+        self.mlp = _build_moe(config, build, f"{prefix}.ffn", hashed)
+
+    def __call__(self, streams: Tensor, update: Update | None, step: Pass) -> Update:
+        x, gates = self.attention_norm.with_gates(streams, update)
+        update = Update(self.attention(x, step), gates)
+        x, gates = self.mlp_norm.with_gates(streams, update)
+        return Update(self.mlp(x, ids=step.batch.ids), gates)
+
+
+def _build_moe(config: DeepSeekV4Config, build: Builder, prefix: str, hashed: bool) -> FusedMoE:
+    weights, gate = build.weights, f"{prefix}.gate"
+    num_experts, top_k, width = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    router = Router(
+        weights.read(f"{gate}.weight", (num_experts, config.hidden_size)),
+        top_k,
+        softmax=False,
+        normalise=True,
+        scale=config.routed_scaling_factor,
+        bias=None if hashed else weights.read_float32(f"{gate}.bias", (num_experts,)),
+        table=weights.read_integers(f"{gate}.tid2eid", (config.vocab_size, top_k), num_experts) if hashed else None,
+    )
+    shared = GatedMLP(build, f"{prefix}.shared_experts", config.hidden_size, width, names=_GATE_UP_DOWN)
+    return FusedMoE(build, prefix, router, width, names=_GATE_UP_DOWN, limit=config.swiglu_limit, shared=shared)
+
+
+class DeepSeekV4(Decoder[DeepSeekV4Config]):
+    """After the last stage's `forward`, `intermediates["streams"]` holds the final streams, for the MTP head."""
+
+    config_class = DeepSeekV4Config
+    body_name, embedding_name, head_name, residual_name = "", "embed", "head", "streams"
     has_experts = True
     packs_cache = True
     smallest_page = DENSE_RATIO
-    config_defaults: Mapping[str, Any] = {
-        "max_position_embeddings": 2**20,
-        "rms_norm_eps": 1e-6,
-        "hc_eps": 1e-6,
-        "hc_sinkhorn_iters": 20,
-        "sliding_window": 128,
-        "compress_rope_theta": 160000,
-        "index_head_dim": 128,
-        "index_topk": 512,
-        "num_experts_per_tok": 6,
-        "num_hash_layers": 3,
-        "routed_scaling_factor": 1.5,
-        "swiglu_limit": 10.0,
-    }
 
-    def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights) -> None:
-        parts = Parts(config, mesh, weights)
-        self.mesh, self.rotations = mesh, parts.rotations
-        self.geometry = g = parts.geometry
-        if mesh.parallel.is_first:
-            self.embedding = VocabTable(weights, mesh, "embed", g.vocab_size, g.hidden)
-        self.layers = {
-            i: Layer(f"layers.{i}", parts, g.ratios[i], i < g.hash_layers) for i in mesh.parallel.layers(len(g.ratios))
-        }
-        if mesh.parallel.is_last:
-            self.before_head = parts.hyper("hc_head", "norm", head=True)
-            self.head = VocabTable(weights, mesh, "head", g.vocab_size, g.hidden)
-        self.paged_state, self.row_state = parts.paged_state, parts.row_state
-        self.intermediates = {"streams": Spec((g.streams, g.hidden), torch.float32)}
-        # The peak is in attention, which holds three copies of the queries, or in the experts.
-        streams, queries = (
-            self.intermediates["streams"].bytes,
-            g.heads // mesh.parallel.tp * g.head_size * weights.dtype.itemsize,
-        )
-        in_experts = (2.8 if weights.dtype == torch.bfloat16 else 3.5) * streams
-        self.token_bytes = round(max(2.25 * streams + 3 * queries, in_experts))
+    def __init__(self, config: DeepSeekV4Config, build: Builder, prefix: str = "") -> None:
+        super().__init__(config, replace(build, quantization=config.quantization), prefix)
+
+    def build_layer(self, build: Builder, prefix: str, index: int) -> DeepSeekV4Layer:
+        ratio, hashed = self.config.compress_ratios[index], index < self.config.num_hash_layers
+        return DeepSeekV4Layer(self.config, build, prefix, "target", ratio=ratio, hashed=hashed)
+
+    def build_norm(self, build: Builder, prefix: str) -> HyperNorm:
+        return HyperNorm(self.config, build, f"{self.prefix}hc_head", prefix, is_head=True)
+
+    def forward(self, step: Pass, taps: Taps) -> Tensor | None:
+        return super().forward(step._replace(tokens=ops.locate(step.batch)), taps)
+
+    def residual_spec(self) -> Spec:
+        return Spec((self.config.hc_mult, self.config.hidden_size), torch.float32)
+
+    def start_residual(self, embedded: Tensor) -> Tensor:
+        return embedded[:, None].repeat(1, self.config.hc_mult, 1)
+
+    def add_update(self, residual: Tensor, update: Update) -> None:
+        ops.spread(residual, update)
+
+    def hidden_states(self, residual: Tensor, update: Update) -> tuple[Tensor, None]:
+        """A drafter reads the mean of the streams."""
+        self.add_update(residual, update)
+        return residual.mean(1), None
 
     @classmethod
     def complete_config(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return super().complete_config(published_config(raw))
+        return published_config(raw)
 
     @classmethod
     def rename(cls, stored_name: str) -> str:
         return published_name(stored_name)
 
     @classmethod
-    def max_positions(cls, model: ModelInfo) -> int:
-        return Geometry.from_config(model.raw).compressed_rope.max_positions
-
-    @classmethod
-    def depth_and_width(cls, model: ModelInfo) -> tuple[int, int]:
-        g = Geometry.from_config(model.raw)
-        return len(g.ratios), g.hidden
-
-    def holds(self, layer: int) -> bool:
-        return self.mesh.parallel.is_first if layer == -1 else layer in self.layers
-
-    def input_table(self, weights: Weights) -> VocabTable:
-        g = self.geometry
-        return self.embedding if self.holds(-1) else VocabTable(weights, self.mesh, "embed", g.vocab_size, g.hidden)
+    def draft_method(cls, model: ModelInfo) -> str:
+        """Both releases claim one MTP layer in their config, so DSpark's own keys decide."""
+        return "dspark" if "dspark_block_size" in model.raw else "mtp"
 
     def ignores(self, name: str) -> bool:
         return name.startswith("mtp.")
-
-    def cache_bytes(self, context: float, page_size: int) -> float:
-        """A layer reads its window, all of its index keys and its chosen entries, and a tail once for each entry."""
-        total, g = 0.0, self.geometry
-        for attention in (layer.attention for layer in self.layers.values()):
-            ring = self.row_state[attention.name]
-            total += ring.bytes / ring.shape[0] * min(context, g.window)
-            for compression in filter(None, (attention.compression, attention.indexer)):
-                page, count = self.paged_state[compression.name], context / compression.ratio
-                if attention.indexer and compression is attention.compression:
-                    count = min(count, g.index_count)
-                total += page.bytes / page.shape[0] * count + 4 * compression.width
-        return total
-
-    def forward(self, step: Pass, taps: Taps) -> Tensor | None:
-        batch = step.batch
-        if self.mesh.parallel.is_first:
-            embedded = self.embedding.embed(batch.ids)
-            step.intermediates["streams"] = embedded[:, None].repeat(1, self.geometry.streams, 1)
-            if -1 in taps:
-                taps[-1](step, -1, embedded)
-        streams, update, walk = (
-            step.intermediates["streams"],
-            None,
-            Walk(batch.ids, ops.locate(batch), batch, step.state),
-        )
-        for number, layer in self.layers.items():
-            update = layer(streams, update, walk)
-            if number in taps:
-                ops.spread(streams, update)
-                taps[number](step, number, streams.mean(1))
-                update = None
-        if self.mesh.parallel.is_last:
-            return ops.hyper_connection(streams, update, self.before_head)[0]
-        if update:
-            ops.spread(streams, update)
-        return None
-
-    def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        return self.head.logits(hidden, out)

@@ -132,7 +132,7 @@ def test_variants(tiny_qwen3, check, name):
 
 
 def test_taps_see_the_products_that_add_themselves(tiny_qwen3, check, monkeypatch):
-    monkeypatch.setattr("enfilade.runtime.layers.linear.LONG_PRODUCT", 2)
+    monkeypatch.setattr("enfilade.runtime.layers.linear.FUSED_ADD_ROWS", 2)
     check(Oracle(tiny_config("dflash"), tiny_qwen3), DRAFTS["dflash"])
 
 

@@ -22,7 +22,7 @@ from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.inventory import contents
-from enfilade.runtime.layers.linear import ColumnLinear, RowLinear
+from enfilade.runtime.layers.linear import Linear
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.rank.stage import Stage
@@ -110,8 +110,7 @@ def _matmuls(config: EngineConfig, tokens: int) -> Callable[[], object]:
     """Every matmul of a prefill but the LM head's, on random values. Matmuls of one shape share their tensors."""
     dtype = getattr(torch, config.dtype)
     stage = Stage.build(config, Mesh(config.parallel_state(0)), Survey(dtype))
-    layers: list[ColumnLinear | RowLinear] = [*contents(stage, ColumnLinear), *contents(stage, RowLinear)]
-    shapes = [layer.weight.shape for layer in layers]
+    shapes = [layer.weight.shape for layer in contents(stage, Linear) if isinstance(layer.weight, torch.Tensor)]
     draw = partial(torch.randn, dtype=dtype, device=config.device)
     tensors = {(n, k): (draw(tokens, k), draw(n, k).div_(k**0.5).T, draw(tokens, n)) for n, k in set(shapes)}
     return lambda: [torch.mm(x, weight, out=out) for x, weight, out in (tensors[n, k] for n, k in shapes)]

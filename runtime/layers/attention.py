@@ -1,0 +1,84 @@
+"""Grouped-query attention over the paged KV cache. The layer owns its cache."""
+
+import torch
+from torch import Tensor
+
+from enfilade.kernels import ops
+from enfilade.parallel.topology import scaled
+from enfilade.runtime.config.model import DecoderConfig
+from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from enfilade.runtime.layers.state import Pass, Spec
+
+
+class Attention(Layer):
+    """Ranks divide the heads. With `qk_norm`, each query and key head gets an RMS norm before RoPE, as in Qwen3."""
+
+    outputs_per_query = 1
+    """How many vectors of a head's size `q_proj` gives for each query head."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        build: Builder,
+        prefix: str,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+        extra_positions: int = 0,
+    ) -> None:
+        super().__init__(prefix)
+        hidden_size, head_size = config.hidden_size, config.head_size
+        self.eps, self.scale = config.rms_norm_eps, head_size**-0.5
+        self.cos_sin_cache = build.cos_sin_cache(config.rope, head_size, extra_positions)
+
+        own_heads, own_kv_heads = build.parallel.heads(config.num_attention_heads, config.num_kv_heads)
+        q_size, kv_size = config.num_attention_heads * head_size, config.num_kv_heads * head_size
+        own_q, own_kv = scaled(own_heads, head_size), scaled(own_kv_heads, head_size)
+        self.q_size, self.kv_size = len(own_q), len(own_kv)
+        projections = [
+            Projection(f"{prefix}.q_proj", q_size * self.outputs_per_query, scaled(own_q, self.outputs_per_query)),
+            Projection(f"{prefix}.k_proj", kv_size, own_kv),
+            Projection(f"{prefix}.v_proj", kv_size, own_kv),
+        ]
+        self.qkv_proj = ColumnParallelLinear(build, f"{prefix}.qkv_proj", hidden_size, projections, bias=qkv_bias)
+        self.o_proj = RowParallelLinear(build, f"{prefix}.o_proj", q_size, hidden_size, own_q, bias=output_bias)
+        self.q_norm = self._read_norm(build, "q_norm", head_size) if qk_norm else None
+        self.k_norm = self._read_norm(build, "k_norm", head_size) if qk_norm else None
+        self.paged_state = {prefix: Spec((2, len(own_kv_heads), build.page_size, head_size), build.dtype)}
+
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor) -> Tensor | None:
+        return self.o_proj.update(self._attend(self.qkv_proj(x), step), residual)
+
+    def _attend(self, qkv: Tensor, step: Pass) -> Tensor:
+        kv_cache = step.state[self.prefix]
+        q = ops.rope_store(qkv, kv_cache, step.batch, self.cos_sin_cache, self.q_norm, self.k_norm, self.eps)
+        return ops.paged_attention(q, kv_cache, step.batch, self.scale)
+
+    def _read_norm(self, build: Builder, name: str, size: int) -> Tensor:
+        return build.weights.read(f"{self.prefix}.{name}.weight", (size,))
+
+
+class GatedAttention(Attention):
+    """Qwen3.5's: each head's output is multiplied by the sigmoid of a gate, and its norms multiply by 1 + weight."""
+
+    outputs_per_query = 2
+
+    def __init__(self, config: DecoderConfig, build: Builder, prefix: str, *, bias: bool = False) -> None:
+        super().__init__(config, build, prefix, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        # In the checkpoint each head's gate follows its query. The kernels want queries, keys, values, and then gates.
+        sizes = [2 * self.q_size, 2 * self.kv_size]
+        interleaved, keys_and_values = torch.arange(sum(sizes), device=build.weights.device).split(sizes)
+        queries, gates = interleaved.view(-1, 2, config.head_size).unbind(1)
+        order, projection = torch.cat([queries.flatten(), keys_and_values, gates.flatten()]), self.qkv_proj
+        assert isinstance(projection.weight, Tensor)
+        projection.weight = projection.weight[order]
+        projection.bias = None if projection.bias is None else projection.bias[order]
+
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor) -> Tensor:
+        qkv, gates = self.qkv_proj(x).split([self.q_size + 2 * self.kv_size, self.q_size], dim=1)
+        return self.o_proj(ops.sigmoid_gate(self._attend(qkv, step), gates))
+
+    def _read_norm(self, build: Builder, name: str, size: int) -> Tensor:
+        return 1 + build.weights.read_float32(f"{self.prefix}.{name}.weight", (size,))

@@ -1,0 +1,120 @@
+"""What every layer is, and what it is built from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.topology import ParallelState
+from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.layers.rope import Rope
+from enfilade.runtime.layers.state import Spec
+from enfilade.runtime.loader.formats import Quantization, WeightFormat
+from enfilade.runtime.loader.weights import Weights
+
+
+@dataclass(frozen=True)
+class Builder:
+    """All that a layer's constructor needs beside its sizes. Never keep one: it holds the checkpoint's files open."""
+
+    engine: EngineConfig
+    mesh: Mesh
+    weights: Weights
+    quantization: Quantization = field(default_factory=Quantization)
+    cos_sin_caches: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def parallel(self) -> ParallelState:
+        return self.mesh.parallel
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weights.dtype
+
+    @property
+    def page_size(self) -> int:
+        return self.engine.options.block_size
+
+    def unquantized(self) -> "Builder":
+        """For the matrices that a quantised checkpoint keeps in 16 bits."""
+        return replace(self, quantization=Quantization())
+
+    def shard_of(self, width: int, weight_format: WeightFormat, among: ParallelState | None = None) -> range:
+        """This rank's part of an MLP's width, cut where the format allows. `among` is a smaller group of ranks."""
+        parallel = among or self.parallel
+        if weight_format.alignment == 1:
+            return parallel.columns(width)
+        return parallel.blocks(width, weight_format.alignment, "a quantised expert's width")
+
+    def cos_sin_cache(self, rope: Rope, head_size: int, extra_positions: int = 0) -> Tensor:
+        """Layers with the same RoPE share one table. A drafter's last block needs positions past the context."""
+        positions = self.engine.max_model_len + extra_positions
+        key = repr((rope, head_size, positions))
+        if key not in self.cos_sin_caches:
+            self.cos_sin_caches[key] = rope.table(positions, head_size, self.weights.device)
+        return self.cos_sin_caches[key]
+
+
+class Layer:
+    """Like `torch.nn.Module`, for inference. A layer owns its parameters, its shard of them, and its state.
+
+    Its constructor reads this rank's slices of the tensors under `prefix` in the checkpoint. That one pass also checks
+    a checkpoint, makes dummy weights and counts bytes, depending on the builder's `weights`. Attributes that are
+    tensors are its parameters, and those that are layers, or lists or dictionaries of layers, are its children.
+    """
+
+    paged_state: Mapping[str, Spec] = {}
+    """For each page of the KV cache. It grows with the sequence, and requests with equal prefixes share it."""
+    row_state: Mapping[str, Spec] = {}
+    """For each request's row. A new request finds zeros or a prefix snapshot. A finished row must not be written."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+
+    def walk(self) -> Iterator["Layer"]:
+        """This layer and all below it. One that is held twice, such as a tied head, comes once."""
+        found = {self: None}
+        for _, value in _leaves("", list(vars(self).values())):
+            if isinstance(value, Layer):
+                found |= dict.fromkeys(value.walk())
+        return iter(found)
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor of this layer and of those below it, under its layer's prefix and its attribute's name."""
+        for layer in self.walk():
+            for name, value in _leaves(layer.prefix, vars(layer)):
+                if isinstance(value, Tensor):
+                    yield name, value
+
+    def all_state(self) -> tuple[dict[str, Spec], dict[str, Spec]]:
+        """The paged state and the per-row state of this layer and of those below it."""
+        layers = list(self.walk())
+        paged = {name: spec for layer in layers for name, spec in layer.paged_state.items()}
+        per_row = {name: spec for layer in layers for name, spec in layer.row_state.items()}
+        return paged, per_row
+
+    def state_bytes_read(self, context: float, page_size: int) -> float:
+        """What one decode step reads of this layer's own state for one request. The byte floor adds these up."""
+        return state_bytes(self.paged_state, self.row_state, context, page_size)
+
+
+def state_bytes(paged: Mapping[str, Spec], per_row: Mapping[str, Spec], context: float, page_size: int) -> float:
+    """All the state of one request with `context` tokens."""
+    page_bytes = sum(spec.bytes for spec in paged.values())
+    return page_bytes * context / page_size + sum(spec.bytes for spec in per_row.values())
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """What is inside nested lists, tuples and dictionaries, each with its dotted path."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        yield name, value
+        return
+    for key, each in value.items():
+        yield from _leaves(f"{name}.{key}".lstrip("."), each)
