@@ -7,19 +7,25 @@ PREFILL_SIZES = (64, 128, 256, 384, 512, 640, 768, 1024)
 """Ranks pad a small step's prompt tokens to one of these, and its chunks to `CHUNKS_IN_GRAPH` at most."""
 CHUNKS_IN_GRAPH = 8
 
+PageTableEntry = tuple[int, int, int]
+"""(row, index in its page table, page)"""
+
 
 class Budget(NamedTuple):
     """A rank's memory, in bytes."""
 
     spare: int
+    """What is left for rows, snapshots and pages."""
     row: int
+    """The cost of one row."""
     page: int
+    """The cost of one page."""
     row_state: int
-    """The part of a row that a checkpoint copies."""
+    """The part of a row that a snapshot copies."""
     features: int = 0
-    """The part of `row_state` that a checkpoint may lack."""
+    """The part of `row_state` that holds the drafter's features, which a snapshot may lack."""
     feature_span: int = 0
-    """`Drafter.feature_span`, whether or not checkpoints have room for features."""
+    """`Drafter.feature_span`, whether or not snapshots have room for features."""
     graph_tokens: int = 0
     """The most tokens in a step that has a prefill and runs as a graph."""
 
@@ -44,7 +50,9 @@ class RowParams(NamedTuple):
     bias_values: Sequence[float] = ()
     speculate: bool = True
     forced: bool = False
+    """The row emits its script, whatever the model picks."""
     single: bool = False
+    """Its drafts are verified, and all are rejected."""
     masked: bool = False
     """A grammar constrains the row, so each step that samples it brings its masks."""
 
@@ -56,10 +64,10 @@ class Admission(NamedTuple):
     generation: int
     tokens: list[int]
     script: Sequence[int]
-    checkpoint: int
-    """The slot to take per-row state from. With zero, that state starts as zeros."""
+    snapshot_slot: int
+    """The snapshot to restore per-row state from. With zero, that state starts as zeros."""
     page_copy: tuple[int, int] | None
-    """(from, to), for a checkpoint inside a page."""
+    """(source page, target page), if the snapshot was taken inside a page."""
     params: RowParams
 
 
@@ -78,29 +86,28 @@ class Step(NamedTuple):
     needs: int
     """The last earlier step whose commit a stage must apply first."""
     saves: list[tuple[int, int]]
-    """(row, checkpoint): copies of per-row state, made before the admissions."""
+    """(row, snapshot slot): the snapshots to take before the admissions."""
     admissions: list[Admission]
-    pages: list[tuple[int, int, int]]
-    """(row, place in its page table, page)"""
+    pages: list[PageTableEntry]
     width: int
-    """Token slots in each round: the anchor and the drafts."""
+    """Token slots in each round: the anchor, which is the row's last token, and the drafts."""
     drafts: bool
     """Whether the step drafts for the next round. The drafter's context is written either way."""
     rounds: list[int]
-    """Their rows."""
+    """The rows that decode."""
     chunks: list[Chunk]
     num_sampled: int
-    """All the rounds, and the leading chunks that reach the end of their rows."""
+    """How many leading sequences are sampled: all the rounds, and the chunks that end their prefills."""
     logprobs: list[tuple[int, int]]
     """(sequence, top logprobs wanted)"""
     prompt_logprobs: list[tuple[int, int, int]]
     """(sequence, positions to score, top logprobs wanted)"""
     masks: Sequence[tuple[bytes, Sequence[int]]] = ()
     """(compressed bits of the allowed tokens, where they apply: sequence * width + position in the round)"""
-    featureless: Sequence[int] = ()
-    """The places in `saves` of those that leave the drafter's features out."""
-    floors: Sequence[tuple[int, int]] = ()
-    """(row, position) for each admission that starts there with no features."""
+    saves_without_features: Sequence[int] = ()
+    """Indices into `saves`: the snapshots that leave the drafter's features out."""
+    first_valid_positions: Sequence[tuple[int, int]] = ()
+    """(row, position) for each admission that starts there without the drafter's features."""
     retired: Sequence[int] = ()
     """Rows that have lost their owner. Their features are cleared after the saves."""
 
@@ -112,8 +119,8 @@ class Fault(NamedTuple):
     """A copy that failed. For a step that has saves or restores, every rank sends a receipt that lists its own."""
 
     kind: str
-    place: int
-    """In the step's `saves` for a capture, and else in its `admissions`."""
+    entry: int
+    """The index in the step's `saves` for a capture, and in its `admissions` for a restore."""
     cause: str
 
 
@@ -124,7 +131,7 @@ class Outcome(NamedTuple):
     finish: str | None
     """None, "stop", "length" or "error"."""
     verified: int
-    """How many drafts."""
+    """How many drafts were verified."""
     proposal: Sequence[int] = ()
     """The drafts for the next round."""
 

@@ -15,7 +15,7 @@ from enfilade.kernels.layouts import SPARE_ROW
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.models.base import Spec
-from enfilade.runtime.rank import snapshots as checkpoints
+from enfilade.runtime.rank import snapshots
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.worker import Worker
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE, Step
@@ -92,7 +92,7 @@ class ProbeWorker(Worker):
         self.round._logits.fill_(torch.nan)
         for name in (*self.stage.paged_state, *self.stage.scratch):
             self.round.state[name].view(torch.uint8).fill_(255)  # NaN in every format.
-        for buffer in self.graphs._carried.values():
+        for buffer in self.graphs._intermediates.values():
             buffer.fill_(torch.nan)
 
     def watch_features(self):
@@ -199,21 +199,21 @@ SPOILERS = {
 
 
 def spoiling(runner, traps):
-    """A patch that spoils the last tensor of a checkpoint's next copy. `traps` has a spoiler's name by kind of copy."""
+    """A patch that spoils the last tensor of a snapshot's next copy. `traps` has a spoiler's name by kind of copy."""
 
-    def trapped(pairs, check=checkpoints.check):
+    def trapped(pairs, check=snapshots.check):
         if pairs:
             name, (source, target) = list(pairs.items())[-1]
-            saved = any(target._base is slots for slots in runner.checkpoints.slots.values())
+            saved = any(target._base is slots for slots in runner.snapshots.slots.values())
             if how := traps.pop(CAPTURE if saved else FEATURE_RESTORE if name in runner.stage.features else RESTORE, 0):
                 pairs[name] = source, SPOILERS[how](target)
         check(pairs)
 
-    return mock.patch.object(checkpoints, "check", trapped)
+    return mock.patch.object(snapshots, "check", trapped)
 
 
 class Clumsy(ProbeWorker):
-    """When it is told to, it fails at the end of a checkpoint's copy."""
+    """When it is told to, it fails at the end of a snapshot's copy."""
 
     def start(self, *arguments):
         self.traps = {}

@@ -1,37 +1,23 @@
-"""Chooses how many drafts a round verifies: the length that gives the most tokens a second at the present load."""
+"""Chooses how many drafts a round verifies: the length that gives the most tokens a second at the present load.
 
-import statistics
+`Acceptance` says how many tokens each length gives, and `RoundTimes` how long it takes.
+"""
+
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 
 from enfilade.runtime.driver.acceptance import Acceptance
-from enfilade.runtime.driver.seqs import Seq
+from enfilade.runtime.driver.round_times import RoundTimes
+from enfilade.runtime.driver.seqs import Progress, Seq
 from enfilade.runtime.steps import Step
 
 _PROBE_EVERY = 32
 """At length zero the drafter still runs once in this many steps, so that its acceptance stays known."""
-_EXPIRY = 2048
-"""Steps after which a cost is measured afresh."""
-_DRIFT = 1.25
-"""A cost that moves by this factor, as when contexts grow, outdates the other lengths' costs."""
-_PATIENCE = 16
-"""Steps for which prefills may keep a length from being measured. Then they wait for a few."""
 _HOLD = 4
-"""Trips through the pipeline between two choices."""
+"""A choice is held for this many trips through the pipeline, so that it can be timed."""
 _STICKINESS = 1.03
-_FREE_TOKENS = 256
-"""About how many tokens a step takes before arithmetic costs as much as reading the weights."""
-
-
-@dataclass
-class _Cost:
-    """The latest measurements of a round's time, each over what `_shape` predicts."""
-
-    samples: deque[float] = field(default_factory=lambda: deque(maxlen=5))
-    step: int = 0
-    first: float = 0.0
+"""Another length must be faster by this factor to replace the present one."""
+_NEVER = -(2**31)
 
 
 class DraftLength:
@@ -45,98 +31,54 @@ class DraftLength:
         drafter_cost: float = 0.0,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.lengths, self.length = lengths, lengths[-1]
-        self._acceptance, self._stages, self._drafter_cost, self._clock = acceptance, stages, drafter_cost, clock
-        self._costs: dict[int, dict[int, _Cost]] = {}  # By the bucket of the load, then by length.
-        self._planned: dict[int, tuple[int, int]] = {}
-        self._streak: deque[tuple[tuple[int, int], float]] = deque(maxlen=stages + 1)
-        self._decided = self._drafted = -(2**31)
-        self._load = self._unmeasured = 0
+        self.lengths = lengths
+        self.length = lengths[-1]
+        self.acceptance = acceptance
+        self._times = RoundTimes(lengths, stages, drafter_cost, clock)
+        self._stages = stages
+        self._load = 0
+        self._chosen_at = _NEVER
+        self._drafted_at = _NEVER
 
     def choose(self, step_id: int, decoding: Sequence[Seq]) -> int:
-        """The length for a step. A choice is held long enough to be measured."""
+        """The draft length for a step."""
         self._load = len(decoding)
-        if len(self.lengths) > 1 and step_id >= self._decided + _HOLD * self._stages:
+        if len(self.lengths) > 1 and step_id >= self._chosen_at + _HOLD * self._stages:
             # Every row pays for the width, whether or not it can accept a draft.
             share = sum(seq.params.speculate and not seq.params.single for seq in decoding) / len(decoding)
-            tokens, costs = self._acceptance.expected_tokens(), self._estimates(step_id)
+            tokens = self.acceptance.expected_tokens()
+            costs = self._times.estimates(step_id, self._load)
             speeds = {length: (1 + share * (tokens[length] - 1)) / costs[length] for length in self.lengths}
             speeds[self.length] *= _STICKINESS
-            self._decided, self.length = step_id, max(speeds, key=speeds.__getitem__)
+            self.length = max(speeds, key=speeds.__getitem__)
+            self._chosen_at = step_id
         return self.length
 
     def drafts(self, step_id: int) -> bool:
-        """Whether this step drafts for the next."""
-        due = self.length > 0 or (self.lengths[-1] > 0 and step_id >= self._drafted + _PROBE_EVERY)
-        self._drafted = step_id if due else self._drafted
-        return due
+        """Whether this step proposes drafts for the next."""
+        probe_is_due = self.lengths[-1] > 0 and step_id >= self._drafted_at + _PROBE_EVERY
+        if self.length == 0 and not probe_is_due:
+            return False
+        self._drafted_at = step_id
+        return True
 
-    def wants_quiet(self) -> bool:
-        """Whether prefills should wait. On a busy server no step would otherwise say what a round costs."""
-        return self._unmeasured > _PATIENCE
+    def wants_decode_only(self) -> bool:
+        """Whether the next step should have no prefill, so that it can be timed."""
+        return self._times.wants_decode_only()
 
-    def planned(self, step: Step) -> None:
-        """Only a step of nothing but rounds at the chosen length is measured."""
-        if len(self.lengths) == 1 or not step.rounds:
-            return
-        if not step.chunks and (step.width - 1, step.drafts) == (self.length, self.length > 0):
-            self._planned[step.id] = self._load, self.length
-        given_up = self._unmeasured > _PATIENCE + 3 * self._stages + 4
-        self._unmeasured = 0 if given_up or self.length in self._known(step.id) else self._unmeasured + 1
+    def on_step(self, step: Step) -> None:
+        if len(self.lengths) > 1 and step.rounds:
+            self._times.on_step(step, self._load, self.length)
 
-    def confirmed(self, step_id: int) -> None:
-        """The time between results, over one trip through the pipeline, includes every stage and the host."""
-        if step_id not in self._planned:
-            self._streak.clear()
-            return
-        load, length = self._planned.pop(step_id)
-        key = self._bucket(load), length
-        if self._streak and self._streak[-1][0] != key:
-            self._streak.clear()
-        self._streak.append((key, self._clock()))
-        if len(self._streak) > self._stages:
-            self._record(step_id, load, length, self._streak[-1][1] - self._streak[0][1])
+    def on_result(self, step: Step, progress: Sequence[Progress]) -> None:
+        self._times.on_result(step.id)
+        self.acceptance.record(progress, step.drafts)
 
-    def forget_plans(self) -> None:
-        """The steps in flight will never be confirmed."""
-        self._planned.clear()
-        self._streak.clear()
+    def forget(self, seq: Seq) -> None:
+        self.acceptance.forget(seq)
 
-    def _record(self, step_id: int, load: int, length: int, seconds: float) -> None:
-        costs = self._costs.setdefault(self._bucket(load), {})
-        if length not in costs or step_id > costs[length].step + _EXPIRY:
-            costs[length] = _Cost()
-        cost = costs[length]
-        cost.samples.append(seconds / self._shape(load, length))
-        cost.step, median = step_id, statistics.median(cost.samples)
-        if len(cost.samples) <= 3:
-            cost.first = median
-        elif not cost.first / _DRIFT <= median <= cost.first * _DRIFT:
-            cost.first, self._costs[self._bucket(load)] = median, {length: cost}
-
-    def _known(self, step_id: int) -> dict[int, _Cost]:
-        costs = self._costs.get(self._bucket(self._load), {})
-        return {n: cost for n, cost in costs.items() if len(cost.samples) >= 3 and step_id <= cost.step + _EXPIRY}
-
-    def _estimates(self, step_id: int) -> dict[int, float]:
-        shapes = {length: self._shape(self._load, length) for length in self.lengths}
-        known = {length: statistics.median(c.samples) * shapes[length] for length, c in self._known(step_id).items()}
-        if not known:
-            return shapes
-
-        def estimate(length: int) -> float:
-            """A hopeful guess for a length not yet measured, so that it is tried if it might win."""
-            nearest = min(known, key=lambda other: abs(other - length))
-            ratio = shapes[length] / shapes[nearest]
-            return known[nearest] * (1 if length == nearest else ratio**0.5 if ratio > 1 else 0.8 * ratio)
-
-        return {length: max(estimate(length), 1e-9) for length in self.lengths}
-
-    def _shape(self, load: int, length: int) -> float:
-        rows = -(-load // self._stages)
-        drafting = self._drafter_cost * (1 + rows * self.lengths[-1] / _FREE_TOKENS) if length else 0
-        return 1 + rows * (length + 1) / _FREE_TOKENS + drafting
-
-    def _bucket(self, load: int) -> int:
-        """Loads within a factor of two share their costs, once there are enough rows to fill the pipeline."""
-        return load if load <= self._stages else self._stages + ((load - 1) // self._stages).bit_length()
+    def restart(self, running: Iterable[Seq]) -> None:
+        """The steps in flight will have no results."""
+        self._times.restart()
+        for seq in running:
+            self.acceptance.forget(seq)

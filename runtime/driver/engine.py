@@ -19,6 +19,7 @@ from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
+from enfilade.runtime.driver.blame import STRIKES, CrashBlame
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.guides import GATHERING, Guides
 from enfilade.runtime.driver.receipts import Receipts
@@ -26,18 +27,17 @@ from enfilade.runtime.driver.recovery import Recovery
 from enfilade.runtime.driver.requests import Request, check_types, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seeds import Seeds
-from enfilade.runtime.driver.seqs import STRIKES, Seq
+from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.driver.startup import LoadingBar, bring_back, bring_up, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.driver.watching import RankStatus, Stats, Watcher, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
 from enfilade.runtime.results import Output
-from enfilade.runtime.steps import RowParams, StepResult
+from enfilade.runtime.steps import StepResult
 
 _log = logging.getLogger("enfilade")
 _TICK = 0.25
-_CANARY_PROMPT, _CANARY_ANSWER = 32, 3
-"""In tokens: enough for the kernels of a prefill, and for rounds that verify drafts."""
+"""The most seconds for which the engine's thread sleeps."""
 
 
 class Engine:
@@ -50,20 +50,25 @@ class Engine:
         """Why the engine serves no more, once it does not."""
         self.watchers: list[Watcher] = []
         self._rebuilding: RankFailure | None = None
-        self._canary: Seq | None = None
-        """The engine's own request, which tries out ranks that have been rebuilt."""
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        """Work for the engine's thread. Other threads reach the scheduler only through this."""
+
+        # Shared with the callers' threads, under the lock.
         self._lock = threading.Lock()
-        self._open: dict[tuple[str, str], list[Answer]] = {}  # By caller and id. Under the lock, like the next three.
+        self._open: dict[tuple[str, str], list[Answer]] = {}
+        """The unfinished answers, by caller and request id."""
         self._open_count = 0
         self._seeds = Seeds(options.seed)
         self._cache_resets: Counter[str] = Counter()
-        self._answers: dict[Seq, Answer] = {}  # The engine thread's own.
+
+        # Only for the engine's thread.
+        self._answers: dict[Seq, Answer] = {}
         self._generated = 0
         self._receipts = Receipts(config.num_ranks)
         self._trace = RoundTrace(options.trace_rounds)
+
         self._bar = LoadingBar(options.show_progress)
-        self.ranks = make_ranks(config, self._on_event, lambda _: self._inbox.put(lambda: None))
+        self.ranks = make_ranks(config, self._on_event, lambda _: self._wake())
         try:
             with ThreadPoolExecutor(1) as pool:
                 tokenizer = pool.submit(load_tokenizer, config)  # Its imports take as long as Ray's start.
@@ -77,9 +82,11 @@ class Engine:
             raise
         stages, drafter = options.pipeline_parallel_size, config.speculative
         acceptance = Acceptance(config.max_drafts, drafter.name if drafter else "")
-        length = DraftLength(config.draft_lengths, acceptance, stages, 0.2 if drafter and drafter.has_weights else 0.02)
-        self._scheduler = Scheduler(self.capacity, stages, length, acceptance)
-        self.guides = Guides(config.model, self.tokenizer, self._inbox.put)
+        drafter_cost = 0.2 if drafter and drafter.has_weights else 0.02
+        draft_length = DraftLength(config.draft_lengths, acceptance, stages, drafter_cost)
+        self._scheduler = Scheduler(self.capacity, stages, draft_length)
+        self._blame = CrashBlame(self._scheduler)
+        self.guides = Guides(config.model, self.tokenizer, self._scheduler.masks, self._inbox.put)
         ready_again = partial(bring_back, config, self.ranks, self.capacity, weights)
         self._recovery = Recovery(config, self.ranks, ready_again, self._on_rebuilt)
         self._thread = threading.Thread(target=self._serve, name="enfilade-engine", daemon=True)
@@ -139,7 +146,8 @@ class Engine:
         With `sink`, only if the request was submitted with it: the id may have ended and been used again.
         """
         with self._lock:
-            if (answers := self._open.get((caller, request_id))) and sink in (None, answers[0].sink):
+            answers = self._open.get((caller, request_id))
+            if answers and sink in (None, answers[0].sink):
                 self._inbox.put(partial(self._end, list(answers), None))
 
     def reset_prefix_cache(self, caller: str = "") -> None:
@@ -171,13 +179,16 @@ class Engine:
         if not bounded:
             return
         answers = sum(request.params.n for request in requests)
-        running, waiting = self.capacity.max_num_seqs, self.config.options.max_queued_requests
-        if answers > (most := running + waiting):
+        running = self.capacity.max_num_seqs
+        waiting = self.config.options.max_queued_requests
+        most = running + waiting
+        if answers > most:
             raise InvalidRequest(f"{answers} answers are asked for, and the engine never holds more than {most}")
         if self._open_count + answers > most:
             raise QueueFull(f"the queue is full: {running} requests may run, and {waiting} wait")
 
     def _accept(self, request: Request, seqs: list[Seq]) -> None:
+        """Give the sequences their seeds, and the salt that keeps callers from sharing cached prefixes."""
         self._seeds.assign(seqs, request.params.seed, request.caller)
         owner = request.caller, self._cache_resets[request.caller], request.params.cache_salt
         salt = hashlib.sha256(ascii(owner).encode()).digest()
@@ -186,21 +197,19 @@ class Engine:
 
     def _on_event(self, rank: int, kind: str, data: Any) -> None:
         if kind == "result":
-            self._inbox.put(partial(self._hear, self._receipts.on_result, StepResult(*data)))
+            self._inbox.put(partial(self._on_report, self._receipts.on_result, StepResult(*data)))
         elif kind == "receipt":
-            self._inbox.put(partial(self._hear, self._receipts.on_receipt, rank, *data))
+            self._inbox.put(partial(self._on_report, self._receipts.on_receipt, rank, *data))
         elif kind == "error":
             self.ranks.fail(RankFailure(rank, data))
         else:
             self._bar.on_event(rank, kind, data)
 
     def _recover(self, failure: RankFailure) -> None:
-        self._rebuilding, number = failure, self.restarts + 1
+        self._rebuilding = failure
         self._receipts.clear()
-        culprit = self._scheduler.restart(number)
-        if self._canary:
-            self._scheduler.remove(self._canary)
-            culprit = None if culprit is self._canary else culprit
+        restart = self.restarts + 1
+        culprit = self._blame.on_failure(restart)
         if culprit:
             error = GenerationError(f"the ranks failed {STRIKES} times while they ran this request; at last {failure}")
             blamed = self._answers[culprit]
@@ -211,7 +220,7 @@ class Engine:
         except RankFailure as final:
             self._stop(final)
         if culprit:
-            self._recovery.excuse([number])
+            self._recovery.excuse([restart])
 
     def _on_rebuilt(self, failure: RankFailure | None) -> None:
         if failure:
@@ -220,16 +229,15 @@ class Engine:
             self._inbox.put(self._resume)
 
     def _resume(self) -> None:
-        """A fault that hits every step hits the canary first, so its restarts count and no request is blamed."""
-        limit = min(_CANARY_PROMPT + _CANARY_ANSWER, self.capacity.max_model_len)
-        prompt = [0] * max(limit - _CANARY_ANSWER, 1)
-        self._canary = Seq(prompt, RowParams(prompt_length=len(prompt), limit=limit), cached_tokens=0)
-        self._scheduler.add_canary(self._canary)
+        self._blame.add_canary()
         self._rebuilding = None
 
     def _stop(self, cause: EnfiladeError) -> None:
         with self._lock:
             self.failure = self.failure or cause
+        self._wake()
+
+    def _wake(self) -> None:
         self._inbox.put(lambda: None)
 
     def _serve(self) -> None:
@@ -248,55 +256,75 @@ class Engine:
         self.guides.client.close()
         self.ranks.close()
         self._trace.close()
-        self._scheduler.acceptance.log()
+        self._scheduler.draft_length.acceptance.log()
         atexit.unregister(self.close)
 
     def _loop(self) -> None:
-        scheduler, settled, waited, gathering = self._scheduler, 0, 0.0, False
+        scheduler = self._scheduler
+        settled_step = 0
+        waited = 0.0  # For the result of the oldest step in flight.
+        gathering_masks = False
         while not self.failure:
-            oldest, since = scheduler.in_flight and scheduler.in_flight[0], time.monotonic()
-            try:
-                self._inbox.get(timeout=GATHERING if gathering else _TICK)()
-                for _ in range(self._inbox.qsize()):
-                    self._inbox.get_nowait()()
-            except queue.Empty:
-                pass
-            # A long gap counts as one tick, so that a driver that was suspended blames no rank.
-            stuck = oldest and scheduler.in_flight and scheduler.in_flight[0] is oldest
-            waited = waited + min(time.monotonic() - since, _TICK) if stuck else 0.0
+            oldest = self._oldest_step()
+            began = time.monotonic()
+            self._run_inbox(GATHERING if gathering_masks else _TICK)
+            if oldest is None or oldest != self._oldest_step():
+                waited = 0.0
+            else:
+                # A long gap counts as one tick, so that a driver that was suspended blames no rank.
+                waited += min(time.monotonic() - began, _TICK)
             if waited > self.config.options.step_timeout:
                 self.ranks.fail(RankFailure(self.ranks.slowest(), f"is stuck: a step has taken {waited:.0f} s"))
             if not self._rebuilding and (failure := self.ranks.failure):
                 self._recover(failure)
-            gathering = self.guides.gathering() and scheduler.all_masked()
-            if self._rebuilding or gathering:
+
+            gathering_masks = self.guides.gathering() and scheduler.only_constrained_rounds()
+            if self._rebuilding or gathering_masks:
                 continue
             while step := scheduler.schedule():
                 self._receipts.expect(step)
                 self.ranks.cast("step", step)
                 for watcher in self.watchers:
                     watcher.on_step(len(step.rounds) * step.width + sum(chunk.size for chunk in step.chunks))
-            if not scheduler.in_flight and settled < scheduler.last_step:
-                settled = scheduler.last_step
-                self.ranks.cast("settle", settled)
+            # With no further step to make them, the earlier stages are told to apply the last commits.
+            if not scheduler.in_flight and settled_step < scheduler.last_step:
+                settled_step = scheduler.last_step
+                self.ranks.cast("settle", settled_step)
+
+    def _run_inbox(self, timeout: float) -> None:
+        """Wait for work, and do all that has come."""
+        try:
+            self._inbox.get(timeout=timeout)()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get_nowait()()
+        except queue.Empty:
+            pass
+
+    def _oldest_step(self) -> int | None:
+        """The id of the step whose result comes next."""
+        in_flight = self._scheduler.in_flight
+        return in_flight[0][0].id if in_flight else None
 
     def _add(self, answers: list[Answer]) -> None:
         for answer in answers:
             self._answers[answer.seq] = answer
             self._scheduler.add(answer.seq)
+            if answer.guide:
+                self._scheduler.masks.put(answer.seq, answer.guide.first_masks)
 
-    def _hear(self, take: Callable[..., None], *message: Any) -> None:
+    def _on_report(self, take: Callable[..., None], *message: Any) -> None:
+        """Hand a result or a receipt to `take`, and confirm the steps that are then complete."""
         take(*message)
         for result in self._receipts.complete():
             self._confirm(result)
 
     def _confirm(self, result: StepResult) -> None:
-        if not (flying := self._scheduler.in_flight) or result.id < flying[0][0].id:
-            return  # From before a failure.
-        guided, traced = [], self.config.options.trace_rounds
-        for progress in self._scheduler.confirm(result):
-            if progress.seq is self._canary:
-                continue
+        oldest = self._oldest_step()
+        if oldest is None or result.id < oldest:
+            return  # The result is from before a failure.
+        guided = []
+        traced = self.config.options.trace_rounds
+        for progress in self._blame.on_progress(self._scheduler.confirm(result)):
             answer = self._answers[progress.seq]
             if traced:
                 answer.trace(progress, self._trace)
@@ -314,21 +342,12 @@ class Engine:
     def _end(self, answers: list[Answer], error: EnfiladeError | None) -> None:
         for answer in answers:
             if answer.seq in self._answers:
-                self._recovery.excuse(answer.seq.strikes)
+                self._recovery.excuse(self._blame.strikes(answer.seq))
                 self._deliver(answer, answer.end(error))
 
     def _deliver(self, answer: Answer, piece: Output) -> None:
         if piece.finish_reason:
-            self._scheduler.remove(answer.seq)
-            del self._answers[answer.seq]
-            if answer.guide:
-                self.guides.client.forget(answer.guide.key)
-            with self._lock:
-                self._open_count -= 1
-                key = answer.caller, answer.request_id
-                self._open[key].remove(answer)
-                if not self._open[key]:
-                    del self._open[key]
+            self._forget(answer)
         times = answer.times(piece)
         for watcher in self.watchers:
             watcher.on_piece(piece, times)
@@ -337,3 +356,16 @@ class Engine:
         except Exception:
             _log.debug("A sink raised, so its request is aborted", exc_info=True)
             self.abort(answer.request_id, answer.sink, caller=answer.caller)
+
+    def _forget(self, answer: Answer) -> None:
+        self._scheduler.remove(answer.seq)
+        self._blame.forget(answer.seq)
+        del self._answers[answer.seq]
+        if answer.guide:
+            self.guides.forget(answer.guide)
+        with self._lock:
+            self._open_count -= 1
+            key = answer.caller, answer.request_id
+            self._open[key].remove(answer)
+            if not self._open[key]:
+                del self._open[key]

@@ -1,8 +1,8 @@
 """The prefix cache: which earlier work a sequence can start from.
 
-Pages are shared by key. Per-row state cannot be, so it is copied into checkpoints, cut at one position on every stage.
-When the model or the drafter has such state, a hit must end at a checkpoint. The drafter's features are the exception:
-a row that starts without them gets a floor, below which the drafter sees nothing.
+Pages are shared by key. Per-row state cannot be, so it is copied into snapshots, taken at one position on every stage.
+When the model or the drafter has such state, a hit must end at a snapshot. The drafter's features are the exception:
+a row may start without them, and the drafter then sees nothing before that row's first valid position.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from enfilade.runtime.driver.pages import PagePool, page_key, page_keys
 from enfilade.runtime.driver.seqs import Capacity, Seq
-from enfilade.runtime.driver.snapshots import Checkpoint, Checkpoints
+from enfilade.runtime.driver.snapshots import Snapshot, Snapshots
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, Fault
 
 _TURN_MARGIN = 8
@@ -21,186 +21,224 @@ _TURN_MARGIN = 8
 
 class Hit(NamedTuple):
     position: int
+    """How many tokens need no prefill."""
     pages: list[int]
-    """Full pages, to share."""
+    """The full pages below `position`, to share."""
     next_key: bytes | None
     """The key of the first page that is not cached."""
-    branch: int
-    """Where the cached pages end."""
-    checkpoint: int = 0
-    last_page: int = 0
-    """The page that holds a position inside it. It is copied, since the rest of it will be written."""
-    source: Checkpoint | None = None
+    pages_end: int = 0
+    """With snapshots: where the cached pages end, which may be beyond `position`."""
+    snapshot: Snapshot | None = None
+    partial_page: int = 0
+    """The page inside which the snapshot was taken, if any. It is copied, since the rest of it will be written."""
 
 
-class _Start(NamedTuple):
+class _Admitted(NamedTuple):
     """An admission, as it was planned."""
 
     seq: Seq
     row: int
     generation: int
     hit: Hit
-    floor: int
-    asked: int
+    first_valid_position: int
+    queried_tokens: int
     """The tokens that it looked up, or zero for a recompute."""
 
 
 @dataclass(slots=True)
-class _Changes:
+class _Copies:
     """What one step does to per-row state."""
 
-    saves: list[tuple[int, Checkpoint]] = field(default_factory=list)
-    starts: list[_Start] = field(default_factory=list)
+    saves: list[tuple[int, Snapshot]] = field(default_factory=list)
+    admitted: list[_Admitted] = field(default_factory=list)
     retired: list[int] = field(default_factory=list)
 
 
 class PrefixCache:
     def __init__(self, capacity: Capacity, pool: PagePool) -> None:
-        self._capacity, self._pool, self._size = capacity, pool, capacity.page_size
-        self.checkpoints = Checkpoints(capacity)
+        self._capacity = capacity
+        self._pool = pool
+        self._page_size = capacity.page_size
+        self.snapshots = Snapshots(capacity)
         self.counts: Counter[str] = Counter()
         """By the names of `Stats`. An admission counts once its step is confirmed."""
-        self._next: _Changes | None = None
-        self._sent: dict[int, _Changes] = {}
+        self._next: _Copies | None = None
+        self._in_flight: dict[int, _Copies] = {}
 
     def clear(self) -> None:
         self._pool.forget()
-        self.checkpoints.clear()
+        self.snapshots.clear()
 
     def restart(self) -> None:
         """The ranks have lost their state, and the steps in flight."""
         self.clear()
-        self._next, self._sent = None, {}
+        self._next = None
+        self._in_flight = {}
 
     def match(self, seq: Seq) -> Hit:
-        """The last token is always computed, for its logits. Prompt logprobs need the logits of every token."""
-        keys = self._keys(seq, len(seq.tokens) - 1)
+        """The longest cached prefix. The last token is always computed, for its logits."""
+        keys = self._full_page_keys(seq, len(seq.tokens) - 1)
         if seq.prompt_logprobs is not None:
-            return Hit(0, [], None, 0)
+            return Hit(0, [], None)  # It needs the logits of every token.
         pages = self._pool.lookup(keys)
-        found = Hit(len(pages) * self._size, pages, keys[len(pages)] if len(pages) < len(keys) else None, 0)
-        if not self._capacity.num_checkpoints:
-            return found
-        found = found._replace(branch=found.position)
+        pages_end = len(pages) * self._page_size
+        next_key = keys[len(pages)] if len(pages) < len(keys) else None
+        if not self._capacity.num_snapshots:
+            return Hit(pages_end, pages, next_key)
         for parent in reversed([seq.salt, *keys[: len(pages)]]):
-            for source in self.checkpoints.after(parent):
-                if (
-                    source.position < len(seq.tokens)
-                    and self._cut_keys(seq, source.position)[1] == source.key
-                    and (last := self._pool.lookup([source.key]))
-                ):
-                    self.checkpoints.touch(source)
-                    full, inside = divmod(source.position, self._size)
-                    found = found._replace(position=source.position, pages=pages[:full], source=source)
-                    return found._replace(checkpoint=source.slot, last_page=last[0] if inside else 0)
-        return found._replace(position=0, pages=[])
+            for snapshot in self.snapshots.children(parent):
+                if snapshot.position >= len(seq.tokens):
+                    continue
+                _, key = self._snapshot_keys(seq, snapshot.position)
+                if key == snapshot.key and (last_page := self._pool.lookup([key])):
+                    self.snapshots.touch(snapshot)
+                    full_pages, extra_tokens = divmod(snapshot.position, self._page_size)
+                    partial_page = last_page[0] if extra_tokens else 0
+                    return Hit(snapshot.position, pages[:full_pages], next_key, pages_end, snapshot, partial_page)
+        return Hit(0, [], next_key, pages_end)
 
     def admit(self, seq: Seq, hit: Hit) -> None:
         """`seq` has a row, and starts from `hit` in the next step."""
-        seq.floor = hit.position if self._capacity.feature_span and not (hit.source and hit.source.features) else 0
-        seq.cuts, asked = self.cuts(seq, hit), 0
+        lacks_features = self._capacity.feature_span and not (hit.snapshot and hit.snapshot.has_features)
+        seq.first_valid_position = hit.position if lacks_features else 0
+        seq.snapshot_positions = self._snapshot_positions(seq, hit)
+        queried_tokens = 0
         if seq.cached_tokens is None:
-            seq.cached_tokens, asked = hit.position, len(seq.tokens)
-        self._changes().starts.append(_Start(seq, seq.row, seq.generation, hit, seq.floor, asked))
+            seq.cached_tokens = hit.position
+            queried_tokens = len(seq.tokens)
+        admitted = _Admitted(seq, seq.row, seq.generation, hit, seq.first_valid_position, queried_tokens)
+        self._next_copies().admitted.append(admitted)
 
     def retire(self, seq: Seq) -> None:
+        """`seq` has left its row, so the next step clears the row's features."""
         if self._capacity.feature_span:
-            self._changes().retired.append(seq.row)
-
-    def cuts(self, seq: Seq, hit: Hit) -> list[int]:
-        """Where later prompts are likely to hit: where this one leaves the cached pages, and near its end.
-
-        Also where it can give a checkpoint the features that it lacks.
-        """
-        near_end = (len(seq.tokens) - _TURN_MARGIN) // self._size * self._size
-        wanted = {hit.branch, near_end} if self._capacity.num_checkpoints else set()
-        for key in seq.keys[len(hit.pages) :] if self._capacity.feature_bytes else ():
-            if (old := self.checkpoints.get(key)) and not old.features and self._has_features(seq, old.position):
-                wanted.add(old.position)
-        return sorted(position for position in wanted if hit.position < position < len(seq.tokens))
+            self._next_copies().retired.append(seq.row)
 
     def publish(self, seq: Seq, computed: int) -> None:
         """Offer the full pages among the first `computed` tokens, which the driver has confirmed."""
-        if computed // self._size > seq.published:
-            for key in self._keys(seq, computed)[seq.published :]:
-                self._pool.publish(seq.pages[seq.published], key)
-                seq.published += 1
+        if computed // self._page_size > seq.published_pages:
+            for key in self._full_page_keys(seq, computed)[seq.published_pages :]:
+                self._pool.publish(seq.pages[seq.published_pages], key)
+                seq.published_pages += 1
 
-    def checkpoint(self, seq: Seq, position: int) -> None:
-        """Save the row's state, which the steps so far leave at `position`. A hit also needs the pages."""
-        if not self._capacity.num_checkpoints:
+    def snapshot(self, seq: Seq, position: int) -> None:
+        """Have the next step save the row's state, which the steps so far leave at `position`."""
+        if not self._capacity.num_snapshots:
             return
-        parent, key = self._cut_keys(seq, position)
-        if position % self._size:
-            self._pool.publish(seq.pages[position // self._size], key)
-        if self.checkpoints.add(new := Checkpoint(key, parent, position, self._has_features(seq, position))):
-            self._changes().saves.append((seq.row, new))
+        parent, key = self._snapshot_keys(seq, position)
+        if position % self._page_size:  # A hit also needs the page that is partly filled.
+            self._pool.publish(seq.pages[position // self._page_size], key)
+        snapshot = Snapshot(key, parent, position, self._has_features(seq, position))
+        if self.snapshots.add(snapshot):
+            self._next_copies().saves.append((seq.row, snapshot))
 
     def forget(self, seq: Seq) -> None:
         """Take out all that a sequence may have put in."""
         self._pool.forget(seq.pages)
-        for key in seq.keys:
-            self.checkpoints.drop(key)
+        for key in seq.page_keys:
+            self.snapshots.drop(key)
 
-    def hand_over(self, step: int) -> dict[str, Any]:
-        """The fields of a `Step` that carry what has been asked for since the last one."""
-        if not (changes := self._next):
+    def take_copies(self, step_id: int) -> dict[str, Any]:
+        """The fields of a `Step` that carry the copies that have been asked for since the last step."""
+        copies = self._next
+        if not copies:
             return {"saves": []}
-        self._sent[step], self._next = changes, None
+        self._in_flight[step_id] = copies
+        self._next = None
         return {
-            "saves": [(row, checkpoint.slot) for row, checkpoint in changes.saves],
-            "featureless": [i for i, (_, checkpoint) in enumerate(changes.saves) if not checkpoint.features],
-            "floors": [(start.row, start.floor) for start in changes.starts if start.floor],
-            "retired": changes.retired,
+            "saves": [(row, snapshot.slot) for row, snapshot in copies.saves],
+            "saves_without_features": [i for i, (_, snapshot) in enumerate(copies.saves) if not snapshot.has_features],
+            "first_valid_positions": [
+                (each.row, each.first_valid_position) for each in copies.admitted if each.first_valid_position
+            ],
+            "retired": copies.retired,
         }
 
-    def confirm(self, step: int, faults: Sequence[Fault]) -> list[Seq]:
-        """Take in how a step's copies went. Returns the sequences whose rows hold nonsense, and must start again."""
-        if not (changes := self._sent.pop(step, None)):
+    def confirm(self, step_id: int, faults: Sequence[Fault]) -> list[Seq]:
+        """Take in how a step's copies went. Returns the sequences whose restores failed, which must start again."""
+        copies = self._in_flight.pop(step_id, None)
+        if not copies:
             return []
-        failed = {(kind, place) for kind, place, _ in faults}
-        for i, (_, checkpoint) in enumerate(changes.saves):
-            self.counts["failed_captures"] += (CAPTURE, i) in failed
-            (self.checkpoints.discard if (CAPTURE, i) in failed else self.checkpoints.confirm)(checkpoint)
-        again = []
-        for i, start in enumerate(changes.starts):
-            if not (kinds := {kind for kind, place in failed if place == i and kind != CAPTURE}):
-                self._count(start)
+        failed_saves = {fault.entry for fault in faults if fault.kind == CAPTURE}
+        for i, (_, snapshot) in enumerate(copies.saves):
+            if i in failed_saves:
+                self.counts["failed_captures"] += 1
+                self.snapshots.discard(snapshot)
+            else:
+                self.snapshots.confirm(snapshot)
+
+        start_again = []
+        for i, admitted in enumerate(copies.admitted):
+            failures = {fault.kind for fault in faults if fault.entry == i and fault.kind != CAPTURE}
+            if not failures:
+                self._count(admitted)
                 continue
-            assert start.hit.source
-            self.counts["failed_restores"] += 1
-            (self.checkpoints.strip if kinds == {FEATURE_RESTORE} else self.checkpoints.discard)(start.hit.source)
-            stayed = start.seq.generation == start.generation
-            again += [start.seq] * stayed
-            if start.asked:
-                start.seq.cached_tokens = None if stayed else 0
-        if changes.saves and not any(each and each.saves for each in (self._next, *self._sent.values())):
-            self.checkpoints.keep_one_free()
-        return again
+            self._on_failed_restore(admitted.hit, failures)
+            still_in_row = admitted.seq.generation == admitted.generation
+            if still_in_row:
+                start_again.append(admitted.seq)
+            if admitted.queried_tokens:  # The hit did not happen. With None, the next admission counts instead.
+                admitted.seq.cached_tokens = None if still_in_row else 0
 
-    def _count(self, start: _Start) -> None:
-        self.counts["prefix_cache_queries"] += start.asked
-        self.counts["prefix_cache_hits"] += start.hit.position if start.asked else 0
-        if start.hit.position and self._capacity.feature_span:
-            self.counts["hits_without_features" if start.floor else "hits_with_features"] += 1
+        if copies.saves and not self._has_unconfirmed_saves():
+            self.snapshots.keep_one_free()
+        return start_again
 
-    def _changes(self) -> _Changes:
-        self._next = self._next or _Changes()
+    def _on_failed_restore(self, hit: Hit, failures: set[str]) -> None:
+        assert hit.snapshot
+        self.counts["failed_restores"] += 1
+        if failures == {FEATURE_RESTORE}:
+            self.snapshots.discard_features(hit.snapshot)
+        else:
+            self.snapshots.discard(hit.snapshot)
+
+    def _has_unconfirmed_saves(self) -> bool:
+        return any(copies and copies.saves for copies in (self._next, *self._in_flight.values()))
+
+    def _count(self, admitted: _Admitted) -> None:
+        if admitted.queried_tokens:
+            self.counts["prefix_cache_queries"] += admitted.queried_tokens
+            self.counts["prefix_cache_hits"] += admitted.hit.position
+        if admitted.hit.position and self._capacity.feature_span:
+            self.counts["hits_without_features" if admitted.first_valid_position else "hits_with_features"] += 1
+
+    def _next_copies(self) -> _Copies:
+        if self._next is None:
+            self._next = _Copies()
         return self._next
 
+    def _snapshot_positions(self, seq: Seq, hit: Hit) -> list[int]:
+        """Where the prefill of `seq` should take snapshots."""
+        wanted = set()
+        if self._capacity.num_snapshots:
+            # Later prompts are likely to hit where this one leaves the cached pages, and near its end.
+            near_end = (len(seq.tokens) - _TURN_MARGIN) // self._page_size * self._page_size
+            wanted = {hit.pages_end, near_end}
+        if self._capacity.feature_bytes:
+            # A snapshot that lacks the drafter's features is replaced by one that has them.
+            for key in seq.page_keys[len(hit.pages) :]:
+                old = self.snapshots.get(key)
+                if old and not old.has_features and self._has_features(seq, old.position):
+                    wanted.add(old.position)
+        return sorted(position for position in wanted if hit.position < position < len(seq.tokens))
+
     def _has_features(self, seq: Seq, position: int) -> bool:
-        filled = not seq.floor or position >= seq.floor + self._capacity.feature_span
-        return filled and self._capacity.feature_bytes > 0
+        """Whether a snapshot of `seq` at `position` would hold all of the drafter's features."""
+        first = seq.first_valid_position
+        complete = not first or position >= first + self._capacity.feature_span
+        return complete and self._capacity.feature_bytes > 0
 
-    def _cut_keys(self, seq: Seq, position: int) -> tuple[bytes, bytes]:
-        """The keys of the page before the one that `position` ends, and of that one as far as `position`."""
-        start = (position - 1) // self._size * self._size
-        parent = self._keys(seq, start)[-1] if start else seq.salt
-        return parent, page_key(parent, seq.tokens[start:position])
+    def _snapshot_keys(self, seq: Seq, position: int) -> tuple[bytes, bytes]:
+        """`Snapshot.parent` and `Snapshot.key` for the first `position` tokens."""
+        page_start = (position - 1) // self._page_size * self._page_size
+        parent = self._full_page_keys(seq, page_start)[-1] if page_start else seq.salt
+        return parent, page_key(parent, seq.tokens[page_start:position])
 
-    def _keys(self, seq: Seq, tokens: int) -> list[bytes]:
-        """The keys of the full pages among the first `tokens`."""
-        count = tokens // self._size if self._capacity.prefix_caching else 0
-        if new := seq.tokens[len(seq.keys) * self._size : count * self._size]:
-            seq.keys += page_keys(seq.keys[-1] if seq.keys else seq.salt, new, self._size)
-        return seq.keys[:count]
+    def _full_page_keys(self, seq: Seq, tokens: int) -> list[bytes]:
+        """The keys of the full pages among the first `tokens`. Each is hashed once, and kept in the sequence."""
+        size = self._page_size
+        count = tokens // size if self._capacity.prefix_caching else 0
+        if unhashed := seq.tokens[len(seq.page_keys) * size : count * size]:
+            parent = seq.page_keys[-1] if seq.page_keys else seq.salt
+            seq.page_keys += page_keys(parent, unhashed, size)
+        return seq.page_keys[:count]

@@ -1,4 +1,4 @@
-"""Holds a step's result back until every rank has said how the step's checkpoint copies went.
+"""Holds a step's result back until every rank has said how the step's snapshot copies went.
 
 A rank says so as it queues the step, so a result seldom waits. Steps with no such copies have no receipts.
 """
@@ -24,20 +24,20 @@ class Receipts:
         self._results.clear()
 
     def expect(self, step: Step) -> None:
-        if step.saves or any(admission.checkpoint for admission in step.admissions):
+        if step.saves or any(admission.snapshot_slot for admission in step.admissions):
             self._received[step.id] = []
 
     def on_receipt(self, rank: int, step: int, faults: Sequence[Sequence[Any]]) -> None:
         if step in self._received:
             self._received[step].append([Fault(*fault) for fault in faults])
             for kind, _, cause in faults:
-                _log.warning("A prefix checkpoint's %s failed on rank %d: %s", kind, rank, cause)
+                _log.warning("A prefix snapshot's %s failed on rank %d: %s", kind, rank, cause)
 
     def on_result(self, result: StepResult) -> None:
         self._results.append(result)
 
     def complete(self) -> Iterator[StepResult]:
-        """The results that may be believed now, in order, each with its faults."""
+        """The results that have all their receipts, in order, each with its faults."""
         while self._results:
             receipts = self._received.get(self._results[0].id)
             if receipts is None:
@@ -46,4 +46,5 @@ class Receipts:
                 return
             else:
                 result = self._results.popleft()
-                yield result._replace(faults=[fault for faults in self._received.pop(result.id) for fault in faults])
+                del self._received[result.id]
+                yield result._replace(faults=[fault for faults in receipts for fault in faults])

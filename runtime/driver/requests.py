@@ -83,7 +83,7 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
     )
     script = _check.ids("script", request.script, vocab_size)[:room]
     page_keys: list[bytes] = []  # Like the prompt, they are shared until an answer starts.
-    return [Seq(prompt, row, script, logprobs, prompt_logprobs, keys=page_keys) for _ in range(params.n)]
+    return [Seq(prompt, row, script, logprobs, prompt_logprobs, page_keys=page_keys) for _ in range(params.n)]
 
 
 def check_logprob_count(

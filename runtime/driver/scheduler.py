@@ -2,362 +2,352 @@
 
 The device owns each row's true length, and the scheduler hears of it up to PP + 1 steps late. So it reserves pages
 as if every draft in flight will be accepted, and stops scheduling a row that must have finished even if none is.
-A constrained row needs masks that depend on its last result. So it has one round in flight, and steps go on without it.
 """
 
-import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from itertools import accumulate, islice
+from itertools import islice
 from operator import eq
 from typing import Any
 
-from enfilade.runtime.driver.acceptance import Acceptance
+from enfilade.runtime.driver.chunking import chunk_sizes, longest_admissible, prefill_budget
 from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.grammar_masks import GrammarMasks
 from enfilade.runtime.driver.pages import PagePool
 from enfilade.runtime.driver.prefixes import Hit, PrefixCache
-from enfilade.runtime.driver.seqs import STRIKES, Capacity, Progress, Seq
-from enfilade.runtime.steps import CHUNKS_IN_GRAPH, PREFILL_SIZES, Admission, Chunk, Outcome, Step, StepResult
+from enfilade.runtime.driver.seqs import Capacity, Progress, Seq
+from enfilade.runtime.steps import Admission, Chunk, Outcome, PageTableEntry, Step, StepResult
 
-_MAX_PASSED_OVER = 64
+_MAX_SKIPPED = 64
+"""How many waiting prompts a step may skip, to admit those behind them."""
 _MAX_SIBLINGS = 1024
-"""Further answers of requests that are passed over, which must not hide the prompts behind them."""
-_SMALL_STEP = 512
-"""Prompts are not shared out in fewer tokens: each piece pays for launches and for reading the weights."""
-_SLOWEST_PACE = 256
-"""The same in a graph, which has no launches."""
-_LONG_PREFILL = 2
-"""A prefill that would fill more steps than this lets shorter prompts start beside it."""
+"""How many further answers of skipped requests it may look past."""
+_MAX_GENERATION = 2**31 - 1
+"""The device keeps a row's generation as an int32."""
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, stages: int, draft_length: DraftLength, acceptance: Acceptance) -> None:
-        self.capacity, self._stages, self.draft_length, self.acceptance = capacity, stages, draft_length, acceptance
+    def __init__(self, capacity: Capacity, stages: int, draft_length: DraftLength) -> None:
+        self.capacity = capacity
+        self.draft_length = draft_length
         self.pool = PagePool(capacity.num_pages)
         self.cache = PrefixCache(capacity, self.pool)
+        self.masks = GrammarMasks()
         self.waiting: OrderedDict[Seq, None] = OrderedDict()
-        self.running: dict[Seq, None] = {}  # The oldest first.
+        self.running: dict[Seq, None] = {}
+        """The oldest first."""
+        self.isolated: set[Seq] = set()
+        """While one of these runs, no other sequence is admitted. They go first after a restart."""
         self.in_flight: deque[tuple[Step, list[tuple[Seq, int]]]] = deque()
-        self.last_step = self.preemptions = 0
-        self._rows = list(range(capacity.max_num_seqs, 0, -1))
+        """Each step that has no result yet, with its sequences and the generations that they had then."""
+        self.last_step = 0
+        self.preemptions = 0
+        self._stages = stages
+        self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
         self._generation = 0
-        self._on_trial: Seq | None = None
-
-    @property
-    def cache_queries(self) -> int:
-        return self.cache.counts["prefix_cache_queries"]
-
-    @property
-    def cache_hits(self) -> int:
-        return self.cache.counts["prefix_cache_hits"]
 
     def add(self, seq: Seq) -> None:
         self.waiting[seq] = None
 
+    def add_first(self, seq: Seq) -> None:
+        """Put a sequence at the head of the queue. If it has a row, it loses it and will be recomputed."""
+        self._free_row(seq)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
+
     def remove(self, seq: Seq) -> None:
-        """Its row and pages are free at once: every stage runs steps in order, so old writes land before new ones."""
+        """The sequence has ended, or is aborted."""
         self.waiting.pop(seq, None)
-        if seq is self._on_trial:
-            self._on_trial = None
-        if seq in self.running:
-            del self.running[seq]
-            self.pool.release(seq.pages)
-            self.cache.retire(seq)
-            self._rows.append(seq.row)
-            seq.pages, seq.generation = [], 0
+        self._free_row(seq)
+        self.masks.forget(seq)
+        self.draft_length.forget(seq)
 
-    def restart(self, number: int) -> Seq | None:
-        """The ranks have lost their state, so every sequence waits to be recomputed. Returns one that is to blame.
-
-        Each that was in flight gets a strike. Those with one strike left run one at a time, while no other starts.
-        """
-        suspects = {seq for _, seqs in self.in_flight for seq, generation in seqs if seq.generation == generation}
-        culprit = self._on_trial if self._on_trial in suspects else None
-        for seq in suspects:
-            seq.strikes, seq.danger = (*seq.strikes, number), max(seq.danger, len(seq.tokens) + seq.reach)
-        order = [seq for seq in (*self.running, *self.waiting) if seq is not culprit]
+    def restart(self) -> None:
+        """The ranks have lost their state and the steps in flight, so every sequence waits to be recomputed."""
+        queue = sorted([*self.running, *self.waiting], key=lambda seq: seq not in self.isolated)
+        self.draft_length.restart(self.running)
         for seq in list(self.running):
-            self.remove(seq)
-            seq.watched = None
-        self.waiting = OrderedDict.fromkeys(sorted(order, key=lambda seq: len(seq.strikes) < STRIKES - 1))
+            self._free_row(seq)
+        self.waiting = OrderedDict.fromkeys(queue)
         self.in_flight.clear()
-        self.draft_length.forget_plans()
         self.cache.restart()
-        return culprit
 
-    def add_canary(self, seq: Seq) -> None:
-        """Run `seq` to its end before any other starts. A failure meanwhile is then no request's fault."""
-        seq.strikes, seq.danger = (0,) * (STRIKES - 1), seq.params.limit
-        self._requeue(seq)
+    def seqs_in_flight(self) -> set[Seq]:
+        """The running sequences that are part of a step with no result yet."""
+        return {seq for _, seqs in self.in_flight for seq, generation in seqs if seq.generation == generation}
+
+    def only_constrained_rounds(self) -> bool:
+        """Whether there is nothing to run but the rounds of sequences that have a grammar."""
+        if self.waiting and self._free_rows:
+            return False
+        return all(seq.params.masked and seq.prefilled == seq.prefill_end for seq in self.running)
 
     def schedule(self) -> Step | None:
         """The next step, or None until a result or a request arrives."""
         if len(self.in_flight) > self._stages:
             return None
-        if len(self.in_flight) == self._stages and self.all_masked():
-            return None  # A step more would only spread the same rows more thinly.
-        step_id, preemptions = self.last_step + 1, self.preemptions
-        pages: list[tuple[int, int, int]] = []
-        quiet = self.draft_length.wants_quiet()
-        rounds, width = self._pick_rounds(step_id, quiet)
-        rounds = [seq for seq in rounds if seq in self.running and self._reserve(seq, width, pages)]
-        width = width if rounds else 1
+        if len(self.in_flight) == self._stages and self.only_constrained_rounds():
+            return None  # Such rows have one step in flight each, so a further step would only spread them more thinly.
+        step_id = self.last_step + 1
+        new_pages: list[PageTableEntry] = []
+        decode_only = self.draft_length.wants_decode_only()
 
+        # Rounds come first. Reserving pages for one may preempt a younger one that was picked too.
+        preemptions_before = self.preemptions
+        rounds, width = self._pick_rounds(step_id, decode_only)
+        rounds = [seq for seq in rounds if seq in self.running and self._reserve(seq, width, new_pages)]
+        preempted = self.preemptions > preemptions_before
+        if not rounds:
+            width = 1
+
+        # Prefills get the tokens that are left.
         prefills = [seq for seq in self.running if seq.prefilled < seq.prefill_end]
-        unread = sum(seq.prefill_end - seq.prefilled for seq in prefills)
-        budget = 0 if quiet and rounds else self._prefill_budget(unread, len(rounds) * width)
-        admissions = list(self._admit(budget, pages, prefills)) if self.preemptions == preemptions else []
+        budget = 0 if decode_only and rounds else self._prefill_budget(prefills, len(rounds) * width)
+        admissions = [] if preempted else list(self._admit(budget, new_pages, prefills))
         if not rounds and not prefills:
-            return self.schedule() if self.preemptions > preemptions else None
-        copies = self.cache.hand_over(step_id)  # Before the chunks, whose saves are for the next step.
-        chunks = self._cut_chunks(prefills, budget)
+            return self.schedule() if preempted else None
+        copies = self.cache.take_copies(step_id)  # Before the chunks, whose snapshots are saved in the next step.
+        chunks = self._make_chunks(prefills, budget)
 
         seqs = rounds + list(chunks)
         sampled = [seq for seq in seqs if seq.prefilled == seq.prefill_end]
+        last_confirmed = self.last_step - len(self.in_flight)
         step = Step(
             id=step_id,
-            needs=max([self.last_step - len(self.in_flight), *(seq.last_round for seq in rounds)]),
+            needs=max([last_confirmed, *(seq.last_step for seq in rounds)]),
             admissions=admissions,
-            pages=pages,
+            pages=new_pages,
             width=width,
             drafts=any(seq.params.speculate for seq in sampled) and self.draft_length.drafts(step_id),
             rounds=[seq.row for seq in rounds],
             chunks=list(chunks.values()),
             num_sampled=len(sampled),
             logprobs=[(i, seq.logprobs) for i, seq in enumerate(sampled) if seq.logprobs is not None],
-            prompt_logprobs=list(_prompt_scoring(chunks, len(rounds))),
-            masks=_masks(sampled, len(rounds), width),
+            prompt_logprobs=list(_prompt_logprobs(chunks, len(rounds))),
+            masks=self.masks.for_step(sampled, len(rounds), width),
             **copies,
         )
         for i, seq in enumerate(sampled):
-            seq.rounds, seq.last_round, seq.drafted = seq.rounds + 1, step_id, step.drafts and seq.params.speculate
-            seq.reach += width if i < len(rounds) else 1
+            seq.steps_in_flight += 1
+            seq.max_tokens_in_flight += width if i < len(rounds) else 1
+            seq.last_step = step_id
+            seq.drafted = step.drafts and seq.params.speculate
         self.last_step = step_id
-        self.draft_length.planned(step)
         self.in_flight.append((step, [(seq, seq.generation) for seq in seqs]))
+        self.draft_length.on_step(step)
         return step
-
-    def all_masked(self) -> bool:
-        """Whether there is nothing to run but constrained rows' rounds."""
-        decoding = all(seq.params.masked and seq.prefilled == seq.prefill_end for seq in self.running)
-        return decoding and not (self.waiting and self._rows)
 
     def confirm(self, result: StepResult) -> list[Progress]:
         """Take in the oldest step's result. Sequences that have left their rows since it was planned are skipped."""
         step, seqs = self.in_flight.popleft()
         assert step.id == result.id
-        self.draft_length.confirmed(step.id)
-        for spoilt in reversed(self.cache.confirm(step.id, result.faults)):
-            self._requeue(spoilt)
+        for failed_restore in reversed(self.cache.confirm(step.id, result.faults)):
+            self.add_first(failed_restore)
         current = [seq if seq.generation == generation else None for seq, generation in seqs]
         for (i, _, _), prompt_scores in zip(step.prompt_logprobs, result.prompt_logprobs, strict=True):
             if seq := current[i]:
                 seq.prompt_scores += prompt_scores
         scores = {i: scores for (i, _), scores in zip(step.logprobs, result.logprobs, strict=True)}
+
         progress = []
+        num_rounds = len(step.rounds)
         for i, seq in enumerate(current):
-            if seq and i < step.num_sampled:
-                seq.reach -= step.width if i < len(step.rounds) else 1
-                progress.append(self._advance(seq, Outcome(*result.outcomes[i]), scores.get(i), i < len(step.rounds)))
-            elif seq:
-                chunk = step.chunks[i - len(step.rounds)]
+            if seq is None:
+                continue
+            if i < step.num_sampled:
+                is_round = i < num_rounds
+                seq.steps_in_flight -= 1
+                seq.max_tokens_in_flight -= step.width if is_round else 1
+                progress.append(self._advance(seq, Outcome(*result.outcomes[i]), scores.get(i), is_round))
+            else:
+                chunk = step.chunks[i - num_rounds]
                 self.cache.publish(seq, chunk.start + chunk.size)
-        self.acceptance.record(progress)
-        for seq, *_ in progress if step.drafts else ():
-            if seq.params.speculate:
-                self.acceptance.watch(seq)
+        self.masks.on_progress(progress)
+        self.draft_length.on_result(step, progress)
         return progress
 
     def _advance(self, seq: Seq, outcome: Outcome, scores: list[Any] | None, is_round: bool) -> Progress:
         drafts = seq.proposal[: outcome.verified]
-        accepted = sum(map(eq, drafts, outcome.tokens)) if drafts and not seq.params.single else 0
+        accepted = 0
+        if drafts and not seq.params.single:
+            accepted = sum(map(eq, drafts, outcome.tokens))
         seq.tokens += outcome.tokens
-        seq.rounds, seq.proposal, seq.masks, seq.prompt_logprobs = seq.rounds - 1, outcome.proposal, (), None
-        if seq.strikes and len(seq.tokens) > seq.danger:
-            seq.strikes, self._on_trial = (), None if seq is self._on_trial else self._on_trial
+        seq.proposal = outcome.proposal
+        seq.prompt_logprobs = None
         if outcome.finish == "error":
             self.cache.forget(seq)  # Its KV may hold NaN.
         else:
-            self.cache.publish(seq, len(seq.tokens) - 1)  # The last token has no KV yet.
+            computed = len(seq.tokens) - 1  # The last token has no KV yet.
+            self.cache.publish(seq, computed)
             if outcome.finish:
-                self.cache.checkpoint(seq, len(seq.tokens) - 1)  # The device has frozen the row there.
+                self.cache.snapshot(seq, computed)  # The device has frozen the row there.
         if outcome.finish:
-            self.remove(seq)
+            self._free_row(seq)
         return Progress(seq, outcome.tokens, outcome.finish, scores, drafts if is_round else None, accepted)
 
-    def _pick_rounds(self, step_id: int, quiet: bool) -> tuple[list[Seq], int]:
-        """One stage's share of the decoding rows, oldest request first, and their width."""
+    def _pick_rounds(self, step_id: int, decode_only: bool) -> tuple[list[Seq], int]:
+        """One microbatch of the decoding sequences, oldest request first, and the width of their rounds."""
         decoding = [seq for seq in self.running if seq.prefilled == seq.prefill_end]
-        ready = [seq for seq in decoding if len(seq.tokens) + seq.rounds < seq.params.limit]
-        ready = [seq for seq in ready if not seq.params.masked or (seq.masks and not seq.rounds)]
+        unfinished = [seq for seq in decoding if len(seq.tokens) + seq.steps_in_flight < seq.params.limit]
+        ready = self.masks.runnable(unfinished)
         if not ready:
             return [], 1
-        # A row whose last round is still in the pipeline holds up the whole step. It runs only if nothing else can.
-        rested = step_id - self._stages
-        if quiet or len(decoding) == len(self.running):
-            rested = max(rested, min(seq.last_round for seq in ready))
-        ready = [seq for seq in ready if seq.last_round <= rested]
-        length = self.draft_length.choose(step_id, decoding)
-        width = length + 1 if any(seq.drafted for seq in ready) else 1
-        share = min(-(-len(decoding) // self._stages), self.capacity.max_num_batched_tokens // width)
-        if len(ready) > share:
-            chosen = set(sorted(ready, key=lambda seq: seq.last_round)[:share])
-            ready = [seq for seq in ready if seq in chosen]
+        # A row whose last step is still in the pipeline holds up the whole step. It runs only if nothing else can.
+        newest_allowed = step_id - self._stages
+        if decode_only or len(decoding) == len(self.running):
+            newest_allowed = max(newest_allowed, min(seq.last_step for seq in ready))
+        ready = [seq for seq in ready if seq.last_step <= newest_allowed]
+
+        num_drafts = self.draft_length.choose(step_id, decoding)
+        width = num_drafts + 1 if any(seq.drafted for seq in ready) else 1
+        rows_per_stage = -(-len(decoding) // self._stages)
+        microbatch = min(rows_per_stage, self.capacity.max_num_batched_tokens // width)
+        if len(ready) > microbatch:
+            longest_idle = set(sorted(ready, key=lambda seq: seq.last_step)[:microbatch])
+            ready = [seq for seq in ready if seq in longest_idle]
         return ready, width
 
-    def _prefill_budget(self, unread: int, round_tokens: int) -> int:
-        """A step that is longer than its neighbours idles the other stages. So waiting prompts are shared out."""
-        backlog = unread + sum(len(seq.tokens) for seq in islice(self.waiting, len(self._rows)))
-        room = self.capacity.max_num_batched_tokens - round_tokens
-        in_graph = 0 < round_tokens <= self.capacity.graph_tokens - _SLOWEST_PACE
-        if in_graph and self._stages > 1 and len(self.waiting) > len(self._rows):
-            # Requests queue for rows anyway, so an even pace counts for more than an early first token.
-            pace = max(backlog // (2 * self._stages) + CHUNKS_IN_GRAPH, _SLOWEST_PACE)
-            return min(room, next((size for size in PREFILL_SIZES if size >= pace), pace) - CHUNKS_IN_GRAPH)
-        pieces = min(backlog // _SMALL_STEP, self._stages)
-        return min(room, -(-backlog // pieces)) if pieces > 1 else room
-
-    def _cut_chunks(self, prefills: list[Seq], budget: int) -> dict[Seq, Chunk]:
-        """In the result, the chunks that are sampled lead."""
-        chunks = []
-        for seq, size in _share_out(prefills, budget).items():
-            if size:
-                chunks.append((seq, Chunk(seq.row, seq.prefilled, size)))
-                seq.prefilled += size
-                if seq.cuts and seq.prefilled == seq.cuts[0]:
-                    self.cache.checkpoint(seq, seq.cuts.pop(0))
-        return dict(sorted(chunks, key=lambda pair: pair[0].prefilled < pair[0].prefill_end))
-
-    def _reserve(self, seq: Seq, width: int, added: list[tuple[int, int, int]]) -> bool:
+    def _reserve(self, seq: Seq, width: int, new_pages: list[PageTableEntry]) -> bool:
         """Give `seq` the pages for one more round, if need be by preempting younger rows. The oldest always runs."""
-        if (reach := len(seq.tokens) + seq.reach + width) - 1 <= len(seq.pages) * self.capacity.page_size:
+        longest = len(seq.tokens) + seq.max_tokens_in_flight + width
+        if longest - 1 <= len(seq.pages) * self.capacity.page_size:  # The last token needs no KV.
             return True
-        wanted = self._pages_for(min(reach, seq.params.limit) - 1)
+        wanted = self._pages_for(min(longest, seq.params.limit) - 1)
         while wanted - len(seq.pages) > self.pool.free:
             youngest = next(reversed(self.running))
-            if youngest is seq and seq.rounds:
-                return False  # What it has in flight may finish it, or show that it needs less.
-            self._requeue(youngest)
+            if youngest is seq and seq.steps_in_flight:
+                return False  # Its steps in flight may finish it, or show that it needs fewer pages.
+            self.add_first(youngest)
             self.preemptions += 1
             if youngest is seq:
                 return False
-        self._grow(seq, wanted, added)
+        self._allocate(seq, wanted, new_pages)
         return True
 
-    def _requeue(self, seq: Seq) -> None:
-        self.remove(seq)
-        self.add(seq)
-        self.waiting.move_to_end(seq, last=False)
+    def _prefill_budget(self, prefills: list[Seq], round_tokens: int) -> int:
+        free_rows = len(self._free_rows)
+        backlog = sum(seq.prefill_end - seq.prefilled for seq in prefills)
+        backlog += sum(len(seq.tokens) for seq in islice(self.waiting, free_rows))
+        return prefill_budget(self.capacity, self._stages, backlog, round_tokens, len(self.waiting) > free_rows)
 
-    def _admit(self, budget: int, added: list[tuple[int, int, int]], prefills: list[Seq]) -> Iterator[Admission]:
-        """Give rows to waiting sequences, in order, while the step has room for their first tokens.
+    def _make_chunks(self, prefills: list[Seq], budget: int) -> dict[Seq, Chunk]:
+        """The chunks that end their prefills come first, since they are sampled."""
+        final: dict[Seq, Chunk] = {}
+        partial: dict[Seq, Chunk] = {}
+        for seq, size in chunk_sizes(prefills, budget).items():
+            if not size:
+                continue
+            chunk = Chunk(seq.row, seq.prefilled, size)
+            seq.prefilled += size
+            if seq.prefilled == seq.prefill_end:
+                final[seq] = chunk
+            else:
+                partial[seq] = chunk
+            if seq.snapshot_positions and seq.prefilled == seq.snapshot_positions[0]:
+                self.cache.snapshot(seq, seq.snapshot_positions.pop(0))
+        return final | partial
 
-        Beside a long prefill there is always room, in half of the step, for prompts that are under half as long.
-        """
-        if not self.waiting or not self._rows or budget <= 0 or self._on_trial:
+    def _admit(self, budget: int, new_pages: list[PageTableEntry], prefills: list[Seq]) -> Iterator[Admission]:
+        """Give rows to waiting sequences, in order, while the step has room for them. They are added to `prefills`."""
+        if not self.waiting or not self._free_rows or budget <= 0:
             return
-        unread = [seq.prefill_end - seq.prefilled for seq in prefills]
-        if not _longest_admissible(unread, budget):
+        if self.isolated and not self.isolated.isdisjoint(self.running):
             return
-        passed_over, awaited_prompt = 0, None
-        coming = {key for seq in self.running if seq.published < len(seq.keys) for key in seq.keys[seq.published :]}
-        for seq in list(islice(self.waiting, len(self._rows) + _MAX_PASSED_OVER + _MAX_SIBLINGS)):
-            if seq.params.masked and not seq.masks:
-                continue  # It lost its row while it waited for them.
-            if seq.tokens is awaited_prompt:
-                continue  # Another answer of the same request has just been passed over.
+        remaining = [seq.prefill_end - seq.prefilled for seq in prefills]
+        longest = longest_admissible(remaining, budget)
+        if not longest:
+            return
+        keys_in_progress = {
+            key
+            for seq in self.running
+            if seq.published_pages < len(seq.page_keys)
+            for key in seq.page_keys[seq.published_pages :]
+        }
+        skipped = 0
+        skipped_prompt = None
+        for seq in list(islice(self.waiting, len(self._free_rows) + _MAX_SKIPPED + _MAX_SIBLINGS)):
+            if seq.tokens is skipped_prompt:
+                continue  # Another answer of the same request has just been skipped.
+            if self.masks.awaited_by(seq):
+                continue  # It lost its row while its masks were being computed.
             hit = self.cache.match(seq)
             # If another row is computing its next page, that will be a hit in a step or two.
-            soon_cached = hit.next_key in coming
-            too_long = len(seq.tokens) - hit.position > _longest_admissible(unread, budget)
-            if (soon_cached or too_long) and passed_over < _MAX_PASSED_OVER:
-                passed_over, awaited_prompt = passed_over + 1, seq.tokens
+            soon_cached = hit.next_key in keys_in_progress
+            too_long = len(seq.tokens) - hit.position > longest
+            if (soon_cached or too_long) and skipped < _MAX_SKIPPED:
+                skipped += 1
+                skipped_prompt = seq.tokens
                 continue
-            if too_long:
+            if too_long or not self._has_pages_for(seq, hit):
                 return
-            # A page to spare for each running row keeps a full pool from preempting what it has just admitted.
-            wanted = self._pages_for(len(seq.tokens))
-            if wanted - len(hit.pages) + self.pool.unheld(hit.pages) + len(self.running) > self.pool.free:
-                return
-            yield self._start(seq, hit, added)
-            coming.update(seq.keys[seq.published :])
+            yield self._start(seq, hit, new_pages)
+            keys_in_progress.update(seq.page_keys[seq.published_pages :])
             prefills.append(seq)
-            unread.append(seq.prefill_end - seq.prefilled)
-            self._on_trial = seq if len(seq.strikes) >= STRIKES - 1 else None
-            if not self._rows or self._on_trial or not _longest_admissible(unread, budget):
+            remaining.append(seq.prefill_end - seq.prefilled)
+            longest = longest_admissible(remaining, budget)
+            if not longest or not self._free_rows or seq in self.isolated:
                 return
 
-    def _start(self, seq: Seq, hit: Hit, added: list[tuple[int, int, int]]) -> Admission:
+    def _has_pages_for(self, seq: Seq, hit: Hit) -> bool:
+        """One page is kept for each running row, so that a full pool does not preempt what it has just admitted."""
+        new = self._pages_for(len(seq.tokens)) - len(hit.pages)
+        return new + self.pool.unheld(hit.pages) + len(self.running) <= self.pool.free
+
+    def _start(self, seq: Seq, hit: Hit, new_pages: list[PageTableEntry]) -> Admission:
         """Give a waiting sequence a row, and the pages for its tokens."""
         del self.waiting[seq]
         self.running[seq] = None
-        self._generation = self._generation % (2**31 - 1) + 1
-        seq.tokens, seq.keys = list(seq.tokens), list(seq.keys)
-        seq.row, seq.generation = self._rows.pop(), self._generation
-        seq.published, seq.prefilled, seq.prefill_end = len(hit.pages), hit.position, len(seq.tokens)
-        seq.pages, seq.prompt_scores, seq.scheduled_at = hit.pages, [], seq.scheduled_at or time.monotonic()
-        seq.rounds = seq.reach = 0
+        self._generation = self._generation % _MAX_GENERATION + 1
+        seq.row = self._free_rows.pop()
+        seq.generation = self._generation
+        seq.scheduled_at = seq.scheduled_at or time.monotonic()
+        # The request's other answers may share these two lists.
+        seq.tokens = list(seq.tokens)
+        seq.page_keys = list(seq.page_keys)
+        seq.prompt_scores = []
+        seq.prefilled = hit.position
+        seq.prefill_end = len(seq.tokens)
+        seq.steps_in_flight = 0
+        seq.max_tokens_in_flight = 0
+
+        seq.pages = hit.pages
+        seq.published_pages = len(hit.pages)
         self.cache.admit(seq, hit)
         self.pool.share(hit.pages)
-        added += [(seq.row, place, page) for place, page in enumerate(hit.pages)]
-        self._grow(seq, self._pages_for(len(seq.tokens)), added)
-        script = seq.script[len(seq.tokens) - seq.params.prompt_length :]
-        page_copy = (hit.last_page, seq.pages[seq.published]) if hit.last_page else None
-        return Admission(seq.row, seq.generation, list(seq.tokens), script, hit.checkpoint, page_copy, seq.params)
+        new_pages += [(seq.row, index, page) for index, page in enumerate(hit.pages)]
+        self._allocate(seq, self._pages_for(len(seq.tokens)), new_pages)
 
-    def _grow(self, seq: Seq, wanted: int, added: list[tuple[int, int, int]]) -> None:
-        for place in range(len(seq.pages), wanted):
-            seq.pages.append(self.pool.allocate())
-            added.append((seq.row, place, seq.pages[-1]))
+        script = seq.script[len(seq.tokens) - seq.params.prompt_length :]
+        page_copy = (hit.partial_page, seq.pages[seq.published_pages]) if hit.partial_page else None
+        slot = hit.snapshot.slot if hit.snapshot else 0
+        return Admission(seq.row, seq.generation, list(seq.tokens), script, slot, page_copy, seq.params)
+
+    def _free_row(self, seq: Seq) -> None:
+        """Its row and pages are free at once: every stage runs steps in order, so old writes land before new ones."""
+        if seq not in self.running:
+            return
+        del self.running[seq]
+        self.pool.release(seq.pages)
+        self.cache.retire(seq)
+        self._free_rows.append(seq.row)
+        seq.pages = []
+        seq.generation = 0
+
+    def _allocate(self, seq: Seq, wanted: int, new_pages: list[PageTableEntry]) -> None:
+        """Grow the sequence's page table to `wanted` pages."""
+        for index in range(len(seq.pages), wanted):
+            page = self.pool.allocate()
+            seq.pages.append(page)
+            new_pages.append((seq.row, index, page))
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.capacity.page_size)
 
 
-def _longest_admissible(unread: list[int], budget: int) -> float:
-    """The most uncached tokens of a prompt that may start beside prefills with so many left. With zero, none may."""
-    if sum(unread) < budget:
-        return math.inf
-    if max(unread) <= _LONG_PREFILL * budget:
-        return 0
-    # Half of the step goes shortest first. A newcomer must be well below the prefill at which that half runs out.
-    shortest_first = sorted(unread)
-    totals = accumulate(shortest_first)
-    return next(size for size, total in zip(shortest_first, totals, strict=True) if total >= budget // 2) // 2
-
-
-def _share_out(prefills: list[Seq], budget: int) -> dict[Seq, int]:
-    """The tokens that each prefill gets: oldest first, but beside a long one, half of them go shortest first."""
-
-    def unread(seq: Seq) -> int:
-        return seq.prefill_end - seq.prefilled
-
-    sizes = dict.fromkeys(prefills, 0)
-    for_shortest = budget // 2 if any(unread(seq) > _LONG_PREFILL * budget for seq in prefills) else 0
-    left = 0
-    for order, share in (sorted(prefills, key=unread), for_shortest), (prefills, budget - for_shortest):
-        left += share
-        for seq in order:
-            end = seq.cuts[0] if seq.cuts else seq.prefill_end
-            more = max(0, min(left, end - seq.prefilled - sizes[seq]))
-            sizes[seq] += more
-            left -= more
-    return sizes
-
-
-def _masks(sampled: list[Seq], rounds: int, width: int) -> list[tuple[bytes, list[int]]]:
-    """Equal masks are common, as inside strings, and go once."""
-    slots: dict[bytes, list[int]] = {}
-    for i, seq in enumerate(sampled):
-        if seq.masks:
-            for slot, mask in enumerate(seq.masks[: width if i < rounds else 1], i * width):
-                slots.setdefault(mask, []).append(slot)
-    return list(slots.items())
-
-
-def _prompt_scoring(chunks: dict[Seq, Chunk], first: int) -> Iterator[tuple[int, int, int]]:
-    for i, (seq, chunk) in enumerate(chunks.items(), first):
+def _prompt_logprobs(chunks: dict[Seq, Chunk], num_rounds: int) -> Iterator[tuple[int, int, int]]:
+    """The entries of `Step.prompt_logprobs`."""
+    for i, (seq, chunk) in enumerate(chunks.items(), num_rounds):
         count = min(chunk.size, seq.params.prompt_length - 1 - chunk.start)
         if seq.prompt_logprobs is not None and count > 0:
             yield i, count, seq.prompt_logprobs

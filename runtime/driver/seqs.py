@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 from enfilade.runtime.steps import RowParams
 
-STRIKES = 3
-"""A sequence that is in flight at this many failures of the ranks, and gets no further in between, is their cause."""
-
 
 class Capacity(NamedTuple):
     """The sizes that the engine runs with, now that memory has been measured."""
@@ -19,66 +16,63 @@ class Capacity(NamedTuple):
     num_pages: int
     page_size: int
     prefix_caching: bool
-    num_checkpoints: int = 0
-    """Copies of per-row state. With any, a prefix hit must end at one."""
-    checkpoint_bytes: int = 0
-    """The size of one, on all ranks together."""
+    num_snapshots: int = 0
+    """Slots for snapshots of per-row state. If there are any, a prefix hit must end at a snapshot."""
+    snapshot_bytes: int = 0
+    """The size of one snapshot, on all ranks together."""
     feature_bytes: int = 0
-    """The part of that which is the drafter's features. With zero, no checkpoint has them."""
+    """The part of `snapshot_bytes` that holds the drafter's features. With zero, no snapshot has them."""
     feature_span: int = 0
     """How many positions a row's features cover. Zero if the drafter has none, or cannot do without them."""
     graph_tokens: int = 0
-    """`Budget.graph_tokens`"""
+    """The most tokens in a step that has a prefill and runs as a CUDA graph."""
 
 
 @dataclass(eq=False, slots=True)
 class Seq:
-    """One answer in the making. Its confirmed tokens are the only state that matters: all else can be recomputed."""
+    """One answer that is being generated. All its state can be recomputed from its confirmed tokens."""
 
     tokens: list[int]
-    """The answers of a request share this list, and `keys`, until each gets a row."""
+    """The prompt, then the answer so far. A request's answers share this list and `page_keys` until each gets a row."""
     params: RowParams
     script: Sequence[int] = ()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    """Becomes None with the first token."""
+    """Becomes None with the first token, so that a recompute does not score the prompt again."""
     prompt_scores: list[Any] = field(default_factory=list)
-    cached_tokens: int | None = None
-    keys: list[bytes] = field(default_factory=list)
-    salt: bytes = b""
-    """The parent of its first page's key. Sequences share pages and checkpoints only if theirs are equal."""
     proposal: Sequence[int] = ()
     """The drafts for its next round."""
-    watched: Sequence[int] | None = None
-    """A proposal that is being compared with the tokens that follow it, whether or not it is verified."""
-    matched: int = 0
+    scheduled_at: float | None = None
 
-    # These describe its stay in a row.
+    # Prefix caching.
+    salt: bytes = b""
+    """The parent of its first page's key. Sequences share pages and snapshots only if their salts are equal."""
+    page_keys: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """How many tokens its first admission found in the cache."""
+    published_pages: int = 0
+    """How many of its leading pages it has found in the cache or offered to it."""
+    snapshot_positions: list[int] = field(default_factory=list)
+    """Where its prefill must end a chunk so that a snapshot can be taken, in rising order."""
+    first_valid_position: int = 0
+    """Its row has the drafter's features only from this position on."""
+
+    # Its stay in a row.
     row: int = 0
     generation: int = 0
+    """Numbers the admission, so that results from an earlier stay are ignored. Zero while it has no row."""
     pages: list[int] = field(default_factory=list)
-    published: int = 0
     prefilled: int = 0
+    """How many tokens are cached or scheduled for prefill. It decodes once this equals `prefill_end`."""
     prefill_end: int = 0
-    cuts: list[int] = field(default_factory=list)
-    """The positions, in order, at which its prefill stops for a checkpoint."""
-    rounds: int = 0
-    """Steps in flight that will each give it a token at least."""
-    reach: int = 0
-    """The most tokens that those steps can give it."""
-    last_round: int = 0
+    steps_in_flight: int = 0
+    """Steps in flight that sample it. Each will give it at least one token."""
+    max_tokens_in_flight: int = 0
+    """The tokens that those steps give it if every draft is accepted."""
+    last_step: int = 0
+    """The last step that sampled it."""
     drafted: bool = False
-    """Whether its last round was to leave drafts."""
-
-    scheduled_at: float | None = None
-    strikes: tuple[int, ...] = ()
-    """The numbers of the restarts before which it was in flight."""
-    danger: int = 0
-    """Its strikes are forgotten once it is longer than this."""
-    floor: int = 0
-    """Its row has no features of the positions below this."""
-    masks: Sequence[bytes] = ()
-    """What its grammar allows next, and after each of those drafts. Empty while they are being computed."""
+    """Whether that step was asked to propose drafts for it."""
 
 
 class Progress(NamedTuple):
@@ -89,5 +83,5 @@ class Progress(NamedTuple):
     finish: str | None
     scores: list[Any] | None = None
     drafts: Sequence[int] | None = None
-    """Those that were verified. None for a prefill."""
+    """The drafts that were verified. None for a prefill."""
     accepted: int = 0

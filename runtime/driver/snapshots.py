@@ -1,7 +1,7 @@
-"""Which checkpoints the ranks hold, and in which slots.
+"""Which snapshots of per-row state the ranks hold, and in which slots.
 
-A capture never writes over the checkpoint that it replaces: that one keeps its slot until every rank has the new one.
-The new one may be hit at once, since steps run in order. Should its capture fail, so does that restore.
+A capture never writes over the snapshot that it replaces: the old one keeps its slot until every rank has the new one.
+The new one may be hit at once, since steps run in order. If its capture fails, so does that restore.
 """
 
 from collections import OrderedDict
@@ -11,106 +11,114 @@ from enfilade.runtime.driver.seqs import Capacity
 
 
 @dataclass(eq=False, slots=True)
-class Checkpoint:
+class Snapshot:
     key: bytes
-    """Of the page, full or not, that ends at the cut."""
+    """The key of the page, full or not, that ends at `position`."""
     parent: bytes
+    """The key of the page before that one, or the salt if there is none."""
     position: int
-    features: bool
+    has_features: bool
     slot: int = 0
-    replaces: "Checkpoint | None" = None
-    """Until its capture is confirmed."""
+    replaces: "Snapshot | None" = None
+    """An older snapshot with the same key, which is kept until this one's capture is confirmed."""
 
 
-class Checkpoints:
+class Snapshots:
     def __init__(self, capacity: Capacity) -> None:
-        self._capacity, self.evictions = capacity, 0
+        self._capacity = capacity
+        self.evictions = 0
         self.clear()
 
     def clear(self) -> None:
-        first = self._capacity.max_num_seqs + 1
-        self._free = list(range(first, first + self._capacity.num_checkpoints))
-        self._by_key: OrderedDict[bytes, Checkpoint] = OrderedDict()  # The least recently used comes first.
+        first_slot = self._capacity.max_num_seqs + 1  # Slots are numbered on from the rows.
+        self._free = list(range(first_slot, first_slot + self._capacity.num_snapshots))
+        self._by_key: OrderedDict[bytes, Snapshot] = OrderedDict()  # The least recently used comes first.
         self._children: dict[bytes, set[bytes]] = {}
-        self._with_features: set[int] = set()
+        self._slots_with_features: set[int] = set()
 
     @property
     def count(self) -> int:
-        return self._capacity.num_checkpoints - len(self._free)
+        return self._capacity.num_snapshots - len(self._free)
 
     @property
     def size(self) -> int:
-        """In bytes, on all ranks together."""
-        bare = self.count - len(self._with_features)
-        return self.count * self._capacity.checkpoint_bytes - bare * self._capacity.feature_bytes
+        """The bytes that the snapshots hold, on all ranks together."""
+        without_features = self.count - len(self._slots_with_features)
+        return self.count * self._capacity.snapshot_bytes - without_features * self._capacity.feature_bytes
 
-    def get(self, key: bytes) -> Checkpoint | None:
+    def get(self, key: bytes) -> Snapshot | None:
         return self._by_key.get(key)
 
-    def after(self, parent: bytes) -> list[Checkpoint]:
-        """Those that end in the page after `parent`, the longest first."""
-        return sorted((self._by_key[key] for key in self._children.get(parent, ())), key=lambda each: -each.position)
+    def children(self, parent: bytes) -> list[Snapshot]:
+        """The snapshots with this `parent`. The longest comes first, since it saves the most prefill."""
+        found = (self._by_key[key] for key in self._children.get(parent, ()))
+        return sorted(found, key=lambda snapshot: -snapshot.position)
 
-    def touch(self, checkpoint: Checkpoint) -> None:
-        self._by_key.move_to_end(checkpoint.key)
+    def touch(self, snapshot: Snapshot) -> None:
+        self._by_key.move_to_end(snapshot.key)
 
-    def add(self, new: Checkpoint) -> bool:
-        """Give it a slot, unless one as good is held already. Says whether it is to be captured."""
-        if old := self.get(new.key):
+    def add(self, new: Snapshot) -> bool:
+        """Give `new` a slot, unless an equally good snapshot is held already. Returns whether to capture it."""
+        old = self.get(new.key)
+        if old:
             self.touch(old)
-            if old.features or not new.features or self._capacity.num_checkpoints == 1:
+            adds_features = new.has_features and not old.has_features
+            if not adds_features or self._capacity.num_snapshots == 1:
                 return False
         if not self._free:
             self._evict()
-        new.slot, new.replaces, self._by_key[new.key] = self._free.pop(), old, new
+        new.slot = self._free.pop()
+        new.replaces = old
+        self._by_key[new.key] = new
         self._children.setdefault(new.parent, set()).add(new.key)
-        if new.features:
-            self._with_features.add(new.slot)
+        if new.has_features:
+            self._slots_with_features.add(new.slot)
         return True
 
-    def confirm(self, checkpoint: Checkpoint) -> None:
-        if self.get(checkpoint.key) is checkpoint:
-            self._release_replaced(checkpoint)
+    def confirm(self, snapshot: Snapshot) -> None:
+        """Every rank has captured `snapshot`."""
+        if self.get(snapshot.key) is snapshot:
+            self._release_replaced(snapshot)
 
     def keep_one_free(self) -> None:
-        """So that the next capture need not evict before it is known to succeed. Two slots are too few for that."""
-        if not self._free and self._capacity.num_checkpoints > 2:
+        """Free a slot now, so that a capture that fails later has evicted nothing. Two slots are too few for that."""
+        if not self._free and self._capacity.num_snapshots > 2:
             self._evict()
 
-    def discard(self, checkpoint: Checkpoint) -> None:
-        """It cannot be used. If it was to replace another, that one is back."""
-        current = self.get(checkpoint.key)
-        if current is checkpoint and (old := checkpoint.replaces):
+    def discard(self, snapshot: Snapshot) -> None:
+        """A copy to or from `snapshot` failed. If it was to replace another, that one is used again."""
+        current = self.get(snapshot.key)
+        if current is snapshot and (old := snapshot.replaces):
             self._by_key[old.key] = old
-            self._release(checkpoint)
-        elif current is checkpoint:
-            self.drop(checkpoint.key)
-        elif current and current.replaces is checkpoint:
+            self._release(snapshot)
+        elif current is snapshot:
+            self.drop(snapshot.key)
+        elif current and current.replaces is snapshot:
             self._release_replaced(current)
 
-    def strip(self, checkpoint: Checkpoint) -> None:
-        """Its features cannot be used, but the rest can."""
-        if self.get(checkpoint.key) is checkpoint:
-            checkpoint.features = False
-            self._with_features.discard(checkpoint.slot)
+    def discard_features(self, snapshot: Snapshot) -> None:
+        """Restoring the snapshot's features failed. The rest of it can still be used."""
+        if self.get(snapshot.key) is snapshot:
+            snapshot.has_features = False
+            self._slots_with_features.discard(snapshot.slot)
 
     def drop(self, key: bytes) -> None:
-        if checkpoint := self._by_key.pop(key, None):
-            self._release(checkpoint)
-            self._release_replaced(checkpoint)
-            self._children[checkpoint.parent].remove(key)
-            if not self._children[checkpoint.parent]:
-                del self._children[checkpoint.parent]
+        if snapshot := self._by_key.pop(key, None):
+            self._release(snapshot)
+            self._release_replaced(snapshot)
+            self._children[snapshot.parent].remove(key)
+            if not self._children[snapshot.parent]:
+                del self._children[snapshot.parent]
 
     def _evict(self) -> None:
         self.drop(next(iter(self._by_key)))
         self.evictions += 1
 
-    def _release(self, checkpoint: Checkpoint) -> None:
-        self._with_features.discard(checkpoint.slot)
-        self._free.append(checkpoint.slot)
+    def _release(self, snapshot: Snapshot) -> None:
+        self._slots_with_features.discard(snapshot.slot)
+        self._free.append(snapshot.slot)
 
-    def _release_replaced(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.replaces:
-            self._release(checkpoint.replaces)
-            checkpoint.replaces = None
+    def _release_replaced(self, snapshot: Snapshot) -> None:
+        if snapshot.replaces:
+            self._release(snapshot.replaces)
+            snapshot.replaces = None

@@ -12,6 +12,7 @@ from enfilade.parallel.executor.actors import RayRanks
 from enfilade.parallel.executor.group import LocalRank, RankGroup
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.resolve import stage_layers
+from enfilade.runtime.driver.capacity import fit
 from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus
@@ -59,14 +60,15 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[C
         if config.options.show_progress:
             bar.progress.stop()
     weights = SameWeights(config, ranks, _PHASE_TIMEOUT)
-    for at, description in zip(rank_status(config, ranks), descriptions, strict=True):
-        where = f"stage {at.stage}, shard {at.shard}, on {at.node} {at.device}"
-        _log.info("Rank %d is %s: %s, %s", at.rank, where, description, config.dtype)
+    for status, description in zip(rank_status(config, ranks), descriptions, strict=True):
+        where = f"stage {status.stage}, shard {status.shard}, on {status.node} {status.device}"
+        _log.info("Rank %d is %s: %s, %s", status.rank, where, description, config.dtype)
     if config.options.pipeline_parallel_size > 1:
         _log.info("Layers on each stage: %s", ",".join(map(str, stage_layers(config))))
     if config.num_ranks > 1:
         _log_link_speeds(ranks)
-    capacity = fit(config, [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)])
+    budgets = [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)]
+    capacity = fit(config, budgets)
     _start_ranks(config, ranks, capacity)
     return capacity, weights
 
@@ -78,7 +80,7 @@ def _log_link_speeds(ranks: RankGroup) -> None:
 
 
 def bring_back(config: EngineConfig, ranks: RankGroup, capacity: Capacity, weights: SameWeights) -> None:
-    """After a restart. Only new ranks load, and none measures its memory."""
+    """Make the ranks ready again after a restart. Only new ranks load, and none measures its memory."""
     for problem in ranks.call("load_if_new", timeout=_PHASE_TIMEOUT):
         if problem:
             raise ConfigError(problem)
@@ -88,7 +90,7 @@ def bring_back(config: EngineConfig, ranks: RankGroup, capacity: Capacity, weigh
 
 def _start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> None:
     graphs = ranks.call(
-        "start", capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints, timeout=_PHASE_TIMEOUT
+        "start", capacity.max_num_seqs, capacity.num_pages, capacity.num_snapshots, timeout=_PHASE_TIMEOUT
     )
     tokens = capacity.num_pages * capacity.page_size
     _log.info("Ready: KV for %d tokens, %d requests at once, %d CUDA graphs", tokens, capacity.max_num_seqs, graphs[0])
@@ -97,60 +99,9 @@ def _start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> 
 
 
 def rank_status(config: EngineConfig, ranks: RankGroup) -> list[RankStatus]:
-    places = map(config.parallel_state, range(config.num_ranks))
-    return [
-        RankStatus(at.rank, at.stage, at.shard, node, "cpu" if card is None else f"cuda:{card}", pid, healthy, *vitals)
-        for at, (node, card, pid, healthy, vitals) in zip(places, ranks.members(), strict=False)
-    ]
-
-
-def divide(config: EngineConfig, budgets: list[Budget]) -> tuple[int, int, int]:
-    """The rows, checkpoints and pages. Pages get what the others leave.
-
-    By default rows take half of the spare memory at most, and leave room for a `max_model_len` that was asked for.
-    """
-    options, size = config.options, config.options.block_size
-    stateful = [budget for budget in budgets if budget.row_state]
-    checkpoints = 0
-    if stateful and options.enable_prefix_caching:
-        allowed = options.prefix_checkpoint_bytes
-        checkpoints = min((b.spare // 10 if allowed is None else allowed) // b.row_state for b in stateful)
-        checkpoints = max(0, min(checkpoints, 4096))
-    asked = -(-(options.max_model_len or 0) // size) + 1
-    most = (min(b.spare // 2, b.spare - checkpoints * b.row_state - asked * b.page - b.row) // b.row for b in budgets)
-    rows = options.max_num_seqs or max(1, min(config.max_num_seqs, *most))
-    enough = min(4 * rows * -(-config.max_model_len // size), 2**24)  # A tiny model needs no more.
-    if options.num_gpu_blocks_override:
-        pages = options.num_gpu_blocks_override
-    elif options.kv_cache_memory_bytes:
-        pages = min((options.kv_cache_memory_bytes // b.page for b in budgets if b.page), default=enough)
-    else:
-        left = ((b.spare - (rows + 1) * b.row - checkpoints * b.row_state, b.page) for b in budgets)
-        pages = min(enough, *(spare // max(page, 1) - 1 for spare, page in left))  # A stage may have no paged state.
-    return rows, checkpoints, pages
-
-
-def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
-    options, size = config.options, config.options.block_size
-    rows, checkpoints, pages = divide(config, budgets)
-    caching = options.enable_prefix_caching and (checkpoints > 0 or not any(b.row_state for b in budgets))
-    if options.enable_prefix_caching and not caching:
-        _log.warning(
-            "There is no room for a checkpoint of per-row state, so the prefix cache is off. "
-            "One takes %d bytes of prefix_checkpoint_bytes",
-            max(b.row_state for b in budgets),
-        )
-    if pages < 1:
-        copies = "prefix_checkpoint_bytes, " if checkpoints else ""
-        raise ConfigError(
-            f"no memory is left for the KV cache; raise gpu_memory_utilization, lower {copies}max_num_seqs or "
-            "max_num_batched_tokens, or use more ranks"
-        )
-    longest = pages * size + 1  # A sequence's last token needs no KV.
-    if longest < config.max_model_len:
-        if options.max_model_len:
-            raise ConfigError(f"max_model_len is {options.max_model_len}, but the KV cache holds {pages * size} tokens")
-        _log.warning("The KV cache holds less than the model's context, so max_model_len is %d", longest)
-    sizes = (min(config.max_model_len, longest), rows, config.max_num_batched_tokens, pages, size, caching, checkpoints)
-    whole, features = sum(b.row_state for b in budgets), sum(b.features for b in budgets)
-    return Capacity(*sizes, whole, features, max(b.feature_span for b in budgets), budgets[0].graph_tokens)
+    statuses = []
+    for rank, (node, gpu, pid, healthy, vitals) in zip(range(config.num_ranks), ranks.members(), strict=False):
+        parallel = config.parallel_state(rank)
+        device = "cpu" if gpu is None else f"cuda:{gpu}"
+        statuses.append(RankStatus(rank, parallel.stage, parallel.shard, node, device, pid, healthy, *vitals))
+    return statuses

@@ -23,12 +23,12 @@ class Stats(NamedTuple):
     drafts_by_position: tuple[int, ...]
     accepted_by_position: tuple[int, ...]
     draft_length: int
-    """The present one, which is a gauge too."""
+    """The draft length in use now, which is a gauge too."""
     hits_with_features: int = 0
-    """In admissions. Both are zero unless the drafter keeps features in its rows."""
+    """This and the next count admissions. Both are zero unless the drafter keeps features in its rows."""
     hits_without_features: int = 0
     checkpoints: int = 0
-    """Those that are held now. A gauge, like their bytes on all ranks together."""
+    """The snapshots of per-row state that are held now. A gauge, like their bytes on all ranks together."""
     checkpoint_bytes: int = 0
     checkpoint_evictions: int = 0
     failed_captures: int = 0
@@ -37,16 +37,20 @@ class Stats(NamedTuple):
 
 def read_stats(scheduler: Scheduler, open_answers: int, generated_tokens: int) -> Stats:
     """Safe on any thread."""
-    totals, counts, checkpoints = scheduler.acceptance.totals, scheduler.cache.counts, scheduler.cache.checkpoints
-    verified, accepted, running = tuple(totals.verified), tuple(totals.accepted), len(scheduler.running)
+    counts = scheduler.cache.counts
+    snapshots = scheduler.cache.snapshots
+    drafts = scheduler.draft_length.acceptance.totals
+    verified = tuple(drafts.verified)
+    accepted = tuple(drafts.accepted)
+    running = len(scheduler.running)
     return Stats(
         running=running,
         waiting=max(0, open_answers - running),
         used_pages=scheduler.pool.size - scheduler.pool.free,
         steps=scheduler.last_step,
         preemptions=scheduler.preemptions,
-        prefix_cache_queries=scheduler.cache_queries,
-        prefix_cache_hits=scheduler.cache_hits,
+        prefix_cache_queries=counts["prefix_cache_queries"],
+        prefix_cache_hits=counts["prefix_cache_hits"],
         generated_tokens=generated_tokens,
         draft_tokens=sum(verified),
         accepted_tokens=sum(accepted),
@@ -55,9 +59,9 @@ def read_stats(scheduler: Scheduler, open_answers: int, generated_tokens: int) -
         draft_length=scheduler.draft_length.length,
         hits_with_features=counts["hits_with_features"],
         hits_without_features=counts["hits_without_features"],
-        checkpoints=checkpoints.count,
-        checkpoint_bytes=checkpoints.size,
-        checkpoint_evictions=checkpoints.evictions,
+        checkpoints=snapshots.count,
+        checkpoint_bytes=snapshots.size,
+        checkpoint_evictions=snapshots.evictions,
         failed_captures=counts["failed_captures"],
         failed_restores=counts["failed_restores"],
     )
@@ -70,28 +74,28 @@ class RankStatus(NamedTuple):
     node: str
     """Its machine's address."""
     device: str
-    """cpu, or cuda:N with the card's number on that machine."""
+    """cpu, or cuda:N with the GPU's number on that machine."""
     pid: int
     healthy: bool
     memory_bytes: int
-    """On its card, or resident on the CPU."""
+    """On its GPU, or resident on the CPU."""
     timed_steps: int
-    """A sample of its steps, since its process started."""
+    """How many of its steps have been timed since its process started. On a GPU they are a sample."""
     step_seconds: float
-    """What those took on its device."""
+    """The time that those steps took on its device."""
 
 
 class Times(NamedTuple):
-    """Of one answer, by `time.monotonic`. What has not happened is None."""
+    """The times of one answer, by `time.monotonic`. What has not happened is None."""
 
     arrived: float
     scheduled: float | None
     first_token: float | None
     previous_token: float | None
-    """When the piece before this one had tokens."""
+    """When the last earlier piece with tokens was sent."""
     now: float
     tokens: int
-    """In the answer so far, with this piece's."""
+    """The tokens in the answer so far, including this piece's."""
 
 
 class Watcher(Protocol):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from enfilade.runtime.rank.staging import upload
 
-_unpacked = lru_cache(256)(zlib.decompress)
+_decompress = lru_cache(256)(zlib.decompress)
 
 
 def mask_words(vocab_size: int) -> int:
@@ -18,18 +18,18 @@ def mask_words(vocab_size: int) -> int:
 
 
 class Masks:
-    """Only constrained rows read this, so a step that has none leaves it stale."""
+    """One bit for each token id at each position. Only constrained rows read theirs, so the rest may be stale."""
 
     def __init__(self, positions: int, vocab_size: int, device: torch.device) -> None:
         self._bits = torch.full((positions, mask_words(vocab_size)), -1, dtype=torch.int32, device=device)
 
     def put(self, masks: Sequence[tuple[bytes, Sequence[int]]]) -> None:
-        """Take in `Step.masks`."""
+        """Upload each mask of `Step.masks` once, and copy it to its positions."""
         device = self._bits.device
-        distinct = upload([np.frombuffer(_unpacked(mask), "<i4") for mask, _ in masks], device)
-        pairs = [(slot, number) for number, (_, slots) in enumerate(masks) for slot in slots]
-        slots, numbers = upload(list(zip(*pairs, strict=True)), device, np.int64)
-        self._bits.index_copy_(0, slots, distinct.index_select(0, numbers))
+        distinct = upload([np.frombuffer(_decompress(mask), "<i4") for mask, _ in masks], device)
+        pairs = [(slot, index) for index, (_, slots) in enumerate(masks) for slot in slots]
+        slots, indices = upload(list(zip(*pairs, strict=True)), device, np.int64)
+        self._bits.index_copy_(0, slots, distinct.index_select(0, indices))
 
     def view(self, sampled: int, width: int) -> Tensor:
         return self._bits[: sampled * width].view(sampled, width, -1)

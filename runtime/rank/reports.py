@@ -42,7 +42,7 @@ class _Pending(NamedTuple):
 
 
 def score_prompts(step: Step, hidden: Tensor, model: Model, rows: Rows, vocab_size: int) -> list[list[Tensor]]:
-    """Every shard of the last stage must call this, since the head is cut across them."""
+    """Every shard of the last stage must call this, since the LM head is sharded across them."""
     offsets = list(accumulate((chunk.size for chunk in step.chunks), initial=len(step.rounds) * step.width))
 
     def score(sequence: int, count: int, top: int) -> list[Tensor]:
@@ -58,35 +58,40 @@ def score_prompts(step: Step, hidden: Tensor, model: Model, rows: Rows, vocab_si
     return [score(*entry) for entry in step.prompt_logprobs]
 
 
-def _score_commits(step: Step, products: StepOutput) -> dict[int, list[Tensor]]:
+def _score_commits(step: Step, output: StepOutput) -> dict[int, list[Tensor]]:
     """Sequences are scored together if they want as many top logprobs, so that a large request slows no other."""
 
     def score(top: int) -> list[Tensor]:
-        assert products.logits is not None and products.commit is not None
+        assert output.logits is not None and output.commit is not None
         wanted = [i * step.width + j for i, k in step.logprobs if k == top for j in range(step.width)]
-        positions, logits = upload(wanted, products.logits.device, np.int64), products.logits.flatten(0, 1)
-        tokens = products.commit[:, HEADER : HEADER + step.width].flatten()[positions]
+        positions = upload(wanted, output.logits.device, np.int64)
+        logits = output.logits.flatten(0, 1)
+        tokens = output.commit[:, HEADER : HEADER + step.width].flatten()[positions]
         return logprobs.score(lambda span: logits[positions[span]], tokens, top)
 
     return {top: score(top) for top in {top for _, top in step.logprobs}}
 
 
-def _outcome(line: list[int]) -> Outcome:
-    drafts = (len(line) + HEADER + 1) // 2
-    tokens, proposal = line[HEADER : HEADER + line[COUNT]], line[drafts : drafts + line[NUM_DRAFTS]]
-    return Outcome(tokens, _FINISH[line[FINISH]], line[VERIFIED], proposal)
+def _outcome(commit: list[int]) -> Outcome:
+    """Read one sequence's row of a commit: the header, slots for its new tokens, and one slot fewer for its drafts."""
+    first_draft = (len(commit) + HEADER + 1) // 2
+    tokens = commit[HEADER : HEADER + commit[COUNT]]
+    proposal = commit[first_draft : first_draft + commit[NUM_DRAFTS]]
+    return Outcome(tokens, _FINISH[commit[FINISH]], commit[VERIFIED], proposal)
 
 
 class Reporter:
     def __init__(self, emit: Emit, device: torch.device, on_error: Callable[[Exception], None]) -> None:
-        self._emit, self._device, self._on_error = emit, device, on_error
+        self._emit = emit
+        self._device = device
+        self._on_error = on_error
         self._queue: queue.SimpleQueue[_Pending | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="enfilade-reports", daemon=True)
         self._thread.start()
 
-    def report(self, step: Step, products: StepOutput, prompt_scores: list[list[Tensor]]) -> None:
-        commit = None if products.commit is None else download(products.commit)
-        scores = {top: [download(t) for t in tensors] for top, tensors in _score_commits(step, products).items()}
+    def report(self, step: Step, output: StepOutput, prompt_scores: list[list[Tensor]]) -> None:
+        commit = None if output.commit is None else download(output.commit)
+        scores = {top: [download(t) for t in tensors] for top, tensors in _score_commits(step, output).items()}
         prompt_scores = [[download(tensor) for tensor in tensors] for tensors in prompt_scores]
         ready = None
         if self._device.type == "cuda":
@@ -110,14 +115,16 @@ class Reporter:
     @staticmethod
     def _result(pending: _Pending) -> StepResult:
         step = pending.step
-        lines = [] if pending.commit is None else pending.commit.tolist()[: step.num_sampled]
-        outcomes = [_outcome(line) for line in lines]
-        scored, taken = [], dict.fromkeys(pending.scores, 0)
+        commits = [] if pending.commit is None else pending.commit.tolist()[: step.num_sampled]
+        outcomes = [_outcome(commit) for commit in commits]
+        scored = []
+        taken = dict.fromkeys(pending.scores, 0)  # Each sequence has `width` positions in the scores for its `top`.
         for sequence, top in step.logprobs:
             span = slice(taken[top], taken[top] + len(outcomes[sequence].tokens))
             scored.append(logprobs.to_lists(pending.scores[top], span))
             taken[top] += step.width
         prompts = [logprobs.to_lists(scores, slice(None)) for scores in pending.prompt_scores]
+        # The driver does not know of the padding.
         rows = [*step.rounds, *(chunk.row for chunk in step.chunks)]
         outcomes = [outcome for outcome, row in zip(outcomes, rows, strict=False) if row != SPARE_ROW]
         return StepResult(step.id, outcomes, scored, prompts)

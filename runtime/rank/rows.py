@@ -1,4 +1,4 @@
-"""The request rows on a rank's device, and how the driver's deltas reach them."""
+"""The request rows on a rank's device, and how the driver's changes reach them."""
 
 import math
 import struct
@@ -12,10 +12,13 @@ from enfilade.kernels.layouts import AT_LIMIT, GENERATED, IN_PROMPT, IS_STOP, LI
 from enfilade.kernels.reference.sampling import UNMASKED
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.rank.staging import scatter, staged
-from enfilade.runtime.steps import Admission, RowParams
+from enfilade.runtime.steps import Admission, PageTableEntry, RowParams
 
 _REALS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _INTEGERS = ("top_k", "min_length", "forced", "single", "speculate")
+_SETTINGS = (*_REALS, *_INTEGERS, "adjusted")
+_PROGRESS_FIELDS = 7
+"""The six fields of `Rows` that hold one number for each row, and the first valid position."""
 
 
 class RowTable:
@@ -28,21 +31,30 @@ class RowTable:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        self._device, self._samples, count = device, samples, count + 1
-        shapes: list[tuple[int, ...]] = [(7, count)]
+        self._device = device
+        self._samples = samples
+        count += 1  # The spare row.
+        vocab_size = config.model.vocab_size
+        shapes: list[tuple[int, ...]] = [(_PROGRESS_FIELDS, count)]
         if samples:
-            shapes += [(len(_REALS + _INTEGERS) + 1, count), (count, 2), *[(count, config.model.vocab_size)] * 2]
+            # The settings, the seeds, the marks and the bias.
+            shapes += [(len(_SETTINGS), count), (count, 2), (count, vocab_size), (count, vocab_size)]
         sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes]  # Each starts on 16 bytes.
         self._words = zeros(sum(sizes))
-        parts = [part[: math.prod(s)].view(s) for part, s in zip(self._words.split(sizes), shapes, strict=True)]
+        views = [
+            words[: math.prod(shape)].view(shape) for words, shape in zip(self._words.split(sizes), shapes, strict=True)
+        ]
 
-        self._progress, pages = parts[0], -(-config.max_model_len // config.options.block_size)
-        tables = zeros(count, config.max_model_len), zeros(count, pages), zeros(count, max(config.max_drafts, 1))
-        self.rows, self.floors = Rows(*tables, *self._progress[:-1]), self._progress[-1]
+        self._progress = views[0]
+        tokens = zeros(count, config.max_model_len)
+        page_table = zeros(count, -(-config.max_model_len // config.options.block_size))
+        drafts = zeros(count, max(config.max_drafts, 1))
+        self.rows = Rows(tokens, page_table, drafts, *self._progress[:-1])
+        self.first_valid_positions = self._progress[-1]
         self.rows.finish.fill_(AT_LIMIT)
         if samples:
-            self._settings, self._seeds, marks, bias = parts[1:]
-            fields = dict(zip((*_REALS, *_INTEGERS, "adjusted"), self._settings, strict=True))
+            self._settings, self._seeds, marks, bias = views[1:]
+            fields = dict(zip(_SETTINGS, self._settings, strict=True))
             fields |= {name: fields[name].view(torch.float32) for name in _REALS}
             self.speculate = fields.pop("speculate")
             self.sampling = Sampling(marks, bias.view(torch.float32), self._seeds.view(torch.int64)[:, 0], **fields)
@@ -50,17 +62,21 @@ class RowTable:
     @staticmethod
     def bytes_per_row(config: EngineConfig, samples: bool) -> int:
         table = RowTable(config, 0, samples, torch.device("meta"))
-        return sum(tensor.nbytes for tensor in (*table.rows, table.floors, *(table.sampling if samples else ())))
+        tensors = [*table.rows, table.first_valid_positions]
+        if samples:
+            tensors += table.sampling
+        return sum(tensor.nbytes for tensor in tensors)
 
-    def admit(self, admissions: Sequence[Admission], *, floors: Sequence[tuple[int, int]] = ()) -> None:
+    def admit(self, admissions: Sequence[Admission], first_valid_positions: Sequence[tuple[int, int]] = ()) -> None:
         """Overwrite rows for their new owners."""
         words: dict[int, int] = {}
-        floor_of = dict(floors)
+        first_valid = dict(first_valid_positions)
         for row, generation, tokens, script, *_, params in admissions:
             known = [*tokens, *script]
             self.rows.tokens[row, : len(known)].copy_(staged(known, self._device), non_blocking=True)
-            progress = len(tokens), params.limit, len(known), 0, LIVE, generation, floor_of.get(row, 0)
-            words |= _column(self._progress, row, progress)
+            # In the order of the fields of `Rows`.
+            progress = len(tokens), params.limit, len(known), 0, LIVE, generation, first_valid.get(row, 0)
+            words |= _column_words(self._progress, row, progress)
             if self._samples:
                 self.sampling.marks[row].zero_()
                 self.sampling.bias[row].zero_()
@@ -73,37 +89,52 @@ class RowTable:
         if not self._samples:
             self.rows.generation[row].zero_()
 
-    def add_pages(self, pages: Sequence[tuple[int, int, int]]) -> None:
+    def add_pages(self, pages: Sequence[PageTableEntry]) -> None:
         width = self.rows.page_table.shape[1]
-        scatter(self.rows.page_table.view(-1), {row * width + place: page for row, place, page in pages})
+        scatter(self.rows.page_table.view(-1), {row * width + index: page for row, index, page in pages})
 
     def _sampling_words(self, row: int, tokens: Sequence[int], params: RowParams) -> dict[int, int]:
-        marks, bias, adjusted = Counter(dict.fromkeys(params.stop_ids, IS_STOP)), {}, _is_adjusted(params)
+        marks = Counter(dict.fromkeys(params.stop_ids, IS_STOP))
+        bias = {}
+        adjusted = _is_adjusted(params)
         if adjusted:
+            generated = Counter(tokens[params.prompt_length :])
             marks.update(dict.fromkeys(tokens[: params.prompt_length], IN_PROMPT))
-            marks.update({token: n * GENERATED for token, n in Counter(tokens[params.prompt_length :]).items()})
-            bias = dict(zip(params.bias_ids, _bits(params.bias_values), strict=True))
-        reals, integers = ([getattr(params, name) for name in names] for names in (_REALS, _INTEGERS))
-        words = _column(self._settings, row, [*_bits(reals), *integers, adjusted | UNMASKED * (not params.masked)])
-        words |= _line(self._seeds, row, dict(enumerate(struct.unpack("2i", struct.pack("q", params.seed)))))
-        return words | _line(self.sampling.marks, row, marks) | _line(self.sampling.bias, row, bias)
+            marks.update({token: count * GENERATED for token, count in generated.items()})
+            bias = dict(zip(params.bias_ids, _float_bits(params.bias_values), strict=True))
+        flags = int(adjusted)
+        if not params.masked:
+            flags |= UNMASKED
+        reals = _float_bits([getattr(params, name) for name in _REALS])
+        integers = [getattr(params, name) for name in _INTEGERS]
+        seed_halves = struct.unpack("2i", struct.pack("q", params.seed))
+
+        words = _column_words(self._settings, row, [*reals, *integers, flags])
+        words |= _row_words(self._seeds, row, dict(enumerate(seed_halves)))
+        words |= _row_words(self.sampling.marks, row, marks)
+        words |= _row_words(self.sampling.bias, row, bias)
+        return words
 
 
-def _column(table: Tensor, column: int, values: Sequence[int]) -> dict[int, int]:
-    """Values for a view of the buffer, by their places in the buffer."""
-    start, stride = int(table.storage_offset()) + column, table.stride(0)
-    return {start + line * stride: value for line, value in enumerate(values)}
+def _column_words(view: Tensor, column: int, values: Sequence[int]) -> dict[int, int]:
+    """The values of one column of a view, by their indices in the buffer beneath it."""
+    start = int(view.storage_offset()) + column
+    stride = view.stride(0)
+    return {start + row * stride: value for row, value in enumerate(values)}
 
 
-def _line(table: Tensor, line: int, values: dict[int, int]) -> dict[int, int]:
-    start = int(table.storage_offset()) + line * table.stride(0)
+def _row_words(view: Tensor, row: int, values: dict[int, int]) -> dict[int, int]:
+    """The same for some columns of one row."""
+    start = int(view.storage_offset()) + row * view.stride(0)
     return {start + column: value for column, value in values.items()}
 
 
-def _bits(reals: Sequence[float]) -> tuple[int, ...]:
+def _float_bits(reals: Sequence[float]) -> tuple[int, ...]:
+    """Each float32 as the int32 with the same bits."""
     return struct.unpack(f"{len(reals)}i", struct.pack(f"{len(reals)}f", *reals))
 
 
 def _is_adjusted(params: RowParams) -> bool:
+    """Whether the sampler must change the row's logits, for penalties, a bias or `min_tokens`."""
     penalised = params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
     return penalised or bool(params.bias_ids) or params.min_length > params.prompt_length

@@ -1,7 +1,7 @@
-"""Copies per-row state into prefix checkpoints and out of them, for every model and drafter.
+"""Copies per-row state into snapshots and out of them, for every model and drafter.
 
 A copy that fails harms nothing else. Its target is marked broken, whatever is copied from that fails too, and the
-driver hears of it before it believes any token of the step.
+driver hears of it before it accepts any token of the step.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,11 +14,11 @@ from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE, Admission, Fault, Step
 
 Pairs = Mapping[str, tuple[Tensor, Tensor]]
-"""(from, to), by name."""
+"""(source, target), by name."""
 
 
 def check(pairs: Pairs) -> None:
-    """A copy would broadcast or convert without a word."""
+    """Refuse a pair that `copy_` would silently broadcast or convert."""
     for name, (source, target) in pairs.items():
         if source.shape != target.shape or source.dtype != target.dtype:
             found = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (source, target))
@@ -30,41 +30,43 @@ def copy(pairs: Pairs) -> None:
         target.copy_(source)
 
 
-class CheckpointStore:
-    """Slots are numbered on from the rows. Without `features` they have no room for the drafter's."""
+class SnapshotStore:
+    """Slots are numbered on from the rows. Without `features` they have no room for the drafter's features."""
 
     def __init__(
         self, stage: Stage, state: Mapping[str, Tensor], rows: int, count: int, features: bool, device: torch.device
     ) -> None:
-        self._stage, self._state, self._first = stage, state, rows + 1
+        self._stage = stage
+        self._state = state
+        self._first_slot = rows + 1
         self._required = [name for name in stage.row_state if name not in stage.features]
         self.slots = {name: spec.zeros(count, device) for name, spec in stage.checkpointed(features).items()}
         self._broken: set[int] = set()
-        """Rows and slots."""
+        """The rows and slots whose last copy failed."""
 
     def update(self, step: Step, admissions: Sequence[Admission]) -> list[Fault]:
-        """The order matters: in one step a row may be saved and given away, and a checkpoint made and hit."""
+        """The order matters: in one step a row may be saved and given away, and a snapshot taken and hit."""
         faults: list[Fault] = []
         for i, (row, slot) in enumerate(step.saves):
-            faults += self._capture(i, row, slot, i not in step.featureless)
+            faults += self._capture(i, row, slot, i not in step.saves_without_features)
         for row in step.retired:
             self._reset(row, self._stage.features)
-        floors = dict(step.floors)
+        without_features = {row for row, _ in step.first_valid_positions}
         for i, admission in enumerate(admissions):
             self._broken.discard(admission.row)
-            if admission.checkpoint:
-                faults += self._restore(i, admission, admission.row not in floors)
-            if not admission.checkpoint or admission.row in self._broken:
+            if admission.snapshot_slot:
+                faults += self._restore(i, admission, admission.row not in without_features)
+            if not admission.snapshot_slot or admission.row in self._broken:
                 self._reset(admission.row, self._stage.row_state)
-            elif admission.row in floors:
+            elif admission.row in without_features:
                 self._reset(admission.row, self._stage.features)
         return faults
 
     def _capture(self, index: int, row: int, slot: int, features: bool) -> Iterator[Fault]:
         try:
-            self._need(row)
+            self._check_source(row)
             names = self.slots if features else self._required
-            pairs = {name: (self._state[name][row], self.slots[name][slot - self._first]) for name in names}
+            pairs = {name: (self._state[name][row], self.slots[name][slot - self._first_slot]) for name in names}
             check(pairs)
             copy(pairs)
             self._broken.discard(slot)
@@ -74,28 +76,32 @@ class CheckpointStore:
 
     def _restore(self, index: int, admission: Admission, features: bool) -> Iterator[Fault]:
         def pairs(names: Iterable[str]) -> Pairs:
-            place = admission.checkpoint - self._first
-            return {name: (self.slots[name][place], self._state[name][admission.row]) for name in names}
+            slot = admission.snapshot_slot - self._first_slot
+            return {name: (self.slots[name][slot], self._state[name][admission.row]) for name in names}
 
         kind = RESTORE
         try:
-            self._need(admission.checkpoint)
-            parts = {RESTORE: {**pairs(self._required), **self._page(admission)}}
-            parts[FEATURE_RESTORE] = dict(pairs(self._stage.features if features else ()))
-            for action in check, copy:
-                for kind in parts:
-                    action(parts[kind])
+            self._check_source(admission.snapshot_slot)
+            copies = {
+                RESTORE: {**pairs(self._required), **self._page_pairs(admission)},
+                FEATURE_RESTORE: pairs(self._stage.features if features else ()),
+            }
+            # Nothing is copied until all is checked. After an error, `kind` says which part failed.
+            for kind in copies:
+                check(copies[kind])
+            for kind in copies:
+                copy(copies[kind])
         except Exception as error:
             self._broken.add(admission.row)
             yield Fault(kind, index, describe(error))
 
-    def _page(self, admission: Admission) -> Pairs:
+    def _page_pairs(self, admission: Admission) -> Pairs:
         if not admission.page_copy:
             return {}
         source, target = admission.page_copy
         return {name: (self._state[name][source], self._state[name][target]) for name in self._stage.paged_state}
 
-    def _need(self, source: int) -> None:
+    def _check_source(self, source: int) -> None:
         if source in self._broken:
             raise ValueError("its source comes from a copy that failed")
 

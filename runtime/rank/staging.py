@@ -20,12 +20,12 @@ def upload(values: Sequence[Any] | np.ndarray, device: torch.device, dtype: type
 
 
 def scatter(words: Tensor, values: dict[int, int]) -> None:
-    """Write int32 values to their places, with one upload."""
+    """Write int32 values at their indices, with one upload."""
     if not (count := len(values)):
         return
     packed = np.frombuffer(struct.pack(f"{count}q{count}i", *values, *values.values()), np.int32)
-    places, new = upload(packed, words.device).split([2 * count, count])
-    words.index_copy_(0, places.view(torch.int64), new)
+    indices, new = upload(packed, words.device).split([2 * count, count])
+    words.index_copy_(0, indices.view(torch.int64), new)
 
 
 def download(tensor: Tensor) -> Tensor:

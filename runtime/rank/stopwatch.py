@@ -7,13 +7,15 @@ from contextlib import contextmanager
 import torch
 
 _EVERY = 17
-"""A prime, so that it keeps step with no pattern of microbatches."""
+"""On a GPU, one step in this many is timed. It is a prime, so that the sample takes in every microbatch."""
 
 
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
-        self.steps, self.seconds = 0, 0.0
-        self._on_gpu, self._seen = device.type == "cuda", 0
+        self.steps = 0
+        self.seconds = 0.0
+        self._on_gpu = device.type == "cuda"
+        self._seen = 0
         self._running: list[torch.cuda.Event] = []
 
     @contextmanager
@@ -36,4 +38,5 @@ class Stopwatch:
             self._running = events
 
     def _add(self, seconds: float) -> None:
-        self.steps, self.seconds = self.steps + 1, self.seconds + seconds
+        self.steps += 1
+        self.seconds += seconds

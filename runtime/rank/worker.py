@@ -22,14 +22,17 @@ from enfilade.runtime.inventory import checksum
 from enfilade.runtime.loader.tensor_files import FileRead, TensorFiles
 from enfilade.runtime.loader.weights import Loader, Survey
 from enfilade.runtime.rank.graphs import Graphs
+from enfilade.runtime.rank.inputs import prepare_inputs
 from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
 from enfilade.runtime.rank.reports import Reporter, score_prompts
-from enfilade.runtime.rank.round import Round, StepOutput, lay_out
+from enfilade.runtime.rank.round import Round, StepOutput
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.stopwatch import Stopwatch
 from enfilade.runtime.steps import Budget, Chunk, Step
 
-_TRIAL_ROWS, _TRIAL_LENGTH = 16, 4096
+_TRIAL_ROWS = 16
+_TRIAL_LENGTH = 4096
+_WARM_UP_SIZES = (1, 2, 4, 8, 16, 32, 64, 256, 512, 1024, 2048, 4096)
 
 
 class Worker:
@@ -39,7 +42,9 @@ class Worker:
     """
 
     def __init__(self, config: EngineConfig, rank: int, rendezvous: Any, emit: Emit) -> None:
-        self.config, self.parallel, self.emit = config, config.parallel_state(rank), emit
+        self.config = config
+        self.parallel = config.parallel_state(rank)
+        self.emit = emit
         self.device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
         self.reporter: Reporter | None = None
         self.stopwatch = Stopwatch(self.device)
@@ -66,7 +71,7 @@ class Worker:
         return ", ".join(parts)
 
     def load_if_new(self) -> str | None:
-        """Returns what is wrong with the checkpoint now, which no further restart would mend."""
+        """Load, unless this rank has its weights. Returns a problem of the checkpoint that no restart would mend."""
         try:
             if not hasattr(self, "stage"):
                 self.load()
@@ -83,21 +88,21 @@ class Worker:
         return measure_links(self.mesh, self.device)
 
     def measure(self) -> Budget:
-        """A step's activations grow with its tokens. A drafter's, and gathered logits, grow with its rows."""
+        """Profile two dummy steps: most activations grow with the tokens, but a drafter's and the logits with rows."""
         config, width = self.config, self.config.max_drafts + 1
         trial = Round(config, self.parallel, self.stage, _TRIAL_ROWS, 0, 0, self.device)
-        for_tokens = working_bytes(self.device, partial(self._rehearse, trial, 0, 1, config.max_num_batched_tokens))
-        # Scratch that grows with the context is bounded, and the step of tokens has met that bound.
+        for_tokens = working_bytes(self.device, partial(self._dummy_run, trial, 0, 1, config.max_num_batched_tokens))
+        # The first step has measured the scratch that grows with the context, so the second may have a short one.
         short = replace(config, max_model_len=min(config.max_model_len, _TRIAL_LENGTH))
         trial = Round(short, self.parallel, self.stage, _TRIAL_ROWS, 0, 0, self.device)
-        for_rows = working_bytes(self.device, partial(self._rehearse, trial, _TRIAL_ROWS - 1, width, 1))
+        for_rows = working_bytes(self.device, partial(self._dummy_run, trial, _TRIAL_ROWS - 1, width, 1))
         del trial
         spare = spare_bytes(config, self.device) - for_tokens
         return budget(config, self.parallel, self.stage, spare, for_rows // _TRIAL_ROWS)
 
-    def start(self, rows: int, pages: int, checkpoints: int) -> int:
+    def start(self, rows: int, pages: int, snapshots: int) -> int:
         """Allocate the state, compile and capture, and return the number of graphs."""
-        self.round = Round(self.config, self.parallel, self.stage, rows, pages, checkpoints, self.device)
+        self.round = Round(self.config, self.parallel, self.stage, rows, pages, snapshots, self.device)
         self.graphs = Graphs(self.config, self.round, rows, self.parallel)
         self.pipeline = Pipeline(self.mesh, self.device)
         if self.device.type == "cuda":
@@ -114,28 +119,33 @@ class Worker:
             self.mesh.one_shot.check()
         step = Step(*message)
         step = step._replace(chunks=[Chunk(*chunk) for chunk in step.chunks])
-        filled = self.graphs.pad_prefill(step)
-        step = filled or step
-        padded = None if step.chunks else self.graphs.padded(step.rounds, step.width)
+        # A step runs as a graph if it can be padded to one: as a whole if it has chunks, and else by its rounds.
+        padded_step = self.graphs.pad_prefill(step)
+        step = padded_step or step
+        padded_rows = None if step.chunks else self.graphs.padded(step.rounds, step.width)
+
         intermediates = {}
         if not self.parallel.is_first:
-            tokens = len(padded or step.rounds) * step.width + sum(chunk.size for chunk in step.chunks)
+            tokens = len(padded_rows or step.rounds) * step.width + sum(chunk.size for chunk in step.chunks)
             for name, spec in self.stage.intermediates.items():
                 intermediates[name] = self.pipeline.receive((tokens, *spec.shape), spec.dtype)
         self.settle(step.needs)
         self.update_rows(step)
+
         with self.stopwatch.step():
-            if padded:
-                products = self.graphs.run(padded, step.width, step.drafts, intermediates)
-            elif filled:
-                products = self.graphs.run_prefill(step, intermediates)
+            if padded_rows:
+                output = self.graphs.run(padded_rows, step.width, step.drafts, intermediates)
+            elif padded_step:
+                output = self.graphs.run_prefill(step, intermediates)
             else:
-                layout = lay_out(step.rounds, step.width, step.chunks, step.num_sampled, step.drafts, self.device)
-                products = self.round.run(layout, intermediates)
+                inputs = prepare_inputs(
+                    step.rounds, step.width, step.chunks, step.num_sampled, step.drafts, self.device
+                )
+                output = self.round.run(inputs, intermediates)
         if self.parallel.is_last:
-            self._conclude(step, products)
+            self._report(step, output)
         else:
-            self._pass_on(step, products, len(padded) if padded else step.num_sampled)
+            self._send_to_next_stage(step, output, len(padded_rows) if padded_rows else step.num_sampled)
 
     def update_rows(self, step: Step) -> None:
         if (faults := self.round.update(step)) is not None:
@@ -154,13 +164,13 @@ class Worker:
     def interrupt(self) -> None:
         """On another thread: free a rank that waits for a peer that is gone."""
         if one_shot := self.mesh.one_shot:
-            one_shot.give_up()  # First, as freeing a graph may wait for a device that it keeps busy.
+            one_shot.give_up()  # First, since freeing a graph may wait for the all-reduce's kernel to end.
         if hasattr(self, "graphs"):
             self.graphs.forget()
         sever(self.mesh)
 
     def release(self) -> bool:
-        """Give up all but the weights, and say if they are whole: an interrupted step may have written anywhere."""
+        """Free all but the weights. Returns whether they are intact: an interrupted step may have written anywhere."""
         if self.reporter:
             self.reporter.close()
         disconnect(self.mesh)
@@ -176,7 +186,9 @@ class Worker:
     def rejoin(self, rendezvous: Any, emit: Emit) -> None:
         self.emit = emit
         self._set_up_thread()
-        vars(self.mesh).update(vars(self._connect(rendezvous)))  # The layers refer to this one.
+        # The layers hold the old mesh, so it takes over the new one's process groups in place.
+        new_mesh = self._connect(rendezvous)
+        vars(self.mesh).update(vars(new_mesh))
 
     def close(self) -> None:
         """Give the memory back. Only a rank in the driver's process outlives its engine."""
@@ -203,37 +215,41 @@ class Worker:
             self.parallel, self.device, rendezvous, one_shot=not self.config.options.disable_custom_all_reduce
         )
 
-    def _pass_on(self, step: Step, products: StepOutput, sampled: int) -> None:
+    def _send_to_next_stage(self, step: Step, output: StepOutput, sampled: int) -> None:
         # Copies, because the next step may overwrite a graph's buffers before the transfer has read them.
-        self.pipeline.send(step.id, (products.intermediates[name].clone() for name in self.stage.intermediates))
+        self.pipeline.send(step.id, (output.intermediates[name].clone() for name in self.stage.intermediates))
         if sampled:
             width = commit_width(self.round.table.rows.drafts.shape[1])
             self.pipeline.share_commit(step.id, torch.empty(sampled, width, dtype=torch.int32, device=self.device))
 
-    def _conclude(self, step: Step, products: StepOutput) -> None:
-        if products.commit is not None and self.parallel.pp > 1:
-            self.pipeline.share_commit(step.id, products.commit.clone())
+    def _report(self, step: Step, output: StepOutput) -> None:
+        if output.commit is not None and self.parallel.pp > 1:
+            self.pipeline.share_commit(step.id, output.commit.clone())
         prompt_scores = []
         if step.prompt_logprobs:
-            assert products.hidden is not None
+            assert output.hidden is not None
             rows, vocab_size = self.round.table.rows, self.config.model.vocab_size
-            prompt_scores = score_prompts(step, products.hidden, self.stage.model, rows, vocab_size)
+            prompt_scores = score_prompts(step, output.hidden, self.stage.model, rows, vocab_size)
         if self.reporter:
-            self.reporter.report(step, products, prompt_scores)
+            self.reporter.report(step, output, prompt_scores)
 
     def _warm_up(self) -> None:
         """Compile the kernels, so that no request waits for that."""
-        most, widths = self.config.max_num_batched_tokens, {1, *(length + 1 for length in self.config.draft_lengths)}
-        sizes = 1, 2, 4, 8, 16, 32, 64, 256, 512, 1024, 2048, 4096
-        steps = {(0, 1, min(size, most)) for size in sizes}
-        steps |= {
-            (min(size, self.round.most_sampled - 1, most // width), width, 1) for size in sizes for width in widths
-        }
-        for step in sorted(steps):
-            self._rehearse(self.round, *step)
+        most_tokens = self.config.max_num_batched_tokens
+        widths = {1, *(length + 1 for length in self.config.draft_lengths)}
+        shapes = set()
+        for size in _WARM_UP_SIZES:
+            shapes.add((0, 1, min(size, most_tokens)))
+            for width in widths:
+                rounds = min(size, self.round.most_sampled - 1, most_tokens // width)
+                shapes.add((rounds, width, 1))
+        for rounds, width, chunk in sorted(shapes):
+            self._dummy_run(self.round, rounds, width, chunk)
 
-    def _rehearse(self, runner: Round, rounds: int, width: int, chunk: int) -> None:
+    def _dummy_run(self, runner: Round, rounds: int, width: int, chunk: int) -> None:
         """Run the real round on the spare row, where it changes nothing."""
-        layout = lay_out([SPARE_ROW] * rounds, width, [Chunk(SPARE_ROW, 0, chunk)], rounds + 1, True, self.device)
+        inputs = prepare_inputs(
+            [SPARE_ROW] * rounds, width, [Chunk(SPARE_ROW, 0, chunk)], rounds + 1, True, self.device
+        )
         specs = {} if self.parallel.is_first else self.stage.intermediates
-        runner.run(layout, {name: spec.zeros(layout.plan.num_tokens, self.device) for name, spec in specs.items()})
+        runner.run(inputs, {name: spec.zeros(inputs.plan.num_tokens, self.device) for name, spec in specs.items()})

@@ -16,9 +16,9 @@ from enfilade.launch.tools.plan.layouts import make_plan
 from enfilade.launch.tools.shapes import SHAPES
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
-from enfilade.runtime.driver.startup import fit
+from enfilade.runtime.driver.capacity import fit
 from enfilade.runtime.rank import worker
-from enfilade.runtime.rank.round import lay_out
+from enfilade.runtime.rank.inputs import prepare_inputs
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 from tests.deepseek.checks import scores_of
 from tests.deepseek.tiny import write_config
@@ -109,7 +109,7 @@ def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch
         with loaded(rank) as shard:
             weights = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
-            shard.start(capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints)
+            shard.start(capacity.max_num_seqs, capacity.num_pages, capacity.num_snapshots)
             allocated = torch.cuda.memory_allocated()
             prefill(shard, 32_768)
         print(f"rank {rank}: {weights=:,} {allocated=:,} peak={torch.cuda.max_memory_reserved():,}")
@@ -129,6 +129,6 @@ def prefill(shard, length):
     for start in range(0, length, size):
         received = {} if shard.parallel.is_first else shard.stage.intermediates
         intermediates = {name: spec.zeros(size, shard.device).normal_() for name, spec in received.items()}
-        products = runner.run(lay_out([], 1, [Chunk(1, start, size)], 0, False, shard.device), intermediates)
+        products = runner.run(prepare_inputs([], 1, [Chunk(1, start, size)], 0, False, shard.device), intermediates)
         assert (products.hidden if shard.parallel.is_last else products.intermediates["streams"][-64:]).isfinite().all()
         del products

@@ -30,7 +30,7 @@ class Simulation:
         self.cost, self.free_at, self.now, self.rng = cost, [0.0] * stages, 0.0, random.Random(0)
         acceptance = Acceptance(LENGTHS[-1])
         length = DraftLength(lengths, acceptance, stages, 0.2, lambda: self.now)
-        self.scheduler = Scheduler(Capacity(10**6, 256, 8192, 10**5, 64, False), stages, length, acceptance)
+        self.scheduler = Scheduler(Capacity(10**6, 256, 8192, 10**5, 64, False), stages, length)
         self.pending, self.drafts, self.done_at = deque(), {}, {}
         self.add(rows)
 

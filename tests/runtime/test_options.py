@@ -1,4 +1,4 @@
-"""Options and requests that must be refused, and how memory is divided."""
+"""Options and requests that must be refused."""
 
 import dataclasses
 import json
@@ -10,8 +10,6 @@ import torch
 from enfilade import LLM, ConfigError, InvalidRequest, Request, SamplingParams
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
-from enfilade.runtime.driver.startup import fit
-from enfilade.runtime.steps import Budget
 
 NAN = float("nan")
 
@@ -95,27 +93,6 @@ def test_more_ranks_than_cards_says_how_many_of_each(tiny_qwen3, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     with pytest.raises(ConfigError, match="needs 6 GPUs, and this machine has 4"):
         LLM(tiny_qwen3, pp=3, tp=2)
-
-
-def test_rows_come_before_pages_and_the_tightest_rank_decides(tiny_qwen3):
-    config = resolve(EngineOptions(tiny_qwen3, device="cpu"))
-    budgets = [Budget(10_000, 10, 50, 0), Budget(10_000, 100, 100, 0)]
-    capacity = fit(config, budgets)
-    assert (capacity.max_num_seqs, capacity.num_pages, capacity.max_model_len) == (50, 48, 512)
-    asked = dataclasses.replace(config, options=EngineOptions(tiny_qwen3, max_num_seqs=90))
-    capacity = fit(asked, budgets)
-    assert (capacity.max_num_seqs, capacity.num_pages, capacity.max_model_len) == (90, 8, 129)
-
-
-def test_checkpoints_have_one_byte_budget_and_come_before_pages(tiny_qwen3):
-    def sizes(**options):
-        config = resolve(EngineOptions(tiny_qwen3, device="cpu", **options))
-        capacity = fit(config, [Budget(10_000, 10, 50, 0), Budget(10_000, 100, 100, 60)])
-        return capacity.num_checkpoints, capacity.num_pages, capacity.prefix_caching
-
-    assert sizes() == (16, 38, True)
-    assert sizes(prefix_checkpoint_bytes=130) == (2, 46, True)
-    assert sizes(prefix_checkpoint_bytes=0) == sizes(enable_prefix_caching=False) == (0, 48, False)
 
 
 @pytest.mark.parametrize(

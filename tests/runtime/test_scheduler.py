@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from enfilade.launch.tools.bench.workload import head_start
 from enfilade.runtime.driver.acceptance import Acceptance
+from enfilade.runtime.driver.blame import STRIKES, CrashBlame
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.scheduler import Scheduler
-from enfilade.runtime.driver.seqs import STRIKES, Capacity, Seq
+from enfilade.runtime.driver.seqs import Capacity, Seq
 from enfilade.runtime.steps import Outcome, RowParams, StepResult
 
 STOP = 0
@@ -22,7 +23,7 @@ STOP = 0
 
 def make_scheduler(capacity, stages, lengths=(0,), **settings):
     acceptance = Acceptance(lengths[-1])
-    return Scheduler(capacity, stages, DraftLength(lengths, acceptance, stages, **settings), acceptance)
+    return Scheduler(capacity, stages, DraftLength(lengths, acceptance, stages, **settings))
 
 
 def next_token(context):
@@ -53,11 +54,11 @@ class FakeRanks:
 
     def run(self, step):
         first_spare = self.capacity.max_num_seqs + 1
-        for row, checkpoint in step.saves:
-            assert first_spare <= checkpoint < first_spare + self.capacity.num_checkpoints
-            self.states[checkpoint] = self.states[row]
-        for row, _, tokens, _, checkpoint, page_copy, params in step.admissions:
-            self.states[row] = self.states[checkpoint]
+        for row, snapshot in step.saves:
+            assert first_spare <= snapshot < first_spare + self.capacity.num_snapshots
+            self.states[snapshot] = self.states[row]
+        for row, _, tokens, _, snapshot, page_copy, params in step.admissions:
+            self.states[row] = self.states[snapshot]
             self.page_copies += bool(page_copy)
             for place in range(self.capacity.page_size if page_copy else 0):
                 self.slots[page_copy[1], place] = self.slots.get((page_copy[0], place))
@@ -96,7 +97,7 @@ class FakeRanks:
 
     def compute(self, row, tokens, start):
         size = self.capacity.page_size
-        assert self.states[row] == tokens[:start] or not self.capacity.num_checkpoints
+        assert self.states[row] == tokens[:start] or not self.capacity.num_snapshots
         self.states[row] = list(tokens)
         for position in range(len(tokens)):
             slot = self.tables[row][position // size], position % size
@@ -127,16 +128,17 @@ def check_books(scheduler):
     held = Counter(page for seq in scheduler.running for page in seq.pages)
     assert {page: count for page, count in enumerate(pool._holders) if count} == held
     assert sorted([*held, *pool._empty, *pool._idle]) == list(range(1, pool.size + 1))
-    rows = [seq.row for seq in scheduler.running] + scheduler._rows
+    rows = [seq.row for seq in scheduler.running] + scheduler._free_rows
     assert sorted(rows) == list(range(1, scheduler.capacity.max_num_seqs + 1))
 
 
-def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, checkpoints, failures=0, masked=0):
+def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, snapshots, failures=0, masked=0):
     rng, longest = random.Random(seed), 40
     pages = -(-(longest - 1) // page_size) + spare_pages
-    capacity = Capacity(longest, rows, budget + lengths[-1], pages, page_size, caching, checkpoints * caching)
+    capacity = Capacity(longest, rows, budget + lengths[-1], pages, page_size, caching, snapshots * caching)
     ticks = accumulate(iter(rng.random, None))
     scheduler, ranks = make_scheduler(capacity, stages, lengths, clock=ticks.__next__), FakeRanks(capacity, rng)
+    blame = CrashBlame(scheduler)
     stems = [rng.choices((1, 2), k=30) for _ in range(2)]
     arrivals, wanted, results = deque(), {}, deque()
     for _ in range(rng.randint(1, 16)):
@@ -146,7 +148,8 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
         params = RowParams(len(prompt), rng.randint(len(prompt) + 1, longest), speculate=rng.random() < 0.7)
         params = params._replace(masked=masked > 0 and rng.random() < masked)
         arrivals.append(Seq(list(prompt), params, prompt_logprobs=0 if rng.random() < 0.2 else None))
-        arrivals[-1].masks = masks_of(prompt, ()) if params.masked else ()
+        if params.masked:
+            scheduler.masks.put(arrivals[-1], masks_of(prompt, ()))
         wanted[arrivals[-1]] = answer(prompt, params.limit)
     owed = []
     scoring = {seq for seq in arrivals if seq.prompt_logprobs is not None}
@@ -165,14 +168,15 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
         elif event > 1 - failures:
             results.clear()
             ranks = FakeRanks(capacity, rng)
-            if culprit := scheduler.restart(0):
-                assert len(culprit.strikes) >= STRIKES and culprit not in scheduler.waiting
+            if culprit := blame.on_failure(0):
+                assert len(blame.strikes(culprit)) >= STRIKES and culprit not in scheduler.waiting
                 del wanted[culprit]
         elif owed and (event < 0.6 or not results):
             seq = owed.pop(rng.randrange(len(owed)))
-            seq.masks = masks_of(seq.tokens, seq.proposal)
+            if seq in wanted:
+                scheduler.masks.put(seq, masks_of(seq.tokens, seq.proposal))
         elif results:
-            for seq, tokens, finish, _, drafts, accepted in scheduler.confirm(results.popleft()):
+            for seq, tokens, finish, _, drafts, accepted in blame.on_progress(scheduler.confirm(results.popleft())):
                 assert accepted >= len(tokens) - 1 and list(drafts or ())[:accepted] == tokens[:accepted]
                 if seq in scoring:
                     scoring.remove(seq)
@@ -189,6 +193,7 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
         check_books(scheduler)
     assert not wanted, "a request never ended"
     assert scheduler.pool.free == capacity.num_pages
+    assert not scheduler.masks._masks and not scheduler.draft_length.acceptance._scoring, "an ended sequence is held"
     return scheduler, ranks
 
 
@@ -197,7 +202,7 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
     seed=st.integers(0, 2**32),
     stages=st.integers(1, 4),
     lengths=st.sampled_from([(0,), (1,), (4,), (0, 1, 4)]),
-    checkpoints=st.sampled_from([0, 1, 3, 50]),
+    snapshots=st.sampled_from([0, 1, 3, 50]),
     page_size=st.sampled_from([1, 4, 16]),
     spare_pages=st.sampled_from([0, 1, 5, 200]),
     rows=st.integers(1, 8),
@@ -208,14 +213,15 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, c
     small_step=st.sampled_from([8, 512]),
 )
 def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(small_step, **case):
-    with patch("enfilade.runtime.driver.scheduler._SMALL_STEP", small_step):
+    with patch("enfilade.runtime.driver.chunking._SMALL_STEP", small_step):
         play(**case)
 
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_row_whose_masks_never_come_takes_no_step_from_another(stages):
     scheduler = make_scheduler(Capacity(500, 4, 32, 100, 16, False), stages)
-    scheduler.add(late := Seq([1], RowParams(1, 400, masked=True), masks=[b"first"]))
+    scheduler.add(late := Seq([1], RowParams(1, 400, masked=True)))
+    scheduler.masks.put(late, [b"first"])
     scheduler.add(free := Seq([2], RowParams(1, 400)))
     for _ in range(20):
         while scheduler.schedule():
@@ -227,11 +233,11 @@ def test_a_row_whose_masks_never_come_takes_no_step_from_another(stages):
 
 
 def test_the_random_play_reaches_preemption_and_cache_hits():
-    for checkpoints in (0, 6):
-        runs = [play(seed, 2, (4,), 4, 5, 8, 32, True, checkpoints) for seed in range(30)]
+    for snapshots in (0, 6):
+        runs = [play(seed, 2, (4,), 4, 5, 8, 32, True, snapshots) for seed in range(30)]
         assert sum(scheduler.preemptions for scheduler, _ in runs) > 10
-        assert sum(scheduler.cache_hits for scheduler, _ in runs) > 100
-        assert (sum(ranks.page_copies for _, ranks in runs) > 3) == (checkpoints > 0)
+        assert sum(scheduler.cache.counts["prefix_cache_hits"] for scheduler, _ in runs) > 100
+        assert (sum(ranks.page_copies for _, ranks in runs) > 3) == (snapshots > 0)
 
 
 def steps_of(scheduler, count):

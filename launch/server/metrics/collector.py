@@ -87,7 +87,7 @@ def _of_engine(engine: Engine) -> Iterator[_Family]:
 
 
 def _of_snapshots(engine: Engine) -> Iterator[_Family]:
-    stats, room = engine.stats(), engine.capacity.num_checkpoints * engine.capacity.checkpoint_bytes
+    stats, room = engine.stats(), engine.capacity.num_snapshots * engine.capacity.snapshot_bytes
 
     def by(label: str, **counts: int) -> list[_Sample]:
         return [("_total", {label: value}, count) for value, count in counts.items()]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import EngineConfig
-from enfilade.runtime.driver.scheduler import Capacity
+from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.sampling.params import SamplingParams
 

@@ -16,7 +16,8 @@ from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import configure
 from enfilade.runtime.loader.model_info import read_model_info
 from enfilade.runtime.loader.weights import Loader, Survey
-from enfilade.runtime.rank.round import Round, lay_out
+from enfilade.runtime.rank.inputs import prepare_inputs
+from enfilade.runtime.rank.round import Round
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 
@@ -42,9 +43,9 @@ def run_trial(device: torch.device, dtype: str) -> None:
         prompt = [i * i % 97 * 331 for i in range(length)]
         runner.table.admit([Admission(1, 1, prompt, (), 0, None, RowParams(length, longest, temperature=0.5))])
         runner.table.add_pages([(1, i, pages - i) for i in range(pages)])
-        runner.run(lay_out([], 1, [Chunk(1, 0, length)], 1, False, device), {})
+        runner.run(prepare_inputs([], 1, [Chunk(1, 0, length)], 1, False, device), {})
         for width in (1, config.max_drafts + 1):
-            runner.run(lay_out([1], width, [], 1, True, device), {})
+            runner.run(prepare_inputs([1], width, [], 1, True, device), {})
 
 
 def _configs(dtype: str) -> Iterator[EngineConfig]:

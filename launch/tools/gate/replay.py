@@ -19,7 +19,7 @@ from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import ConfigError, GenerationError
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.loader.model_info import read_model_info
-from enfilade.runtime.rank.graphs import graph_sizes
+from enfilade.runtime.rank.padding import graph_sizes
 from enfilade.runtime.results import Result
 from enfilade.runtime.sampling.params import SamplingParams
 

@@ -16,7 +16,7 @@ from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import configure, gpu_backend, gpu_dtype, stage_layers, with_tail
-from enfilade.runtime.driver.startup import divide
+from enfilade.runtime.driver.capacity import divide
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.loader.model_info import read_model_info

@@ -77,7 +77,7 @@ class Hits:
         after = self.llm.engine.stats()
         assert after.hits_with_features - before.hits_with_features == 4
         assert after.hits_without_features == before.hits_without_features
-        assert after.checkpoint_bytes == after.checkpoints * self.llm.engine.capacity.checkpoint_bytes > 0
+        assert after.checkpoint_bytes == after.checkpoints * self.llm.engine.capacity.snapshot_bytes > 0
 
     def assert_floored(self):
         """With `prefix_features` off."""

@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import chi2_contingency, false_discovery_control
 
 from enfilade import LLM, SamplingParams
-from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.round_times import RoundTimes
 from tests.oracle import random_ids
 from tests.runtime.drafters.narrow import SETTINGS, VOCABULARY, write_narrow_drafter, write_narrow_target
 from tests.runtime.drafters.tiny import DRAFTS, Traced, save_random, tiny_config
@@ -50,7 +50,7 @@ def test_ids_are_the_same_with_drafts_off_on_forced_and_automatic(target, alone,
     # The engine's own choice depends on the clock. This one goes through every length, and every change of length.
     rng = random.Random(0)
     monkeypatch.setattr(
-        DraftLength, "_estimates", lambda self, *_: {n: 1 / 1000 ** rng.random() ** 4 for n in self.lengths}
+        RoundTimes, "estimates", lambda self, *_: {n: 1 / 1000 ** rng.random() ** 4 for n in self._lengths}
     )
     monkeypatch.setattr("enfilade.runtime.driver.draft_length._HOLD", 1)
     assert {count for row in rounds(None) for count, _ in row[:20]} >= {0, 1, 3, DRAFTS[kind]}

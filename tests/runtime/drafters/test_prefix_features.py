@@ -50,7 +50,7 @@ def test_with_features_off_the_drafters_context_starts_at_the_floor(request, tmp
     with hits_of(request.getfixturevalue(target), tmp_path, prefix_features="off", pp=pp) as hits:
         hits.assert_floored()
         capacity = hits.llm.engine.capacity
-    assert (capacity.num_checkpoints > 0, capacity.feature_bytes) == (target == "hybrid", 0)
+    assert (capacity.num_snapshots > 0, capacity.feature_bytes) == (target == "hybrid", 0)
 
 
 def test_the_metrics_count_hits_bytes_evictions_and_failures(tiny_qwen3, tmp_path):

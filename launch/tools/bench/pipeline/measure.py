@@ -18,7 +18,8 @@ from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.loader.weights import Loader
 from enfilade.runtime.models import model_class
-from enfilade.runtime.rank.round import Layout, Round, lay_out
+from enfilade.runtime.rank.inputs import StepInputs, prepare_inputs
+from enfilade.runtime.rank.round import Round
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 
@@ -59,18 +60,18 @@ class _Rank:
             self.round.state[name].zero_()
 
     def rounds(self, rows: int, width: int, drafts: bool) -> float:
-        work = self._work(lay_out(self._admit(rows), width, [], rows, drafts, self.device))
+        work = self._work(prepare_inputs(self._admit(rows), width, [], rows, drafts, self.device))
         renew = partial(self.round.table.rows.num_drafts[1:].fill_, width - 1)
         return measure(work, self.device, renew).microseconds / 1e6
 
     def prefill(self, tokens: int) -> float:
         sizes = [min(self.context, tokens - start) for start in range(0, tokens, self.context)]
         chunks = [Chunk(row, 0, size) for row, size in zip(self._admit(len(sizes)), sizes, strict=True)]
-        return measure(self._work(lay_out([], 1, chunks, 0, False, self.device)), self.device).microseconds / 1e6
+        return measure(self._work(prepare_inputs([], 1, chunks, 0, False, self.device)), self.device).microseconds / 1e6
 
     def launching(self) -> float:
         """The host's time for a step so small that the device keeps up with it."""
-        work, times = self._work(lay_out(self._admit(2), 1, [Chunk(SPARE_ROW, 0, 2)], 3, False, self.device)), []
+        work, times = self._work(prepare_inputs(self._admit(2), 1, [Chunk(SPARE_ROW, 0, 2)], 3, False, self.device)), []
         for _ in range(7):
             start = now(self.device)
             work()
@@ -83,9 +84,9 @@ class _Rank:
         self.round.table.rows.tokens.random_(self.config.model.vocab_size)
         return ids
 
-    def _work(self, layout: Layout) -> Callable[[], object]:
+    def _work(self, inputs: StepInputs) -> Callable[[], object]:
         specs = {} if self.parallel.is_first else self.round.stage.intermediates
         intermediates = {
-            name: spec.zeros(layout.plan.num_tokens, self.device).normal_() for name, spec in specs.items()
+            name: spec.zeros(inputs.plan.num_tokens, self.device).normal_() for name, spec in specs.items()
         }
-        return partial(self.round.run, layout, intermediates)
+        return partial(self.round.run, inputs, intermediates)

@@ -25,8 +25,9 @@ from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.loader.weights import Loader, Survey
+from enfilade.runtime.rank.inputs import prepare_inputs
 from enfilade.runtime.rank.memory import budget, spare_bytes
-from enfilade.runtime.rank.round import Round, lay_out
+from enfilade.runtime.rank.round import Round
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 
@@ -109,8 +110,8 @@ class _Shard:
         self._prefill(context, self.row_ids, context)
         prefill_ms = 1e3 * (now(self.device) - start)
 
-        layout = lay_out(self.row_ids, width, [], len(self.row_ids), width > 1, self.device)
-        intermediates = self._received(layout.plan.num_tokens)
+        inputs = prepare_inputs(self.row_ids, width, [], len(self.row_ids), width > 1, self.device)
+        intermediates = self._received(inputs.plan.num_tokens)
 
         def renew(advance: bool = not self.parallel.is_last) -> None:
             """New tokens, and so new experts. A stage that does not sample moves its rows on here."""
@@ -121,10 +122,10 @@ class _Shard:
                 tensor.normal_(generator=self.generator)
 
         renew(advance=False)
-        whole = measure(partial(self.round.run, layout, intermediates), self.device, renew)
+        whole = measure(partial(self.round.run, inputs, intermediates), self.device, renew)
         renew()
         with recording() as calls:
-            output = self.round.run(layout, intermediates)
+            output = self.round.run(inputs, intermediates)
         if rows.finish[1:].any() or not all(tensor.isfinite().all() for tensor in output.intermediates.values()):
             raise ConfigError(f"the random weights gave results that are not finite in {config.dtype}")
         kinds: dict[str, list[Call]] = defaultdict(list)
@@ -146,8 +147,8 @@ class _Shard:
         size, end = self.config.max_num_batched_tokens, min(context - 1, most)
         for row in row_ids:
             for start in range(0, end, size):
-                layout = lay_out([], 1, [Chunk(row, start, min(size, end - start))], 0, False, self.device)
-                self.round.run(layout, self._received(layout.plan.num_tokens))
+                inputs = prepare_inputs([], 1, [Chunk(row, start, min(size, end - start))], 0, False, self.device)
+                self.round.run(inputs, self._received(inputs.plan.num_tokens))
 
     def _received(self, tokens: int) -> dict[str, Tensor]:
         specs = {} if self.parallel.is_first else self.round.stage.intermediates

@@ -11,9 +11,10 @@ import torch
 from enfilade.kernels.layouts import LIVE
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
+from enfilade.runtime.driver.blame import CrashBlame
+from enfilade.runtime.driver.capacity import fit
 from enfilade.runtime.driver.receipts import Receipts
 from enfilade.runtime.driver.seqs import Seq
-from enfilade.runtime.driver.startup import fit
 from enfilade.runtime.models.base import FLOORS, Spec
 from enfilade.runtime.rank.memory import budget
 from enfilade.runtime.rank.round import Round
@@ -48,13 +49,13 @@ def configure(folder, **options):
     )
 
 
-def assert_holds(tensors, tokens, floor):
+def assert_holds(tensors, tokens, first_valid):
     """That a row's or a slot's tensors, by name, are those of `tokens`."""
     for name, tensor in tensors.items():
         if name == "ring":
-            seen, ring = range(max(floor, len(tokens) - SPAN), len(tokens)), tensor.tolist()
+            seen, ring = range(max(first_valid, len(tokens) - SPAN), len(tokens)), tensor.tolist()
             assert [ring[at % SPAN] for at in seen] == [digest(tokens[: at + 1]) for at in seen]
-        elif name != "kept" or len(tokens) > floor:
+        elif name != "kept" or len(tokens) > first_valid:
             assert set(tensor.tolist()) == {digest(tokens)}, name
 
 
@@ -63,7 +64,7 @@ class Ranks(FakeRanks):
 
     def __init__(self, config, stages, capacity):
         super().__init__(capacity, random.Random(0))
-        sizes = capacity.max_num_seqs, capacity.num_pages, capacity.num_checkpoints
+        sizes = capacity.max_num_seqs, capacity.num_pages, capacity.num_snapshots
         self.rounds = [
             Round(config, config.parallel_state(i), s, *sizes, torch.device("cpu")) for i, s in enumerate(stages)
         ]
@@ -74,9 +75,17 @@ class Ranks(FakeRanks):
             with spoiling(runner, self.traps[rank]):
                 if (faults := runner.update(step)) is not None:
                     self.receipts[rank].append((step.id, faults))
-        floors, admitted = dict(step.floors), {admission.row: admission for admission in step.admissions}
+        without_features, admitted = (
+            dict(step.first_valid_positions),
+            {admission.row: admission for admission in step.admissions},
+        )
         for row in {*step.retired, *admitted}:
-            if row not in admitted or row in floors or not admitted[row].checkpoint or self._frozen(row)[1]:
+            if (
+                row not in admitted
+                or row in without_features
+                or not admitted[row].snapshot_slot
+                or self._frozen(row)[1]
+            ):
                 assert not any(self.rounds[1].state[name][row].any() for name in FEATURES), "features outlived a row"
         return super().run(step)
 
@@ -126,9 +135,9 @@ class Rig:
             config, [budget(config, config.parallel_state(i), s, 2**30, 0) for i, s in enumerate(self.stages)]
         )
         self.scheduler, self.receipts = make_scheduler(self.capacity, 2, (DRAFTS,)), Receipts(2)
-        self.cache, self.table = self.scheduler.cache, self.scheduler.cache.checkpoints
+        self.cache, self.table = self.scheduler.cache, self.scheduler.cache.snapshots
         self.ranks, self.results = Ranks(config, self.stages, self.capacity), deque()
-        self.wanted = {}
+        self.blame, self.wanted = CrashBlame(self.scheduler), {}
 
     def submit(self, prompt, count=1, **fields):
         seq = Seq(list(prompt), RowParams(len(prompt), min(len(prompt) + count, LONGEST)), **fields)
@@ -149,7 +158,7 @@ class Rig:
             if self.ranks.receipts[rank]:
                 self.receipts.on_receipt(rank, *self.ranks.receipts[rank].popleft())
         for complete in self.receipts.complete():
-            for seq, _, finish, *_ in self.scheduler.confirm(complete):
+            for seq, _, finish, *_ in self.blame.on_progress(self.scheduler.confirm(complete)):
                 assert seq.tokens == self.wanted[seq][: len(seq.tokens)], "a wrong token got out"
                 assert (finish == "error") == (NAN in seq.tokens)
                 if finish:
@@ -172,4 +181,4 @@ class Rig:
         self.results.clear()
         self.receipts.clear()
         self.ranks = Ranks(self.config, self.stages, self.capacity)
-        self.wanted.pop(self.scheduler.restart(0), None)
+        self.wanted.pop(self.blame.on_failure(0), None)
