@@ -12,9 +12,10 @@ from torch import Tensor
 from enfilade.parallel.custom_all_reduce import OneShot, Unavailable
 from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
 from enfilade.parallel.topology import ParallelState
+from enfilade.parallel.torch_compat import abort_all_groups, reset_group_names
 
-# The driver finds dead and stalled ranks, and names them. This only has to outlast it.
-_PATIENCE = timedelta(hours=2)
+# The driver detects dead and stalled ranks and names them, so this timeout must never come first.
+_TIMEOUT = timedelta(hours=2)
 _severing = threading.Lock()
 
 
@@ -28,7 +29,7 @@ class Link:
 
 @dataclass
 class Mesh:
-    """A rank's parallel state and its communicators. With none, it describes a rank without being one."""
+    """A rank's parallel state and its process groups. Without groups it only describes a rank, as for planning."""
 
     parallel: ParallelState
     shards: dist.ProcessGroup | None = None
@@ -37,10 +38,10 @@ class Mesh:
     feedback: list[Link] = field(default_factory=list)
     """On the last stage, a link to each other stage. Elsewhere, the link from the last."""
     sockets: set[Socket] = field(default_factory=set)
-    """Gloo's."""
+    """Gloo's connections to other ranks, which `sever` shuts down."""
     one_shot: OneShot | None = None
     no_one_shot: str = ""
-    """Why not, where it was tried."""
+    """Why the custom all-reduce is not in use, if it was tried."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum over the stage's shards, in place."""
@@ -57,40 +58,45 @@ class Mesh:
         return out
 
 
-def connect(place: ParallelState, device: torch.device, rendezvous: str | dist.Store, *, one_shot: bool = True) -> Mesh:
+def connect(
+    parallel: ParallelState, device: torch.device, rendezvous: str | dist.Store, *, one_shot: bool = True
+) -> Mesh:
     """Join the other ranks through a store or a file, and use each communicator once so that it is open."""
-    mesh, size = Mesh(place), place.pp * place.tp
+    mesh = Mesh(parallel)
+    size = parallel.pp * parallel.tp
     if size == 1:
         return mesh
     backend = "nccl" if device.type == "cuda" else "gloo"
     store = dist.FileStore(rendezvous, size) if isinstance(rendezvous, str) else rendezvous
-    store.set_timeout(_PATIENCE)
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=size, timeout=_PATIENCE)
+    store.set_timeout(_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=parallel.rank, world_size=size, timeout=_TIMEOUT)
     probe = torch.zeros(1, device=device)
 
     # Every rank makes every group, in one order, whether or not it is a member.
     def link(source: int, target: int) -> Link | None:
-        group = dist.new_group([source, target], timeout=_PATIENCE)
-        if place.rank == source:
+        group = dist.new_group([source, target], timeout=_TIMEOUT)
+        if parallel.rank == source:
             dist.send(probe, target, group)
             return Link(target, group)
-        if place.rank == target:
+        if parallel.rank == target:
             dist.recv(probe, source, group)
             return Link(source, group)
         return None
 
-    for stage in range(place.pp if place.tp > 1 else 0):
-        group = dist.new_group(list(range(stage * place.tp, (stage + 1) * place.tp)), timeout=_PATIENCE)
-        if stage == place.stage:
-            mesh.shards = group
-            mesh.all_reduce(probe)
-    for rank in range(size - place.tp):
-        if forward := link(rank, rank + place.tp):
-            if rank == place.rank:
+    if parallel.tp > 1:
+        for stage in range(parallel.pp):
+            group = dist.new_group(list(range(stage * parallel.tp, (stage + 1) * parallel.tp)), timeout=_TIMEOUT)
+            if stage == parallel.stage:
+                mesh.shards = group
+                mesh.all_reduce(probe)
+    for rank in range(size - parallel.tp):
+        if forward := link(rank, rank + parallel.tp):
+            if rank == parallel.rank:
                 mesh.downstream = forward
             else:
                 mesh.upstream = forward
-        if back := link(size - place.tp + rank % place.tp, rank):
+        same_shard_on_last_stage = size - parallel.tp + rank % parallel.tp
+        if back := link(same_shard_on_last_stage, rank):
             mesh.feedback.append(back)
     if mesh.shards and one_shot and backend == "nccl":
         try:
@@ -98,32 +104,34 @@ def connect(place: ParallelState, device: torch.device, rendezvous: str | dist.S
         except Unavailable as reason:
             mesh.no_one_shot = str(reason)
     if backend == "gloo":
-        mesh.sockets = find_peer_sockets(store, place.rank, size)
+        mesh.sockets = find_peer_sockets(store, parallel.rank, size)
     return mesh
 
 
 def sever(mesh: Mesh) -> None:
-    """From any thread, make all that waits on the communicators end. NCCL's kernels then leave nonsense behind."""
+    """Unblock everything that waits on the communicators, from any thread. Aborted NCCL kernels leave garbage."""
     with _severing:
         if one_shot := mesh.one_shot:
             one_shot.give_up()
         if dist.is_initialized() and dist.get_backend() == "nccl":
-            # All at once: giving one up waits for the device, where a kernel of another may be stuck.
+            # Abort in parallel: each abort waits for the device, where another group's kernel may be stuck.
             links = filter(None, (mesh.upstream, mesh.downstream, *mesh.feedback))
             groups = [*filter(None, [mesh.shards]), *(link.group for link in links)]
             with ThreadPoolExecutor(len(groups) + 1) as pool:
                 list(pool.map(dist.ProcessGroup.abort, groups))
-            dist.distributed_c10d._abort_process_group()
+            abort_all_groups()
         shut_down(mesh.sockets)
         mesh.sockets = set()
 
 
 def disconnect(mesh: Mesh) -> None:
-    """Leave the process free to `connect` again."""
+    """Destroy the communicators, so that the process can `connect` again."""
     sever(mesh)
     if mesh.one_shot:
         mesh.one_shot.close()
-    vars(mesh).update(vars(Mesh(mesh.parallel)))
+    # Layers keep a reference to the mesh, so it is reset in place.
+    unconnected = Mesh(mesh.parallel)
+    vars(mesh).update(vars(unconnected))
     if dist.is_initialized():
         dist.destroy_process_group()
-    dist.distributed_c10d._world.group_count = 0  # Groups are named by it, and an interrupted `connect` has raised it.
+    reset_group_names()

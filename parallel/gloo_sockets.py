@@ -1,4 +1,4 @@
-"""Gloo cannot be told to stop waiting for a peer that has gone silent, but it notices a closed connection."""
+"""Finds and closes Gloo's sockets. Gloo cannot abort a wait for a silent peer, but it notices a closed connection."""
 
 import contextlib
 import json

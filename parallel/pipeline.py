@@ -54,7 +54,7 @@ class Pipeline:
             self._track(step, commit, link, incoming=not self._mesh.parallel.is_last)
 
     def settle(self, step: int) -> Iterator[Tensor]:
-        """Finish the traffic of all steps up to `step`, and yield the commits that it brought."""
+        """Wait for the transfers of all steps up to `step`, and yield the commits that were received."""
         while self._open and self._open[0].step <= step:
             transfer = self._open.popleft()
             transfer.work.wait()

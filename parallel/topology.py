@@ -8,7 +8,7 @@ from enfilade.parallel.errors import ConfigError
 
 @dataclass(frozen=True)
 class ParallelState:
-    """One rank's seat in a grid of `pp` stages by `tp` shards. A stage's ranks are neighbours.
+    """One rank's position in a grid of `pp` stages by `tp` shards. A stage's ranks are neighbours.
 
     They form `ep` groups. A group owns some of the experts, and its shards divide the width of each.
     """
@@ -20,7 +20,7 @@ class ParallelState:
     partition: tuple[int, ...] = field(default=(), kw_only=True)
     """How many layers each stage has, if the user chose."""
     tail: float = field(default=0, kw_only=True)
-    """How many layers the last stage's other work is worth, if the default split is to allow for that."""
+    """The cost of the last stage's head and sampling, in layers. The default partition allows for it."""
 
     @property
     def stage(self) -> int:
@@ -39,13 +39,20 @@ class ParallelState:
         return self.stage == self.pp - 1
 
     def layers(self, count: int) -> range:
-        """This stage's layers. Spare ones avoid the last stage, which samples, and then the first, which embeds."""
+        """This stage's layers.
+
+        A remainder goes to the middle stages first, since the last samples and the first embeds.
+        """
         if self.pp > count:
             raise ConfigError(f"{self.pp} pipeline stages need at least as many layers, and the model has {count}")
-        sizes = [count // self.pp] * self.pp
-        for spare in range(count % self.pp):
-            sizes[-2 - spare] += 1
-        sizes = list(self.partition) or (balance(count, self.pp, self.tail) if self.tail else sizes)
+        if self.partition:
+            sizes = list(self.partition)
+        elif self.tail:
+            sizes = balance(count, self.pp, self.tail)
+        else:
+            sizes = [count // self.pp] * self.pp
+            for spare in range(count % self.pp):
+                sizes[-2 - spare] += 1
         if (len(sizes), sum(sizes)) != (self.pp, count):
             raise ConfigError(
                 f"pp_layer_partition (VLLM_PP_LAYER_PARTITION) puts {sum(sizes)} layers on {len(sizes)} stages, "
@@ -67,7 +74,7 @@ class ParallelState:
 
     @property
     def in_group(self) -> "ParallelState":
-        """This rank's seat among the shards of its expert group."""
+        """This rank's position among the shards of its expert group."""
         return ParallelState(1, self.tp // self.ep, self.shard % (self.tp // self.ep))
 
     def blocks(self, count: int, size: int, what: str) -> range:
@@ -98,14 +105,17 @@ class ParallelState:
 def balance(depth: int, stages: int, tail: float) -> list[int]:
     """Each stage's layers, if the last has other work that is worth `tail` of them."""
     layers = [1] * stages
+    other_work = [0.0] * (stages - 1) + [tail]
     for _ in range(depth - stages):
-        layers[min(range(stages), key=lambda stage: layers[stage] + tail * (stage == stages - 1))] += 1
+        lightest = min(range(stages), key=lambda stage: layers[stage] + other_work[stage])
+        layers[lightest] += 1
     return layers
 
 
 def split(count: int, parts: int) -> list[range]:
     """Cut `range(count)` into parts whose sizes differ by one at most."""
-    sizes = (count // parts + (part < count % parts) for part in range(parts))
+    size, remainder = divmod(count, parts)
+    sizes = [size + 1] * remainder + [size] * (parts - remainder)
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 

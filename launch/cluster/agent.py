@@ -8,10 +8,11 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from enfilade.launch.cluster.node import Node, count_gpus
+from enfilade.launch.cluster.node import Node
 from enfilade.launch.cluster.survey import survey
 from enfilade.parallel.errors import EnfiladeError
 from enfilade.parallel.ray.cluster import GCS_PORT, JOBS_PORT, is_here
+from enfilade.parallel.ray.compat import count_gpus
 from enfilade.parallel.ray.local_ray import ray_settings
 from enfilade.parallel.ray.records import STATE_VARIABLE, state_folder
 

@@ -14,9 +14,9 @@ import psutil
 
 from enfilade.parallel.errors import EnfiladeError, last_line
 from enfilade.parallel.ray.cluster import REAL_HOME_VARIABLE, is_loopback, split_address
+from enfilade.parallel.ray.compat import CLI_MODULE, READY_FILE, count_gpus
 from enfilade.parallel.ray.local_ray import (
     NODE_FLAGS,
-    READY_FILE,
     make_temp_folder,
     node_environment,
     remove_temp_folder,
@@ -46,14 +46,6 @@ _DEFAULTS = {
 }
 
 
-def count_gpus() -> int:
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager
-
-    count = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
-    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
-    return count if visible is None else min(count, len(visible))
-
-
 def adjust_start(parameters: Any, head: bool) -> None:
     """`ray start` calls this, to set what it has no flag for."""
     parameters.ray_client_server_port = None
@@ -78,7 +70,7 @@ class Node:
         write_private(self._folder / "token", token)
         temp, log = make_temp_folder(), self._folder / "node.log"
         command = [sys.executable, "-P", "-m", "enfilade.launch.cluster.node_keeper", str(temp), address]
-        command += [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", f"--temp-dir={temp}", *flags]
+        command += [sys.executable, "-P", "-m", CLI_MODULE, "start", f"--temp-dir={temp}", *flags]
         with log.open("ab") as output:
             keeper = subprocess.Popen(
                 command,

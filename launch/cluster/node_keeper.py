@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 
 from enfilade.parallel.ray.cluster import split_address
+from enfilade.parallel.ray.compat import READY_FILE
 from enfilade.parallel.ray.keeper import adopt_orphans, end_descendants
-from enfilade.parallel.ray.local_ray import READY_FILE
 from enfilade.parallel.ray.records import process_identity
 
 _POLL = 0.25

@@ -15,20 +15,20 @@ from enfilade.parallel.errors import RankFailure
 from enfilade.parallel.executor.channel import DriverEnd
 from enfilade.parallel.executor.group import Member, RankGroup, Vitals, WorkerSpec
 from enfilade.parallel.executor.handles import START_TIMEOUT, WorkerHandle, WorkerHandles
-from enfilade.parallel.executor.rank_actor import ALL_HERE, BEAT, HALT, Invitation
+from enfilade.parallel.executor.rank_actor import ALL_CONNECTED, HALT, HEARTBEAT_SECONDS, JoinInfo
 from enfilade.parallel.executor.rank_logs import RankLog
 from enfilade.parallel.ray.local_ray import connect_ray
-from enfilade.parallel.ray.placement import shared_card_env
+from enfilade.parallel.ray.placement import shared_gpu_env
 
 _GPU_TIMEOUT = 20
-"""The slots of an engine that has just closed take a moment to come free."""
+"""Seconds to wait for GPUs, since those of an engine that has just closed take a moment to come free."""
 # Ray's processes may be older than the engine, so ranks are given these afresh.
 _FORWARDED = ("NCCL_", "GLOO_", "HF_", "TRITON_", "TORCH_", "PYTORCH_")
 _log = logging.getLogger("enfilade")
 
 
 class RayRanks(RankGroup):
-    """`size` actors in `stages`, with `ranks_per_gpu` on each card, or on the CPU if that is zero.
+    """`size` actors in `stages`, with `ranks_per_gpu` on each GPU, or on the CPU if that is zero.
 
     With no `cluster` they are on the program's own Ray, or on a private one. Each start has new channels and keys, so
     a rank that was given up for lost can never be heard again.
@@ -47,64 +47,72 @@ class RayRanks(RankGroup):
         self.max_silence: float = START_TIMEOUT
         """The seconds after which a rank with no heartbeat counts as stalled. Imports can starve it at first."""
         self._serving = False
-        self._ranks_per_gpu, self._stages, self._cluster = ranks_per_gpu, stages, cluster
+        self._ranks_per_gpu = ranks_per_gpu
+        self._stages = stages
+        self._cluster = cluster
         self._folder = tempfile.mkdtemp(prefix="enfilade-")
         self._logs = [RankLog(rank, self._folder) for rank in range(size)]
-        self._silence, self._finished, self._vitals = [0.0] * size, [0] * size, [Vitals()] * size
-        self._seating: WorkerHandles | None = None
-        self._seats: list[WorkerHandle] = []
+        self._silence = [0.0] * size
+        self._finished = [0] * size
+        self._vitals = [Vitals()] * size
+        self._workers: WorkerHandles | None = None
+        self._handles: list[WorkerHandle] = []
         self._ended = False
         self._channels: list[DriverEnd] = []
         self._threads: list[threading.Thread] = []
-        self._halted, self._changing, self._sending = threading.Event(), threading.RLock(), threading.Lock()
+        self._halted = threading.Event()
+        self._changing = threading.RLock()
+        self._sending = threading.Lock()
 
     def start(self, spec: WorkerSpec) -> None:
-        self._spec, self._ray = spec, connect_ray(self._cluster)
+        self._spec = spec
+        self._ray = connect_ray(self._cluster)
         atexit.register(self.close)  # After Ray's own hook, so that it runs before it.
-        self._seating = WorkerHandles(
+        self._workers = WorkerHandles(
             self._ray, self._stages, self.size // self._stages, self._ranks_per_gpu, self._closed
         )
-        self._seating.fill(_GPU_TIMEOUT, may_grow=False)
-        self._open(self._seating)
+        self._workers.fill(_GPU_TIMEOUT, may_grow=False)
+        self._open(self._workers)
 
     def begin_serving(self, max_silence: float) -> None:
         self._serving, self.max_silence = True, max_silence
 
-    def restart(self, patience: float) -> None:
-        assert self.failure and self._seating
+    def restart(self, timeout: float) -> None:
+        assert self.failure and self._workers
         self._halt()
-        self._seating.check_own_node()
-        # A rank that fails again before it serves may have a broken card, or a node that only seems alive.
-        self._seating.clear(self.failure.rank, shun=not self._serving)
-        _log.info("%d of the %d ranks keep their weights", len(self._seating.seats), self.size)
+        self._workers.check_own_node()
+        # A rank that fails again before it serves may have a broken GPU, or a node that only seems alive.
+        self._workers.clear(self.failure.rank, avoid_node=not self._serving)
+        _log.info("%d of the %d ranks keep their weights", len(self._workers.handles), self.size)
         self._serving, self.max_silence = False, START_TIMEOUT
         try:
-            self._seating.fill(patience, may_grow=True)
+            self._workers.fill(timeout, may_grow=True)
         except RankFailure as failure:
             self.failure = failure
             raise
-        self._open(self._seating)
+        self._open(self._workers)
 
     def members(self) -> list[Member]:
-        lost = self.failure and self.failure.rank
-        return [
-            Member(seat.node.address, seat.card, seat.pid, rank != lost and quiet <= self.max_silence / 2, vitals)
-            for rank, (seat, quiet, vitals) in enumerate(zip(self._seats, self._silence, self._vitals, strict=False))
-        ]
+        lost = self.failure.rank if self.failure else None
+        members = []
+        for rank, (handle, silence, vitals) in enumerate(zip(self._handles, self._silence, self._vitals, strict=False)):
+            healthy = rank != lost and silence <= self.max_silence / 2
+            members.append(Member(handle.node.address, handle.gpu, handle.pid, healthy, vitals))
+        return members
 
     def slowest(self) -> int:
         return self._finished.index(min(self._finished))
 
     def close(self) -> None:
-        self._closed.set()  # Before the lock, which a start holds on and off until it sees this.
+        self._closed.set()  # Set before taking the lock: a start in progress keeps taking it until it sees this.
         with self._changing:
             if self._ended:
                 return
             self._ended = True
             atexit.unregister(self.close)
             self._halt(tell=False)
-            if self._seating:
-                self._seating.close()
+            if self._workers:
+                self._workers.close()
             for channel in self._channels:
                 channel.close()
             for log in self._logs:
@@ -115,18 +123,22 @@ class RayRanks(RankGroup):
         with self._sending:
             self._channels[0].send((next(self._numbers), command))
 
-    def _open(self, seating: WorkerHandles) -> None:
+    def _open(self, workers: WorkerHandles) -> None:
         with self._changing:
             if self._closed.is_set():
                 raise RankFailure(0, "was shut down")
             for channel in self._channels:
                 channel.close()
-            self._channels = [DriverEnd(seating.here.address if seating.spread else "127.0.0.1") for _ in range(2)]
-            self._seats, self._numbers = [seating.seats[rank] for rank in range(self.size)], count()
-            self._silence, self._finished = [0.0] * self.size, [0] * self.size
+            self._channels = [DriverEnd(workers.here.address if workers.multi_node else "127.0.0.1") for _ in range(2)]
+            self._handles = [workers.handles[rank] for rank in range(self.size)]
+            self._numbers = count()
+            self._silence = [0.0] * self.size
+            self._finished = [0] * self.size
             self._begin_again()
             self._halted.clear()
-            runs = [seat.actor.serve.remote(self._invite(rank, seating)) for rank, seat in enumerate(self._seats)]
+            runs = [
+                handle.actor.serve.remote(self._join_info(rank, workers)) for rank, handle in enumerate(self._handles)
+            ]
             self._spawn(self._watch, runs)
         for channel in self._channels:
             joined = 0
@@ -136,9 +148,10 @@ class RayRanks(RankGroup):
                         raise self.failure or RankFailure(0, "was shut down")
                     joined += channel.accept(0.1)
         with self._changing:
-            for channel in self._channels if not self._closed.is_set() else ():
-                self._spawn(self._listen, channel)
-            self._channels[1].send((ALL_HERE, b""))
+            if not self._closed.is_set():
+                for channel in self._channels:
+                    self._spawn(self._listen, channel)
+            self._channels[1].send((ALL_CONNECTED, b""))
 
     def _spawn(self, target: Callable[[Any], None], argument: Any) -> None:
         self._threads.append(threading.Thread(target=target, args=(argument,), name="enfilade-ranks", daemon=True))
@@ -146,32 +159,37 @@ class RayRanks(RankGroup):
 
     def _halt(self, tell: bool = True) -> None:
         with self._changing:
-            for channel in self._channels if tell else ():
-                channel.send(HALT)
+            if tell:
+                for channel in self._channels:
+                    channel.send(HALT)
             self._halted.set()
             while self._threads:
                 self._threads.pop().join()
 
-    def _invite(self, rank: int, seating: WorkerHandles) -> Invitation:
-        node = self._seats[rank].node
+    def _join_info(self, rank: int, workers: WorkerHandles) -> JoinInfo:
+        node = self._handles[rank].node
         env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-        if beside := node.id == seating.here.id:
-            env |= {"HOME": os.environ["HOME"]} if "HOME" in os.environ else {}  # Ray's processes have a private one.
+        on_driver_node = node.id == workers.here.id
+        if on_driver_node:
+            if "HOME" in os.environ:  # Ray's processes have a private one.
+                env["HOME"] = os.environ["HOME"]
         else:
             env = {name: value for name, value in env.items() if not name.endswith("_SOCKET_IFNAME")}
         if self._ranks_per_gpu > 1:
-            env |= shared_card_env(rank)
+            env |= shared_gpu_env(rank)
         steps, control = (channel.ticket for channel in self._channels)
-        address, log = node.address if seating.spread else "127.0.0.1", self._logs[rank].path if beside else None
-        return Invitation(self._spec, rank, steps, control, address, log, env, sys.path)
+        address = node.address if workers.multi_node else "127.0.0.1"
+        log = self._logs[rank].path if on_driver_node else None
+        return JoinInfo(self._spec, rank, steps, control, address, log, env, sys.path)
 
     def _listen(self, channel: DriverEnd) -> None:
         while not self._halted.is_set():
-            if message := channel.receive(BEAT):
+            if message := channel.receive(HEARTBEAT_SECONDS):
                 rank, kind, data = message
                 self._silence[rank] = 0
                 if kind == "beat":
-                    self._finished[rank], self._vitals[rank] = data[0], Vitals(*data[1])
+                    self._finished[rank] = data[0]
+                    self._vitals[rank] = Vitals(*data[1])
                 elif kind == "store":
                     channel.send(data)
                 elif kind == "printed":
@@ -180,23 +198,23 @@ class RayRanks(RankGroup):
                     self._deliver(rank, kind, data)
 
     def _watch(self, runs: list[Any]) -> None:
-        while not self.failure and not self._halted.wait(BEAT):
+        while not self.failure and not self._halted.wait(HEARTBEAT_SECONDS):
             for log in self._logs:
                 log.relay()
             if not self._ray.is_initialized():
                 self.fail(RankFailure(0, "died: Ray was shut down"))
             elif self._ray.wait(runs, timeout=0)[0] and not self._halted.is_set():
-                self._blame(runs)
+                self._report_failure(runs)
             # Silence is counted in ticks, not by the clock, so that a driver that was suspended blames nobody.
             for rank in range(self.size):
-                self._silence[rank] += BEAT
+                self._silence[rank] += HEARTBEAT_SECONDS
             if (longest := max(self._silence)) > self.max_silence:
                 self._fail(self._silence.index(longest), f"is not responding: no heartbeat for {self.max_silence:g} s")
         for log in self._logs:
             log.relay()
 
-    def _blame(self, runs: list[Any]) -> None:
-        """A death makes the dead rank's peers raise, and they may be heard first. So wait a moment for a death."""
+    def _report_failure(self, runs: list[Any]) -> None:
+        """Fail the group, naming a dead rank if there is one. Its peers raise too, and may be heard first."""
         raised: dict[int, Any] = {}
         pending = list(runs)
         while pending and (ended := self._ray.wait(pending, timeout=1)[0]):
@@ -210,9 +228,9 @@ class RayRanks(RankGroup):
                 self._fail(rank, report[0], RuntimeError(report[1]))
 
     def _fail(self, rank: int, cause: str, error: Exception | None = None) -> None:
-        seat = self._seats[rank]
-        if self._seating and seat.node.id != self._seating.here.id:
-            cause += f" (on {seat.node.address}, where it prints to {seat.log})"
+        handle = self._handles[rank]
+        if self._workers and handle.node.id != self._workers.here.id:
+            cause += f" (on {handle.node.address}, where it prints to {handle.log})"
         failure = RankFailure(rank, cause)
         failure.__cause__ = error
         self.fail(failure)

@@ -24,7 +24,8 @@ class _End:
 
     def __init__(self, sends: int, receives: int) -> None:
         self._context = zmq.Context()
-        self._out, self._in = self._context.socket(sends), self._context.socket(receives)
+        self._out = self._context.socket(sends)
+        self._in = self._context.socket(receives)
         self._lock = threading.Lock()
         for socket in (self._out, self._in):
             socket.hwm = 0  # Never drop or block: the steps in flight bound the queues.

@@ -43,14 +43,14 @@ class Vitals(NamedTuple):
 
 class Member(NamedTuple):
     node: str
-    card: int | str | None
+    gpu: int | str | None
     pid: int
     healthy: bool
     vitals: Vitals
 
 
 def vitals(worker: Any) -> Vitals:
-    """On any thread. The worker may not be built yet, or may be closed."""
+    """A worker's vitals, from any thread. They are zeros if the worker is not built yet, or is closed."""
     try:
         return Vitals(*worker.vitals())
     except AttributeError:
@@ -79,7 +79,8 @@ class RankGroup(ABC):
         self.failure: RankFailure | None = None
         self._on_event, self._on_failure = on_event, on_failure
         self._replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        self._calling, self._failing = threading.Lock(), threading.Lock()
+        self._calling = threading.Lock()
+        self._failing = threading.Lock()
         self._closed = threading.Event()
 
     @abstractmethod
@@ -87,8 +88,8 @@ class RankGroup(ABC):
         """Start the ranks. They build their workers before they run the first command."""
 
     @abstractmethod
-    def restart(self, patience: float) -> None:
-        """After a failure, start again. It waits up to `patience` seconds for room."""
+    def restart(self, timeout: float) -> None:
+        """After a failure, start again. It waits up to `timeout` seconds for free GPUs or nodes."""
 
     @abstractmethod
     def members(self) -> list[Member]: ...
@@ -139,10 +140,11 @@ class RankGroup(ABC):
         self._on_failure(failure)
 
     def _begin_again(self) -> None:
-        self.failure, self._replies = None, queue.SimpleQueue()
+        self.failure = None
+        self._replies = queue.SimpleQueue()
 
     def _deliver(self, rank: int, kind: str, data: Any) -> None:
-        if self.failure:  # Ranks whose collectives were cut short compute nonsense.
+        if self.failure:  # Ranks whose collectives were aborted compute garbage.
             return
         if kind == "reply":
             self._replies.put((rank, data))
@@ -164,7 +166,7 @@ class LocalRank(RankGroup):
         self._thread = threading.Thread(target=self._serve, args=(spec,), name=RANK_THREAD, daemon=True)
         self._thread.start()
 
-    def restart(self, patience: float) -> None:
+    def restart(self, timeout: float) -> None:
         assert self._thread is not None
         self._commands.put(None)
         self._thread.join(_END_TIMEOUT)
@@ -176,8 +178,8 @@ class LocalRank(RankGroup):
 
     def members(self) -> list[Member]:
         on_gpu = getattr(getattr(self._worker, "device", None), "type", None) == "cuda"
-        card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0] if on_gpu else None
-        return [Member("127.0.0.1", card, os.getpid(), not self.failure, vitals(self._worker))]
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0] if on_gpu else None
+        return [Member("127.0.0.1", gpu, os.getpid(), not self.failure, vitals(self._worker))]
 
     def close(self) -> None:
         self._closed.set()

@@ -13,11 +13,12 @@ from enfilade.parallel.executor.channel import RankEnd, Ticket
 from enfilade.parallel.executor.group import WorkerSpec, describe, run_command, vitals
 from enfilade.parallel.executor.rank_logs import LogFile, print_to
 from enfilade.parallel.ray.cluster import is_loopback, restore_home
+from enfilade.parallel.ray.compat import logs_folder
 
-BEAT = 0.25
+HEARTBEAT_SECONDS = 0.25
 HALT = "halt"
 """On either channel: the group is over."""
-ALL_HERE = "all here"
+ALL_CONNECTED = "all here"
 """In the store, once every rank is on both channels."""
 TORCH_DEFAULTS = {
     # With these on, a rank whose peer has died spends a minute on a dump and then ends itself, with its weights.
@@ -28,10 +29,10 @@ TORCH_DEFAULTS = {
     # From PyTorch 2.15, "nccl" is a rewritten backend, on which neither the collectives nor recovery have run.
     "TORCH_DIST_USE_NCCL2": "0",
 }
-"""Of every process that joins other ranks. PyTorch reads some of them when it is imported."""
+"""Default variables of every process that joins other ranks. PyTorch reads some of them when it is imported."""
 
 
-class Invitation(NamedTuple):
+class JoinInfo(NamedTuple):
     """What a rank needs to join one group."""
 
     spec: WorkerSpec
@@ -40,7 +41,7 @@ class Invitation(NamedTuple):
     control: Ticket
     """For heartbeats, the store and `HALT`, which must get through while the rank is stuck in a step."""
     address: str
-    """The one of its machine on which to meet the other ranks."""
+    """The address of the rank's machine on which the other ranks reach it."""
     log: Path | None
     """A file that the driver follows. On another machine there is none, and the rank sends what it prints."""
     env: dict[str, str]
@@ -54,47 +55,49 @@ class RankActor:
         self._ends: list[RankEnd] = []
         self._control: threading.Thread | None = None
 
-    def introduce(self) -> tuple[int, int | str | None, Path]:
-        """Its process id, its card, and where it prints if it is not told."""
+    def identify(self) -> tuple[int, int | str | None, Path]:
+        """The process id, the GPU, and the file that the rank prints to unless the driver names one."""
         import ray
 
         return os.getpid(), next(iter(ray.get_gpu_ids()), None), _own_log()
 
-    def serve(self, invitation: Invitation) -> tuple[str, str] | None:
+    def serve(self, info: JoinInfo) -> tuple[str, str] | None:
         """Run the group's commands until it is halted. An error comes back as one line and its traceback."""
         if self._worker is None:
-            return self._attempt(invitation)
-        # NCCL keeps state for each thread, which a call that was cut short may have left half changed.
+            return self._attempt(info)
+        # Rejoin on a new thread: an aborted call may have left NCCL's thread-local state half changed.
         errors: list[tuple[str, str] | None] = []
-        (thread := threading.Thread(target=lambda: errors.append(self._attempt(invitation)), daemon=True)).start()
+        thread = threading.Thread(target=lambda: errors.append(self._attempt(info)), daemon=True)
+        thread.start()
         thread.join()
         return errors[0]
 
-    def _attempt(self, invitation: Invitation) -> tuple[str, str] | None:
+    def _attempt(self, info: JoinInfo) -> tuple[str, str] | None:
         try:
-            self._serve(invitation)
-        except Exception as error:  # Ray would print it if nobody asked, and most are echoes of a peer's death.
+            self._serve(info)
+        except Exception as error:  # Returned, or Ray would print it. Most only follow from a peer's death.
             return describe(error), traceback.format_exc()
         return None
 
-    def _serve(self, invitation: Invitation) -> None:
-        spec, rank = invitation.spec, invitation.rank
+    def _serve(self, info: JoinInfo) -> None:
+        spec = info.spec
+        rank = info.rank
         if self._worker is None:
-            self._settle_in(invitation)
-        steps, control = self._ends = [RankEnd(invitation.steps), RankEnd(invitation.control)]
-        from enfilade.parallel.executor.store import (
-            RelayedStore,  # PyTorch must see the environment when it is imported.
-        )
+            self._set_up_process(info)
+        steps, control = self._ends = [RankEnd(info.steps), RankEnd(info.control)]
+        # Imported late, because PyTorch reads the environment when it is imported.
+        from enfilade.parallel.executor.store import RelayedStore
 
         def emit(kind: str, data: Any) -> None:
             steps.send((rank, kind, data))
 
-        self._finished, halted = 0, threading.Event()
-        # It stays referred to: PyTorch keeps only the C++ half of it.
+        self._finished = 0
+        halted = threading.Event()
+        # Keep a reference: PyTorch holds only the store's C++ object, not its Python subclass.
         self._store = RelayedStore(lambda *entry: control.send((rank, "store", entry)))
-        self._control = threading.Thread(target=self._keep_in_touch, args=(rank, control, halted), daemon=True)
+        self._control = threading.Thread(target=self._control_loop, args=(rank, control, halted), daemon=True)
         self._control.start()
-        self._store.wait([ALL_HERE])
+        self._store.wait([ALL_CONNECTED])
         if self._worker is None:
             self._worker = spec.build(rank, self._store, emit)
         else:
@@ -114,21 +117,24 @@ class RankActor:
             end.close()
         return self._worker is not None and self._worker.release()
 
-    def _settle_in(self, invitation: Invitation) -> None:
-        print_to(invitation.log or _own_log())
-        self._log = None if invitation.log else LogFile(_own_log())
+    def _set_up_process(self, info: JoinInfo) -> None:
+        print_to(info.log or _own_log())
+        self._log = None if info.log else LogFile(_own_log())
         restore_home()
-        # On another machine than the driver's, the node's own variables win.
-        os.environ.update(invitation.env if invitation.log else invitation.env | dict(os.environ))
-        if interface := _interface(invitation.address):
+        if info.log:
+            os.environ.update(info.env)
+        else:  # On another machine than the driver's, the node's own variables win.
+            os.environ.update(info.env | dict(os.environ))
+        if interface := _interface(info.address):
             for name, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
                 os.environ.setdefault(name, value)
         for name, value in TORCH_DEFAULTS.items():
             os.environ.setdefault(name, value)
-        sys.path += [entry for entry in invitation.path if entry not in sys.path]
+        sys.path += [entry for entry in info.path if entry not in sys.path]
 
-    def _keep_in_touch(self, rank: int, control: RankEnd, halted: threading.Event) -> None:
-        while (message := control.receive(BEAT)) != HALT:
+    def _control_loop(self, rank: int, control: RankEnd, halted: threading.Event) -> None:
+        """Send heartbeats and output, and receive the store's entries. At `HALT`, interrupt the worker."""
+        while (message := control.receive(HEARTBEAT_SECONDS)) != HALT:
             if message:
                 self._store.put(*message)
             else:
@@ -142,9 +148,7 @@ class RankActor:
 
 
 def _own_log() -> Path:
-    import ray
-
-    return Path(ray._private.worker._global_node.get_logs_dir_path(), f"enfilade-rank-{os.getpid()}.log")
+    return logs_folder() / f"enfilade-rank-{os.getpid()}.log"
 
 
 def _interface(address: str) -> str | None:

@@ -17,7 +17,7 @@ def print_to(path: Path) -> None:
 
 
 class LogFile:
-    """Follows that file."""
+    """Reads the lines that are appended to a rank's log file."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._read = path, 0
@@ -35,7 +35,7 @@ class LogFile:
 
 
 class RankLog(LogFile):
-    """In the driver. A rank on the same machine prints here, so that even its last words arrive."""
+    """A rank's log in the driver. A rank on the same machine prints here, so even the output of a crash arrives."""
 
     def __init__(self, rank: int, folder: str) -> None:
         super().__init__(Path(folder, f"rank-{rank}.log"))

@@ -41,7 +41,7 @@ class RelayedStore(dist.Store):
         return all(key in self._entries for key in keys)
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        """It is for the driver to notice a rank that never comes."""
+        """Wait with no timeout, since the driver notices a rank that never arrives."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self.check(keys))
         if self._closed:

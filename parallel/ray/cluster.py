@@ -66,8 +66,9 @@ def resolve(host: str) -> str:
 
 
 def same_address(one: str, other: str) -> bool:
-    """Whether two HOST:PORT texts mean the same place."""
-    (host, _, port), (other_host, _, other_port) = one.rpartition(":"), other.rpartition(":")
+    """Whether two HOST:PORT texts name the same endpoint."""
+    host, _, port = one.rpartition(":")
+    other_host, _, other_port = other.rpartition(":")
     return port == other_port and (host == other_host or resolve(host) == resolve(other_host))
 
 
@@ -82,7 +83,9 @@ def is_here(ip: str) -> bool:
     """Whether this machine has that address."""
     import psutil
 
-    return is_loopback(ip) or any(entry.address == ip for card in psutil.net_if_addrs().values() for entry in card)
+    if is_loopback(ip):
+        return True
+    return any(entry.address == ip for entries in psutil.net_if_addrs().values() for entry in entries)
 
 
 def _recorded(address: str) -> tuple[str | None, Path | None]:

@@ -1,4 +1,4 @@
-"""Questions a cluster's head before joining it. `ray.init` would retry for minutes, and then not say what is wrong."""
+"""Checks a cluster's head before joining it. `ray.init` would retry for minutes, and then not say what is wrong."""
 
 import json
 import os
@@ -6,42 +6,12 @@ import platform
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from enfilade.parallel.errors import ConfigError
 from enfilade.parallel.ray.cluster import GCS_PORT, find_token, is_here, recorded_token, split_address, token_refusal
+from enfilade.parallel.ray.compat import Gcs
 
 _CONNECT_TIMEOUT = 4
-_CALL_TIMEOUT = 10
-
-
-class Gcs:
-    """The control service of a Ray cluster."""
-
-    def __init__(self, channel: Any, token: str | None) -> None:
-        from ray.core.generated import gcs_service_pb2
-
-        self._channel, self._messages = channel, gcs_service_pb2
-        self._headers = [("authorization", f"Bearer {token}")] if token else []
-        self._headers.append(("ray_cluster_id", self._call("NodeInfo", "GetClusterId").cluster_id.hex()))
-
-    def nodes(self) -> list[Any]:
-        """The nodes that are alive, as Ray's `GcsNodeInfo`."""
-        return [node for node in self._call("NodeInfo", "GetAllNodeInfo").node_info_list if node.state == node.ALIVE]
-
-    def free_resources(self) -> dict[bytes, dict[str, float]]:
-        """What each node has free, by its id."""
-        nodes = self._call("NodeResourceInfo", "GetAllAvailableResources").resources_list
-        return {node.node_id: dict(node.resources_available) for node in nodes}
-
-    def value(self, namespace: str, key: str) -> str:
-        return self._call("InternalKV", "InternalKVGet", namespace=namespace.encode(), key=key.encode()).value.decode()
-
-    def _call(self, service: str, method: str, **fields: Any) -> Any:
-        request = getattr(self._messages, f"{method}Request")(**fields).SerializeToString()
-        call = self._channel.unary_unary(f"/ray.rpc.{service}GcsService/{method}")
-        reply = call(request, metadata=self._headers, timeout=_CALL_TIMEOUT)
-        return getattr(self._messages, f"{method}Reply").FromString(reply)
 
 
 @contextmanager
@@ -86,7 +56,8 @@ def speaks_http(address: str) -> bool:
 def check_joinable(address: str) -> str:
     """Check that this process can be a driver of the cluster, and return the address of its node there."""
     with open_gcs(address) as gcs:
-        theirs, nodes = json.loads(gcs.value("cluster", "CLUSTER_METADATA") or "{}"), gcs.nodes()
+        theirs = json.loads(gcs.value("cluster", "CLUSTER_METADATA") or "{}")
+        nodes = gcs.nodes()
     import ray
 
     if find_token(address) is None and os.environ.get("RAY_AUTH_MODE", "").lower() != "disabled":

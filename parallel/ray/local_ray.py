@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from enfilade.parallel.errors import ConfigError, EnfiladeError, first_line, last_line
+from enfilade.parallel.ray import compat
 from enfilade.parallel.ray.cluster import connected_address, recorded_token, resolve, same_address, split_address
 from enfilade.parallel.ray.gcs import check_joinable
 
@@ -31,9 +32,7 @@ NODE_FLAGS = (
     "--min-worker-port=0",
     "--max-worker-port=0",
 )
-"""Of every `ray start`. Steps bypass the object store, and with no fixed ports a node can run beside another Ray."""
-READY_FILE = "ray_current_cluster"
-"""`ray start` writes it in its temporary folder once the node is up."""
+"""Flags of every `ray start`. Steps bypass the object store, and free ports let a node run beside another Ray."""
 _CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 makes Ray use loopback. It is read when Ray is imported.
 _START_TIMEOUT = 120
 _TEMP = "ray"
@@ -84,7 +83,7 @@ def node_environment(home: Path, ip: str) -> dict[str, str]:
     env = os.environ | {"HOME": str(home), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     env |= ray_settings(ip, home / "token")
     env |= {"RAY_memory_monitor_refresh_ms": "0"}  # Ray would end ranks when the machine's memory is nearly full.
-    env.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)  # A rank must see its own card only.
+    env.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)  # A rank must see its own GPU only.
     return {name: value for name, value in env.items() if name not in ("RAY_ADDRESS", "RAY_AUTH_TOKEN")}
 
 
@@ -97,13 +96,14 @@ def make_temp_folder() -> Path:
 
 
 def remove_temp_folder(temp: Path) -> None:
-    """Node records may also name one that has no parent of its own."""
+    """Remove it with its private parent. A stored node record may name a folder that has no such parent."""
     shutil.rmtree(temp.parent if temp.name == _TEMP else temp, ignore_errors=True)
 
 
 def _join_cluster(address: str) -> Any:
     host, port = split_address(address)
-    ip, token = resolve(host), recorded_token(f"{host}:{port}")
+    ip = resolve(host)
+    token = recorded_token(f"{host}:{port}")
     os.environ.update(ray_settings(ip, token))
     if token:
         os.environ.pop("RAY_AUTH_TOKEN", None)
@@ -111,22 +111,20 @@ def _join_cluster(address: str) -> Any:
     import ray
 
     try:
-        _join(ray, f"{ip}:{port}", _node_ip_address=node)
+        _join(ray, f"{ip}:{port}", node)
     except (ConnectionError, RuntimeError) as error:
         cause = first_line(error.__cause__ or error)
         raise ConfigError(f"could not join the Ray cluster at {address}: {cause}") from error
     return ray
 
 
-def _join(ray: Any, address: str, **options: Any) -> None:
-    """Connect, and leave the program its standard output and its SIGTERM handler."""
-    # The program may have imported Ray, or used another token, before the settings.
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = os.environ[_CLUSTER_VARIABLE] == "1"
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
-    ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: _log.debug("Ray says: %s", data["lines"])
+def _join(ray: Any, address: str, node_ip: str | None = None) -> None:
+    """Connect, without letting Ray take over the program's standard output or its SIGTERM handler."""
+    compat.reload_settings(ray, multi_node=os.environ[_CLUSTER_VARIABLE] == "1")
+    compat.redirect_messages(ray, lambda lines: _log.debug("Ray says: %s", lines))
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **compat.node_options(node_ip))
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
@@ -145,7 +143,7 @@ def _free_ports() -> tuple[int, int]:
 
 
 def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[bytes]:
-    head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"]
+    head = [sys.executable, "-m", compat.CLI_MODULE, "start", "--head", "--block", "--disable-usage-stats"]
     head += [f"--port={port}", f"--temp-dir={home / _TEMP}", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
     head += ["--num-cpus=0", *NODE_FLAGS]
     head += [f"--ray-client-server-port={client_port}"]  # That server is unused, but cannot be turned off.
@@ -157,7 +155,7 @@ def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[byt
 
 def _await_head(keeper: subprocess.Popen[bytes], home: Path) -> None:
     deadline = time.monotonic() + _START_TIMEOUT
-    while not (home / _TEMP / READY_FILE).exists():
+    while not (home / _TEMP / compat.READY_FILE).exists():
         if keeper.poll() is not None or time.monotonic() > deadline:
             last_words = last_line((home / "head.log").read_text(errors="replace"))
             raise EnfiladeError(f"Ray did not start: {last_words or 'it timed out'}")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from enfilade.parallel.ray.compat import free_resources
+
 _PROBE_TIMEOUT = 2
 
 
@@ -12,15 +14,16 @@ class Node(NamedTuple):
     id: str
     address: str
     port: int
-    """Its raylet's."""
+    """The port of its raylet."""
     total: float
-    """Of the resource that ranks take."""
+    """Its GPUs, or for CPU ranks its CPUs."""
     free: float
 
 
 def list_nodes(ray: Any, resource: str) -> list[Node]:
     """The living nodes, this process's first."""
-    free, here = ray._private.state.available_resources_per_node(), ray.get_runtime_context().get_node_id()
+    free = free_resources(ray)
+    here = ray.get_runtime_context().get_node_id()
     nodes = [
         Node(
             node["NodeID"],
@@ -36,7 +39,7 @@ def list_nodes(ray: Any, resource: str) -> list[Node]:
 
 
 def reachable(nodes: Sequence[Node]) -> list[Node]:
-    """Ray takes most of a minute to give up on a node that is cut off."""
+    """The nodes whose raylets accept a connection. Ray itself takes most of a minute to notice a lost node."""
 
     def answers(node: Node) -> bool:
         try:
@@ -66,13 +69,17 @@ def choose_nodes(nodes: Sequence[Node], stages: int, shards: int, share: float) 
 
 def shortage(nodes: Sequence[Node], stages: int, shards: int, share: float, unit: str) -> str:
     """Why `choose_nodes` found no room."""
-    wanted, free, total = stages * shards * share, sum(n.free for n in nodes), sum(n.total for n in nodes)
+    wanted = stages * shards * share
+    free = sum(n.free for n in nodes)
+    total = sum(n.total for n in nodes)
     text = f"the ranks need {wanted:g} {unit}, and Ray has {free:g} free of {total:g}"
     if len(nodes) > 1:
         text += f" ({', '.join(f'{node.free:g} on {node.address}' for node in nodes[:16])})"
-    return text + (f"; the {shards} shards of a stage must be on one node" if free >= wanted else "")
+    if free >= wanted:
+        text += f"; the {shards} shards of a stage must be on one node"
+    return text
 
 
-def shared_card_env(rank: int) -> dict[str, str]:
-    """NCCL refuses two ranks on one card unless it takes them for two machines."""
+def shared_gpu_env(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one GPU unless it takes them for two machines."""
     return {"NCCL_HOSTID": f"enfilade-{rank}", "NCCL_IB_DISABLE": "1"}

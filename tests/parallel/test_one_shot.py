@@ -1,4 +1,4 @@
-"""The one-shot all-reduce, among processes that share a card. Run as a module, this file is one of them."""
+"""The one-shot all-reduce, among processes that share a GPU. Run as a module, this file is one of them."""
 
 import os
 import subprocess
@@ -62,7 +62,7 @@ def replays_agree(mesh, replays):
 
 def a_lone_wait_ends(mesh, by_timeout):
     if mesh.parallel.shard == 0:
-        mesh.one_shot.patience = 0.3 if by_timeout else 100
+        mesh.one_shot.timeout = 0.3 if by_timeout else 100
         first, second = (mesh.all_reduce(torch.ones(4096, device="cuda")) for _ in range(2))
         assert not torch.cuda.current_stream().query()
         if not by_timeout:

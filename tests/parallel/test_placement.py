@@ -6,7 +6,7 @@ from unittest.mock import Mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enfilade.parallel.executor import handles as seating
+from enfilade.parallel.executor import handles as module
 from enfilade.parallel.ray.placement import Node, choose_nodes, shortage, slots
 
 
@@ -31,7 +31,7 @@ def test_the_drivers_own_node_comes_first():
     assert choose_nodes(nodes, 2, 2, 1) == [nodes[0]] * 2
 
 
-def test_ranks_share_whole_cards():
+def test_ranks_share_whole_gpus():
     assert [slots(2, 0.333), slots(1.334, 0.333), slots(0.001, 0.333), slots(1, 0.125)] == [6, 4, 0, 8]
 
 
@@ -43,21 +43,21 @@ def test_a_shortage_says_what_was_wanted_and_found():
 
 
 def test_a_stage_that_must_move_does_not_take_the_slots_of_one_that_stays(monkeypatch):
-    slots_of, seated = {"head": 0, "a": 1, "b": 1, "spare": 1}, {}
+    slots_of, started = {"head": 0, "a": 1, "b": 1, "spare": 1}, {}
 
     def nodes(*_):
-        used = Counter(seat.node.id for seat in seated.values())
+        used = Counter(handle.node.id for handle in started.values())
         return [Node(name, name, 0, total, total - used[name]) for name, total in slots_of.items()]
 
-    monkeypatch.setattr(seating, "list_nodes", nodes)
-    monkeypatch.setattr(seating, "reachable", list)
-    seats = seating.WorkerHandles(Mock(), 2, 1, 0, threading.Event())
-    seats.seats, seats._start = (
-        seated,
-        lambda ranks: seated.update({r: seating.WorkerHandle(Mock(), seats._nodes[r]) for r in ranks}),
+    monkeypatch.setattr(module, "list_nodes", nodes)
+    monkeypatch.setattr(module, "reachable", list)
+    handles = module.WorkerHandles(Mock(), 2, 1, 0, threading.Event())
+    handles.handles, handles._start = (
+        started,
+        lambda ranks: started.update({r: module.WorkerHandle(Mock(), handles._nodes[r]) for r in ranks}),
     )
-    seats.fill(0, may_grow=False)
+    handles.fill(0, may_grow=False)
     del slots_of["b"]
-    seats.clear(0, shun=False)
-    seats.fill(0, may_grow=True)
-    assert [seated[rank].node.id for rank in (0, 1)] == ["a", "spare"]
+    handles.clear(0, avoid_node=False)
+    handles.fill(0, may_grow=True)
+    assert [started[rank].node.id for rank in (0, 1)] == ["a", "spare"]

@@ -176,7 +176,9 @@ def test_a_recovery_spares_other_threads_sockets_and_no_timeout_is_special(tiny_
     from enfilade.parallel.executor.handles import START_TIMEOUT, WorkerHandles
 
     moves, clear = [], WorkerHandles.clear
-    monkeypatch.setattr(WorkerHandles, "clear", lambda self, lost, shun: moves.append(shun) or clear(self, lost, shun))
+    monkeypatch.setattr(
+        WorkerHandles, "clear", lambda self, lost, avoid_node: moves.append(avoid_node) or clear(self, lost, avoid_node)
+    )
     caplog.set_level("INFO", "enfilade")
     options = ALLERGIC | {"worker_cls": "tests.probes:Sociable", "rank_timeout": START_TIMEOUT}
     with LLM(tiny_qwen3, pp=2, device="cpu", **options) as llm:

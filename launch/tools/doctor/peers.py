@@ -13,7 +13,7 @@ import torch
 from enfilade.kernels import backends
 from enfilade.parallel.collectives import connect, disconnect
 from enfilade.parallel.executor.rank_actor import TORCH_DEFAULTS
-from enfilade.parallel.ray.placement import shared_card_env
+from enfilade.parallel.ray.placement import shared_gpu_env
 from enfilade.parallel.topology import ParallelState
 
 _TIMEOUT = 180
@@ -28,7 +28,7 @@ def try_collectives(gpus: Sequence[str], backend: str, cache: str | None) -> lis
             for rank, gpu in enumerate(gpus):
                 env = TORCH_DEFAULTS | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": gpu, "NCCL_SOCKET_IFNAME": "lo"}
                 if gpus.count(gpu) > 1:
-                    env |= shared_card_env(rank)
+                    env |= shared_gpu_env(rank)
                 command = [
                     sys.executable,
                     "-P",
