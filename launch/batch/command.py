@@ -95,7 +95,8 @@ def generate(
         "seed": seed,
     }
     sampling = {name: value for name, value in given.items() if value is not None}
-    sampling |= {} if max_tokens is None else {"max_tokens": max_tokens}
+    if max_tokens is not None:
+        sampling["max_tokens"] = max_tokens  # It comes last, since a record of version 1 hashes the keys' order.
     SamplingParams.from_mapping({"max_tokens": None} | sampling)  # A bad value is refused before the model loads.
     if reasoning_effort is not None and not thinking:
         raise ConfigError("--reasoning-effort needs --chat and --thinking")
@@ -110,7 +111,8 @@ def generate(
 
         with closing(InputFile(input_path)) as source:
             _check_thinking(thinking, chat or source.has_chat)
-            with closing(OutputFile(output_path or "-", source, resume, version_1_settings(options, *flags))) as target:
+            target = OutputFile(output_path or "-", source, resume, version_1_settings(options, *flags))
+            with closing(target):
                 _answer_file(options, source, target, flags)
     else:
         raise ConfigError("give either --prompt TEXT, or --input FILE and perhaps --output FILE and --resume")
@@ -126,7 +128,8 @@ def _answer_prompt(options: EngineOptions, prompt: str, flags: _Flags) -> None:
 
     pieces: queue.SimpleQueue[Output] = queue.SimpleQueue()
     with closing(Engine(options)) as engine:
-        prompter, start = flags.prompter(engine), time.monotonic()
+        prompter = flags.prompter(engine)
+        start = time.monotonic()
         request = prompter.request(prompt)
         engine.submit([request], pieces.put)
         with notes_held_back():
@@ -145,7 +148,8 @@ def _answer_prompt(options: EngineOptions, prompt: str, flags: _Flags) -> None:
 
 
 def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, flags: _Flags) -> None:
-    earlier, record = target.earlier, target.record
+    earlier = target.earlier
+    record = target.record
     is_finished = earlier.count == source.count
     if source.bad and not is_finished:
         _log.warning(
@@ -170,7 +174,8 @@ def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, 
         with closing(Engine(config)) as engine:
             if record:
                 record.identify_context(engine.capacity.max_model_len)
-            prompter, start = flags.prompter(engine), time.monotonic()
+            prompter = flags.prompter(engine)
+            start = time.monotonic()
             failed = Batch(prompter, source, target).run()
             _summarise(engine, start)
     if failed:
@@ -178,7 +183,8 @@ def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, 
 
 
 def _summarise(engine: "Engine", start: float) -> None:
-    stats, seconds = engine.stats(), time.monotonic() - start
+    stats = engine.stats()
+    seconds = time.monotonic() - start
     summary = f"{stats.generated_tokens} tokens in {seconds:.2f} s: {stats.generated_tokens / seconds:.1f} tokens/s"
     if engine.config.speculative:
         summary += f", {stats.accepted_tokens} of {stats.draft_tokens} drafts accepted"

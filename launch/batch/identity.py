@@ -1,4 +1,4 @@
-"""What decides a run's results, apart from its input. It goes by content, and never by how a path was spelt."""
+"""Hashes of all that decides a run's results, apart from its input. Files count by content, never by their path."""
 
 import hashlib
 import json
@@ -35,9 +35,10 @@ def run_identity(
 ) -> dict[str, str]:
     """A digest of each part, under the name that a message gives it.
 
-    The device, the layout and the drafter are left out. They change only the rounding, as does any other batch.
+    The device, the layout and the drafter are left out. Like a different batch, they change only the rounding.
     """
-    options, model = config.options, config.model
+    options = config.options
+    model = config.model
     chat_flags = {"chat": chat, **asdict(settings), **thinking}
     stored = {key: value for key, value in model.raw.items() if key[:1] != "_" and key != "transformers_version"}
     parts = {
@@ -70,7 +71,7 @@ def version_1_settings(
 
 
 def _weights(config: EngineConfig) -> object:
-    if config.options.load_format == "dummy":  # Each kind of device draws its own.
+    if config.options.load_format == "dummy":  # The same seed gives other weights on another kind of device.
         return ["dummy", config.options.seed or 0, config.device]
     with ThreadPoolExecutor(_THREADS) as pool:
         return sorted(pool.map(_content_hash, (config.model.folder / file for file in config.catalogs[""].stamps)))

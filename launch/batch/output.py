@@ -19,12 +19,13 @@ class OutputFile:
     """A file that is neither made nor changed until its first line is written."""
 
     def __init__(self, path: str, source: InputFile, resume: bool | None = None, version_1_settings: str = "") -> None:
-        """The last two are for `Record.earlier`."""
+        """`resume` and `version_1_settings` decide, in `Record.earlier`, whether earlier results are kept."""
         self.name = "standard output" if path == "-" else path
         self.earlier = Earlier()
         self.record: Record | None = None
-        """Only a regular file has one."""
-        self._path, self._may_replace = path, resume is False
+        """What lets the run be resumed. Only a regular file has one."""
+        self._path = path
+        self._may_replace = resume is False
         self._file: int | None = None
         self._begun = self._is_new = False
         try:
@@ -65,7 +66,8 @@ class OutputFile:
         except FileNotFoundError:
             os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT))
             os.remove(os.path.realpath(self._path))  # The path may be a link to a file that is not there yet.
-            self.record, self._is_new = record, True
+            self.record = record
+            self._is_new = True
             return
         if stat.S_ISREG(found.st_mode) and os.path.samestat(found, source.identity):
             raise ConfigError(f"{self.name} is the input too; give another output")
@@ -74,7 +76,7 @@ class OutputFile:
             self._open()
         elif resume:
             raise ConfigError(f"--resume needs --output to be a file, and {self.name} is not")
-        elif not stat.S_ISFIFO(found.st_mode):  # A pipe would wait for its reader.
+        elif not stat.S_ISFIFO(found.st_mode):  # Opening a pipe would block until it has a reader.
             self._open()
 
     def _open(self) -> int:
@@ -86,7 +88,10 @@ class OutputFile:
         return self._file
 
     def _begin(self, line: bytes) -> int:
-        """In this order, a kill between any two steps leaves the record true and every finished result on the disk."""
+        """Open the file. Before the first line, also write the record, and cut off what an earlier run left unfinished.
+
+        In this order, a kill between any two steps leaves the record true and every finished result on the disk.
+        """
         file = self._open()
         if self.record and not self._begun:
             if self._is_new and not self._may_replace and os.fstat(file).st_size:

@@ -31,9 +31,13 @@ def progress(total: int, earlier: int, bar: bool) -> Iterator[Show]:
     def show(done: int, failed: int, tokens: int) -> None:
         nonlocal logged
         seconds = max(time.monotonic() - start, 1e-3)
-        text = f"{done} of {total} done{f', {failed} failed' if failed else ''}, {tokens / seconds:.0f} tokens/s"
+        text = f"{done} of {total} done"
+        if failed:
+            text += f", {failed} failed"
+        text += f", {tokens / seconds:.0f} tokens/s"
         if done > earlier:
-            text += f", about {timedelta(seconds=round(seconds * (total - done) / (done - earlier)))} left"
+            seconds_left = seconds * (total - done) / (done - earlier)
+            text += f", about {timedelta(seconds=round(seconds_left))} left"
         if bar:
             display.update(task, completed=done, description=text)
         elif time.monotonic() > logged + INTERVAL:
@@ -48,7 +52,7 @@ def progress(total: int, earlier: int, bar: bool) -> Iterator[Show]:
     with display:
         try:
             for handler in handlers:
-                handler.setStream(sys.stderr)  # It now prints above the bar.
+                handler.setStream(sys.stderr)  # rich has replaced it with a stream that prints above the bar.
             yield show
         finally:
             for handler in handlers:

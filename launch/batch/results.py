@@ -23,7 +23,9 @@ def result_line(answers: Sequence[Output], *, replies: Sequence[Reply] = (), cus
     records = [_record(answer) for answer in answers]
     for record, reply in zip(records, replies, strict=False):
         record["message"] = reply.message()
-    line = records[0] | ({"outputs": records} if len(records) > 1 else {})
+    line = dict(records[0])
+    if len(records) > 1:
+        line["outputs"] = records
     if answers[0].prompt_logprobs is not None:
         line["prompt_logprobs"] = _logprobs(answers[0].prompt_logprobs)
     return _encode(line, custom_id)
@@ -42,14 +44,15 @@ def openai_line(custom_id: Any, status: int, body: Mapping[str, Any] | None, err
 def failure_line(number: int, line: Line, error: EnfiladeError) -> bytes:
     if not line.is_openai:
         return error_line(f"line {number}: {error}", custom_id=line.custom_id)
-    status, body = error_response(error)  # OpenAI reports it in the response, and vLLM beside it.
+    # OpenAI reports an error in the response, and vLLM beside it, so the line has both.
+    status, body = error_response(error)
     told = body["error"]
     summary = {"code": told["code"] or told["type"], "message": f"line {number}: {told['message']}"}
     return openai_line(line.custom_id, status, body, summary)
 
 
 def unfinished_line(number: int, line: Line, cause: EnfiladeError) -> bytes:
-    """It keeps a request's place until the run is resumed."""
+    """The line that stands in for an unfinished request until the run is resumed."""
     message = f"line {number}: not finished: {cause}"
     if line.is_openai:
         return openai_line(line.custom_id, 0, None, {"code": _CANCELLED, "message": message})
@@ -57,16 +60,18 @@ def unfinished_line(number: int, line: Line, cause: EnfiladeError) -> bytes:
 
 
 def judge(written: bytes, line: Line) -> Literal["done", "failed", "unfinished"] | None:
-    """What an earlier run wrote for `line`. None if that is not a result of it."""
+    """Classify what an earlier run wrote for `line`. None means that it is not this line's result."""
     try:
         record = json.loads(written)
     except (ValueError, RecursionError):
         return None
-    if not isinstance(record, dict) or ("response" if line.is_openai else "finish_reason") not in record:
+    expected_key = "response" if line.is_openai else "finish_reason"
+    if not isinstance(record, dict) or expected_key not in record:
         return None
     if record.get("custom_id") != line.custom_id:
         return None
-    if not (error := record.get("error")):
+    error = record.get("error")
+    if not error:
         return "done"
     message = error.get("message") if isinstance(error, dict) else error
     return "unfinished" if _UNFINISHED.match(str(message)) else "failed"

@@ -15,9 +15,11 @@ from enfilade.launch.batch.results import judge
 from enfilade.launch.output import write_atomically
 from enfilade.runtime.errors import ConfigError
 
-_FORMAT, _VERSION = "enfilade-resume", 2
-_CONTEXT, _FIRST_RESULT = "context", "first result"
-"""The second ties a record to its output, which someone may have replaced."""
+_FORMAT = "enfilade-resume"
+_VERSION = 2
+_CONTEXT = "context"
+_FIRST_RESULT = "first result"
+"""The hash under this key ties a record to its output file, which someone may have replaced."""
 _log = logging.getLogger("enfilade")
 REPLACE = "give another output, or --no-resume to replace it"
 
@@ -27,11 +29,11 @@ class Earlier:
     """The results that need not be made again."""
 
     count: int = 0
-    """Those at the top of the output, which stay where they are."""
+    """The finished results at the top of the output, which stay where they are."""
     size: int = 0
     """Their bytes."""
     saved: dict[int, bytes] = field(default_factory=dict)
-    """Those below a request that did not finish, by their place in the output."""
+    """The finished results below a request that did not finish, by their index in the output."""
     failed: int = 0
 
     @property
@@ -40,10 +42,14 @@ class Earlier:
 
 
 class Record:
-    """It is there from a run's first result to its last, and holds those that had to leave the output for a while."""
+    """The `.resume` file, which exists from a run's first result to its last.
+
+    It identifies the run. It also keeps the results that a resumed run cuts from the output, to write them in order.
+    """
 
     def __init__(self, output: Path, source: InputFile) -> None:
-        self._output, self._source = output, source
+        self._output = output
+        self._source = source
         self._path = output.with_name(output.name + ".resume")
         self._run = {"input": source.digest.hexdigest()}
         self._earlier_run: Mapping[str, str] | None = None
@@ -73,20 +79,21 @@ class Record:
         return self._scan(saved, is_known=run is not None)
 
     def identify(self, parts: Mapping[str, str]) -> None:
-        """Take all else that decides the results, and refuse earlier ones that were made otherwise."""
+        """Add the hashes from `run_identity`, and refuse to resume a run whose hashes differ."""
         self._run |= parts
         self._compare()
 
     def identify_context(self, tokens: int) -> None:
         """Answers are cut at the context, which an engine may shorten to fit its memory."""
         self._run[_CONTEXT] = str(tokens)
-        if (earlier := (self._earlier_run or {}).get(_CONTEXT, str(tokens))) != str(tokens):
+        earlier = (self._earlier_run or {}).get(_CONTEXT, str(tokens))
+        if earlier != str(tokens):
             raise self._refusal(f"its unfinished run had --max-model-len {earlier}, and this one has {tokens}")
 
     def write(self, saved: dict[int, bytes], new_line: bytes) -> None:
-        """`new_line` is the next of the output, and perhaps its first."""
+        """Save the record. `new_line` is about to be written, and is hashed if it is the output's first."""
         self._run.setdefault(_FIRST_RESULT, _line_digest(new_line))
-        results = {place: result.decode(errors="replace") for place, result in saved.items()}
+        results = {index: result.decode(errors="replace") for index, result in saved.items()}
         record = {"format": _FORMAT, "version": _VERSION, "run": self._run, "results": results}
         write_atomically(self._path, json.dumps(record), stat.S_IMODE(self._output.stat().st_mode))
 
@@ -95,13 +102,14 @@ class Record:
             self._path.unlink()
 
     def _read(self) -> tuple[Mapping[str, str] | str | None, dict[int, bytes]]:
-        """The run, which version 1 has as one hash, and the saved results. With no record there is no run."""
+        """The run's hashes and the saved results. Version 1 has a single hash, and no record gives None."""
         if not os.path.isfile(self._path):
             return None, {}
         with contextlib.suppress(ValueError, RecursionError, LookupError, AttributeError, TypeError):
             record = json.loads(self._path.read_bytes())
-            if record["format"] == _FORMAT and isinstance(record["run"], {1: str, 2: dict}[record["version"]]):
-                return record["run"], {int(place): result.encode() for place, result in record["results"].items()}
+            run_type = {1: str, 2: dict}[record["version"]]
+            if record["format"] == _FORMAT and isinstance(record["run"], run_type):
+                return record["run"], {int(index): result.encode() for index, result in record["results"].items()}
         raise self._refusal(f"{self._path.name} is not a record that this version reads")
 
     def _compare(self) -> None:
@@ -110,7 +118,7 @@ class Record:
             raise self._refusal(f"its unfinished run differs in its {', '.join(changed)}")
 
     def _check_version_1(self, run: str, resume: bool | None, settings: str) -> None:
-        """Such a record knows the model only by how it was spelt, so it is for the user to vouch for the weights."""
+        """Version 1 records the model's name but not its weights, so the user must vouch for them with --resume."""
         if run != hashlib.sha256(self._source.digest.digest() + ascii(settings).encode()).hexdigest():
             raise self._refusal("its unfinished run had another input or flags, or spelt the model otherwise")
         if not resume:
@@ -123,28 +131,38 @@ class Record:
         return ConfigError(f"cannot resume {self._output}: {cause}; {REPLACE}")
 
     def _scan(self, saved: dict[int, bytes], is_known: bool) -> Earlier:
-        """A line with no end is torn. A crash of the machine can also leave one of zeros, and then places are lost."""
-        found, in_step, source = Earlier(), True, self._source
+        """Match the output's lines with the input's requests, and find the results that can be kept.
+
+        A kill can leave a torn line, which has no newline, and a machine's crash a line of zeros. After either, the
+        lines can no longer be matched by position, so the rest of the output is ignored.
+        """
+        found = Earlier()
+        in_step = True
+        source = self._source
         with self._output.open("rb") as file:
-            for place, (_, line) in enumerate(source):
+            for index, (_, line) in enumerate(source):
                 written = file.readline() if in_step else b""
                 verdict = judge(written, line) if written.endswith(b"\n") else None
                 in_step = verdict is not None
                 is_torn = b'{"'.startswith(written[:2]) and not written.endswith(b"\n")
-                if not (verdict or is_torn or (is_known and b"\0" in written)):
-                    raise self._refusal(f"its line {place + 1} is no result of this input")
-                if place == 0 and verdict in ("done", "failed"):
+                is_zeroed = is_known and b"\0" in written
+                if not (verdict or is_torn or is_zeroed):
+                    raise self._refusal(f"its line {index + 1} is no result of this input")
+                if index == 0 and verdict in ("done", "failed"):
                     self._run[_FIRST_RESULT] = _line_digest(written)
                     self._compare()
                 if verdict not in ("done", "failed"):
-                    if not (verdict := judge(saved.get(place, b""), line)):
+                    verdict = judge(saved.get(index, b""), line)
+                    if not verdict:
                         continue
-                    found.saved[place] = saved[place]
-                elif place == found.count:
-                    found.count, found.size = place + 1, found.size + len(written)
+                    found.saved[index] = saved[index]
+                elif index == found.count:
+                    found.count = index + 1
+                    found.size += len(written)
                 else:
-                    found.saved[place] = written
-                found.failed += verdict == "failed"
+                    found.saved[index] = written
+                if verdict == "failed":
+                    found.failed += 1
             if in_step and file.read(2**16).strip():
                 raise self._refusal(f"it has more lines than {source.name} has requests")
         return found

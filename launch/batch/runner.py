@@ -35,17 +35,23 @@ class _Line:
 
 class Batch:
     def __init__(self, prompter: Prompter, source: InputFile, target: OutputFile) -> None:
-        self._prompter, self._engine, self._source, self._target = prompter, prompter.engine, source, target
+        self._prompter = prompter
+        self._engine = prompter.engine
+        self._source = source
+        self._target = target
         self._unwritten: deque[_Line] = deque()
         self._ended: queue.SimpleQueue[_Line] = queue.SimpleQueue()  # A line, each time one of its answers ends.
         self._open_answers = self._held_bytes = 0
-        self._written, self._done, self._failed = target.earlier.count, target.earlier.total, target.earlier.failed
+        self._written = target.earlier.count
+        self._done = target.earlier.total
+        self._failed = target.earlier.failed
 
     def run(self) -> int:
         """Returns the number of lines that failed. If the engine stops, what had finished is written all the same."""
         to_terminal = self._target.name == "standard output" and sys.stdout.isatty()
-        bar, tokens = self._engine.config.options.show_progress and not to_terminal, self._tokens()
-        # An interrupt lands on this thread, and so never in the middle of a line.
+        bar = self._engine.config.options.show_progress and not to_terminal
+        tokens = self._tokens()
+        # Another thread does the work. Ctrl-C interrupts only this one, and so never cuts a line that is being written.
         with progress(self._source.count, self._done, bar) as show, ThreadPoolExecutor(1, "enfilade-batch") as pool:
             work = pool.submit(self._work)
             try:
@@ -64,7 +70,8 @@ class Batch:
         limit = 2 * self._engine.capacity.max_num_seqs  # A full batch runs, and another is ready to take its rows.
         try:
             for index, (number, request) in islice(enumerate(self._source), self._written, None):
-                self._unwritten.append(line := _Line(number, request))
+                line = _Line(number, request)
+                self._unwritten.append(line)
                 if saved := self._target.earlier.saved.get(index):
                     self._hold(line, saved)
                 else:
@@ -81,8 +88,11 @@ class Batch:
 
     def _start(self, line: _Line, index: int) -> None:
         def sink(piece: Output) -> None:
-            if (answer := line.answers.setdefault((piece.index, piece.request_id), piece)) is not piece:
-                answer.extend(piece)
+            key = (piece.index, piece.request_id)
+            if key in line.answers:
+                line.answers[key].extend(piece)
+            else:
+                line.answers[key] = piece
             if piece.finish_reason:
                 self._ended.put(line)
 
@@ -114,12 +124,16 @@ class Batch:
         self._write_ready()
 
     def _fail(self, line: _Line, error: EnfiladeError) -> None:
-        self._done, self._failed = self._done + 1, self._failed + 1
+        self._done += 1
+        self._failed += 1
         _log.warning("%s, line %d: %s", self._source.name, line.number, error)
         self._hold(line, failure_line(line.number, line.request, error))
 
     def _hold(self, line: _Line, result: bytes) -> None:
-        line.result, line.request, line.make_result = result, Line(), None  # Only the result counts as held.
+        """Keep a result until its turn to be written. Free its request, which `_held_bytes` does not count."""
+        line.result = result
+        line.request = Line()
+        line.make_result = None
         self._held_bytes += len(result)
 
     def _write_ready(self) -> None:
@@ -130,7 +144,7 @@ class Batch:
             self._written += 1
 
     def _rescue(self, cause: EnfiladeError) -> None:
-        """Write up to the last line that finished. Those above it that did not keep their places, as errors."""
+        """Write up to the last line that finished. Unfinished lines above it are written as errors, to keep the order."""
         while self._open_answers:
             with contextlib.suppress(RankFailure, EngineClosed):
                 self._collect()

@@ -47,9 +47,11 @@ class Client:
         ssl_certfile: str | Path | None = None,
         ssl_keyfile: str | Path | None = None,
     ) -> None:
-        if not (found := _ADDRESS.fullmatch(address)) or not 0 < int(found["port"]) < 2**16:
+        found = _ADDRESS.fullmatch(address)
+        if not found or not 0 < int(found["port"]) < 2**16:
             raise ConfigError(f"the address must be HOST:PORT, not {address!r}")
-        self.address, local = f"{found['host']}:{found['port']}", is_loopback(found["host"])
+        self.address = f"{found['host']}:{found['port']}"
+        local = is_loopback(found["host"])
         key = key_from_environment() if api_key is None else checked_key(api_key)
         self._metadata = [("authorization", f"Bearer {key}")] if key else []
         authorities = None if ssl_ca_certs is None else read_authorities(ssl_ca_certs)
@@ -149,7 +151,8 @@ class Client:
             call.cancel()
 
     def _explain(self, error: Any) -> EnfiladeError:
-        code, cause = error.code(), one_line(error.details() or error.code().name)
+        code = error.code()
+        cause = one_line(error.details() or error.code().name)
         if code == grpc.StatusCode.UNAUTHENTICATED:
             wanted = "refused the API key" if self._metadata else "wants an API key: set ENFILADE_API_KEY"
             return AccessDenied(f"{self.address} {wanted}")
@@ -168,6 +171,7 @@ class Client:
 
 @contextmanager
 def _encoding() -> Iterator[None]:
+    """Report a value that protobuf cannot encode as an `InvalidRequest`."""
     try:
         yield
     except InvalidRequest:
@@ -181,15 +185,16 @@ def _sampling(fields: dict[str, Any]) -> Any:
     structure = read_structure(fields.pop("structured_outputs", None))
     sampling = protocol.Sampling(structured_outputs=to_structure(structure) if structure else None)
     for name, value in fields.items():
-        try:
-            sampling.MergeFrom(protocol.Sampling(**{name: [value] if name == "stop" and type(value) is str else value}))
+        is_one_stop = name == "stop" and type(value) is str
+        try:  # A field at a time, so that an error can name it.
+            sampling.MergeFrom(protocol.Sampling(**{name: [value] if is_one_stop else value}))
         except (TypeError, ValueError, AttributeError):
             Checks(InvalidRequest).refuse(name, "of its field's type and range", value)
     return sampling
 
 
 def _plain(value: Any) -> Any:
-    """Protobuf's own JSON would leave out absent messages, and quote 64-bit numbers."""
+    """A message as dicts and lists. Protobuf's own JSON would leave out absent messages, and quote 64-bit numbers."""
     if hasattr(value, "DESCRIPTOR"):
         return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
     return value if isinstance(value, str | int | float) else [_plain(each) for each in value]

@@ -60,8 +60,10 @@ def join(pieces: Iterable[Completion]) -> Completion:
     """The first answer of a stream, with all of them in its `outputs`."""
     answers: dict[int, Completion] = {}
     for piece in pieces:
-        if answers.setdefault(piece.index, piece) is not piece:
+        if piece.index in answers:
             answers[piece.index].extend(piece)
+        else:
+            answers[piece.index] = piece
     answers[0].outputs = [answers[index] for index in sorted(answers)]
     return answers[0]
 
@@ -74,7 +76,8 @@ def to_message(message: Mapping[str, Any]) -> dict[str, Any]:
     _check.known("message field", given, _MESSAGE_FIELDS)
     if "reasoning_content" in given:
         given["reasoning"] = given.pop("reasoning_content")
-    if isinstance(parts := given.get("content"), list | tuple):
+    parts = given.get("content")
+    if isinstance(parts, list | tuple):
         if not all(isinstance(part, Mapping) and part.get("type") == "text" and "text" in part for part in parts):
             _check.refuse("content", "a string or text parts", parts)
         given["content"] = "\n\n".join(part["text"] for part in parts)
@@ -82,7 +85,7 @@ def to_message(message: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_structure(structure: StructuredOutputs) -> dict[str, Any]:
-    """The fields of the message of the same name."""
+    """The fields of the protocol's `StructuredOutputs` message."""
     return vars(structure) | {"json": None if structure.json is None else structure.schema_text()}
 
 
@@ -94,7 +97,8 @@ def to_tool_choice(choice: str | Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _to_call(call: Any) -> dict[str, Any]:
-    if not (isinstance(call, Mapping) and isinstance(function := call.get("function"), Mapping)):
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
         _check.refuse("each tool call", "a mapping with a function", call)
     arguments = function.get("arguments", {})
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

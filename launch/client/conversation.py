@@ -19,7 +19,8 @@ class Conversation:
     """On a terminal, a turn that fails is left out and can be tried again. With piped input it ends the command."""
 
     def __init__(self, client: Client, system: str | None, **options: Any) -> None:
-        self._client, self._options = client, options
+        self._client = client
+        self._options = options
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, Any]] = []
 
@@ -59,7 +60,8 @@ def _shown(pieces: Iterator[Completion]) -> Iterator[Completion]:
     reasoning = started = False
     try:
         for piece in pieces:
-            started, reasoning = True, reasoning or bool(piece.reasoning)
+            started = True
+            reasoning = reasoning or bool(piece.reasoning)
             write_text(piece.reasoning, sys.stderr)
             calls = "".join(f"\n{call.name}({call.arguments})" for call in piece.tool_calls)
             if reasoning and (piece.text or calls or piece.finish_reason):

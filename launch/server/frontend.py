@@ -1,4 +1,4 @@
-"""What stands between an engine and the protocols that serve it: its state, the open calls, and draining."""
+"""What the HTTP and gRPC servers share in front of one engine: its state, the open calls, and draining."""
 
 import asyncio
 import logging
@@ -21,8 +21,9 @@ from enfilade.runtime.results import Output
 _LOADING = "the model is loading"
 _DRAINING = "the server is shutting down, and takes no new calls"
 _CALL_BYTES = 2**16
+"""About what an open call holds, whatever its request."""
 _REQUEST_GROWTH = 16
-"""A token id takes two or three bytes in a message, and about 40 in a list."""
+"""How much a request grows when it is parsed. A token id takes two or three bytes on the wire, and 40 in a list."""
 _LARGE = 2**18
 _large_work = ThreadPoolExecutor(2, "enfilade-large")
 """Work on large requests and responses takes turns here, so that a small one always finds a free thread."""
@@ -31,7 +32,7 @@ _log = logging.getLogger("enfilade")
 
 
 class Frontend:
-    """A call stays on the event loop that opened it. All else is safe on any thread. It does not own its engine."""
+    """Admits calls to an engine, which it does not own. Any thread may use it, but a `Call` stays on its event loop."""
 
     def __init__(self, limits: Limits | None = None) -> None:
         self.limits = limits or Limits()
@@ -44,7 +45,8 @@ class Frontend:
         self.open_calls = 0
         self.sending: dict[Call, float] = {}
         """Calls that are handing a message to their reader, and since when."""
-        self._started, self._draining = time.monotonic(), False
+        self._started = time.monotonic()
+        self._draining = False
         self._counting = threading.Lock()
 
     def attach(self, engine: Engine, served_model_name: str | None = None) -> None:
@@ -59,7 +61,7 @@ class Frontend:
         return time.monotonic() - self._started
 
     def condition(self) -> tuple[str, EnfiladeError | None]:
-        """The state's name, and why health is red if it is. While it is "recovering", calls are taken and wait."""
+        """The server's state, and its error if unhealthy. While it is "recovering", calls are taken and wait."""
         if self._draining:
             return "draining", EngineClosed(_DRAINING)
         if self.engine is None:
@@ -70,14 +72,16 @@ class Frontend:
         return "recovering" if trouble else "serving", trouble
 
     def health(self, trusted: bool) -> tuple[bool, str]:
-        """Whether it is green, and why. A cause may name paths and hosts, so only a `trusted` client gets it whole."""
+        """Whether the server is healthy, and why. A cause may name paths and hosts: only `trusted` clients get it."""
         state, trouble = self.condition()
         if trusted and trouble:
             return False, str(trouble)
-        return not trouble, f"rank {trouble.rank} failed" if isinstance(trouble, RankFailure) else state
+        if isinstance(trouble, RankFailure):
+            return False, f"rank {trouble.rank} failed"
+        return not trouble, state
 
     def loaded(self) -> Engine:
-        """The engine, unless it is too early or too late for a new call."""
+        """The engine. It raises `EngineClosed` while the model loads, and once the server drains."""
         if self._draining or self.engine is None:
             raise EngineClosed(_DRAINING if self._draining else _LOADING)
         return self.engine
@@ -104,21 +108,28 @@ class Frontend:
         return not left
 
     def wait_for_calls(self, timeout: float) -> int:
-        """Returns how many are still open."""
+        """Wait until no call is open, or for `timeout` seconds. Returns how many are still open."""
         deadline = time.monotonic() + timeout
         while (left := self.open_calls) and time.monotonic() < deadline:
             time.sleep(0.05)
         return left
 
     def _check_room(self, engine: Engine, peer: str) -> None:
-        """A transport keeps a stalled call until its reader reads or leaves, so the only bound is to take no more."""
-        limits, before = self.limits, time.monotonic() - self.limits.patience
-        stalled = {call: call.held for call, since in self.sending.copy().items() if since < before}
-        if sum(held for call, held in stalled.items() if call.peer == peer) > limits.stalled_bytes_per_peer:
+        """Refuse a new call if too many are open or stalled.
+
+        A stalled call is one whose client has stopped reading. The transport keeps it until the client reads or leaves,
+        so the only way to bound their memory is to take no more.
+        """
+        limits = self.limits
+        cutoff = time.monotonic() - limits.patience
+        stalled = {call: call.held for call, since in self.sending.copy().items() if since < cutoff}
+        held_by_peer = sum(held for call, held in stalled.items() if call.peer == peer)
+        if held_by_peer > limits.stalled_bytes_per_peer:
             raise QueueFull("this connection has too many streams that it does not read: read or cancel them")
         if sum(stalled.values()) > limits.stalled_bytes:
             raise QueueFull("the server holds too many streams that their clients do not read")
-        running, waiting = engine.capacity.max_num_seqs, engine.config.options.max_queued_requests
+        running = engine.capacity.max_num_seqs
+        waiting = engine.config.options.max_queued_requests
         if self.open_calls - len(stalled) > running + waiting + limits.spare_calls:
             raise QueueFull(f"the queue is full: {running} requests may run, and {waiting} wait")
 
@@ -127,7 +138,10 @@ class Call:
     """One client's request, from its admission until its response has been sent."""
 
     def __init__(self, frontend: Frontend, engine: Engine, peer: str, request_bytes: int, caller: str) -> None:
-        self.engine, self.peer, self.caller, self._frontend = engine, peer, caller, frontend
+        self.engine = engine
+        self.peer = peer
+        self.caller = caller
+        self._frontend = frontend
         self._executor = _large_work if request_bytes > _LARGE else None
         self._base = _CALL_BYTES + _REQUEST_GROWTH * request_bytes
         self._kept: Iterable[Output] = ()
@@ -146,13 +160,14 @@ class Call:
         return Stream(self.engine, own, self._frontend.backlog, self._executor)
 
     async def run(self, work: Callable[[], _T], outputs: Iterable[Output] = ()) -> _T:
-        """On another thread, so that other streams go on. `outputs` are what it works on, if not the request."""
+        """Run `work` on another thread, so that other streams go on. The size of `outputs` picks the pool."""
         executor = _large_work if sum(map(size_of, outputs)) > _LARGE else self._executor
         return await asyncio.get_running_loop().run_in_executor(executor, work)
 
     async def send(self, writing: Awaitable[object], kept: Iterable[Output] = ()) -> None:
         """Wait for a write to the client. `kept` is what stays in memory until it ends."""
-        self._kept, self._frontend.sending[self] = kept, time.monotonic()
+        self._kept = kept
+        self._frontend.sending[self] = time.monotonic()
         try:
             await writing
         finally:

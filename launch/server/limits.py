@@ -1,4 +1,4 @@
-"""What a server bounds, whatever it speaks. The engine has its own limits on the queue and on each request."""
+"""The limits that HTTP and gRPC share. The engine has its own limits on the queue and on each request."""
 
 from dataclasses import dataclass
 

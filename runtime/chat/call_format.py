@@ -1,4 +1,4 @@
-"""What the one parser, and the grammar of a forced call, need to know of a model's way to write tool calls."""
+"""How a model writes tool calls. The parser and the grammar of a forced call both work from this description."""
 
 import json
 from abc import ABC, abstractmethod
@@ -17,10 +17,11 @@ class CallFormat(ABC):
     block: ClassVar[tuple[str, str]]
     """What opens and closes a block. Either may be empty."""
     call: ClassVar[tuple[str, str]]
+    """What opens and closes one call."""
     value: ClassVar[tuple[str, ...]]
     """What opens a value, then all that close it."""
     escapes: ClassVar[tuple[str, ...]] = ()
-    """What does not close a value."""
+    """Escape sequences, which do not close a value although they hold a closing marker."""
     nests: ClassVar[bool] = False
     """Whether the markers of a call also come in pairs inside it."""
     bare: ClassVar[str] = "never"
@@ -33,7 +34,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def read(self, markup: str) -> ToolCall | None:
-        """None unless `markup` is one whole call whose arguments make a JSON object."""
+        """The call that `markup` spells, or None unless it is one whole call whose arguments make a JSON object."""
 
     @classmethod
     @abstractmethod
@@ -59,12 +60,12 @@ def quoted(value: Any) -> str:
 
 
 def json_object(values: dict[str, str]) -> str:
-    """The values are JSON already, so numbers keep their digits."""
+    """Join values that are JSON already into an object. Parsing them first would change the digits of numbers."""
     return "{" + ", ".join(f"{quoted(name)}: {value}" for name, value in values.items()) + "}"
 
 
 def is_json(text: str) -> bool:
-    """Strict JSON, which has no NaN, and within the limits that hold when the call comes back in a message."""
+    """Whether `text` is strict JSON, with no NaN, that would also be accepted when the call comes back in a message."""
     try:
         to_json("the value", json.loads(text, parse_constant=int))  # `int` refuses NaN and the infinities.
     except (ValueError, RecursionError):

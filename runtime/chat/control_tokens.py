@@ -17,9 +17,10 @@ from enfilade.runtime.errors import InvalidRequest
 
 Encode = Callable[[str], list[int]]
 _SECRET, _NAMING_SECRET = (str(secrets.randbelow(9 * 10**17) + 10**17) for _ in range(2))
-"""Digits pass unchanged through whatever a template does to a text, and no text holds these by chance.
+"""Two random numbers. Digits pass unchanged through whatever a template does, and no text holds these by chance.
 
-A template may let the first slip out, which gives no power. The second would, so only the tokenizer ever sees it.
+`_SECRET` starts each placeholder. A template may leak it, which is harmless: a placeholder only ever becomes text.
+`_NAMING_SECRET` names real control tokens, so a user who knew it could forge them. Only the tokenizer sees it.
 """
 _PLACEHOLDER = re.compile(_SECRET + r"[0-9]{7}")
 _BARRED = re.compile(r"<[|\uff5c].*>")
@@ -75,13 +76,17 @@ class Hider:
         return {self(key): self(each, levels - 1) for key, each in value.items()}
 
     def _hide(self, text: str) -> str:
-        """A text's two ends may make a token together with what the format puts beside them, perhaps after trimming."""
+        """Hide whole tokens, and parts of one at either end of the text.
+
+        Such a part could make a token together with what the format puts beside it, also after trimming spaces.
+        """
         for first, start in self._starts.items():
             text = start.sub(_placeholder(first), text)
         end = len(text.rstrip())
         for at in reversed(range(max(end - self._longest, 0), end)):
             if not text[at].isalnum() and text[at:end] in self._heads:
-                text, end = text[:at] + _placeholder(text[at]) + text[at + 1 :], at
+                text = text[:at] + _placeholder(text[at]) + text[at + 1 :]
+                end = at
         begin = len(text) - len(text.lstrip())
         for at in range(begin, min(begin + self._longest, len(text))):
             if not text[at].isalnum() and text[begin : at + 1] in self._tails:
@@ -90,7 +95,7 @@ class Hider:
 
 
 class ControlTokens:
-    """Those of a tokenizer under one template. Other added tokens, such as a fine-tune's new words, are not."""
+    """A tokenizer's control tokens under one template. Other added tokens, such as a fine-tune's words, are text."""
 
     def __init__(self, hf: Any, template: str) -> None:
         self._hf = hf
@@ -106,20 +111,25 @@ class ControlTokens:
         """The ids of a prompt that was rendered from hidden texts. `encode` is the tokenizer's own."""
         if limit:
             prompt = limit.apply(prompt, lambda part: len(encode(reveal(part))))
-        text, own = reveal(prompt), len(self.hide.pattern.findall(prompt))
+        from_format = len(self.hide.pattern.findall(prompt))
+        text = reveal(prompt)
         ids = encode(text)
-        # The tokenizer is asked too, because its normaliser may make a token of another spelling.
-        found = max(len(self.hide.pattern.findall(text)), sum(map(self._counted.__contains__, ids)))
-        return ids if found <= own else self._encode_literally(prompt)
+        in_text = len(self.hide.pattern.findall(text))
+        # The ids are counted too, because the tokenizer's normaliser may make a control token of another spelling.
+        in_ids = sum(map(self._counted.__contains__, ids))
+        if max(in_text, in_ids) <= from_format:  # No message spells one, so the ordinary ids are right.
+            return ids
+        return self._encode_literally(prompt)
 
     def _encode_literally(self, prompt: str) -> list[int]:
+        """Give the format's own control tokens their secret names, so that any others are tokenised as text."""
         tokenizer, real_ids = self._renamed
         renamed = reveal(self.hide.pattern.sub(lambda found: _secret_name(self.ids[found[0]]), prompt))
         ids = []
         for token in tokenizer.encode(renamed, add_special_tokens=False).ids:
             if token in real_ids:
                 ids.append(real_ids[token])
-            elif token in self._counted:  # The vocabulary has it as a word too.
+            elif token in self._counted:  # The base vocabulary has the control token too, so spell it out.
                 characters = tokenizer.id_to_token(token)
                 ids += [part.id for character in characters for part in tokenizer.model.tokenize(character)]
             else:
@@ -131,10 +141,13 @@ class ControlTokens:
         """The same tokenizer with secret names for the control tokens, and the real id of each of its added tokens."""
         from tokenizers import AddedToken, Tokenizer
 
-        if (backend := getattr(self._hf, "backend_tokenizer", None)) is None:
+        backend = getattr(self._hf, "backend_tokenizer", None)
+        if backend is None:
             raise InvalidRequest("a message holds a control token, which needs a tokenizer with a tokenizer.json")
-        tokenizer, real_ids = Tokenizer(backend.model), {}
-        tokenizer.normalizer, tokenizer.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        tokenizer = Tokenizer(backend.model)
+        real_ids = {}
+        tokenizer.normalizer = backend.normalizer
+        tokenizer.pre_tokenizer = backend.pre_tokenizer
         added = dict(self._hf.added_tokens_decoder)
         for token in self.ids.values():
             strips = {"lstrip": added[token].lstrip, "rstrip": added[token].rstrip}

@@ -60,7 +60,8 @@ class Guard:
 def _with_parsed_arguments(call: Any) -> Any:
     with contextlib.suppress(LookupError, TypeError, ValueError, RecursionError):
         function = call.get("function", call) if isinstance(call, Mapping) else call
-        if isinstance(arguments := json.loads(function["arguments"]), dict):
+        arguments = json.loads(function["arguments"])
+        if isinstance(arguments, dict):
             parsed = {**function, "arguments": arguments}
             return parsed if function is call else {**call, "function": parsed}
     return call

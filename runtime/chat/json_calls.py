@@ -18,17 +18,25 @@ _KEYS = ("arguments", "parameters")
 class PlainCalls(CallFormat):
     """Bare objects at the start of the content. Models with no format of their own are asked for this one."""
 
-    block, call, nests, bare, gap = ("", ""), ("{", "}"), True, "first", r"[\s;]*"
-    value, escapes = ('"', '"', "\n"), ("\\\\", '\\"')  # A string that a line's end cuts spoils no later call.
+    block = ("", "")
+    call = ("{", "}")
+    nests = True
+    bare = "first"
+    gap = r"[\s;]*"
+    value = ('"', '"', "\n")  # A newline closes a string too, so that an unclosed one cannot swallow later calls.
+    escapes = ("\\\\", '\\"')
     key = "arguments"
 
     def read(self, markup: str) -> ToolCall | None:
         members = _members(markup)
-        name, given = json.loads(members.get("name", "null")), [members[key] for key in _KEYS if key in members]
+        name = json.loads(members.get("name", "null"))
+        given = [members[key] for key in _KEYS if key in members]
         if not isinstance(name, str) or not name or not is_json(members["name"]) or len(given) > 1:
             return None
-        if self.bare == "first" and not (name in self.tools.schemas and (given or len(members) == 1)):
-            return None  # Nothing else tells a call from an answer in JSON.
+        # With no tags, only a known tool's name and a call's shape tell a call from an answer that is JSON.
+        looks_like_call = name in self.tools.schemas and (given or len(members) == 1)
+        if self.bare == "first" and not looks_like_call:
+            return None
         arguments = given[0] if given else "{}"
         if arguments.startswith('"'):
             arguments = json.loads(arguments).strip()
@@ -50,7 +58,8 @@ class PlainCalls(CallFormat):
 
 
 class LlamaCalls(PlainCalls):
-    block, key = (markers.PYTHON_TAG, ""), "parameters"
+    block = (markers.PYTHON_TAG, "")
+    key = "parameters"
 
     def block_rule(self, lark: Lark, call: str) -> str:
         """One call, since Llama's templates refuse a message with more."""
@@ -58,7 +67,9 @@ class LlamaCalls(PlainCalls):
 
 
 class HermesCalls(PlainCalls):
-    block, bare, gap = (markers.TOOL_CALL, markers.TOOL_CALL_END), "never", CallFormat.gap
+    block = (markers.TOOL_CALL, markers.TOOL_CALL_END)
+    bare = "never"
+    gap = CallFormat.gap
     block_rule = CallFormat.block_rule
 
     @classmethod
@@ -68,7 +79,9 @@ class HermesCalls(PlainCalls):
 
 def _members(markup: str) -> dict[str, str]:
     """The text of each member's value. It is empty unless `markup` is a JSON object with no key twice."""
-    decoder, texts, position = json.JSONDecoder(), [], 0
+    decoder = json.JSONDecoder()
+    texts = []
+    position = 0
     try:
         names = [name for name, _ in json.loads(markup, object_pairs_hook=list, parse_constant=int)]
         for _ in range(2 * len(names)):

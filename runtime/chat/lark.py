@@ -10,7 +10,7 @@ from enfilade.runtime.sampling.structured import MAX_SIZE, StructuredOutputs
 
 ANY_TEXT = "/(?s:.*)/"
 _BOM = "\ufeff"
-# As the templates write JSON. A model that is free to add spaces may never stop.
+# The spacing with which templates write JSON. It is fixed, since a model that is free to add spaces may never stop.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _IN_REGEX = re.compile(r"\\?\n|\\.|/")
 _ESCAPED = {"/": "\\/", "\n": "\\n", "\\\n": "\\n"}
@@ -31,6 +31,7 @@ class Lark:
         self._count = self._size = 0
 
     def text(self, text: str) -> str:
+        """The grammar of exactly `text`, with the markers in it named by id."""
         parts = filter(None, self._markers.split(text))
         return " ".join(f"<[{self._tokens[part]}]>" if part in self._tokens else literal(part) for part in parts)
 
@@ -71,7 +72,8 @@ class Lark:
         return "\n".join([f"start: {start}", *self._lines, ""])
 
     def _named(self, kind: str, options: str, body: str) -> str:
-        if (key := (kind + options, body)) not in self._names:
+        key = (kind + options, body)
+        if key not in self._names:
             self._names[key] = self.reserve(kind)
             self.define(self._names[key] + options, body)
         return self._names[key]

@@ -120,7 +120,8 @@ def read_content(place: str, content: Any, joint: str = "\n\n") -> str:
         _check.refuse(place, "a string or a list of text parts", content)
     texts = []
     for at, part in read_objects(place, content):
-        if (kind := part.get("type")) not in _TEXT_PARTS:
+        kind = part.get("type")
+        if kind not in _TEXT_PARTS:
             _check.refuse(f"{at}.type", "'text'", kind)
         name = "refusal" if kind == "refusal" else "text"
         texts.append(read_text(f"{at}.{name}", part.get(name)))
@@ -148,7 +149,8 @@ def _arguments(place: str, given: Any) -> tuple[Argument, ...]:
 
 
 def _argument(place: str, name: Any, value: Any) -> Argument:
-    name, is_string = read_text(f"each key of {place}", name), isinstance(value, str)
+    name = read_text(f"each key of {place}", name)
+    is_string = isinstance(value, str)
     return Argument(name, read_text(place, value) if is_string else to_json(place, value), is_string)
 
 
@@ -156,7 +158,8 @@ def read_function(place: str, holder: Mapping[str, Any]) -> dict[str, Any]:
     """The function of a tool or of a call."""
     if holder.get("type") not in (None, "function"):
         _check.refuse(f"{place}.type", "'function'", holder["type"])
-    if not isinstance(function := holder.get("function"), Mapping):
+    function = holder.get("function")
+    if not isinstance(function, Mapping):
         _check.refuse(f"{place}.function", "an object", function)
     if not read_text(f"{place}.function.name", function.get("name")):
         raise InvalidRequest(f"{place}.function.name must not be empty")

@@ -106,7 +106,9 @@ class ReplyParser:
                 self._held = []
             self._abandon()
         added = Reply("".join(self._reasoning), "".join(self._content), tuple(self._calls))
-        self._reasoning, self._content, self._calls = [], [], []
+        self._reasoning = []
+        self._content = []
+        self._calls = []
         return added
 
     def _scan(self, text: str, last: bool) -> int:

@@ -1,8 +1,8 @@
 """Grammar rules for the arguments of one tool, in which each of its schema's definitions is compiled once.
 
 llguidance compiles each embedded schema on its own, with its own copy of the definitions. So the objects, arrays and
-unions that lead to a `$ref` become rules here, and only the parts that have none are left to it. So is a part that
-asks for more than these rules can say, such as a `maxItems`, and that one costs a copy.
+unions that lead to a `$ref` become rules here, and llguidance gets only the parts with no `$ref`. It also gets any
+part that these rules cannot express, such as one with `maxItems`, and each of those costs a copy of the definitions.
 """
 
 import json
@@ -20,7 +20,8 @@ class SchemaRules:
     """`root` is the tool's whole schema. Its references all point into its definitions."""
 
     def __init__(self, lark: Lark, root: Schema) -> None:
-        self._lark, self._root = lark, root
+        self._lark = lark
+        self._root = root
         self._by_reference: dict[str, str] = {}
         self._undefined: list[str] = []
         inside_arguments, whole_arguments = _copies(root)
@@ -58,7 +59,8 @@ class SchemaRules:
         for key in reversed(list(properties)):
             member = self._lark.rule(f"{literal(quoted(key) + ': ')} {self._value(properties[key])} {after_some}")
             if key in required:
-                after_some, after_none = f'", " {member}', member
+                after_some = f'", " {member}'
+                after_none = member
             else:
                 after_some = self._lark.rule(f'", " {member} | {after_some}')
                 after_none = self._lark.rule(f"{member} | {after_none}")
@@ -71,7 +73,7 @@ class SchemaRules:
         return self._by_reference[reference]
 
     def _standalone(self, schema: Schema) -> Schema:
-        """With the definitions that it leads to."""
+        """The schema with a copy of each definition that its references lead to."""
         used: dict[str, dict[str, Any]] = {}
         pending = list(_references(schema))
         while pending:
@@ -85,19 +87,23 @@ class SchemaRules:
 
 def copied_size(root: Schema) -> int:
     """The most characters that copies of a tool's definitions take in its rules."""
-    if not (definitions := [root[group] for group in DEFINITIONS if group in root]):
+    definitions = [root[group] for group in DEFINITIONS if group in root]
+    if not definitions:
         return 0
     return min(_copies(root)) * len(json.dumps(definitions, ensure_ascii=False, separators=(",", ":")))
 
 
 def _copies(root: Schema) -> tuple[int, int]:
-    """Of the definitions, if arguments are taken apart into rules, and if each is embedded whole."""
+    """How often the definitions are copied if arguments are taken apart into rules, and if each is embedded whole."""
     arguments = [each for each in root["properties"].values() if any(_references(each))]
     groups = [root[group] for group in DEFINITIONS if isinstance(root.get(group), Mapping)]
-    pending, embedded = [*arguments, *(each for group in groups for each in group.values())], 0
+    pending = [*arguments, *(each for group in groups for each in group.values())]
+    embedded = 0
     while pending:
-        if isinstance(schema := pending.pop(), Mapping):
-            if (parts := _parts(_without_notes(schema), root)) is None:
+        schema = pending.pop()
+        if isinstance(schema, Mapping):
+            parts = _parts(_without_notes(schema), root)
+            if parts is None:
                 embedded += any(_references(schema))
             pending += parts or ()
     return embedded, len(arguments)
@@ -105,7 +111,8 @@ def _copies(root: Schema) -> tuple[int, int]:
 
 def _parts(schema: Schema, root: Schema) -> list[Any] | None:
     """The schemas inside one. None if it asks for more than these rules can say."""
-    keywords, kind = set(schema), schema.get("type")
+    keywords = set(schema)
+    kind = schema.get("type")
     if keywords == {"$ref"} and _definition(schema["$ref"], root) is not None:
         return []
     if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
@@ -115,7 +122,8 @@ def _parts(schema: Schema, root: Schema) -> list[Any] | None:
     if kind == "array" and keywords == {"type", "items"} and isinstance(schema["items"], Mapping):
         return [schema["items"]]
     if kind == "object" and keywords <= {"type", "properties", "required", "additionalProperties"}:
-        properties, required = schema.get("properties"), schema.get("required", [])
+        properties = schema.get("properties")
+        required = schema.get("required", [])
         is_listed = isinstance(required, list) and schema.get("additionalProperties", False) is False
         if is_listed and isinstance(properties, Mapping) and all(str(key) in properties for key in required):
             return list(properties.values())
@@ -123,7 +131,7 @@ def _parts(schema: Schema, root: Schema) -> list[Any] | None:
 
 
 def _definition(reference: Any, root: Schema) -> Any:
-    """None unless `reference` names a whole definition."""
+    """The definition that `reference` names, or None if it points anywhere else."""
     group, name, *deeper = _path(reference)
     found = root.get(group) if group in DEFINITIONS and not deeper else None
     return found.get(name) if isinstance(found, Mapping) else None
@@ -134,7 +142,7 @@ def _without_notes(schema: Schema) -> Schema:
 
 
 def _path(reference: Any) -> list[str]:
-    """The keys of a JSON pointer, and two at least."""
+    """The keys of a JSON pointer, padded with empty ones to two."""
     keys = [key.replace("~1", "/").replace("~0", "~") for key in unquote(str(reference)).split("/")[1:]]
     return keys + [""] * (2 - len(keys))
 

@@ -28,7 +28,8 @@ def types(schema: Any, root: Schema) -> frozenset[str]:
     for _ in range(_MAX_VISITS):  # References may form a circle.
         if not pending:
             return frozenset(found)
-        if not isinstance(schema := pending.pop(), Mapping):
+        schema = pending.pop()
+        if not isinstance(schema, Mapping):
             return ANY
         if named := schema.get("type"):
             found |= {"number" if each == "integer" else str(each) for each in _list(named)}
@@ -43,7 +44,8 @@ def types(schema: Any, root: Schema) -> frozenset[str]:
 
 def is_flat(name: str, schema: Schema) -> bool:
     """Whether the schema is no more than a list of arguments, and all names can stand in a tag."""
-    properties, required = schema.get("properties"), schema.get("required") or []
+    properties = schema.get("properties")
+    required = schema.get("required") or []
     return (
         schema.keys() <= _FLAT
         and isinstance(schema.get("additionalProperties", False), bool)

@@ -1,5 +1,6 @@
 """A server's choices of chat template and parsers. The parsers' names are vLLM's."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ _check = Checks(ConfigError)
 
 @dataclass(frozen=True)
 class ChatSettings:
-    """What is None is chosen from the model."""
+    """A field that is None is chosen to suit the model."""
 
     template: str | None = None
     """A Jinja template, or the path of a file with one. Once checked, it is the template's text."""
@@ -47,12 +48,13 @@ class ChatSettings:
 def _read_template(given: str) -> str:
     if not isinstance(given, str | Path):
         _check.refuse("--chat-template", "a Jinja template or the path of one", given)
-    text, name = str(given), "--chat-template"
+    text = str(given)
+    name = "--chat-template"
     if not _is_template(text) or os.path.isfile(text):
         name += f" {text[:200]}"
         content = _check.file(name, os.path.expanduser(text), MAX_TEMPLATE_BYTES)
         try:
-            text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = content.decode(json.detect_encoding(content))
         except UnicodeError as error:
             raise ConfigError(f"cannot read {name}: {error}") from None
     if not _is_template(text):
@@ -69,7 +71,7 @@ def _check_syntax(name: str, text: str) -> None:
     import jinja2
 
     try:
-        # `generation` is a block of transformers' own, and has the shape of a `with`.
+        # Jinja does not know transformers' `generation` block, so it is checked as a `with`, which has the same syntax.
         plain = _GENERATION.sub(r"\1\2with", text)
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     except jinja2.TemplateSyntaxError as error:

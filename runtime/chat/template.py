@@ -73,7 +73,8 @@ def _options(conversation: Conversation, hf: Any) -> dict[str, Any]:
     reserved = {*inspect.signature(hf.apply_chat_template).parameters, "messages", "conversations", "self"}
     if taken := sorted(options.keys() & reserved - {"documents"}):
         raise InvalidRequest(f"chat_template_kwargs cannot set {taken[0]}")
-    if (thinking := conversation.wants_thinking()) is not None:
+    thinking = conversation.wants_thinking()
+    if thinking is not None:
         options["enable_thinking"] = thinking
     if conversation.reasoning_effort is not None:
         options["reasoning_effort"] = conversation.reasoning_effort

@@ -15,7 +15,9 @@ class TokenBytes(dict[int, bytes]):
     """Filled as tokens are met. Each is decoded after `lead`, since the first token of a text may lose its space."""
 
     def __init__(self, decode: Callable[[list[int]], str], name_of: Callable[[int], str], lead: list[int]) -> None:
-        self._decode, self._name_of, self._lead = decode, name_of, lead
+        self._decode = decode
+        self._name_of = name_of
+        self._lead = lead
         self._lead_length = len(decode(lead))
 
     def __missing__(self, token: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Refuses or shortens a text that has far too many tokens, for the time and memory that one that fits would take."""
+"""Refuses or shortens a text that has far too many tokens, without the time and memory of tokenising all of it."""
 
 import random
 from collections.abc import Callable
@@ -8,26 +8,28 @@ from enfilade.runtime.errors import PromptTooLong
 from enfilade.runtime.sampling.params import SamplingParams
 
 _PART = 4096
-"""In characters."""
+"""The characters that are tokenised at a time."""
 _TRIAL_PARTS = 8
 _SLACK = 48
-"""More tokens than a cut between two parts adds, also inside a control token's placeholder."""
+"""A bound on the tokens that a cut between two parts adds, even inside a control token's placeholder."""
 
 
 class TokenLimit(NamedTuple):
     context: int
     params: SamplingParams
-    """They say whether the prompt will be truncated."""
+    """The request's, which say whether its prompt will be truncated."""
 
     def apply(self, text: str, count: Callable[[str], int]) -> str:
         """`text`, or enough of the end that truncation keeps. `count` gives the number of tokens in a part of it."""
-        starts, kept = list(range(0, len(text), _PART)), self.params.truncate_prompt_tokens
+        starts = list(range(0, len(text), _PART))
+        kept = self.params.truncate_prompt_tokens
         if len(starts) <= 2 * _TRIAL_PARTS:
             return text
         if kept is None or kept >= self.context:
             self._refuse_far_too_long(text, starts, count)
             return text
-        tokens, wanted = 0, (self.context if kept == -1 else kept) + _SLACK
+        tokens = 0
+        wanted = (self.context if kept == -1 else kept) + _SLACK
         keeps_last = self.params.truncation_side == "left"
         for start in reversed(starts) if keeps_last else starts:
             tokens += count(text[start : start + _PART]) - _SLACK

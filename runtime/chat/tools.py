@@ -29,14 +29,17 @@ class Tools:
         parallel = parallel is None or _check.switch("parallel_tool_calls", parallel)
         schemas = {tool["function"]["name"]: _parameters(at, tool) for at, tool in read_objects("tools", tools)}
         if isinstance(choice, Mapping):
-            if (name := read_function("tool_choice", choice)["name"]) not in schemas:
+            name = read_function("tool_choice", choice)["name"]
+            if name not in schemas:
                 _check.refuse("tool_choice.function.name", "the name of one of the tools", name)
             return cls(tuple(tools), {name: schemas[name]}, forced=True, parallel=False)
         if choice not in (None, "auto", "none", "required"):
             _check.refuse("tool_choice", "auto, none, required or a function", choice)
         if choice == "required" and not schemas:
             raise InvalidRequest("tool_choice is required, but there are no tools")
-        return cls() if choice == "none" else cls(tuple(tools or ()), schemas, choice == "required", parallel)
+        if choice == "none":
+            return cls()
+        return cls(tuple(tools or ()), schemas, forced=choice == "required", parallel=parallel)
 
 
 def _parameters(place: str, tool: Mapping[str, Any]) -> Schema:

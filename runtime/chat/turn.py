@@ -28,24 +28,26 @@ class Turn:
     """What the prompt already holds of the answer's content, under `continue_final_message`."""
 
     def parser(self) -> ReplyParser:
-        """A fresh one, for one answer."""
+        """A new parser, for one answer."""
         return ReplyParser(self.thinking, syntax=self.syntax)
 
     def params(self, given: SamplingParams) -> SamplingParams:
         """`given` under this turn's `constraint` and stop ids, with the markers kept if its parser looks for any."""
         constraint = self.constraint(read_structure(given.structured_outputs))
         parses = bool(self.syntax.calls or self.syntax.may_think or self.thinking)
+        turn_stop_ids = () if given.ignore_eos else self.stop_ids
         return replace(
             given,
             structured_outputs=constraint,
-            stop_token_ids=(*(given.stop_token_ids or ()), *(() if given.ignore_eos else self.stop_ids)),
+            stop_token_ids=(*(given.stop_token_ids or ()), *turn_stop_ids),
             keep_markers=given.keep_markers or parses,
             reply_parser=self.parser if parses else None,
         )
 
     def constraint(self, requested: StructuredOutputs | None) -> StructuredOutputs | None:
         """What to sample under: a call if one is forced, or else `requested`. The reasoning stays free."""
-        calls, lark = self.syntax.calls, Lark(self.tokens)
+        calls = self.syntax.calls
+        lark = Lark(self.tokens)
         if calls and calls.tools.forced:
             each = (lark.rule(calls.rule(lark, name, schema)) for name, schema in calls.tools.schemas.items())
             body = calls.block_rule(lark, lark.rule(" | ".join(each)))
@@ -57,7 +59,7 @@ class Turn:
             return requested
         elif self.thinking or not (body := lark.embed(requested)):
             return replace(requested, after=THINK_END)
-        # Unlike `after`, this lets the answer neither end inside its reasoning, nor go free by having none.
+        # The reasoning is part of the grammar. With `after`, an answer could escape by never closing or opening it.
         if self.thinking or self.expects_reasoning:
             reasoning = lark.until(THINK_END) + (' "\\n\\n"' if self.syntax.padded else "")
             body = f"{reasoning} {body}" if self.thinking else f"({lark.text(THINK)} {reasoning})? {body}"

@@ -22,7 +22,7 @@ _check = Checks(InvalidRequest)
 
 @dataclass(frozen=True)
 class StructuredOutputs:
-    """Set exactly one of the first five."""
+    """Set exactly one of `json`, `json_object`, `regex`, `choice` and `grammar`."""
 
     json: Mapping[str, Any] | str | None = None
     """A JSON schema, or its text."""
@@ -59,7 +59,8 @@ class StructuredOutputs:
             object.__setattr__(self, "choice", _checked_choices(self.choice))
         limits = {"regex": MAX_SIZE, "grammar": MAX_SIZE, "prefix": MAX_SIZE, "after": MAX_MARKER_LENGTH}
         for name, longest in limits.items():
-            if (text := getattr(self, name)) is not None:
+            text = getattr(self, name)
+            if text is not None:
                 _check_text(name, text, longest)
 
     def schema_text(self) -> str:
@@ -73,7 +74,8 @@ class StructuredOutputs:
             raise InvalidRequest(f"the schema cannot be written as JSON: {error}") from None
         _check_text("the schema", text, MAX_SIZE)
         depths = accumulate(1 if bracket in "[{" else -1 for bracket in _NOT_BRACKETS.sub("", text))
-        if (depth := max(depths, default=0)) > MAX_NESTING:
+        depth = max(depths, default=0)
+        if depth > MAX_NESTING:
             raise InvalidRequest(f"the schema is nested {depth} levels deep, and may be {MAX_NESTING} at most")
         try:
             schema = json.loads(text)

@@ -43,7 +43,7 @@ _CONSTRAINTS = {
     "grammar": "grammar",
     "choice": "choice",
 }
-# One shapes text, which is not returned. The other asks for what always holds here.
+# The first only affects text, which this service does not return. Grammars always apply from the first token.
 _NO_EFFECT = {"spaces_between_special_tokens", "grammar_from_first_token"}
 
 
@@ -63,10 +63,10 @@ def _to_params(message: Any) -> SamplingParams:
     # temperature 0 is a value, while top_p 0 falls back to the default.
     given = {field.name: value for field, value in message.ListFields() if field.name in _SAME_MEANING}
     given |= {
-        "stop": message.stop[: MAX_STOPS + 1],  # Enough to be refused.
+        "stop": message.stop[: MAX_STOPS + 1],  # One too many is enough for a refusal, so copy no more.
         "stop_token_ids": message.stop_token_ids[: MAX_STOP_IDS + 1],
         "logit_bias": dict(message.logit_bias) or None,
-        "top_k": min(message.top_k, 2**31 - 1),  # -1, for off, in an unsigned field.
+        "top_k": min(message.top_k, 2**31 - 1),  # The field is unsigned, so -1 (off) arrives as 2**32 - 1.
         "structured_outputs": _to_structure(message),
     }
     unset: dict[str, Any] = {"max_tokens": None, "skip_special_tokens": False}
@@ -75,15 +75,23 @@ def _to_params(message: Any) -> SamplingParams:
 
 def _to_structure(message: Any) -> StructuredOutputs | None:
     name = message.WhichOneof("constraint")
-    if name not in _CONSTRAINTS or (value := getattr(message, name)) is False:
+    if name not in _CONSTRAINTS:
         return None
-    return StructuredOutputs.from_mapping({_CONSTRAINTS[name]: list(value.choices) if name == "choice" else value})
+    value = getattr(message, name)
+    if value is False:  # `json_object: false` asks for nothing.
+        return None
+    if name == "choice":
+        value = list(value.choices)
+    return StructuredOutputs.from_mapping({_CONSTRAINTS[name]: value})
 
 
 def _refuse_others(message: Any, understood: Collection[str]) -> None:
     """A field that is present but empty, such as data_parallel_rank 0, asks for nothing."""
     for field, value in message.ListFields():
-        if field.name not in understood and (value.ByteSize() if hasattr(value, "ByteSize") else value):
+        if field.name in understood:
+            continue
+        is_empty = not (value.ByteSize() if hasattr(value, "ByteSize") else value)
+        if not is_empty:
             raise InvalidRequest(f"{field.name} is not supported")
 
 
@@ -111,6 +119,7 @@ def to_trailers(counts: PositionCounts) -> tuple[tuple[str, str], ...]:
 
 
 def _shared(output: Output) -> dict[str, Any]:
+    """The fields that a stream's chunks and its final message both have."""
     fields: dict[str, Any] = {
         "index": output.index,
         "prompt_tokens": output.prompt_tokens,

@@ -1,4 +1,4 @@
-"""An `Access`, in gRPC's terms."""
+"""API keys and TLS for the gRPC server."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -32,15 +32,16 @@ def authorization(metadata: Iterable[tuple[str, Any]] | None) -> str | None:
 
 
 def caller_of(access: Access, context: Any) -> str:
-    """Of a call that `KeyGuard` has let in with its key."""
+    """The name of the API key with which `KeyGuard` let a call in."""
     caller = access.caller(authorization(context.invocation_metadata()))
     assert caller is not None
     return caller
 
 
 def credentials(access: Access) -> Any:
-    """None is no TLS."""
+    """The server's TLS credentials, or None if TLS is off."""
     if access.identity is None:
         return None
-    pair, authorities = (access.identity.key, access.identity.chain), access.client_authorities
+    pair = (access.identity.key, access.identity.chain)
+    authorities = access.client_authorities
     return grpc.ssl_server_credentials([pair], authorities, require_client_auth=authorities is not None)

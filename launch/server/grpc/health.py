@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from enfilade.launch.server.grpc.refusals import refuse
 
 MAX_WATCHES = 256
-"""They need no key, and each looks at the engine twenty times a second."""
+"""Open `Watch` calls. They are limited because they need no key, and each polls the engine twenty times a second."""
 _POLL = 0.05
 
 
@@ -22,10 +22,13 @@ class HealthService(health_pb2_grpc.HealthServicer):
     """It asks `service` each time, so it cannot disagree with `HealthCheck`."""
 
     def __init__(self, service: _Service, names: Sequence[str] = ("vllm.grpc.engine.VllmEngine",)) -> None:
-        self._service, self._names, self._watches = service, names, 0
+        self._service = service
+        self._names = names
+        self._watches = 0
 
     async def Check(self, request: Any, context: Any) -> Any:
-        if (status := self._status(request.service)) == "SERVICE_UNKNOWN":
+        status = self._status(request.service)
+        if status == "SERVICE_UNKNOWN":
             await refuse(context, StatusCode.NOT_FOUND, f"the services are {' and '.join(self._names)}")
         return health_pb2.HealthCheckResponse(status=status)
 
@@ -37,8 +40,10 @@ class HealthService(health_pb2_grpc.HealthServicer):
         self._watches += 1
         try:
             while True:
-                if (status := self._status(request.service)) != sent:
-                    await context.write(health_pb2.HealthCheckResponse(status=(sent := status)))
+                status = self._status(request.service)
+                if status != sent:
+                    await context.write(health_pb2.HealthCheckResponse(status=status))
+                    sent = status
                 await asyncio.sleep(_POLL)
         finally:
             self._watches -= 1

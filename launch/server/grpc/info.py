@@ -32,9 +32,12 @@ _TOKENIZER_FILES = (
 
 
 def model_info(engine: Engine, served_model_name: str | None) -> Any:
-    model, name, tokenizer = engine.config.model, engine.config.options.model, engine.tokenizer
+    model = engine.config.model
+    name = engine.config.options.model
+    tokenizer = engine.tokenizer
 
     def special(key: str) -> int:
+        """A special token's id from the config, or else from the tokenizer, or else -1."""
         candidates = model.raw.get(key), tokenizer and getattr(tokenizer.hf, key, None)
         return next((token for token in candidates if type(token) is int and 0 <= token < model.vocab_size), -1)
 
@@ -71,17 +74,23 @@ def server_info(engine: Engine, uptime: float, last_request: float) -> Any:
 
 
 class LoadMeter:
-    """Throughput is the mean since an earlier reading, at least a second old."""
+    """Answers `GetLoads`. Its throughput is the mean since an earlier reading that is at least a second old."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._version = engine, version("enfilade")
-        self._since, self._tokens, self._throughput = time.monotonic(), engine.stats().generated_tokens, 0.0
+        self._engine = engine
+        self._version = version("enfilade")
+        self._since = time.monotonic()
+        self._tokens = engine.stats().generated_tokens
+        self._throughput = 0.0
 
     def read(self) -> Any:
-        stats, capacity, now = self._engine.stats(), self._engine.capacity, time.monotonic()
+        stats = self._engine.stats()
+        capacity = self._engine.capacity
+        now = time.monotonic()
         if now - self._since >= 1:
             self._throughput = (stats.generated_tokens - self._tokens) / (now - self._since)
-            self._since, self._tokens = now, stats.generated_tokens
+            self._since = now
+            self._tokens = stats.generated_tokens
         usage = stats.used_pages / capacity.num_pages
         load = pb.SchedulerLoad(
             num_running_reqs=stats.running,
@@ -100,7 +109,7 @@ class LoadMeter:
 
 
 def tokenizer_chunks(tokenizer_folder: Path, model_folder: Path) -> list[Any]:
-    """One zip, in pieces. The same files give the same digest, on any server."""
+    """The tokenizer's files as one zip, in pieces. The same files give the same digest, on any server."""
     paths = [tokenizer_folder / name for name in _TOKENIZER_FILES] + [model_folder / name for name in _MODEL_FILES]
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

@@ -49,7 +49,8 @@ class GrpcServer:
         self, host: str = "127.0.0.1", port: int = 0, *, access: Access | None = None, frontend: Frontend | None = None
     ) -> None:
         ip = bindable(host, port)
-        self._access, self.frontend = access or Access(), frontend or Frontend()
+        self._access = access or Access()
+        self.frontend = frontend or Frontend()
         self._service = EngineService(self.frontend, self._access)
         self._closed: Future[None] = Future()
         bound: Future[str] = Future()
@@ -80,13 +81,14 @@ class GrpcServer:
         try:
             server = grpc.aio.server(options=_OPTIONS, interceptors=[KeyGuard(self._access)])
             self._add_services(server)
-            target, tls = f"{host}:{port}", credentials(self._access)
-            address = f"{host}:{server.add_secure_port(target, tls) if tls else server.add_insecure_port(target)}"
+            target = f"{host}:{port}"
+            tls = credentials(self._access)
+            bound_port = server.add_secure_port(target, tls) if tls else server.add_insecure_port(target)
             await server.start()
         except Exception as error:
             bound.set_exception(ConfigError(f"cannot listen on {host} port {port}: {error}"))
             return
-        bound.set_result(address)
+        bound.set_result(f"{host}:{bound_port}")
         await asyncio.wrap_future(self._closed)
         await server.stop(_STOP_GRACE)
 

@@ -28,19 +28,22 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
     """Answers UNAVAILABLE until it is given an engine."""
 
     def __init__(self, frontend: Frontend | None = None, access: Access | None = None) -> None:
-        self._frontend, self._access = frontend or Frontend(), access or Access()
-        # Calls that have had no piece yet, and whether they were aborted: the engine may not have known of them then.
+        self._frontend = frontend or Frontend()
+        self._access = access or Access()
+        # An `Abort` can come before the engine knows the request. So each call that has had no output yet is listed
+        # here by caller and request id, with whether it was aborted, and the abort is repeated at its first output.
         self._starting: dict[tuple[str, str], bool] = {}
         self._last_request = 0.0
         self._tokenizer_chunks: list[Any] = []
         self._zipping = asyncio.Lock()
 
     def attach(self, engine: Engine, served_model_name: str | None) -> None:
-        self._model_info, self._meter = model_info(engine, served_model_name), LoadMeter(engine)
+        self._model_info = model_info(engine, served_model_name)
+        self._meter = LoadMeter(engine)
         self._frontend.attach(engine, served_model_name)
 
     def trouble(self) -> str | None:
-        """Why health is red, or None if it is not."""
+        """Why the server is unhealthy, or None if it is healthy."""
         _, trouble = self._frontend.condition()
         return str(trouble) if trouble else None
 
@@ -54,8 +57,9 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         try:
             async with refusing(context):
                 with self._frontend.call(context.peer(), request.ByteSize(), caller) as call:
+                    engine_request = to_request(request, call.engine.capacity.max_model_len)
                     # A cancelled call or a missed deadline cancels this task. Leaving the stream aborts the request.
-                    async with aclosing(call.pieces(to_request(request, call.engine.capacity.max_model_len))) as pieces:
+                    async with aclosing(call.pieces(engine_request)) as pieces:
                         async for piece in pieces:
                             if self._starting.pop(key, False):
                                 call.engine.abort(request.request_id, caller=caller)
@@ -95,17 +99,19 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         engine = await self._loaded(context)
         if engine.tokenizer is None:
             await refuse(context, StatusCode.FAILED_PRECONDITION, "the model has no tokenizer")
-        async with self._zipping:  # Once, so that stalled readers share one copy.
-            folders = engine.tokenizer.folder, engine.config.model.folder
-            self._tokenizer_chunks = self._tokenizer_chunks or await asyncio.to_thread(tokenizer_chunks, *folders)
+        async with self._zipping:  # The zip is made once, so that stalled readers share one copy.
+            if not self._tokenizer_chunks:
+                folders = engine.tokenizer.folder, engine.config.model.folder
+                self._tokenizer_chunks = await asyncio.to_thread(tokenizer_chunks, *folders)
         async with refusing(context):
             with self._frontend.call(context.peer(), request.ByteSize()) as call:
                 for chunk in self._tokenizer_chunks:
                     await call.send(context.write(chunk))
 
     async def FlushCache(self, request: Any, context: Any) -> Any:
-        engine, deadline = await self._loaded(context), time.monotonic() + request.timeout_s
-        while (busy := (stats := engine.stats()).running + stats.waiting) and time.monotonic() < deadline:
+        engine = await self._loaded(context)
+        deadline = time.monotonic() + request.timeout_s
+        while (busy := _in_flight(engine)) and time.monotonic() < deadline:
             await asyncio.sleep(_POLL)
         if trouble := self.trouble():
             await refuse(context, StatusCode.UNAVAILABLE, trouble)
@@ -125,10 +131,17 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
             return self._frontend.loaded()
 
 
+def _in_flight(engine: Engine) -> int:
+    stats = engine.stats()
+    return stats.running + stats.waiting
+
+
 async def _pass_on(piece: Output, answers: dict[int, Output], stream: bool, call: Call, context: Any) -> None:
-    """`answers` holds the totals of those that are unfinished."""
-    if answers.setdefault(piece.index, piece) is not piece:
+    """Send the messages for one piece. `answers` gathers each unfinished answer, for its final message."""
+    if piece.index in answers:
         answers[piece.index].extend(piece)
+    else:
+        answers[piece.index] = piece
     if stream and piece.token_ids:
         await call.send(context.write(to_chunk(piece)), answers.values())
     if piece.finish_reason:

@@ -26,9 +26,9 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        """It counts what has come since the last headers or part of a body, so trailers too."""
+        """Count the bytes since the last complete headers or part of a body. The limit then covers trailers too."""
         self._header_bytes += len(data)
-        super().data_received(b"")  # It stops the idle timer.
+        super().data_received(b"")  # With no data, uvicorn only stops its keep-alive timer.
         try:
             self._parse(memoryview(data))
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -75,4 +75,5 @@ class Connection(HttpToolsProtocol):
     def _got_headers(self) -> None:
         if self._deadline:
             self._deadline.cancel()
-        self._deadline, self._header_bytes = None, 0
+        self._deadline = None
+        self._header_bytes = 0

@@ -20,9 +20,9 @@ from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.errors import ConfigError
 
 _IDLE = 120
-"""Longer than clients and proxies keep a connection, or one would be closed just as a request is sent on it."""
+"""Seconds of keep-alive. Clients and proxies give up sooner, so no connection closes just as they send on it."""
 _PROBES = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
-"""A client that vanished would keep its request for two hours."""
+"""TCP keep-alive probes. By the system's default, a client that vanished would keep its request for two hours."""
 _log = logging.getLogger("enfilade")
 
 
@@ -83,7 +83,8 @@ class HttpServer(Listener):
         metrics: Metrics | None = None,
         allowed_origins: Sequence[str] = (),
     ) -> None:
-        ip, access = bindable(host, port), access or Access()
+        ip = bindable(host, port)
+        access = access or Access()
         self.frontend = frontend or Frontend()
         self.metrics = metrics or Metrics(self.frontend)
         app = make_app(self.frontend, self.metrics.registry)

@@ -15,7 +15,9 @@ from enfilade.launch.server.openai.exchange import to_json
 
 
 async def read_body(scope: Scope, receive: Receive) -> bytes:
-    headers, parts, size = Headers(scope=scope), [], 0
+    headers = Headers(scope=scope)
+    parts = []
+    size = 0
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise Refusal("the body must not be compressed", 415)
     announced = int(headers.get("content-length", 0))
@@ -35,8 +37,9 @@ async def read_body(scope: Scope, receive: Receive) -> bytes:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Once the body has been read, the only message that can come says that the client has gone."""
-    working, gone = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    """Run `work`, and cancel it if the client disconnects. After the body, a disconnect is all that can be received."""
+    working = asyncio.ensure_future(work)
+    gone = asyncio.ensure_future(receive())
     gone.add_done_callback(lambda _: working.cancel())
     try:
         await asyncio.wait([working])

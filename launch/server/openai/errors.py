@@ -14,13 +14,18 @@ class Refusal(InvalidRequest):
 
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
 
 def error_response(error: BaseException) -> tuple[int, dict[str, Any]]:
     if isinstance(error, Refusal):
-        status, code, param = error.status, error.code, error.param
+        status = error.status
+        code = error.code
+        param = error.param
     else:
-        status, code, param = next((s for kind, s in _STATUS.items() if isinstance(error, kind)), 500), None, None
+        status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+        code = param = None
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": str(error)[:_MAX_MESSAGE], "type": kind, "param": param, "code": code}}

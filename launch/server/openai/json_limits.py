@@ -20,7 +20,7 @@ def parse_json(data: bytes, max_model_len: int = 0) -> Any:
     hooks: dict[str, Any] = {"parse_constant": no_constant}
     if sum(map(data.count, b",[{")) > _MANY_VALUES:
         _count_values(data, longest_id_list(max_model_len))
-        # The parser in C stops every other thread, except while it calls a function in Python.
+        # The parser in C holds the GIL. These hooks change no value, but let other threads run at each call.
         hooks |= {"parse_int": lambda text: int(text), "parse_float": lambda text: float(text)}
         hooks |= {"object_hook": lambda fields: fields}
     try:
@@ -32,11 +32,14 @@ def parse_json(data: bytes, max_model_len: int = 0) -> Any:
 
 
 def _count_values(data: bytes, longest_list: int) -> None:
+    """Refuse a body with too many strings, containers or values, from counts of its quotes, brackets and commas."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     if unescaped.count(b'"') > 2 * MAX_STRINGS:
         raise InvalidRequest(f"the body has more than {MAX_STRINGS} strings")
     outside_strings = b"".join(unescaped.split(b'"')[::2])
-    if max(sum(map(outside_strings.count, brackets)) for brackets in (b"[{", b"]}")) > MAX_CONTAINERS:
+    opened = outside_strings.count(b"[") + outside_strings.count(b"{")
+    closed = outside_strings.count(b"]") + outside_strings.count(b"}")
+    if max(opened, closed) > MAX_CONTAINERS:
         raise InvalidRequest(f"the body has more than {MAX_CONTAINERS} objects and arrays")
     commas = [part.count(b",") for part in outside_strings.replace(b"[", b"]").split(b"]")]
     if max(commas) >= longest_list:
@@ -49,14 +52,16 @@ def check_nesting(body: dict[str, Any]) -> None:
     containers: list[Any] = [body]
     for _ in range(MAX_NESTING):
         children = chain.from_iterable(each.values() if type(each) is dict else each for each in containers)
-        if not (containers := [child for child in children if type(child) in _CONTAINERS]):
+        containers = [child for child in children if type(child) in _CONTAINERS]
+        if not containers:
             return
     raise InvalidRequest(_TOO_DEEP)
 
 
 def weigh(value: Any) -> int:
-    """The characters of its strings, and one for each other value. Its nesting has been checked."""
-    total, level = 0, [value]
+    """The size of a JSON value: the characters of its strings and keys, plus one for each other value."""
+    total = 0
+    level = [value]
     while level:
         total += sum([len(item) if type(item) is str else 1 for item in level])
         containers = [item for item in level if type(item) in _CONTAINERS]

@@ -12,11 +12,13 @@ class Columns:
     """The logprobs of one completion, piece by piece. It keeps count of where each token begins in the text."""
 
     def __init__(self, spelling: Spelling, skip_special: bool) -> None:
-        self._spelling, self._skipped = spelling, spelling.special_ids if skip_special else ()
-        self._decoder, self._offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        self._spelling = spelling
+        self._skipped = spelling.special_ids if skip_special else ()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._offset = 0
 
     def of(self, entries: Sequence[TokenLogprobs], prompt: Sequence[TokenLogprobs] = (), echo: str = "") -> Any:
-        """`prompt` and its text, `echo`, go first."""
+        """The `logprobs` object for one piece. With `echo`, the prompt's text, the entries in `prompt` go first."""
         offsets = self._prompt_offsets(prompt, echo) if prompt else []
         for entry in entries:
             offsets.append(self._offset)
@@ -37,7 +39,10 @@ class Columns:
             offsets.append(min(self._offset, len(echo)))
             text = self._decoder.decode(self._spelling.raw(token))
             if not echo.startswith(text, self._offset):
-                text = "" if token in self._spelling.special_ids else text if self._offset else text.removeprefix(" ")
+                if token in self._spelling.special_ids:
+                    text = ""
+                elif self._offset == 0:
+                    text = text.removeprefix(" ")
             self._offset += len(text)
         self._decoder.reset()
         self._offset = len(echo)
@@ -61,7 +66,7 @@ def chat_logprobs(entries: Sequence[TokenLogprobs], spelling: Spelling) -> dict[
 
 
 def prompt_logprobs(entries: Sequence[TokenLogprobs], spelling: Spelling) -> list[Any]:
-    """The rank of a token that is not among the top ones is unknown."""
+    """vLLM's layout. A token that is not among the top ones has a null `rank`, since the engine does not compute it."""
 
     def position(entry: TokenLogprobs) -> dict[str, Any]:
         return {
@@ -77,4 +82,5 @@ def prompt_logprobs(entries: Sequence[TokenLogprobs], spelling: Spelling) -> lis
 
 
 def _with_own(entry: TokenLogprobs) -> dict[int, Any]:
+    """The top logprobs, and that of the token itself."""
     return entry.top | {entry.token_id: entry.logprob}

@@ -7,7 +7,8 @@ class Spelling:
     """With `as_ids`, or with no tokenizer, a token's text is `token_id:N`."""
 
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool = False) -> None:
-        self._tokenizer, self._as_ids = tokenizer, as_ids or tokenizer is None
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids or tokenizer is None
         self.special_ids = tokenizer.special_ids if tokenizer else frozenset()
 
     def raw(self, token: int) -> bytes:

@@ -42,7 +42,8 @@ def render(
     else:
         last = max((index for index, turn in enumerate(turns) if turn.role in _ASKING), default=0)
         past = [turn for turn in turns[:last] if turn.role != "developer"]
-        turns, start = past + turns[last:], len(past)
+        turns = past + turns[last:]
+        start = len(past)
 
     pieces = [markers.BOS, texts.effort(effort) if thinking else ""]
     for index, turn in enumerate(turns):

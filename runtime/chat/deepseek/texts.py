@@ -19,7 +19,8 @@ CHAT_FILES = {ARCHITECTURE: (ENCODER_FILE,)}
 """What each architecture's chat format needs from a checkpoint, beside the tokenizer's files."""
 EFFORTS = ("low", "high", "max")
 MAX_FILE_BYTES = 2**20
-_EFFORT_TABLE, _EFFORT_MAX = "REASONING_EFFORT_PROMPTS", "REASONING_EFFORT_MAX"
+_EFFORT_TABLE = "REASONING_EFFORT_PROMPTS"
+_EFFORT_MAX = "REASONING_EFFORT_MAX"
 
 
 class Texts:
@@ -43,7 +44,8 @@ class Texts:
             if _EFFORT_TABLE not in self._assigned:
                 text = self._literal(_EFFORT_MAX, str)
                 return text if level == "max" else ""
-            if not isinstance(text := self._literal(_EFFORT_TABLE, dict).get(level), str):
+            text = self._literal(_EFFORT_TABLE, dict).get(level)
+            if not isinstance(text, str):
                 raise ValueError(f"its {_EFFORT_TABLE} has no text for {level}")
             return text
         except ValueError as error:
@@ -65,7 +67,8 @@ class Texts:
         return InvalidRequest(f"the text for {purpose} comes from the checkpoint's {self._path()}, but {cause}")
 
     def _literal(self, name: str, kind: type) -> Any:
-        if (node := self._assigned.get(name)) is None:
+        node = self._assigned.get(name)
+        if node is None:
             raise ValueError(f"it does not set {name}")
         try:
             value = ast.literal_eval(node)

@@ -140,7 +140,8 @@ def _turn(turn: Any) -> dict[str, Any]:
 def _arguments(text: str) -> Any:
     """Chat templates expect an object, and would quote its JSON a second time."""
     with suppress(ValueError, RecursionError):
-        if isinstance(arguments := json.loads(text), dict):
+        arguments = json.loads(text)
+        if isinstance(arguments, dict):
             return arguments
     return text
 

@@ -22,16 +22,18 @@ from enfilade.runtime.driver.requests import Request
 
 class TextService:
     def __init__(self, frontend: Frontend, access: Access) -> None:
-        self._frontend, self._access = frontend, access
+        self._frontend = frontend
+        self._access = access
 
     def handler(self) -> Any:
-        """What a server's `add_generic_rpc_handlers` takes."""
+        """The service's methods, in the form that a server's `add_generic_rpc_handlers` takes."""
         methods = {}
         for method in protocol.SERVICE.methods:
             make = (
                 grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
             )
-            request, response = (protocol.message_class(each.name) for each in (method.input_type, method.output_type))
+            request = protocol.message_class(method.input_type.name)
+            response = protocol.message_class(method.output_type.name)
             methods[method.name] = make(getattr(self, method.name), request.FromString, response.SerializeToString)
         return grpc.method_handlers_generic_handler(protocol.SERVICE.full_name, methods)
 

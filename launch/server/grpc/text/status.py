@@ -25,7 +25,9 @@ def status(frontend: Frontend) -> Any:
 
 
 def _of_engine(engine: Engine) -> dict[str, Any]:
-    stats, capacity, drafter = engine.stats(), engine.capacity, engine.config.speculative
+    stats = engine.stats()
+    capacity = engine.capacity
+    drafter = engine.config.speculative
 
     def counts(*names: str) -> dict[str, Any]:
         return {name: getattr(stats, name) for name in names}
