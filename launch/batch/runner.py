@@ -130,7 +130,7 @@ class Batch:
         self._hold(line, failure_line(line.number, line.request, error))
 
     def _hold(self, line: _Line, result: bytes) -> None:
-        """Keep a result until its turn to be written. Free its request, which `_held_bytes` does not count."""
+        """Keep a result until it is written. Free its request, which `_held_bytes` does not count."""
         line.result = result
         line.request = Line()
         line.make_result = None
@@ -144,7 +144,7 @@ class Batch:
             self._written += 1
 
     def _rescue(self, cause: EnfiladeError) -> None:
-        """Write up to the last line that finished. Unfinished lines above it are written as errors, to keep the order."""
+        """Write up to the last line that finished. Unfinished lines above it become errors, to keep the order."""
         while self._open_answers:
             with contextlib.suppress(RankFailure, EngineClosed):
                 self._collect()

@@ -23,8 +23,8 @@ _FIX = "set --api-key, or name it in --allowed-origins"
 class Guard:
     """Refuses a request before its body is read. Only health, and a browser's preflight, need no key.
 
-    Any page that the user opens can post to loopback, or make its own name resolve there. A page cannot know a key. So a
-    server with a key lets in all origins, unless some are named. One with no key lets in only local and named ones.
+    Any page that the user opens can post to loopback, or make its own name resolve there. A page cannot know a key.
+    So a server with a key lets in all origins, unless some are named. Any other lets in only local and named ones.
     """
 
     def __init__(self, app: ASGIApp, access: Access, ip: str, origins: Sequence[str] = ()) -> None:
