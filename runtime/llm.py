@@ -79,7 +79,7 @@ class LLM:
 
         prompts = self.engine.submit(requests, sink, bounded=False)
         try:
-            errors = [error for request in requests for _ in range(request.params.n) if (error := ended.get().error)]
+            last_pieces = [ended.get() for request in requests for _ in range(request.params.n)]
         except BaseException:
             for request in requests:
                 self.engine.abort(request.request_id, sink, caller=request.caller)
@@ -90,6 +90,7 @@ class LLM:
             first = {field.name: getattr(outputs[0], field.name) for field in fields(Output)}
             text = request.prompt if isinstance(request.prompt, str) else None
             results.append(Result(**first, prompt=text, prompt_token_ids=prompt, outputs=outputs))
+        errors = [piece.error for piece in last_pieces if piece.error]
         if errors:
             if isinstance(errors[0], GenerationError):
                 errors[0].results = results

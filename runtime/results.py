@@ -54,8 +54,10 @@ class Output:
         self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
         self.draft_tokens += piece.draft_tokens
         self.accepted_tokens += piece.accepted_tokens
-        self.cached_tokens, self.finish_reason = piece.cached_tokens, piece.finish_reason
-        self.stop_reason, self.error = piece.stop_reason, piece.error
+        self.cached_tokens = piece.cached_tokens
+        self.finish_reason = piece.finish_reason
+        self.stop_reason = piece.stop_reason
+        self.error = piece.error
 
 
 @dataclass(slots=True)

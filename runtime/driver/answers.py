@@ -1,5 +1,6 @@
 """Makes a sequence's confirmed tokens into the pieces that its caller sees. Stop strings are found here."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ Sink = Callable[[Output], object]
 
 
 class Answer:
+    """One of a request's `n` answers. A piece is the `Output` that one step adds to it."""
+
     def __init__(
         self,
         request: Request,
@@ -30,51 +33,61 @@ class Answer:
         *,
         guide: Guide | None = None,
     ) -> None:
-        self.request_id, self.seq, self.sink, self.guide = request.request_id, seq, sink, guide
-        self._index, self._params, self._count = index, request.params, 0
-        self.caller, self._tokenizer, self._stops = request.caller, tokenizer, Stops(request.params)
+        self.request_id = request.request_id
+        self.seq = seq
+        self.sink = sink
+        self.guide = guide
+        self._index = index
+        self._params = request.params
+        self._num_tokens = 0
+        self.caller = request.caller
+        self._tokenizer = tokenizer
+        self._stops = Stops(request.params)
         self._arrived = time.monotonic()
         self._first_token: float | None = None
         self._last_token: float | None = None
-        self._text = None
+        self._detokenizer = None
         if tokenizer and (request.params.detokenize or request.params.stop):
             special = tokenizer.unparsed_ids if request.params.keep_markers else tokenizer.special_ids
             skipped = special if request.params.skip_special_tokens else ()
-            self._text = Detokenizer(tokenizer, seq.tokens, skipped)
+            self._detokenizer = Detokenizer(tokenizer, seq.tokens, skipped)
 
     def advance(self, progress: Progress) -> Output:
         """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""
         seq, piece = self.seq, self._piece()
         for position, (score, *_) in enumerate(seq.prompt_scores, 1):
-            if score != score:
-                piece.finish_reason, piece.error = "error", _not_finite(position)
+            if math.isnan(score):
+                piece.finish_reason = "error"
+                piece.error = _not_finite(position)
                 return piece
-        piece.token_ids, piece.finish_reason = progress.tokens, progress.finish
+        piece.token_ids = progress.tokens
+        piece.finish_reason = progress.finish
         if progress.finish == "stop":
             piece.stop_reason = progress.tokens[-1]
-        if self._text:
-            self._add_text(piece, self._text)
+        if self._detokenizer:
+            self._add_text(piece, self._detokenizer)
         if piece.finish_reason == "error":
             failure = self.guide.failure if self.guide else None
             piece.error = failure or _not_finite(len(seq.tokens), ", or no token is allowed there")
         if progress.scores is not None:
             piece.logprobs = _logprobs(piece.token_ids, progress.scores)
-        if self._count == 0 and self._params.prompt_logprobs is not None:
+        if self._num_tokens == 0 and self._params.prompt_logprobs is not None:
             piece.prompt_logprobs = [TokenLogprobs(seq.tokens[0], None, {})]
             piece.prompt_logprobs += _logprobs(seq.tokens[1:], seq.prompt_scores)
             seq.prompt_scores = []
-        self._count += len(piece.token_ids)
+        self._num_tokens += len(piece.token_ids)
         if progress.drafts:
             piece.draft_tokens = len(progress.drafts)
             piece.accepted_tokens = min(len(piece.token_ids), progress.accepted)
         return piece
 
     def times(self, piece: Output) -> Times:
-        """Call it once for each piece."""
+        """The answer's times as of this piece. Call it once for each, since it notes when tokens came."""
         now, previous = time.monotonic(), self._last_token
         if piece.token_ids:
-            self._first_token, self._last_token = self._first_token or now, now
-        return Times(self._arrived, self.seq.scheduled_at, self._first_token, previous, now, self._count)
+            self._first_token = self._first_token or now
+            self._last_token = now
+        return Times(self._arrived, self.seq.scheduled_at, self._first_token, previous, now, self._num_tokens)
 
     def trace(self, progress: Progress, trace: RoundTrace) -> None:
         if progress.drafts is not None:
@@ -85,33 +98,39 @@ class Answer:
     def end(self, error: EnfiladeError | None) -> Output:
         """The last piece of an answer that was aborted, or whose engine failed."""
         piece = self._piece()
-        piece.finish_reason, piece.error = "error" if error else "abort", error
-        if self._text and self._params.detokenize:
-            piece.text, _ = self._stops.push(self._text.flush(), may_stop=False, last=True)
+        piece.finish_reason = "error" if error else "abort"
+        piece.error = error
+        if self._detokenizer and self._params.detokenize:
+            piece.text, _ = self._stops.push(self._detokenizer.flush(), may_stop=False, last=True)
         return piece
 
     def _piece(self) -> Output:
         return Output(self.request_id, self._index, self.seq.params.prompt_length, self.seq.cached_tokens or 0)
 
-    def _add_text(self, piece: Output, text: Detokenizer) -> None:
+    def _add_text(self, piece: Output, detokenizer: Detokenizer) -> None:
+        """Detokenise the piece's tokens, and end it at the first stop string."""
         hide_last = piece.finish_reason == "stop" and not self._params.include_stop_str_in_output
-        for count, token in enumerate(piece.token_ids[:-1] if hide_last else piece.token_ids, 1):
-            may_stop = self._count + count > self._params.min_tokens
-            if self._stops and self._tokenizer and token in text.skipped:
+        visible = piece.token_ids[:-1] if hide_last else piece.token_ids
+        for count, token in enumerate(visible, 1):
+            may_stop = self._num_tokens + count > self._params.min_tokens
+            if self._stops and self._tokenizer and token in detokenizer.skipped:
                 shown, stop = self._stops.push_special(self._tokenizer.token_bytes[token].decode(), may_stop)
             else:
-                shown, stop = self._stops.push(text.push(token), may_stop)
+                shown, stop = self._stops.push(detokenizer.push(token), may_stop)
             piece.text += shown
             if stop is not None:
-                piece.token_ids, piece.finish_reason, piece.stop_reason = piece.token_ids[:count], "stop", stop
+                piece.token_ids = piece.token_ids[:count]
+                piece.finish_reason = "stop"
+                piece.stop_reason = stop
                 break
         else:
             if piece.finish_reason:
-                may_stop = self._count + len(piece.token_ids) > self._params.min_tokens
-                shown, stop = self._stops.push(text.flush(), may_stop, last=True)
+                may_stop = self._num_tokens + len(piece.token_ids) > self._params.min_tokens
+                shown, stop = self._stops.push(detokenizer.flush(), may_stop, last=True)
                 piece.text += shown
                 if stop is not None and piece.finish_reason != "error":
-                    piece.finish_reason, piece.stop_reason = "stop", stop
+                    piece.finish_reason = "stop"
+                    piece.stop_reason = stop
         if not self._params.detokenize:
             piece.text = ""
 

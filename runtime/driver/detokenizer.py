@@ -6,13 +6,15 @@ from collections.abc import Collection, Sequence
 from enfilade.runtime.chat.tokenizer import Tokenizer
 
 _CONTEXT = 8
+"""If this many of the prompt's last tokens have no text, the answer is decoded as the start of a text."""
 
 
 class Detokenizer:
     """Only bytes that may yet form a character wait for the next token."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: Collection[int]) -> None:
-        self._tokenizer, self.skipped = tokenizer, skipped
+        self._tokenizer = tokenizer
+        self.skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._starts_text = all(token in skipped for token in prompt[-_CONTEXT:])
 

@@ -45,14 +45,16 @@ class Job:
     on_done: Callable[[list[bytes], str | None], object]
     """Gets the masks and why the grammar failed, on another thread. With no masks, it has failed already."""
     suspect: bool = False
-    """It was open when a process died. The next runs it alone, so that a second death has one cause."""
+    """It was open when a process crashed. The next process runs it alone, so that a second crash has one cause."""
 
 
 class MaskClient:
     """No method blocks. A key, from 1 up, names an answer, which has one job open at most."""
 
     def __init__(self, tokenizer_json: Callable[[], str], vocab_size: int, eos_ids: Sequence[int]) -> None:
-        self._tokenizer_json, self._vocab_size, self._eos_ids = tokenizer_json, vocab_size, eos_ids
+        self._tokenizer_json = tokenizer_json
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
         self._lock = threading.Lock()
         self._open: dict[int, Job] = {}
         self._outbox: queue.SimpleQueue[tuple[int, Job | None] | None] | None = None  # None with no process.
@@ -86,27 +88,31 @@ class MaskClient:
         threading.Thread(target=self._serve, args=(self._outbox,), name="enfilade-masks", daemon=True).start()
 
     def _serve(self, outbox: queue.SimpleQueue[Any]) -> None:
-        """One process's life."""
+        """Run one process until it ends. Then fail the jobs that are to blame, and start another for the rest."""
         try:
-            fatal, died = self._converse(outbox)
+            fatal, crashed = self._run_process(outbox)
         except Exception as error:
-            fatal, died = f"the mask process failed: {error}", False
+            fatal, crashed = f"the mask process failed: {error}", False
         with self._lock:
             fatal = "the engine is shut down" if self._closed else fatal
             jobs = list(self._open.items())
-            failed = jobs if fatal else [(key, job) for key, job in jobs[:1] if died and job.suspect]
+            failed = []
+            if fatal:
+                failed = jobs
+            elif crashed and jobs and jobs[0][1].suspect:
+                failed = jobs[:1]  # Suspects run alone and in order, so the first one was running.
             for key, _ in failed:
                 del self._open[key]
             for job in self._open.values():
-                job.suspect |= died
+                job.suspect |= crashed
             self._outbox = self.process = None
             if self._open:
                 self._start()
         for _, job in failed:
             job.on_done([], fatal or "it crashes llguidance")
 
-    def _converse(self, outbox: queue.SimpleQueue[Any]) -> tuple[str | None, bool]:
-        """Returns why no process can serve, if so, and whether this one ended against its will."""
+    def _run_process(self, outbox: queue.SimpleQueue[Any]) -> tuple[str | None, bool]:
+        """Returns why no process can serve, if so, and whether this one crashed."""
         settings = self._tokenizer_json(), self._vocab_size, self._eos_ids, PATIENCE
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         pipe = subprocess.PIPE
@@ -152,14 +158,15 @@ class MaskClient:
 
 def _write(target: IO[bytes], settings: Any, outbox: queue.SimpleQueue[tuple[int, Job | None] | None]) -> None:
     """A process is told an answer's rules once, and after that only its new tokens."""
-    told: dict[int, int] = {}
+    told: dict[int, int] = {}  # How many of each answer's tokens the process has.
     with suppress(OSError), target:
         target.write(msgpack.packb(settings))
         while entry := outbox.get():
             key, job = entry
             if job:
                 rules = None if key in told else job.rules
-                tokens, told[key] = job.tokens[told.get(key, job.start) :], len(job.tokens)
+                tokens = job.tokens[told.get(key, job.start) :]
+                told[key] = len(job.tokens)
                 target.write(msgpack.packb((key, (job.suspect, rules, tokens, job.drafts))))
             elif told.pop(key, None) is not None:
                 target.write(msgpack.packb((key, None)))

@@ -13,9 +13,11 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 def page_keys(parent: bytes, tokens: Sequence[int], size: int) -> Iterator[bytes]:
     """The `page_key` of each of a run of pages."""
-    data, step = struct.pack(f"{len(tokens)}i", *tokens), 4 * size
-    for start in range(0, len(data), step):
-        yield (parent := hashlib.sha256(parent + data[start : start + step]).digest())
+    data = struct.pack(f"{len(tokens)}i", *tokens)
+    page_bytes = 4 * size
+    for start in range(0, len(data), page_bytes):
+        parent = hashlib.sha256(parent + data[start : start + page_bytes]).digest()
+        yield parent
 
 
 class PagePool:
@@ -71,7 +73,8 @@ class PagePool:
     def publish(self, page: int, key: bytes) -> None:
         """Offer a held page, which is confirmed and will not be written again, to later requests."""
         if key not in self._page_of:
-            self._page_of[key], self._key_of[page] = page, key
+            self._page_of[key] = page
+            self._key_of[page] = key
 
     def forget(self, pages: Iterable[int] | None = None) -> None:
         """Take these pages, or all, out of the prefix cache."""

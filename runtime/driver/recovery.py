@@ -24,19 +24,22 @@ class Recovery:
         bring_back: Callable[[], None],
         on_end: Callable[[RankFailure | None], None],
     ) -> None:
-        self._config, self._ranks, self._bring_back, self._on_end = config, ranks, bring_back, on_end
+        self._config = config
+        self._ranks = ranks
+        self._bring_back = bring_back
+        self._on_end = on_end
         self._counted: dict[int, float] = {}
         """When each restart that counts began, by its number."""
         self._lock = threading.Lock()
         self.restarts = 0
 
     def begin(self, failure: RankFailure) -> None:
-        """Raises `failure` if no restart is left."""
+        """Start to rebuild the ranks. Raises `failure` if no restart is left."""
         self._count(failure)
         threading.Thread(target=self._rebuild, args=(failure,), name="enfilade-recovery", daemon=True).start()
 
     def excuse(self, numbers: Iterable[int]) -> None:
-        """Stop counting restarts that a request may have caused, so that no request can end the service."""
+        """Restarts that one request may have caused do not count, so that no request can end the service."""
         with self._lock:
             for number in numbers:
                 self._counted.pop(number, None)
@@ -45,7 +48,8 @@ class Recovery:
         with self._lock:
             now = time.monotonic()
             self._counted = {number: began for number, began in self._counted.items() if began > now - WINDOW}
-            if (recent := len(self._counted)) >= self._config.options.max_restarts:
+            recent = len(self._counted)
+            if recent >= self._config.options.max_restarts:
                 more = f"there have been {recent} restarts in ten minutes (max_restarts)"
                 raise _extended(failure, more) if recent else failure
             self.restarts += 1
@@ -57,7 +61,8 @@ class Recovery:
         began = time.monotonic()
         try:
             while again := self._attempt():
-                self._count(failure := again)
+                failure = again
+                self._count(failure)
         except RankFailure as final:
             self._on_end(final)
         except Exception as error:

@@ -55,7 +55,7 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
     room = _room(params, len(prompt), max_model_len)
     if params.min_tokens > room:
         raise InvalidRequest(f"min_tokens is {params.min_tokens}, but the context has room for {room} more tokens")
-    logprobs, prompt_logprobs = (_top(name, params, config) for name in ("logprobs", "prompt_logprobs"))
+    logprobs, prompt_logprobs = (_num_top_logprobs(name, params, config) for name in ("logprobs", "prompt_logprobs"))
     check_logprob_count(params, [len(prompt)], config, max_model_len)
 
     stop_ids = _check.ids("stop_token_ids", params.stop_token_ids, vocab_size)
@@ -65,7 +65,8 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
     row = RowParams(
         prompt_length=len(prompt),
         limit=len(prompt) + room,
-        min_length=len(prompt) + (0 if masked else params.min_tokens),  # Masks see to it, as far as they can.
+        # With a grammar, its masks enforce `min_tokens`, as far as the grammar allows.
+        min_length=len(prompt) + (0 if masked else params.min_tokens),
         temperature=params.temperature if params.temperature >= 1e-5 else 0.0,
         top_k=max(params.top_k, 0),
         top_p=params.top_p,
@@ -89,18 +90,19 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
 def check_logprob_count(
     params: SamplingParams, prompt_lengths: Sequence[int], config: EngineConfig, max_model_len: int
 ) -> None:
-    """Over all the prompts of one request."""
+    """Refuse a request whose prompts together may produce more than `MAX_LOGPROB_VALUES`."""
     positions = {
         "logprobs": sum(_room(params, length, max_model_len) for length in prompt_lengths),
         "prompt_logprobs": sum(prompt_lengths),
     }
-    tops = {name: top for name in positions if (top := _top(name, params, config)) is not None}
-    if params.n * sum(max(top, 1) * positions[name] for name, top in tops.items()) > MAX_LOGPROB_VALUES:
+    tops = {name: top for name in positions if (top := _num_top_logprobs(name, params, config)) is not None}
+    values_per_answer = sum(max(top, 1) * positions[name] for name, top in tops.items())
+    if params.n * values_per_answer > MAX_LOGPROB_VALUES:
         raise InvalidRequest(f"the request may produce more than {MAX_LOGPROB_VALUES} logprobs; ask for fewer")
 
 
 def check_prompt_size(prompt: Sized, max_model_len: int) -> None:
-    """Before a text is tokenised, or ids are copied."""
+    """Refuse a huge prompt cheaply, before a text is tokenised or ids are copied."""
     longest = longest_text(max_model_len) if isinstance(prompt, str) else longest_id_list(max_model_len)
     if len(prompt) > longest:
         raise InvalidRequest(f"the prompt's length is {len(prompt)}, and no more than {longest} is ever read")
@@ -127,8 +129,10 @@ def _prompt_ids(request: Request, max_model_len: int, vocab_size: int, tokenizer
     return ids
 
 
-def _top(name: str, params: SamplingParams, config: EngineConfig) -> int | None:
-    asked, allowed, vocab_size = getattr(params, name), config.options.max_logprobs, config.model.vocab_size
+def _num_top_logprobs(name: str, params: SamplingParams, config: EngineConfig) -> int | None:
+    asked = getattr(params, name)
+    allowed = config.options.max_logprobs
+    vocab_size = config.model.vocab_size
     if asked is None:
         return None
     count = vocab_size if asked == -1 else min(asked, vocab_size)

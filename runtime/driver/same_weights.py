@@ -29,22 +29,25 @@ class SameWeights:
     """Make it once the ranks have loaded. It raises a `ConfigError` that names the file that differs."""
 
     def __init__(self, config: EngineConfig, ranks: RankGroup, timeout: float) -> None:
-        self._config, self._ranks, self._timeout = config, ranks, timeout
-        self._first = self._ask()
+        self._config = config
+        self._ranks = ranks
+        self._timeout = timeout
+        self._reads_at_start = self._files_read()
         self._check_own_files()
-        if elsewhere := [rank for rank, reads in enumerate(self._first) if any(map(self._is_other_copy, reads))]:
+        elsewhere = [rank for rank, reads in enumerate(self._reads_at_start) if any(map(self._is_other_copy, reads))]
+        if elsewhere:
             _log.info("Comparing the copies of the weights that ranks %s read with this machine's", elsewhere)
             with ThreadPoolExecutor(_THREADS) as pool:
                 wanted = list(pool.map(self._read_own_copy, elsewhere))
             self._check_own_files()
             for rank, reads in zip(elsewhere, wanted, strict=True):
-                self._compare(rank, self._first[rank], reads, "differs from the driver's copy")
+                self._compare(rank, self._reads_at_start[rank], reads, "differs from the driver's copy")
 
     def check_rebuilt(self) -> None:
-        for rank, reads in enumerate(self._ask()):
-            self._compare(rank, reads, self._first[rank], "has changed since the engine started")
+        for rank, reads in enumerate(self._files_read()):
+            self._compare(rank, reads, self._reads_at_start[rank], "has changed since the engine started")
 
-    def _ask(self) -> list[list[FileRead]]:
+    def _files_read(self) -> list[list[FileRead]]:
         replies: list[Any] = self._ranks.call("files_read", timeout=self._timeout)
         return [
             [FileRead(prefix, file, Stamp(*stamp), digest) for prefix, file, stamp, digest in reply]

@@ -14,19 +14,19 @@ _MAX_PROMPTS = 2**19
 class Seeds:
     """A request with no seed gets a random one, or one that is derived from the engine's.
 
-    That depends on its prompt, and on how often its caller has sent that prompt. So a repeated prompt gets a new
+    A derived seed depends on the prompt, and on how often its caller has sent it. So a repeated prompt gets a new
     answer, and the order in which different prompts arrive does not matter.
     """
 
     def __init__(self, engine_seed: int | None) -> None:
         self._engine_seed = None if engine_seed == -1 else engine_seed
         self._sent: Counter[int] = Counter()
-        """By a prompt's hash."""
+        """How often each prompt has been sent, by its hash."""
         self._era = 0
         """How often those counts have been dropped, to bound their memory."""
 
     def assign(self, seqs: Sequence[Seq], seed: int | None, caller: str) -> None:
-        """To the answers of one request, once it is accepted. Calls must not overlap."""
+        """Seed the answers of one request, once it is accepted. Calls must not overlap."""
         first = self._draw(seqs[0].tokens, caller) if seed is None else seed
         for index, seq in enumerate(seqs):
             signed = (first + index + 2**63) % 2**64 - 2**63
@@ -36,10 +36,11 @@ class Seeds:
         if self._engine_seed is None:
             return secrets.randbits(64)
         if len(self._sent) >= _MAX_PROMPTS:
-            self._sent, self._era = Counter(), self._era + 1
-        name = _hash(f"{self._engine_seed} {self._era} {caller} ".encode() + array("i", prompt).tobytes())
-        self._sent[name] += 1
-        return _hash(f"{name} {self._sent[name]}".encode())
+            self._sent = Counter()
+            self._era = self._era + 1
+        prompt_hash = _hash(f"{self._engine_seed} {self._era} {caller} ".encode() + array("i", prompt).tobytes())
+        self._sent[prompt_hash] += 1
+        return _hash(f"{prompt_hash} {self._sent[prompt_hash]}".encode())
 
 
 def _hash(data: bytes) -> int:

@@ -16,7 +16,8 @@ class _Matcher:
     __slots__ = ("_borders", "matched", "stop")
 
     def __init__(self, stop: str) -> None:
-        self.stop, self.matched = stop, 0
+        self.stop = stop
+        self.matched = 0
         self._borders = [0, 0]
         """For each length matched so far, the longest shorter start of `stop` that such a match also ends with."""
 
@@ -28,7 +29,8 @@ class _Matcher:
             if self.matched == len(self._borders):
                 self._borders.append(self._extend(self._borders[-1], character))
             if self.matched == len(self.stop):
-                end, self.matched = end or position, self._borders[self.matched]
+                end = end or position
+                self.matched = self._borders[self.matched]
         return end
 
     def _extend(self, length: int, character: str) -> int:
@@ -38,10 +40,11 @@ class _Matcher:
 
 
 class StopStrings:
-    """Over one run of text. With `include`, the text ends after a stop string, and otherwise before it."""
+    """Searches one run of text. With `include`, the text ends after a stop string, and otherwise before it."""
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self._matchers, self._include = [_Matcher(stop) for stop in stops], include
+        self._matchers = [_Matcher(stop) for stop in stops]
+        self._include = include
         self.held = ""
 
     def push(self, piece: str, may_stop: bool) -> Pushed:
@@ -61,18 +64,20 @@ class StopStrings:
         return text[:safe], None
 
     def flush(self) -> str:
-        """Give up what is held, and start again."""
+        """Return the text that is held back, and start again."""
         for matcher in self._matchers:
             matcher.matched = 0
-        held, self.held = self.held, ""
+        held = self.held
+        self.held = ""
         return held
 
 
 class _ContentStops:
-    """Over a chat's answer. Only its content can match, and not its reasoning or its tool calls."""
+    """Finds stop strings in a chat's answer. Only its content can match, and not its reasoning or its tool calls."""
 
     def __init__(self, stops: StopStrings, parser: ReplyParser) -> None:
-        self._stops, self._parser = stops, parser
+        self._stops = stops
+        self._parser = parser
         self._held: list[str] = []
 
     def push(self, piece: str, may_stop: bool, last: bool) -> Pushed:
@@ -86,7 +91,11 @@ class _ContentStops:
         shown, stop = self._stops.push(reply.content, may_stop)
         # The text ends with that content, and then with what the parser has not placed yet.
         text = "".join(self._held)
-        cut = len(text) if last and stop is None else len(text) - self._parser.unplaced - unshown + len(shown)
+        if last and stop is None:
+            cut = len(text)
+        else:
+            content_start = len(text) - self._parser.unplaced - unshown
+            cut = content_start + len(shown)
         self._held = [text[cut:]]
         return text[:cut], stop
 
@@ -95,30 +104,32 @@ class Stops:
     """A request's stop strings, over one of its answers. They may hold special tokens that the text leaves out."""
 
     def __init__(self, params: SamplingParams) -> None:
-        self._strings, self._include = tuple(params.stop or ()), params.include_stop_str_in_output
-        anywhere, self._in_content = self._strings, None
+        self._strings = tuple(params.stop or ())
+        self._include = params.include_stop_str_in_output
+        anywhere = self._strings
+        self._in_content = None
         if params.reply_parser:
-            # Whoever stops at </think> or </tool_call> means the markup.
+            # A stop string such as </think> or </tool_call> is markup, so it matches outside the content too.
             anywhere = tuple(stop for stop in self._strings if any(marker in stop for marker in ANSWER_TOKENS))
             if others := [stop for stop in self._strings if stop not in anywhere]:
                 self._in_content = _ContentStops(StopStrings(others, self._include), params.reply_parser())
         self._anywhere = StopStrings(anywhere, self._include)
         self._pushed = self._released = 0
         self._hidden: list[range] = []
-        """The places, in all that was pushed, of the special tokens that are still held."""
+        """The offsets, in all the text that was pushed, of the special tokens that are still held back."""
 
     def __bool__(self) -> bool:
         return bool(self._strings)
 
     def push_special(self, text: str, may_stop: bool) -> Pushed:
-        """For a token that `skip_special_tokens` leaves out."""
+        """Push a token that `skip_special_tokens` leaves out of the text. It may still be part of a stop string."""
         if not any(text in stop for stop in self._strings):
             return "", None
         self._hidden.append(range(self._pushed, self._pushed + len(text)))
         return self.push(text, may_stop)
 
     def push(self, piece: str, may_stop: bool, last: bool = False) -> Pushed:
-        """`last` ends the answer, and gives up all that was held."""
+        """`last` ends the answer, and releases all that was held back."""
         if not self._strings:
             return piece, None
         self._pushed += len(piece)
@@ -129,10 +140,13 @@ class Stops:
             text, earlier = self._in_content.push(text, may_stop, last or stop is not None)
             stop = earlier or stop
         included = len(stop) if stop and self._include else 0
-        return self._visible(text[: len(text) - included]) + text[len(text) - included :], stop
+        stop_start = len(text) - included
+        return self._visible(text[:stop_start]) + text[stop_start:], stop
 
     def _visible(self, text: str) -> str:
-        start, self._released = self._released, self._released + len(text)
+        """Take the skipped special tokens out of text that is being released."""
+        start = self._released
+        self._released += len(text)
         for span in reversed(self._hidden):
             text = text[: max(span.start - start, 0)] + text[max(span.stop - start, 0) :]
         self._hidden = [span for span in self._hidden if span.stop > self._released]

@@ -40,11 +40,12 @@ class Backlog:
     """
 
     def __init__(self, limit: float, patience: float = 2.0) -> None:
-        self.limit, self.patience = limit, patience
+        self.limit = limit
+        self.patience = patience
         self.size = self.dropped = 0
         self.streams: set[Stream] = set()
         self.lock = threading.RLock()
-        """Over the counts, and the pieces of every stream."""
+        """Guards the counts, and the pieces of every stream."""
         self._trimmed = 0.0
 
     def trim(self, now: float) -> None:
@@ -78,9 +79,13 @@ class Stream:
         """The answers whose last piece has not been taken."""
         # The engine is the one to refuse params of another type.
         constrained = any(getattr(request.params, "structured_outputs", None) for request in requests)
-        self._engine, self._requests, self._executor = engine, requests, _compiling if constrained else executor
-        self._backlog, self._loop = backlog or Backlog(float("inf")), asyncio.get_running_loop()
+        self._engine = engine
+        self._requests = requests
+        self._executor = _compiling if constrained else executor
+        self._backlog = backlog or Backlog(float("inf"))
+        self._loop = asyncio.get_running_loop()
         self._pieces: deque[tuple[Output, int, float]] = deque()
+        """(piece, its size, when it arrived)"""
         self._waker = Waker.of(self._loop)
         self._waiter: asyncio.Future[None] | None = None
         self._queued = self._closed = False
@@ -114,10 +119,14 @@ class Stream:
             await waiter
 
     def behind(self, now: float) -> float:
-        return now - self._pieces[0][2] if self._pieces else 0.0
+        """The age of the oldest unread piece, in seconds."""
+        if not self._pieces:
+            return 0.0
+        _, _, arrived = self._pieces[0]
+        return now - arrived
 
     def close(self) -> None:
-        """On any thread."""
+        """Drop the unread pieces, and abort the unfinished requests. Safe on any thread."""
         with self._backlog.lock:
             self._closed = True
             self._backlog.streams.discard(self)
@@ -131,7 +140,8 @@ class Stream:
     def _submit(self) -> None:
         self._engine.submit(self._requests, self._put)
         with self._backlog.lock:
-            self._queued, self.unfinished = True, sum(request.params.n for request in self._requests)
+            self._queued = True
+            self.unfinished = sum(request.params.n for request in self._requests)
             if self._closed:  # The reader left meanwhile.
                 self.close()
 
@@ -144,7 +154,8 @@ class Stream:
                 return
             self._pieces.append((piece, size, now))
             self._count(size)
-            waiter, self._waiter = self._waiter, None
+            waiter = self._waiter
+            self._waiter = None
         self._waker.on_piece(waiter)
         self._backlog.trim(now)
 

@@ -81,7 +81,9 @@ class Round:
 
     def run(self, inputs: StepInputs, intermediates: dict[str, Tensor]) -> StepOutput:
         """Forward, sample, verify and draft. It never waits for the device, so a CUDA graph can capture it."""
-        plan, rows, drafter = inputs.plan, self.table.rows, self.stage.drafter
+        plan = inputs.plan
+        rows = self.table.rows
+        drafter = self.stage.drafter
         step = Pass(ops.prepare(rows, plan, self._page_size), dict(intermediates), self.state, rows)
         if drafter and self._parallel.is_first:
             step.intermediates.update(

@@ -36,7 +36,8 @@ class _Speller:
     bos_token_id = None
 
     def __init__(self, own: LLTokenizer) -> None:
-        self._own, self.eos_token_id = own, own.eos_token
+        self._own = own
+        self.eos_token_id = own.eos_token
         self.tokens = [own.decode_bytes([token]) for token in range(own.vocab_size)]
         self.special_token_ids = list(filter(own.is_special_token, range(own.vocab_size)))
 
@@ -48,14 +49,17 @@ class _Speller:
 
 
 class Vocabulary:
-    """`size` is the model's, which may be more or less than the tokenizer's."""
+    """`size` is the model's vocabulary size, which may be more or less than the tokenizer's."""
 
     def __init__(self, tokenizer_json: str, size: int, eos_ids: Sequence[int]) -> None:
         described = json.loads(tokenizer_json) | {"padding": None, "truncation": None}
         known = max([len(described["model"]["vocab"]), *(added["id"] + 1 for added in described["added_tokens"])])
         speller = _Speller(LLTokenizer(json.dumps(described), max(size, known), eos_ids[0], slices=[]))
         self.tokenizer = LLTokenizer(TokenizerWrapper(speller), eos_token=list(eos_ids))
-        self.size, self.texts, self.all, self.eos = size, speller.tokens[:size], (1 << size) - 1, _bits(eos_ids)
+        self.size = size
+        self.texts = speller.tokens[:size]
+        self.all = (1 << size) - 1
+        self.eos = _bits(eos_ids)
         self.eos_with_text = _bits(set(eos_ids) - set(speller.special_token_ids))
 
 
@@ -84,13 +88,14 @@ class Grammar:
     """A compiled grammar, which many answers may share."""
 
     def __init__(self, vocabulary: Vocabulary, kind: str, text: str, after: str | None) -> None:
-        self.vocabulary, self.marker = vocabulary, (after or "").encode()
+        self.vocabulary = vocabulary
+        self.marker = (after or "").encode()
         self.start = LLMatcher(vocabulary.tokenizer, _source(kind, text), log_level=0, limits=_LIMITS)
         _allowed(self.start)
         self._free: dict[bytes, int] = {}
 
     def free(self, begun: bytes) -> int:
-        """What may follow a part of the marker: all but the tokens that run past its end and out of the grammar."""
+        """The tokens allowed after `begun`, a prefix of the marker: all but those that end it and break the grammar."""
         if begun not in self._free:
             matcher, banned = self.start.deep_copy(), []
             for token, text in self._overruns:
@@ -103,15 +108,19 @@ class Grammar:
 
     @cached_property
     def _overruns(self) -> list[tuple[int, bytes]]:
+        """The tokens that could end the marker and go on with more text."""
         return [(token, text) for token, text in enumerate(self.vocabulary.texts) if self.marker[-1] in text[:-1]]
 
 
 class Cursor:
-    """One answer's place in its grammar."""
+    """One answer's position in its grammar. With a marker, the answer is free until it has written the marker."""
 
     def __init__(self, grammar: Grammar, stop_ids: Sequence[int], min_tokens: int, prefix: str | None = None) -> None:
-        self._grammar, self._vocabulary, self._matcher = grammar, grammar.vocabulary, grammar.start.deep_copy()
-        self._stops, self._missing = _bits(stop_ids), min_tokens
+        self._grammar = grammar
+        self._vocabulary = grammar.vocabulary
+        self._matcher = grammar.start.deep_copy()
+        self._stops = _bits(stop_ids)
+        self._until_min_tokens = min_tokens
         self._begun: bytes | None = b"" if grammar.marker else None
         """The part of the marker that the answer ends with, or None once it is constrained."""
         self._ended = False
@@ -136,7 +145,7 @@ class Cursor:
             self._matcher.consume_tokens(self._vocabulary.tokenizer.tokenize_bytes(text.partition(marker)[2]))
 
     def advance(self, token: int) -> None:
-        self._missing -= 1
+        self._until_min_tokens -= 1
         if self._begun is not None:
             self._await_marker(self._vocabulary.texts[token])
         elif self._vocabulary.eos >> token & 1:
@@ -152,11 +161,15 @@ class Cursor:
             bits = vocabulary.eos
         else:
             bits = _allowed(self._matcher) & vocabulary.all
-            bits = bits | ends if self._matcher.is_accepting() else bits & ~vocabulary.eos_with_text
+            if self._matcher.is_accepting():
+                bits |= ends
+            else:
+                bits &= ~vocabulary.eos_with_text
         if not bits:
             raise GrammarError("the model has no token that it allows")
-        # An answer that can only end does so, even before `min_tokens`.
-        return (bits & ~self._stops or bits) if self._missing > 0 else bits
+        if self._until_min_tokens > 0:
+            return bits & ~self._stops or bits  # An answer that can only end does so, even before `min_tokens`.
+        return bits
 
     def masks(self, drafts: Sequence[int]) -> tuple[list[bytes], str | None]:
         """The mask of the next position, and of the one after each draft, as far as the drafts could be accepted.
@@ -164,9 +177,12 @@ class Cursor:
         The grammar may fail after a draft that will be rejected. So that position gets a mask that allows nothing,
         and the cause is returned, not raised.
         """
-        found, ahead, failure = [self.allowed()], self, None
+        found = [self.allowed()]
+        ahead = self
+        failure = None
         for draft in drafts:
-            if not (found[-1] & ~self._stops) >> draft & 1:
+            continuations = found[-1] & ~self._stops
+            if not continuations >> draft & 1:
                 break
             if ahead is self:  # A copy, since a matcher can take back neither an error nor every kind of token.
                 ahead = copy(self)

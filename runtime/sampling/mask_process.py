@@ -39,11 +39,12 @@ class _Server:
         self._tick = 1
         self._began: dict[int, int] = {}
         # Two pools, so that slow compiles hold up no answer that is under way.
-        self._opening, self._masking = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
+        self._opening = ThreadPoolExecutor(_THREADS)
+        self._masking = ThreadPoolExecutor(_THREADS)
         threading.Thread(target=self._watch, args=(patience,), daemon=True).start()
 
     def take(self, key: int, job: Sequence[Any] | None) -> None:
-        """With no job, forget the answer."""
+        """Start a job of the answer `key`. With None, forget the answer."""
         if job is None:
             self._cursors.pop(key, None)
             return
@@ -68,7 +69,7 @@ class _Server:
             _reply(key, masks, failure)
 
     def _watch(self, patience: float) -> None:
-        """A thread cannot be ended, so the process goes. The driver starts another."""
+        """Fail a job that takes too long. A thread cannot be ended, so exit. The driver starts a new process."""
         while True:
             time.sleep(patience / _TICKS)
             self._tick += 1  # Not the clock, so that a process that was suspended blames no job.
@@ -79,7 +80,7 @@ class _Server:
 
 
 def main() -> None:
-    """The first message is the settings. Its reply, like a job's, says if they are of use."""
+    """The first message is the settings. The reply to it, with key 0, says whether they can be used."""
     threading.stack_size(_STACK)
     sys.setswitchinterval(5e-4)
     messages = msgpack.Unpacker(open(0, "rb", buffering=0), max_buffer_size=2**30)  # noqa: SIM115
