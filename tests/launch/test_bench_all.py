@@ -114,6 +114,9 @@ def bench_all(launch, tmp_path, monkeypatch):
     def stages(sizes):
         return [], {"layer": {}, "tail": {}, "prefill": [], "launching": 7}
 
+    def dense(sizes):
+        return [], {"batches": [{"batch_size": 1, "context_len": 8, "mean_step_ms": 3.0, "floor_ms": 2.0}]}
+
     def moe(sizes):
         return [Figure("Experts", 4.2, "ms", 2.0, "the floor", 2.0)], {}
 
@@ -123,7 +126,7 @@ def bench_all(launch, tmp_path, monkeypatch):
     def pipeline(sizes, times):
         return [Figure("Busy", 85 + times.launching, "%", 90, at_least=True)], {}
 
-    for module, part in (load, stages), (load, pipeline), (steps, moe), (steps, drafts):
+    for module, part in (load, stages), (load, pipeline), (steps, dense), (steps, moe), (steps, drafts):
         monkeypatch.setattr(module, part.__name__, part)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
@@ -133,13 +136,15 @@ def bench_all(launch, tmp_path, monkeypatch):
 def test_a_page_keeps_its_own_text_and_the_figures_of_other_parts(bench_all, tmp_path):
     (page := tmp_path / "page.md").write_bytes(f"\ufeffBefore\r\n{BEGIN}\r\nstale\r\n{END}\r\nAfter".encode())
     assert bench_all("--only", "pipeline, stages")[0] == 0
-    code, out, err = bench_all("--only", "drafts,moe", "--page", str(page))
+    code, out, err = bench_all("--only", "dense,drafts,moe", "--page", str(page))
     assert code == 1 and "drafts raised MemoryError: no room" in err
     text = page.read_bytes().decode()
     assert text.startswith(f"\ufeffBefore\r\n{BEGIN}\n") and text.endswith(f"{END}\r\nAfter") and "stale" not in text
-    assert "| Experts | 4.20 ms | 2.00 ms, the floor | 2.10 | at most 2.00: **missed** |" in text
-    assert "| Busy | 92.0% |  |  | at least 90% |" in text
-    assert out.strip() in text and "(<my figures/targets.svg>)" in text
+    assert "| Experts | 4.20 ms | 2.00 ms, the floor | 2.10 | at most 2.00: **missed** |" in out
+    assert "| Busy | 92.0% |  |  | at least 90% |" in out
+    assert "| Experts | 4.20 ms | 2.00 ms, the floor | 2.10 |\n| Busy | 92.0% |  |  |\n" in text
+    assert "(<my figures/batches.svg>)" in text and "target" not in text.lower()
+    assert (tmp_path / "my figures" / "targets.svg").exists()
     assert "`moe`, `stages`: one card with" in text
 
 

@@ -12,6 +12,7 @@ from enfilade.runtime.errors import ConfigError
 
 FORMAT, VERSION = "enfilade-bench-all", 1
 BEGIN, END = "<!-- `make bench` writes from here -->", "<!-- to here -->"
+_TARGETS_PLOT = "targets.svg"
 Results = dict[str, Any]
 
 
@@ -29,10 +30,13 @@ def read_results(file: Path) -> Results:
     return results
 
 
-def table(results: Results) -> str:
-    """The figures and their machines, in Markdown."""
-    lines = ["| Work | Measured | Against | Ratio | Target |", "|---|---|---|---|---|"]
-    lines += [_row(figure) for figure in _figures(results)]
+def table(results: Results, targets: bool = True) -> str:
+    """The figures and their machines, in Markdown. The targets are the last column."""
+    rows = [["Work", "Measured", "Against", "Ratio", "Target"], ["---"] * 5]
+    rows += [_cells(figure) for figure in _figures(results)]
+    if not targets:
+        rows = [row[:-1] for row in rows]
+    lines = [f"| {' | '.join(row)} |" for row in rows]
     machines: dict[str, list[str]] = {}
     for name, part in _parts(results):
         tools = ", ".join(f"{tool} {part['versions'][tool]}" for tool in ("torch", "triton", "transformers"))
@@ -42,7 +46,7 @@ def table(results: Results) -> str:
 
 def write_plots(results: Results, folder: Path) -> dict[str, Path]:
     """Returns each one's file, by what it shows."""
-    plots = {"Each figure beside its target": ("targets.svg", draw_bars(_figures(results)))}
+    plots = {"Each figure beside its target": (_TARGETS_PLOT, draw_bars(_figures(results)))}
     if dense := results["parts"].get("dense"):
         plots["A step's time by batch size"] = "batches.svg", draw_batches(dense["details"]["batches"])
     for name, picture in plots.values():
@@ -62,9 +66,11 @@ def split_page(page: Path) -> tuple[str, str]:
 
 
 def write_page(page: Path, results: Results, plots: dict[str, Path]) -> None:
+    """The page is for users, so it leaves out the targets, with which developers spot regressions."""
     before, after = split_page(page)
-    images = [f"![{title}](<{os.path.relpath(file, page.parent)}>)" for title, file in plots.items()]
-    write_atomically(page, before + "\n\n".join([BEGIN, table(results), *images, END]) + after)
+    shown = {title: file for title, file in plots.items() if file.name != _TARGETS_PLOT}
+    images = [f"![{title}](<{os.path.relpath(file, page.parent)}>)" for title, file in shown.items()]
+    write_atomically(page, before + "\n\n".join([BEGIN, table(results, targets=False), *images, END]) + after)
 
 
 def _parts(results: Results) -> list[tuple[str, dict[str, Any]]]:
@@ -75,8 +81,8 @@ def _figures(results: Results) -> list[Figure]:
     return [Figure(**figure) for _, part in _parts(results) for figure in part["figures"]]
 
 
-def _row(figure: Figure) -> str:
+def _cells(figure: Figure) -> list[str]:
     against = "" if figure.baseline is None else f"{figure.amount(figure.baseline)}, {figure.against}"
     ratio = "" if figure.baseline is None else f"{figure.score:.2f}"
     target = figure.target + ("" if figure.met else ": **missed**")
-    return f"| {figure.work} | {figure.amount(figure.value)} | {against} | {ratio} | {target} |"
+    return [figure.work, figure.amount(figure.value), against, ratio, target]
