@@ -50,8 +50,8 @@ def budget(config: EngineConfig, parallel: ParallelState, stage: Stage, spare: i
     """What a row, a page and a snapshot cost on this rank."""
     page = _bytes(stage.paged_state)
     scratch = _bytes(stage.scratch)
-    snapshot = _bytes(stage.checkpointed(config.options.saves_features))
-    features = snapshot - _bytes(stage.checkpointed(False))
+    snapshot = _bytes(stage.snapshot_state(config.options.saves_features))
+    features = snapshot - _bytes(stage.snapshot_state(False))
     # A position has its logits and its mask, of which two more copies exist while it is uploaded.
     position = 4 * (config.model.vocab_size + 3 * mask_words(config.model.vocab_size))
     logits = (config.max_drafts + 1) * position if parallel.is_last else 0

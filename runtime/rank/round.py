@@ -9,7 +9,8 @@ from enfilade.kernels import ops
 from enfilade.kernels.layouts import NUM_DRAFTS
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
-from enfilade.runtime.models.base import FLOORS, Pass
+from enfilade.runtime.layers.state import Pass
+from enfilade.runtime.models.base import FLOORS
 from enfilade.runtime.rank.inputs import StepInputs
 from enfilade.runtime.rank.masks import Masks
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS

@@ -40,7 +40,7 @@ class SnapshotStore:
         self._state = state
         self._first_slot = rows + 1
         self._required = [name for name in stage.row_state if name not in stage.features]
-        self.slots = {name: spec.zeros(count, device) for name, spec in stage.checkpointed(features).items()}
+        self.slots = {name: spec.zeros(count, device) for name, spec in stage.snapshot_state(features).items()}
         self._broken: set[int] = set()
         """The rows and slots whose last copy failed."""
 

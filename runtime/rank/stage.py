@@ -42,8 +42,8 @@ class Stage:
     def features(self) -> Collection[str]:
         return self.drafter.features if self.drafter else ()
 
-    def checkpointed(self, features: bool) -> dict[str, Spec]:
-        """The per-row state that a checkpoint has room for."""
+    def snapshot_state(self, features: bool) -> dict[str, Spec]:
+        """The per-row state that a prefix snapshot has room for."""
         return {name: spec for name, spec in self.row_state.items() if features or name not in self.features}
 
     def ignores(self, name: str) -> bool:

@@ -234,7 +234,7 @@ def test_one_graph_drafts_at_every_length(route, dtype, sequences, block, window
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = draft(cache)
-    monkeypatch.setattr(ops, "_route", lambda _: torch.cuda.synchronize() or route)
+    monkeypatch.setattr(ops, "_backend", lambda _: torch.cuda.synchronize() or route)
     for length in [4096, 1, 63, 700] * 3:
         rows.length[1:] = length // torch.arange(1, sequences + 1) + 1
         ahead.length[:], rows.finish[-1] = rows.length + 2, length == 63

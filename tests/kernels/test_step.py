@@ -74,8 +74,8 @@ def test_one_graph_serves_every_length(dtype, sequences, width, monkeypatch):
     with torch.cuda.graph(graph):
         logits = model.round(ops, rows, sampling, plan, model.caches)
 
-    route = ops._route
-    monkeypatch.setattr(ops, "_route", lambda device: torch.cuda.synchronize() or route(device))
+    route = ops._backend
+    monkeypatch.setattr(ops, "_backend", lambda device: torch.cuda.synchronize() or route(device))
     for length in 4096, 1, 63, 700:
         rows.length[1:] = length // torch.arange(1, sequences + 1) + 1
         expected_rows, expected_state = clone(rows), (clone(sampling), plan, model.caches.clone())

@@ -128,7 +128,7 @@ class Rig:
 
     def __init__(self, folder, slots, pages=60, features="on", recurrent=True):
         self.stages = [make_stage(last, recurrent) for last in (False, True)]
-        size = sum(spec.bytes for spec in self.stages[1].checkpointed(True).values())
+        size = sum(spec.bytes for spec in self.stages[1].snapshot_state(True).values())
         options = {"prefix_checkpoint_bytes": slots * size, "num_gpu_blocks_override": pages}
         self.config = config = configure(folder, prefix_features=features, **options)
         self.capacity = fit(
