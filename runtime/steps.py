@@ -50,9 +50,9 @@ class RowParams(NamedTuple):
     bias_values: Sequence[float] = ()
     speculate: bool = True
     forced: bool = False
-    """The row emits its script, whatever the model picks."""
+    """The row emits the continuation that came with the request, its script, whatever the model picks."""
     single: bool = False
-    """Its drafts are verified, and all are rejected."""
+    """Each round commits a single token: the drafts are verified, and then all rejected. It is for benchmarks."""
     masked: bool = False
     """A grammar constrains the row, so each step that samples it brings its masks."""
 

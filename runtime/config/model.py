@@ -65,7 +65,9 @@ class DecoderConfig(ModelConfig):
 
     @property
     def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+        """A `head_dim` of null means the family's default, and with none the heads divide the hidden size."""
+        default = type(self).model_fields["head_dim"].default
+        return self.head_dim or default or self.hidden_size // self.num_attention_heads
 
     @property
     def has_sliding_window(self) -> bool:
@@ -95,8 +97,8 @@ class QwenConfig(DecoderConfig):
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Annotated[Integer, Field(ge=2)] = 32768
     use_sliding_window: Flag = False
-    sliding_window: Integer | None = 4096
-    max_window_layers: Annotated[Integer, Field(ge=0)] | None = 28
+    sliding_window: float | None = 4096
+    max_window_layers: int | None = 28
     """The number of layers, from the first, that have full attention."""
 
     @property

@@ -286,7 +286,7 @@ class Engine:
                 self.ranks.cast("step", step)
                 for watcher in self.watchers:
                     watcher.on_step(len(step.rounds) * step.width + sum(chunk.size for chunk in step.chunks))
-            # With no further step to make them, the earlier stages are told to apply the last commits.
+            # Earlier stages apply a commit at their next step. When there is none, tell them to do it now.
             if not scheduler.in_flight and settled_step < scheduler.last_step:
                 settled_step = scheduler.last_step
                 self.ranks.cast("settle", settled_step)

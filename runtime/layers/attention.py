@@ -26,11 +26,12 @@ class Attention(Layer):
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        scale: float | None = None,
         extra_positions: int = 0,
     ) -> None:
         super().__init__(prefix)
         hidden_size, head_size = config.hidden_size, config.head_size
-        self.eps, self.scale = config.rms_norm_eps, head_size**-0.5
+        self.eps, self.scale = config.rms_norm_eps, head_size**-0.5 if scale is None else scale
         self.cos_sin_cache = build.cos_sin_cache(config.rope, head_size, extra_positions)
 
         own_heads, own_kv_heads = build.parallel.heads(config.num_attention_heads, config.num_kv_heads)
@@ -48,7 +49,8 @@ class Attention(Layer):
         self.k_norm = self._read_norm(build, "k_norm", head_size) if qk_norm else None
         self.paged_state = {prefix: Spec((2, len(own_kv_heads), build.page_size, head_size), build.dtype)}
 
-    def __call__(self, x: Tensor, step: Pass, residual: Tensor) -> Tensor | None:
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor | None:
+        """Returns the update, as `RowParallelLinear.update` does."""
         return self.o_proj.update(self._attend(self.qkv_proj(x), step), residual)
 
     def _attend(self, qkv: Tensor, step: Pass) -> Tensor:
@@ -76,7 +78,7 @@ class GatedAttention(Attention):
         projection.weight = projection.weight[order]
         projection.bias = None if projection.bias is None else projection.bias[order]
 
-    def __call__(self, x: Tensor, step: Pass, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor:
         qkv, gates = self.qkv_proj(x).split([self.q_size + 2 * self.kv_size, self.q_size], dim=1)
         return self.o_proj(ops.sigmoid_gate(self._attend(qkv, step), gates))
 

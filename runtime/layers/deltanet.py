@@ -62,7 +62,7 @@ class GatedDeltaNet(Layer):
         specs = _state_specs(build, sizes, count, len(own_heads), len(conv))
         self.row_state = {f"delta.{name}": spec for name, spec in zip(DeltaState._fields, specs, strict=True)}
 
-    def __call__(self, x: Tensor, step: Pass, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor:
         state = DeltaState(*(step.state[name][:, self.index] for name in self.row_state))
         return self.out_proj(ops.gated_delta(self.in_proj(x), self.net, state, step.batch))
 

@@ -94,10 +94,13 @@ class RowParallelLinear(Linear):
     def __call__(self, x: Tensor, out: Tensor | None = None, *, groups: int = 1, float32: bool = False) -> Tensor:
         return self.mesh.all_reduce(super().__call__(x, out, groups=groups, float32=float32))
 
-    def update(self, x: Tensor, residual: Tensor) -> Tensor | None:
-        """The update for the float32 `residual`, or None if the matmul has added it already, as in a long prefill."""
+    def update(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
+        """The update for the float32 `residual`. In a long prefill the matmul adds it there, and this returns None.
+
+        With no `residual`, the update is always returned.
+        """
         is_whole_sum = self.mesh.parallel.tp == 1 and self.bias is None
-        if is_whole_sum and len(x) >= FUSED_ADD_ROWS and isinstance(self.weight, Tensor):
+        if residual is not None and is_whole_sum and len(x) >= FUSED_ADD_ROWS and isinstance(self.weight, Tensor):
             ops.add_linear(residual, x, self.weight)
             return None
         return self(x)

@@ -26,5 +26,6 @@ class GatedMLP(Layer):
         self.gate_up_proj = ColumnParallelLinear(build, f"{prefix}.gate_up_proj", hidden_size, projections, bias=bias)
         self.down_proj = RowParallelLinear(build, down, width, hidden_size, part, bias=bias)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor | None:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
+        """Returns the update, as `RowParallelLinear.update` does."""
         return self.down_proj.update(self.gate_up_proj.silu_and_mul(x), residual)

@@ -83,15 +83,23 @@ class Decoder(Model, Layer, Generic[ConfigT]):
 
     @abstractmethod
     def build_layer(self, build: Builder, prefix: str, index: int) -> Callable[[Tensor, Any, Pass], Any]:
-        """Layer `index`, whose tensors are under `prefix`. It maps the residual and a pending update to its own."""
+        """Layer `index`, whose tensors are under `prefix`.
+
+        It is called with the residual, the previous layer's update and the pass. It adds that update to the residual,
+        and returns its own.
+        """
 
     def build_norm(self, build: Builder, prefix: str) -> Callable[[Tensor, Any], Tensor]:
         """The norm before the head."""
         return RMSNorm(build, prefix, self.config.hidden_size, self.config.rms_norm_eps)
 
+    def embed(self, ids: Tensor) -> Tensor:
+        """In float32. A family that scales its embeddings overrides this."""
+        return self.embedding.embed(ids)
+
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:
         if self.parallel.is_first:
-            embedded = self.embedding.embed(step.batch.ids)
+            embedded = self.embed(step.batch.ids)
             step.intermediates[self.residual_name] = self.start_residual(embedded)
             if -1 in taps:
                 taps[-1](step, -1, embedded)
@@ -116,6 +124,7 @@ class Decoder(Model, Layer, Generic[ConfigT]):
         return embedded
 
     def add_update(self, residual: Tensor, update: Any) -> None:
+        """Only for the last update of a stage, before the residual is sent on. Layers add theirs in their norms."""
         residual += update
 
     def hidden_states(self, residual: Tensor, update: Any) -> tuple[Tensor, Any]:

@@ -53,6 +53,7 @@ def _checked_stops(stops: Any) -> tuple[str, ...]:
 def _checked_stop_ids(ids: Any) -> tuple[int, ...]:
     if ids is None:
         return ()
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
     if isinstance(ids, Sized) and len(ids) > MAX_STOP_IDS:
         _check.refuse("stop_token_ids", f"a list of at most {MAX_STOP_IDS}", ids)
     return tuple(_check.ids("stop_token_ids", ids))

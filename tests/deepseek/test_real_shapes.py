@@ -63,7 +63,7 @@ def test_float32_layers_agree_with_the_reference_route(logprobs):
     def choose_the_worst(q, weights, *rest):
         return choose(q, -weights, *rest)
 
-    wanted = logprobs("float32", "unquantized", _route=lambda _: reference)
+    wanted = logprobs("float32", "unquantized", _backend=lambda _: reference)
     errors = (logprobs("float32", "unquantized") - wanted).abs()
     planted = (logprobs("float32", "unquantized", indexer_topk=choose_the_worst) - wanted).abs()
     print(f"median {errors.median():.2e}, largest {errors.max():.2e}, with a planted fault {planted.median():.2e}")
@@ -72,8 +72,8 @@ def test_float32_layers_agree_with_the_reference_route(logprobs):
 
 @pytest.mark.parametrize(("dtype", "kernels"), [("bfloat16", "triton"), ("float16", "sm70")])
 def test_packed_layers_are_as_near_float32_as_the_reference_route_is(logprobs, dtype, kernels):
-    truth = logprobs("float32", "auto", _route=lambda _: reference)
-    theirs = (logprobs(dtype, "auto", _route=lambda _: reference) - truth).abs()
+    truth = logprobs("float32", "auto", _backend=lambda _: reference)
+    theirs = (logprobs(dtype, "auto", _backend=lambda _: reference) - truth).abs()
     ours = (logprobs(dtype, "auto", kernels) - truth).abs()
     print(f"median error {ours.median():.4f}, in rounds {ours[-ANSWER:].median():.4f}; reference {theirs.median():.4f}")
     assert ours.median() < 1.25 * theirs.median() < 0.1

@@ -29,7 +29,7 @@ SHAPES = [
     pytest.param((2, 7, 96, 64), marks=pytest.mark.gpu),
     pytest.param((1, 8, 256, 32), marks=pytest.mark.gpu),
 ]
-ROUTES = [
+BACKENDS = [
     ("triton", torch.float32),
     ("triton", torch.float16),
     on_gpu("triton", torch.bfloat16),
@@ -37,7 +37,7 @@ ROUTES = [
 ]
 
 
-def each_route(cases=(("triton", torch.bfloat16), ("sm70", torch.float16))):
+def each_backend(cases=(("triton", torch.bfloat16), ("sm70", torch.float16))):
     return pytest.mark.parametrize(("route", "dtype"), cases, indirect=["route"])
 
 
@@ -74,14 +74,14 @@ def test_rope_store(dtype, shape, normed):
     assert_rows_close(pools[SPARE_PAGE + 1 :, 0], pools[SPARE_PAGE + 1 :, 1])
 
 
-@each_route(ROUTES)
+@each_backend(BACKENDS)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("width", "chunk"), [(1, 65), (6, 9)])
 def test_attend_mixed_batch(route, dtype, shape, width, chunk):
     check_attend(route, *mixed_batch(shape[3], width, chunk), shape, dtype)
 
 
-@each_route([("triton", torch.float16), full("sm70", torch.float16)])
+@each_backend([("triton", torch.float16), full("sm70", torch.float16)])
 @pytest.mark.parametrize(("length", "width"), [(1, 1), (63, 4), (200, 17)])
 def test_attend_one_sequence(route, dtype, length, width):
     """At 63, the first drafts see none of the keys of the last part."""
@@ -132,7 +132,7 @@ def test_sm70_scores_and_sums_may_pass_float16s_range(volta):
 
 
 @pytest.mark.gpu
-@each_route(ROUTES)
+@each_backend(BACKENDS)
 @pytest.mark.parametrize(
     ("sequences", "longest", "width", "chunk"),
     [(1, 20000, 1, 0), (1, 4096, 17, 0), (8, 4096, 5, 1500), (300, 500, 1, 40)],
@@ -146,7 +146,7 @@ def test_attend_long_and_skewed(route, dtype, sequences, longest, width, chunk):
 
 
 @pytest.mark.gpu
-@each_route()
+@each_backend()
 def test_pages_past_two_to_the_31_elements(route, dtype):
     rows = make_rows([100, 100])
     rows.page_table.add_(2**31 // (2 * 8 * 16 * 128))

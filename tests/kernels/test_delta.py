@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from enfilade.kernels import reference
 from enfilade.kernels.layouts import STOPPED, DeltaNet, DeltaState
 from tests.kernels.scenes import DEVICE, assert_rows_close, clone, make_plan, make_rotation, make_rows, on_gpu, randn
-from tests.kernels.test_attention import ROUTES, each_route
+from tests.kernels.test_attention import BACKENDS, each_backend
 from tests.kernels.test_windows import full
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, about infinities.
@@ -81,7 +81,7 @@ def check_step(route, x, net, state, batch):
     assert torch.equal(state.ring.nan_to_num(9), wanted.ring.nan_to_num(9))
 
 
-@each_route([ROUTES[0], full(*ROUTES[1]), *ROUTES[2:]])
+@each_backend([BACKENDS[0], full(*BACKENDS[1]), *BACKENDS[2:]])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_steps_of_every_kind(route, dtype, shape):
     net, state, rows = make_net(shape, dtype), make_state(6, shape, 10, dtype), make_rows([1] * 5, 9, max_length=192)
@@ -103,7 +103,7 @@ def test_steps_of_every_kind(route, dtype, shape):
     step({3: 8, 1: 4}, 1)
 
 
-@each_route([("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)])
+@each_backend([("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)])
 @pytest.mark.parametrize("kind", ["repeats", "forgets"])
 def test_a_prefill_at_the_gates_extremes(route, dtype, kind):
     """One token again and again with no decay makes the hardest triangular system. Huge decays must give no NaN."""
@@ -120,7 +120,7 @@ def test_a_prefill_at_the_gates_extremes(route, dtype, kind):
     check_step(route, x, net, make_state(2, shape, 1, dtype), batch)
 
 
-@each_route([("triton", torch.float16), ("sm70", torch.float16)])
+@each_backend([("triton", torch.float16), ("sm70", torch.float16)])
 def test_infinity_reaches_its_own_token_and_no_other_sequence(route, dtype):
     net, rows = make_net(SMALL, dtype), make_rows([1] * 4, 3, max_length=16)
     batch, x = reference.prepare(rows, make_plan([1, 2], 4, [(3, 0, 4), (4, 0, 4)]), 16), make_inputs(16, net, dtype)
@@ -129,7 +129,7 @@ def test_infinity_reaches_its_own_token_and_no_other_sequence(route, dtype):
     assert finite[[0, 1, 4, 5, 6, 7, 12, 13, 14, 15]].all() and not finite[[2, 10]].any()
 
 
-@each_route(ROUTES)
+@each_backend(BACKENDS)
 @pytest.mark.parametrize(("size", "turned"), [(20, 6), on_gpu(256, 64)])
 def test_a_rotation_of_part_of_each_head(route, dtype, size, turned):
     batch = reference.prepare(rows := make_rows([9, 9]), make_plan([1], 2, [(2, 3, 3)]), 16)
@@ -140,13 +140,13 @@ def test_a_rotation_of_part_of_each_head(route, dtype, size, turned):
     assert_rows_close(pools[:, 0], pools[:, 1])
 
 
-@each_route(ROUTES)
+@each_backend(BACKENDS)
 def test_the_gate_of_attention(route, dtype):
     x, gates = randn(3, 1100, dtype=dtype), randn(3, 2000, dtype=dtype, scale=9)[:, 900:]
     assert_rows_close(route.sigmoid_gate(x, gates), x.double() / (1 + torch.exp(-gates.double())))
 
 
-@each_route(ROUTES[1:])
+@each_backend(BACKENDS[1:])
 def test_a_gain_of_one_plus_the_weight_is_not_rounded(route, dtype):
     """Rounded, 1 + w would be 1, and these values, which are just under a tie, would round down."""
     step = torch.finfo(dtype).eps

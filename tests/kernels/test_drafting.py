@@ -22,7 +22,7 @@ from tests.kernels.scenes import (
     randint,
     randn,
 )
-from tests.kernels.test_attention import each_route
+from tests.kernels.test_attention import each_backend
 
 # The interpreter computes with NumPy, which warns of NaN and infinities.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -71,7 +71,7 @@ def check_attend_block(route, lengths, row_ids, shape, block, window, causal, dt
     return actual, args
 
 
-@each_route(
+@each_backend(
     [
         ("triton", torch.float32),
         on_gpu("triton", torch.float16),
@@ -96,7 +96,7 @@ def test_attend_block(route, dtype, shape, block, window, causal):
     check_attend_block(route, [150, 1, 65], [3, 0, 1, 4, 2], shape, block, window, causal, dtype)
 
 
-@each_route([("triton", torch.float16), ("sm70", torch.float16)])
+@each_backend([("triton", torch.float16), ("sm70", torch.float16)])
 @pytest.mark.parametrize(
     ("length", "window", "page_size", "causal"),
     [(129, 0, 1, False), (300, 130, 133, True), on_gpu(9, 1, 1, False), (9, 50, 51, False)],
@@ -106,7 +106,7 @@ def test_attend_block_of_one_sequence(route, dtype, length, window, page_size, c
     check_attend_block(route, [length], [1], (1, 1, 16, page_size), 7, window, causal, dtype)
 
 
-@each_route([("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)])
+@each_backend([("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)])
 @pytest.mark.parametrize(
     ("shape", "window", "causal"),
     [
@@ -143,7 +143,7 @@ def test_sm70_attends_to_random_blocks(volta, poisoned_scratch, seed):
 
 
 @pytest.mark.gpu
-@each_route()
+@each_backend()
 @pytest.mark.parametrize(("sequences", "longest"), [(1, 20000), (64, 4097)])
 @pytest.mark.parametrize(("block", "window", "page_size"), [(16, 0, 16), (8, 2048, 2055)])
 def test_attend_block_long_and_skewed(route, dtype, sequences, longest, block, window, page_size):
@@ -203,7 +203,7 @@ def test_walk_candidates(dtype, sequences, depth, count, rank, vocabulary):
 
 
 @pytest.mark.gpu
-@each_route()
+@each_backend()
 @pytest.mark.parametrize("sequences", [1, 8])
 @pytest.mark.parametrize(("block", "window", "page_size"), [(16, 0, 16), (8, 2048, 2055)])
 def test_one_graph_drafts_at_every_length(route, dtype, sequences, block, window, page_size, monkeypatch):

@@ -26,7 +26,7 @@ QWEN = (2048, 768, False, 0, False, 128, 128, 8)
 VOLTA = ("sm70", torch.float16)
 KINDS = [("triton", torch.float32), ("triton", torch.float16), on_gpu("triton", torch.bfloat16), VOLTA]
 each_kind = pytest.mark.parametrize(("fused_moe", "dtype"), KINDS, indirect=["fused_moe"])
-each_route = pytest.mark.parametrize("fused_moe", ["triton", "sm70"], indirect=True)
+each_backend = pytest.mark.parametrize("fused_moe", ["triton", "sm70"], indirect=True)
 in_16_bits = pytest.mark.parametrize(
     ("fused_moe", "dtype"), [("triton", torch.bfloat16), VOLTA], indirect=["fused_moe"]
 )
@@ -171,7 +171,7 @@ def test_every_fp4_code_is_exact(fused_moe, dtype, tokens):
     assert torch.equal(actual, unpack_fp4(*w2)[0].T[:tokens].to(dtype))
 
 
-@each_route
+@each_backend
 @pytest.mark.parametrize(("model", "tokens"), [full(AWKWARD, 3), full(AWKWARD, 40), on_gpu(TP4, 8), on_gpu(TP4, 100)])
 def test_nan_stays_in_its_token(fused_moe, model, tokens):
     experts, (x, routes) = make_experts(model, torch.float16), make_tokens(model, tokens, torch.float16)
@@ -204,7 +204,7 @@ def test_replayed_graphs_follow_new_routes_whatever_scratch_held(fused_moe, dtyp
         assert_rows_close(out, reference.fused_moe(x, route(x, router, ids), experts))
 
 
-@each_route
+@each_backend
 def test_no_tokens(fused_moe):
     x, routes = make_tokens(AWKWARD, 0, torch.float16)
     assert route(x, make_router("bias", 6, 56, 3, x.dtype), ints([])).experts.shape == (0, 3)

@@ -11,7 +11,7 @@ from enfilade.kernels.reference.packing import pack_index_keys
 from enfilade.kernels.reference.sparse import index_scores
 from enfilade.kernels.triton import indexer
 from tests.kernels.scenes import DEVICE, make_plan, make_rotation, make_rows, on_gpu, randint, randn
-from tests.kernels.test_attention import each_route
+from tests.kernels.test_attention import each_backend
 from tests.kernels.test_windows import columns, full, poisoned
 
 SIZE, RATIO, PAGE = 128, 4, 128
@@ -114,7 +114,7 @@ def test_mixed_batch(route, dtype, packed, scale):
     Scene(route, TINY, dtype, packed, [515, 3, 0], 2, [(33, 4)], scale=scale).check()
 
 
-@each_route([("triton", torch.float32), ("sm70", torch.float16)])
+@each_backend([("triton", torch.float32), ("sm70", torch.float16)])
 @pytest.mark.parametrize("length", [200, full(4200)])
 def test_ties_go_to_the_earlier_entry(route, dtype, length):
     Scene(route, TINY, dtype, False, [length], kinds=9).check()
@@ -141,7 +141,7 @@ def test_sm70_queries_and_keys_may_pass_float16s_range(volta, width):
 
 
 @pytest.mark.full
-@each_route([("triton", torch.float32), ("sm70", torch.float16)])
+@each_backend([("triton", torch.float32), ("sm70", torch.float16)])
 @pytest.mark.parametrize("shape", [TINY, (2, 1), (20, 11)])
 def test_slabs_and_runs(route, dtype, shape, monkeypatch):
     monkeypatch.setattr(indexer, "WORKSPACE_BYTES", 2**17)
@@ -191,7 +191,7 @@ def test_real_shapes(route, dtype, packed, lengths, width, chunks, kinds):
 
 
 @pytest.mark.gpu
-@each_route()
+@each_backend()
 def test_one_graph_serves_every_length(route, dtype):
     scene = Scene(route, REAL, dtype, True, [131072], 6)
     scene.choose()

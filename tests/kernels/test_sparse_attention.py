@@ -29,8 +29,8 @@ TINY, REAL = Shape(3, 128, 16, 19, 8, 128), Shape(16, 512, 128, 133, 512, 256)
 # The ratio, and whether the tokens are a block.
 KINDS = {"window": (0, False), "chosen": (4, False), "complete": (128, False), "block": (0, True)}
 
-each_route = pytest.mark.parametrize("route", ["triton", "sm70"], indirect=True)
-each_route_and_type = pytest.mark.parametrize(
+each_backend = pytest.mark.parametrize("route", ["triton", "sm70"], indirect=True)
+each_backend_and_type = pytest.mark.parametrize(
     ("route", "dtype"), [("triton", torch.bfloat16), ("sm70", torch.float16)], indirect=["route"]
 )
 
@@ -113,7 +113,7 @@ def test_nothing_below_a_floor_is_read(route, dtype, kind, packed, shape):
     assert check(route, q, keys, ring, *rest, floors=floors).isfinite().all()
 
 
-@each_route
+@each_backend
 def test_chunks_in_pairs(route):
     """The second token of one pair completes an entry, and two chunks end in a token that has no partner."""
     check(route, *make_scene([(126, 5, 1), (0, 3, 0)], "complete", TINY, torch.float16, True))
@@ -159,7 +159,7 @@ def test_sm70_keeps_in_float32_what_a_half_cannot_hold(volta, key_scale, sink):
 
 
 @pytest.mark.gpu
-@each_route_and_type
+@each_backend_and_type
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "sequences",
@@ -177,7 +177,7 @@ def test_real_shapes(route, dtype, kind, sequences):
 
 
 @pytest.mark.gpu
-@each_route_and_type
+@each_backend_and_type
 @pytest.mark.parametrize("kind", ["window", "complete"])
 def test_many_rounds(route, dtype, kind):
     *first, tokens, cos_sin_cache, entries, chosen, block = make_scene(
@@ -264,14 +264,14 @@ def test_sm70_refuses_other_types(volta):
         volta.attend_sparse(*make_scene([(0, 1, 0)], "window", TINY, torch.float32, False))
 
 
-@each_route
+@each_backend
 def test_other_sizes_are_refused(route):
     with pytest.raises(ValueError, match="not 192"):
         route.attend_sparse(*make_scene([(0, 1, 0)], "window", TINY._replace(size=192), torch.float32, False))
 
 
 @pytest.mark.gpu
-@each_route_and_type
+@each_backend_and_type
 def test_rings_and_pages_past_two_to_the_31_bytes(route, dtype):
     q, keys, ring, window, sinks, tokens, cos_sin_cache, entries, *rest = make_scene(
         [(3000, 2, 0)], "chosen", REAL, dtype, True

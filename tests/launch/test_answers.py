@@ -107,7 +107,8 @@ def test_the_content_is_cut_at_its_first_stop_whatever_the_reasoning_holds(recit
 def test_every_way_in_has_those_stops(recite):
     recite("<think>\nSTOP\n</think>\n\nyes STOP no")
     with clients.attached(recite.engine) as server, Client(server.address) as client:
-        assert client.chat(HI, stop="STOP").text == "<think>\nSTOP\n</think>\n\nyes "
+        answer = client.chat(HI, stop="STOP")
+    assert (answer.reasoning, answer.text) == ("STOP", "yes ")
 
 
 def test_bytes_that_can_form_no_character_do_not_wait(recite):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from enfilade.launch.cli import run
-from enfilade.launch.tools.bench import baseline, floor
+from enfilade.launch.tools import floor
+from enfilade.launch.tools.bench import baseline
 from enfilade.launch.tools.bench import run as bench_run
 from enfilade.launch.tools.bench.timing import Arrival, summarise
 from enfilade.launch.tools.floor import copy_bandwidth, step_bytes

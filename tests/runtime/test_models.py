@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from enfilade import LLM, ConfigError, GenerationError, InvalidRequest
+from enfilade.runtime.config.model import QwenConfig
+from enfilade.runtime.models.qwen3 import Qwen3Config
 from tests import oracle
 from tests.checkpoints import EOS, edit_json, edit_weights, write_tiny
 from tests.runtime.helpers import greedy_params
@@ -54,7 +56,8 @@ def assert_matches_transformers(folder, reference=None, **options):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logprobs_equal_transformers(tmp_path, variant):
+def test_logprobs_equal_transformers(tmp_path, monkeypatch, variant):
+    monkeypatch.setattr("enfilade.runtime.layers.linear.FUSED_ADD_ROWS", 32)  # Whole chunks take a long prefill's path.
     assert_matches_transformers(write_tiny(tmp_path, tokenizer=False, **VARIANTS[variant]))
 
 
@@ -212,3 +215,9 @@ def test_qwen2s_window_counts_only_if_a_layer_uses_it(tmp_path, first_sliding_la
     else:
         with pytest.raises(ConfigError, match="sliding-window"):
             LLM(tmp_path)
+
+
+def test_a_head_dim_of_null_is_the_familys_default():
+    raw = {"vocab_size": 9, "hidden_size": 64, "intermediate_size": 9, "num_hidden_layers": 1, "head_dim": None}
+    raw |= {"num_attention_heads": 32, "sliding_window": False}
+    assert (Qwen3Config.read(raw).head_size, QwenConfig.read(raw).head_size) == (128, 2)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from enfilade.runtime.config.model import Integer, ModelConfig, Real, Size
 from enfilade.runtime.layers.rope import Rope
@@ -29,7 +29,7 @@ class DeepSeekV4Config(ModelConfig):
     max_position_embeddings: Annotated[Integer, Field(ge=2)] = 2**20
     rms_norm_eps: _Positive = 1e-6
     tie_word_embeddings: Literal[False] = False
-    quantization_config: QuantizationConfig | None = None
+    quantization_config: Annotated[QuantizationConfig | None, BeforeValidator(lambda given: given or None)] = None
     expert_dtype: str | None = None
 
     # Hyper-connections
