@@ -34,7 +34,7 @@ class Qwen3_5Config(DecoderConfig):
 
     @property
     def rope(self) -> Rope:
-        return Rope.from_config(dict(self), share=0.25)
+        return Rope.from_config(dict(self), partial_rotary_factor=0.25)
 
     @property
     def deltanet(self) -> DeltaNetSizes:

@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AliasChoices, BaseModel, Field, StrictBool
 
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config.model import DecoderConfig
+from enfilade.runtime.config.model import DecoderConfig, Integer, Real, Size
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.validation import validated
 
 MAX_BLOCK = 32
+_Positive = Annotated[Real, Field(gt=0)]
+_T = TypeVar("_T")
 _check = Checks(ConfigError)
 _ARCHITECTURES = ("DFlashDraftModel", "DFlash2DraftModel", "Qwen3DSparkModel", "DSparkDraftModel")
 # Keys that other engines implement and this one does not, with the values at which they do nothing.
@@ -48,22 +53,37 @@ class BackboneConfig(DecoderConfig):
         return False
 
 
-@dataclass(frozen=True)
-class SelectorConfig:
+class BlockKeys(BaseModel):
+    """The keys that every kind of block drafter may have. None is a default that depends on the kind."""
+
+    block_size: Annotated[Integer, Field(ge=2, le=MAX_BLOCK)] = 16
+    mask_token_id: Annotated[Integer, Field(ge=0)]
+    draft_vocab_size: Annotated[Integer, Field(ge=1)] | None = None
+    input_embedding_scale: _Positive = 1
+    output_multiplier: _Positive = 1
+    final_logit_softcapping: Annotated[Real, Field(ge=0)] = 0
+    is_causal: StrictBool | None = Field(None, validation_alias=AliasChoices("is_causal", "causal"))
+    sliding_window_non_causal: StrictBool | None = None
+    sample_from_anchor: StrictBool | None = None
+    dspark_bonus_anchor: StrictBool = False
+    enable_confidence_head: StrictBool | None = None
+    confidence_head_with_markov: StrictBool = False
+
+
+class SelectorConfig(BaseModel):
     """What makes a drafter DFlash2."""
 
-    conv_taps: int
-    conv_group: int
-    rank: int
-    candidates: int
+    conv_taps: Annotated[Size, Field(le=8, alias="conv_kernel_size")]
+    conv_group: Annotated[Size, Field(alias="conv_group_size")]
+    rank: Annotated[Size, Field(le=4096, alias="selector_rank")]
+    candidates: Annotated[Size, Field(le=64, alias="selector_top_k")]
 
 
-@dataclass(frozen=True)
-class MarkovConfig:
+class MarkovConfig(BaseModel):
     """What makes a drafter DSpark."""
 
-    rank: int
-    kind: str
+    rank: Annotated[Integer, Field(ge=0, le=4096, alias="markov_rank")] = 0
+    kind: Annotated[Literal["vanilla", "gated", "rnn"], Field(alias="markov_head_type")] = "vanilla"
 
 
 @dataclass(frozen=True)
@@ -108,14 +128,8 @@ class _Keys:
     def get(self, name: str, default: Any = None) -> Any:
         return self._values.get(name, default)
 
-    def integer(self, name: str, low: int, high: int, default: int | None = None) -> int:
-        return _check.integer(f"the drafter's {name}", self.get(name, default), low, high)
-
-    def switch(self, name: str, default: bool) -> bool:
-        return _check.switch(f"the drafter's {name}", self.get(name, default))
-
-    def positive(self, name: str) -> float:
-        return _check.real(f"the drafter's {name}", self.get(name, 1), 0, above=True)
+    def read(self, kind: type[_T]) -> _T:
+        return validated(kind, self._values, ConfigError, "the drafter's ")
 
 
 def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_size: int) -> BlockConfig:
@@ -145,29 +159,31 @@ def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_si
         if own != targets:
             raise ConfigError(f"the drafter is for another target: its {name} is {own}, and the target's is {targets}")
 
-    block_size, windows = keys.integer("block_size", 2, MAX_BLOCK, 16), _windows(body, backbone.num_hidden_layers)
+    block, windows = keys.read(BlockKeys), _windows(body, backbone.num_hidden_layers)
     selector = _selector(keys, hidden) if family == "dflash2" else None
     markov = _markov(keys) if family == "dspark" else None
-    draft_vocab_size = keys.integer("draft_vocab_size", 1, vocab_size, vocab_size)
+    draft_vocab_size = _check.integer(
+        "the drafter's draft_vocab_size", block.draft_vocab_size or vocab_size, 1, vocab_size
+    )
     if selector and draft_vocab_size < vocab_size:
         raise ConfigError("a DFlash2 drafter with a reduced draft_vocab_size is not supported")
     return BlockConfig(
         backbone=backbone,
         max_positions=max_positions,
         windows=windows,
-        causal=tuple(_is_causal(keys, family, speculators, window) for window in windows),
-        block_size=block_size,
-        anchor_first=_samples_from_anchor(keys, family, speculators, block_size),
-        mask_id=keys.integer("mask_token_id", 0, vocab_size - 1),
+        causal=tuple(_is_causal(block, family, speculators, window) for window in windows),
+        block_size=block.block_size,
+        anchor_first=_samples_from_anchor(keys, block, family, speculators),
+        mask_id=_check.integer("the drafter's mask_token_id", block.mask_token_id, 0, vocab_size - 1),
         taps=_taps(keys, speculators, layers, backbone.num_hidden_layers),
         draft_vocab_size=draft_vocab_size,
         own_tables=speculators,
-        embedding_scale=keys.positive("input_embedding_scale"),
-        logit_scale=keys.positive("output_multiplier"),
-        logit_cap=keys.positive("final_logit_softcapping") if keys.get("final_logit_softcapping") else None,
+        embedding_scale=block.input_embedding_scale,
+        logit_scale=block.output_multiplier,
+        logit_cap=block.final_logit_softcapping or None,
         selector=selector,
         markov=markov,
-        confidence_inputs=_confidence_inputs(keys, hidden, markov) if family == "dspark" else 0,
+        confidence_inputs=_confidence_inputs(keys, block, hidden, markov) if family == "dspark" else 0,
     )
 
 
@@ -220,25 +236,30 @@ def _windows(body: Mapping[str, Any], layers: int) -> tuple[int, ...]:
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
-def _is_causal(keys: _Keys, family: str, speculators: bool, window: int) -> bool:
-    default = window > 0 and not keys.switch("sliding_window_non_causal", speculators and family == "dflash2")
-    return keys.switch("is_causal", keys.switch("causal", default))
+def _is_causal(block: BlockKeys, family: str, speculators: bool, window: int) -> bool:
+    if block.is_causal is not None:
+        return block.is_causal
+    non_causal = block.sliding_window_non_causal
+    if non_causal is None:
+        non_causal = speculators and family == "dflash2"
+    return window > 0 and not non_causal
 
 
-def _samples_from_anchor(keys: _Keys, family: str, speculators: bool, block_size: int) -> bool:
-    """Engines disagree on speculators' DSpark, and a wrong layout fails in silence, so the draft count is a witness."""
-    default = family == "dspark" and not keys.switch("dspark_bonus_anchor", False)
+def _samples_from_anchor(keys: _Keys, block: BlockKeys, family: str, speculators: bool) -> bool:
+    """Engines disagree on speculators' DSpark, and a wrong layout fails in silence. So its draft count must agree."""
+    stated, block_size = block.sample_from_anchor, block.block_size
+    default = family == "dspark" and not block.dspark_bonus_anchor
     if default and speculators:
         try:
             count = keys.get("speculators_config")["proposal_methods"][0]["speculative_tokens"]
         except (KeyError, IndexError, TypeError):
             count = None
-        stated, default = keys.get("sample_from_anchor"), count == block_size
+        default = count == block_size
         if stated is None and count not in (block_size, block_size - 1):
             raise ConfigError("the drafter's config.json does not give its block's layout: set sample_from_anchor")
         if stated is False and count == block_size:
             raise ConfigError(f"the drafter's block gives its {count} speculative_tokens only with sample_from_anchor")
-    return keys.switch("sample_from_anchor", default)
+    return default if stated is None else stated
 
 
 def _taps(keys: _Keys, speculators: bool, target_layers: int, layers: int) -> tuple[int, ...]:
@@ -259,22 +280,21 @@ def _taps(keys: _Keys, speculators: bool, target_layers: int, layers: int) -> tu
 
 
 def _selector(keys: _Keys, hidden: int) -> SelectorConfig:
-    group = keys.integer("conv_group_size", 1, hidden)
-    if hidden % group:
-        _check.refuse("the drafter's conv_group_size", f"a divisor of {hidden}", group)
-    taps, rank = keys.integer("conv_kernel_size", 1, 8), keys.integer("selector_rank", 1, 4096)
-    return SelectorConfig(taps, group, rank, keys.integer("selector_top_k", 1, 64))
+    selector = keys.read(SelectorConfig)
+    if hidden % selector.conv_group:
+        _check.refuse("the drafter's conv_group_size", f"a divisor of {hidden}", selector.conv_group)
+    return selector
 
 
 def _markov(keys: _Keys) -> MarkovConfig | None:
-    kind = _check.choice(
-        "the drafter's markov_head_type", keys.get("markov_head_type", "vanilla"), ("vanilla", "gated", "rnn")
-    )
-    rank = keys.integer("markov_rank", 0, 4096, 0)
-    return MarkovConfig(rank, kind) if rank else None
+    markov = keys.read(MarkovConfig)
+    return markov if markov.rank else None
 
 
-def _confidence_inputs(keys: _Keys, hidden: int, markov: MarkovConfig | None) -> int:
-    if not keys.switch("enable_confidence_head", bool(keys.get("confidence_head_alpha"))):
+def _confidence_inputs(keys: _Keys, block: BlockKeys, hidden: int, markov: MarkovConfig | None) -> int:
+    enabled = block.enable_confidence_head
+    if enabled is None:
+        enabled = bool(keys.get("confidence_head_alpha"))  # It was trained with a loss for one.
+    if not enabled:
         return 0
-    return hidden + (markov.rank if markov and keys.switch("confidence_head_with_markov", False) else 0)
+    return hidden + (markov.rank if markov and block.confidence_head_with_markov else 0)

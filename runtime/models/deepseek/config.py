@@ -1,6 +1,5 @@
 """DeepSeek-V4's config.json."""
 
-from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import torch
@@ -71,13 +70,12 @@ class DeepSeekV4Config(ModelConfig):
     @property
     def rope(self) -> Rope:
         """Of the layers with compressed entries."""
-        stated = super().rope
-        return replace(stated, theta=self.compress_rope_theta, settings={**stated.settings, "attention_factor": 1})
+        return super().rope.model_copy(update={"rope_theta": self.compress_rope_theta, "attention_factor": 1})
 
     @property
     def window_rope(self) -> Rope:
         """Of the layers with a window alone."""
-        return replace(super().rope, kind="default")
+        return super().rope.model_copy(update={"rope_type": "default"})
 
     @property
     def quantization(self) -> Quantization:
@@ -104,6 +102,6 @@ class DeepSeekV4Config(ModelConfig):
             raise ValueError(f"config.json's num_experts_per_tok is more than its {self.n_routed_experts} experts")
         if self.quantization_config and self.expert_dtype != "fp4":
             raise ValueError(f"a quantised checkpoint's expert_dtype must be fp4, not {self.expert_dtype!r}")
-        if self.rope.kind not in ("default", "yarn"):
-            raise ValueError(f"config.json's RoPE type must be default or yarn, not {self.rope.kind!r}")
+        if self.rope.rope_type not in ("default", "yarn"):
+            raise ValueError(f"config.json's RoPE type must be default or yarn, not {self.rope.rope_type!r}")
         return self
