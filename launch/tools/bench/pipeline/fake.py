@@ -68,6 +68,12 @@ class TimedWorker:
     def load(self) -> str:
         return "a simulated rank"
 
+    def files_read(self) -> list[Any]:
+        return []
+
+    def link_speeds(self) -> dict[str, float]:
+        return {}
+
     def measure(self) -> Budget:
         return Budget(spare=2**40, row=1, page=1, row_state=0, graph_tokens=graph_tokens(self._on_gpu))
 
