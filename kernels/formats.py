@@ -1,43 +1,110 @@
-"""How quantised weights and cache rows are packed. All are uint8, and a scale byte b (E8M0) means 2 ** (b - 127).
+"""How quantised weights and cache rows are packed. A scale byte b (E8M0) means 2 ** (b - 127).
 
-A packed **key** of `size` values is: the values before the last `ROTARY` as e4m3; the last `ROTARY` as bfloat16; a
-scale for each `KEY_GROUP` of the first kind; zeros up to a multiple of 16 bytes. A packed **index key** is: its values
-as MXFP4 codes; a scale for each `FP4_GROUP`; zeros up to a multiple of 16 bytes. A cache of any other type than uint8
-holds the plain values.
+A packed **weight** is a `Packed`. The loader converts every checkpoint format into one of its few layouts.
+
+A packed **key** of `size` values is uint8: the values before the last `ROTARY` as e4m3; the last `ROTARY` as bfloat16;
+a scale for each `KEY_GROUP` of the first kind; zeros up to a multiple of 16 bytes. A packed **index key** is: its
+values as e2m1 codes, with value 2k in the low half of byte k; a scale for each `FP4_GROUP`; zeros up to a multiple of
+16 bytes.
 """
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from torch import Tensor
 
-FP8_BLOCK = 128
 FP4_GROUP = 32
+NVFP4_GROUP = 16
 KEY_GROUP = 64
 ROTARY = 64
 FLOAT16_SCALES = 113, 140
 """The least and the greatest scale byte for which float16 holds every MXFP4 value."""
+LARGEST_SCALE = 128
+"""In 16 bits, no floating-point scale of a group may be larger. The largest code times this still fits float16."""
+FP8_ROWS = 32
+"""More rows than this may be rounded to FP8. With fewer, reading the weight takes longer than multiplying it."""
 
 
-class Fp8(NamedTuple):
-    """A matrix of e4m3 codes. Both of its sizes are multiples of `FP8_BLOCK`."""
+class Layout(IntEnum):
+    """What a weight's codes are. Kernels are compiled for each."""
 
+    PLAIN = 0
+    """Not packed: the activations' type."""
+    FP8 = 1
+    """e4m3."""
+    INT8 = 2
+    """Unsigned, less a zero point that is 128 by default."""
+    INT4 = 3
+    """Unsigned, less a zero point that is 8 by default."""
+    MXFP4 = 4
+    """e2m1, with an E8M0 byte for each 32 inputs."""
+    NVFP4 = 5
+    """e2m1, with an e4m3 byte for each 16 inputs."""
+
+    @property
+    def bits(self) -> int:
+        return 16 if self is Layout.PLAIN else 8 if self in (Layout.FP8, Layout.INT8) else 4
+
+    @property
+    def run(self) -> int:
+        """The codes in 16 bytes. A packed weight's inputs are a multiple of this."""
+        return 128 // self.bits
+
+
+class Packed(NamedTuple):
+    """A quantised matrix, or with a leading dimension on each tensor a stack of them.
+
+    A weight is `(code - zero) * scale * row_scale`. In 16 bits, a kernel may round it to the activations' type before
+    or after the last factor. All tensors are contiguous.
+    """
+
+    layout: Layout
     codes: Tensor
-    """[outputs, inputs]"""
-    scales: Tensor
-    """[outputs / 128, inputs / 128]"""
+    """uint8 [outputs, inputs * bits / 8].
+
+    A run of 16 bytes is eight 16-bit words, and field j of word i, counted from the low end, is the run's input 8j + i.
+    So one shift and mask gives a pair of neighbouring inputs, in the order in which tensor cores take them.
+    """
+    scales: Tensor | None = None
+    """[outputs / rows of a block, ceil(inputs / group)], where the rows of a block are a power of two.
+
+    uint8 for MXFP4 and NVFP4, and otherwise bfloat16, float16 or float32. Only the 8-bit layouts may have none.
+    """
+    group: int = 0
+    """The inputs that share a scale: a power of two, which is at least a run, but for NVFP4. It may exceed the inputs."""
+    zeros: Tensor | None = None
+    """uint8, in the shape of `scales`. Only for the integer layouts."""
+    row_scales: Tensor | None = None
+    """float32 [outputs]"""
+    fp8_activations: bool = False
+    """Whether an FP8 weight is multiplied on FP8 tensor cores: see `activation_group`. The device must have them."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], self.codes.shape[-1] * 8 // self.layout.bits
+
+    @property
+    def block_rows(self) -> int:
+        """The outputs that share a scale."""
+        return 1 if self.scales is None else self.codes.shape[-2] // max(self.scales.shape[-2], 1) or 1
 
 
-class Mxfp4(NamedTuple):
-    """A stack of matrices of e2m1 codes. Byte k holds input 2k in its low half and input 2k + 1 in its high half."""
-
-    codes: Tensor
-    """[matrices, outputs, inputs / 2]"""
-    scales: Tensor
-    """[matrices, outputs, inputs / 32]"""
+Matrix = Tensor | Packed
+"""[outputs, inputs]"""
+Stack = Tensor | Packed
+"""[matrices, outputs, inputs]"""
 
 
-Matrix = Tensor | Fp8
-Stack = Tensor | Mxfp4
+def activation_group(weight: Matrix | Stack, rows: int) -> int:
+    """How many inputs share a scale when `rows` rows are rounded to e4m3 for this weight, or 0 if they are not.
+
+    The scale is the largest magnitude among them, over 448.
+    """
+    if isinstance(weight, Tensor) or not weight.fp8_activations or rows <= FP8_ROWS:
+        return 0
+    if weight.scales is None:
+        return weight.shape[-1]
+    return min(weight.group, 128) if weight.group >= 32 else 0  # Tensor cores take 32 inputs at a time.
 
 
 def key_bytes(size: int) -> int:

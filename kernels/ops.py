@@ -8,7 +8,6 @@ from importlib import import_module
 from types import ModuleType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels import backends
@@ -76,31 +75,28 @@ def linear(
     groups: int = 1,
     float32: bool = False,
 ) -> Tensor:
-    """`x @ weight.T + bias`, for a weight in any format. Activations are not quantised.
+    """`x @ weight.T + bias`, for a weight in any format. `formats.activation_group` says when x is rounded to FP8.
 
-    The result has x's type, or with `float32` is not rounded to it. `out` is contiguous, and of x's type or float32.
-    With `groups`, x's columns and the weight's outputs are each cut into that many parts, and part g meets part g.
+    The result has x's type, or with `float32` is not rounded to it. `out` is of x's type or float32, and may have any
+    stride between rows. With `groups`, x's columns and the weight's outputs are each cut into that many parts, and part
+    g meets part g.
     """
     backend = _backend(x.device)
     if isinstance(weight, Tensor) and groups == 1 and not float32:
         return backend.linear(x, weight, bias, out)
-    result = backend.project(x, weight, groups, float32 or (out is not None and out.dtype != x.dtype))
-    if bias is not None:
-        result += bias
-    return result if out is None else out.copy_(result)
+    if out is None:
+        out = x.new_empty(len(x), weight.shape[0], dtype=torch.float32 if float32 else x.dtype)
+    return backend.project(x, weight, bias, out, groups)
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
+def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
     """Add `x @ weight.T`, unrounded, to the float32 `residual` in place. It is tuned for many rows only."""
     _backend(x.device).add_linear(residual, x, weight)
 
 
 def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`, where the weight's rows are the gate's followed by the up projection's."""
-    if isinstance(weight, Tensor):
-        return _backend(x.device).gated_linear(x, weight, bias)
-    gate, up = linear(x, weight, bias, float32=True).chunk(2, dim=1)
-    return (F.silu(gate) * up).to(x.dtype)
+    return _backend(x.device).gated_linear(x, weight, bias)
 
 
 def norm_linear(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
@@ -278,7 +274,7 @@ def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """The weighted sum of each token's experts on this rank, plus the shared one, in x's type.
 
     An expert is `w2 @ (silu(gate) * up)`, and its hidden values are rounded to x's type. The sum is float32, in a fixed
-    order. A token may name an expert twice.
+    order. A token may name an expert twice. Only the routed experts' activations are ever rounded to FP8.
     """
     return _backend(x.device).fused_moe(x, routes, experts)
 

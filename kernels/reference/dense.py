@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels.formats import Matrix
-from enfilade.kernels.reference.packing import unpack_matrix
+from enfilade.kernels.reference.weights import activations_for, dequantize
 
 
 def rms(x: Tensor, eps: float) -> Tensor:
@@ -41,19 +41,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
     return result if out is None else out.copy_(result)
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
-    residual += F.linear(x.float(), weight.float())
+def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
+    residual += _matmul(x, weight)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    gate, up = F.linear(x, weight, bias).float().chunk(2, dim=-1)
+def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    both = F.linear(x, weight, bias).float() if isinstance(weight, Tensor) else _matmul(x, weight, bias)
+    gate, up = both.chunk(2, dim=-1)
     return (F.silu(gate) * up).to(x.dtype)
 
 
-def project(x: Tensor, weight: Matrix, groups: int, float32: bool) -> Tensor:
-    parts = zip(x.float().chunk(groups, dim=1), unpack_matrix(weight).chunk(groups), strict=True)
-    return torch.cat([F.linear(*part) for part in parts], dim=1).to(torch.float32 if float32 else x.dtype)
+def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups: int) -> Tensor:
+    return out.copy_(_matmul(x, weight, bias, groups))
 
 
 def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
-    return project(rms_norm(x.float(), norm, eps).to(x.dtype), weight, 1, False)
+    return _matmul(rms_norm(x.float(), norm, eps).to(x.dtype), weight).to(x.dtype)
+
+
+def _matmul(x: Tensor, weight: Matrix, bias: Tensor | None = None, groups: int = 1) -> Tensor:
+    """In float32."""
+    inputs = [activations_for(part, weight, len(x)) for part in x.chunk(groups, dim=1)]
+    result = torch.cat([F.linear(*pair) for pair in zip(inputs, dequantize(weight).chunk(groups), strict=True)], dim=1)
+    return result if bias is None else result + bias

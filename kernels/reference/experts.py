@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from enfilade.kernels.formats import Mxfp4, Stack
+from enfilade.kernels.formats import Matrix
 from enfilade.kernels.layouts import Experts, Router, Routes
-from enfilade.kernels.reference.packing import unpack_fp4, unpack_matrix
+from enfilade.kernels.reference.weights import activations_for, dequantize, matrix_of
 
 
 def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
@@ -23,25 +23,21 @@ def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
     return Routes(chosen.to(torch.int32), weights * router.scale)
 
 
-def _expert(x: Tensor, w13: Tensor, w2: Tensor, limit: float) -> Tensor:
-    gate, up = F.linear(x.float(), w13).chunk(2, dim=1)
-    return F.linear((F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).to(x.dtype).float(), w2)
-
-
-def _matrix(stack: Stack, i: int) -> Tensor:
-    return unpack_fp4(stack.codes[i], stack.scales[i]) if isinstance(stack, Mxfp4) else stack[i].float()
+def _expert(x: Tensor, w13: Matrix, w2: Matrix, limit: float, tokens: int) -> Tensor:
+    """`tokens` is the size of the whole batch, which decides whether activations are rounded to FP8."""
+    gate, up = F.linear(activations_for(x, w13, tokens), dequantize(w13)).chunk(2, dim=1)
+    hidden = (F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).to(x.dtype)
+    return F.linear(activations_for(hidden, w2, tokens), dequantize(w2))
 
 
 def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    count = len(experts.w2.codes if isinstance(experts.w2, Mxfp4) else experts.w2)
     outputs = x.new_zeros(*routes.experts.shape, x.shape[1], dtype=torch.float32)
     for expert_id in routes.experts.unique().tolist():
-        if 0 <= (i := expert_id - experts.first) < count:
+        if 0 <= (i := expert_id - experts.first) < experts.w2.shape[0]:
             token, choice = (routes.experts == expert_id).nonzero(as_tuple=True)
-            y = _expert(x[token], _matrix(experts.w13, i), _matrix(experts.w2, i), experts.limit)
+            y = _expert(x[token], matrix_of(experts.w13, i), matrix_of(experts.w2, i), experts.limit, len(x))
             outputs[token, choice] = routes.weights[token, choice, None] * y
     total = outputs.sum(1)
     if experts.shared:
-        w13, w2 = experts.shared
-        total += _expert(x, unpack_matrix(w13), unpack_matrix(w2), experts.limit)
+        total += _expert(x, *experts.shared, experts.limit, tokens=0)
     return total.to(x.dtype)

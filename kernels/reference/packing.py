@@ -1,33 +1,28 @@
-"""To and from the formats of `kernels/formats.py`. Rounding is to the nearest, with ties to the even code."""
+"""To and from the packed keys of `kernels/formats.py`. Rounding is to the nearest, with ties to the even code."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK, KEY_GROUP, ROTARY, Fp8, Matrix, index_key_bytes, key_bytes
+from enfilade.kernels.formats import FP4_GROUP, KEY_GROUP, ROTARY, index_key_bytes, key_bytes
 
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_E2M1_PAIRS = torch.cartesian_prod(_E2M1, _E2M1).flip(1)
-_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-_E8M0 = torch.tensor([*(2.0 ** (byte - 127) for byte in range(255)), torch.nan])
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_E2M1_PAIRS = torch.cartesian_prod(E2M1, E2M1).flip(1)
+E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+E8M0 = torch.tensor([*(2.0 ** (byte - 127) for byte in range(255)), torch.nan])
 
 
-def _look_up(table: Tensor, codes: Tensor) -> Tensor:
-    return table.to(codes.device).index_select(0, codes.flatten().int()).view(*codes.shape[:-1], -1)
+def look_up(table: Tensor, codes: Tensor) -> Tensor:
+    values = table.to(codes.device).index_select(0, codes.flatten().int())
+    return values.view(*codes.shape[:-1], codes.shape[-1] * table[0].numel())
 
 
 def _scaled(values: Tensor, scales: Tensor) -> Tensor:
-    return (values.unflatten(-1, (scales.shape[-1], -1)) * _look_up(_E8M0, scales)[..., None]).flatten(-2)
+    return (values.unflatten(-1, (scales.shape[-1], -1)) * look_up(E8M0, scales)[..., None]).flatten(-2)
 
 
 def unpack_fp4(codes: Tensor, scales: Tensor) -> Tensor:
-    return _scaled(_look_up(_E2M1_PAIRS, codes), scales)
-
-
-def unpack_matrix(weight: Matrix) -> Tensor:
-    if isinstance(weight, Fp8):
-        return _scaled(_look_up(_E4M3, weight.codes), weight.scales.repeat_interleave(FP8_BLOCK, 0))
-    return weight.float()
+    return _scaled(look_up(_E2M1_PAIRS, codes), scales)
 
 
 def _scale_down(x: Tensor, group: int, largest: float, min_amax: float) -> tuple[Tensor, Tensor]:
@@ -35,7 +30,7 @@ def _scale_down(x: Tensor, group: int, largest: float, min_amax: float) -> tuple
     x = x.float().unflatten(-1, (-1, group))
     bits = (x.abs().amax(-1).clamp(min=min_amax) * (1 / largest)).view(torch.int32)
     scales = ((bits >> 23) + (bits & 0x7FFFFF != 0)).clamp(0, 255).masked_fill(x.isnan().any(-1), 255).to(torch.uint8)
-    return (x / _look_up(_E8M0, scales)[..., None]).clamp(-largest, largest).flatten(-2), scales
+    return (x / look_up(E8M0, scales)[..., None]).clamp(-largest, largest).flatten(-2), scales
 
 
 def pack_keys(keys: Tensor) -> Tensor:
@@ -52,7 +47,7 @@ def unpack_keys(keys: Tensor, size: int) -> Tensor:
         return keys.new_empty(0, size, dtype=torch.float32)
     plain = size - ROTARY
     codes, rotary, scales = keys[:, : size + ROTARY + plain // KEY_GROUP].tensor_split([plain, size + ROTARY], dim=1)
-    return torch.cat([_scaled(_look_up(_E4M3, codes), scales), rotary.contiguous().view(torch.bfloat16)], dim=1)
+    return torch.cat([_scaled(look_up(E4M3, codes), scales), rotary.contiguous().view(torch.bfloat16)], dim=1)
 
 
 def hadamard(x: Tensor) -> Tensor:

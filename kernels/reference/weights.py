@@ -1,0 +1,72 @@
+"""To and from the packed weights of `kernels/formats.py`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from enfilade.kernels.formats import Layout, Matrix, Packed, Stack, activation_group
+from enfilade.kernels.reference.packing import E2M1, E4M3, E8M0, look_up
+
+E4M3_MAX = 448.0
+
+
+def pack_codes(codes: Tensor, layout: Layout) -> Tensor:
+    """`Packed.codes`, from uint8 [..., inputs] with one code in each byte."""
+    fields = codes.unflatten(-1, (-1, layout.run // 8, 8))
+    if layout.bits == 4:
+        fields = fields[..., 0::2, :] | fields[..., 1::2, :] << 4
+    return fields.transpose(-1, -2).flatten(-3).contiguous()
+
+
+def unpack_codes(packed: Tensor, layout: Layout) -> Tensor:
+    """The inverse of `pack_codes`."""
+    fields = packed.unflatten(-1, (-1, 8, 2)).transpose(-1, -2)
+    if layout.bits == 4:
+        fields = torch.stack([fields & 15, fields >> 4], dim=-2).flatten(-3, -2)
+    return fields.flatten(-3)
+
+
+def dequantize(weight: Matrix | Stack) -> Tensor:
+    """A weight's values in float32."""
+    if isinstance(weight, Tensor):
+        return weight.float()
+    layout, inputs = weight.layout, weight.shape[-1]
+
+    def for_each_code(grid: Tensor) -> Tensor:
+        by_row = grid.repeat_interleave(weight.block_rows, -2)
+        return by_row.repeat_interleave(min(weight.group, inputs), -1)[..., :inputs]
+
+    codes = unpack_codes(weight.codes, layout)
+    if layout in (Layout.INT4, Layout.INT8):
+        values = codes.float() - (2 ** (layout.bits - 1) if weight.zeros is None else for_each_code(weight.zeros))
+    else:
+        values = look_up(E4M3 if layout is Layout.FP8 else E2M1, codes)
+    if weight.scales is not None:
+        values *= for_each_code(scale_values(weight.scales, layout))
+    if weight.row_scales is not None:
+        values *= weight.row_scales[..., None]
+    return values
+
+
+def scale_values(scales: Tensor, layout: Layout) -> Tensor:
+    """`Packed.scales` in float32."""
+    if layout in (Layout.MXFP4, Layout.NVFP4):
+        return look_up(E8M0 if layout is Layout.MXFP4 else E4M3, scales)
+    return scales.float()
+
+
+def matrix_of(stack: Stack, index: int) -> Matrix:
+    if isinstance(stack, Tensor):
+        return stack[index]
+    return Packed._make(field[index] if isinstance(field, Tensor) else field for field in stack)
+
+
+def activations_for(x: Tensor, weight: Matrix | Stack, rows: int) -> Tensor:
+    """x in float32, rounded as a matmul of `rows` rows with this weight takes it."""
+    x = x.float()
+    if not (group := activation_group(weight, rows)):
+        return x
+    groups = F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
+    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / E4M3_MAX
+    rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
+    return rounded.flatten(1)[:, : x.shape[1]]
