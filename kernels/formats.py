@@ -71,7 +71,7 @@ class Packed(NamedTuple):
     uint8 for MXFP4 and NVFP4, and otherwise bfloat16, float16 or float32. Only the 8-bit layouts may have none.
     """
     group: int = 0
-    """The inputs that share a scale: a power of two, which is at least a run, but for NVFP4. It may exceed the inputs."""
+    """The inputs that share a scale: a power of two, and at least a run, but for NVFP4. It may exceed the inputs."""
     zeros: Tensor | None = None
     """uint8, in the shape of `scales`. Only for the integer layouts."""
     row_scales: Tensor | None = None

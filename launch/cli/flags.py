@@ -20,6 +20,7 @@ _SHORT = {
     "tensor_parallel_size": ("--tp", "-tp"),
     "expert_parallel_size": ("--ep",),
     "enable_expert_parallel": ("-ep",),
+    "quantization": ("-q",),
     "speculative_config": ("-sc",),
 }
 _PANEL = "Engine"

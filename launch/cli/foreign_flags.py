@@ -52,7 +52,6 @@ _ADVICE = {
     "leave it out: structured output always uses llguidance": (
         "--grammar-backend --guided-decoding-backend --structured-outputs-config"
     ),
-    "leave it out: the checkpoint's own format is used, and only DeepSeek-V4's may be quantised": "--quantization -q",
     "leave it out: messages take the form that the template reads": "--chat-template-content-format",
     "leave it out: only text is served": "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type",
     "set chat_template_kwargs in each request, or use --chat-template": "--default-chat-template-kwargs",

@@ -18,7 +18,8 @@ def has_room(config: EngineConfig, dtype: str, device: str) -> bool:
     """Whether the whole model fits on one device. A checkpoint passes through the host's memory on its way."""
     survey = Survey(getattr(torch, dtype))
     unpacked = replace(config.model, raw={**config.model.raw, "quantization_config": None})
-    model_class(config.model.architecture).load(replace(config, model=unpacked), Mesh(ParallelState()), survey)
+    unquantized = replace(config, model=unpacked, options=replace(config.options, quantization=None))
+    model_class(config.model.architecture).load(unquantized, Mesh(ParallelState()), survey)
     needed = 1.25 * survey.bytes
     if device == "cuda" and (not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < needed + 2**30):
         return False

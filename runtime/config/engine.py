@@ -68,6 +68,8 @@ class EngineConfig:
     """The kernel backend of every rank. None on the CPU."""
     kernel_cache: str | None = None
     """An absolute path, since a rank may have another working directory."""
+    fp8_activations: bool = False
+    """Whether large batches are rounded to FP8 for the FP8 weights that ask for it."""
     tail_layers: float = 0
     """The last stage's other work (the drafter and the LM head), in units of one of the target's layers."""
     catalogs: Mapping[str, Catalog] = field(default_factory=dict)

@@ -23,6 +23,7 @@ class GpuInfo(NamedTuple):
     name: str
     has_bf16: bool
     memory: int
+    has_fp8: bool = False
 
 
 class Hardware(NamedTuple):
@@ -69,6 +70,11 @@ def unfit(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> s
     return f"this PyTorch has no kernels for {name} (sm_{own}); run: {install_torch(capability)}"
 
 
+def has_fp8_cores(capability: tuple[int, int]) -> bool:
+    """Whether the kernels multiply in FP8 on a GPU: Ada and Hopper."""
+    return capability in ((8, 9), (9, 0))
+
+
 def install_torch(capability: tuple[int, int], driver: tuple[int, int] = (13, 0)) -> str:
     """The command that installs a PyTorch for this GPU and driver."""
     dropped_by_cuda13 = capability < (7, 5)
@@ -84,13 +90,14 @@ def _local_gpus(count: int) -> GpuInfo:
         properties = torch.cuda.get_device_properties(index)
         if problem := unfit(properties.name, (properties.major, properties.minor), torch.cuda.get_arch_list()):
             raise ConfigError(problem)
-        found.append(GpuInfo(properties.name, properties.major >= 8, properties.total_memory))
+        has_fp8 = has_fp8_cores((properties.major, properties.minor))
+        found.append(GpuInfo(properties.name, properties.major >= 8, properties.total_memory, has_fp8))
     return _in_common(found)
 
 
 def _in_common(found: Sequence[GpuInfo]) -> GpuInfo:
     oldest = min(found, key=lambda gpu: gpu.has_bf16)
-    return oldest._replace(memory=min(gpu.memory for gpu in found))
+    return oldest._replace(memory=min(gpu.memory for gpu in found), has_fp8=all(gpu.has_fp8 for gpu in found))
 
 
 def _cluster_gpus(ray: Any) -> GpuInfo:

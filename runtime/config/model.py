@@ -57,7 +57,6 @@ class DecoderConfig(ModelConfig):
     attention_bias: Flag = False
     mlp_bias: Flag = False
     layer_types: list[str] | None = None
-    quantization_config: Any = None
 
     @property
     def num_kv_heads(self) -> int:
@@ -80,8 +79,6 @@ class DecoderConfig(ModelConfig):
     @model_validator(mode="after")
     def _check_support(self) -> Self:
         heads, kv_heads = self.num_attention_heads, self.num_kv_heads
-        if self.quantization_config:
-            raise ValueError("config.json has a quantization_config; quantised checkpoints are not supported")
         if heads % kv_heads:
             raise ValueError(f"config.json's {heads} attention heads do not divide among {kv_heads} KV heads")
         if self.head_size % 2 or not 0 < self.head_size <= 256:

@@ -114,6 +114,10 @@ class EngineOptions:
     """Take the tokenizer from another name or folder."""
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_parse_dtype)] = "auto"
     """bfloat16, float16 or float32. auto is 16 bits on a GPU and float32 on the CPU."""
+    quantization: Name | None = None
+    """fp8 quantises a 16-bit checkpoint as it loads. A quantised one needs no flag, but takes vLLM's name for it."""
+    fp8_activations: bool = True
+    """On Ada and Hopper, multiply large batches in FP8 if the checkpoint declares it, or under quantization fp8."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """auto or safetensors read the weights; dummy makes random ones."""
     seed: Annotated[int | None, Field(ge=-(2**63), le=2**64 - 1)] = None

@@ -13,7 +13,9 @@ from enfilade.runtime.config.hardware import GpuInfo, find_hardware
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.loader.catalog import Catalog, read_catalog
+from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.hub import download_weights
 from enfilade.runtime.loader.model_info import read_model_info
 from enfilade.runtime.loader.tensor_files import TensorFiles
@@ -34,6 +36,7 @@ def resolve(options: EngineOptions) -> EngineConfig:
         device, dtype = "cpu", "float32" if options.dtype == "auto" else options.dtype
     config = configure(options, model, device, ranks_per_gpu, dtype)
     config = replace(config, cluster=cluster, kernels=backend, kernel_cache=named_cache(options.kernel_cache))
+    config = with_fp8_activations(config, bool(gpu and gpu.has_fp8))
     stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
     if options.load_format != "dummy":
         if gpu or not cluster:
@@ -61,6 +64,7 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
         raise ConfigError(f"expert parallelism needs a model with experts, and {model.architecture} has none")
     if options.kv_cache_dtype.startswith("fp8") and not family.packs_cache:
         raise ConfigError(f"kv_cache_dtype must be auto for {model.architecture}, not {options.kv_cache_dtype}")
+    Quantization.read(model.raw, options.quantization)
     options = replace(options, block_size=max(options.block_size, family.smallest_page))
     speculative = parse_speculative_config(options, model)
     longest = family.max_positions(model)
@@ -89,6 +93,12 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
     return with_tail(config)
 
 
+def with_fp8_activations(config: EngineConfig, has_fp8_cores: bool) -> EngineConfig:
+    """Set `fp8_activations`, once the kernels are chosen."""
+    is_possible = has_fp8_cores and config.kernels == TRITON and config.dtype != "float32"
+    return replace(config, fp8_activations=is_possible and config.options.fp8_activations)
+
+
 def with_tail(config: EngineConfig) -> EngineConfig:
     """Set `tail_layers`, so that the stage with the drafter gets fewer of the target's layers.
 
@@ -103,7 +113,7 @@ def with_tail(config: EngineConfig) -> EngineConfig:
     depth, _ = stage.model.depth_and_width(config.model)
     layers = {name: size for name, size in survey.sizes.items() if {"layers", "mtp"} & set(name.split("."))}
     drafter = sum(size for name, size in layers.items() if name.startswith(("drafter.", "mtp.")))
-    heads = sum(owner.head.weight.nbytes for owner in (stage.model, stage.drafter) if owner and hasattr(owner, "head"))
+    heads = sum(tensor_bytes(owner.head) for owner in (stage.model, stage.drafter) if owner and hasattr(owner, "head"))
     layer = (sum(layers.values()) - drafter) / len(parallel.layers(depth))
     return replace(config, tail_layers=(drafter + heads) / layer)
 
@@ -148,7 +158,7 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
         parallel = config.parallel_state(rank)
         survey = Survey(getattr(torch, config.dtype), files)
         stage = Stage.build(config, Mesh(parallel), survey)
-        read.update(survey.sizes)
+        read.update(survey.used)
         sizes[parallel.stage] = max(sizes[parallel.stage], survey.bytes)
     if files:
         _refuse_unread(files, read, stage)

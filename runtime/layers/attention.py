@@ -1,6 +1,5 @@
 """Grouped-query attention over the paged KV cache. The layer owns its cache."""
 
-import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
@@ -43,6 +42,7 @@ class Attention(Layer):
             Projection(f"{prefix}.k_proj", kv_size, own_kv),
             Projection(f"{prefix}.v_proj", kv_size, own_kv),
         ]
+        projections = self._in_kernel_order(projections, head_size)
         self.qkv_proj = ColumnParallelLinear(build, f"{prefix}.qkv_proj", hidden_size, projections, bias=qkv_bias)
         self.o_proj = RowParallelLinear(build, f"{prefix}.o_proj", q_size, hidden_size, own_q, bias=output_bias)
         self.q_norm = self._read_norm(build, "q_norm", head_size) if qk_norm else None
@@ -58,6 +58,9 @@ class Attention(Layer):
         q = ops.rope_store(qkv, kv_cache, step.batch, self.cos_sin_cache, self.q_norm, self.k_norm, self.eps)
         return ops.paged_attention(q, kv_cache, step.batch, self.scale)
 
+    def _in_kernel_order(self, projections: list[Projection], head_size: int) -> list[Projection]:
+        return projections
+
     def _read_norm(self, build: Builder, name: str, size: int) -> Tensor:
         return build.weights.read(f"{self.prefix}.{name}.weight", (size,))
 
@@ -69,14 +72,13 @@ class GatedAttention(Attention):
 
     def __init__(self, config: DecoderConfig, build: Builder, prefix: str, *, bias: bool = False) -> None:
         super().__init__(config, build, prefix, qkv_bias=bias, output_bias=bias, qk_norm=True)
-        # In the checkpoint each head's gate follows its query. The kernels want queries, keys, values, and then gates.
-        sizes = [2 * self.q_size, 2 * self.kv_size]
-        interleaved, keys_and_values = torch.arange(sum(sizes), device=build.weights.device).split(sizes)
-        queries, gates = interleaved.view(-1, 2, config.head_size).unbind(1)
-        order, projection = torch.cat([queries.flatten(), keys_and_values, gates.flatten()]), self.qkv_proj
-        assert isinstance(projection.weight, Tensor)
-        projection.weight = projection.weight[order]
-        projection.bias = None if projection.bias is None else projection.bias[order]
+
+    def _in_kernel_order(self, projections: list[Projection], head_size: int) -> list[Projection]:
+        """In the checkpoint each head's gate follows its query. The kernels want queries, keys, values, then gates."""
+        interleaved, *keys_and_values = projections
+        assert interleaved.part is not None
+        heads = [interleaved._replace(part=range(row, row + head_size)) for row in interleaved.part[::head_size]]
+        return [*heads[0::2], *keys_and_values, *heads[1::2]]
 
     def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor:
         qkv, gates = self.qkv_proj(x).split([self.q_size + 2 * self.kv_size, self.q_size], dim=1)

@@ -7,13 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from enfilade.kernels.formats import Layout
+from enfilade.kernels.reference.weights import dequantize
 from enfilade.parallel.collectives import Mesh
-from enfilade.parallel.topology import ParallelState
+from enfilade.parallel.topology import ParallelState, scaled, split
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.layers.state import Spec
-from enfilade.runtime.loader.formats import Quantization, WeightFormat
+from enfilade.runtime.loader.formats.base import WHOLE, Format, ceil_div
+from enfilade.runtime.loader.formats.choice import Quantization
+from enfilade.runtime.loader.matrices import Shard, aligned, load_matrix
 from enfilade.runtime.loader.weights import Weights
+
+_UNEVEN = 1.04
+"""How much larger than need be the largest shard may be, so that no cut goes through a group of scales."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +46,41 @@ class Builder:
         return self.engine.options.block_size
 
     def unquantized(self) -> "Builder":
-        """For the matrices that a quantised checkpoint keeps in 16 bits."""
-        return replace(self, quantization=Quantization())
+        """For the matrices that stay in 16 bits, unless the checkpoint's own tensors are quantised."""
+        return replace(self, quantization=replace(self.quantization, only_stored=True))
 
-    def shard_of(self, width: int, weight_format: WeightFormat, among: ParallelState | None = None) -> range:
-        """This rank's part of an MLP's width, cut where the format allows. `among` is a smaller group of ranks."""
+    def format_of(self, name: str, outputs: int, inputs: int) -> Format:
+        return self.quantization.format_of(self.weights, name, (outputs, inputs))
+
+    def read_decoded(self, name: str, outputs: int, inputs: int) -> Tensor:
+        """A small matrix in the activations' type, however it is stored. It is for kernels that take no packed one."""
+        stored = self.unquantized().format_of(name, outputs, inputs)
+        shard = Shard(name, stored, (outputs, inputs), range(outputs))
+        matrix = load_matrix(self.weights, [shard], aligned(range(inputs), [stored]))
+        if isinstance(matrix, Tensor):
+            return matrix
+        decoded = torch.empty(outputs, inputs, dtype=self.dtype, device=self.weights.device)
+        return decoded if decoded.is_meta else decoded.copy_(dequantize(matrix)[:, :inputs])
+
+    def shard_of(self, width: int, down: Format, among: ParallelState | None = None) -> range:
+        """This rank's part of an MLP's width, cut where it suits the format of the down projection.
+
+        `among` is a smaller group of ranks.
+        """
         parallel = among or self.parallel
-        if weight_format.alignment == 1:
+        if down.layout is Layout.PLAIN or ceil_div(width, down.alignment) < parallel.tp:
             return parallel.columns(width)
-        return parallel.blocks(width, weight_format.alignment, "a quantised expert's width")
+
+        def largest_shard(unit: int) -> int:
+            return ceil_div(ceil_div(width, unit), parallel.tp) * unit
+
+        unit, largest_unit = down.alignment, 32 if down.group == WHOLE else down.group
+        while largest_unit % (2 * unit) == 0 and ceil_div(width, 2 * unit) >= parallel.tp:
+            if largest_shard(2 * unit) > _UNEVEN * largest_shard(down.alignment):
+                break
+            unit *= 2
+        part = scaled(split(ceil_div(width, unit), parallel.tp)[parallel.shard], unit)
+        return range(part.start, min(part.stop, width))
 
     def cos_sin_cache(self, rope: Rope, head_size: int, extra_positions: int = 0) -> Tensor:
         """Layers with the same RoPE share one table. A drafter's last block needs positions past the context."""

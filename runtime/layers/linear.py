@@ -2,26 +2,42 @@
 
 from collections.abc import Sequence
 from copy import copy
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple, Self
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.formats import Matrix
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
-from enfilade.runtime.loader.formats import LinearFormat, Shard, concatenate
+from enfilade.runtime.loader.matrices import Shard, aligned, load_matrix, margins, select_rows
 
 FUSED_ADD_ROWS = 2048
 """From this many rows on, a matmul adds itself to the residual. With fewer, that gains nothing on an H100."""
 
 
+class Projection(NamedTuple):
+    """One of the checkpoint's linear layers, as a part of a `ColumnParallelLinear`."""
+
+    name: str
+    outputs: int
+    part: range | None = None
+    """The outputs that this rank computes. None is all."""
+    padding: tuple[int, int] = (0, 0)
+    """How many outputs of zero come before and after them."""
+
+
 class Linear(Layer):
     """`x @ weight.T + bias`, with the whole matrix or with the slice `part` of it along `dim`. It sends nothing."""
 
-    weight: Matrix
+    matrices: list[Matrix]
+    """One, or for merged projections one for each run of them that has the same format."""
     bias: Tensor | None
-    format: LinearFormat
+    padding: tuple[int, int]
+    """A packed weight may hold more inputs than the rank's own. They meet this many zeros before and after x."""
 
     def __init__(
         self,
@@ -35,30 +51,80 @@ class Linear(Layer):
         dim: int = 0,
     ) -> None:
         super().__init__(prefix)
-        self.format = build.quantization.linear_format(build.weights, prefix)
-        self.weight = self.format.read(build.weights, prefix, Shard((outputs, inputs), part, dim))
-        own_outputs = part if dim == 0 else None
-        self.bias = build.weights.read(f"{prefix}.bias", (outputs,), own_outputs) if bias else None
+        own_outputs, own_inputs = (part, None) if dim == 0 else (None, part)
+        self._load(build, inputs, [Projection(prefix, outputs, own_outputs)], bias, own_inputs)
+
+    @property
+    def weight(self) -> Matrix:
+        """For the kernels that take the layer as one matrix."""
+        if len(self.matrices) > 1:
+            raise ConfigError(f"the projections of {self.prefix} must all have the same format")
+        return self.matrices[0]
+
+    @property
+    def outputs(self) -> int:
+        return sum(matrix.shape[0] for matrix in self.matrices)
 
     def __call__(self, x: Tensor, out: Tensor | None = None, *, groups: int = 1, float32: bool = False) -> Tensor:
         """The arguments are those of `ops.linear`."""
-        return ops.linear(x, self.weight, self.bias, out, groups=groups, float32=float32)
+        x = self._padded(x, groups)
+        if len(self.matrices) == 1:
+            return ops.linear(x, self.matrices[0], self.bias, out, groups=groups, float32=float32)
+        if out is None:
+            out = x.new_empty(len(x), self.outputs, dtype=torch.float32 if float32 else x.dtype)
+        for matrix, (start, stop) in zip(self.matrices, self._bounds(), strict=True):
+            ops.linear(x, matrix, None if self.bias is None else self.bias[start:stop], out[:, start:stop])
+        return out
+
+    def after_norm(self, x: Tensor, norm: Tensor, eps: float) -> Tensor:
+        """The layer's output for the RMS norm of x."""
+        if len(self.matrices) == 1 and self.bias is None and not any(self.padding):
+            return ops.norm_linear(x, norm, eps, self.matrices[0])
+        return self(ops.add_norm(x.float().contiguous(), None, norm, eps))
 
     def select_outputs(self, outputs: range) -> Self:
-        """A layer that computes only some of this one's outputs, from the same memory."""
+        """A layer that computes only some of this one's projections, from the same memory."""
         view = copy(self)
-        view.weight = self.format.select_outputs(self.weight, outputs)
+        view.matrices = []
+        for matrix, (start, stop) in zip(self.matrices, self._bounds(), strict=True):
+            if rows := range(max(outputs.start, start) - start, min(outputs.stop, stop) - start):
+                view.matrices.append(select_rows(matrix, rows))
         view.bias = None if self.bias is None else self.bias[outputs.start : outputs.stop]
         return view
 
+    def _load(
+        self, build: Builder, inputs: int, projections: Sequence[Projection], bias: bool, columns: range | None = None
+    ) -> None:
+        formats = {
+            name: build.format_of(name, outputs, inputs) for name, outputs in dict(p[:2] for p in projections).items()
+        }
+        shards: list[Shard] = []
+        for name, outputs, part, padding in projections:
+            rows = range(outputs) if part is None else part
+            shards += Shard(name, formats[name], (outputs, inputs), rows).padded(*padding)
+        own = range(inputs) if columns is None else columns
+        held = aligned(own, list(formats.values()))
+        runs = groupby(
+            shards, key=lambda shard: (shard.format.layout, shard.format.group, shard.format.fp8_activations)
+        )
+        self.matrices = [load_matrix(build.weights, list(run), held) for _, run in runs]
+        self.padding = margins(own, held)
+        self.bias = _read_bias(build, shards) if bias else None
 
-class Projection(NamedTuple):
-    """One of the checkpoint's linear layers, as a part of a `ColumnParallelLinear`."""
+    def _padded(self, x: Tensor, groups: int = 1) -> Tensor:
+        return F.pad(x.unflatten(1, (groups, -1)), self.padding).flatten(1) if any(self.padding) else x
 
-    name: str
-    outputs: int
-    part: range | None = None
-    """The outputs that this rank computes. None is all."""
+    def _bounds(self) -> list[tuple[int, int]]:
+        """The first output of each matrix, and the one after its last."""
+        return list(pairwise(accumulate((matrix.shape[0] for matrix in self.matrices), initial=0)))
+
+
+def _read_bias(build: Builder, shards: Sequence[Shard]) -> Tensor:
+    bias = torch.zeros(sum(len(shard.rows) for shard in shards), dtype=build.dtype, device=build.weights.device)
+    for shard, target in zip(shards, bias.split([len(shard.rows) for shard in shards]), strict=True):
+        if not shard.is_padding:
+            target.copy_(build.weights.read(f"{shard.name}.bias", shard.shape[:1], shard.rows))
+    return bias
 
 
 class ColumnParallelLinear(Linear):
@@ -68,17 +134,14 @@ class ColumnParallelLinear(Linear):
         self, build: Builder, prefix: str, inputs: int, projections: Sequence[Projection], *, bias: bool = False
     ) -> None:
         self.prefix = prefix
-        parts = [Linear(build, name, inputs, outputs, bias=bias, part=part) for name, outputs, part in projections]
-        self.format = parts[0].format
-        if any(part.format is not self.format for part in parts):
-            names = " and ".join(projection.name for projection in projections)
-            raise ConfigError(f"{names} must all be quantised, or none of them")
-        self.weight = self.format.concatenate([part.weight for part in parts])
-        self.bias = concatenate([part.bias for part in parts if part.bias is not None]) if bias else None
+        self._load(build, inputs, projections, bias)
 
     def silu_and_mul(self, x: Tensor) -> Tensor:
-        """`silu(first projection) * second projection`, in one kernel."""
-        return ops.gated_linear(x, self.weight, self.bias)
+        """`silu(first projection) * second projection`, in one kernel if they have the same format."""
+        if len(self.matrices) == 1:
+            return ops.gated_linear(self._padded(x), self.matrices[0], self.bias)
+        gate, up = self(x, float32=True).chunk(2, dim=1)
+        return (F.silu(gate) * up).to(x.dtype)
 
 
 class RowParallelLinear(Linear):
@@ -89,7 +152,7 @@ class RowParallelLinear(Linear):
     ) -> None:
         adds_bias = bias and build.parallel.shard == 0  # Or the all-reduce would count it once for each rank.
         super().__init__(build, prefix, inputs, outputs, bias=adds_bias, part=part, dim=1)
-        self.mesh, self.outputs = build.mesh, outputs
+        self.mesh = build.mesh
 
     def __call__(self, x: Tensor, out: Tensor | None = None, *, groups: int = 1, float32: bool = False) -> Tensor:
         return self.mesh.all_reduce(super().__call__(x, out, groups=groups, float32=float32))
@@ -100,7 +163,7 @@ class RowParallelLinear(Linear):
         With no `residual`, the update is always returned.
         """
         is_whole_sum = self.mesh.parallel.tp == 1 and self.bias is None
-        if residual is not None and is_whole_sum and len(x) >= FUSED_ADD_ROWS and isinstance(self.weight, Tensor):
-            ops.add_linear(residual, x, self.weight)
+        if residual is not None and is_whole_sum and len(x) >= FUSED_ADD_ROWS:
+            ops.add_linear(residual, self._padded(x), self.weight)
             return None
         return self(x)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from enfilade.runtime.loader.matrices import aligned, margins
 
 
 class GatedMLP(Layer):
@@ -21,10 +22,13 @@ class GatedMLP(Layer):
     ) -> None:
         super().__init__(prefix)
         gate, up, down = (f"{prefix}.{name}" for name in names)
-        part = build.shard_of(width, build.quantization.linear_format(build.weights, gate))
-        projections = [Projection(gate, width, part), Projection(up, width, part)]
+        down_format = build.format_of(down, hidden_size, width)
+        own = build.shard_of(width, down_format)
+        # If the down projection holds more inputs than this rank's own, rows of zeros in the other two feed them.
+        held = aligned(own, [down_format])
+        projections = [Projection(name, width, own, margins(own, held)) for name in (gate, up)]
         self.gate_up_proj = ColumnParallelLinear(build, f"{prefix}.gate_up_proj", hidden_size, projections, bias=bias)
-        self.down_proj = RowParallelLinear(build, down, width, hidden_size, part, bias=bias)
+        self.down_proj = RowParallelLinear(build, down, width, hidden_size, held, bias=bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """Returns the update, as `RowParallelLinear.update` does."""

@@ -21,7 +21,7 @@ _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_f
 """What DDP, torch.compile, activation checkpointing and FSDP add to names."""
 _NOT_WEIGHTS = re.compile(r"(^|\.)(rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)|_extra_state)$")
 """RoPE's tables follow from the config, and Transformer Engine's state is for training."""
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
 _log = logging.getLogger("enfilade")
 
 
@@ -137,13 +137,27 @@ def _unstack(name: str, location: Location, file: Any) -> list[tuple[str, Locati
     experts, rows, _ = shape
     if stacked[2] == "down_proj":
         parts = {"down_proj": range(rows)}
+    elif stacked[3] and rows == 1:
+        parts = {"gate_proj": range(1), "up_proj": range(1)}
     else:
         parts = {"gate_proj": range(rows // 2), "up_proj": range(rows // 2, rows)}
+        if stacked[3]:
+            _check_whole_blocks(location.stored_name, rows, file)
     return [
-        (f"{stacked[1]}.{expert}.{part}.weight", location._replace(expert=expert, rows=own_rows))
+        (f"{stacked[1]}.{expert}.{part}.weight{stacked[3] or ''}", location._replace(expert=expert, rows=own_rows))
         for expert in range(experts)
         for part, own_rows in parts.items()
     ]
+
+
+def _check_whole_blocks(scales: str, blocks: int, file: Any) -> None:
+    """Stacked scales divide into the gate's and the up projection's only if no block spans both."""
+    try:
+        rows = file.get_slice(scales.removesuffix("_scale_inv")).get_shape()[1]
+    except (SafetensorError, IndexError):
+        raise ConfigError(f"{scales} must be in the same file as its stack of experts") from None
+    if not blocks or blocks % 2 or rows % blocks or (rows // blocks).bit_count() != 1:
+        raise ConfigError(f"{scales} has blocks that span a gate and an up projection, which is not supported")
 
 
 def _unreadable(path: Path, error: Exception) -> ConfigError:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from pathlib import Path
 from typing import Any
 
 from enfilade.runtime.chat.deepseek.texts import CHAT_FILES
@@ -51,7 +52,7 @@ _log = logging.getLogger("enfilade")
 def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
     folder = locate(name, revision)
     whole = read_json(folder / "config.json")
-    architecture, raw = _architecture(whole), _text_config(whole)
+    architecture, raw = _architecture(whole), with_quantization(_text_config(whole), folder)
     if architecture in MODELS:
         raw = MODELS[architecture].complete_config(raw)
     for file in CHAT_FILES.get(architecture, ()):
@@ -66,6 +67,13 @@ def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
             eos += _check.ids("eos_token_id", ids if isinstance(ids, list) else [ids])
     eos_token_ids = tuple(token for token in dict.fromkeys(eos) if token < vocab_size)
     return ModelInfo(folder, raw, architecture, vocab_size, eos_token_ids, _default_sampling(generation))
+
+
+def with_quantization(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Some of ModelOpt's checkpoints have their `quantization_config` only in a file of its own."""
+    if config.get("quantization_config") or not (path := folder / "hf_quant_config.json").exists():
+        return config
+    return config | {"quantization_config": read_json(path)}
 
 
 def _architecture(config: dict[str, Any]) -> str:
@@ -86,6 +94,8 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
         return config
     tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
     own = {name: value for name, value in text.items() if value is not None}
+    if config.get("quantization_config"):
+        own.pop("quantization_config", None)
     return config | own | {"tie_word_embeddings": bool(tied)}
 
 

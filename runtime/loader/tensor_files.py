@@ -1,5 +1,6 @@
 """Reads slices of the tensors that an engine's catalogs list, and keeps a record of what each file gave."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,12 @@ from enfilade.runtime.loader.catalog import Location, Stamp, open_safetensors
 from enfilade.runtime.loader.hub import download_files, is_from_hub, on_this_machine
 
 REALS = ("BF16", "F16", "F32", "F64")
+
+
+class Header(NamedTuple):
+    dtype: str
+    """As safetensors names it."""
+    shape: tuple[int, ...]
 
 
 class FileRead(NamedTuple):
@@ -45,26 +52,34 @@ class TensorFiles:
             for name, location in catalog.tensors.items()
         }
 
+    def header(self, name: str) -> Header:
+        _, location, stored = self._find(name)
+        shape = stored.get_shape()
+        return Header(stored.get_dtype(), tuple(shape if location.rows is None else (len(location.rows), *shape[2:])))
+
+    def headers(self, layer: str, suffixes: Iterable[str]) -> dict[str, Header]:
+        """Of the tensors `layer.suffix` that there are."""
+        return {suffix: self.header(name) for suffix in suffixes if (name := f"{layer}.{suffix}") in self.locations}
+
     def check(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = REALS) -> None:
-        file, location, stored = self._find(name)
-        found = stored.get_shape()
-        if location.rows is not None:
-            found = [len(location.rows), *found[2:]]
-        if tuple(found) != shape:
-            raise ConfigError(f"{name} has the shape {found} in {file.path}, but config.json implies {list(shape)}")
-        if stored.get_dtype() not in dtypes:
+        found, path = self.header(name), self._find(name)[0].path
+        if found.dtype not in dtypes:
             raise ConfigError(
-                f"{name} is stored as {stored.get_dtype()} in {file.path}, and only {', '.join(dtypes)} are supported"
+                f"{name} is stored as {found.dtype} in {path}, and only {', '.join(dtypes)} are supported"
+            )
+        if found.shape != shape:
+            raise ConfigError(
+                f"{name} has the shape {list(found.shape)} in {path}, but config.json implies {list(shape)}"
             )
 
-    def peek(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
-        """A slice that may be a view of the file."""
-        _, location, stored = self._find(name)
-        if location.rows is None:
-            return stored[index]
-        return stored[location.expert, location.rows.start : location.rows.stop][index]
+    def peek(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        """A slice that may be a view of the file. The default is all of the tensor."""
+        file, location, stored = self._find(name)
+        if location.rows is not None:
+            return stored[location.expert, location.rows.start : location.rows.stop][index]
+        return stored[index] if index else file.content.get_tensor(location.stored_name)
 
-    def read(self, name: str, index: tuple[slice, ...] = (slice(None),)) -> Tensor:
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
         """Like `peek`, for a slice that will be served. It is hashed now, while it is in memory anyway."""
         piece = self.peek(name, index).contiguous()
         file, _, _ = self._find(name)

@@ -4,47 +4,36 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.loader.tensor_files import REALS, TensorFiles
+from enfilade.runtime.loader.tensor_files import TensorFiles
 
-Kind = Literal["activations", "float32", "fp8", "fp8 scales", "fp4", "fp4 scales"]
-"""What a tensor is read as. The first two are converted to that type. The others stay bytes, as they are stored."""
+Draw = Callable[[tuple[int, ...], torch.Generator], Tensor]
+"""Makes a random tensor of a shape."""
 _INTEGERS = ("I32", "I64")
-_PACKED: dict[Kind, tuple[str, ...]] = {
-    "fp8": ("F8_E4M3",),
-    "fp4": ("I8", "U8"),
-    "fp8 scales": ("F8_E8M0", "U8"),
-    "fp4 scales": ("F8_E8M0", "U8"),
-}
 
 
 class Weights(ABC):
-    """Where a layer's tensors come from. Each is asked for by its name in the checkpoint, and with its whole shape."""
+    """Where a layer's tensors come from. Each is asked for by its name in the checkpoint, and with its whole shape.
+
+    A matrix that may be quantised is read by `matrices.py`.
+    """
 
     device: torch.device
 
     def __init__(self, dtype: torch.dtype, files: TensorFiles | None) -> None:
-        self.dtype, self._files = dtype, files
+        self.dtype, self.files = dtype, files
 
     def read(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
         """The slice `part` along `dim` of one tensor, in the activations' type."""
-        return self.read_stack([name], "activations", shape, part, dim)[0]
+        return self._read(name, self.dtype, shape, part, dim)
 
     def read_float32(self, name: str, shape: tuple[int, ...], part: range | None = None) -> Tensor:
-        return self.read_stack([name], "float32", shape, part)[0]
-
-    @abstractmethod
-    def read_stack(
-        self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
-    ) -> Tensor:
-        """Tensors of one shape, each sliced as by `read`, stacked."""
+        return self._read(name, torch.float32, shape, part, 0)
 
     @abstractmethod
     def read_integers(self, name: str, shape: tuple[int, ...], below: int | None = None) -> Tensor:
@@ -52,12 +41,27 @@ class Weights(ABC):
 
     def has(self, name: str) -> bool:
         """Whether the checkpoint has a tensor. With dummy weights it has none."""
-        return self._files is not None and name in self._files.locations
+        return self.files is not None and name in self.files.locations
 
-    def _empty(self, count: int, kind: Kind, shape: tuple[int, ...], part: range | None, dim: int) -> Tensor:
+    @abstractmethod
+    def note_used(self, names: Iterable[str]) -> None:
+        """These tensors are accounted for. A checkpoint with one that is not is refused."""
+
+    @abstractmethod
+    def note_loaded(self, names: Sequence[str], size: int) -> None:
+        """The rank holds `size` more bytes for each of these."""
+
+    @abstractmethod
+    def _fill(self, target: Tensor, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> None: ...
+
+    def _read(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], part: range | None, dim: int) -> Tensor:
         cut = shape if part is None else (*shape[:dim], len(part), *shape[dim + 1 :])
-        dtype = torch.uint8 if kind in _PACKED else torch.float32 if kind == "float32" else self.dtype
-        return torch.empty(count, *cut, dtype=dtype, device=self.device)
+        target = torch.empty(cut, dtype=dtype, device=self.device)
+        index = () if part is None else (*[slice(None)] * dim, slice(part.start, part.stop))
+        self._fill(target, name, shape, index)
+        self.note_used([name])
+        self.note_loaded([name], target.nbytes)
+        return target
 
 
 class Survey(Weights):
@@ -68,32 +72,34 @@ class Survey(Weights):
     def __init__(self, dtype: torch.dtype, files: TensorFiles | None = None) -> None:
         super().__init__(dtype, files)
         self.sizes: Counter[str] = Counter()
-        """The bytes read of each tensor."""
+        """The bytes held of each tensor. All of a quantised matrix counts as its `.weight`."""
+        self.used: set[str] = set()
 
     @property
     def bytes(self) -> int:
         return self.sizes.total()
 
-    def read_stack(
-        self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
-    ) -> Tensor:
-        stack = self._empty(len(names), kind, shape, part, dim)
-        size = stack.nbytes // len(names)
-        for name in names:
-            if self._files:
-                self._files.check(name, shape, _PACKED.get(kind, REALS))
-            self.sizes[name] += size
-        return stack
-
     def read_integers(self, name: str, shape: tuple[int, ...], below: int | None = None) -> Tensor:
-        if self._files:
-            self._files.check(name, shape, _INTEGERS)
-            stored = self._files.peek(name)
+        if self.files:
+            self.files.check(name, shape, _INTEGERS)
+            stored = self.files.peek(name)
             if below is not None and ((stored < 0) | (stored >= below)).any():
                 raise ConfigError(f"{name} holds a number that is not from 0 to {below - 1}")
         table = torch.empty(shape, dtype=torch.int64, device=self.device)
+        self.used.add(name)
         self.sizes[name] = table.nbytes
         return table
+
+    def note_used(self, names: Iterable[str]) -> None:
+        self.used.update(names)
+
+    def note_loaded(self, names: Sequence[str], size: int) -> None:
+        for name in names:
+            self.sizes[name] += size
+
+    def _fill(self, target: Tensor, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> None:
+        if self.files:
+            self.files.check(name, shape)
 
 
 class Loader(Weights):
@@ -112,44 +118,51 @@ class Loader(Weights):
     ) -> None:
         super().__init__(dtype, files)
         self.device, self._seed, self._on_read = device, seed or 0, on_read
+        self._drawn: dict[str, tuple[str, Tensor]] = {}
+        """The last random tensor with each suffix, by its name. A matrix may be read in many slices."""
 
-    def read_stack(
-        self, names: Sequence[str], kind: Kind, shape: tuple[int, ...], part: range | None = None, dim: int = 0
-    ) -> Tensor:
-        stack = self._empty(len(names), kind, shape, part, dim)
-        index = (slice(None),) * dim + (slice(None) if part is None else slice(part.start, part.stop),)
-        for name, target in zip(names, stack, strict=True) if stack.numel() else ():
-            piece = self._files.read(name, index) if self._files else self._random(name, kind, shape)[index]
-            target.copy_(piece.view(torch.uint8) if kind in _PACKED else piece)
-            del piece
-        if not self._files and self.device.type == "cuda" and math.prod(shape) > 2**24:
+    def slice_of(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...], draw: Draw | None = None) -> Tensor:
+        """A slice as it is stored, on any device. Copy it, and then call `free_drawn`."""
+        if self.files:
+            return self.files.read(name, index)
+        suffix = name.rpartition(".")[2]
+        if suffix not in self._drawn or self._drawn[suffix][0] != name:
+            self._drawn.pop(suffix, None)
+            self._drawn[suffix] = name, draw(shape, self._seeded(name)) if draw else self._random(name, shape)
+        return self._drawn[suffix][1][index]
+
+    def free_drawn(self) -> None:
+        is_large = any(tensor.nbytes > 2**26 for _, tensor in self._drawn.values())
+        self._drawn.clear()
+        if is_large and self.device.type == "cuda":
             torch.cuda.empty_cache()  # Or later weights would settle in the large block that the draw has left.
-        self._on_read(stack.nbytes)
-        return stack
 
     def read_integers(self, name: str, shape: tuple[int, ...], below: int | None = None) -> Tensor:
-        if self._files:
-            table = self._files.read(name).to(self.device, torch.int64, copy=True)
+        if self.files:
+            table = self.files.read(name).to(self.device, torch.int64, copy=True)
         else:  # Neighbours differ, as the experts of one token do.
             starts = torch.randint(below or 1, (*shape[:-1], 1), generator=self._seeded(name), device=self.device)
             table = (starts + torch.arange(shape[-1], device=self.device) * 37) % (below or 1)
         self._on_read(table.nbytes)
         return table
 
+    def note_used(self, names: Iterable[str]) -> None:
+        """The survey has kept that record."""
+
+    def note_loaded(self, names: Sequence[str], size: int) -> None:
+        self._on_read(len(names) * size)
+
+    def _fill(self, target: Tensor, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> None:
+        if target.numel():
+            target.copy_(self.slice_of(name, shape, index))
+            self.free_drawn()
+
     def _seeded(self, name: str) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
 
-    def _random(self, name: str, kind: Kind, shape: tuple[int, ...]) -> Tensor:
+    def _random(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """A matrix roughly keeps the size of its input."""
-        draw: dict[str, Any] = {"size": shape, "generator": self._seeded(name), "device": self.device}
-        if kind == "fp4":
-            return torch.randint(256, dtype=torch.uint8, **draw)
-        if kind == "fp8":
-            return torch.randn(**draw).mul_(64).clamp_(-448, 448).to(torch.float8_e4m3fn)
-        if kind in _PACKED:
-            deviation, group = (64, FP8_BLOCK) if kind == "fp8 scales" else (3, FP4_GROUP)
-            middle = 127 - round(math.log2(deviation * math.sqrt(shape[-1] * group)))
-            return torch.randint(middle - 1, middle + 1, dtype=torch.uint8, **draw)
+        values = torch.randn(shape, generator=self._seeded(name), device=self.device)
         if len(shape) > 1:
-            return torch.randn(**draw).div_(math.sqrt(shape[-1]))
-        return torch.randn(**draw).mul_(0.1).add_(0 if name.endswith("bias") else 1)
+            return values.div_(math.sqrt(shape[-1]))
+        return values.mul_(0.1).add_(0 if name.endswith("bias") else 1)

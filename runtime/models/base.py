@@ -12,6 +12,7 @@ from enfilade.runtime.config.model import ModelConfig
 from enfilade.runtime.layers.base import Builder, state_bytes
 from enfilade.runtime.layers.embedding import VocabParallelEmbedding
 from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.weights import Weights
 
 FLOORS = "rows.floors"
@@ -62,7 +63,8 @@ class Model(Stateful, ABC):
     @classmethod
     def load(cls, engine: EngineConfig, mesh: Mesh, weights: Weights) -> Self:
         """The engine's target model."""
-        return cls(cls.config_class.read(engine.model.raw), Builder(engine, mesh, weights))
+        build = Builder(engine, mesh, weights, Quantization.of_target(engine))
+        return cls(cls.config_class.read(engine.model.raw), build)
 
     @classmethod
     def complete_config(cls, raw: dict[str, Any]) -> dict[str, Any]:

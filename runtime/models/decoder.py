@@ -17,6 +17,7 @@ from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.embedding import VocabParallelEmbedding
 from enfilade.runtime.layers.norm import RMSNorm
 from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.loader.formats.choice import has_matrix
 from enfilade.runtime.models.base import Model, Taps
 
 ConfigT = TypeVar("ConfigT", bound=ModelConfig)
@@ -75,7 +76,10 @@ class Decoder(Model, Layer, Generic[ConfigT]):
         self.layers = {index: self.build_layer(build, f"{body}layers.{index}", index) for index in own_layers}
         if self.parallel.is_last:
             self.norm = self.build_norm(build, f"{body}norm")
-            self.head = self.embedding if self.tied and self.parallel.is_first else self._table(build, head_prefix)
+            if self.tied and self.parallel.is_first:
+                self.head = self.embedding
+            else:
+                self.head = self._table(build, head_prefix, is_head=not self.tied)
 
         self.paged_state, self.row_state = self.all_state()
         self.intermediates = {self.residual_name: self.residual_spec()}
@@ -156,10 +160,10 @@ class Decoder(Model, Layer, Generic[ConfigT]):
         """Where the embedding and the head are read from. As in transformers, a stored head wins over tying."""
         if not self.config.tie_word_embeddings:
             return embedding, head
-        if not build.weights.has(f"{head}.weight"):
+        if not has_matrix(build.weights, head):
             return embedding, embedding
         # Of tensors that share memory, safetensors' `save_model` keeps only the head.
-        return (embedding if build.weights.has(f"{embedding}.weight") else head), head
+        return (embedding if has_matrix(build.weights, embedding) else head), head
 
-    def _table(self, build: Builder, prefix: str) -> VocabParallelEmbedding:
-        return VocabParallelEmbedding(build, prefix, self.config.vocab_size, self.config.hidden_size)
+    def _table(self, build: Builder, prefix: str, *, is_head: bool = False) -> VocabParallelEmbedding:
+        return VocabParallelEmbedding(build, prefix, self.config.vocab_size, self.config.hidden_size, is_head=is_head)

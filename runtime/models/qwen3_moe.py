@@ -50,6 +50,6 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
         config = self.config
         if not config.has_experts(index):
             return GatedMLP(build, prefix, config.hidden_size, config.intermediate_size)
-        gate = build.weights.read(f"{prefix}.gate.weight", (config.num_experts, config.hidden_size))
+        gate = build.read_decoded(f"{prefix}.gate", config.num_experts, config.hidden_size)
         router = Router(gate, config.num_experts_per_tok, softmax=True, normalise=config.norm_topk_prob)
         return FusedMoE(build, prefix, router, config.moe_intermediate_size)

@@ -43,8 +43,16 @@ def test_the_loader_expects_exactly_the_published_tensors(tmp_path, published, n
         pytest.skip("the published configs are not beside this checkout")
     shutil.copy(PUBLISHED / f"{name}.json" if published else SHAPES / name / "config.json", tmp_path / "config.json")
     found = survey(configure(tmp_path, dtype="bfloat16", load_format="dummy", speculative_config={"method": method}))
-    assert (len(found.sizes), found.bytes) == (tensors, payload)
-    assert sum(size for name, size in found.sizes.items() if not name.startswith("mtp.")) == 156_015_698_140
+    # The byte that scales each block of 128 x 128 FP8 weights is held as two.
+    is_fp8 = {
+        name: "ffn.experts" not in name and name.replace(".weight", ".scale") in found.used for name in found.sizes
+    }
+    stored = {
+        name: size - (size // (128 * 128 + 2) if name.endswith(".weight") and is_fp8[name] else 0)
+        for name, size in found.sizes.items()
+    }
+    assert (len(found.used), sum(stored.values())) == (tensors, payload)
+    assert sum(size for name, size in stored.items() if not name.startswith("mtp.")) == 156_015_698_140
 
 
 @pytest.mark.parametrize("ep", [1, 2, 4])
@@ -70,10 +78,7 @@ def test_vllms_recipe_is_understood(second_release):
     [
         ({}, {"tp": 4, "ep": 3}, r"expert_parallel_size \(3\) must divide tensor_parallel_size \(4\)"),
         ({}, {"tp": 8}, "8 tensor-parallel shards cannot divide the model's 4 output groups"),
-        (QUANTISED, {"tp": 2}, r"quantised expert's width \(128\) cannot be cut into 2"),
-        (QUANTISED | {"q_lora_rank": 96}, {}, "wq_a is packed in blocks of 128 x 128"),
-        (QUANTISED | {"expert_dtype": "fp8"}, {}, "expert_dtype must be fp4"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantization_config.quant_method must be 'fp8'"),
+        (QUANTISED | {"expert_dtype": "int4"}, {}, "expert_dtype must be 'fp4' or 'fp8'"),
         ({"compress_ratios": [0, 4, 8, 4, 128]}, {}, "compress_ratios must be 0, 4 or 128"),
         ({"scoring_func": "softmax"}, {}, "scoring_func must be 'sqrtsoftplus'"),
         ({"head_dim": None}, {}, "head_dim must be an integer"),
@@ -100,9 +105,9 @@ def test_a_dense_model_refuses_what_it_lacks(tiny_qwen3, options, cause):
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("ffn.experts.15.w2.scale", None, "has no tensor layers.0.ffn.experts.15.w2.scale"),
+        ("ffn.experts.15.w2.scale", None, "layers.0.ffn.experts.15.w2.weight is stored as I8"),
         ("attn.wo_b.scale", None, "wo_b.weight is stored as F8_E4M3"),
-        ("attn.wkv.scale", lambda x: x.float(), "wkv.scale is stored as F32"),
+        ("attn.wkv.scale", lambda x: x.view(torch.int8), "wkv.scale is stored as I8"),
         ("ffn.gate.tid2eid", lambda x: x + 1, "tid2eid holds a number that is not from 0 to 15"),
     ],
 )

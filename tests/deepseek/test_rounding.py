@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from enfilade.kernels import reference
-from enfilade.kernels.formats import Fp8, index_key_bytes, key_bytes
+from enfilade.kernels.formats import Layout, Packed, index_key_bytes, key_bytes
 from enfilade.kernels.layouts import Compressor, Entries, Tokens
 from enfilade.kernels.reference import packing
+from enfilade.kernels.reference.weights import dequantize, pack_codes
 from tests.deepseek.equations import E2M1, E4M3, e4m3, mixed, q4, q8
 
 BYTES = torch.arange(256, dtype=torch.uint8)
@@ -22,9 +23,10 @@ def assert_same(found, wanted):
 
 
 def test_every_fp8_code_decodes_with_every_scale():
-    matrix = Fp8(BYTES.repeat(256 * 128, 1), BYTES[:, None].expand(256, 2))
+    scales = packing.E8M0.to(torch.bfloat16)[:, None].expand(256, 2)
+    matrix = Packed(Layout.FP8, pack_codes(BYTES.repeat(256 * 128, 1), Layout.FP8), scales, 128)
     wanted = torch.tensor([[e4m3(code) * scale for code in range(256)] for scale in SCALES], dtype=torch.float64)
-    assert_same(packing.unpack_matrix(matrix)[::128], wanted)
+    assert_same(dequantize(matrix)[::128], wanted)
 
 
 def test_every_mxfp4_byte_decodes_with_every_scale():

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from enfilade import LLM, Request
-from enfilade.kernels.formats import Mxfp4
+from enfilade.kernels.formats import Layout, Packed
 from enfilade.launch.cli import run
 from enfilade.runtime.drafters.deepseek.base import Drafting
-from enfilade.runtime.errors import ConfigError, EnfiladeError, GenerationError
-from enfilade.runtime.loader.formats import check_float16_scales
+from enfilade.runtime.errors import EnfiladeError, GenerationError
+from enfilade.runtime.loader.limits import inexact_in_float16
 from tests.deepseek.checks import EXACT, scores_of
 from tests.deepseek.equations import network
 from tests.deepseek.tiny import write_deepseek
@@ -148,10 +148,8 @@ def test_an_indexer_that_could_overflow_is_refused(tmp_path, name, kind):
 
 @pytest.mark.parametrize(("scale", "code", "fine"), [(113, 7, 1), (140, 7, 1), (1, 0x88, 1), (112, 1, 0), (141, 0, 0)])
 def test_scales_that_float16_cannot_hold_are_refused(scale, code, fine):
-    stack = Mxfp4(torch.zeros(2, 8, 32, dtype=torch.uint8), torch.full((2, 8, 2), 120, dtype=torch.uint8))
+    stack = Packed(
+        Layout.MXFP4, torch.zeros(2, 8, 32, dtype=torch.uint8), torch.full((2, 8, 2), 120, dtype=torch.uint8), 32
+    )
     stack.scales[1, 5, 1], stack.codes[1, 5, 20], stack.codes[1, 5, 3] = scale, code, 7
-    if fine:
-        assert check_float16_scales(stack, "abcd") is None
-    else:
-        with pytest.raises(ConfigError, match=f"d.scale holds the byte {scale}"):
-            check_float16_scales(stack, "abcd")
+    assert inexact_in_float16(stack).nonzero().tolist() == ([] if fine else [[1, 5]])

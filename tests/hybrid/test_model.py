@@ -124,7 +124,7 @@ def test_the_text_configs_eos_ends_an_answer_and_so_does_the_tokenizers(tmp_path
             {},
             "Qwen3_5MoeForConditionalGeneration",
         ),
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quantization_config"),
         ({}, {"layer_types": [LINEAR]}, "layer_types"),
         ({}, {"layer_types": ["sliding_attention"] * 5}, "sliding_attention"),
         ({}, {"attn_output_gate": False}, "attn_output_gate"),

@@ -46,7 +46,7 @@ def test_help_and_version_import_nothing_heavy():
         ("sevre", "No such command 'sevre'"),
         ("serve --grpc-port 0", "give one model"),
         ("serve ./absent --grpc-port 70000", "--grpc-port"),
-        ("serve ./absent --grpc-port 0 --quantization awq", "--quantization is not supported"),
+        ("serve ./absent --grpc-port 0 --enable-lora", "--enable-lora is not supported"),
         ("serve ./absent --grpc-port 0 --hf-token=secret", "--hf-token is not supported; set HF_TOKEN\n"),
         ("serve ./absent --grpc-port 0 --api-key=", "--api-key must be 1 to 1024"),
         ("serve ./absent --grpc-port 0 --drain-timeout nan", "--drain-timeout must be"),

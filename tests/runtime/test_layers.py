@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from enfilade import LLM, ConfigError
-from enfilade.kernels.formats import Fp8
+from enfilade.kernels.formats import Packed
+from enfilade.kernels.reference.weights import dequantize
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.options import EngineOptions
@@ -17,7 +18,7 @@ from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.linear import Linear
 from enfilade.runtime.layers.mlp import GatedMLP
 from enfilade.runtime.layers.state import Spec
-from enfilade.runtime.loader.formats import BlockFp8, Quantization
+from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.weights import Loader, Survey
 from enfilade.runtime.models.qwen3 import Qwen3, Qwen3Config
 
@@ -28,27 +29,20 @@ def build(tiny_qwen3):
     return Builder(engine, Mesh(ParallelState()), Loader(None, torch.device("cpu"), torch.float32, 0, lambda _: None))
 
 
-def dequantised(weight):
-    """By PyTorch's own FP8 types."""
-    if not isinstance(weight, Fp8):
-        return weight
-    scales = weight.scales.view(torch.float8_e8m0fnu).float()
-    return weight.codes.view(torch.float8_e4m3fn).float() * scales.kron(torch.ones(128, 128))
-
-
 @pytest.mark.parametrize("quantised", [False, True])
 def test_one_linear_layer_serves_every_format(build, quantised):
-    build = replace(build, quantization=Quantization(BlockFp8(), declared=quantised))
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]} if quantised else None
+    build = replace(build, quantization=Quantization.read({"quantization_config": blocks}, None))
     x = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
     linear = Linear(build, "linear", 256, 384, bias=True)
-    assert isinstance(linear.weight, Fp8) == quantised
-    wanted = F.linear(x, dequantised(linear.weight), linear.bias)
+    assert isinstance(linear.weight, Packed) == quantised
+    wanted = F.linear(x, dequantize(linear.weight), linear.bias)
     torch.testing.assert_close(linear(x), wanted)
     torch.testing.assert_close(linear.select_outputs(range(128, 256))(x, torch.empty(3, 128)), wanted[:, 128:256])
 
     mlp = GatedMLP(build, "mlp", 256, 128, bias=True)
-    gate, up = F.linear(x, dequantised(mlp.gate_up_proj.weight), mlp.gate_up_proj.bias).chunk(2, 1)
-    wanted = F.linear(F.silu(gate) * up, dequantised(mlp.down_proj.weight), mlp.down_proj.bias)
+    gate, up = F.linear(x, dequantize(mlp.gate_up_proj.weight), mlp.gate_up_proj.bias).chunk(2, 1)
+    wanted = F.linear(F.silu(gate) * up, dequantize(mlp.down_proj.weight), mlp.down_proj.bias)
     torch.testing.assert_close(mlp(x, torch.zeros(3, 256)), wanted)
 
 
@@ -58,7 +52,7 @@ def test_a_model_is_built_under_a_prefix_and_its_layers_name_all_that_it_read(bu
     parameters = {name: tensor for name, tensor in model.named_parameters() if "cos_sin_cache" not in name}
     assert all(name.startswith("draft.") for name in (*survey.sizes, *parameters, *model.paged_state))
     assert sum(tensor.nbytes for tensor in parameters.values()) == survey.bytes
-    assert parameters["draft.model.layers.2.self_attn.qkv_proj.weight"].shape == ((6 + 2 * 3) * 16, 56)
+    assert parameters["draft.model.layers.2.self_attn.qkv_proj.matrices.0"].shape == ((6 + 2 * 3) * 16, 56)
 
 
 class Squatter(ScriptDrafter):

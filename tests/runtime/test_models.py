@@ -172,7 +172,7 @@ BROKEN_CONFIGS = {
     "hidden_size must be an integer": {"hidden_size": "56"},
     "do not divide among 4 KV heads": {"num_key_value_heads": 4},
     "sliding-window": {"layer_types": ["sliding_attention"] * 5},
-    "quantization_config": {"quantization_config": {"quant_method": "awq"}},
+    "quantization_config": {"quantization_config": {"quant_method": "hqq"}},
     "hidden_act": {"hidden_act": "gelu"},
     "longrope": {"rope_parameters": {"rope_type": "longrope"}},
     "RoPE factor": {"rope_parameters": {"rope_type": "linear"}},

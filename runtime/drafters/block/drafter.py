@@ -25,7 +25,9 @@ from enfilade.runtime.layers.embedding import VocabParallelEmbedding
 from enfilade.runtime.layers.linear import Linear
 from enfilade.runtime.layers.state import Pass, Spec
 from enfilade.runtime.loader.folder import read_json
+from enfilade.runtime.loader.formats.choice import Quantization, has_matrix
 from enfilade.runtime.loader.hub import locate
+from enfilade.runtime.loader.model_info import with_quantization
 from enfilade.runtime.loader.weights import Weights
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import Model
@@ -40,7 +42,7 @@ def _read(raw: Mapping[str, Any], target: ModelInfo) -> BlockConfig:
 
 
 class BlockDrafter(Drafter):
-    settings = ("model", "revision", "confidence_threshold")
+    settings = ("model", "revision", "confidence_threshold", "quantization")
 
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
@@ -48,7 +50,11 @@ class BlockDrafter(Drafter):
         if not (isinstance(name, str) and name):
             _check.refuse("speculative_config's model", "the drafter's name or folder", name)
         folder = locate(name, revision, markers=("config.json",))
-        raw = read_json(folder / "config.json")
+        raw = with_quantization(read_json(folder / "config.json"), folder)
+        try:
+            Quantization.read(raw, config.settings.get("quantization"))
+        except ConfigError as error:
+            raise ConfigError(f"the drafter's {error}") from None
         block = _read(raw, target)
         if (folder / "mask_embedding.pt").exists():
             raise ConfigError("the drafter has a mask_embedding.pt, which is not supported")
@@ -69,7 +75,8 @@ class BlockDrafter(Drafter):
         self.mesh, self.dtype, self.taps = mesh, weights.dtype, block.taps
         self.threshold = config.speculative.settings.get("confidence_threshold", 0)
         self.intermediates = {"drafter.features": Spec((block.backbone.hidden_size,), torch.float32)}
-        build = Builder(config, mesh, weights)
+        raw, asked = config.speculative.raw, config.speculative.settings.get("quantization")
+        build = Builder(config, mesh, weights, Quantization.read(raw, asked, config.fp8_activations, f"{_PREFIX}."))
         self._build_fc(build, _PREFIX, target)
         if mesh.parallel.is_last:
             self._build_last_stage(build, _PREFIX, target)
@@ -90,7 +97,7 @@ class BlockDrafter(Drafter):
         block, hidden_size, vocab_size = self.block, self.block.backbone.hidden_size, self.block.backbone.vocab_size
 
         def has_own(name: str) -> bool:
-            return block.own_tables and build.weights.has(f"{prefix}.{name}.weight")
+            return block.own_tables and has_matrix(build.weights, f"{prefix}.{name}")
 
         self.backbone = Backbone(block, build, prefix)
         if has_own("embed_tokens"):
@@ -99,7 +106,9 @@ class BlockDrafter(Drafter):
             self.embedding = target.input_embedding(build)
         self.head = target.head
         if block.draft_vocab_size < vocab_size or has_own("lm_head"):
-            self.head = VocabParallelEmbedding(build, f"{prefix}.lm_head", block.draft_vocab_size, hidden_size)
+            self.head = VocabParallelEmbedding(
+                build, f"{prefix}.lm_head", block.draft_vocab_size, hidden_size, is_head=True
+            )
         picker = SelectorPicker if block.selector else MarkovPicker if block.markov else Picker
         self.picker = picker(block, build, prefix, self.head)
         self.confidence = Confidence(block, build, prefix, self.picker) if block.confidence_inputs else None
@@ -109,8 +118,8 @@ class BlockDrafter(Drafter):
 
     def ignores(self, name: str) -> bool:
         """Frozen copies of the target's tensors, and what only training reads."""
-        copies = ("drafter.embed_tokens.weight", "drafter.lm_head.weight", "drafter.t2d")
-        return name in copies or name.startswith("drafter.verifier_")
+        copies = ("drafter.embed_tokens.", "drafter.lm_head.", "drafter.verifier_")
+        return name == "drafter.t2d" or (name.startswith(copies) and name != "drafter.lm_head.bias")
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
         features, own = step.intermediates["drafter.features"], residual[:, self.columns.start : self.columns.stop]

@@ -69,7 +69,7 @@ class SelectorPicker(Picker):
             weights.read(f"{book}.weight" if weights.has(f"{book}.weight") else book, (config.vocab_size, rank))
             for book in (f"{name}.predecessor_codebook", f"{name}.successor_codebook")
         ]
-        self.scratch = {"drafter.logits": Spec((build.engine.max_drafts, len(head.weight)), torch.float32)}
+        self.scratch = {"drafter.logits": Spec((build.engine.max_drafts, head.padded_size), torch.float32)}
 
     def __call__(self, hidden: Tensor, anchors: Tensor, step: Pass, blocks: Blocks, sampling: Sampling) -> Tensor:
         flat, mesh = hidden.flatten(0, 1), self.head.mesh
@@ -125,7 +125,7 @@ class Confidence(Layer):
 
     def __init__(self, block: BlockConfig, build: Builder, prefix: str, picker: Picker) -> None:
         super().__init__(f"{prefix}.confidence_head.proj")
-        self.weight = build.weights.read(f"{self.prefix}.weight", (1, block.confidence_inputs)).float()
+        self.weight = build.read_decoded(self.prefix, 1, block.confidence_inputs).float()
         self.bias = build.weights.read(f"{self.prefix}.bias", (1,)).float()
         reads_markov = block.confidence_inputs > block.backbone.hidden_size
         self.embedding = picker.embedding if reads_markov and isinstance(picker, MarkovPicker) else None

@@ -17,6 +17,7 @@ from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.norm import RMSNorm
 from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.weights import Weights
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import Model
@@ -42,7 +43,7 @@ class DraftHead(Drafter, ABC):
         super().__init__(config, mesh, weights, target)
         assert isinstance(target, DeepSeekV4)
         self.config = target.config
-        build = Builder(config, mesh, weights, self.config.quantization, target.cos_sin_caches)
+        build = Builder(config, mesh, weights, Quantization.of_target(config), target.cos_sin_caches)
         if mesh.parallel.is_last:
             self.embedding, self.head = target.input_embedding(build), target.head
         self._build(build, f"{target.prefix}mtp", target)

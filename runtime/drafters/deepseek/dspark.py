@@ -100,7 +100,7 @@ class DSparkHead(DraftHead):
         self.norm = HyperNorm(config, build, f"{last}.hc_head", f"{last}.norm", is_head=True)
         self.markov_embedding = weights.read(f"{last}.markov_head.markov_w1.weight", (config.vocab_size, rank))
         self.markov_proj = Linear(build.unquantized(), f"{last}.markov_head.markov_w2", rank, config.vocab_size)
-        self.confidence = weights.read(f"{last}.confidence_head.proj.weight", (1, config.hidden_size + rank))
+        self.confidence = build.read_decoded(f"{last}.confidence_head.proj", 1, config.hidden_size + rank)
         self._declare_logits(self.max_drafts + 1)
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
 from enfilade.kernels.layouts import Compressor, Entries, Tokens
-from enfilade.kernels.reference.packing import unpack_matrix
+from enfilade.kernels.reference.weights import dequantize
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
@@ -78,6 +78,8 @@ class SparseAttention(Layer):
 
         latents = [Projection(f"{prefix}.wq_a", config.q_lora_rank), Projection(f"{prefix}.wkv", head_size)]
         self.wqkv_a = ColumnParallelLinear(build, f"{prefix}.wqkv_a", hidden_size, latents)
+        if role != "target":
+            self.wkv = self.wqkv_a.select_outputs(range(config.q_lora_rank, config.q_lora_rank + head_size))
         self.q_norm = build.weights.read(f"{prefix}.q_norm.weight", (config.q_lora_rank,))
         self.kv_norm = build.weights.read(f"{prefix}.kv_norm.weight", (head_size,))
 
@@ -108,7 +110,7 @@ class SparseAttention(Layer):
         config, ring, tokens, cos_sin = self.config, step.state[self.prefix], step.tokens, self.cos_sin_cache
         assert tokens is not None
         q_latent, kv = self.wqkv_a(x).split([config.q_lora_rank, config.head_dim], dim=1)
-        all_queries = ops.norm_linear(q_latent, self.q_norm, config.rms_norm_eps, self.wq_b.weight)
+        all_queries = self.wq_b.after_norm(q_latent, self.q_norm, config.rms_norm_eps)
         queries, index_queries = all_queries[:, : self.q_size], all_queries[:, self.q_size :]
         q, keys = ops.store_window(queries, kv, self.kv_norm, config.rms_norm_eps, ring, tokens, cos_sin)
         assert q is not None
@@ -127,9 +129,8 @@ class SparseAttention(Layer):
     def store(self, x: Tensor, step: Pass, tokens: Tokens) -> None:
         """Put the keys of a drafter's context into the window. No query is needed."""
         config, ring = self.config, step.state[self.prefix]
-        wkv = self.wqkv_a.select_outputs(range(config.q_lora_rank, config.q_lora_rank + config.head_dim))
         all_direct = tokens._replace(direct=len(x))
-        ops.store_window(None, wkv(x), self.kv_norm, config.rms_norm_eps, ring, all_direct, self.cos_sin_cache)
+        ops.store_window(None, self.wkv(x), self.kv_norm, config.rms_norm_eps, ring, all_direct, self.cos_sin_cache)
 
     def state_bytes_read(self, context: float, page_size: int) -> float:
         ring = self.row_state[self.prefix]
@@ -145,8 +146,8 @@ class SparseAttention(Layer):
             return
         config, width = self.config, self.indexer.width
         index_outputs = range(self.q_size, self.q_size + config.index_n_heads * config.index_head_dim)
-        queries = unpack_matrix(self.wq_b.select_outputs(index_outputs).weight) * self.q_norm
-        index_rows = unpack_matrix(self.compressor_proj.weight)[-config.index_n_heads - width :]
+        queries = _decoded(self.wq_b.select_outputs(index_outputs)) * self.q_norm
+        index_rows = _decoded(self.compressor_proj)[-config.index_n_heads - width :]
         values = index_rows[: width // 2] * norm_weight
         keys = self.indexer.weights.norm.float().diag()
         for kind, weight in ("queries", queries), ("values", values), ("keys", keys):
@@ -171,6 +172,12 @@ class SparseAttention(Layer):
             index_queries, head_weights, index_keys, top_k, step.batch, tokens, self.cos_sin_cache
         )
         return entries, chosen
+
+
+def _decoded(layer: Linear) -> Tensor:
+    """Its weight in float32, without the inputs that only pad it."""
+    weight = torch.cat([dequantize(matrix) for matrix in layer.matrices])
+    return weight[:, : weight.shape[1] - layer.padding[1]]
 
 
 def _key_spec(build: Builder, count: int, size: int, indexes: bool = False) -> Spec:

@@ -3,11 +3,10 @@
 from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from enfilade.runtime.config.model import Integer, ModelConfig, Real, Size
 from enfilade.runtime.layers.rope import Rope
-from enfilade.runtime.loader.formats import BlockFp8, GroupMxfp4, Quantization
 
 INDEXED_RATIO, DENSE_RATIO = 4, 128
 """Tokens in a compressed KV entry. Entries of 4 overlap, and an indexer picks among them. Those of 128 are all read."""
@@ -15,21 +14,10 @@ _Positive = Annotated[Real, Field(gt=0)]
 _KeySize = Annotated[Integer, Field(ge=128, le=512)]
 
 
-class QuantizationConfig(BaseModel):
-    """The one scheme in which it is published."""
-
-    quant_method: Literal["fp8"]
-    fmt: Literal["e4m3"]
-    scale_fmt: Literal["ue8m0"]
-    weight_block_size: tuple[Literal[128], Literal[128]]
-
-
 class DeepSeekV4Config(ModelConfig):
     max_position_embeddings: Annotated[Integer, Field(ge=2)] = 2**20
     rms_norm_eps: _Positive = 1e-6
     tie_word_embeddings: Literal[False] = False
-    quantization_config: Annotated[QuantizationConfig | None, BeforeValidator(lambda given: given or None)] = None
-    expert_dtype: str | None = None
 
     # Hyper-connections
     hc_mult: Literal[4] = 4
@@ -77,10 +65,6 @@ class DeepSeekV4Config(ModelConfig):
         """Of the layers with a window alone."""
         return super().rope.model_copy(update={"rope_type": "default"})
 
-    @property
-    def quantization(self) -> Quantization:
-        return Quantization(BlockFp8(), GroupMxfp4(), declared=self.quantization_config is not None)
-
     def activation_bytes(self, tp: int, dtype: torch.dtype) -> int:
         """The peak is in attention, which holds three copies of the queries, or in the experts."""
         streams = 4 * self.hc_mult * self.hidden_size
@@ -100,8 +84,6 @@ class DeepSeekV4Config(ModelConfig):
             raise ValueError("config.json's num_attention_heads do not divide among its o_groups")
         if self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError(f"config.json's num_experts_per_tok is more than its {self.n_routed_experts} experts")
-        if self.quantization_config and self.expert_dtype != "fp4":
-            raise ValueError(f"a quantised checkpoint's expert_dtype must be fp4, not {self.expert_dtype!r}")
         if self.rope.rope_type not in ("default", "yarn"):
             raise ValueError(f"config.json's RoPE type must be default or yarn, not {self.rope.rope_type!r}")
         return self

@@ -1,6 +1,5 @@
 """DeepSeek-V4: sparse attention and a mixture of experts in every layer, joined by hyper-connections."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,7 +54,7 @@ def _build_moe(config: DeepSeekV4Config, build: Builder, prefix: str, hashed: bo
     weights, gate = build.weights, f"{prefix}.gate"
     num_experts, top_k, width = config.n_routed_experts, config.num_experts_per_tok, config.moe_intermediate_size
     router = Router(
-        weights.read(f"{gate}.weight", (num_experts, config.hidden_size)),
+        build.read_decoded(gate, num_experts, config.hidden_size),
         top_k,
         softmax=False,
         normalise=True,
@@ -75,9 +74,6 @@ class DeepSeekV4(Decoder[DeepSeekV4Config]):
     has_experts = True
     packs_cache = True
     smallest_page = DENSE_RATIO
-
-    def __init__(self, config: DeepSeekV4Config, build: Builder, prefix: str = "") -> None:
-        super().__init__(config, replace(build, quantization=config.quantization), prefix)
 
     def build_layer(self, build: Builder, prefix: str, index: int) -> DeepSeekV4Layer:
         ratio, hashed = self.config.compress_ratios[index], index < self.config.num_hash_layers

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from enfilade.kernels.formats import Fp8
+from enfilade.kernels.formats import Packed
 from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
 from enfilade.launch.tools.intercept import OPS, intercepting
 from enfilade.runtime.inventory import contents
@@ -29,9 +29,9 @@ def recording() -> Iterator[list[Call]]:
     def record(name: str, given: dict[str, Any]) -> Any:
         kind = name
         if name in _MATMULS:
-            packed = isinstance(given["weight"], Fp8)
-            outputs, inputs = (given["weight"].codes if packed else given["weight"]).shape
-            kind = f"{name} {outputs} x {inputs}{' FP8' if packed else ''}"
+            weight = given["weight"]
+            outputs, inputs = weight.shape
+            kind = f"{name} {outputs} x {inputs}" + (f" {weight.layout.name}" if isinstance(weight, Packed) else "")
         if name != "extend_ring":  # It has nothing to do in a round.
             calls.append(Call(kind, partial(OPS[name], **given), _bytes(name, given)))
         return OPS[name](**given)

@@ -22,6 +22,7 @@ from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.inventory import contents
+from enfilade.runtime.layers.embedding import VocabParallelEmbedding
 from enfilade.runtime.layers.linear import Linear
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.loader.weights import Survey
@@ -110,7 +111,8 @@ def _matmuls(config: EngineConfig, tokens: int) -> Callable[[], object]:
     """Every matmul of a prefill but the LM head's, on random values. Matmuls of one shape share their tensors."""
     dtype = getattr(torch, config.dtype)
     stage = Stage.build(config, Mesh(config.parallel_state(0)), Survey(dtype))
-    shapes = [layer.weight.shape for layer in contents(stage, Linear) if isinstance(layer.weight, torch.Tensor)]
+    tables = [table.table for table in contents(stage, VocabParallelEmbedding)]
+    shapes = [matrix.shape for layer in contents(stage, Linear) if layer not in tables for matrix in layer.matrices]
     draw = partial(torch.randn, dtype=dtype, device=config.device)
     tensors = {(n, k): (draw(tokens, k), draw(n, k).div_(k**0.5).T, draw(tokens, n)) for n, k in set(shapes)}
     return lambda: [torch.mm(x, weight, out=out) for x, weight, out in (tensors[n, k] for n, k in shapes)]
