@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import Plan, Rows, Sampling
+from enfilade.kernels.layouts import Batch, Plan, Rows, Sampling
 
 HIDDEN = 2560
 INTERMEDIATE = 9728
@@ -127,6 +127,7 @@ class Step:
             [partial(ops.paged_attention, q, cache, batch, SIZE**-0.5) for cache in self.caches],
             self.cache_bytes,
         )
+        yield from self._fp8_cache_cases(q, qkv, batch)
         for call in (
             partial(ops.prepare, rows, self.plan, PAGE),
             partial(ops.embed, batch.ids, self.head, 0),
@@ -148,6 +149,15 @@ class Step:
             yield f"sample, {name}", [partial(ops.sample, self.logits, rows, each, batch) for each in seeded], 0
         layer_bytes = sum(weight.nbytes for weight in self.layers[0].values()) + self.cache_bytes
         yield "whole step", [self.run], len(self.layers) * layer_bytes + self.head.nbytes
+
+    def _fp8_cache_cases(self, q: Tensor, qkv: Tensor, batch: Batch) -> Cases:
+        caches = [cache.to(torch.float8_e4m3fn).view(torch.uint8) for cache in self.caches]
+        scales = torch.ones(2, KV_HEADS, device="cuda")
+        norm = self.layers[0]["head_norm"]
+        attend = [partial(ops.paged_attention, q, cache, batch, SIZE**-0.5, scales) for cache in caches]
+        yield "paged_attention, FP8", attend, self.cache_bytes // 2
+        store = partial(ops.rope_store, qkv, caches[0], batch, self.cos_sin_cache, norm, norm, EPS, scales)
+        yield "rope_store, FP8", [store] * 20, 0
 
     def drafting_cases(self) -> Cases:
         rows = self.rows

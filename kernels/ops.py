@@ -112,6 +112,7 @@ def rope_store(
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
     """Norm and rotate queries and keys, write keys and values to the cache, and return the queries.
 
@@ -119,16 +120,20 @@ def rope_store(
     `cache` is [pages, 2, KV heads, page size, head size]. `cos_sin_cache` is float32 [positions, head size]: the
     cosines, then the sines, of the angles by which the head's first half turns toward its second. A narrower one turns
     only that many of the head's first channels. The norms' gains may be float32.
+
+    An FP8 cache is uint8, its head size is a multiple of 16, and it comes with `cache_scales`: float32 [2, KV heads],
+    for the keys and the values. It holds the e4m3 code nearest to x / scale, with ties to even and at most 448 in size.
+    An x that is not finite becomes NaN, so that an overflow still fails its request.
     """
-    return _backend(qkv.device).rope_store(qkv, cache, batch, cos_sin_cache, q_norm, k_norm, eps)
+    return _backend(qkv.device).rope_store(qkv, cache, batch, cos_sin_cache, q_norm, k_norm, eps, cache_scales)
 
 
-def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None) -> Tensor:
     """Causal attention over the paged cache, as [tokens, heads * head size]. Padding tokens give zeros.
 
-    Cache slots past a sequence's end may hold anything, NaN included.
+    Cache slots past a sequence's end may hold anything, NaN included. An FP8 cache is as for `rope_store`.
     """
-    return _backend(q.device).paged_attention(q, cache, batch, scale)
+    return _backend(q.device).paged_attention(q, cache, batch, scale, cache_scales)
 
 
 def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:

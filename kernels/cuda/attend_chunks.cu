@@ -3,7 +3,7 @@
 // A query row is one query head of one token, and a task is 128 rows that share a KV head. The kernel is persistent,
 // with one block on each SM. A producer warpgroup loads the tiles: queries, keys 0, keys 1, values 0, keys 2, values 1
 // and so on. Two consumer warpgroups have 64 rows each, and take turns on the tensor cores, so that one's softmax
-// overlaps the other's matmuls.
+// overlaps the other's matmuls. With FP8 the producer unpacks the cache's codes, so the consumers see the same tiles.
 #include "cuda/tile_ring.cuh"
 
 constexpr int BOX = 16, BOX_BYTES = BOX * PIECES * 16;  // The TMA loads this many keys of a page at a time.
@@ -67,6 +67,28 @@ struct Pages {
   // A tile of keys or values, whose heads are numbered on from the keys'.
   DEVICE void bring(Ring& ring, int head, int start, int end) const {
     auto row_in_page = [&](int key) { return (head << bits) + key - (key >> bits << bits); };
+#if FP8
+    // Half a warp loads a key, and a thread's piece is eight bytes. Each lane has found where one of the boxes is.
+    int own = start + lane_id() % (TILE / BOX) * BOX, keys_left = end - start - threadIdx.x / PIECES;
+    int64 own_box = own < end ? __ldg(table + (own >> bits)) * stride + row_in_page(own) * PIECES : 0;
+    uint2 codes[TILE / 8];
+#pragma unroll
+    for (int i = 0; i < TILE / 8; i += 2) {
+      const uint2* source = reinterpret_cast<const uint2*>(cache) + __shfl_sync(~0u, own_box, i / 2) + threadIdx.x;
+      codes[i] = 8 * i < keys_left ? __ldg(source) : uint2{};
+      codes[i + 1] = 8 * i + 8 < keys_left ? __ldg(source + 8 * PIECES) : uint2{};
+    }
+    int slot = ring.await_empty();
+    unsigned target = ring.tile(slot) + place(threadIdx.x / PIECES, threadIdx.x % PIECES);
+#pragma unroll
+    for (int i = 0; i < TILE / 8; i++) {
+      auto [low, high] = codes[i];
+      uint4 piece{fp8_to_pair(low), fp8_to_pair(low >> 16), fp8_to_pair(high), fp8_to_pair(high >> 16)};
+      store_shared(target + i * 2 * ATOM, piece);
+    }
+    fence_for_engines();
+    arrive(ring.full(slot));
+#else
     int own = start + threadIdx.x * BOX, ragged = end / BOX * BOX;
     int page = threadIdx.x < TILE / BOX && own < end ? __ldg(table + (own >> bits)) : -1, slot = ring.await_empty();
     bool without_tma = ragged < end && ragged < start + TILE;  // The rest of that box may hold anything, even NaN.
@@ -82,6 +104,7 @@ struct Pages {
     if (threadIdx.x >= TILE / BOX || (without_tma && own == ragged)) return arrive(ring.full(slot));
     unsigned target = ring.tile(slot) + threadIdx.x * BOX_BYTES;
     copy_box(target, map, row_in_page(own) / 8, page, BOX_BYTES, ring.full(slot));
+#endif
   }
 };
 
@@ -152,7 +175,9 @@ DEVICE void store_row(uint4* row, const float* acc, float inverse_sum, bool real
   }
 }
 
-DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side, uint4* out, float scale) {
+DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side, uint4* out, float scale,
+                    const float* cache_scales) {
+  if (FP8) scale *= __ldg(cache_scales + task.head);
   unsigned queries[32], weights[32];
   float scores[64], acc[64] = {};
   int lane = lane_id(), row = (warp_id() - 4) * 16, q_row = task.q_row + row + lane / 4, slot = ring.await_full();
@@ -187,7 +212,9 @@ DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side
     softmax.rescale(acc);
   }
   start_values(acc, weights, ring.tile(slot));
-  float inverse_sums[] = {__fdividef(1, warp_sum<4>(softmax.l_i[0])), __fdividef(1, warp_sum<4>(softmax.l_i[1]))};
+  float value_scale = FP8 ? __ldg(cache_scales + chunks.kv_heads + task.head) : 1;
+  float inverse_sums[] = {__fdividef(value_scale, warp_sum<4>(softmax.l_i[0])),
+                          __fdividef(value_scale, warp_sum<4>(softmax.l_i[1]))};
   await_batch<0>(acc);
   ring.release(slot);
 #pragma unroll
@@ -200,13 +227,14 @@ DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side
 KERNEL(384, 1) attend_chunks(const uint4* q, const uint4* cache, uint4* out, const int* page_table, const int* rows,
                              const int* offsets, const int* firsts, const int* counts,
                              const __grid_constant__ TensorMap map, int64 page_stride, int page_bits, int max_pages,
-                             int begin, int sequences, int kv_heads, int group, float scale) {
+                             int begin, int sequences, int kv_heads, int group, float scale,
+                             const float* cache_scales) {
   Ring ring;
   Chunks chunks{offsets + begin, firsts + begin, counts + begin, sequences, kv_heads, group};
   if (int side = shuffle(int(threadIdx.x / 128), 0)) {
     take_registers<224>();
     if (side == 2) give_turn(1);
-    chunks.for_each_task([&](const Task& task) { compute(ring, chunks, task, side, out, scale); });
+    chunks.for_each_task([&](const Task& task) { compute(ring, chunks, task, side, out, scale, cache_scales); });
     if (side == 1) await_turn(1);
   } else {
     give_registers<56>();

@@ -14,20 +14,21 @@ from enfilade.kernels.layouts import Batch
 
 SIZE, BOX = 128, 16
 _KINDS = {torch.float16: 1, torch.bfloat16: 2}
-ATTEND_CHUNKS = Kernel("cuda/attend_chunks.cu", target=HOPPER, KIND=_KINDS.values())
+ATTEND_CHUNKS = Kernel("cuda/attend_chunks.cu", target=HOPPER, KIND=_KINDS.values(), FP8=(0, 1))
 
 
 def takes(q: Tensor, pages: Tensor) -> bool:
     fits = q.shape[2] == SIZE and q.dtype in _KINDS and pages.shape[3] % BOX == 0
-    return fits and (q.data_ptr() | pages.data_ptr() | 2 * pages.stride(0)) % 16 == 0 and _serves(q.device, q.dtype)
+    aligned = (q.data_ptr() | pages.data_ptr() | pages.itemsize * pages.stride(0)) % 16 == 0
+    return fits and aligned and _serves(q.device, q.dtype, pages.dtype == torch.uint8)
 
 
 @cache
-def _serves(device: torch.device, dtype: torch.dtype) -> bool:
+def _serves(device: torch.device, dtype: torch.dtype, fp8: bool) -> bool:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0) or not find_nvrtc(HOPPER):
         return False
     try:
-        ATTEND_CHUNKS((0,), torch.empty(0, device=device), KIND=_KINDS[dtype])  # An empty grid only loads it.
+        ATTEND_CHUNKS((0,), torch.empty(0, device=device), KIND=_KINDS[dtype], FP8=fp8)  # An empty grid only loads it.
     except KernelError as error:
         logging.getLogger("enfilade").warning("Prefills will use Triton's slower attention: %s", error)
         return False
@@ -47,15 +48,17 @@ def _boxes(device: torch.device, address: int, pages: int, rows: int, stride: in
 
 
 def attend_chunks(
-    q: Tensor, pages: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, num_sms: int
-) -> None:
+    q: Tensor, pages: Tensor, cache_scales: Tensor | None, out: Tensor, batch: Batch, scale: float, sequences: range,
+    num_sms: int,
+) -> None:  # fmt: skip
     """`scale` includes log2(e), since scores are in base 2."""
     count, _, kv_heads, page_size, _ = pages.shape
     plan = batch.plan
     table = batch.page_table
-    boxes = _boxes(q.device, pages.data_ptr(), count, 2 * kv_heads * page_size, pages.stride(0))
+    fp8 = cache_scales is not None  # Then the kernel does not use the TMA.
+    boxes = b"" if fp8 else _boxes(q.device, pages.data_ptr(), count, 2 * kv_heads * page_size, pages.stride(0))
     ATTEND_CHUNKS(
         (num_sms,), q, pages, out, table, plan.rows, plan.offsets, batch.first, batch.counts, boxes, pages.stride(0),
         page_size.bit_length() - 1, table.stride(0), sequences.start, len(sequences), kv_heads, q.shape[1] // kv_heads,
-        scale, KIND=_KINDS[q.dtype],
+        scale, cache_scales, KIND=_KINDS[q.dtype], FP8=fp8,
     )  # fmt: skip

@@ -15,6 +15,12 @@ def rotate(heads: Tensor, angles: Tensor, norm: Tensor | None, eps: float) -> Te
     return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=-1).to(heads.dtype)
 
 
+def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
+    """The codes of an FP8 cache."""
+    codes = (x / scales).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    return codes.masked_fill(~x.isfinite(), 0x7F)
+
+
 def rope_store(
     qkv: Tensor,
     cache: Tensor,
@@ -23,17 +29,19 @@ def rope_store(
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, page_size, head_size = cache.shape
     heads = qkv.view(len(qkv), -1, head_size)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     angles = cos_sin_cache[batch.positions]
-    entries = torch.stack([rotate(k, angles, k_norm, eps), v], dim=1)
+    entries = torch.stack([rotate(k.float(), angles, k_norm, eps), v.float()], dim=1)
+    entries = entries.to(cache.dtype) if cache_scales is None else to_fp8(entries, cache_scales[:, :, None])
     cache[batch.slots // page_size, :, :, batch.slots % page_size] = entries
     return rotate(q, angles, q_norm, eps)
 
 
-def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None) -> Tensor:
     page_size = cache.shape[3]
     out = torch.zeros_like(q)
     columns = (batch.plan.rows, batch.plan.offsets[:-1], batch.first, batch.counts)
@@ -42,6 +50,8 @@ def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Ten
             continue
         end = first + count
         pages = cache.index_select(0, batch.page_table[row, : -(-end // page_size)])
+        if cache_scales is not None:
+            pages = pages.view(torch.float8_e4m3fn).float() * cache_scales[:, :, None, None]
         k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :end].float()
         visible = torch.ones(count, end, dtype=torch.bool, device=q.device).tril(first) if count > 1 else None
         queries = q[offset : offset + count].transpose(0, 1)[None].float()

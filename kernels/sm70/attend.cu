@@ -3,12 +3,20 @@
 // The rows that share a KV head are packed token by token, and block (x, y, z) takes tile y of them for KV head x.
 // With no `target_splits` it goes through all the keys of sequence z and writes `out`. Otherwise it takes split z of
 // the batch's keys, and leaves `split_out`, `split_lse` and `bounds` to Triton's `_combine`. The next keys travel to
-// registers while the warps work on those in shared memory.
+// registers while the warps work on those in shared memory. With FP8 they travel as codes, and are unpacked as they
+// are stored there.
 #include "sm70/running_softmax.cuh"
 
 constexpr int THREADS = 32 * WARPS, BLOCK_M = WARPS * WARP_ROWS;
-// Eight threads fetch a key and its value, and a thread helps to fetch this many keys of a tile.
-constexpr int HELD = KEYS * 8 / THREADS;
+#if FP8
+using Cached = byte;
+#else
+using Cached = half;
+#endif
+// FETCHERS threads fetch a key and its value, with LOADS loads of 16 bytes for each. A thread helps to fetch HELD keys
+// of a tile.
+constexpr int FETCHERS = FP8 && DIMS <= 128 ? 4 : 8, LOADS = DIMS * sizeof(Cached) / 16 / FETCHERS;
+constexpr int HELD = KEYS * FETCHERS / THREADS;
 
 union Shared { Tile tile; Outputs split_out[WARPS]; };
 SHARED_MEMORY(Shared)
@@ -38,19 +46,46 @@ DEVICE uint4 load_piece(const half* head, int piece, int size) {
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
+// Sixteen codes, which are two pieces. The head's `size` is a multiple of 16.
+DEVICE uint4 load_piece(const byte* head, int index, int size) {
+  return 16 * index < size ? load<uint4>(head + 16 * index) : uint4{};
+}
+
+// The top bit of each code or half is set if it is not finite.
+DEVICE unsigned carries(unsigned x) { return FP8 ? (x & 0x7F7F7F7F) + 0x01010101 : (x & 0x7C007C00) + 0x04000400; }
+
 DEVICE bool all_finite(uint4 x) {
-  auto carries = [](half2 pair) { return (pair & 0x7C007C00) + 0x04000400; };
-  return !((carries(x.x) | carries(x.y) | carries(x.z) | carries(x.w)) & 0x80008000);
+  return !((carries(x.x) | carries(x.y) | carries(x.z) | carries(x.w)) & (FP8 ? 0x80808080 : 0x80008000));
+}
+
+// Four codes as halves that are SHORTFALL times too small. NaN stays NaN: its carry is the top bit of the exponent.
+constexpr float SHORTFALL = 256;
+DEVICE uint2 unpack_codes(unsigned codes) {
+  unsigned sizes = (codes & 0x7F7F7F7F) | (carries(codes) & 0x80808080);
+  unsigned high = (sizes >> 1 & 0x7F7F7F7F) | (codes & 0x80808080), low = codes << 7 & 0x80808080;
+  return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
+}
+
+// Put what `load_piece` gave in a tile's row.
+DEVICE void store_loaded(uint4* row, int index, uint4 loaded) {
+  if (!FP8) return void(row[index] = loaded);
+  // Half of the lanes begin with their second piece, so that a quarter of a warp writes to different banks.
+#pragma unroll
+  for (int turn = 0; turn < 2; turn++) {
+    int second = turn ^ (threadIdx.x / 4 % 2);
+    uint2 left = unpack_codes(second ? loaded.z : loaded.x), right = unpack_codes(second ? loaded.w : loaded.y);
+    row[2 * index + second] = {left.x, left.y, right.x, right.y};
+  }
 }
 
 // With no `page_table`, a row's keys are in a ring: the page of its own number. With `own`, the keys of the tokens
 // themselves are there, in a page for each sequence. A token sees `behind` positions before its own and `ahead` after.
 // If `HAS_FIRST_VALID`, it sees none before its request's position in `first_valid`.
 KERNEL(THREADS, 8 / WARPS) attend(
-    const half* q, const half* cache, const half* own, half* out, float* split_out, float* split_lse, int* bounds,
+    const half* q, const Cached* cache, const Cached* own, half* out, float* split_out, float* split_lse, int* bounds,
     const int* page_table, const int* rows, const int* offsets, const int* firsts, const int* counts, int64 page_stride,
     int page_size, int max_pages, int first_sequence, int sequences, int target_splits, int max_rows, int group,
-    int size, int behind, int ahead, float scale, const int* first_valid) {
+    int size, int behind, int ahead, float scale, const int* first_valid, const float* cache_scales) {
   rows += first_sequence, offsets += first_sequence, firsts += first_sequence, counts += first_sequence;
   auto first_valid_of = [&](int i) { return HAS_FIRST_VALID ? first_valid[rows[i]] : 0; };
   auto key_tiles = [&](int i) {
@@ -74,25 +109,26 @@ KERNEL(THREADS, 8 / WARPS) attend(
   if (tile_row >= real_rows) end = begin;
 
   // Nothing past the end is read: the last key stands in, and is masked.
-  uint4 keys[HELD][SIDES], values[HELD][SIDES];
+  uint4 keys[HELD][LOADS], values[HELD][LOADS];
   auto fetch = [&](int start) {
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-      unsigned at = min(start + (i * THREADS + int(threadIdx.x)) / 8, end - 1);
-      bool is_own = own && at >= first;
+      unsigned at = min(start + (i * THREADS + int(threadIdx.x)) / FETCHERS, end - 1);
+      bool is_own = !FP8 && own && at >= first;
       int page = page_table && !is_own ? page_table[int64(row) * max_pages + at / page_size] : row;
       int64 head_stride = int64(is_own ? count : page_size) * size;
-      const half* key = is_own ? own + sequence * 2 * kv_heads * head_stride : cache + page * page_stride;
+      const Cached* key = is_own ? own + sequence * 2 * kv_heads * head_stride : cache + page * page_stride;
       key += head * head_stride + int64(is_own ? at - first : at % page_size) * size;
 #pragma unroll
-      for (int j = 0; j < SIDES; j++) {
-        keys[i][j] = load_piece(key, 8 * j + threadIdx.x % 8, size);
-        values[i][j] = load_piece(key + kv_heads * head_stride, 8 * j + threadIdx.x % 8, size);
+      for (int j = 0; j < LOADS; j++) {
+        keys[i][j] = load_piece(key, FETCHERS * j + threadIdx.x % FETCHERS, size);
+        values[i][j] = load_piece(key + kv_heads * head_stride, FETCHERS * j + threadIdx.x % FETCHERS, size);
       }
     }
   };
   if (begin < end) fetch(begin);
 
+  if (FP8) scale *= SHORTFALL * cache_scales[head];
   OnlineSoftmax softmax;
   auto row_offset = [&](int i) { return ((int64(offset + i / group) * kv_heads + head) * group + i % group) * size; };
   int q_row = warp_row + own_row(), position = first + q_row / group, query_size = q_row < real_rows ? size : 0;
@@ -106,15 +142,16 @@ KERNEL(THREADS, 8 / WARPS) attend(
 #pragma unroll
       for (int i = 0; i < HELD; i++)
 #pragma unroll
-        for (int j = 0; j < SIDES; j++)
+        for (int j = 0; j < LOADS; j++)
           if (!all_finite(values[i][j])) keys[i][j].x = ~0u, values[i][j] = {};
     }
 #pragma unroll
     for (int i = 0; i < HELD; i++)
 #pragma unroll
-      for (int j = 0; j < SIDES; j++) {
-        int key = (i * THREADS + threadIdx.x) / 8, piece = 8 * j + threadIdx.x % 8;
-        shared().tile.keys[key][piece] = keys[i][j], shared().tile.values[key][piece] = values[i][j];
+      for (int j = 0; j < LOADS; j++) {
+        int key = (i * THREADS + threadIdx.x) / FETCHERS, index = FETCHERS * j + threadIdx.x % FETCHERS;
+        store_loaded(shared().tile.keys[key], index, keys[i][j]);
+        store_loaded(shared().tile.values[key], index, values[i][j]);
       }
     __syncthreads();
     if (start + KEYS < end) fetch(start + KEYS);
@@ -125,7 +162,7 @@ KERNEL(THREADS, 8 / WARPS) attend(
   }
 
   Outputs& results = shared().split_out[warp_id()];
-  float lse = softmax.finish(results);
+  float lse = softmax.finish(results, FP8 ? SHORTFALL * cache_scales[kv_heads + head] : 1);
   int64 split_row = (int64(blockIdx.z) * kv_heads + head) * max_rows;
   if (target_splits && q_row < q_rows && own_piece(0) == 0) split_lse[split_row + q_row] = lse;
   for (int i = warp_row; i < min(warp_row + WARP_ROWS, q_rows); i++)

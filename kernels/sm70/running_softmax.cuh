@@ -73,10 +73,10 @@ struct OnlineSoftmax {
     for (int i = 0; i < 64; i++) acc[i / 8][i % 8] *= i & 2 ? second : first;
   }
 
-  // Store the warp's normalised outputs, and return the log-sum-exp of this lane's row.
-  DEVICE float finish(Outputs& split_out) {
+  // Store the warp's normalised outputs times `value_scale`, and return the log-sum-exp of this lane's row.
+  DEVICE float finish(Outputs& split_out, float value_scale = 1) {
     float sum = fmaxf(l_i, 1e-30f);  // If the total is NaN, so is `acc`.
-    rescale(1 / sum);
+    rescale(value_scale / sum);
 #pragma unroll
     for (int n = 0; n < 8; n++)
 #pragma unroll

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from enfilade.kernels.cuda import attend_chunks
 from enfilade.kernels.layouts import Batch, Plan
+from enfilade.kernels.triton.fp8_cache import add_values, join_outputs, score_keys, split_queries
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, on_volta, power_of_two
 
 # The running maximum starts finite, so that a row which has seen no key yet gives zeros and not NaN.
@@ -38,15 +39,19 @@ class Tiles(NamedTuple):
     """How many programs each SM should get when the keys are split."""
 
 
-def choose_tiles(q_rows: int, q: Tensor, split: bool, few: bool) -> Tiles:
+def choose_tiles(q_rows: int, q: Tensor, split: bool, few: bool, fp8: bool = False) -> Tiles:
     narrow = q.shape[2] <= 128
     if q.dtype == torch.float32:
         return Tiles(16, 32 if narrow else 16, 4, 2, 2)
+    if split and q_rows <= 16 and fp8:  # Twice the keys keep as many bytes on their way.
+        return Tiles(16, 128 if narrow else 64, 4, 3, 3)
     if split and q_rows <= 16:
         return Tiles(16, 64 if narrow else 32, 4 if few else 2, 3, 3)
     if not narrow:
         return Tiles(64, 32, 4, 3)
-    return Tiles(64, 64, 4, 5) if split else Tiles(128, 64, 4, 2)
+    if split:
+        return Tiles(64, 64, 4, 5)
+    return Tiles(128, 32, 4, 3) if fp8 else Tiles(128, 64, 4, 2)  # Unpacking 64 keys would spill registers.
 
 
 @triton.jit
@@ -58,10 +63,12 @@ def attend_keys(
     """Fold the keys in [begin, end) into the online softmax. With no `pages`, they lie in a ring of one page.
 
     A query row sees the positions from its `earliest`, if given, to its `latest`. With no `latest` nothing is masked,
-    so the range must be whole tiles.
+    so the range must be whole tiles. An FP8 cache comes as int16 pairs, which `HEAD_SIZE` then counts, and the first
+    arguments and the scale as from `_start`.
     """
+    FP8: tl.constexpr = keys.dtype.element_ty == tl.int16
     acc, m_i, l_i = state
-    dims = tl.arange(0, queries.shape[1])[None, :]
+    dims = tl.arange(0, queries[0].shape[1] if FP8 else queries.shape[1])[None, :]
     for start in range(begin, end, BLOCK_N):
         at = start + tl.arange(0, BLOCK_N)
         if pages is None:
@@ -74,15 +81,18 @@ def attend_keys(
         source = keys + (page.to(tl.int64) * PAGE_STRIDE + at % PAGE_SIZE * HEAD_SIZE)[:, None] + dims
         k = tl.load(source, written, 0.0)
         v = tl.load(source + KV_HEADS * PAGE_SIZE * HEAD_SIZE, written, 0.0)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        scores = score_keys(queries, k) if FP8 else tl.dot(queries, tl.trans(k), input_precision="ieee")
         if latest is not None:
             scores = tl.where(at[None, :] <= latest[:, None], scores, -float("inf"))
         if earliest is not None:
             scores = tl.where(at[None, :] >= earliest[:, None], scores, -float("inf"))
         m_new = tl.maximum(m_i, tl.max(scores, 1) * scale)
-        p, alpha = tl.exp2(scores * scale - m_new[:, None]), tl.exp2(m_i - m_new)
+        p, alpha = tl.exp2(scores * (scale[:, None] if FP8 else scale) - m_new[:, None]), tl.exp2(m_i - m_new)
         l_i = l_i * alpha + tl.sum(p, 1)
-        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
+        if FP8:
+            acc = add_values(acc, alpha, p.to(queries[0].dtype), v)
+        else:
+            acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
         m_i = m_new
     return acc, m_i, l_i
 
@@ -98,6 +108,26 @@ def empty_softmax(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _start(queries: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, head: tl.tensor) -> tl.tuple:
+    """The state, the queries and the scale for `attend_keys`. Over an FP8 cache, `acc` and the queries are halved."""
+    if cache_scales is None:
+        return empty_softmax(queries.shape[0], queries.shape[1]), queries, scale
+    else:
+        acc, m_i, l_i = empty_softmax(queries.shape[0], queries.shape[1] // 2)
+        halves, row_scales = split_queries(queries, scale, cache_scales + head)
+        return ((acc, acc), m_i, l_i), halves, row_scales
+
+
+@triton.jit
+def _finish(state: tl.tuple, cache_scales: tl.tensor, value_head: tl.tensor) -> tl.tuple:
+    """The state with a whole `acc`, which includes the values' scale."""
+    if cache_scales is None:
+        return state
+    else:
+        return join_outputs(state[0], cache_scales + value_head), state[1], state[2]
+
+
+@triton.jit
 def row_offsets(
     offset: tl.tensor, head: tl.tensor, q_rows: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -110,8 +140,9 @@ def row_offsets(
 def _attend_whole(
     q: tl.tensor, cache: tl.tensor, out: tl.tensor, page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor,
     firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor, first_sequence: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    cache_scales: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of query rows through all its keys. Later tiles see more keys, so they start first."""
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
@@ -125,42 +156,19 @@ def _attend_whole(
         offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
         valid = (q_rows < count * GROUP)[:, None]
         queries = tl.load(q + offs, valid & (dims < HEAD_SIZE), 0.0)
-        keys, positions = cache + head * PAGE_SIZE * HEAD_SIZE, first + q_rows // GROUP
+        keys, positions = cache + head * PAGE_SIZE * KEY_SIZE, first + q_rows // GROUP
         end = first + tl.minimum(count, (first_row + BLOCK_M - 1) // GROUP + 1)
         unmasked_end = tl.minimum(first + first_row // GROUP, end) // BLOCK_N * BLOCK_N
-        state = empty_softmax(BLOCK_M, BLOCK_D)
+        state, operand, row_scale = _start(queries, scale, cache_scales, head)
         state = attend_keys(
-            state,
-            queries,
-            None,
-            None,
-            keys,
-            pages,
-            0,
-            unmasked_end,
-            scale,
-            KV_HEADS,
-            HEAD_SIZE,
-            PAGE_SIZE,
-            PAGE_STRIDE,
-            BLOCK_N,
-        )
-        acc, _, l_i = attend_keys(
-            state,
-            queries,
-            None,
-            positions,
-            keys,
-            pages,
-            unmasked_end,
-            end,
-            scale,
-            KV_HEADS,
-            HEAD_SIZE,
-            PAGE_SIZE,
-            PAGE_STRIDE,
-            BLOCK_N,
-        )
+            state, operand, None, None, keys, pages, 0, unmasked_end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
+            PAGE_STRIDE, BLOCK_N,
+        )  # fmt: skip
+        state = attend_keys(
+            state, operand, None, positions, keys, pages, unmasked_end, end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
+            PAGE_STRIDE, BLOCK_N,
+        )  # fmt: skip
+        acc, _, l_i = _finish(state, cache_scales, KV_HEADS + head)
         result = tl.where(valid, acc / tl.maximum(l_i, 1e-30)[:, None], 0.0)
         tl.store(out + offs, result, (q_rows < slots * GROUP)[:, None] & (dims < HEAD_SIZE))
 
@@ -203,9 +211,9 @@ def _attend_split(
     q: tl.tensor, cache: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor,
     page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor,
     max_pages: tl.tensor, first_sequence: tl.tensor, sequences: tl.tensor, target_splits: tl.tensor,
-    max_rows: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+    max_rows: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of query rows through one split of their keys."""
     head, tile = tl.program_id(0), tl.program_id(1)
@@ -226,11 +234,12 @@ def _attend_split(
         begin = length * split // num_splits * BLOCK_N
         end = tl.minimum(length * (split + 1) // num_splits * BLOCK_N, first + count)
         end = tl.where(tile * BLOCK_M < count * GROUP, end, begin)
+        state, operand, row_scale = _start(queries, scale, cache_scales, head)
         state = attend_keys(
-            empty_softmax(BLOCK_M, BLOCK_D), queries, None, first + q_rows // GROUP,
-            cache + head * PAGE_SIZE * HEAD_SIZE, pages, begin, end, scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE, PAGE_STRIDE,
-            BLOCK_N,
+            state, operand, None, first + q_rows // GROUP, cache + head * PAGE_SIZE * KEY_SIZE, pages, begin, end,
+            row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE, PAGE_STRIDE, BLOCK_N,
         )  # fmt: skip
+        state = _finish(state, cache_scales, KV_HEADS + head)
         store_split(state, split_out, split_lse, q_rows, valid, max_rows, KV_HEADS, HEAD_SIZE)
 
 
@@ -310,39 +319,44 @@ def attention_passes(plan: Plan) -> Iterator[tuple[range, int, bool]]:
 
 
 def _attend(
-    q: Tensor, cache: Tensor, out: Tensor, batch: Batch, scale: float, sequences: range, longest: int, split: bool
-) -> None:
+    q: Tensor, cache: Tensor, cache_scales: Tensor | None, out: Tensor, batch: Batch, scale: float, sequences: range,
+    longest: int, split: bool,
+) -> None:  # fmt: skip
     if not split and attend_chunks.takes(q, cache):
-        attend_chunks.attend_chunks(q, cache, out, batch, scale, sequences, gpu_info(q.device).num_sms)
+        attend_chunks.attend_chunks(q, cache, cache_scales, out, batch, scale, sequences, gpu_info(q.device).num_sms)
         return
-    _, _, kv_heads, page_size, size = cache.shape
+    fp8 = cache_scales is not None
+    if fp8:
+        cache = cache.view(torch.int16)
+    _, _, kv_heads, page_size, key_size = cache.shape
+    size = q.shape[2]
     group = q.shape[1] // kv_heads
     count = len(sequences)
-    dims = max(power_of_two(size), 16)
+    dims = max(power_of_two(size), 32 if fp8 else 16)
     table = batch.page_table
     plan = batch.plan
     q_rows = longest * group
     few = count <= FEW_SEQUENCES
-    tiles = choose_tiles(q_rows, q, split, few)
+    tiles = choose_tiles(q_rows, q, split, few, fp8)
     metadata = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
-    shape = (kv_heads, group, size, page_size, cache.stride(0), dims, tiles.q_rows, tiles.keys)
+    shape = (kv_heads, group, size, key_size, page_size, cache.stride(0), dims, tiles.q_rows, tiles.keys)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     if not split:
         grid = (kv_heads, cdiv(q_rows, tiles.q_rows), count)
-        launch(_attend_whole, grid, q, cache, out, *metadata, scale, *shape, **options)
+        launch(_attend_whole, grid, q, cache, out, *metadata, scale, cache_scales, *shape, **options)
         return
 
     splits = SplitKV(q, kv_heads, count, q_rows, tiles)
     launch(
         _attend_split, splits.grid, q, cache, *splits.scratch, *metadata, count, splits.target_splits, q_rows, scale,
-        *shape, splits.padded_sequences, **options,
+        cache_scales, *shape, splits.padded_sequences, **options,
     )  # fmt: skip
     splits.combine(out, plan.offsets, batch.counts, sequences.start)
 
 
-def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None) -> Tensor:
     q = q.contiguous()
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
     for sequences, longest, split in attention_passes(batch.plan):
-        _attend(q, cache, out, batch, scale * math.log2(math.e), sequences, longest, split)
+        _attend(q, cache, cache_scales, out, batch, scale * math.log2(math.e), sequences, longest, split)
     return out

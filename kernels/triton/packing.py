@@ -44,6 +44,14 @@ def _round(x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
+def to_fp8(x: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """The codes of an FP8 cache, from float32."""
+    x, scales = tl.broadcast(x, scales)
+    codes, _ = _round(tl.minimum(tl.div_rn(tl.abs(x), scales), 448.0), 3, 7)
+    return tl.where(tl.abs(x) < float("inf"), codes | (_bits(x) >> 24 & 0x80), 0x7F).to(tl.uint8)
+
+
+@triton.jit
 def pack_key(key: tl.tensor) -> tl.tuple:
     """The parts of a float32 key, for `store_packed_key`. Each has a row for every group, the rotary one included."""
     groups = key.reshape(key.numel // KEY_GROUP, KEY_GROUP)

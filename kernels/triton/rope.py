@@ -11,6 +11,7 @@ from torch import Tensor
 from enfilade.kernels import layouts
 from enfilade.kernels.layouts import Batch, Rows
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.packing import to_fp8
 
 LIVE = tl.constexpr(layouts.LIVE)
 SPARE_PAGE = tl.constexpr(layouts.SPARE_PAGE)
@@ -44,7 +45,7 @@ def _halves(source: tl.tensor, dims: tl.tensor, HALF: tl.constexpr, ROTARY_PAIRS
 def _rotate(
     qkv: tl.tensor, q: tl.tensor, entry: tl.tensor, angles: tl.tensor, q_gains: tl.tuple, k_gains: tl.tuple,
     dims: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
+    PAGE: tl.constexpr, ROTARY_PAIRS: tl.constexpr, cache_scales: tl.tensor = None,
 ) -> None:  # fmt: skip
     """`entry` is where the token's first key head goes, and `angles` is its position's row of `cos_sin_cache`."""
     HALF: tl.constexpr = SIZE // 2
@@ -59,6 +60,8 @@ def _rotate(
     a = tl.load(source + left, inside, 0.0).to(tl.float32)
     b = tl.load(source + right, inside, 0.0).to(tl.float32)
     cos, sin = _halves(angles, dims, ROTARY_PAIRS, ROTARY_PAIRS)
+    if cache_scales is not None:
+        head_scales = tl.load(cache_scales + (heads - HEADS), is_key | is_value & (heads < HEADS + 2 * KV_HEADS), 1.0)
     scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + eps)
     if q_gains is not None:
         a, b = tl.where(is_query, a * scale * q_gains[0], a), tl.where(is_query, b * scale * q_gains[1], b)
@@ -73,16 +76,20 @@ def _rotate(
         tl.store(to_q + right, b, inside & is_query)
     # A page holds its key heads and then its value heads, in the same order as `qkv`.
     to_cache = entry + (heads - HEADS) * PAGE * SIZE
-    tl.store(to_cache + left, a, inside & ~is_query)
-    tl.store(to_cache + right, b, inside & ~is_query)
+    if cache_scales is None:
+        tl.store(to_cache + left, a, inside & ~is_query)
+        tl.store(to_cache + right, b, inside & ~is_query)
+    elif (tl.program_id(1) + 1) * BLOCK_HEADS > HEADS:  # Most programs have only queries, and need not divide.
+        tl.store(to_cache + left, to_fp8(a, head_scales), inside & ~is_query)
+        tl.store(to_cache + right, to_fp8(b, head_scales), inside & ~is_query)
 
 
 @kernel("qkv", "cache", "q", "cos_sin_cache", "q_norm", "k_norm")
 def _rope_store(
     qkv: tl.tensor, cache: tl.tensor, q: tl.tensor, positions: tl.tensor, slots: tl.tensor, cos_sin_cache: tl.tensor,
-    q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
+    q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, cache_scales: tl.tensor, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    ROTARY_PAIRS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, dims = tl.program_id(0), _dims(BLOCK_HALF)
     q_gains = None if q_norm is None else _halves(q_norm, dims, SIZE // 2, ROTARY_PAIRS)
@@ -90,7 +97,7 @@ def _rope_store(
     await_inputs(PDL)
     position, slot = tl.load(positions + token).to(tl.int64), tl.load(slots + token).to(tl.int64)
     entry, angles = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE, cos_sin_cache + position * 2 * ROTARY_PAIRS
-    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, ROTARY_PAIRS)
+    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, ROTARY_PAIRS, cache_scales)
 
 
 def rope_store(
@@ -101,6 +108,7 @@ def rope_store(
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
     _, _, kv_heads, page_size, size = cache.shape
     tokens = qkv.shape[0]
@@ -109,8 +117,8 @@ def rope_store(
     q = qkv.new_empty(tokens, heads, size)
     launch(
         _rope_store, (tokens, cdiv(all_heads, BLOCK_HEADS.value)), qkv.contiguous(), cache, q, batch.positions,
-        batch.slots, cos_sin_cache.contiguous(), q_norm, k_norm, eps, heads, kv_heads, size, page_size, cache.stride(0),
-        cos_sin_cache.shape[1] // 2, power_of_two(size // 2), num_warps=2,
+        batch.slots, cos_sin_cache.contiguous(), q_norm, k_norm, eps, cache_scales, heads, kv_heads, size, page_size,
+        cache.stride(0), cos_sin_cache.shape[1] // 2, power_of_two(size // 2), num_warps=2,
     )  # fmt: skip
     return q
 

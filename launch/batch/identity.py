@@ -15,6 +15,7 @@ from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.tokenizer import tokenizer_folder
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.models import model_class
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -47,7 +48,7 @@ def run_identity(
         "generation_config.json": [model.default_sampling, model.eos_token_ids],
         "tokenizer": _tokenizer(config),
         "--dtype": config.dtype,
-        "--kv-cache-dtype": options.kv_cache_dtype == "unquantized",
+        "--kv-cache-dtype": _cache_format(config),
         "--max-logprobs": options.max_logprobs,
         "--worker-cls": None if options.worker_cls == EngineOptions.worker_cls else options.worker_cls,
         "sampling flags": sampling,
@@ -68,6 +69,14 @@ def version_1_settings(
     chat_options += "".join(f", {name!r}: {value!r}" for name, value in thinking.items())
     others = map(repr, (options.model, options.revision, options.tokenizer, with_limit, chat))
     return f"[{', '.join(others)}, {{{chat_options}}}]"
+
+
+def _cache_format(config: EngineConfig) -> object:
+    """For a model that packs its cache anyway, fp8 is the same as auto."""
+    asked = config.options.kv_cache_dtype
+    if asked == "fp8" and not model_class(config.model.architecture).packs_cache:
+        return asked
+    return asked == "unquantized"
 
 
 def _weights(config: EngineConfig) -> object:

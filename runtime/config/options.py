@@ -51,6 +51,8 @@ def _parse_dtype(value: Any) -> str:
 
 
 def _parse_cache_dtype(value: Any) -> Any:
+    if value == "fp8_e4m3":
+        return "fp8"
     return "auto" if value is None else value
 
 
@@ -183,7 +185,7 @@ class EngineOptions:
     kv_cache_dtype: Annotated[
         Literal["auto", "unquantized", "fp8", "fp8_ds_mla"], BeforeValidator(_parse_cache_dtype)
     ] = "auto"
-    """auto is the model's own cache format. unquantized turns DeepSeek-V4's rounding off."""
+    """auto is the model's own cache format. fp8 halves a 16-bit cache. unquantized turns DeepSeek-V4's rounding off."""
 
     rank_timeout: Annotated[float, Field(ge=1, le=_MAX_FLOAT)] = 8.0
     """Seconds without a heartbeat after which a rank counts as dead."""

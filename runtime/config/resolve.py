@@ -62,8 +62,8 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
         raise ConfigError(f"expert_parallel_size ({options.expert_groups}) must divide tensor_parallel_size ({shards})")
     if options.expert_groups > 1 and not family.has_experts:
         raise ConfigError(f"expert parallelism needs a model with experts, and {model.architecture} has none")
-    if options.kv_cache_dtype.startswith("fp8") and not family.packs_cache:
-        raise ConfigError(f"kv_cache_dtype must be auto for {model.architecture}, not {options.kv_cache_dtype}")
+    if options.kv_cache_dtype == "fp8_ds_mla" and not family.packs_cache:
+        raise ConfigError(f"kv_cache_dtype must be auto or fp8 for {model.architecture}, not {options.kv_cache_dtype}")
     Quantization.read(model.raw, options.quantization)
     options = replace(options, block_size=max(options.block_size, family.smallest_page))
     speculative = parse_speculative_config(options, model)

@@ -1,13 +1,16 @@
 """Grouped-query attention over the paged KV cache. The layer owns its cache."""
 
+import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.config.model import DecoderConfig
+from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.loader.cache_scales import read_cache_scales
 
 
 class Attention(Layer):
@@ -15,6 +18,8 @@ class Attention(Layer):
 
     outputs_per_query = 1
     """How many vectors of a head's size `q_proj` gives for each query head."""
+    allows_fp8_cache = True
+    """Whether its cache follows `kv_cache_dtype`."""
 
     def __init__(
         self,
@@ -47,16 +52,23 @@ class Attention(Layer):
         self.o_proj = RowParallelLinear(build, f"{prefix}.o_proj", q_size, hidden_size, own_q, bias=output_bias)
         self.q_norm = self._read_norm(build, "q_norm", head_size) if qk_norm else None
         self.k_norm = self._read_norm(build, "k_norm", head_size) if qk_norm else None
-        self.paged_state = {prefix: Spec((2, len(own_kv_heads), build.page_size, head_size), build.dtype)}
+
+        self.cache_scales, cache_dtype = None, build.dtype
+        if self.allows_fp8_cache and build.engine.options.kv_cache_dtype == "fp8":
+            if head_size % 16:
+                raise ConfigError(f"kv_cache_dtype fp8 needs a head size that is a multiple of 16, not {head_size}")
+            self.cache_scales = read_cache_scales(build.weights, prefix, config.num_kv_heads, own_kv_heads)
+            cache_dtype = torch.uint8
+        self.paged_state = {prefix: Spec((2, len(own_kv_heads), build.page_size, head_size), cache_dtype)}
 
     def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor | None:
         """Returns the update, as `RowParallelLinear.update` does."""
         return self.o_proj.update(self._attend(self.qkv_proj(x), step), residual)
 
     def _attend(self, qkv: Tensor, step: Pass) -> Tensor:
-        kv_cache = step.state[self.prefix]
-        q = ops.rope_store(qkv, kv_cache, step.batch, self.cos_sin_cache, self.q_norm, self.k_norm, self.eps)
-        return ops.paged_attention(q, kv_cache, step.batch, self.scale)
+        kv_cache, scales = step.state[self.prefix], self.cache_scales
+        q = ops.rope_store(qkv, kv_cache, step.batch, self.cos_sin_cache, self.q_norm, self.k_norm, self.eps, scales)
+        return ops.paged_attention(q, kv_cache, step.batch, self.scale, scales)
 
     def _in_kernel_order(self, projections: list[Projection], head_size: int) -> list[Projection]:
         return projections

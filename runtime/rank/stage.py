@@ -9,6 +9,7 @@ from enfilade.runtime.drafters import drafter_class
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.state import Spec
+from enfilade.runtime.loader.cache_scales import is_attention_scale
 from enfilade.runtime.loader.weights import Weights
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import Model
@@ -47,6 +48,8 @@ class Stage:
         return {name: spec for name, spec in self.row_state.items() if features or name not in self.features}
 
     def ignores(self, name: str) -> bool:
+        if is_attention_scale(name):
+            return True
         return (self.drafter if self.drafter and name.startswith("drafter.") else self.model).ignores(name)
 
 

@@ -7,6 +7,7 @@ variant. It needs a process of its own, in which Triton is not the interpreter.
 import json
 import re
 import sys
+from itertools import product
 
 import torch
 
@@ -24,12 +25,13 @@ def call_every_op(dtype, size):
 
     rows = make_rows([200] * 4, max_drafts=15)
     sampling, cache = make_sampling(rows, 151936), empty(1, 2, 8, 16, size)
-    for plan in make_plan([1], 16), make_plan([1, 2, 3, 0, 0], 1, [(4, 0, 200)]):
+    caches = (cache, None), (empty(*cache.shape, dtype=torch.uint8), empty(2, 8, dtype=torch.float32))
+    plans = make_plan([1], 16), make_plan([1, 2, 3, 0, 0], 1, [(4, 0, 200)])
+    for (pages, scales), plan in product(caches, plans):
         batch = reference.prepare(rows, plan, 16)
         qkv, cos_sin_cache = empty(plan.num_tokens, 48 * size), empty(1, size, dtype=torch.float32)
-        tuned.paged_attention(
-            tuned.rope_store(qkv, cache, batch, cos_sin_cache, empty(size), empty(size), 0.1), cache, batch, 0.1
-        )
+        q = tuned.rope_store(qkv, pages, batch, cos_sin_cache, empty(size), empty(size), 0.1, scales)
+        tuned.paged_attention(q, pages, batch, 0.1, scales)
     for count in 1, 16, 64:
         tuned.linear(empty(count, 4096), empty(2560, 4096), None, None)
         tuned.gated_linear(empty(count, 2560), empty(19456, 2560), None)

@@ -95,6 +95,15 @@ def make_cache(rows, batch, kv_heads, page_size, size, dtype):
     return cache
 
 
+def make_fp8_cache(rows, batch, kv_heads, page_size, size):
+    """The same as e4m3 codes, and their scales. The first head's keys and values are mostly subnormal."""
+    scales = (torch.rand(2, kv_heads, device=DEVICE) + 0.5) / 32
+    scales[:, 0] *= 2048
+    plain = make_cache(rows, batch, kv_heads, page_size, size, torch.float32)
+    codes = (plain / scales[:, :, None, None]).to(torch.float8_e4m3fn).view(torch.uint8)
+    return torch.stack([codes, codes], dim=1)[:, 1], scales
+
+
 def make_context(rows, kv_heads, size, page_size, window, dtype):
     """Pages, or under a window rings of `page_size`: random where a live row's block can see, and NaN elsewhere."""
     count = len(rows.length) + 2 if window else rows.page_table.numel() + 1

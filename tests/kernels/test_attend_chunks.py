@@ -17,7 +17,7 @@ from enfilade.kernels.cuda.nvrtc import find_nvrtc
 from enfilade.kernels.errors import KernelError
 from enfilade.kernels.layouts import STOPPED
 from enfilade.kernels.triton.offline import GPUS
-from tests.kernels.scenes import assert_rows_close, make_cache, make_plan, make_rows, randn
+from tests.kernels.scenes import assert_rows_close, make_cache, make_fp8_cache, make_plan, make_rows, randn
 from tests.kernels.test_sm70_compile import resources
 
 SCALE = 128**-0.5
@@ -33,7 +33,7 @@ def attend(poisoned_scratch, monkeypatch):
     return tuned.paged_attention
 
 
-def scene(chunks, dtype, kv_heads=8, group=4, page_size=16, rounds=0, finished=()):
+def scene(chunks, dtype, kv_heads=8, group=4, page_size=16, rounds=0, finished=(), fp8=False):
     """The arguments for chunks of (start, size), after some rounds. A chunk of a finished row is padding."""
     rows = make_rows([start + size for start, size in chunks] + [9] * rounds, page_size=page_size)
     rows.finish[[1 + i for i in finished]] = STOPPED
@@ -41,6 +41,9 @@ def scene(chunks, dtype, kv_heads=8, group=4, page_size=16, rounds=0, finished=(
     plan = make_plan(range(after, after + rounds), 2, [(row, *chunk) for row, chunk in enumerate(chunks, 1)])
     batch = reference.prepare(rows, plan, page_size)
     q = randn(plan.num_tokens, kv_heads * group, 128, dtype=dtype, scale=2)
+    if fp8:
+        cache, scales = make_fp8_cache(rows, batch, kv_heads, page_size, 128)
+        return q, cache, batch, SCALE, scales
     return q, make_cache(rows, batch, kv_heads, page_size, 128, dtype), batch, SCALE
 
 
@@ -54,7 +57,7 @@ def test_it_compiles_with_no_spills_and_with_its_products_left_to_overlap(varian
     with backends.choosing(None, str(tmp_path)):
         pack, threads, shared_bytes = read_entry(attend_chunks.ATTEND_CHUNKS.build(variant, HOPPER).ptx)
     (cubin,) = tmp_path.glob("*.cubin")
-    assert list(map(len, pack(*[0] * 8, b"", *[0] * 8))) == [8] * 8 + [128, 8] + [4] * 7
+    assert list(map(len, pack(*[0] * 8, b"", *[0] * 9))) == [8] * 8 + [128, 8] + [4] * 7 + [8]
     assert threads == 384 and shared_bytes <= GPUS[HOPPER].shared_bytes
     assert list(resources(cubin))[:2] == [168, 0]  # The warpgroups share out exactly these registers.
     code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
@@ -64,12 +67,13 @@ def test_it_compiles_with_no_spills_and_with_its_products_left_to_overlap(varian
 @pytest.mark.gpu
 @in_16_bits
 @pytest.mark.parametrize("seed", range(8))
-def test_random_batches(attend, dtype, seed):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_random_batches(attend, dtype, seed, fp8):
     draw = random.Random(seed)
     lengths = [1, 15, 16, 17, 127, 128, 129, 256, draw.randint(1, 700)]
     chunks = [(draw.choice([0, 0, *lengths]), draw.choice(lengths)) for _ in range(draw.choice([5, 9, 40]))]
     shape = draw.choice([1, 2, 8]), (1, 2, 3, 4, 5, 7, 16, 48)[seed], 2 ** draw.randint(4, 8)
-    args = scene(chunks, dtype, *shape, rounds=seed % 3, finished=draw.sample(range(len(chunks)), 2))
+    args = scene(chunks, dtype, *shape, rounds=seed % 3, finished=draw.sample(range(len(chunks)), 2), fp8=fp8)
     check(attend(*args), *args)
 
 
@@ -97,8 +101,9 @@ def test_many_runs_give_the_same_bits(attend, chunks):
 def test_tiles_that_are_used_again(attend, dtype):
     """There are so many tasks that each block's ring wraps round, also onto the tile of its queries."""
     for chunks, group in ([(3, 70)] * 30, 4), ([(0, 1100), (517, 129)], 4), ([(130, 300)] * 4, 7):
-        args = scene(chunks, dtype, group=group)
-        check(attend(*args), *args)
+        for fp8 in False, True:
+            args = scene(chunks, dtype, group=group, fp8=fp8)
+            check(attend(*args), *args)
 
 
 @pytest.mark.gpu

@@ -58,7 +58,7 @@ def test_it_replays_the_stages_that_would_serve():
         "device": "cpu",
         "load_format": "dummy",
         "pp": 2,
-        "kv_cache_dtype": "fp8",  # Qwen3 would refuse it, but the gate sets its own.
+        "kv_cache_dtype": "fp8_ds_mla",  # Qwen3 would refuse it, but the gate sets its own.
         "speculative_config": {"model": str(Sizes().drafter.folder)},
     }
     for partition, expected in (None, [24, 12]), ("20,16", [20, 16]):

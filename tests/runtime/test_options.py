@@ -50,8 +50,8 @@ def test_vllms_spellings_are_understood(tiny_qwen3):
     config = resolve(EngineOptions.from_keywords(tiny_qwen3, **sizes, **habits))
     assert (config.max_model_len, config.max_num_batched_tokens, config.speculative.method) == (512, 2048, "ngram")
     assert config.options.kv_cache_memory_bytes == 1_500_000
-    with pytest.raises(ConfigError, match="kv_cache_dtype must be auto"):
-        LLM(tiny_qwen3, kv_cache_dtype="fp8")
+    with pytest.raises(ConfigError, match="kv_cache_dtype must be auto or fp8"):
+        LLM(tiny_qwen3, kv_cache_dtype="fp8_ds_mla")
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def _configs(dtype: str) -> Iterator[EngineConfig]:
         hybrid = replace(qwen3, model=folder("qwen3.8-27b", **_HYBRID), tensor_parallel_size=2)
         for options, drafter, count in (
             (replace(qwen3, max_model_len=_LONG), {"method": "ngram"}, 7),
-            (qwen3, {"model": dflash2}, 7),
+            (replace(qwen3, kv_cache_dtype="fp8"), {"model": dflash2}, 7),
             (deepseek, {"method": "dspark"}, 5),
             (hybrid, {"method": "ngram"}, 7),
         ):

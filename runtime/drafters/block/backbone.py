@@ -51,6 +51,8 @@ class DynamicConv(Layer):
 class BlockAttention(Attention):
     """A block attends to the context and to itself. With a window, the context is in a ring in place of pages."""
 
+    allows_fp8_cache = False
+
     def __init__(self, block: BlockConfig, build: Builder, prefix: str, index: int) -> None:
         config, bias = block.backbone, block.backbone.attention_bias
         extra = block.block_size  # The last block reaches past the end of the context.
