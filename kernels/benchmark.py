@@ -154,8 +154,8 @@ class Step:
         caches = [cache.to(torch.float8_e4m3fn).view(torch.uint8) for cache in self.caches]
         scales = torch.ones(2, KV_HEADS, device="cuda")
         norm = self.layers[0]["head_norm"]
-        attend = [partial(ops.paged_attention, q, cache, batch, SIZE**-0.5, scales) for cache in caches]
-        yield "paged_attention, FP8", attend, self.cache_bytes // 2
+        attend = partial(ops.paged_attention, q, batch=batch, scale=SIZE**-0.5, cache_scales=scales)
+        yield "paged_attention, FP8", [partial(attend, cache) for cache in caches], self.cache_bytes // 2
         store = partial(ops.rope_store, qkv, caches[0], batch, self.cos_sin_cache, norm, norm, EPS, scales)
         yield "rope_store, FP8", [store] * 20, 0
 
