@@ -95,6 +95,11 @@ Stack = Tensor | Packed
 """[matrices, outputs, inputs]"""
 
 
+def stored_bytes(weight: Matrix | Stack) -> int:
+    fields = [weight] if isinstance(weight, Tensor) else weight
+    return sum(field.nbytes for field in fields if isinstance(field, Tensor))
+
+
 def activation_group(weight: Matrix | Stack, rows: int) -> int:
     """How many inputs share a scale when `rows` rows are rounded to e4m3 for this weight, or 0 if they are not.
 

@@ -46,6 +46,24 @@ DEVICE half2 multiply(half2 a, half2 b) {
   return c;
 }
 
+DEVICE half2 subtract(half2 a, half2 b) {
+  half2 c;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+// `x & mask | bits`, and `a & mask | b & ~mask`. With constants, the compiler would take two instructions for each.
+DEVICE unsigned mask_and_set(unsigned x, unsigned mask, unsigned bits) {
+  unsigned y;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(y) : "r"(x), "r"(mask), "r"(bits));
+  return y;
+}
+DEVICE unsigned select_bits(unsigned mask, unsigned a, unsigned b) {
+  unsigned y;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(y) : "r"(a), "r"(b), "r"(mask));
+  return y;
+}
+
 DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

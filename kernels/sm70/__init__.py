@@ -4,11 +4,10 @@ from enfilade.kernels.sm70.attention import attend_block, paged_attention
 from enfilade.kernels.sm70.delta import gated_delta
 from enfilade.kernels.sm70.experts import fused_moe
 from enfilade.kernels.sm70.indexer import indexer_topk
-from enfilade.kernels.sm70.matmul import gated_linear, linear, norm_project, project, route
+from enfilade.kernels.sm70.matmul import add_linear, gated_linear, linear, norm_project, project, route
 from enfilade.kernels.sm70.sparse import attend_sparse, store_window
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
-from enfilade.kernels.triton.matmul import add_linear
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.sampling import sample

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from enfilade.kernels import backends
 from enfilade.kernels.benchmark import copy_rate, microseconds, random
-from enfilade.kernels.formats import FP4_GROUP, FP8_BLOCK, Fp8, Mxfp4
+from enfilade.kernels.formats import Matrix, Stack, stored_bytes
 from enfilade.kernels.layouts import Experts, Routes
+from enfilade.kernels.random_weights import SCHEMES, random_weight
 from enfilade.kernels.sm70.experts import fused_moe, sorted_moe
 
 EXPERTS = 256
@@ -24,18 +25,12 @@ SHAPES = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
 CALLS = EXPERTS // TOP_K
 
 
-def random_bytes(low: int, high: int, *shape: int) -> Tensor:
-    return torch.randint(low, high, shape, dtype=torch.uint8, device="cuda")
+def make_stack(channels: int, columns: int) -> Stack:
+    return random_weight(SCHEMES["mxfp4"], (EXPERTS, channels, columns), torch.float16, "cuda")
 
 
-def make_stack(channels: int, columns: int) -> Mxfp4:
-    scales = random_bytes(119, 122, EXPERTS, channels, columns // FP4_GROUP)
-    return Mxfp4(random_bytes(0, 256, EXPERTS, channels, columns // 2), scales)
-
-
-def make_matrix(channels: int, columns: int) -> Fp8:
-    codes = random_bytes(0, 127, channels, columns) + 128 * random_bytes(0, 2, channels, columns)
-    return Fp8(codes, random_bytes(113, 116, channels // FP8_BLOCK, columns // FP8_BLOCK))
+def make_matrix(channels: int, columns: int) -> Matrix:
+    return random_weight(SCHEMES["fp8-block"], (channels, columns), torch.float16, "cuda")
 
 
 def make_calls(routed: Experts, tokens: int, shared: bool) -> Iterator[tuple[Tensor, Routes, Experts]]:
@@ -47,10 +42,8 @@ def make_calls(routed: Experts, tokens: int, shared: bool) -> Iterator[tuple[Ten
 
 
 def weight_bytes(chosen: Routes, experts: Experts) -> int:
-    each = sum(tensor[0].nbytes for stack in (experts.w13, experts.w2) for tensor in stack)
-    return len(chosen.experts.unique()) * each + sum(
-        tensor.nbytes for matrix in experts.shared or () for tensor in matrix
-    )
+    each = (stored_bytes(experts.w13) + stored_bytes(experts.w2)) // EXPERTS
+    return len(chosen.experts.unique()) * each + sum(map(stored_bytes, experts.shared or ()))
 
 
 def main() -> None:

@@ -11,20 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels.cuda.kernel import Kernel
+from enfilade.kernels.formats import Layout, Matrix, Packed, Stack
 from enfilade.kernels.layouts import Experts, Routes
-from enfilade.kernels.triton.gating import Layer, layers, widths
+from enfilade.kernels.sm70.weights import arguments
+from enfilade.kernels.triton.gating import widths
 from enfilade.kernels.triton.launching import cdiv
-from enfilade.kernels.triton.unpacking import MXFP4, PLAIN
+from enfilade.kernels.triton.unpacking import layout_of
 
 FEW, MAX_TOP_K = 8, 16
 # For each number of rows in a tile, the channels of W13 and of W2 that a block takes.
 _CHANNELS = {1: (8, 64), FEW: (16, 64), 32: (128, 128), 64: (128, 128)}
 _STRIP, _SUMMED = 16, 512
 
-_UP = Kernel("sm70/experts_up.cu", BATCH=_CHANNELS, BITS=(MXFP4, PLAIN))
-_DOWN = Kernel("sm70/experts_down.cu", BATCH=(1, FEW), BITS=(MXFP4, PLAIN))
+_UP = Kernel("sm70/experts_up.cu", BATCH=_CHANNELS, LAYOUT=Layout)
+_DOWN = Kernel("sm70/experts_down.cu", BATCH=(1, FEW), LAYOUT=Layout)
 _SORT = Kernel("sm70/experts_sort.cu")
-_SORTED_DOWN = Kernel("sm70/experts_sorted_down.cu", BATCH=_CHANNELS, BITS=(MXFP4, PLAIN))
+_SORTED_DOWN = Kernel("sm70/experts_sorted_down.cu", BATCH=_CHANNELS, LAYOUT=Layout)
 _SUM = Kernel("sm70/experts_sum.cu")
 
 
@@ -45,29 +47,32 @@ class _MoeCall:
         self.limit = float(experts.limit)
         self.tokens, self.size = x.shape
         top_k = routes.experts.shape[1]
-        self.w13, self.w2 = layers(experts)
+        self.w13, self.w2 = experts.w13, experts.w2
+        self.shared_w13, self.shared_w2 = experts.shared or (None, None)
         choices = top_k + bool(experts.shared)
-        self.widths = widths(self.w13)
-        if self.size % 8 or any(width % 8 for width in self.widths) or self.w2.codes.shape[1] != self.size:
+        self.widths = widths(experts)
+        if self.size % 8 or any(width % 8 for width in self.widths) or self.w2.shape[1] != self.size:
             raise ValueError("an expert whose sizes are not multiples of 8 must be float16 throughout")
-        self.routing = _Routing(routes.experts.contiguous(), top_k, choices, experts.first, len(self.w13.codes))
+        self.routing = _Routing(routes.experts.contiguous(), top_k, choices, experts.first, self.w13.shape[0])
         self.slots = self.tokens * choices
         self.rows = _rows(self.tokens, self.tokens * top_k / experts.total)
 
-    def _layer(self, layer: Layer) -> tuple[Any, ...]:
-        return layer.codes, layer.scales, layer.shared_codes, layer.shared_scales, *self.widths
+    def _layer(self, routed: Stack, shared: Matrix | None) -> tuple[Any, ...]:
+        return *arguments(routed), *arguments(shared), *self.widths
 
     def _hidden(self, order: Tensor | None = None, tiles: Tensor | None = None) -> Tensor:
         hidden = self.x.new_empty(self.slots, max(self.widths))
         grid = cdiv(2 * max(self.widths), _CHANNELS[self.rows][0]), self.slots if tiles is None else len(tiles)
-        args = self.x, hidden, order, tiles, self.tokens, self.size, self.limit, *self._layer(self.w13), *self.routing
-        _UP(grid, *args, BATCH=self.rows, BITS=self.w13.weight_format)
+        w13 = self._layer(self.w13, self.shared_w13)
+        args = self.x, hidden, order, tiles, self.tokens, self.size, self.limit, *w13, *self.routing
+        _UP(grid, *args, BATCH=self.rows, LAYOUT=layout_of(self.w13))
         return hidden
 
     def in_router_order(self) -> Tensor:
         out = self.x.new_empty(self.x.shape)
-        args = self._hidden(), out, self.weights, self.tokens, self.size, *self._layer(self.w2), *self.routing
-        _DOWN((cdiv(self.size, _STRIP),), *args, BATCH=self.rows, BITS=self.w2.weight_format)
+        w2 = self._layer(self.w2, self.shared_w2)
+        args = self._hidden(), out, self.weights, self.tokens, self.size, *w2, *self.routing
+        _DOWN((cdiv(self.size, _STRIP),), *args, BATCH=self.rows, LAYOUT=layout_of(self.w2))
         return out
 
     def sorted(self) -> Tensor:
@@ -80,8 +85,9 @@ class _MoeCall:
         _SORT((1,), order, tiles, slots, len(tiles), rows, *routing)
         route_out = self.x.new_empty(slots, size)
         out = self.x.new_empty(self.x.shape)
-        args = self._hidden(order, tiles), route_out, order, tiles, size, *self._layer(self.w2), routing.num_local
-        _SORTED_DOWN((cdiv(size, _CHANNELS[rows][1]), len(tiles)), *args, BATCH=rows, BITS=self.w2.weight_format)
+        w2 = self._layer(self.w2, self.shared_w2)
+        args = self._hidden(order, tiles), route_out, order, tiles, size, *w2, routing.num_local
+        _SORTED_DOWN((cdiv(size, _CHANNELS[rows][1]), len(tiles)), *args, BATCH=rows, LAYOUT=layout_of(self.w2))
         _SUM((self.tokens, cdiv(size, _SUMMED)), route_out, out, self.weights, size, *routing)
         return out
 
@@ -104,6 +110,18 @@ def _padded(w13: Any, w2: Any) -> tuple[Any, Any]:
     return sides.flatten(-3, -2), F.pad(w2, (0, -width % 8, 0, -size % 8))
 
 
+def _fits_beside(routed: Stack, shared: Matrix) -> bool:
+    """Whether the routed experts' kernel is built for this shared expert too."""
+    layout = layout_of(routed)
+    return layout_of(shared) is (Layout.FP8 if layout is Layout.MXFP4 else layout)
+
+
+def _stack_of_one(matrix: Matrix) -> Stack:
+    if isinstance(matrix, Tensor):
+        return matrix[None]
+    return Packed._make(field[None] if isinstance(field, Tensor) else field for field in matrix)
+
+
 def _run(path: Callable[[_MoeCall], Tensor], x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     if routes.experts.shape[1] > MAX_TOP_K:
         raise ValueError(f"a token may take at most {MAX_TOP_K} experts, not {routes.experts.shape[1]}")
@@ -111,6 +129,11 @@ def _run(path: Callable[[_MoeCall], Tensor], x: Tensor, routes: Routes, experts:
         raise ValueError(f"the sm70 kernels multiply float16, not {x.dtype}")
     if not len(x):
         return torch.empty_like(x)
+    if experts.shared and not all(map(_fits_beside, (experts.w13, experts.w2), experts.shared)):
+        shared_w13, shared_w2 = map(_stack_of_one, experts.shared)
+        every_token = Routes(routes.experts.new_zeros(len(x), 1), routes.weights.new_ones(len(x), 1))
+        shared = _run(path, x, every_token, Experts(shared_w13, shared_w2, 0, 1, experts.limit))
+        return shared.add_(_run(path, x, routes, experts._replace(shared=None)))
     size = x.shape[1]
     w13, w2 = _padded(experts.w13, experts.w2)
     experts = experts._replace(w13=w13, w2=w2, shared=experts.shared and _padded(*experts.shared))

@@ -14,11 +14,10 @@ struct Shared {
 SHARED_MEMORY(Shared)
 
 KERNEL(THREADS, 2)
-experts_down(const half* hidden, half* out, const float* weights, int tokens, int size, const byte* codes,
-             const byte* scales, const byte* shared_codes, const byte* shared_scales, int width, int shared_width,
+experts_down(const half* hidden, half* out, const float* weights, int tokens, int size, LAYER_PARAMETERS,
              const int* topk_ids, int top_k, int choices, int first, int count) {
   Shared& s = shared();
-  Layer w2{codes, scales, shared_codes, shared_scales, width, shared_width, count};
+  Layer w2 = LAYER;
   Routing routing{s.topk_ids, top_k, choices, first, count};
   int i = threadIdx.x, first_output = blockIdx.x * STRIP;
   if (i < tokens * top_k) s.topk_ids[i] = topk_ids[i], s.weights[i] = weights[i];

@@ -4,16 +4,16 @@
 
 constexpr int WARPS = 4;
 #if BATCH > 8
-SHARED_MEMORY(GroupedTile)
+SHARED_MEMORY(ManyTile<BATCH>)
 #endif
 
 template <class Format, class Inputs, class Finish>
 DEVICE void multiply_outputs(Matrix<Format> w2, int size, Inputs row, Finish finish) {
 #if BATCH > 8
-  int first = blockIdx.x * GroupedTile::BLOCK_N;
+  int first = blockIdx.x * ManyTile<BATCH>::BLOCK_N;
   auto channel = [&](int i) { return w2.channel(min(first + i, size - 1), size, w2.width); };
   shared().multiply(channel, row, w2.width, [&](int t, int i, float2 acc) {
-    if (first + i < size) finish(t, first + i, acc);
+    if (first + i < size) finish(t, first + i, with_row_factors(acc, channel, i));
   });
 #else
   int first = (blockIdx.x * WARPS + warp_id()) * STRIP;
@@ -23,10 +23,9 @@ DEVICE void multiply_outputs(Matrix<Format> w2, int size, Inputs row, Finish fin
 }
 
 KERNEL(32 * WARPS, BATCH > 8 ? 2 : 4)
-experts_sorted_down(const half* hidden, half* partials, const int* order, const Tile* tiles, int size,
-                    const byte* codes, const byte* scales, const byte* shared_codes, const byte* shared_scales,
-                    int width, int shared_width, int count) {
-  Layer w2{codes, scales, shared_codes, shared_scales, width, shared_width, count};
+experts_sorted_down(const half* hidden, half* partials, const int* order, const Tile* tiles, int size, LAYER_PARAMETERS,
+                    int count) {
+  Layer w2 = LAYER;
   Tile tile = tiles[blockIdx.y];
   if (!tile.size) return;
   auto row = [&](int t) { return Row{hidden + int64(tile.begin + min(t, tile.size - 1)) * w2.stride()}; };

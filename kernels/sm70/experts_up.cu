@@ -27,7 +27,7 @@ struct Matmul {
 constexpr int BLOCK_N = 16;
 using Matmul = FewTile<BLOCK_N / 8, 1, WARPS>;
 #else
-using Matmul = GroupedTile;
+using Matmul = ManyTile<BATCH>;
 constexpr int BLOCK_N = Matmul::BLOCK_N;
 #endif
 SHARED_MEMORY(Matmul)
@@ -47,15 +47,14 @@ DEVICE void multiply_pairs(Matrix<Format> w13, int size, Inputs row, Put put) {
     return w13.channel(i % 2 * width + value, 2 * width, size);
   };
   shared().multiply(channel, row, size, [&](int t, int i, float2 acc) {
-    if (first + i / 2 < width) put(t, first + i / 2, acc);
+    if (first + i / 2 < width) put(t, first + i / 2, with_row_factors(acc, channel, i));
   });
 }
 
 KERNEL(32 * WARPS, (BATCH > 8 ? 8 : 16) / WARPS)
 experts_up(const half* x, half* hidden, const int* order, const Tile* tiles, int tokens, int size, float limit,
-           const byte* codes, const byte* scales, const byte* shared_codes, const byte* shared_scales, int width,
-           int shared_width, const int* topk_ids, int top_k, int choices, int first, int count) {
-  Layer w13{codes, scales, shared_codes, shared_scales, width, shared_width, count};
+           LAYER_PARAMETERS, const int* topk_ids, int top_k, int choices, int first, int count) {
+  Layer w13 = LAYER;
   Routing routing{topk_ids, top_k, choices, first, count};
   bool sorted = BATCH > 8 || tiles;
   int slot = blockIdx.y;

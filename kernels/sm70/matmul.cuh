@@ -1,6 +1,6 @@
 // The inner loops of matmuls, for one token, a few and many. The caller says what is multiplied:
 //   `channel(i)` is output channel i of its tile of the weight, as a format of weights.cuh. Channels come in pairs,
-//     such as a gate and its up projection. In a tile the even channels share their factors, as do the odd ones.
+//     such as a gate and its up projection. The sums still lack the `row_factor`.
 //   `row(t)` is the input of its token t: a `Row`, or anything else that gives the eight halves from a column on.
 // Each is asked once for every index of the tile, so the caller clamps those past its end and drops their sums.
 // `columns` is a multiple of the format's RUN, and all rows start on 16 bytes.
@@ -14,10 +14,15 @@ struct Row {
 
 DEVICE float silu(float x) { return x / (1 + fast_exp2(-LOG2E * x)); }
 
-// Eight inputs, ready to meet a format's weights. Past the end they are zeros.
-template <class Format, class Input> DEVICE uint4 inputs_at(const Input& row, int k, int columns) {
-  uint4 x = Format::arrange(row(min(k, columns - 8)));
+// Eight inputs. Past the end they are zeros.
+template <class Input> DEVICE uint4 inputs_at(const Input& row, int k, int columns) {
+  uint4 x = row(min(k, columns - 8));
   return k < columns ? x : uint4{};
+}
+
+// Completes the sums of the even channel i and of the next.
+template <class Channels> DEVICE float2 with_row_factors(float2 acc, Channels channel, int i) {
+  return {acc.x * channel(i).row_factor(), acc.y * channel(i + 1).row_factor()};
 }
 
 // Past the end it is the last run again, so that no load waits behind a branch.
@@ -37,9 +42,22 @@ DEVICE float dot8(uint4 a, uint4 b, float sum) {
   return sum;
 }
 
-// One token, with no tensor cores. `sharers` threads take the runs of the same BLOCK_N channels in turn, each with
-// DEPTH runs of every channel in flight. This adds the share of thread `sharer` to `acc`. Whole warps call it.
-template <int DEPTH, int BLOCK_N, class Channels, class Input>
+// Adds the dot product of a run with the inputs `x` to `sum`. The factors are applied in float32.
+template <class Format, int COUNT>
+DEVICE float dot_run(const Format& channel, const typename Format::Run& run, const uint4 (&x)[COUNT], float sum) {
+#pragma unroll
+  for (int first = 0; first < COUNT; first += Format::EIGHTS) {
+    float part = 0;
+#pragma unroll
+    for (int j = first; j < first + Format::EIGHTS; j++) part = dot8(channel.unpack(run, j), x[j], part);
+    sum = fmaf(part, channel.factor(run, first), sum);
+  }
+  return sum;
+}
+
+// One token, with no tensor cores. `sharers` threads take the runs of the same BLOCK_N channels in turn, each with a
+// run of every channel in flight. This adds the share of thread `sharer` to `acc`. Whole warps call it.
+template <int BLOCK_N, class Channels, class Input>
 DEVICE void multiply_one(float (&acc)[BLOCK_N], Channels channel, Input row, int columns, int sharer, int sharers) {
   using Format = decltype(channel(0));
   constexpr int RUN = Format::RUN;
@@ -47,31 +65,18 @@ DEVICE void multiply_one(float (&acc)[BLOCK_N], Channels channel, Input row, int
 #pragma unroll
   for (int i = 0; i < BLOCK_N; i++) channels[i] = channel(i);
 #pragma unroll 1
-  for (int done = 0; done < columns; done += DEPTH * sharers * RUN) {
-    typename Format::Run runs[DEPTH][BLOCK_N];
-    float factors[DEPTH][2];
+  for (int done = 0; done < columns; done += sharers * RUN) {
+    typename Format::Run runs[BLOCK_N];
+    uint4 x[RUN / 8];
     int first = done + sharer * RUN;
 #pragma unroll
-    for (int d = 0; d < DEPTH; d++) {
-      int k = first + d * sharers * RUN;
-#pragma unroll
-      for (int i = 0; i < BLOCK_N; i++) runs[d][i] = run_at(channels[i], k, columns);
-#pragma unroll
-      for (int i = 0; i < 2; i++) factors[d][i] = channels[i].factor(min(k, columns - RUN));
-    }
+    for (int i = 0; i < BLOCK_N; i++) runs[i] = run_at(channels[i], first, columns);
     start_loads();
+    if (first >= columns) continue;
 #pragma unroll
-    for (int d = 0; d < DEPTH; d++) {
-      float partials[BLOCK_N] = {};
+    for (int j = 0; j < RUN / 8; j++) x[j] = row(first + 8 * j);
 #pragma unroll
-      for (int j = 0; j < RUN / 8; j++) {
-        uint4 x = inputs_at<Format>(row, first + d * sharers * RUN + 8 * j, columns);
-#pragma unroll
-        for (int i = 0; i < BLOCK_N; i++) partials[i] = dot8(Format::decode(runs[d][i], j), x, partials[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < BLOCK_N; i++) acc[i] = fmaf(partials[i], factors[d][i % 2], acc[i]);
-    }
+    for (int i = 0; i < BLOCK_N; i++) acc[i] = dot_run(channels[i], runs[i], x, acc[i]);
   }
 }
 
@@ -95,7 +100,7 @@ template <int M, int N, class Channels, class Inputs>
 DEVICE void multiply_few(float2 (&acc)[M][N], Channels channel, Inputs row, int columns, int sharer, int sharers) {
   using Format = decltype(channel(0));
   constexpr int RUN = Format::RUN, EIGHTS = RUN / 8;
-  Format channels[M], pair[2] = {channel(0), channel(1)};
+  Format channels[M];
   decltype(row(0)) rows[N];
 #pragma unroll
   for (int m = 0; m < M; m++) channels[m] = channel(8 * m + mma_index());
@@ -110,24 +115,20 @@ DEVICE void multiply_few(float2 (&acc)[M][N], Channels channel, Inputs row, int 
 #pragma unroll
     for (int i = 0; i < 2 * M; i++)
       runs[i / 2][i % 2] = run_at(channels[i / 2], first + column(i % 2 * EIGHTS), columns);
-    float factors[2] = {pair[0].factor(first), pair[1].factor(first)};
     start_loads();
     uint4 inputs[N][2 * EIGHTS];
 #pragma unroll
     for (int n = 0; n < N; n++)
 #pragma unroll
-      for (int j = 0; j < 2 * EIGHTS; j++) inputs[n][j] = inputs_at<Format>(rows[n], first + column(j), columns);
+      for (int j = 0; j < 2 * EIGHTS; j++) inputs[n][j] = inputs_at(rows[n], first + column(j), columns);
 #pragma unroll
     for (int m = 0; m < M; m++) {
-      float partials[N][8] = {};
 #pragma unroll
       for (int j = 0; j < 2 * EIGHTS; j++) {
-        uint4 weights = Format::decode(runs[m][j / EIGHTS], j % EIGHTS);
+        uint4 weights = channels[m].decode(runs[m][j / EIGHTS], j % EIGHTS);
 #pragma unroll
-        for (int n = 0; n < N; n++) mma8(Format::SCALED ? partials[n] : c[m][n], inputs[n][j], weights);
+        for (int n = 0; n < N; n++) mma8(c[m][n], inputs[n][j], weights);
       }
-#pragma unroll
-      for (int i = 0; i < 8 * N * Format::SCALED; i++) c[m][i / 8][i % 8] += partials[i / 8][i % 8] * factors[i % 2];
     }
   }
 #pragma unroll
@@ -157,11 +158,11 @@ template <int M, int N, int WARPS> struct FewTile {
   }
 };
 
-// Many tokens: a block of THREADS multiplies 128 channels by 16, 32, 64 or 128 tokens, 64 columns at a step. While one
+// Many tokens: a block of THREADS multiplies 128 channels by 32 or 64 tokens, 64 columns at a step. While one
 // step is multiplied from shared memory the next waits in registers, and its weights are decoded as they are put down.
-// A warp takes 32 channels and up to 64 tokens, 16 x 16 to an `mma`. Calls `finish` as FewTile does.
+// A warp takes 32 channels and all the tokens, 16 x 16 to an `mma`. Calls `finish` as FewTile does.
 template <int TOKENS> struct ManyTile {
-  static constexpr int BLOCK_N = 128, STEP = 64, THREADS = TOKENS > 64 ? 256 : 128, N = TOKENS > 64 ? 4 : TOKENS / 16;
+  static constexpr int BLOCK_N = 128, STEP = 64, THREADS = 128, N = TOKENS / 16;
   uint4 steps[2][BLOCK_N + TOKENS][8];
 
   // The j-th eight halves of a channel, or of token `i - BLOCK_N`. Eight rows in a row have them in different banks.
@@ -178,7 +179,7 @@ template <int TOKENS> struct ManyTile {
     auto own_channel = [](int i) { return int(threadIdx.x / ACROSS) + i * (THREADS / ACROSS); };
     auto own_token = [](int i) { return int(threadIdx.x / 8) + i * (THREADS / 8); };
     int own_run = threadIdx.x % ACROSS, own_eight = threadIdx.x % 8;
-    Format channels[RUNS], pair[2] = {channel(0), channel(1)};
+    Format channels[RUNS];
     decltype(row(0)) rows[ROWS];
     typename Format::Run runs[RUNS];
     uint4 inputs[ROWS];
@@ -196,20 +197,23 @@ template <int TOKENS> struct ManyTile {
 #pragma unroll
       for (int i = 0; i < RUNS; i++)
 #pragma unroll
-        for (int j = 0; j < RUN / 8; j++) at(step, own_channel(i), own_run * RUN / 8 + j) = Format::decode(runs[i], j);
+        for (int j = 0; j < RUN / 8; j++)
+          at(step, own_channel(i), own_run * RUN / 8 + j) = channels[i].decode(runs[i], j);
       bool inside = step * STEP + own_eight * 8 < columns;
 #pragma unroll
-      for (int i = 0; i < ROWS; i++)
-        at(step, BLOCK_N + own_token(i), own_eight) = inside ? Format::arrange(inputs[i]) : uint4{};
+      for (int i = 0; i < ROWS; i++) at(step, BLOCK_N + own_token(i), own_eight) = inside ? inputs[i] : uint4{};
       fetch(step + 1);  // After the barrier, the compiler would put it off until its values are needed.
       __syncthreads();
     };
 
-    int first_channel = warp_id() % 4 * 32, first_token = warp_id() / 4 * 64;
-    auto channel_at = [&](int m, int index) { return first_channel + 16 * m + among16(index, mma_quad() % 2); };
-    auto token_at = [&](int n, int index) { return first_token + 16 * n + among16(index, mma_quad() / 2); };
-    auto advance = [&](float (&c)[2 * N][8], int step) {
-#pragma unroll
+    auto channel_at = [&](int m, int index) { return 32 * warp_id() + 16 * m + among16(index, mma_quad() % 2); };
+    auto token_at = [&](int n, int index) { return 16 * n + among16(index, mma_quad() / 2); };
+    float c[2 * N][8] = {};
+    fetch(0);
+    put(0);
+#pragma unroll 1
+    for (int step = 0; step * STEP < columns; step++) {
+#pragma unroll 4
       for (int j = 0; j < 8; j++) {
         uint4 weights[2] = {at(step, channel_at(0, mma_index()), j), at(step, channel_at(1, mma_index()), j)};
 #pragma unroll
@@ -220,22 +224,6 @@ template <int TOKENS> struct ManyTile {
         }
       }
       put(step + 1);
-    };
-
-    float c[2 * N][8] = {};
-    fetch(0);
-    put(0);
-#pragma unroll 1
-    for (int step = 0; step * STEP < columns; step += 1 + Format::SCALED) {
-      if constexpr (Format::SCALED) {  // Two steps have one factor.
-        float partials[2 * N][8] = {}, factors[2] = {pair[0].factor(step * STEP), pair[1].factor(step * STEP)};
-        advance(partials, step);
-        advance(partials, step + 1);
-#pragma unroll
-        for (int i = 0; i < 16 * N; i++) c[i / 8][i % 8] += partials[i / 8][i % 8] * factors[i % 2];
-      } else {
-        advance(c, step);
-      }
     }
 #pragma unroll
     for (int i = 0; i < 16 * N; i += 2) {

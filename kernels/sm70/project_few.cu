@@ -9,7 +9,7 @@ struct Shared {
 };
 SHARED_MEMORY(Shared)
 
-KERNEL(32 * WARPS, BATCH > 8 ? 1 : 2) project_few(MATMUL_PARAMETERS) {
+KERNEL(32 * WARPS, BATCH > 8 || Format::RUN == 32 ? 1 : 2) project_few(MATMUL_PARAMETERS) {
   Matmul matmul = MATMUL;
   int first_token = blockIdx.x * BATCH, first_channel = blockIdx.y * HEIGHT;
   if (NORM) {

@@ -1,16 +1,16 @@
 // What the kernels of dense matmuls share: their parameters, and where a block's channels, inputs and sums belong.
-// BITS names the weight's format. With NORM the input is replaced by its RMS norm as it is read.
+// LAYOUT is the weight's. With NORM the input is replaced by its RMS norm as it is read.
 #pragma once
 #include "sm70/matmul.cuh"
 
-using Format = FormatOf<BITS>::Type;
+using Format = FormatOf<LAYOUT>::Type;
 
 // The same work for each group, which is blockIdx.z. `channels` and `columns` are one group's, and `stride` is x's.
 // If `gated`, the first half of the channels is the gate. `out` holds halves, or if `wide` floats.
-#define MATMUL_PARAMETERS                                                                                            \
-  const half *x, const half *norm, const byte *codes, const byte *scales, const half *bias, void *out, int64 stride, \
+#define MATMUL_PARAMETERS                                                                                          \
+  const half *x, const half *norm, WEIGHT_PARAMETERS(w), const half *bias, void *out, int64 stride, int64 out_stride, \
       int tokens, int channels, int columns, int gated, int wide, float eps
-#define MATMUL Matmul{x, norm, {codes, scales}, bias, out, stride, tokens, channels, columns, gated, wide, eps}
+#define MATMUL Matmul{x, norm, WEIGHT(w), bias, out, stride, out_stride, tokens, channels, columns, gated, wide, eps}
 
 struct NormedRow {
   Row values, gains;
@@ -30,10 +30,10 @@ struct NormedRow {
 
 struct Matmul {
   const half *x, *norm;
-  Format weight;
+  Stored weight;
   const half* bias;
   void* out;
-  int64 stride;
+  int64 stride, out_stride;
   int tokens, channels, columns, gated, wide;
   float eps;
 
@@ -43,7 +43,7 @@ struct Matmul {
     return blockIdx.z * channels + (gated ? i / 2 + i % 2 * (channels / 2) : i);
   }
 
-  DEVICE Format channel(int i) const { return weight.channel(number(i), columns); }
+  DEVICE Format channel(int i) const { return {weight, number(i), columns}; }
 
   DEVICE NormedRow row(int token, float scale = 1) const {
     return {{x + min(token, tokens - 1) * stride + blockIdx.z * columns}, {norm}, scale};
@@ -58,9 +58,6 @@ struct Matmul {
     return rsqrtf(warp_sum(squares) / columns + eps);
   }
 
-  // Where the sum of channel i goes, unless it is gated.
-  DEVICE int64 index(int token, int i) const { return (int64(token) * gridDim.z + blockIdx.z) * channels + i; }
-
   DEVICE void put(int64 at, float value) const {
     if (wide) static_cast<float*>(out)[at] = value;
     else static_cast<half*>(out)[at] = to_half(value);
@@ -69,9 +66,10 @@ struct Matmul {
   // Takes the sums of the even channel i and of the next.
   DEVICE void finish(int token, int i, float2 acc) const {
     if (token >= tokens || i >= channels) return;
+    acc = with_row_factors(acc, [&](int j) { return channel(j); }, i);
     if (bias) acc.x += to_float(bias[number(i)]), acc.y += to_float(bias[number(i + 1)]);
-    int64 at = index(token, i);
-    if (gated) return put(at / 2, silu(acc.x) * acc.y);
+    if (gated) return put(token * out_stride + i / 2, silu(acc.x) * acc.y);
+    int64 at = token * out_stride + blockIdx.z * channels + i;
     put(at, acc.x);
     if (i + 1 < channels) put(at + 1, acc.y);
   }

@@ -6,10 +6,9 @@ from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
 from enfilade.kernels.triton.delta_blocks import gated_delta
 from enfilade.kernels.triton.experts import fused_moe
-from enfilade.kernels.triton.gated_tiles import gated_linear
 from enfilade.kernels.triton.indexer import indexer_topk
-from enfilade.kernels.triton.matmul import add_linear, linear
-from enfilade.kernels.triton.projections import norm_project, project
+from enfilade.kernels.triton.matmul import linear
+from enfilade.kernels.triton.projections import add_linear, gated_linear, norm_project, project
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.routing import route

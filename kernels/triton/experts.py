@@ -18,30 +18,28 @@ from enfilade.kernels.triton.fragments import (
     multiply_channels,
     multiply_chunks,
 )
-from enfilade.kernels.triton.gating import activate, layers, paired, widths
+from enfilade.kernels.triton.gating import activate, expert_operands, paired, widths
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.sorted_experts import sorted_moe
-from enfilade.kernels.triton.unpacking import MXFP4
+from enfilade.kernels.triton.unpacking import Weight, layout_of, row_factors
 
 
 @triton.jit
 def _hidden_values(
-    x: tl.tensor, used: tl.tensor, codes: tl.tensor, scales: tl.tensor, expert: tl.tensor, first: tl.tensor,
-    limit: tl.tensor, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr, BLOCK_N: tl.constexpr,
-    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, AWAIT: tl.constexpr,
+    w: Weight, expert: tl.tensor, first: tl.tensor, x: tl.tensor, used: tl.tensor, limit: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
+    AWAIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     values, side = paired(first, BLOCK_N)
     channels = (2 * expert + side) * WIDTH + (tl.minimum(values, WIDTH - 1) if WIDTH % (BLOCK_N // 2) else values)
-    rows = tl.arange(0, BLOCK_M)
-    acc = multiply_channels(x, rows, used, HIDDEN, codes, scales, channels, HIDDEN, BITS, CHUNKS, WARPS, AHEAD, AWAIT)
+    acc = multiply_channels(w, channels, x, tl.arange(0, BLOCK_M), used, w.COLUMNS, CHUNKS, WARPS, AHEAD, AWAIT)
     return activate(tl.sum(acc, 0), limit)
 
 
-@kernel("x", "codes", "shared_codes", "hidden")
+@kernel("x", "w", "shared_w", "hidden")
 def _experts_up(
     x: tl.tensor, topk_ids: tl.tensor, hidden: tl.tensor, tokens: tl.tensor, first_expert: tl.tensor,
-    num_experts: tl.tensor, limit: tl.tensor, codes: tl.tensor, scales: tl.tensor, shared_codes: tl.tensor,
-    shared_scales: tl.tensor, BITS: tl.constexpr, SHARED_BITS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+    num_experts: tl.tensor, limit: tl.tensor, w: Weight, shared_w: Weight, WIDTH: tl.constexpr,
     SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_TOP_K: tl.constexpr, BLOCK_N: tl.constexpr,
     CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -55,10 +53,8 @@ def _experts_up(
     rows, outputs = tl.arange(0, BLOCK_M), first + tl.arange(0, BLOCK_N // 2)
     if (route < 0) & (first < SHARED_WIDTH):
         if SHARED_WIDTH > 0:
-            shared = _hidden_values(
-                x, rows < tokens, shared_codes, shared_scales, 0, first, limit, HIDDEN, SHARED_WIDTH, SHARED_BITS,
-                BLOCK_N, WARPS, WARPS, 2, PDL,
-            )  # fmt: skip
+            used = rows < tokens
+            shared = _hidden_values(shared_w, 0, first, x, used, limit, SHARED_WIDTH, BLOCK_N, WARPS, WARPS, 2, PDL)
             inside = (rows[None, :] < tokens) & (outputs[:, None] < SHARED_WIDTH)
             tl.store(hidden + rows[None, :] * STRIDE + TOP_K * WIDTH + outputs[:, None], shared, inside)
     else:
@@ -70,10 +66,8 @@ def _experts_up(
         # A bit for each token that takes the expert, and higher bits if an earlier route does.
         takers = tl.sum(tl.max(tl.where(same, tl.where(routes < route, 1 << BLOCK_M.value, 1), 0), 1) << rows)
         if (expert >= 0) & (expert < num_experts) & (first < WIDTH) & (takers < 1 << BLOCK_M.value):
-            values = _hidden_values(
-                x, (takers >> rows & 1) != 0, codes, scales, expert, first, limit, HIDDEN, WIDTH, BITS, BLOCK_N, CHUNKS,
-                WARPS, AHEAD, False,
-            )  # fmt: skip
+            taken = (takers >> rows & 1) != 0
+            values = _hidden_values(w, expert, first, x, taken, limit, WIDTH, BLOCK_N, CHUNKS, WARPS, AHEAD, False)
             at = (rows[:, None] * STRIDE + choices * WIDTH)[None, :, :] + outputs[:, None, None]
             tl.store(hidden + at, values[:, :, None], same[None, :, :] & (outputs[:, None, None] < WIDTH))
 
@@ -87,19 +81,18 @@ def _by_warp(acc: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _add_wide_routes(
     total: tl.tensor, hidden: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, first_expert: tl.tensor,
-    num_experts: tl.tensor, codes: tl.tensor, scales: tl.tensor, channels: tl.tensor, BITS: tl.constexpr,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    num_experts: tl.tensor, w: Weight, channels: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr,
+    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Add one route after another, and skip those whose expert is on another rank."""
     rows = tl.arange(0, BLOCK_M)
     for choice in range(TOP_K):
         expert = tl.load(topk_ids + choice) - first_expert
         if (expert >= 0) & (expert < num_experts):
+            inputs = hidden + choice * w.COLUMNS
             acc = multiply_channels(
-                hidden + choice * WIDTH, rows, rows == 0, 0, codes, scales, expert * HIDDEN + channels, WIDTH, BITS,
-                CHUNKS, WARPS, AHEAD, False,
-            )  # fmt: skip
+                w, expert * HIDDEN + channels, inputs, rows, rows == 0, 0, CHUNKS, WARPS, AHEAD, False
+            )
             total += _by_warp(acc, WARPS) * tl.load(topk_weights + choice)
     return total
 
@@ -107,12 +100,11 @@ def _add_wide_routes(
 @triton.jit
 def _add_narrow_routes(
     total: tl.tensor, hidden: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, first_expert: tl.tensor,
-    num_experts: tl.tensor, codes: tl.tensor, scales: tl.tensor, channels: tl.tensor, BITS: tl.constexpr,
-    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    num_experts: tl.tensor, w: Weight, channels: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr,
+    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Treat the chunks of all routes as one long K dimension, and mask those whose expert is on another rank."""
-    EACH: tl.constexpr = (WIDTH - 1) // CHUNK + 1
+    EACH: tl.constexpr = (w.COLUMNS - 1) // CHUNK + 1
     STEPS: tl.constexpr = (TOP_K * EACH - 1) // CHUNKS + 1
     steps: tl.tuple = ()
     for step in tl.static_range(STEPS):
@@ -124,24 +116,23 @@ def _add_narrow_routes(
     for step in tl.static_range(-AHEAD, STEPS):
         if step + AHEAD < STEPS:
             choices, chunks, expert, is_local = steps[step + AHEAD]
-            tiles += (
-                load_weights(codes, scales, expert * HIDDEN + channels[None, :], chunks, is_local, WIDTH, BITS, WARPS),
-            )
+            own = tl.where(is_local, expert, 0) * HIDDEN + channels[None, :]
+            factors = row_factors(w, own[:, :, None], hidden.dtype.element_ty)
+            tiles += ((load_weights(w, own, chunks, is_local, WARPS), factors),)
         if step >= 0:
             choices, chunks, expert, is_local = steps[step]
             rows = choices + tl.zeros((1, BLOCK_M), tl.int32)
-            inputs = load_inputs(hidden, rows, chunks, is_local, WIDTH, WIDTH, BITS, WARPS)
+            inputs = load_inputs(w, hidden, rows, chunks, is_local, w.COLUMNS, WARPS)
             weight = tl.load(topk_weights + choices, is_local, 0.0)[:, :, None]
-            if BITS == 4 or after_loads(codes, step):
-                total += _by_warp(multiply_chunks(tiles[step][0], tiles[step][1], inputs, BITS) * weight, WARPS)
+            if w.BITS == 4 or after_loads(w.codes, step):
+                total += _by_warp(multiply_chunks(w, tiles[step][0], inputs) * (tiles[step][1] * weight), WARPS)
     return total
 
 
-@kernel("hidden", "codes", "shared_codes", "out")
+@kernel("hidden", "w", "shared_w", "out")
 def _experts_down(
     hidden: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, out: tl.tensor, first_expert: tl.tensor,
-    num_experts: tl.tensor, codes: tl.tensor, scales: tl.tensor, shared_codes: tl.tensor, shared_scales: tl.tensor,
-    BITS: tl.constexpr, SHARED_BITS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+    num_experts: tl.tensor, w: Weight, shared_w: Weight, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
     SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, SHARED_CHUNKS: tl.constexpr, SHARED_FIRST: tl.constexpr,
     BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -156,22 +147,21 @@ def _experts_down(
     total = tl.zeros((WARPS, BLOCK_N, BLOCK_M), tl.float32)
     if SHARED_WIDTH > 0:
         chunks, live = chunks_from(0, SHARED_WIDTH, SHARED_CHUNKS)
-        tile, scale = load_weights(
-            shared_codes, shared_scales, channels[None, :], chunks, live, SHARED_WIDTH, SHARED_BITS, WARPS
-        )
+        tile = load_weights(shared_w, channels[None, :], chunks, live, WARPS)
+        factors = row_factors(shared_w, channels[None, :, None], hidden.dtype.element_ty)
     await_inputs(PDL)
     if SHARED_WIDTH > 0:
         rows = tl.zeros((1, BLOCK_M), tl.int32)
-        inputs = load_inputs(hidden + TOP_K * WIDTH, rows, chunks, live, 0, SHARED_WIDTH, SHARED_BITS, WARPS)
+        inputs = load_inputs(shared_w, hidden + TOP_K * WIDTH, rows, chunks, live, 0, WARPS)
         if SHARED_FIRST:
-            total += _by_warp(multiply_chunks(tile, scale, inputs, SHARED_BITS), WARPS)
+            total += _by_warp(multiply_chunks(shared_w, tile, inputs), WARPS) * factors
     add_routes: tl.constexpr = _add_wide_routes if WIDTH // CHUNK >= 2 * CHUNKS else _add_narrow_routes
     total = add_routes(
-        total, hidden, topk_ids + token * TOP_K, topk_weights + token * TOP_K, first_expert, num_experts, codes, scales,
-        channels, BITS, HIDDEN, WIDTH, TOP_K, CHUNKS, WARPS, AHEAD,
+        total, hidden, topk_ids + token * TOP_K, topk_weights + token * TOP_K, first_expert, num_experts, w, channels,
+        HIDDEN, TOP_K, CHUNKS, WARPS, AHEAD,
     )  # fmt: skip
     if SHARED_WIDTH > 0 and not SHARED_FIRST:
-        total += _by_warp(multiply_chunks(tile, scale, inputs, SHARED_BITS), WARPS)
+        total += _by_warp(multiply_chunks(shared_w, tile, inputs), WARPS) * factors
     total = tl.sum(tl.where(tl.arange(0, BLOCK_M)[None, None, :] == 0, total, 0.0), 2)
     tl.store(out + token * HIDDEN + outputs, tl.sum(total, 0), outputs < HIDDEN)
 
@@ -185,14 +175,14 @@ def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         return torch.empty_like(x)
     if tokens > BLOCK_M.value or x.dtype == torch.float32:
         return sorted_moe(x, routes, experts)
-    w13, w2 = layers(experts)
-    width, shared_width = widths(w13)
-    local_experts = (experts.first, len(w13.codes))
-    sizes = (size, width, shared_width, top_k)
+    w13, w2 = expert_operands(experts)
+    width, shared_width = widths(experts)
+    local_experts = (experts.first, experts.w13.shape[0])
+    sizes = (width, shared_width, top_k)
     hidden = x.new_empty(tokens, top_k * width + shared_width)
     out = torch.empty_like(x)
 
-    up = Shape(16, 8, 4, ahead=0) if w13.weight_format == MXFP4 else Shape(16, 8, 4, registers=128)
+    up = Shape(16, 8, 4, ahead=0) if layout_of(experts.w13).bits == 4 else Shape(16, 8, 4, registers=128)
     up = up.within(size)
     launch(
         _experts_up, (cdiv(2 * max(width, shared_width), up.channels), tokens * top_k + bool(shared_width)), x,
@@ -200,11 +190,11 @@ def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         **up.options(),
     )  # fmt: skip
     # Several tokens make more programs than the GPU holds at once, so programs with few registers do better.
-    small = tokens > 2 and w2.weight_format == MXFP4 and max(width, shared_width) <= 512
+    small = tokens > 2 and layout_of(experts.w2).bits == 4 and max(width, shared_width) <= 512
     down = Shape(16, 4, 4, ahead=2, registers=64) if small else Shape(16, 8, 4)
     down = down.within(top_k * width)
     launch(
-        _experts_down, (tokens, cdiv(size, down.channels)), hidden, *routes, out, *local_experts, *w2, *sizes,
+        _experts_down, (tokens, cdiv(size, down.channels)), hidden, *routes, out, *local_experts, *w2, size, *sizes,
         max(power_of_two(count_chunks(shared_width)), down.warps), small, **down.options(),
     )  # fmt: skip
     return out

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from enfilade.kernels.triton.launching import await_inputs, cdiv, power_of_two
-from enfilade.kernels.triton.unpacking import decode_fp4, decode_fp8, fp4_factors, powers, restore_fp4
+from enfilade.kernels.triton.unpacking import MXFP4, PLAIN, Weight, decode, load_scales, row_factors, word_pointers
 
 CHUNK = tl.constexpr(128)
 BLOCK_M = tl.constexpr(8)
@@ -68,54 +68,57 @@ def _by_thread(loaded: tl.tensor, CHUNKS: tl.constexpr, BLOCK_N: tl.constexpr, W
 
 @triton.jit
 def load_weights(
-    codes: tl.tensor, scales: tl.tensor, channels: tl.tensor, chunks: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr,
-    BITS: tl.constexpr, WARPS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Load a tile and its scales, still packed. `channels` and `live` broadcast against `chunks`, [chunks, 1].
+    w: Weight, channels: tl.tensor, chunks: tl.tensor, live: tl.tensor, WARPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Load a tile, still packed, with its scales and zero points.
 
-    A stack's channels are numbered through all its matrices. Masked values are zero. No live chunk may start past the
-    last column.
+    `channels` and `live` broadcast against `chunks`, [chunks, 1]. Masked values are finite, and must meet inputs of
+    zero. No live chunk may start past the last column.
     """
-    PIECES: tl.constexpr = BITS // 4
+    PIECES: tl.constexpr = w.BITS // 4
+    RUN: tl.constexpr = 128 // w.BITS
     like = channels + chunks
     channel, chunk = _spread(channels, like, PIECES, WARPS), _spread(chunks, like, PIECES, WARPS)
     inside = _spread(live, like, PIECES, WARPS)
     i = tl.arange(0, channel.shape[0])[:, None]
     piece = (chunk * PIECES + i // (32 * WARPS) % PIECES) * 4 + i % 4
-    if BITS == 4:
-        if COLUMNS % CHUNK.value:
-            inside &= piece < COLUMNS // 32
-        piece += channel.to(tl.int64) * (COLUMNS // 32)
-        words = codes.to(tl.pointer_type(tl.int16)) + piece * 8 + tl.arange(0, 8)[None, :]
-        tile = tl.load(words, inside, 0, eviction_policy="evict_first")
-        # Without the hint one thread would load four threads' scales, and hand them over through shared memory.
-        scale = tl.load(tl.max_contiguous(scales + piece, (1, 1)), inside, 0)
+    if w.LAYOUT == PLAIN:
+        k = piece * RUN + tl.arange(0, RUN)[None, :]
+        if w.COLUMNS % CHUNK.value:
+            inside &= k < w.COLUMNS
+        tile = tl.load(w.codes + channel.to(tl.int64) * w.COLUMNS + k, inside, 0, eviction_policy="evict_first")
     else:
-        k = piece * (128 // BITS) + tl.arange(0, 128 // BITS)[None, :]
-        if COLUMNS % CHUNK.value:
-            inside &= k < COLUMNS
-        tile = tl.load(codes + channel.to(tl.int64) * COLUMNS + k, inside, 0, eviction_policy="evict_first")
-        scale = tile
-        if BITS == 8:
-            block = _spread(channels // 128 * (COLUMNS // 128) + chunks, like, 1, WARPS)
-            scale = tl.load(scales + block, _spread(live, like, 1, WARPS), 0)
-    return _by_thread(tile, like.shape[0], like.shape[1], WARPS), _by_thread(scale, like.shape[0], like.shape[1], WARPS)
+        if w.COLUMNS % CHUNK.value:
+            inside &= piece < w.COLUMNS // RUN
+        words = word_pointers(w, channel) + piece * 8 + tl.arange(0, 8)[None, :]
+        tile = tl.load(words, inside, 0, eviction_policy="evict_first")
+    if w.scales is None or w.GROUP >= CHUNK:  # A thread's pieces of one chunk have the same scale.
+        groups = _spread(chunks * CHUNK // w.GROUP, like, 1, WARPS)
+        scales, zeros = load_scales(w, _spread(channels, like, 1, WARPS), groups, _spread(live, like, 1, WARPS))
+    else:
+        scales, zeros = load_scales(w, channel, piece // (w.GROUP // RUN), inside)
+    CHUNKS: tl.constexpr = like.shape[0]
+    BLOCK_N: tl.constexpr = like.shape[1]
+    return (
+        _by_thread(tile, CHUNKS, BLOCK_N, WARPS),
+        _by_thread(scales, CHUNKS, BLOCK_N, WARPS),
+        _by_thread(zeros, CHUNKS, BLOCK_N, WARPS),
+    )
 
 
 @triton.jit
 def load_inputs(
-    x: tl.tensor, rows: tl.tensor, chunks: tl.tensor, live: tl.tensor, stride: tl.tensor, COLUMNS: tl.constexpr,
-    BITS: tl.constexpr, WARPS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    w: Weight, x: tl.tensor, rows: tl.tensor, chunks: tl.tensor, live: tl.tensor, stride: tl.tensor, WARPS: tl.constexpr
+) -> tl.tensor:
     """The activations for a tile of `load_weights`, as [chunks, rows, 4 threads, the thread's values]."""
-    SHARE: tl.constexpr = 16 // BITS  # Pieces of activations for each piece of the weight.
+    SHARE: tl.constexpr = 16 // w.BITS  # Pieces of activations for each piece of the weight.
     like = rows + chunks
     row, chunk, inside = _spread(rows, like, 4, WARPS), _spread(chunks, like, 4, WARPS), _spread(live, like, 4, WARPS)
     i = tl.arange(0, row.shape[0])[:, None]
     piece = i // (32 * WARPS) % 4
     k = chunk * CHUNK + ((piece // SHARE * 4 + i % 4) * SHARE + piece % SHARE) * 8 + tl.arange(0, 8)[None, :]
-    if COLUMNS % CHUNK.value:
-        inside &= k < COLUMNS
+    if w.COLUMNS % CHUNK.value:
+        inside &= k < w.COLUMNS
     return _by_thread(tl.load(x + row * stride + k, inside, 0.0), like.shape[0], like.shape[1], WARPS)
 
 
@@ -132,20 +135,36 @@ def _dot(weights: tl.tensor, inputs: tl.tensor, acc: tl.tensor, RUN: tl.constexp
 
 
 @triton.jit
-def multiply_chunks(tile: tl.tensor, scales: tl.tensor, inputs: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Each chunk's matmul, as float32 [chunks, channels, rows]."""
-    acc = tl.zeros((tile.shape[0], tile.shape[1], inputs.shape[1]), tl.float32)
-    if BITS == 4:
-        factors = fp4_factors(scales, inputs.dtype)
-        even, odd = tl.split(tl.reshape(inputs, (inputs.shape[0], inputs.shape[1], 4, 8, 2, 2)))
-        nibbles = tl.split(even), tl.split(odd)
-        for nibble in tl.static_range(4):
-            acc = _dot(decode_fp4(tile, factors, nibble), nibbles[nibble % 2][nibble // 2], acc, 4)
-        return restore_fp4(acc, inputs.dtype)
-    elif BITS == 8:
-        return _dot(decode_fp8(tile, inputs), inputs, acc, 4) * tl.max(powers(scales, tl.float32), 2)
+def _by_field(inputs: tl.tensor, FIELDS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A thread's activations, as one tensor for each field of the weight's words."""
+    CHUNKS: tl.constexpr = inputs.shape[0]
+    ROWS: tl.constexpr = inputs.shape[1]
+    fields = tl.permute(tl.reshape(inputs, (CHUNKS, ROWS, 4, 4 // FIELDS, FIELDS, 8)), (0, 1, 2, 3, 5, 4))
+    if FIELDS == 2:
+        return tl.split(tl.reshape(fields, (CHUNKS, ROWS, 4, 16, 2)))
     else:
-        return _dot(tile, inputs, acc, 2)
+        even, odd = tl.split(tl.reshape(fields, (CHUNKS, ROWS, 4, 8, 2, 2)))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        return first, second, third, fourth
+
+
+@triton.jit
+def multiply_chunks(w: Weight, loaded: tl.tuple, inputs: tl.tensor) -> tl.tensor:
+    """Each chunk's matmul, as float32 [chunks, channels, rows], without the weight's `row_factors`."""
+    tile, scales, zeros = loaded
+    acc = tl.zeros((tile.shape[0], tile.shape[1], inputs.shape[1]), tl.float32)
+    if w.LAYOUT == PLAIN:
+        acc = _dot(tile, inputs, acc, 2)
+    else:
+        # The compiler gives each thread four neighbouring columns if any load behind the operand is of bytes.
+        RUN: tl.constexpr = 4 if w.LAYOUT == MXFP4 or w.zeros is not None else 2
+        fields = _by_field(inputs, 16 // w.BITS)
+        words = tl.reshape(tile, (tile.shape[0], tile.shape[1], 4, scales.shape[3], tile.shape[3] // scales.shape[3]))
+        for field in tl.static_range(16 // w.BITS):
+            values = decode(w, words, scales[:, :, :, :, None], zeros[:, :, :, :, None], field, inputs.dtype)
+            acc = _dot(tl.reshape(values, tile.shape), fields[field], acc, RUN)
+    return acc
 
 
 @triton.jit
@@ -170,34 +189,34 @@ def after_loads(pointer: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def multiply_channels(
-    x: tl.tensor, rows: tl.tensor, used: tl.tensor, stride: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    channels: tl.tensor, COLUMNS: tl.constexpr, BITS: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr,
-    AHEAD: tl.constexpr, AWAIT: tl.constexpr,
+    w: Weight, channels: tl.tensor, x: tl.tensor, rows: tl.tensor, used: tl.tensor, stride: tl.tensor,
+    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, AWAIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Multiply whole output channels by the `used` rows of x. The caller sums the result, [chunks, channels, rows].
 
     With `AWAIT` it waits for the kernel that writes x, after it has loaded the first `AHEAD` tiles of the weight.
     """
-    STEPS: tl.constexpr = (COLUMNS - 1) // (CHUNKS * CHUNK) + 1
+    STEPS: tl.constexpr = (w.COLUMNS - 1) // (CHUNKS * CHUNK) + 1
     acc = tl.zeros((CHUNKS, channels.shape[0], rows.shape[0]), tl.float32)
+    factors = row_factors(w, channels[None, :, None], x.dtype.element_ty)
     if AHEAD == 0:
         await_inputs(AWAIT)
         for step in tl.range(STEPS, num_stages=1):
-            chunks, live = chunks_from(step * CHUNKS, COLUMNS, CHUNKS)
-            tile, scale = load_weights(codes, scales, channels[None, :], chunks, live, COLUMNS, BITS, WARPS)
-            inputs = load_inputs(x, rows[None, :], chunks, live & used[None, :], stride, COLUMNS, BITS, WARPS)
-            if after_loads(codes, step):
-                acc += multiply_chunks(tile, scale, inputs, BITS)
+            chunks, live = chunks_from(step * CHUNKS, w.COLUMNS, CHUNKS)
+            tile = load_weights(w, channels[None, :], chunks, live, WARPS)
+            inputs = load_inputs(w, x, rows[None, :], chunks, live & used[None, :], stride, WARPS)
+            if after_loads(w.codes, step):
+                acc += multiply_chunks(w, tile, inputs)
     else:
         tiles: tl.tuple = ()
         for step in tl.static_range(-AHEAD, STEPS):
             if step >= 0:
                 await_inputs(AWAIT and step == 0)
-                chunks, live = chunks_from(step * CHUNKS, COLUMNS, CHUNKS)
-                inputs = load_inputs(x, rows[None, :], chunks, live & used[None, :], stride, COLUMNS, BITS, WARPS)
+                chunks, live = chunks_from(step * CHUNKS, w.COLUMNS, CHUNKS)
+                inputs = load_inputs(w, x, rows[None, :], chunks, live & used[None, :], stride, WARPS)
             if step + AHEAD < STEPS:
-                chunks, live = chunks_from((step + AHEAD) * CHUNKS, COLUMNS, CHUNKS)
-                tiles += (load_weights(codes, scales, channels[None, :], chunks, live, COLUMNS, BITS, WARPS),)
-            if step >= 0 and after_loads(codes, step):
-                acc += multiply_chunks(tiles[step][0], tiles[step][1], inputs, BITS)
-    return acc
+                chunks, live = chunks_from((step + AHEAD) * CHUNKS, w.COLUMNS, CHUNKS)
+                tiles += (load_weights(w, channels[None, :], chunks, live, WARPS),)
+            if step >= 0 and after_loads(w.codes, step):
+                acc += multiply_chunks(w, tiles[step], inputs)
+    return acc * factors

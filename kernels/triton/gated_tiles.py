@@ -1,6 +1,7 @@
 """A long prefill's gated matmul on Hopper. The gate is applied in registers, which saves cuBLAS's round trip."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -18,6 +19,14 @@ MAX_COLUMNS = 2560
 """With a larger K the saved round trip counts for less, so cuBLAS takes the matmul."""
 
 
+@triton.jit
+def tile_at(tile: tl.tensor, row_tiles: tl.tensor, output_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Which tile of rows and which of outputs a persistent kernel takes as its number `tile`."""
+    first_row_tile, in_group = tile // (output_tiles * GROUP_M) * GROUP_M, tile % (output_tiles * GROUP_M)
+    height = tl.minimum(row_tiles - first_row_tile, GROUP_M)
+    return first_row_tile + in_group % height, in_group // height
+
+
 @kernel("columns")
 def _gated_tiles(
     _: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor, row_tiles: tl.tensor, output_tiles: tl.tensor,
@@ -26,9 +35,8 @@ def _gated_tiles(
     """A persistent kernel, with one program for each SM. The descriptors pad reads and clip writes."""
     await_inputs(PDL)
     for tile in tl.range(tl.program_id(0), row_tiles * output_tiles, tl.num_programs(0), flatten=True):
-        first_row_tile, in_group = tile // (output_tiles * GROUP_M) * GROUP_M, tile % (output_tiles * GROUP_M)
-        height = tl.minimum(row_tiles - first_row_tile, GROUP_M)
-        row, output = (first_row_tile + in_group % height) * BLOCK_M, in_group // height * BLOCK_N
+        row_tile, output_tile = tile_at(tile, row_tiles, output_tiles)
+        row, output = row_tile * BLOCK_M, output_tile * BLOCK_N
         acc = tl.zeros((BLOCK_M, 2 * BLOCK_N), tl.float32)
         for step in range(tl.cdiv(columns, BLOCK_K)):
             both = weight.load([0, output, step * BLOCK_K]).reshape(2 * BLOCK_N, BLOCK_K)
@@ -43,12 +51,14 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return matmul.gated_linear(x, weight, bias)
 
 
+def on_hopper(device: torch.device) -> bool:
+    return gpu_info(device).pdl and (device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0))
+
+
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    device = gpu_info(x.device)
     tiles = len(x) // BLOCK_M.value * (len(weight) // (2 * BLOCK_N.value))
-    if len(x) < 1024 or x.shape[1] > MAX_COLUMNS or tiles < MIN_WAVES * device.num_sms or not device.pdl:
-        return False
-    if x.is_cuda and torch.cuda.get_device_capability(x.device) != (9, 0):
+    too_few_tiles = tiles < MIN_WAVES * gpu_info(x.device).num_sms
+    if len(x) < 1024 or x.shape[1] > MAX_COLUMNS or too_few_tiles or not on_hopper(x.device):
         return False
     aligned = weight.shape[1] % 16 == len(weight) % 16 == x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
     return aligned and x.element_size() == 2 and x.is_contiguous() and weight.is_contiguous()

@@ -108,3 +108,8 @@ def await_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

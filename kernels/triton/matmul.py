@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two
+from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two, prefetch
 
 MAX_ROWS = 64
 
@@ -54,11 +54,6 @@ def _tiles(block_rows: int, weight: Tensor) -> Tiles:
 
 
 @triton.jit
-def _prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def _channels(outputs: tl.tensor, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
     """This program's output channels, clamped to the weight. When gated, gate and up channels alternate."""
     i = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -67,8 +62,9 @@ def _channels(outputs: tl.tensor, BLOCK_N: tl.constexpr, GATED: tl.constexpr) ->
 
 @triton.jit
 def _store(
-    acc: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr
-) -> None:
+    acc: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor, outputs: tl.tensor, stride: tl.tensor,
+    GATED: tl.constexpr,
+) -> None:  # fmt: skip
     """Apply the bias and the gate to `acc`, which is [rows, channels], and store it."""
     BLOCK_M: tl.constexpr = acc.shape[0]
     BLOCK_N: tl.constexpr = acc.shape[1]
@@ -79,7 +75,7 @@ def _store(
         acc = gate * tl.sigmoid(gate) * up
     i = tl.arange(0, BLOCK_M)[:, None]
     j = tl.program_id(0) * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
-    tl.store(out + i * outputs + j, acc, (i < rows) & (j < outputs))
+    tl.store(out + i * stride + j, acc, (i < rows) & (j < outputs))
 
 
 @kernel("x", "weight")
@@ -96,21 +92,21 @@ def _one_row(
         if first == 0:
             await_inputs(PDL)
         acc += w.to(tl.float32) * tl.load(x + k, k < COLUMNS, 0.0).to(tl.float32)
-    _store(tl.sum(acc, 1)[None, :], bias, out, 1, outputs, GATED)
+    _store(tl.sum(acc, 1)[None, :], bias, out, 1, outputs, 0, GATED)
 
 
-@kernel("x", "weight", "out", "outputs", "columns")
+@kernel("x", "weight", "out", "outputs", "columns", "stride")
 def _few_rows(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor, outputs: tl.tensor,
-    columns: tl.tensor, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PDL: tl.constexpr,
+    columns: tl.tensor, stride: tl.tensor, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The weight is the left operand, as tensor cores want that side to be the tall one."""
     split, splits, steps = tl.program_id(1), tl.num_programs(1), tl.cdiv(columns, BLOCK_K)
     begin, end = steps * split // splits, steps * (split + 1) // splits
     starts = weight + _channels(outputs, BLOCK_N, GATED).to(tl.int64)[:, None] * columns
     if PDL:
-        _prefetch(starts + tl.minimum(begin * BLOCK_K + tl.arange(0, 4) * 64, columns - 1)[None, :])
+        prefetch(starts + tl.minimum(begin * BLOCK_K + tl.arange(0, 4) * 64, columns - 1)[None, :])
         gdc_wait()
     i = tl.arange(0, BLOCK_M)[:, None]
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -121,12 +117,12 @@ def _few_rows(
         acc = tl.dot(w, tl.trans(inputs), acc, input_precision="ieee")
     if PDL:
         gdc_launch_dependents()  # Starting the next kernel any sooner was slower.
-    _store(tl.trans(acc), bias, out + split * rows * outputs, rows, outputs, GATED)
+    _store(tl.trans(acc), bias, out + split * rows * stride, rows, outputs, stride, GATED)
 
 
-@kernel("partials", "out")
+@kernel("partials", "out", "stride")
 def _finish(
-    partials: tl.tensor, bias: tl.tensor, out: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    partials: tl.tensor, bias: tl.tensor, out: tl.tensor, stride: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
     SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up [splits, rows, channels] in a fixed order, then apply the bias and the gate."""
@@ -144,13 +140,14 @@ def _finish(
             result = acc
         else:
             result *= tl.sigmoid(result) * acc
-    tl.store(out + row * OUTPUTS + j, result, j < OUTPUTS)
+    tl.store(out + row * stride + j, result, j < OUTPUTS)
 
 
 def finish_into(out: Tensor, partials: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
     rows, outputs = out.shape
     block = 1024 if partials.shape[0] == 1 else 512
-    launch(_finish, (rows, cdiv(outputs, block)), partials, bias, out, outputs, gated, partials.shape[0], block)
+    args = partials, bias, out, out.stride(0), outputs, gated, partials.shape[0], block
+    launch(_finish, (rows, cdiv(outputs, block)), *args)
     return out
 
 
@@ -167,10 +164,10 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated
     if rows == 1:
         launch(_one_row, grid, x, weight, bias, out, outputs, columns, gated, **options)
     elif tiles.splits == 1:
-        launch(_few_rows, grid, x, weight, bias, out, rows, outputs, columns, gated, block, **options)
+        launch(_few_rows, grid, x, weight, bias, out, rows, outputs, columns, out.stride(0), gated, block, **options)
     else:
         partials = x.new_empty(tiles.splits, rows, channels, dtype=torch.float32)
-        launch(_few_rows, grid, x, weight, None, partials, rows, channels, columns, False, block, **options)
+        launch(_few_rows, grid, x, weight, None, partials, rows, channels, columns, channels, False, block, **options)
         finish_into(out, partials, bias, gated)
     return out
 
@@ -180,9 +177,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
         out = x.new_empty(x.shape[0], weight.shape[0])
     if 0 < x.shape[0] <= MAX_ROWS:
         return _multiply(x, weight, bias, out, gated=False)
-    if out.dtype == x.dtype:
+    return cublas(x, weight, bias, out)
+
+
+def cublas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, groups: int = 1) -> Tensor:
+    if groups == 1 and out.dtype == x.dtype:
         return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
-    torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+    left, target = (tensor.unflatten(1, (groups, -1)).transpose(0, 1) for tensor in (x, out))
+    right = weight.unflatten(0, (groups, -1)).mT
+    if out.dtype == x.dtype:
+        torch.bmm(left, right, out=target)
+    elif x.is_cuda:
+        torch.bmm(left, right, out_dtype=out.dtype, out=target)
+    else:  # Only CUDA has `out_dtype`.
+        target.copy_(left.float() @ right.float())
     return out if bias is None else out.add_(bias)
 
 

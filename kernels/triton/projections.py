@@ -1,11 +1,14 @@
-"""Matmuls with a weight that may be packed, or cut into groups."""
+"""Matmuls with a weight that may be packed, or cut into groups. The number of rows chooses the kernel."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from enfilade.kernels.formats import Fp8, Matrix
-from enfilade.kernels.triton import matmul
+from enfilade.kernels.formats import Layout, Matrix, Packed, activation_group
+from enfilade.kernels.triton import dequantize, fp8_tiles, gated_tiles, matmul
+from enfilade.kernels.triton.fp8_inputs import Inputs, inputs_for
 from enfilade.kernels.triton.fragments import (
     BLOCK_M,
     Shape,
@@ -16,83 +19,108 @@ from enfilade.kernels.triton.fragments import (
     multiply_channels,
     multiply_chunks,
 )
+from enfilade.kernels.triton.gating import activate, paired
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two
-from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, multiply_tiles
-from enfilade.kernels.triton.unpacking import FP8, decode_fp8, operands, powers
+from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, multiply_tiles, prefetch_tiles
+from enfilade.kernels.triton.unpacking import Weight, layout_of, operand, row_factors
 
-FEW_TOKENS = 32
-"""Up to this many are multiplied in registers. For more, it pays to dequantise the weight and call cuBLAS."""
 _NORM_SHAPE = Shape(32, 8, 4, registers=168)
 
 
-def _shape(x: Tensor, channels: int, columns: int, weight_format: int) -> Shape:
+def _shape(x: Tensor, weight: Matrix) -> Shape:
+    channels, columns = weight.shape
     if len(x) <= BLOCK_M.value and channels <= 16 * gpu_info(x.device).num_sms:  # Each program has an SM to itself.
         return Shape(16, 32, 8).within(columns)
-    return (Shape(16, 16, 4) if weight_format == FP8 else Shape(16, 8, 4, ahead=2)).within(columns)
+    return (Shape(16, 8, 4, ahead=2) if layout_of(weight) is Layout.PLAIN else Shape(16, 16, 4)).within(columns)
 
 
-def _tile(x: Tensor) -> Tile:
+def _tile(x: Tensor, weight: Matrix) -> tuple[Tile, int]:
+    """Also the number of splits of K."""
     if x.dtype == torch.float32:
-        return FLOAT32_TILE
-    return Tile(64, 64, 4, 4) if len(x) <= 512 else Tile(128, 128, 8, 4)
+        return FLOAT32_TILE, 1
+    if len(x) > 64:
+        return Tile(128, 128, 8, 4), 1
+    channels, columns = weight.shape
+    splits = min(2 * gpu_info(x.device).num_sms // cdiv(channels, 64), columns // 512, 8)
+    return Tile(64, max(power_of_two(len(x)), 16), 4, 4), max(splits, 1)
 
 
-@kernel("x", "norm", "codes", "out", "stride")
+@triton.jit
+def _channels(tile: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """A tile's channels within their group, clamped to the weight."""
+    if GATED:
+        outputs, side = paired(tile * (BLOCK_N // 2), BLOCK_N)
+        return (tl.minimum(outputs, OUTPUTS - 1) if OUTPUTS % (BLOCK_N // 2) else outputs) + side * OUTPUTS
+    else:
+        outputs = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        return tl.minimum(outputs, OUTPUTS - 1) if OUTPUTS % BLOCK_N else outputs
+
+
+@triton.jit
+def _store(
+    acc: tl.tensor, targets: tl.tensor, used: tl.tensor, tile: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr
+) -> None:
+    """Apply the gate to `acc`, which is [channels, rows], and store it. `targets` point at the rows' first outputs."""
+    if GATED:
+        acc = activate(acc, None)
+    outputs = tile * acc.shape[0] + tl.arange(0, acc.shape[0])[:, None]
+    tl.store(targets[None, :] + outputs, acc, used[None, :] & (outputs < OUTPUTS))
+
+
+@kernel("x", "norm", "w", "out", "stride")
 def _project_few(
-    x: tl.tensor, norm: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, tokens: tl.tensor,
-    stride: tl.tensor, eps: tl.tensor, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, GROUPS: tl.constexpr,
-    BITS: tl.constexpr, BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
-    PDL: tl.constexpr,
+    x: tl.tensor, norm: tl.tensor, w: Weight, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, stride: tl.tensor,
+    out_stride: tl.tensor, eps: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr,
+    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`OUTPUTS` and `COLUMNS` are one group's. With a norm, one tile covers the columns."""
-    group, outputs = tl.program_id(2), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    """`OUTPUTS` is one group's. With a norm, one tile covers the columns."""
+    group, tile = tl.program_id(2), tl.program_id(1)
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    channels = group * OUTPUTS + (tl.minimum(outputs, OUTPUTS - 1) if OUTPUTS % BLOCK_N else outputs)
+    channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, GATED)
+    if bias is not None:
+        offsets = tl.load(bias + channels[:, None])
     if norm is None:
-        x += group * COLUMNS
-        used = rows < tokens
         acc = multiply_channels(
-            x, rows, used, stride, codes, scales, channels, COLUMNS, BITS, CHUNKS, WARPS, AHEAD, PDL
+            w, channels, x + group * w.COLUMNS, rows, rows < tokens, stride, CHUNKS, WARPS, AHEAD, PDL
         )
     else:
-        chunks, live = chunks_from(0, COLUMNS, CHUNKS)
-        tile, scale = load_weights(codes, scales, channels[None, :], chunks, live, COLUMNS, BITS, WARPS)
-        gain = load_inputs(norm, rows[None, :], chunks, live, 0, COLUMNS, BITS, WARPS)
+        chunks, live = chunks_from(0, w.COLUMNS, CHUNKS)
+        loaded = load_weights(w, channels[None, :], chunks, live, WARPS)
+        factors = row_factors(w, channels[None, :, None], x.dtype.element_ty)
+        gain = load_inputs(w, norm, rows[None, :], chunks, live, 0, WARPS)
         await_inputs(PDL)
-        read = tl.minimum(rows, tokens - 1)[None, :]
-        inputs = load_inputs(x, read, chunks, live, stride, COLUMNS, BITS, WARPS).to(tl.float32)
+        inputs = load_inputs(w, x, tl.minimum(rows, tokens - 1)[None, :], chunks, live, stride, WARPS).to(tl.float32)
         squares = tl.sum(tl.sum(tl.sum(inputs * inputs, 3), 2), 0)
-        inputs *= tl.rsqrt(squares / COLUMNS + eps)[None, :, None, None]
-        acc = multiply_chunks(tile, scale, (inputs * gain).to(gain.dtype), BITS)
-    at = rows[None, :] * (GROUPS * OUTPUTS) + group * OUTPUTS + outputs[:, None]
-    tl.store(out + at, tl.sum(acc, 0), (rows[None, :] < tokens) & (outputs[:, None] < OUTPUTS))
+        inputs *= tl.rsqrt(squares / w.COLUMNS + eps)[None, :, None, None]
+        acc = multiply_chunks(w, loaded, (inputs * gain).to(gain.dtype)) * factors
+    sums = tl.sum(acc, 0)
+    if bias is not None:
+        sums += offsets
+    _store(sums, out + rows * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, GATED)
 
 
-@kernel("x", "codes", "out", "stride")
+@kernel("x", "w", "out", "stride", "out_stride")
 def _project_many(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor, tokens: tl.tensor, stride: tl.tensor,
-    OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, GROUPS: tl.constexpr, BITS: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+    x: tl.tensor, input_scales: tl.tensor, w: Weight, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    stride: tl.tensor, out_stride: tl.tensor, splits: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    SCALES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    group, outputs = tl.program_id(2), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    """With splits, `out` is float32 [splits, tokens, channels]. FP8 activations have `SCALES` for each row of a group."""
+    group, split, tile = tl.program_id(2) // splits, tl.program_id(2) % splits, tl.program_id(1)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    channels = group * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1)
-    await_inputs(PDL)
-    acc = multiply_tiles(x + rows * stride + group * COLUMNS, rows < tokens, codes, scales, channels, COLUMNS, BITS, 0)
-    at = rows[None, :] * (GROUPS * OUTPUTS) + group * OUTPUTS + outputs[:, None]
-    tl.store(out + at, acc, (rows[None, :] < tokens) & (outputs[:, None] < OUTPUTS))
-
-
-@kernel("codes", "out")
-def _unpack_block(
-    codes: tl.tensor, scales: tl.tensor, out: tl.tensor, COLUMNS: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    block, first = tl.program_id(0), tl.program_id(1).to(tl.int64) * BLOCK_N
-    at = (first + tl.arange(0, BLOCK_N)[:, None]) * COLUMNS + block * 128 + tl.arange(0, 128)[None, :]
-    factor = powers(tl.load(scales + first // 128 * (COLUMNS // 128) + block), out.dtype.element_ty)
-    values = decode_fp8(tl.load(codes + at), factor) * factor
-    await_inputs(PDL)
-    tl.store(out + at, values)
+    channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, GATED)
+    if input_scales is not None:
+        input_scales += (rows * (tl.num_programs(2) // splits) + group) * SCALES
+    if PDL:
+        prefetch_tiles(w, channels, split, splits, BLOCK_K)
+        gdc_wait()
+    starts = x + rows * stride + group * w.COLUMNS
+    acc = multiply_tiles(w, channels, starts, rows < tokens, input_scales, split, splits, BLOCK_K)
+    if PDL:
+        gdc_launch_dependents()
+    if bias is not None:
+        acc += tl.load(bias + channels[:, None])
+    _store(acc, out + (split * tokens + rows) * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, GATED)
 
 
 @kernel("x", "norm", "out", "stride")
@@ -107,65 +135,97 @@ def _norm_rows(
     tl.store(out + token * COLUMNS + k, values * tl.rsqrt(tl.sum(values * values) / COLUMNS + eps) * gain, k < COLUMNS)
 
 
-def _are_few(x: Tensor, weight_format: int) -> bool:
-    return 0 < len(x) <= (FEW_TOKENS if weight_format == FP8 else BLOCK_M.value) and x.dtype != torch.float32
+def _are_few(x: Tensor) -> bool:
+    """Whether the operands go straight into the tensor cores' registers."""
+    return 0 < len(x) <= BLOCK_M.value and x.dtype != torch.float32
 
 
-def _few(x: Tensor, norm: Tensor | None, eps: float, weight: Matrix, groups: int, out: Tensor, shape: Shape) -> Tensor:
-    codes, scales, weight_format = operands(weight)
-    outputs = len(codes) // groups
-    columns = codes.shape[1]
+def _few(
+    x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, shape: Shape, *, groups: int = 1, gated: bool = False,
+    norm: Tensor | None = None, eps: float = 0.0,
+) -> Tensor:  # fmt: skip
+    grid = cdiv(len(x), BLOCK_M.value), cdiv(weight.shape[0] // groups, shape.channels), groups
     launch(
-        _project_few, (cdiv(len(x), BLOCK_M.value), cdiv(outputs, shape.channels), groups), x, norm, codes, scales, out,
-        len(x), x.stride(0), eps, outputs, columns, groups, weight_format, **shape.options(),
+        _project_few, grid, x, norm, operand(weight), bias, out, len(x), x.stride(0), out.stride(0), eps,
+        out.shape[1] // groups, gated, **shape.options(),
     )  # fmt: skip
     return out
 
 
-def _dequantise_then_cublas(x: Tensor, weight: Fp8, groups: int, out: Tensor) -> Tensor:
-    channels, columns = weight.codes.shape
-    copy = x.new_empty(channels, columns)
-    launch(_unpack_block, (columns // 128, channels // 32), *weight, copy, columns, 32)
-    left, target = (tensor.unflatten(1, (groups, -1)).transpose(0, 1) for tensor in (x, out))
-    right = copy.view(groups, -1, columns).mT
-    if out.dtype == x.dtype:
-        torch.bmm(left, right, out=target)
-    else:
-        torch.bmm(left, right, out_dtype=out.dtype, out=target)
-    return out
+def _many(
+    inputs: Inputs, weight: Matrix, bias: Tensor | None, out: Tensor, tile: Tile, splits: int, *, groups: int = 1,
+    gated: bool = False,
+) -> Tensor:  # fmt: skip
+    x, channels = inputs.values, weight.shape[0]
+    tile = tile._replace(step=inputs.step or tile.step)
+    is_whole = splits == 1
+    target = out if is_whole else x.new_empty(splits * len(x), channels, dtype=torch.float32)
+    scales_in_row = 0 if inputs.scales is None else inputs.scales.shape[1] // groups
+    launch(
+        _project_many, (cdiv(len(x), tile.rows), cdiv(channels // groups, tile.channels), groups * splits), x,
+        inputs.scales, operand(weight), bias if is_whole else None, target, len(x), x.stride(0), target.stride(0),
+        splits, target.shape[1] // groups, gated and is_whole, scales_in_row, **tile.options(x, layout_of(weight)),
+    )  # fmt: skip
+    return out if is_whole else matmul.finish_into(out, target.view(splits, len(x), channels), bias, gated)
 
 
-def project(x: Tensor, weight: Matrix, groups: int, float32: bool) -> Tensor:
-    codes, scales, weight_format = operands(weight)
-    tokens = len(x)
-    channels, columns = codes.shape
-    out = x.new_empty(tokens, channels, dtype=torch.float32 if float32 else x.dtype)
-    if not tokens:
+def _for_cublas(x: Tensor, weight: Packed) -> bool:
+    return dequantize.pays(x, weight) and not activation_group(weight, len(x))
+
+
+def _multiply(
+    x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, *, groups: int = 1, gated: bool = False
+) -> Tensor:
+    if not out.numel():
         return out
-    if scales is None and groups == 1 and not (tokens > 1 and _are_few(x, weight_format)):
-        return matmul.linear(x, codes, None, out)
     x = x if x.stride(1) == 1 else x.contiguous()
-    if _are_few(x, weight_format):
-        return _few(x, None, 0.0, weight, groups, out, _shape(x, channels, columns, weight_format))
-    if isinstance(weight, Fp8) and x.dtype == torch.bfloat16:
-        return _dequantise_then_cublas(x, weight, groups, out)
-    tile = _tile(x)
-    launch(
-        _project_many, (cdiv(tokens, tile.rows), cdiv(channels // groups, tile.channels), groups), x, codes, scales,
-        out, tokens, x.stride(0), channels // groups, columns, groups, weight_format, **tile.options(x, weight_format),
-    )  # fmt: skip
-    return out
+    if _are_few(x):
+        return _few(x, weight, bias, out, _shape(x, weight), groups=groups, gated=gated)
+    inputs = inputs_for(x, weight, len(x))
+    if isinstance(weight, Packed) and groups == 1 and fp8_tiles.suits(inputs, weight, out):
+        fp8_tiles.fp8_tiles(inputs, weight, bias, out, gated, add=False)
+        return out
+    return _many(inputs, weight, bias, out, *_tile(x, weight), groups=groups, gated=gated)
+
+
+def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups: int) -> Tensor:
+    if isinstance(weight, Packed) and _for_cublas(x, weight):
+        return matmul.cublas(x, dequantize.dequantized(weight, x), bias, out, groups)
+    if isinstance(weight, Tensor) and groups == 1 and not (len(x) > 1 and _are_few(x)):
+        return matmul.linear(x, weight, bias, out)
+    return _multiply(x, weight, bias, out, groups=groups)
+
+
+def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Packed) and _for_cublas(x, weight):
+        weight = dequantize.dequantized(weight, x)
+    if isinstance(weight, Tensor):
+        return gated_tiles.gated_linear(x, weight, bias)
+    return _multiply(x, weight, bias, x.new_empty(len(x), weight.shape[0] // 2), gated=True)
+
+
+def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
+    if isinstance(weight, Packed) and _for_cublas(x, weight):
+        weight = dequantize.dequantized(weight, x)
+    if isinstance(weight, Tensor):
+        matmul.add_linear(residual, x, weight)
+        return
+    inputs = inputs_for(x.contiguous(), weight, len(x))
+    if fp8_tiles.suits(inputs, weight, residual):
+        fp8_tiles.fp8_tiles(inputs, weight, None, residual, gated=False, add=True)
+    else:
+        residual += _many(inputs, weight, None, torch.empty_like(residual), *_tile(x, weight))
 
 
 def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
-    codes, _, weight_format = operands(weight)
     tokens = len(x)
-    channels, columns = codes.shape
+    channels, columns = weight.shape
     x = x if x.stride(1) == 1 else x.contiguous()
-    if _are_few(x, weight_format) and count_chunks(columns) <= _NORM_SHAPE.chunks:
-        return _few(x, norm, eps, weight, 1, x.new_empty(tokens, channels), _NORM_SHAPE.within(columns))
+    out = x.new_empty(tokens, channels)
+    if _are_few(x) and count_chunks(columns) <= _NORM_SHAPE.chunks:
+        return _few(x, weight, None, out, _NORM_SHAPE.within(columns), norm=norm, eps=eps)
     normed = x.new_empty(tokens, columns)
     block = power_of_two(columns)
     warps = min(max(block // 512, 1), 16)
     launch(_norm_rows, (tokens,), x, norm, normed, x.stride(0), eps, columns, block, num_warps=warps)
-    return project(normed, weight, 1, False)
+    return project(normed, weight, None, out, 1)

@@ -17,25 +17,25 @@ from enfilade.kernels.triton.fragments import (
 )
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.projections import project
-from enfilade.kernels.triton.unpacking import operands
+from enfilade.kernels.triton.unpacking import Weight, operand
 
 FEW_TOKENS = 64
 
 
-@kernel("x", "weight", "split_logits")
+@kernel("x", "w", "split_logits")
 def _router_splits(
-    x: tl.tensor, weight: tl.tensor, split_logits: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr,
-    HIDDEN: tl.constexpr, BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
+    x: tl.tensor, w: Weight, split_logits: tl.tensor, tokens: tl.tensor, EXPERTS: tl.constexpr,
+    BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Split-K logits, as [tokens, splits, experts]. Without splits the weight is too short to fill the GPU."""
     split, splits = tl.program_id(1), tl.num_programs(1)
     channels = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
-    chunks, live = chunks_from(split * CHUNKS, HIDDEN, CHUNKS)
-    tile, _ = load_weights(weight, None, tl.minimum(channels, EXPERTS - 1)[None, :], chunks, live, HIDDEN, 16, WARPS)
+    chunks, live = chunks_from(split * CHUNKS, w.COLUMNS, CHUNKS)
+    tile = load_weights(w, tl.minimum(channels, EXPERTS - 1)[None, :], chunks, live, WARPS)
     await_inputs(PDL)
-    inputs = load_inputs(x, rows, chunks, live & (rows < tokens), HIDDEN, HIDDEN, 16, WARPS)
-    acc = tl.sum(multiply_chunks(tile, None, inputs, 16), 0)
+    inputs = load_inputs(w, x, rows, chunks, live & (rows < tokens), w.COLUMNS, WARPS)
+    acc = tl.sum(multiply_chunks(w, tile, inputs), 0)
     at = (rows * splits + split) * EXPERTS + channels[:, None]
     tl.store(split_logits + at, acc, (rows < tokens) & (channels[:, None] < EXPERTS))
 
@@ -91,22 +91,12 @@ def _logits(x: Tensor, weight: Tensor) -> Tensor:
     tokens = len(x)
     count, hidden = weight.shape
     if tokens > FEW_TOKENS or x.dtype == torch.float32:
-        return project(x, weight, 1, True)[:, None]
+        return project(x, weight, None, x.new_empty(tokens, count, dtype=torch.float32), 1)[:, None]
     shape = Shape(16, 4, 4).within(hidden)
     splits = cdiv(count_chunks(hidden), shape.chunks)
     split_logits = x.new_empty(tokens, splits, count, dtype=torch.float32)
     grid = (cdiv(count, shape.channels), splits, cdiv(tokens, BLOCK_M.value))
-    args = (
-        x.contiguous(),
-        operands(weight)[0],
-        split_logits,
-        tokens,
-        count,
-        hidden,
-        shape.channels,
-        shape.chunks,
-        shape.warps,
-    )
+    args = x.contiguous(), operand(weight), split_logits, tokens, count, shape.channels, shape.chunks, shape.warps
     launch(_router_splits, grid, *args, num_warps=shape.warps)
     return split_logits
 

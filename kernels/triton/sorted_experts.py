@@ -9,35 +9,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from enfilade.kernels.formats import Layout, Stack
 from enfilade.kernels.layouts import Experts, Routes
-from enfilade.kernels.triton.gating import activate, layers, paired, widths
+from enfilade.kernels.triton.fp8_inputs import Inputs, inputs_for
+from enfilade.kernels.triton.gating import activate, expert_operands, paired, widths
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch
-from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, fp4_columns, multiply_tiles, permute_for_fp4
-from enfilade.kernels.triton.unpacking import MXFP4
+from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, multiply_tiles
+from enfilade.kernels.triton.unpacking import Weight, layout_of
 
 
-def _tiles(routes_per_expert: float, weight_format: int, dtype: torch.dtype) -> tuple[Tile, Tile]:
+def _tiles(routes_per_expert: float, layout: Layout, dtype: torch.dtype) -> tuple[Tile, Tile]:
     """For W13 and W2, given an expert's mean number of routes. They have the same rows."""
     if dtype == torch.float32:
         return FLOAT32_TILE, FLOAT32_TILE
     if routes_per_expert <= 24:
         rows = 16 if routes_per_expert <= 10 else 32
-        up = Tile(64, rows, 4, 3, step=256) if weight_format == MXFP4 else Tile(128, rows, 4, 3)
-        return up, Tile(128, rows, 4, 2 if (rows, weight_format) == (32, MXFP4) else 3)
+        up = Tile(64, rows, 4, 3, step=256) if layout.bits == 4 else Tile(128, rows, 4, 3)
+        return up, Tile(128, rows, 4, 2 if (rows, layout.bits) == (32, 4) else 3)
     if routes_per_expert <= 56:
         tile = Tile(128, 64, 4, 3)
-    else:  # In float16, FP8 needs a second set of sums.
-        tile = Tile(128, 128, 4, 2) if (weight_format, dtype) == (MXFP4, torch.bfloat16) else Tile(128, 128, 8, 3)
+    else:
+        tile = Tile(128, 128, 4, 2) if layout.bits == 4 else Tile(128, 128, 8, 3)
     return tile, tile
 
 
-@kernel("topk_ids", "x", "copy")
+@kernel("topk_ids")
 def _sort_routes(
-    topk_ids: tl.tensor, order: tl.tensor, tiles: tl.tensor, x: tl.tensor, copy: tl.tensor, routes: tl.tensor,
-    first_expert: tl.tensor, num_experts: tl.tensor, HIDDEN: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    topk_ids: tl.tensor, order: tl.tensor, tiles: tl.tensor, routes: tl.tensor, first_expert: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program for each expert lists its routes in `order`. Further programs each permute a token into `copy`.
+    """A program for each expert lists its routes in `order`.
 
     A row of `tiles` is an expert, an index into `order`, and how many of the expert's routes are left from there.
     Expert e's rows start at e + (routes of lower experts) // `BLOCK_M`. That leaves each expert room for a partial
@@ -45,91 +46,77 @@ def _sort_routes(
     """
     expert = tl.program_id(0)
     await_inputs(PDL)
-    if expert < num_experts:
-        i = tl.arange(0, BLOCK)
-        lower, equal = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
-        for first in range(0, routes, BLOCK):
-            local = tl.load(topk_ids + first + i, first + i < routes, -1) - first_expert
-            lower += ((local >= 0) & (local < expert)).to(tl.int32)
-            equal += (local == expert).to(tl.int32)
-        begin, size = tl.sum(lower), tl.sum(equal)
-        # Each lane of the block has its own stretch of the list, so that no step needs a scan.
-        at = begin + tl.cumsum(equal) - equal
-        for first in range(0, routes, BLOCK):
-            mine = tl.load(topk_ids + first + i, first + i < routes, -1) - first_expert == expert
-            tl.store(order + at, first + i, mine)
-            at += mine.to(tl.int32)
-        start = begin // BLOCK_M + expert
-        end = tl.where(expert == num_experts - 1, routes, begin + size) // BLOCK_M + expert + 1
-        for first in range(start, end, 128):
-            tile = first + tl.arange(0, 128)
-            tl.store(tiles + 3 * tile, expert, tile < end)
-            tl.store(tiles + 3 * tile + 1, begin + (tile - start) * BLOCK_M, tile < end)
-            tl.store(tiles + 3 * tile + 2, size - (tile - start) * BLOCK_M, tile < end)
-    elif copy is not None:
-        PADDED: tl.constexpr = (HIDDEN + BLOCK_K - 1) // BLOCK_K * BLOCK_K
-        token = (expert - num_experts).to(tl.int64)
-        for column in tl.static_range(0, PADDED, 4096):
-            k = column + tl.arange(0, 4096)
-            tl.store(
-                copy + token * PADDED + k, permute_for_fp4(tl.load(x + token * HIDDEN + k, k < HIDDEN, 0.0)), k < PADDED
-            )
+    i = tl.arange(0, BLOCK)
+    lower, equal = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, routes, BLOCK):
+        local = tl.load(topk_ids + first + i, first + i < routes, -1) - first_expert
+        lower += ((local >= 0) & (local < expert)).to(tl.int32)
+        equal += (local == expert).to(tl.int32)
+    begin, size = tl.sum(lower), tl.sum(equal)
+    # Each lane of the block has its own stretch of the list, so that no step needs a scan.
+    at = begin + tl.cumsum(equal) - equal
+    for first in range(0, routes, BLOCK):
+        mine = tl.load(topk_ids + first + i, first + i < routes, -1) - first_expert == expert
+        tl.store(order + at, first + i, mine)
+        at += mine.to(tl.int32)
+    start = begin // BLOCK_M + expert
+    end = tl.where(expert == tl.num_programs(0) - 1, routes, begin + size) // BLOCK_M + expert + 1
+    for first in range(start, end, 128):
+        tile = first + tl.arange(0, 128)
+        tl.store(tiles + 3 * tile, expert, tile < end)
+        tl.store(tiles + 3 * tile + 1, begin + (tile - start) * BLOCK_M, tile < end)
+        tl.store(tiles + 3 * tile + 2, size - (tile - start) * BLOCK_M, tile < end)
 
 
 @triton.jit
 def _up_tile(
-    rows: tl.tensor, used: tl.tensor, targets: tl.tensor, codes: tl.tensor, scales: tl.tensor, expert: tl.tensor,
-    first: tl.tensor, limit: tl.tensor, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PADDED: tl.constexpr, PERMUTE: tl.constexpr,
+    w: Weight, expert: tl.tensor, first: tl.tensor, rows: tl.tensor, used: tl.tensor, input_scales: tl.tensor,
+    targets: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """W13 and the gate for one tile. Reading W13's channels in permuted order permutes the output at no cost."""
+    """W13 and the gate for one tile."""
     values, side = paired(first, BLOCK_N)
     outputs = first + tl.arange(0, BLOCK_N // 2)[:, None]
-    channels = (2 * expert + side) * WIDTH + tl.minimum(fp4_columns(values) if PERMUTE else values, WIDTH - 1)
-    hidden = activate(multiply_tiles(rows, used, codes, scales, channels, HIDDEN, BITS, BLOCK_K), limit)
-    if PADDED > WIDTH:
-        hidden = tl.where(fp4_columns(outputs) < WIDTH, hidden, 0.0)
-    tl.store(targets[None, :] + outputs, hidden, used[None, :] & (outputs < PADDED))
+    channels = (2 * expert + side) * WIDTH + tl.minimum(values, WIDTH - 1)
+    hidden = activate(multiply_tiles(w, channels, rows, used, input_scales, 0, 1, BLOCK_K), limit)
+    tl.store(targets[None, :] + outputs, hidden, used[None, :] & (outputs < WIDTH))
 
 
-@kernel("x", "inputs", "hidden", "shared_hidden", "codes", "scales", "shared_codes")
+@kernel("x", "inputs", "hidden", "shared_hidden", "w", "shared_w")
 def _sorted_up(
-    x: tl.tensor, inputs: tl.tensor, order: tl.tensor, tiles: tl.tensor, hidden: tl.tensor, shared_hidden: tl.tensor,
-    tokens: tl.tensor, limit: tl.tensor, codes: tl.tensor, scales: tl.tensor, shared_codes: tl.tensor,
-    shared_scales: tl.tensor, BITS: tl.constexpr, SHARED_BITS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
-    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, STRIDE: tl.constexpr, PADDED: tl.constexpr, PERMUTE: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+    x: tl.tensor, inputs: tl.tensor, input_scales: tl.tensor, order: tl.tensor, tiles: tl.tensor, hidden: tl.tensor,
+    shared_hidden: tl.tensor, tokens: tl.tensor, limit: tl.tensor, w: Weight, shared_w: Weight, WIDTH: tl.constexpr,
+    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, SCALES: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`inputs` is x as the routed experts take it, with `STRIDE` columns. `hidden` is in the sorted order."""
-    ACROSS: tl.constexpr = (2 * max(PADDED, SHARED_WIDTH) + BLOCK_N - 1) // BLOCK_N
+    """`inputs` is x as the routed experts take it, in FP8 with `SCALES` for each row. `hidden` is in the sorted order."""
+    ACROSS: tl.constexpr = (2 * max(WIDTH, SHARED_WIDTH) + BLOCK_N - 1) // BLOCK_N
     tile, first, i = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * (BLOCK_N // 2), tl.arange(0, BLOCK_M)
     shared_tiles = tl.cdiv(tokens, BLOCK_M) if SHARED_WIDTH else 0
     await_inputs(PDL)
     if tile >= shared_tiles:
         tile_ptr = tiles + 3 * (tile - shared_tiles)
         expert, sorted_ids, left = tl.load(tile_ptr), tl.load(tile_ptr + 1).to(tl.int64) + i, tl.load(tile_ptr + 2)
-        if (left > 0) & (first < PADDED):
-            rows = inputs + (tl.load(order + sorted_ids, i < left, 0) // TOP_K).to(tl.int64) * STRIDE
+        if (left > 0) & (first < WIDTH):
+            own = (tl.load(order + sorted_ids, i < left, 0) // TOP_K).to(tl.int64)
             _up_tile(
-                rows, i < left, hidden + sorted_ids * PADDED, codes, scales, expert, first, limit, HIDDEN, WIDTH, BITS,
-                BLOCK_N, BLOCK_K, PADDED, PERMUTE,
+                w, expert, first, inputs + own * w.COLUMNS, i < left, input_scales + own * SCALES if SCALES else None,
+                hidden + sorted_ids * WIDTH, limit, WIDTH, BLOCK_N, BLOCK_K,
             )  # fmt: skip
     elif SHARED_WIDTH:
         token = tile.to(tl.int64) * BLOCK_M + i
         if first < SHARED_WIDTH:
             _up_tile(
-                x + token * HIDDEN, token < tokens, shared_hidden + token * SHARED_WIDTH, shared_codes, shared_scales,
-                0, first, limit, HIDDEN, SHARED_WIDTH, SHARED_BITS, BLOCK_N, 0, SHARED_WIDTH, False,
+                shared_w, 0, first, x + token * w.COLUMNS, token < tokens, None, shared_hidden + token * SHARED_WIDTH,
+                limit, SHARED_WIDTH, BLOCK_N, 128,
             )  # fmt: skip
 
 
-@kernel("hidden", "shared_hidden", "route_out", "codes", "scales", "shared_codes")
+@kernel("hidden", "shared_hidden", "route_out", "w", "shared_w")
 def _sorted_down(
-    hidden: tl.tensor, shared_hidden: tl.tensor, order: tl.tensor, tiles: tl.tensor, route_out: tl.tensor,
-    tokens: tl.tensor, codes: tl.tensor, scales: tl.tensor, shared_codes: tl.tensor, shared_scales: tl.tensor,
-    BITS: tl.constexpr, SHARED_BITS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
-    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, PADDED: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+    hidden: tl.tensor, input_scales: tl.tensor, shared_hidden: tl.tensor, order: tl.tensor, tiles: tl.tensor,
+    route_out: tl.tensor, tokens: tl.tensor, w: Weight, shared_w: Weight, HIDDEN: tl.constexpr,
+    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, SCALES: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """W2. `route_out` has a row for each route, in the router's order, and then one for each token's shared expert."""
     ACROSS: tl.constexpr = (HIDDEN + BLOCK_N - 1) // BLOCK_N
@@ -143,13 +130,15 @@ def _sorted_down(
         expert, sorted_ids, left = tl.load(tile_ptr), tl.load(tile_ptr + 1).to(tl.int64) + i, tl.load(tile_ptr + 2)
         if left > 0:
             route = tl.load(order + sorted_ids, i < left, 0).to(tl.int64)
-            rows = hidden + sorted_ids * PADDED
-            acc = multiply_tiles(rows, i < left, codes, scales, expert * HIDDEN + channels, WIDTH, BITS, BLOCK_K)
+            acc = multiply_tiles(
+                w, expert * HIDDEN + channels, hidden + sorted_ids * w.COLUMNS, i < left,
+                input_scales + sorted_ids * SCALES if SCALES else None, 0, 1, BLOCK_K,
+            )  # fmt: skip
             tl.store(route_out + route[None, :] * HIDDEN + outputs[:, None], acc, inside & (i[None, :] < left))
     elif SHARED_WIDTH:
         token = tile.to(tl.int64) * BLOCK_M + i
-        shared_rows, used = shared_hidden + token * SHARED_WIDTH, token < tokens
-        shared = multiply_tiles(shared_rows, used, shared_codes, shared_scales, channels, SHARED_WIDTH, SHARED_BITS, 0)
+        used = token < tokens
+        shared = multiply_tiles(shared_w, channels, shared_hidden + token * SHARED_WIDTH, used, None, 0, 1, 128)
         tl.store(
             route_out + (tokens * TOP_K + token[None, :]) * HIDDEN + outputs[:, None], shared, inside & used[None, :]
         )
@@ -176,43 +165,44 @@ def _add_routes(
     tl.store(out + token * HIDDEN + k, acc, k < HIDDEN)
 
 
+def _options(tile: Tile, x: Tensor, inputs: Inputs, routed: Stack, shared: Stack | None) -> dict[str, int]:
+    options = tile.options(x, layout_of(routed), layout_of(routed if shared is None else shared))
+    scales_in_row = 0 if inputs.scales is None else inputs.scales.shape[1]
+    return options | {"BLOCK_K": inputs.step or tile.step, "SCALES": scales_in_row}
+
+
 def sorted_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """`fused_moe` of contiguous tensors. In bfloat16, an expert's output is rounded before it is weighted."""
-    w13, w2 = layers(experts)
+    w13, w2 = expert_operands(experts)
+    shared_w13, shared_w2 = experts.shared or (None, None)
     tokens, size = x.shape
     top_k = routes.experts.shape[1]
-    width, shared_width = widths(w13)
+    width, shared_width = widths(experts)
     total = tokens * top_k
-    count = len(w13.codes)
-    sizes = (size, width, shared_width, top_k)
-    up, down = _tiles(total / experts.total, w13.weight_format, x.dtype)
+    count = experts.w13.shape[0]
+    up, down = _tiles(total / experts.total, layout_of(experts.w13), x.dtype)
 
     order = routes.experts.new_empty(total)
     tiles = routes.experts.new_empty(total // up.rows + count, 3)
-    copy = x.new_empty(tokens, cdiv(size, up.step) * up.step) if w13.weight_format == MXFP4 else None
-    launch(
-        _sort_routes, (count + (0 if copy is None else tokens),), routes.experts, order, tiles, x, copy, total,
-        experts.first, count, size, up.step, up.rows, 2048, num_warps=8,
-    )  # fmt: skip
+    launch(_sort_routes, (count,), routes.experts, order, tiles, total, experts.first, up.rows, 2048, num_warps=8)
 
-    inputs = x if copy is None else copy
-    padded = cdiv(width, down.step) * down.step if w2.weight_format == MXFP4 else width
-    hidden = x.new_empty(total, padded)
+    inputs = inputs_for(x, experts.w13, tokens)
+    hidden = x.new_empty(total, width)
     shared_hidden = x.new_empty(tokens, shared_width) if shared_width else None
     all_tiles = len(tiles) + (cdiv(tokens, up.rows) if shared_width else 0)
     launch(
-        _sorted_up, (all_tiles * cdiv(2 * max(padded, shared_width), up.channels),), x, inputs, order, tiles, hidden,
-        shared_hidden, tokens, float(experts.limit), *w13, *sizes, inputs.shape[1], padded, w2.weight_format == MXFP4,
-        up.step, **up.options(x, w13.weight_format, w13.shared_format or w13.weight_format),
+        _sorted_up, (all_tiles * cdiv(2 * max(width, shared_width), up.channels),), x, inputs.values, inputs.scales,
+        order, tiles, hidden, shared_hidden, tokens, float(experts.limit), *w13, width, shared_width, top_k,
+        **_options(up, x, inputs, experts.w13, shared_w13),
     )  # fmt: skip
-    del copy, inputs
 
+    inputs = inputs_for(hidden, experts.w2, tokens)
     out_dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32  # A route may overflow float16.
     route_out = x.new_empty(total + (tokens if shared_width else 0), size, dtype=out_dtype)
     out = torch.empty_like(x)
     launch(
-        _sorted_down, (all_tiles * cdiv(size, down.channels),), hidden, shared_hidden, order, tiles, route_out, tokens,
-        *w2, *sizes, padded, down.step, **down.options(x, w2.weight_format, w2.shared_format or w2.weight_format),
+        _sorted_down, (all_tiles * cdiv(size, down.channels),), inputs.values, inputs.scales, shared_hidden, order,
+        tiles, route_out, tokens, *w2, size, shared_width, top_k, **_options(down, x, inputs, experts.w2, shared_w2),
     )  # fmt: skip
     args = (route_out, *routes, out, experts.first, count, size, top_k, shared_width > 0, 1024)
     launch(_add_routes, (tokens, cdiv(size, 1024)), *args)

@@ -1,9 +1,4 @@
-"""Matmuls of many tokens, in tiles that pass through shared memory. The weight is decoded as it leaves it.
-
-A thread decodes a whole group of MXFP4 codes, which share a scale, in the order that takes the fewest instructions. So
-activations for an MXFP4 weight are permuted to match: every 128 columns are put in the order in which the tensor cores
-get the weights, and zeros pad the last step.
-"""
+"""Matmuls of many tokens, in tiles that pass through shared memory. The weight is decoded as it leaves it."""
 
 from typing import NamedTuple
 
@@ -11,17 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from enfilade.kernels.triton.launching import gpu_info
-from enfilade.kernels.triton.unpacking import (
-    FP8,
-    MXFP4,
-    PLAIN,
-    decode_fp4,
-    decode_fp8_pairs,
-    fp4_factors,
-    powers,
-    restore_fp4,
-)
+from enfilade.kernels.formats import Layout
+from enfilade.kernels.triton.launching import gpu_info, prefetch
+from enfilade.kernels.triton.unpacking import NVFP4, PLAIN, Weight, load_scales, load_tile, row_factors, word_pointers
 
 
 class Tile(NamedTuple):
@@ -32,98 +19,96 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     step: int = 128
-    """Columns of MXFP4 at a time: 128 or 256. FP8 takes 128, and plain weights 128 bytes."""
+    """Columns of a packed weight at a time."""
 
-    def options(self, x: Tensor, *formats: int) -> dict[str, int]:
-        """Launch options for weights of these formats, with as many pipeline stages as shared memory holds."""
-        size = x.element_size()
-        stage = {
-            MXFP4: self.step * (self.rows * size + self.channels // 2) + self.channels * 8,
-            FP8: 128 * (self.rows * size + self.channels),
-            PLAIN: 128 * (self.rows + self.channels),
-        }
-        stage_bytes = max(stage[weight_format] for weight_format in formats)
-        stages = max(min(self.stages, gpu_info(x.device).shared_bytes // stage_bytes), 1)
-        return {"BLOCK_N": self.channels, "BLOCK_M": self.rows, "num_warps": self.warps, "num_stages": stages}
+    def options(self, x: Tensor, *layouts: Layout) -> dict[str, int]:
+        """Launch options for weights of these layouts, with as many pipeline stages as shared memory holds."""
+
+        def stage_bytes(layout: Layout) -> int:
+            if layout is Layout.PLAIN:
+                return 128 * (self.rows + self.channels)
+            codes_and_scales = self.channels * (self.step * layout.bits // 8 + self.step // 8)
+            return self.step * self.rows * x.element_size() + codes_and_scales
+
+        stages = max(min(self.stages, gpu_info(x.device).shared_bytes // max(map(stage_bytes, layouts))), 1)
+        sizes = {"BLOCK_N": self.channels, "BLOCK_M": self.rows, "BLOCK_K": self.step}
+        return {**sizes, "num_warps": self.warps, "num_stages": stages}
 
 
 FLOAT32_TILE = Tile(32, 16, 4, 2)
 
 
 @triton.jit
-def fp4_columns(offs: tl.tensor) -> tl.tensor:
-    """The original column at each of these offsets of permuted activations."""
-    return offs // 128 * 128 + offs // 2 % 4 * 32 + offs // 8 % 4 * 8 + offs % 2 * 4 + offs // 32 % 4
+def _steps(w: Weight, split: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    STEPS: tl.constexpr = (w.COLUMNS - 1) // BLOCK_K + 1
+    return split * STEPS // splits, (split + 1) * STEPS // splits
 
 
 @triton.jit
-def permute_for_fp4(values: tl.tensor) -> tl.tensor:
-    """`values[fp4_columns(offs)]`, for a vector."""
-    SIZE: tl.constexpr = values.shape[0]
-    return tl.reshape(tl.permute(tl.reshape(values, (SIZE // 128, 4, 4, 2, 4)), (0, 4, 2, 1, 3)), (SIZE,))
+def prefetch_tiles(w: Weight, channels: tl.tensor, split: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr) -> None:
+    """Start to bring the first bytes that `multiply_tiles` will read into L2."""
+    first = _steps(w, split, splits, BLOCK_K)[0] * BLOCK_K
+    channels = channels[:, None]
+    lines = first * w.BITS // 16 + tl.arange(0, 4)[None, :] * 64
+    prefetch(word_pointers(w, channels) + tl.minimum(lines, w.COLUMNS * w.BITS // 16 - 1))
+    if w.scales is not None and w.LAYOUT != NVFP4:
+        prefetch(w.scales + (channels // w.BLOCK_ROWS).to(tl.int64) * w.GROUPS + first // w.GROUP)
 
 
 @triton.jit
-def _multiply_fp4(
-    rows: tl.tensor, used: tl.tensor, codes: tl.tensor, scales: tl.tensor, channels: tl.tensor, acc: tl.tensor,
-    COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    BLOCK_N: tl.constexpr = channels.shape[0]
-    GROUPS: tl.constexpr = BLOCK_K // 32
-    words = codes.to(tl.pointer_type(tl.int16)) + channels[:, None] * (COLUMNS // 4)
-    for step in range((COLUMNS + BLOCK_K - 1) // BLOCK_K):
-        i, j = step * GROUPS * 8 + tl.arange(0, GROUPS * 8)[None, :], step * GROUPS + tl.arange(0, GROUPS)[None, :]
-        if COLUMNS % BLOCK_K:
-            tile = tl.load(words + i, i < COLUMNS // 4, 0)
-            scale = tl.load(scales + channels[:, None] * (COLUMNS // 32) + j, j < COLUMNS // 32, 0)
-        else:
-            tile, scale = tl.load(words + i), tl.load(scales + channels[:, None] * (COLUMNS // 32) + j)
-        inputs = tl.load(rows[:, None] + step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :], used[:, None], 0.0)
-        tile, factors = tl.reshape(tile, (BLOCK_N, GROUPS, 8)), fp4_factors(scale, inputs.dtype)[:, :, None]
-        even = tl.join(decode_fp4(tile, factors, 0), decode_fp4(tile, factors, 2))
-        odd = tl.join(decode_fp4(tile, factors, 1), decode_fp4(tile, factors, 3))
-        values = tl.permute(tl.reshape(tl.join(even, odd), (BLOCK_N, BLOCK_K // 128, 4, 4, 2, 4)), (0, 1, 5, 3, 2, 4))
-        acc = tl.dot(tl.reshape(values, (BLOCK_N, BLOCK_K)), tl.trans(inputs), acc, input_precision="ieee")
-    return restore_fp4(acc, rows.dtype.element_ty)
+def _load_inputs(rows: tl.tensor, used: tl.tensor, k: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """[columns, rows]"""
+    if COLUMNS % k.shape[1]:
+        return tl.trans(tl.load(rows[:, None] + k, used[:, None] & (k < COLUMNS), 0.0))
+    else:
+        return tl.trans(tl.load(rows[:, None] + k, used[:, None], 0.0))
 
 
 @triton.jit
 def _multiply_fp8(
-    rows: tl.tensor, used: tl.tensor, codes: tl.tensor, scales: tl.tensor, channels: tl.tensor, acc: tl.tensor,
-    COLUMNS: tl.constexpr,
+    w: Weight, channels: tl.tensor, rows: tl.tensor, used: tl.tensor, input_scales: tl.tensor, acc: tl.tensor,
+    split: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    words = codes.to(tl.pointer_type(tl.int16)) + channels[:, None] * (COLUMNS // 2) + tl.arange(0, 64)[None, :]
-    for step in range(COLUMNS // 128):
-        scale = tl.load(scales + channels // 128 * (COLUMNS // 128) + step)
-        inputs = tl.load(rows[:, None] + step * 128 + tl.arange(0, 128)[None, :], used[:, None], 0.0)
-        tile = tl.reshape(decode_fp8_pairs(tl.load(words + step * 64), inputs), (channels.shape[0], 128))
-        if inputs.dtype == tl.bfloat16:
-            acc = tl.dot(tile * powers(scale, tl.bfloat16)[:, None], tl.trans(inputs), acc)
-        else:  # Float16 has too little range for scaled weights.
-            acc += tl.dot(tile, tl.trans(inputs), input_precision="ieee") * powers(scale, tl.float32)[:, None]
+    """On FP8 tensor cores. The activations of a run are in the order of its codes, so neither is rearranged."""
+    starts = w.codes.to(tl.pointer_type(tl.float8e4nv)) + channels.to(tl.int64)[:, None] * w.COLUMNS
+    begin, end = _steps(w, split, splits, BLOCK_K)
+    for step in range(begin, end):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        tile = tl.load(starts + k, k < w.COLUMNS, 0.0) if w.COLUMNS % BLOCK_K else tl.load(starts + k)
+        inputs = _load_inputs(rows, used, k, w.COLUMNS)
+        if w.scales is None:
+            acc = tl.dot(tile, inputs, acc)
+        else:
+            scales, _ = load_scales(w, channels[:, None], step * BLOCK_K // w.GROUP, tl.full((1, 1), True, tl.int1))
+            acc += tl.dot(tile, inputs) * (scales.to(tl.float32) * tl.load(input_scales + step, used, 0.0)[None, :])
+    if w.scales is None:
+        acc *= tl.load(input_scales, used, 0.0)[None, :]
     return acc
 
 
 @triton.jit
 def multiply_tiles(
-    rows: tl.tensor, used: tl.tensor, codes: tl.tensor, scales: tl.tensor, channels: tl.tensor, COLUMNS: tl.constexpr,
-    BITS: tl.constexpr, BLOCK_K: tl.constexpr,
+    w: Weight, channels: tl.tensor, rows: tl.tensor, used: tl.tensor, input_scales: tl.tensor, split: tl.tensor,
+    splits: tl.tensor, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Multiply whole output channels by the `used` rows, which are pointers. The result is float32 [channels, rows].
+    """Multiply output channels by the `used` rows, over one of `splits` parts of the columns.
 
-    A stack's channels are numbered through all its matrices.
+    `rows` are pointers, and so are `input_scales`, which only FP8 activations have. The result is float32 [channels,
+    rows].
     """
+    dtype: tl.constexpr = rows.dtype.element_ty
     acc = tl.zeros((channels.shape[0], rows.shape[0]), tl.float32)
-    channels = channels.to(tl.int64)
-    if BITS == 4:
-        acc = _multiply_fp4(rows, used, codes, scales, channels, acc, COLUMNS, BLOCK_K)
-    elif BITS == 8:
-        acc = _multiply_fp8(rows, used, codes, scales, channels, acc, COLUMNS)
+    factors = row_factors(w, channels[:, None], dtype)
+    if dtype == tl.float8e4nv:
+        acc = _multiply_fp8(w, channels, rows, used, input_scales, acc, split, splits, BLOCK_K)
     else:
-        PLAIN_STEP: tl.constexpr = 1024 // codes.dtype.element_ty.primitive_bitwidth
-        for first in range(0, COLUMNS, PLAIN_STEP):
-            k = first + tl.arange(0, PLAIN_STEP)[None, :]
-            tile = tl.load(codes + channels[:, None] * COLUMNS + k, k < COLUMNS, 0.0)
-            inputs = tl.load(rows[:, None] + k, used[:, None] & (k < COLUMNS), 0.0)
-            acc = tl.dot(tile, tl.trans(inputs), acc, input_precision="ieee")
-    return acc
+        STEP: tl.constexpr = 1024 // dtype.primitive_bitwidth if w.LAYOUT == PLAIN else BLOCK_K
+        begin, end = _steps(w, split, splits, STEP)
+        for step in range(begin, end):
+            k = step * STEP + tl.arange(0, STEP)[None, :]
+            if w.LAYOUT == PLAIN:
+                tile = tl.load(w.codes + channels.to(tl.int64)[:, None] * w.COLUMNS + k, k < w.COLUMNS, 0.0)
+            else:
+                tile = load_tile(w, channels, step, STEP, dtype)
+            acc = tl.dot(tile, _load_inputs(rows, used, k, w.COLUMNS), acc, input_precision="ieee")
+    return acc * factors

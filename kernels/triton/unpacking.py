@@ -1,130 +1,258 @@
-"""Decoding packed weights in registers.
+"""Packed weights as kernels take them, and their decoding in registers.
 
-A code's bits move to their places in a 16-bit float, two codes to a register, and a multiplication by a power of two
-corrects the exponent's bias, for subnormal codes too. Float32, and Triton's interpreter, take the same steps one value
-at a time.
+A float code's bits move to their places in a 16-bit float, two codes to a register. That leaves the value too small by
+a power of two, for subnormal codes too, which the scale makes up. An integer code becomes the low bits of a float's
+mantissa, and a subtraction removes the rest. Float32, and Triton's interpreter, decode one value at a time.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from enfilade.kernels.formats import Fp8, Matrix, Mxfp4, Stack
-from enfilade.kernels.triton.launching import INTERPRETED
+from enfilade.kernels.formats import Layout, Matrix, Packed, Stack
+from enfilade.kernels.triton.launching import INTERPRETED, cdiv
 
-PLAIN, FP8, MXFP4 = 16, 8, 4
-"""The weight formats that the kernels decode.
-
-Host code compares these by name. A kernel gets the value as `BITS`, and also takes it for the width of a code. So
-another format of one of these widths needs a value of its own, and its own branch in each kernel.
-"""
+PLAIN, FP8, INT8, INT4, MXFP4, NVFP4 = (tl.constexpr(int(layout)) for layout in Layout)
 
 
-def operands(weight: Matrix | Stack) -> tuple[Tensor, Tensor | None, int]:
-    """A weight as kernels take it: its codes or values, its scales, and its format."""
-    scales: Tensor | None
-    if isinstance(weight, Fp8):
-        codes, scales = weight
-        weight_format = FP8
-    elif isinstance(weight, Mxfp4):
-        codes, scales = weight
-        weight_format = MXFP4
-    else:
-        codes, scales = weight, None
-        weight_format = PLAIN
-    if not (codes.is_contiguous() and (scales is None or scales.is_contiguous())):
+class Weight(NamedTuple):
+    """One kernel argument for a matrix or a stack, whose channels are numbered through all its matrices."""
+
+    codes: Any
+    scales: Any
+    zeros: Any
+    row_scales: Any
+    LAYOUT: Any
+    BITS: Any
+    COLUMNS: Any
+    GROUP: Any
+    """The columns of one element of `scales`. NVFP4's two scales of a run are read as one."""
+    GROUPS: Any
+    BLOCK_ROWS: Any
+
+
+def as_packed(weight: Matrix | Stack) -> Packed:
+    """Any weight in one form, checked to be contiguous."""
+    packed = Packed(Layout.PLAIN, weight) if isinstance(weight, Tensor) else weight
+    if not all(field.is_contiguous() for field in packed if isinstance(field, Tensor)):
         raise ValueError("the weight of a matmul must be contiguous")
-    return codes, scales, weight_format
+    return packed
 
 
-@triton.constexpr_function
-def _fp8_assembly(bfloat16: bool, pairs: int) -> str:
-    kind, shift, mask, bias = (
-        ("bf16x2", 4, 0x87F087F0, 0x7B807B80) if bfloat16 else ("f16x2", 7, 0xBF80BF80, 0x5C005C00)
-    )
-    steps = " ".join(
-        f"prmt.b32 t, c, 0, {widen}; shl.b32 t, t, {shift}; and.b32 t, t, {mask}; fma.rn.{kind} ${pair}, t, b, z;"
-        for pair, widen in enumerate((0x9180, 0xB3A2)[:pairs])  # These selectors extend each byte's sign.
-    )
-    return f"{{.reg .b32 c, t, b, z; mov.b32 c, ${pairs}; mov.b32 b, {bias}; mov.b32 z, 0x80008000; {steps}}}"
+def layout_of(weight: Matrix | Stack) -> Layout:
+    return Layout.PLAIN if isinstance(weight, Tensor) else weight.layout
 
 
-@triton.constexpr_function
-def _fp4_assembly(bfloat16: bool, nibble: int) -> str:
-    """PTX that decodes one nibble of each half of a register, and scales it.
-
-    The two codes share the shifts that separate sign from magnitude, and the `lop3` that merges them again.
-    """
-    if bfloat16:
-        early, last, gap, signs, mask = 8 * (nibble < 2), 4 * (nibble % 2 == 0), 6, 0x88008800, 0x81C081C0
-        scale = "fma.rn.bf16x2 $0, t, $2, z;"
-    else:
-        early, last, gap, signs, mask = 4 * (nibble % 2 == 0), 8 * (nibble < 2), 3, 0x80808080, 0x8E008E00
-        scale = "mov.b32 s, 0x74007400; fma.rn.f16x2 t, t, s, z; fma.rn.f16x2 $0, t, $2, z;"
-    magnitudes = f"shl.b32 t, $1, {early - gap};" if early else f"shr.u32 t, $1, {gap};"
-    return (
-        f"{{.reg .b32 s, t, z; shl.b32 s, $1, {early}; {magnitudes} lop3.b32 t, s, t, {signs}, 0xE4; "
-        f"shl.b32 t, t, {last}; and.b32 t, t, {mask}; mov.b32 z, 0x80008000; {scale}}}"
-    )
+def operand(weight: Matrix | Stack) -> Weight:
+    packed = as_packed(weight)
+    layout, columns = packed.layout, weight.shape[-1]
+    group = max(packed.group, layout.run)
+    constants = int(layout), layout.bits, columns, group, cdiv(columns, group), packed.block_rows
+    return Weight(packed.codes, packed.scales, packed.zeros, packed.row_scales, *map(tl.constexpr, constants))
 
 
 @triton.jit
-def powers(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The powers of two that E8M0 scale bytes stand for. Float16 holds those of the bytes from 103 to 142."""
+def word_pointers(w: Weight, channels: tl.tensor) -> tl.tensor:
+    """The start of each channel's codes, as 16-bit words."""
+    return w.codes.to(tl.pointer_type(tl.int16)) + channels.to(tl.int64) * (w.COLUMNS * w.BITS // 16)
+
+
+@triton.jit
+def load_scales(w: Weight, channels: tl.tensor, groups: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """These groups' scales and zero points, as stored. What the weight lacks comes back as zeros, for `decode`."""
+    at = (channels // w.BLOCK_ROWS).to(tl.int64) * w.GROUPS + groups
+    scales = tl.zeros(at.shape, tl.int8)
+    zeros = scales
+    # Without the hints one thread would load its neighbours' scales, and hand them over through shared memory.
+    if w.LAYOUT == NVFP4:
+        scales = tl.load(tl.max_contiguous(w.scales.to(tl.pointer_type(tl.int16)) + at, (1, 1)), mask, 0)
+    elif w.scales is not None:
+        scales = tl.load(tl.max_contiguous(w.scales + at, (1, 1)), mask, 0)
+    if w.zeros is not None:
+        zeros = tl.load(tl.max_contiguous(w.zeros + at, (1, 1)), mask, 0)
+    return scales, zeros
+
+
+@triton.constexpr_function
+def _shortfall(layout: int, dtype: tl.dtype) -> float:
+    """How much too small `decode`'s values are. A larger factor for an e2m1 code would leave the type's range."""
+    if INTERPRETED or dtype == tl.float32 or layout not in (Layout.MXFP4, Layout.NVFP4):
+        return 1.0
     if dtype == tl.bfloat16:
-        return tl.maximum(scales.to(tl.int32) << 7, 1 << 6).to(tl.int16).to(dtype, bitcast=True)
-    else:
-        return tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True).to(dtype)
+        return 2.0**32
+    return 2.0**7 if layout == Layout.NVFP4 else 1.0
 
 
 @triton.jit
-def decode_fp8(codes: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """The values of e4m3 bytes, in the type of `like`. The NaN codes give 480."""
-    dtype: tl.constexpr = like.dtype
-    if INTERPRETED or dtype == tl.float32:
-        bits = codes.to(tl.int32)
-        halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
-        return (halves.to(tl.float32) * 256.0).to(dtype)
+def row_factors(w: Weight, channels: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """What the float32 sums of these channels' decoded values are still to be multiplied by."""
+    if w.row_scales is None:
+        return tl.full(channels.shape, _shortfall(w.LAYOUT, dtype), tl.float32)
     else:
-        assembly: tl.constexpr = _fp8_assembly(dtype == tl.bfloat16, 2)
-        return tl.inline_asm_elementwise(assembly, "=r,=r,r", [codes], like.dtype, True, 4)
+        return tl.load(w.row_scales + channels) * _shortfall(w.LAYOUT, dtype)
+
+
+@triton.constexpr_function
+def _field_assembly(layout: int, bfloat16: bool, field: int) -> str:
+    """PTX that turns one field of each half of a register into a float."""
+    mask_and_set = "lop3.b32 {}, {}, {}, {}, 0xEA;".format
+    if layout == Layout.FP8:
+        shift, mask = (4, 0x87F087F0) if bfloat16 else (7, 0xBF80BF80)
+        widen = 0xB391 if field else 0xA280  # These selectors extend each byte's sign.
+        steps = f"prmt.b32 t, $1, 0, {widen}; shl.b32 t, t, {shift}; and.b32 $0, t, {mask};"
+    elif layout == Layout.INT4:  # 128 + code, or 1024 + code
+        steps = f"shr.u32 t, $1, {4 * field};" + mask_and_set(
+            "$0", "t", 0x000F000F, 0x43004300 if bfloat16 else 0x64006400
+        )
+    elif layout == Layout.INT8 and not bfloat16:  # 1024 + code
+        steps = f"prmt.b32 $0, $1, 0x64, {0x4341 if field else 0x4240};"
+    elif layout == Layout.INT8:  # Code - 128. The mantissa has seven bits, so the eighth chooses what to subtract.
+        steps = f"shr.u32 t, $1, {8 * field}; not.b32 s, t;" + mask_and_set("s", "s", 0x00800080, 0xC300C300)
+        steps += mask_and_set("t", "t", 0x007F007F, 0x43004300) + "mov.b32 u, 0x3F803F80; fma.rn.bf16x2 $0, t, u, s;"
+    else:  # Two fields share the shifts that separate sign from magnitude, and the `lop3` that merges them again.
+        by_byte, by_nibble = 8 * (field < 2), 4 * (field % 2 == 0)
+        early, last = (by_byte, by_nibble) if bfloat16 else (by_nibble, by_byte)
+        gap, signs, mask = (6, 0x88008800, 0x81C081C0) if bfloat16 else (3, 0x80808080, 0x8E008E00)
+        steps = f"shl.b32 s, $1, {early};" + (f"shl.b32 t, $1, {early - gap};" if early else f"shr.u32 t, $1, {gap};")
+        steps += f"lop3.b32 t, s, t, {signs}, 0xE4; shl.b32 t, t, {last}; and.b32 $0, t, {mask};"
+    return f"{{.reg .b32 s, t, u; {steps}}}"
+
+
+@triton.constexpr_function
+def _fma_assembly(bfloat16: bool, addend: str) -> str:
+    kind = "bf16x2" if bfloat16 else "f16x2"
+    return f"{{.reg .b32 minus_zero; mov.b32 minus_zero, 0x80008000; fma.rn.{kind} $0, $1, $2, {addend};}}"
 
 
 @triton.jit
-def decode_fp8_pairs(words: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """`decode_fp8` of both bytes of each int16, on a new last axis, for threads with only two adjacent codes."""
-    dtype: tl.constexpr = like.dtype
-    if INTERPRETED or dtype == tl.float32:
-        return tl.join(decode_fp8(words, like), decode_fp8(words >> 8, like))
-    else:
-        assembly: tl.constexpr = _fp8_assembly(dtype == tl.bfloat16, 1)
-        pair = tl.inline_asm_elementwise(assembly, "=r,r", [words.to(tl.uint16).to(tl.int32)], tl.int32, True, 1)
-        return tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)).to(dtype, bitcast=True)
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Of two 16-bit values in one instruction, which the compiler does not always find."""
+    return tl.inline_asm_elementwise(
+        _fma_assembly(a.dtype == tl.bfloat16, "$3"), "=r,r,r,r", [a, b, c], a.dtype, True, 2
+    )
 
 
 @triton.jit
-def fp4_factors(scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """What `decode_fp4` takes for scale bytes.
+def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    assembly: tl.constexpr = _fma_assembly(a.dtype == tl.bfloat16, "minus_zero")
+    return tl.inline_asm_elementwise(assembly, "=r,r,r", [a, b], a.dtype, True, 2)
 
-    In bfloat16 one multiplication both corrects the bias and scales. For its factor to stay finite up to the byte 160,
-    the values come out 2 ** 32 too small, which `restore_fp4` undoes in the sums.
+
+@triton.jit
+def _times_scale(values: tl.tensor, scales: tl.tensor, SHORTFALL: tl.constexpr) -> tl.tensor:
+    """A scale with more digits than the values' type is applied in two parts, so that only the product is rounded."""
+    exact = scales.to(tl.float32) * SHORTFALL
+    high = scales if scales.dtype == values.dtype and SHORTFALL == 1.0 else exact.to(values.dtype)
+    if scales.dtype == values.dtype or scales.dtype == tl.bfloat16:
+        return _times(values, high)
+    else:
+        return _fma(values, high, _times(values, (exact - high.to(tl.float32)).to(values.dtype)))
+
+
+@triton.jit
+def _decode_pairs(
+    w: Weight, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, FIELD: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    BFLOAT16: tl.constexpr = dtype == tl.bfloat16
+    values = tl.inline_asm_elementwise(
+        _field_assembly(w.LAYOUT, BFLOAT16, FIELD), "=r,r", [words], dtype.value, True, 2
+    )
+    if w.LAYOUT == MXFP4:
+        if BFLOAT16:
+            powers = tl.minimum(scales.to(tl.int32) + (126 - 32), 255) << 7
+            values = _times(values, powers.to(tl.int16).to(dtype, bitcast=True))
+        else:  # No one float16 holds both the shortfall and a large scale.
+            powers = tl.maximum(scales.to(tl.int32) - 112, 0) << 10
+            values = _times(_times(values, tl.full((), 2.0**14, dtype)), powers.to(tl.int16).to(dtype, bitcast=True))
+    elif w.LAYOUT == NVFP4:
+        byte = scales >> 8 * (FIELD // 2) & 0x7F
+        if BFLOAT16:
+            scale = _times((byte << 4).to(dtype, bitcast=True), tl.full((), 2.0**120, dtype))
+            values = _times(values, _times(scale, tl.full((), 2.0 ** (126 - 32), dtype)))
+        else:
+            values = _times(values, _times((byte << 7).to(dtype, bitcast=True), tl.full((), 2.0**15, dtype)))
+    elif w.LAYOUT == FP8:
+        SHORTFALL: tl.constexpr = 2.0**120 if BFLOAT16 else 2.0**8
+        if w.scales is None:
+            values = _times(values, tl.full((), SHORTFALL, dtype))
+        else:
+            values = _times_scale(values, scales, SHORTFALL)
+    else:
+        one = tl.full((), 1.0, dtype)
+        if w.LAYOUT == INT8 and BFLOAT16:
+            if w.zeros is not None:
+                values = _fma(values, one, (128.0 - zeros.to(tl.float32)).to(dtype))
+        elif w.zeros is None:
+            values = _fma(values, one, tl.full((), -(128 if BFLOAT16 else 1024) - (8 if w.BITS == 4 else 128), dtype))
+        else:  # The same low bits give -(128 + zero), or -(1024 + zero).
+            offsets = zeros.to(tl.int32) | (0xC300 if BFLOAT16 else 0xE400)
+            values = _fma(values, one, offsets.to(tl.int16).to(dtype, bitcast=True))
+        if w.scales is not None:
+            values = _times_scale(values, scales, 1.0)
+    return values
+
+
+@triton.jit
+def _from_e4m3(byte: tl.tensor) -> tl.tensor:
+    return ((byte & 0x80) << 8 | (byte & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def _decode_singly(w: Weight, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    codes = words.to(tl.int32) >> w.BITS * FIELD & (15 if w.BITS == 4 else 255)
+    if w.LAYOUT == FP8:
+        values = _from_e4m3(codes)
+    elif w.LAYOUT == INT4 or w.LAYOUT == INT8:
+        values = (codes - ((8 if w.BITS == 4 else 128) if w.zeros is None else zeros.to(tl.int32))).to(tl.float32)
+    else:
+        halves = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
+        values = halves.to(tl.float32) * 2.0**14
+    if w.LAYOUT == MXFP4:
+        values *= tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif w.LAYOUT == NVFP4:
+        values *= _from_e4m3(scales.to(tl.int32) >> 8 * (FIELD // 2) & 0x7F)
+    elif w.scales is not None:
+        values *= scales.to(tl.float32)
+    return values
+
+
+@triton.jit
+def decode(
+    w: Weight, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, FIELD: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """One field of each word, less its zero point and times its scale, but without its `row_factors`.
+
+    `scales` and `zeros` are from `load_scales`, and broadcast against the words. FP8's NaN codes give 480.
     """
-    return powers(tl.minimum(scales.to(tl.int32) + (126 - 32), 255) if dtype == tl.bfloat16 else scales, dtype)
-
-
-@triton.jit
-def restore_fp4(acc: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return acc * 2.0**32 if dtype == tl.bfloat16 else acc
-
-
-@triton.jit
-def decode_fp4(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    """One of the four e2m1 codes of each int16, scaled, in the factors' type."""
-    dtype: tl.constexpr = factors.dtype
     if INTERPRETED or dtype == tl.float32:
-        bits = words.to(tl.int32) >> 4 * NIBBLE
-        halves = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
-        return (halves.to(tl.float32) * 16384.0 * factors).to(dtype)
+        return _decode_singly(w, words, scales, zeros, FIELD).to(dtype)
     else:
-        assembly: tl.constexpr = _fp4_assembly(dtype == tl.bfloat16, NIBBLE)
-        return tl.inline_asm_elementwise(assembly, "=r,r,r", [words, factors], factors.dtype, True, 2)
+        return _decode_pairs(w, words, scales, zeros, FIELD, dtype)
+
+
+@triton.jit
+def load_tile(w: Weight, channels: tl.tensor, step: tl.tensor, BLOCK_K: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """These channels' columns from `step * BLOCK_K` on, decoded and in order. Past the last column they are finite."""
+    BLOCK_N: tl.constexpr = channels.shape[0]
+    WORDS: tl.constexpr = BLOCK_K * w.BITS // 16
+    GROUPS: tl.constexpr = 1 if w.scales is None else (BLOCK_K - 1) // w.GROUP + 1
+    i = step * WORDS + tl.arange(0, WORDS)[None, :]
+    groups = (step * GROUPS if w.GROUP <= BLOCK_K else step * BLOCK_K // w.GROUP) + tl.arange(0, GROUPS)[None, :]
+    if w.COLUMNS % BLOCK_K:
+        words = tl.load(word_pointers(w, channels[:, None]) + i, i < w.COLUMNS * w.BITS // 16, 0)
+        scales, zeros = load_scales(w, channels[:, None], groups, groups < w.GROUPS)
+    else:
+        words = tl.load(word_pointers(w, channels[:, None]) + i)
+        scales, zeros = load_scales(w, channels[:, None], groups, tl.full((1, 1), True, tl.int1))
+    words = tl.reshape(words, (BLOCK_N, GROUPS, WORDS // GROUPS))
+    scales, zeros = scales[:, :, None], zeros[:, :, None]
+    if w.BITS == 8:
+        fields = tl.join(decode(w, words, scales, zeros, 0, dtype), decode(w, words, scales, zeros, 1, dtype))
+    else:
+        even = tl.join(decode(w, words, scales, zeros, 0, dtype), decode(w, words, scales, zeros, 2, dtype))
+        odd = tl.join(decode(w, words, scales, zeros, 1, dtype), decode(w, words, scales, zeros, 3, dtype))
+        fields = tl.join(even, odd)
+    runs = tl.reshape(fields, (BLOCK_N, WORDS // 8, 8, 16 // w.BITS))
+    return tl.reshape(tl.permute(runs, (0, 1, 3, 2)), (BLOCK_N, BLOCK_K))

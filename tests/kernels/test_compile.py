@@ -12,7 +12,7 @@ from enfilade.kernels.triton.offline import GPUS
 READ_WEIGHTS_FIRST = {
     *("_one_row", "_add_norm", "_rope_store", "_store_context", "_rotate_block", "_convolve_block"),
     *("_store_window", "_compress", "_attend_sparse", "_collapse"),
-    *("_project_few", "_unpack_block", "_norm_rows", "_router_splits"),
+    *("_project_few", "_dequantize", "_norm_rows", "_router_splits"),
 }
 MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts_down"}
 """In the variants that have such weights."""
@@ -39,7 +39,9 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {kernel["name"] for kernel in kernels}
-    assert len(names - {"_gated_tiles"}) == (8 if shapes == "hybrid" else 22)
+    only_on_hopper = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
+    assert len(names - only_on_hopper) == {"hybrid": 8, "deepseek": 25}.get(shapes, 22)
+    assert ("_fp8_tiles" in names) == ((capability, shapes) == (90, "deepseek"))
     assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:
         assert kernel["shared"] <= GPUS[capability].shared_bytes, kernel

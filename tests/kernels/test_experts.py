@@ -3,25 +3,26 @@
 import pytest
 import torch
 
-from enfilade.kernels.formats import Mxfp4
+from enfilade.kernels.formats import Layout, Packed
 from enfilade.kernels.layouts import Experts, Router, Routes
 from enfilade.kernels.reference import experts as reference
-from enfilade.kernels.reference.packing import unpack_fp4
+from enfilade.kernels.reference.weights import dequantize, pack_codes
 from enfilade.kernels.triton import experts as triton_experts
 from enfilade.kernels.triton.routing import route
 from tests.kernels.scenes import DEVICE, DTYPES, assert_rows_close, ints, on_gpu, randint, randn
-from tests.kernels.test_projections import make_matrix, random_bytes
+from tests.kernels.test_projections import make_weight, slow
 
-# Hidden size, width, whether packed, the shared expert's width and whether it is packed, experts here, total, top k.
-PACKED = (128, 32, True, 128, True, 3, 5, 2)
-AWKWARD = (56, 25, False, 0, False, 6, 6, 3)
-PLAIN_SHARED = (128, 160, True, 24, False, 3, 3, 2)
-PACKED_SHARED = (128, 128, False, 128, True, 2, 4, 2)
-WIDE = (64, 2048, True, 0, False, 2, 3, 2)
-TP4 = (4096, 512, True, 512, True, 256, 256, 6)
-TP8 = (4096, 256, True, 256, True, 256, 256, 6)
-EP4 = (4096, 2048, True, 512, True, 64, 256, 6)
-QWEN = (2048, 768, False, 0, False, 128, 128, 8)
+# Hidden size, width, scheme, the shared expert's width and scheme, experts here, total, top k.
+PACKED = (128, 32, "mxfp4", 128, "fp8-block", 3, 5, 2)
+AWKWARD = (56, 25, "plain", 0, None, 6, 6, 3)
+PLAIN_SHARED = (128, 160, "mxfp4", 24, "plain", 3, 3, 2)
+PACKED_SHARED = (128, 128, "plain", 128, "fp8-block", 2, 4, 2)
+WIDE = (64, 2048, "nvfp4", 0, None, 2, 3, 2)
+TP4 = (4096, 512, "mxfp4", 512, "fp8-block", 256, 256, 6)
+TP8 = (4096, 256, "mxfp4", 256, "fp8-block", 256, 256, 6)
+EP4 = (4096, 2048, "mxfp4", 512, "fp8-block", 64, 256, 6)
+QWEN = (2048, 768, "plain", 0, None, 128, 128, 8)
+SCHEMES = "fp8", "fp8-fine", "int8-zeros", "int4", "int4-zeros", "nvfp4"
 
 VOLTA = ("sm70", torch.float16)
 KINDS = [("triton", torch.float32), ("triton", torch.float16), on_gpu("triton", torch.bfloat16), VOLTA]
@@ -41,19 +42,11 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
-def make_stack(count, lines, columns, dtype, packed):
-    if not packed:
-        return randn(count, lines, columns, dtype=dtype, scale=columns**-0.5)
-    middle = 126 - columns.bit_length() // 2
-    scales = random_bytes(middle - 1, middle + 2, count, lines, columns // 32)
-    return Mxfp4(random_bytes(0, 256, count, lines, columns // 2), scales)
-
-
 def make_experts(model, dtype):
-    hidden, width, packed, shared_width, shared_packed, count, total, _ = model
-    w13, w2 = make_stack(count, 2 * width, hidden, dtype, packed), make_stack(count, hidden, width, dtype, packed)
+    hidden, width, scheme, shared_width, shared_scheme, count, total, _ = model
+    w13, w2 = (make_weight(scheme, count, *shape, dtype=dtype) for shape in ((2 * width, hidden), (hidden, width)))
     shapes = (2 * shared_width, hidden), (hidden, shared_width)
-    shared = tuple(make_matrix(*shape, dtype, shared_packed) for shape in shapes) if shared_width else None
+    shared = tuple(make_weight(shared_scheme, *shape, dtype=dtype) for shape in shapes) if shared_width else None
     return Experts(w13, w2, (total - count) // 2, total, 1.5 if shared else torch.inf, shared)
 
 
@@ -121,6 +114,15 @@ def test_mix_experts(fused_moe, dtype, model, tokens):
     assert_rows_close(fused_moe(x, routes, experts), reference.fused_moe(x, routes, experts))
 
 
+@each_kind
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("tokens", [slow(1), slow(3), slow(40)])
+def test_experts_of_every_layout(fused_moe, dtype, scheme, tokens):
+    model = (160, 96, scheme, 32, scheme, 2, 3, 2)
+    experts, (x, routes) = make_experts(model, dtype), make_tokens(model, tokens, dtype)
+    assert_rows_close(fused_moe(x, routes, experts), reference.fused_moe(x, routes, experts))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("fused_moe", "dtype", "model"),
@@ -128,6 +130,11 @@ def test_mix_experts(fused_moe, dtype, model, tokens):
         ("triton", torch.float16, TP4),
         ("triton", torch.float32, TP4),
         *((*kind, model) for kind in (("triton", torch.bfloat16), VOLTA) for model in (TP4, TP8, EP4, QWEN)),
+        *(
+            (*kind, (2048, 768, scheme, 512, "int4", 32, 128, 8))
+            for kind in (("triton", torch.bfloat16), VOLTA)
+            for scheme in ("fp8-block", "int8", "int4-zeros", "nvfp4")
+        ),
     ],
     indirect=["fused_moe"],
 )
@@ -146,7 +153,7 @@ def test_mix_experts_of_real_models(fused_moe, dtype, model):
 @in_16_bits
 @pytest.mark.parametrize("packed", [True, False])
 def test_stacks_past_two_gibibytes(fused_moe, dtype, packed):
-    model = (4096, 2048, packed, 0, False, *[300 if packed else 140] * 2, 2)
+    model = (4096, 2048, "mxfp4" if packed else "plain", 0, None, *[300 if packed else 140] * 2, 2)
     experts = make_experts(model, dtype)
     for tokens in 1, 2, 100, 1000:
         x, routes = make_tokens(model, tokens, dtype)
@@ -163,12 +170,12 @@ def test_every_fp4_code_is_exact(fused_moe, dtype, tokens):
     hidden, width = 16 * len(bytes_), 128
     i, k = torch.arange(hidden, device=DEVICE)[:, None], torch.arange(width, device=DEVICE)
     codes, scales = (i + k) % 16, bytes_[(i // 16 + k[:4]) % len(bytes_)]
-    w2 = Mxfp4((codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)[None], scales.to(torch.uint8)[None])
+    w2 = Packed(Layout.MXFP4, pack_codes(codes.byte(), Layout.MXFP4)[None], scales.byte()[None], 32)
     x = torch.eye(width, hidden, dtype=dtype, device=DEVICE)
     w13 = torch.cat([x * 32, x / 32])[None]  # silu(32) is 32 in float32.
     routes = Routes(ints([[0]] * tokens), torch.ones(tokens, 1, device=DEVICE))
     actual = fused_moe(x[:tokens], routes, Experts(w13, w2, 0, 1, torch.inf))
-    assert torch.equal(actual, unpack_fp4(*w2)[0].T[:tokens].to(dtype))
+    assert torch.equal(actual, dequantize(w2)[0].T[:tokens].to(dtype))
 
 
 @each_backend

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from enfilade.kernels.formats import Mxfp4
 from enfilade.kernels.layouts import Experts, Routes
 from enfilade.kernels.reference import experts as reference
 from enfilade.kernels.sm70.experts import fused_moe, sorted_moe
@@ -19,16 +18,16 @@ from tests.kernels.test_experts import (
     TP8,
     full,
     make_experts,
-    make_stack,
     make_tokens,
 )
+from tests.kernels.test_projections import make_weight
 
 pytestmark = pytest.mark.usefixtures("volta", "poisoned_scratch")
 
 HALF, BATCHES = torch.float16, (1, 8, 3, 1)
-TOP_16 = (72, 40, False, 88, False, 20, 24, 16)
-MANY_EXPERTS = (32, 32, True, 0, False, 1100, 1200, 4)
-LONG_LINES = (1152, 1056, True, 384, True, 2, 3, 2)
+TOP_16 = (72, 40, "plain", 88, "plain", 20, 24, 16)
+MANY_EXPERTS = (32, 32, "mxfp4", 0, None, 1100, 1200, 4)
+LONG_LINES = (1152, 1056, "mxfp4", 384, "fp8-block", 2, 3, 2)
 each_product = pytest.mark.parametrize("tokens", [1, 3, full(40)])
 each_plain_product = pytest.mark.parametrize("tokens", [1, full(3), full(40)])
 
@@ -97,7 +96,8 @@ def test_experts_that_are_not_here_add_nothing(tokens):
 def test_zero_codes_give_zero_at_any_smaller_scale(tokens):
     experts, (x, routes) = make_experts(PACKED, HALF), make_tokens(PACKED, tokens, HALF)
     scales = torch.arange(3 * 128, device=DEVICE).remainder(113).view(3, 128, 1).to(torch.uint8)
-    experts = experts._replace(w2=Mxfp4(torch.zeros_like(experts.w2.codes), scales), first=0, shared=None)
+    w2 = experts.w2._replace(codes=torch.zeros_like(experts.w2.codes), scales=scales)
+    experts = experts._replace(w2=w2, first=0, shared=None)
     assert not fused_moe(x, routes, experts).any()
 
 
@@ -135,7 +135,7 @@ def test_what_the_kernels_cannot_do_is_refused():
     with pytest.raises(ValueError, match=r"float16, not torch\.float32"):
         fused_moe(x.float(), routes, experts)
     with pytest.raises(ValueError, match="multiples of 8"):
-        fused_moe(x, routes, experts._replace(w2=make_stack(6, 56, 32, HALF, True)))
+        fused_moe(x, routes, experts._replace(w2=make_weight("mxfp4", 6, 56, 32)))
 
 
 def test_views_serve_as_inputs():

@@ -3,20 +3,14 @@
 import pytest
 import torch
 
-from enfilade.kernels.formats import Fp8
 from enfilade.kernels.reference import dense as reference
 from enfilade.kernels.sm70 import matmul
 from enfilade.kernels.triton.launching import GpuInfo
-from tests.kernels.scenes import DEVICE, assert_rows_close, on_gpu, randn
-from tests.kernels.test_projections import make_matrix
+from tests.kernels.scenes import assert_rows_close, on_gpu, randn
+from tests.kernels.test_projections import PACKED, make_weight, project, slow
 
 pytestmark = pytest.mark.usefixtures("volta", "poisoned_scratch")
 HALF = torch.float16
-
-
-def slow(*values):
-    """In the emulator. On a GPU every variant is started."""
-    return pytest.param(*values, marks=() if DEVICE.type == "cuda" else pytest.mark.full)
 
 
 @pytest.fixture
@@ -27,44 +21,44 @@ def small_gpu(monkeypatch):
 
 @pytest.mark.usefixtures("small_gpu")
 @pytest.mark.parametrize(
-    ("tokens", "lines", "columns", "packed"),
+    ("tokens", "outputs", "columns", "scheme"),
     [
-        (1, 128, 384, True),
-        (70, 256, 256, True),
-        *(slow(tokens, 256, 1152, True) for tokens in (1, 7, 19, 33, 130)),
-        *(slow(tokens, 75, 1096, False) for tokens in (1, 7, 13, 40, 70)),
-        slow(1, 128, 4224, True),
-        slow(1, 7, 4104, False),
-        slow(5, 21, 1096, False),
+        (1, 128, 384, "fp8-block"),
+        (70, 75, 256, "int4-zeros"),
+        *(slow(tokens, 128, 1152, scheme) for tokens in (1, 7, 19, 70) for scheme in PACKED),
+        *(slow(tokens, 75, 1096, "plain") for tokens in (1, 7, 13, 40, 70)),
+        slow(1, 128, 4224, "fp8-block"),
+        slow(1, 7, 4104, "plain"),
+        slow(5, 21, 1096, "plain"),
     ],
 )
-def test_every_tile(tokens, lines, columns, packed):
+def test_every_tile(tokens, outputs, columns, scheme):
     """The last token is infinite, and must spoil its own sums and no others."""
-    x, weight = randn(tokens, 2 * columns, dtype=HALF), make_matrix(2 * lines, columns, HALF, packed)
-    assert_rows_close(clean := matmul.project(x, weight, 2, True), reference.project(x, weight, 2, True))
+    x, weight = randn(tokens, 2 * columns, dtype=HALF), make_weight(scheme, 2 * outputs, columns)
+    clean = project(matmul, x, weight, 2, True)
+    assert_rows_close(clean, project(reference, x, weight, 2, True), torch.float32 if scheme == "plain" else HALF)
     x[-1, columns - 1] = torch.inf
-    spoilt = matmul.project(x, weight, 2, True)
-    assert not spoilt[-1, :lines].isfinite().any()
-    assert torch.equal(spoilt[:-1], clean[:-1]) and torch.equal(spoilt[-1, lines:], clean[-1, lines:])
+    spoilt = project(matmul, x, weight, 2, True)
+    assert not spoilt[-1, :outputs].isfinite().any()
+    assert torch.equal(spoilt[:-1], clean[:-1]) and torch.equal(spoilt[-1, outputs:], clean[-1, outputs:])
 
 
 @pytest.mark.usefixtures("small_gpu")
 @pytest.mark.parametrize(
-    ("tokens", "packed"), [slow(tokens, packed) for tokens in (1, 7, 19, 70) for packed in (True, False)]
+    ("tokens", "scheme"), [slow(tokens, scheme) for tokens in (1, 7, 19, 70) for scheme in ("fp8-block", "plain")]
 )
-def test_every_tile_with_a_norm(tokens, packed):
+def test_every_tile_with_a_norm(tokens, scheme):
     x, norm = randn(tokens, 512, dtype=HALF, scale=3000)[:, 64:-64], randn(384, dtype=HALF)
-    weight = make_matrix(128, 384, HALF, packed)
+    weight = make_weight(scheme, 128, 384)
     assert_rows_close(matmul.norm_project(x, norm, 1e6, weight), reference.norm_project(x, norm, 1e6, weight))
 
 
 @pytest.mark.usefixtures("small_gpu")
 @pytest.mark.parametrize("tokens", [1, 9, slow(40)])
-def test_far_apart_scales_along_a_line_are_exact(tokens):
-    codes, scales = make_matrix(128, 384, HALF).codes, torch.tensor([[240, 10, 127]], dtype=torch.uint8, device=DEVICE)
-    x = torch.eye(384, dtype=HALF, device=DEVICE)[(130 + 101 * torch.arange(tokens)) % 384]
-    weight = Fp8(codes, scales)
-    assert torch.equal(matmul.project(x, weight, 1, True), reference.project(x, weight, 1, True))
+def test_sums_of_unscaled_codes_may_pass_the_range_of_float16(tokens):
+    x, weight = randn(tokens, 256, dtype=HALF, scale=1000), make_weight("nvfp4", 128, 256)
+    assert project(reference, x, weight._replace(row_scales=None), float32=True).abs().max() > 2**7 * 65504
+    assert_rows_close(project(matmul, x, weight), project(reference, x, weight))
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 70, on_gpu(2500)])

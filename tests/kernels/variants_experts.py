@@ -2,10 +2,11 @@
 
 import torch
 
-from enfilade.kernels.formats import Fp8, Mxfp4
 from enfilade.kernels.layouts import Experts, Router, Routes
+from enfilade.kernels.random_weights import SCHEMES, random_weight
 from enfilade.kernels.triton.experts import fused_moe
-from enfilade.kernels.triton.projections import norm_project, project
+from enfilade.kernels.triton.launching import gpu_info
+from enfilade.kernels.triton.projections import gated_linear, norm_project, project
 from enfilade.kernels.triton.routing import route
 from tests.kernels.scenes import DEVICE
 
@@ -16,16 +17,22 @@ def call_every_op(dtype):
     def empty(*shape, dtype=dtype):
         return torch.empty(*shape, dtype=dtype, device=DEVICE)
 
-    def fp8(lines, columns):
-        return Fp8(empty(lines, columns, dtype=torch.uint8), empty(lines // 128, columns // 128, dtype=torch.uint8))
+    def fp8(outputs, columns):
+        return random_weight(SCHEMES["fp8-block"], (outputs, columns), dtype, DEVICE)
 
-    def fp4(lines, columns):
-        return Mxfp4(*(empty(2, lines, columns // each, dtype=torch.uint8) for each in (2, 32)))
+    def fp4(outputs, columns):
+        return random_weight(SCHEMES["mxfp4"], (2, outputs, columns), dtype, DEVICE)
 
     for tokens in 1, 16, 64:
-        project(empty(tokens, 8192), fp8(2048, 4096), 2, False)
+        project(empty(tokens, 8192), fp8(2048, 4096), None, empty(tokens, 2048), 2)
         norm_project(empty(tokens, 1536)[:, :1024], empty(1024), 1e-6, fp8(8192, 1024))
-    project(empty(8, 4096), empty(2624, 4096), 1, True)
+    project(empty(8, 4096), empty(2624, 4096), None, empty(8, 2624, dtype=torch.float32), 1)
+    for name, scheme in SCHEMES.items():
+        weight = random_weight(scheme, (4096, 1024), dtype, DEVICE)
+        for tokens in (1, 64, 256, 2048) if name != "plain" else ():
+            gated_linear(empty(tokens, 1024), weight, None)
+            if name.startswith("fp8") and gpu_info(DEVICE).pdl:
+                gated_linear(empty(tokens, 1024), weight._replace(fp8_activations=True), None)
 
     ids, gate = empty(8, dtype=torch.int32), empty(256, 4096)
     route(empty(8, 4096), Router(gate, 6, False, True, 1.5, bias=empty(256, dtype=torch.float32)), ids)

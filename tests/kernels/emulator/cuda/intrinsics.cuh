@@ -60,6 +60,14 @@ inline half2 multiply(half2 a, half2 b) {
   return to_halves(x.x * y.x, x.y * y.y);
 }
 
+inline half2 subtract(half2 a, half2 b) {
+  float2 x = to_floats(a), y = to_floats(b);
+  return to_halves(x.x - y.x, x.y - y.y);
+}
+
+inline unsigned mask_and_set(unsigned x, unsigned mask, unsigned bits) { return x & mask | bits; }
+inline unsigned select_bits(unsigned mask, unsigned a, unsigned b) { return a & mask | b & ~mask; }
+
 inline void __syncthreads() { meet_block(); }
 inline void __syncwarp() { meet_warp({}); }
 inline unsigned shuffle_bits(unsigned x, int lane) { return meet_warp({x})[lane & 31].words[0]; }

@@ -1,0 +1,122 @@
+"""A prefill's FP8 matmul on Hopper. The scales, the bias, and the gate or the residual add are applied in registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from enfilade.kernels.formats import Packed
+from enfilade.kernels.triton.fp8_inputs import Inputs
+from enfilade.kernels.triton.gated_tiles import on_hopper, tile_at
+from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch
+from enfilade.kernels.triton.tiling import Tile
+from enfilade.kernels.triton.unpacking import Weight, operand
+
+
+@triton.jit
+def _finish_half(acc: tl.tensor, channels: tl.tensor, w: Weight, bias: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    channels = (tl.minimum(channels, CHANNELS - 1) if CHANNELS % (2 * acc.shape[1]) else channels)[None, :]
+    if w.row_scales is not None:
+        acc *= tl.load(w.row_scales + channels)
+    if bias is not None:
+        acc += tl.load(bias + channels).to(tl.float32)
+    return acc
+
+
+@triton.jit
+def _put(out: tl.tensor, row: tl.tensor, output: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
+    """Float32 leaves in narrower pieces, which need less shared memory."""
+    WIDTH: tl.constexpr = values.shape[1]
+    if WIDTH > out.block_shape[1]:
+        left, right = values.reshape(values.shape[0], 2, WIDTH // 2).permute(0, 2, 1).split()
+        _put(out, row, output, left, ADD)
+        _put(out, row, output + WIDTH // 2, right, ADD)
+    elif ADD:
+        out.atomic_add([row, output], values)  # Each value gets one addition, so the order is fixed.
+    else:
+        out.store([row, output], values.to(out.dtype))
+
+
+@kernel("w")
+def _fp8_tiles(
+    input_scales: tl.tensor, x: tl.tensor, codes: tl.tensor, out: tl.tensor, w: Weight, bias: tl.tensor,
+    rows: tl.tensor, scales_stride: tl.tensor, CHANNELS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A persistent kernel. A tile has two halves: gates and their up projections, or else neighbouring channels."""
+    HALF: tl.constexpr = BLOCK_N // 2
+    APART: tl.constexpr = CHANNELS // 2 if GATED else HALF
+    OUTPUT_TILES: tl.constexpr = (CHANNELS - 1) // BLOCK_N + 1
+    row_tiles = tl.cdiv(rows, BLOCK_M)
+    await_inputs(PDL)
+    for tile in tl.range(tl.program_id(0), row_tiles * OUTPUT_TILES, tl.num_programs(0), flatten=True):
+        row_tile, output_tile = tile_at(tile, row_tiles, OUTPUT_TILES)
+        row, first = row_tile * BLOCK_M, output_tile * (HALF if GATED else BLOCK_N)
+        row_scales = input_scales + tl.minimum(row + tl.arange(0, BLOCK_M), rows - 1) * scales_stride
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range((w.COLUMNS - 1) // BLOCK_K + 1):
+            inputs = x.load([row, step * BLOCK_K])
+            if GATED:
+                weights = codes.load([0, first, step * BLOCK_K]).reshape(BLOCK_N, BLOCK_K)
+            else:
+                weights = codes.load([first, step * BLOCK_K])
+            if w.scales is None:
+                acc = tl.dot(inputs, weights.T, acc)
+            else:  # Each half lies within one block of scales.
+                group = step * BLOCK_K // w.GROUP
+                by_row = tl.load(row_scales + step)
+                low = by_row * tl.load(w.scales + first // w.BLOCK_ROWS * w.GROUPS + group).to(tl.float32)
+                second = tl.minimum(first + APART, CHANNELS - 1)
+                high = by_row * tl.load(w.scales + second // w.BLOCK_ROWS * w.GROUPS + group).to(tl.float32)
+                factors = tl.where(tl.arange(0, BLOCK_N)[None, :] < HALF, low[:, None], high[:, None])
+                acc += tl.dot(inputs, weights.T) * factors
+        if w.scales is None:
+            acc *= tl.load(row_scales)[:, None]
+        left, right = acc.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
+        left = _finish_half(left, first + tl.arange(0, HALF), w, bias, CHANNELS)
+        right = _finish_half(right, first + APART + tl.arange(0, HALF), w, bias, CHANNELS)
+        if GATED:
+            _put(out, row, first, tl.fdiv(left * right, 1 + tl.exp(-left)), ADD)
+        else:
+            _put(out, row, first, left, ADD)
+            _put(out, row, first + HALF, right, ADD)
+
+
+def _tile(weight: Packed) -> Tile:
+    return Tile(256, 128, 8, 4) if weight.scales is None else Tile(128, 128, 8, 5)  # Block scales need a second sum.
+
+
+def suits(inputs: Inputs, weight: Packed, out: Tensor) -> bool:
+    """Whether `fp8_tiles` can take a matmul, and has tiles for most of the GPU."""
+    tile = _tile(weight)
+    tiles = cdiv(len(out), tile.rows) * cdiv(weight.shape[0], tile.channels)
+    if inputs.scales is None or len(out) < 2 * tile.rows or 2 * tiles < gpu_info(out.device).num_sms:
+        return False
+    is_aligned = out.data_ptr() % 16 == out.stride(0) * out.element_size() % 16 == 0
+    half = tile.channels // 2
+    halves_share_scales = weight.scales is None or weight.block_rows % half == out.shape[1] % half == 0
+    return is_aligned and halves_share_scales and on_hopper(out.device)
+
+
+def fp8_tiles(
+    inputs: Inputs, weight: Packed, bias: Tensor | None, out: Tensor, gated: bool, add: bool, tile: Tile | None = None
+) -> None:
+    assert inputs.scales is not None
+    tile = tile or _tile(weight)
+    channels, columns = weight.shape
+    half, step = tile.channels // 2, inputs.step or tile.step
+    codes = weight.codes.view(torch.float8_e4m3fn)
+    descriptors = (
+        TensorDescriptor.from_tensor(inputs.values, [tile.rows, step]),
+        TensorDescriptor.from_tensor(codes.view(2, -1, columns), [2, half, step])
+        if gated
+        else TensorDescriptor.from_tensor(codes, [tile.channels, step]),
+        TensorDescriptor.from_tensor(out, [tile.rows, min(half, 256 // out.element_size())]),
+    )
+    tiles = cdiv(len(out), tile.rows) * cdiv(channels, tile.channels)
+    launch(
+        _fp8_tiles, (min(gpu_info(out.device).num_sms * 8 // tile.warps, tiles),), inputs.scales, *descriptors, operand(weight), bias,
+        len(out), inputs.scales.stride(0), channels, gated, add, tile.channels, tile.rows, step, num_warps=tile.warps,
+        num_stages=tile.stages,
+    )  # fmt: skip
