@@ -77,7 +77,7 @@ class Packed(NamedTuple):
     row_scales: Tensor | None = None
     """float32 [outputs]"""
     fp8_activations: bool = False
-    """Whether an FP8 weight is multiplied on FP8 tensor cores: see `activation_group`. The device must have them."""
+    """Whether an FP8 weight is multiplied on FP8 tensor cores: see `rounds_activations`. The device must have them."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,21 +95,28 @@ Stack = Tensor | Packed
 """[matrices, outputs, inputs]"""
 
 
+def as_packed(weight: Matrix | Stack) -> Packed:
+    """Any weight in one form, checked to be contiguous."""
+    packed = Packed(Layout.PLAIN, weight) if isinstance(weight, Tensor) else weight
+    if not all(field.is_contiguous() for field in packed if isinstance(field, Tensor)):
+        raise ValueError("the weight of a matmul must be contiguous")
+    return packed
+
+
+def layout_of(weight: Matrix | Stack) -> Layout:
+    return Layout.PLAIN if isinstance(weight, Tensor) else weight.layout
+
+
 def stored_bytes(weight: Matrix | Stack) -> int:
     fields = [weight] if isinstance(weight, Tensor) else weight
     return sum(field.nbytes for field in fields if isinstance(field, Tensor))
 
 
-def activation_group(weight: Matrix | Stack, rows: int) -> int:
-    """How many inputs share a scale when `rows` rows are rounded to e4m3 for this weight, or 0 if they are not.
-
-    The scale is the largest magnitude among them, over 448.
-    """
+def rounds_activations(weight: Matrix | Stack, rows: int) -> bool:
+    """Whether a matmul rounds its `rows` rows to e4m3, each with its largest magnitude over 448 as its scale."""
     if isinstance(weight, Tensor) or not weight.fp8_activations or rows <= FP8_ROWS:
-        return 0
-    if weight.scales is None:
-        return weight.shape[-1]
-    return min(weight.group, 128) if weight.group >= 32 else 0  # Tensor cores take 32 inputs at a time.
+        return False
+    return weight.scales is None or weight.group >= 32  # FP8 tensor cores take 32 inputs at a time.
 
 
 def key_bytes(size: int) -> int:

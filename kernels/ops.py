@@ -75,7 +75,7 @@ def linear(
     groups: int = 1,
     float32: bool = False,
 ) -> Tensor:
-    """`x @ weight.T + bias`, for a weight in any format. `formats.activation_group` says when x is rounded to FP8.
+    """`x @ weight.T + bias`, for a weight in any format. `formats.rounds_activations` says when x is rounded to FP8.
 
     The result has x's type, or with `float32` is not rounded to it. `out` is of x's type or float32, and may have any
     stride between rows. With `groups`, x's columns and the weight's outputs are each cut into that many parts, and part

@@ -1,4 +1,4 @@
-"""Random weights of every layout, for checking and timing kernels. A matmul's results are about as large as its inputs."""
+"""Random weights of every layout, for checking and timing kernels. They keep the size of their inputs."""
 
 from typing import NamedTuple
 

@@ -16,6 +16,8 @@ DEVICE int warp_id() { return threadIdx.x / 32; }
 template <class T> DEVICE T load(const void* source) { return *static_cast<const T*>(source); }
 template <class T> DEVICE void store(void* target, T value) { *static_cast<T*>(target) = value; }
 
+DEVICE float silu(float x) { return x / (1 + fast_exp2(-LOG2E * x)); }
+
 DEVICE unsigned to_bfloat16(float x) {
   unsigned bits = __float_as_uint(x);
   return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;

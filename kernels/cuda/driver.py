@@ -1,6 +1,7 @@
 """The few calls of the CUDA driver that PyTorch does not offer. They act on the thread's current context."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -11,6 +12,10 @@ _MAX_DYNAMIC_SHARED_SIZE = 8
 _UINT16 = 1
 _SWIZZLE_128 = 3
 _PROMOTE_128 = 2
+_LAUNCH_CONFIG = struct.Struct("7IPPI0P")
+"""`CUlaunchConfig`: the grid, the block, its shared memory, the stream, and the address and number of attributes."""
+_OVERLAP = (ctypes.c_uint64 * 9)(6, 1)
+"""A `CUlaunchAttribute` that turns programmatic stream serialization on."""
 
 
 @cache
@@ -68,9 +73,9 @@ def describe_tensor(address: int, sizes: Sequence[int], strides: Sequence[int], 
 
 def launch(
     function: ctypes.c_void_p, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int,
-    parameters: bytes | list[bytes],
+    parameters: bytes | list[bytes], overlaps: bool,
 ) -> None:  # fmt: skip
-    """`parameters` are packed together, or one by one."""
+    """`parameters` are packed together, or one by one. `overlaps` makes it a programmatic dependent launch."""
     each = extra = None
     if isinstance(parameters, list):
         each = (ctypes.c_char_p * len(parameters))(*parameters)
@@ -79,4 +84,5 @@ def launch(
         # The buffer, its size and the end.
         extra = (ctypes.c_char_p * 5)(1, parameters, 2, ctypes.addressof(size), None)  # type: ignore[misc]
     sizes = *(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes
-    call("cuLaunchKernel", function, *sizes, ctypes.c_void_p(stream), each, extra)
+    config = _LAUNCH_CONFIG.pack(*sizes, stream, ctypes.addressof(_OVERLAP), overlaps)
+    call("cuLaunchKernelEx", config, function, each, extra)

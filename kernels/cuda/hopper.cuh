@@ -1,29 +1,6 @@
-// The PTX that only Hopper has. A warpgroup is four warps, and KIND is 1 for float16 and 2 for bfloat16.
+// The PTX that only Hopper has. A warpgroup is four warps.
 #pragma once
-#include "cuda/common.cuh"
-
-#if KIND == 1
-#define TYPE "f16"
-#else
-#define TYPE "bf16"
-#endif
-
-// From here on, an `unsigned` address is one in shared memory.
-DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-DEVICE unsigned to_pair(float low, float high) {
-  unsigned pair;
-  asm("cvt.rn." TYPE "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
-
-// Two e4m3 codes, exactly.
-DEVICE unsigned fp8_to_pair(unsigned short codes) {
-  half2 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  float2 wide = to_floats(pair);
-  return KIND == 1 ? pair : __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
-}
+#include "cuda/ampere.cuh"
 
 // A warpgroup gives registers to the block's pool, or takes them from it, until each thread has COUNT.
 template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -90,6 +90,8 @@ DEVICE unsigned shuffle_bits(unsigned x, int lane) { return __shfl_sync(~0u, x, 
 DEVICE unsigned shuffle_xor_bits(unsigned x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
+DEVICE void prefetch(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
 // For what another GPU writes while the kernel runs.
 DEVICE uint4 load_fresh(const uint4* source) {
   uint4 x;

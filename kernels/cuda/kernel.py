@@ -10,6 +10,7 @@ import struct
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -38,13 +39,20 @@ class Kernel:
     """`path` holds a function of the file's name. `choices` are the values of each macro that selects a variant.
 
     It is built for `target`, or with None for the GPU in use. `where` drops the combinations that are never needed.
+    One that `overlaps` starts while earlier kernels still run, from Hopper on, and must wait for them itself.
     """
 
     def __init__(
-        self, path: str, target: int | None = 70, where: Callable[..., bool] | None = None, **choices: Iterable[int]
+        self,
+        path: str,
+        target: int | None = 70,
+        where: Callable[..., bool] | None = None,
+        overlaps: bool = False,
+        **choices: Iterable[int],
     ) -> None:
         self.source = ROOT / path
         self.target = target
+        self.overlaps = overlaps
         self.macros = tuple(choices)
         self.name = self.source.stem
         every = product(*choices.values())
@@ -104,9 +112,20 @@ class Kernel:
 
         def launch(grid: tuple[int, ...], args: Sequence[Any]) -> None:
             stream = torch._C._cuda_getCurrentRawStream(index)
-            driver.launch(function, grid, threads, shared_bytes, stream, pack(*addresses(args)))
+            driver.launch(
+                function, grid, threads, shared_bytes, stream, pack(*addresses(args)), self.overlaps and major >= 9
+            )
 
         return launch
+
+
+@cache
+def can_build(device: torch.device) -> bool:
+    """Whether a kernel with no target can be compiled for this device. PyTorch's wheels bring the compiler."""
+    if device.type != "cuda":
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return find_nvrtc(10 * major + minor) is not None
 
 
 def addresses(args: Sequence[Any]) -> list[Any]:

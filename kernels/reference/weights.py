@@ -1,10 +1,9 @@
 """To and from the packed weights of `kernels/formats.py`."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from enfilade.kernels.formats import Layout, Matrix, Packed, Stack, activation_group
+from enfilade.kernels.formats import Layout, Matrix, Packed, Stack, rounds_activations
 from enfilade.kernels.reference.packing import E2M1, E4M3, E8M0, look_up
 
 E4M3_MAX = 448.0
@@ -64,9 +63,7 @@ def matrix_of(stack: Stack, index: int) -> Matrix:
 def activations_for(x: Tensor, weight: Matrix | Stack, rows: int) -> Tensor:
     """x in float32, rounded as a matmul of `rows` rows with this weight takes it."""
     x = x.float()
-    if not (group := activation_group(weight, rows)):
+    if not rounds_activations(weight, rows):
         return x
-    groups = F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
-    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-30) / E4M3_MAX
-    rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
-    return rounded.flatten(1)[:, : x.shape[1]]
+    scales = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / E4M3_MAX
+    return (x / scales).to(torch.float8_e4m3fn).float() * scales

@@ -11,12 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels.cuda.kernel import Kernel
-from enfilade.kernels.formats import Layout, Matrix, Packed, Stack
+from enfilade.kernels.cuda.packed import arguments
+from enfilade.kernels.formats import Layout, Matrix, Packed, Stack, layout_of
 from enfilade.kernels.layouts import Experts, Routes
-from enfilade.kernels.sm70.weights import arguments
 from enfilade.kernels.triton.gating import widths
 from enfilade.kernels.triton.launching import cdiv
-from enfilade.kernels.triton.unpacking import layout_of
 
 FEW, MAX_TOP_K = 8, 16
 # For each number of rows in a tile, the channels of W13 and of W2 that a block takes.
@@ -48,7 +47,7 @@ class _MoeCall:
         self.tokens, self.size = x.shape
         top_k = routes.experts.shape[1]
         self.w13, self.w2 = experts.w13, experts.w2
-        self.shared_w13, self.shared_w2 = experts.shared or (None, None)
+        self.shared: tuple[Matrix | None, Matrix | None] = experts.shared or (None, None)
         choices = top_k + bool(experts.shared)
         self.widths = widths(experts)
         if self.size % 8 or any(width % 8 for width in self.widths) or self.w2.shape[1] != self.size:
@@ -63,14 +62,14 @@ class _MoeCall:
     def _hidden(self, order: Tensor | None = None, tiles: Tensor | None = None) -> Tensor:
         hidden = self.x.new_empty(self.slots, max(self.widths))
         grid = cdiv(2 * max(self.widths), _CHANNELS[self.rows][0]), self.slots if tiles is None else len(tiles)
-        w13 = self._layer(self.w13, self.shared_w13)
+        w13 = self._layer(self.w13, self.shared[0])
         args = self.x, hidden, order, tiles, self.tokens, self.size, self.limit, *w13, *self.routing
         _UP(grid, *args, BATCH=self.rows, LAYOUT=layout_of(self.w13))
         return hidden
 
     def in_router_order(self) -> Tensor:
         out = self.x.new_empty(self.x.shape)
-        w2 = self._layer(self.w2, self.shared_w2)
+        w2 = self._layer(self.w2, self.shared[1])
         args = self._hidden(), out, self.weights, self.tokens, self.size, *w2, *self.routing
         _DOWN((cdiv(self.size, _STRIP),), *args, BATCH=self.rows, LAYOUT=layout_of(self.w2))
         return out
@@ -85,7 +84,7 @@ class _MoeCall:
         _SORT((1,), order, tiles, slots, len(tiles), rows, *routing)
         route_out = self.x.new_empty(slots, size)
         out = self.x.new_empty(self.x.shape)
-        w2 = self._layer(self.w2, self.shared_w2)
+        w2 = self._layer(self.w2, self.shared[1])
         args = self._hidden(order, tiles), route_out, order, tiles, size, *w2, routing.num_local
         _SORTED_DOWN((cdiv(size, _CHANNELS[rows][1]), len(tiles)), *args, BATCH=rows, LAYOUT=layout_of(self.w2))
         _SUM((self.tokens, cdiv(size, _SUMMED)), route_out, out, self.weights, size, *routing)

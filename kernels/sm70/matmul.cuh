@@ -12,8 +12,6 @@ struct Row {
   DEVICE uint4 operator()(int k) const { return load<uint4>(values + k); }
 };
 
-DEVICE float silu(float x) { return x / (1 + fast_exp2(-LOG2E * x)); }
-
 // Eight inputs. Past the end they are zeros.
 template <class Input> DEVICE uint4 inputs_at(const Input& row, int k, int columns) {
   uint4 x = row(min(k, columns - 8));
@@ -47,10 +45,15 @@ template <class Format, int COUNT>
 DEVICE float dot_run(const Format& channel, const typename Format::Run& run, const uint4 (&x)[COUNT], float sum) {
 #pragma unroll
   for (int first = 0; first < COUNT; first += Format::EIGHTS) {
-    float part = 0;
+    float part = 0, sum_of_inputs = 0;
 #pragma unroll
-    for (int j = first; j < first + Format::EIGHTS; j++) part = dot8(channel.unpack(run, j), x[j], part);
-    sum = fmaf(part, channel.factor(run, first), sum);
+    for (int i = 4 * first; i < 4 * (first + Format::EIGHTS); i++) {
+      float2 weights = channel.floats(run, i / 4, i % 4), inputs = to_floats(word_of(x[i / 4], i % 4));
+      float scale = Format::input_scale(i / 4);
+      part = fmaf(weights.y, inputs.y * scale, fmaf(weights.x, inputs.x * scale, part));
+      sum_of_inputs += inputs.x + inputs.y;
+    }
+    sum = fmaf(channel.less_zero(run, part, sum_of_inputs), channel.factor(run, first), sum);
   }
   return sum;
 }
@@ -68,24 +71,30 @@ DEVICE void multiply_one(float (&acc)[BLOCK_N], Channels channel, Input row, int
   for (int done = 0; done < columns; done += sharers * RUN) {
     typename Format::Run runs[BLOCK_N];
     uint4 x[RUN / 8];
-    int first = done + sharer * RUN;
+    int first = done + sharer * RUN, later = first + sharers * RUN;
 #pragma unroll
     for (int i = 0; i < BLOCK_N; i++) runs[i] = run_at(channels[i], first, columns);
+#pragma unroll
+    for (int j = 0; j < RUN / 8; j++) x[j] = row(min(first, columns - RUN) + 8 * j);
+    if (later < columns) {
+#pragma unroll
+      for (int i = 0; i < BLOCK_N; i++) channels[i].prefetch_run(later);
+    }
     start_loads();
     if (first >= columns) continue;
-#pragma unroll
-    for (int j = 0; j < RUN / 8; j++) x[j] = row(first + 8 * j);
 #pragma unroll
     for (int i = 0; i < BLOCK_N; i++) acc[i] = dot_run(channels[i], runs[i], x, acc[i]);
   }
 }
 
+// Of two lanes that differ by `mask`, the lower gets the sum of their `low`, and the upper that of their `high`.
+DEVICE float trade(float low, float high, int mask) {
+  bool upper = lane_id() & mask;
+  return (upper ? high : low) + shuffle_xor(upper ? low : high, mask);
+}
+
 // Adds up the four quads of `mma`. A lane is left with what was its c[2 * quad] and the one after.
 DEVICE float2 add_quads(const float (&c)[8]) {
-  auto trade = [](float low, float high, int mask) {
-    bool upper = lane_id() & mask;
-    return (upper ? high : low) + shuffle_xor(upper ? low : high, mask);
-  };
   return {trade(trade(c[0], c[4], 8), trade(c[2], c[6], 8), 4), trade(trade(c[1], c[5], 8), trade(c[3], c[7], 8), 4)};
 }
 

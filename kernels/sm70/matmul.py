@@ -8,14 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels.cuda.kernel import Kernel
-from enfilade.kernels.formats import Layout, Matrix, Packed
+from enfilade.kernels.cuda.packed import arguments
+from enfilade.kernels.formats import Layout, Matrix, Packed, as_packed, layout_of
 from enfilade.kernels.layouts import Router, Routes
-from enfilade.kernels.sm70.weights import arguments
 from enfilade.kernels.triton import dequantize, matmul
 from enfilade.kernels.triton.launching import cdiv, gpu_info, power_of_two
 from enfilade.kernels.triton.routing import choose_experts
 from enfilade.kernels.triton.tokenwise import add_norm
-from enfilade.kernels.triton.unpacking import as_packed, layout_of
 
 SLAB = 1024
 """Tokens whose float32 gate and up values are in memory at a time."""
@@ -63,12 +62,20 @@ def _in_float16(weight: Matrix, x: Tensor) -> Tensor:
     return weight if isinstance(weight, Tensor) else dequantize.dequantized(weight, x)
 
 
+def _team_power(channels: int, columns: int, layout: Layout, num_sms: int) -> int:
+    """For one token, a team of 2 ** this warps shares four channels. Each warp reads 1 KiB of a channel or more."""
+    power = (columns * layout.bits // 8 // 2048).bit_length()
+    if layout.bits == 4:  # Decoding takes the time, so no more warps start than fill the GPU.
+        return min(power, (64 * num_sms // channels).bit_length())
+    return power
+
+
 def _multiply(
     x: Tensor, weight: Matrix, out: Tensor, *, groups: int = 1, bias: Tensor | None = None, gated: bool = False,
     norm: Tensor | None = None, eps: float = 0.0,
 ) -> Tensor:  # fmt: skip
     """Run the kernel that suits the number of tokens, in one launch."""
-    for tensor in x, norm, bias:
+    for tensor in x, norm, bias, weight if isinstance(weight, Tensor) else None:
         if tensor is not None and tensor.dtype != torch.float16:
             raise ValueError(f"the sm70 kernels multiply float16, not {tensor.dtype}")
     x = _aligned(x, groups)
@@ -83,10 +90,9 @@ def _multiply(
     kind = {"LAYOUT": layout, "NORM": norm is not None}
     num_sms = gpu_info(x.device).num_sms
     if tokens == 1:
-        # A team of 2 ** power warps shares a channel, and each warp reads 1 KiB of it or more.
-        channel_bytes = columns * layout.bits // 8
-        power = min((channel_bytes // 2048).bit_length(), 3)
-        ONE((cdiv(channels, 32 >> power), 1, groups), *args, power, **kind)
+        warps = 4 if layout.bits == 4 else 8
+        power = min(_team_power(groups * channels, columns, layout, num_sms), warps.bit_length() - 1)
+        ONE((cdiv(channels, 4 * warps >> power), 1, groups), *args, power, **kind)
     elif _are_many(x, weight):
         MANY((cdiv(tokens, _MANY_TOKENS), cdiv(channels, _MANY_CHANNELS), groups), *args, LAYOUT=layout)
     else:

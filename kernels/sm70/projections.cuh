@@ -39,8 +39,8 @@ struct Matmul {
 
   // In the order of the tiles, each gate row is followed by its up row.
   DEVICE int number(int i) const {
-    i = min(i, channels - 1);
-    return blockIdx.z * channels + (gated ? i / 2 + i % 2 * (channels / 2) : i);
+    unsigned at = min(i, channels - 1);
+    return blockIdx.z * channels + (gated ? at / 2 + at % 2 * (channels >> 1) : at);
   }
 
   DEVICE Format channel(int i) const { return {weight, number(i), columns}; }

@@ -3,30 +3,15 @@
 //   fetch(k)        reads a run: 16 bytes that hold the RUN values from column k on, with their scales. k is a multiple
 //                   of RUN. It is an ordinary load: the compiler would move a read-only one past a barrier, too late.
 //   unpack(run, j)  gives the j-th eight codes as halves, exactly, less their zero point.
-//   factor(run, j)  is what a float32 dot product with those is to be multiplied by. EIGHTS of them share one.
-//   decode(run, j)  gives them with the factor applied in float16, for the tensor cores.
+//   decode(run, j)  gives them times their scale, rounded to halves, for the tensor cores.
+//   floats(run, j, i)  gives pair i of them as floats, for a dot product with inputs times `input_scale(j)`.
+//                   Integers still have their zero point, which `less_zero` takes out of that dot product.
+//   factor(run, j)  is what that dot product is to be multiplied by. EIGHTS of them share one.
 //   row_factor()    is what the whole row's sum is still to be multiplied by.
 #pragma once
+#include "cuda/packed.cuh"
 #include "sm70/unpack.cuh"
 
-enum Layout { PLAIN, FP8, INT8, INT4, MXFP4, NVFP4 };
-enum ScaleType { NO_SCALES, BFLOAT16, FLOAT16, FLOAT32 };
-
-// A scale is shared by 2 ** group_bits columns of 2 ** block_bits rows.
-struct Stored {
-  const byte *codes, *scales, *zeros;
-  const float* row_scales;
-  int group_bits, block_bits, scale_type;
-};
-#define WEIGHT_PARAMETERS(w)                                                                          \
-  const byte *w##_codes, const byte *w##_scales, const byte *w##_zeros, const float *w##_row_scales, \
-      int w##_group_bits, int w##_block_bits, int w##_scale_type
-#define WEIGHT(w) Stored{w##_codes, w##_scales, w##_zeros, w##_row_scales, w##_group_bits, w##_block_bits, w##_scale_type}
-
-DEVICE unsigned word_of(uint4 x, int i) { return i == 0 ? x.x : i == 1 ? x.y : i == 2 ? x.z : x.w; }
-DEVICE half2 twice(unsigned bits) { return bits * 0x00010001; }
-
-template <class Function> DEVICE uint4 each_word(uint4 x, Function f) { return {f(x.x), f(x.y), f(x.z), f(x.w)}; }
 DEVICE uint4 multiply(uint4 x, half2 y) { return each_word(x, [&](half2 pair) { return multiply(pair, y); }); }
 
 template <int BITS> struct Channel {
@@ -38,10 +23,13 @@ template <int BITS> struct Channel {
 
   Channel() = default;
   DEVICE Channel(Stored stored, int i, int columns)
-      : stored(stored), codes(stored.codes + int64(i) * (columns / RUN * 16)), number(i),
+      : stored(stored), codes(stored.codes + int64(unsigned(i)) * (unsigned(columns) / RUN * 16)), number(i),
         first_scale(unsigned(i >> stored.block_bits) * ((columns - 1 >> stored.group_bits) + 1)) {}
 
   DEVICE uint4 fetch_codes(unsigned k) const { return load<uint4>(codes + k * BITS / 8); }
+  DEVICE void prefetch_run(int) const {}  // Only the integer layouts gain by it.
+  static DEVICE float input_scale(int) { return 1; }
+  template <class Run> DEVICE float less_zero(const Run&, float dot, float) const { return dot; }
   DEVICE float row_factor() const { return stored.row_scales ? stored.row_scales[number] : 1; }
 };
 
@@ -51,6 +39,7 @@ struct Fp16 : Channel<16> {
 
   DEVICE Run fetch(int k) const { return fetch_codes(k); }
   DEVICE uint4 unpack(Run run, int) const { return run; }
+  DEVICE float2 floats(Run run, int, int i) const { return to_floats(word_of(run, i)); }
   DEVICE float factor(Run, int) const { return 1; }
   DEVICE uint4 decode(Run run, int) const { return run; }
   DEVICE float row_factor() const { return 1; }
@@ -64,10 +53,10 @@ template <int BITS> struct FloatScales : Channel<BITS> {
 
   DEVICE unsigned fetch_scale(int k) const {
     const Stored& stored = this->stored;
+    bool is_wide = stored.scale_type == FLOAT32;
+    const byte* source = stored.scales + (group_at(k) << (is_wide ? 2 : 1));
     unsigned bits = 0x3F80;
-    if (stored.scale_type == FLOAT32) bits = reinterpret_cast<const unsigned*>(stored.scales)[group_at(k)];
-    if (stored.scale_type == BFLOAT16 || stored.scale_type == FLOAT16)
-      bits = reinterpret_cast<const unsigned short*>(stored.scales)[group_at(k)];
+    if (stored.scale_type != NO_SCALES) bits = is_wide ? load<unsigned>(source) : load<unsigned short>(source);
     return bits;
   }
 
@@ -88,8 +77,11 @@ struct Fp8 : FloatScales<8> {
       return j ? (x & 0x80008000) | (x >> 1 & 0x3F803F80) : (x << 8 & 0x80008000) | (x << 7 & 0x3F803F80);
     });
   }
+  DEVICE float2 floats(const Run& run, int j, int i) const { return to_floats(word_of(unpack(run, j), i)); }
   DEVICE float factor(const Run& run, int) const { return scale_of(run.scale) * (1 << FP8_SHORTFALL); }
-  DEVICE uint4 decode(const Run& run, int j) const { return multiply(unpack(run, j), twice(to_half(factor(run, j)).bits)); }
+  DEVICE uint4 decode(const Run& run, int j) const {
+    return multiply(unpack(run, j), twice(to_half(factor(run, j)).bits));
+  }
 };
 
 // With a code as the low bits of its mantissa, a half is 1024 + the code.
@@ -108,47 +100,71 @@ template <int BITS> struct Integers : FloatScales<BITS> {
       return subtract(mask_and_set(x >> BITS * j, twice((1 << BITS) - 1), twice(0x6400)), offset);
     });
   }
-  DEVICE float factor(const Run& run, int) const { return this->scale_of(run.scale); }
-  DEVICE uint4 decode(const Run& run, int j) const { return multiply(unpack(run, j), twice(to_half(factor(run, j)).bits)); }
+  DEVICE uint4 decode(const Run& run, int j) const {
+    return multiply(unpack(run, j), twice(to_half(this->scale_of(run.scale)).bits));
+  }
+
+  DEVICE void prefetch_run(unsigned k) const { prefetch(this->codes + k * BITS / 8); }
+
+  // A code that is left in its place is a subnormal float, 2 ** (BITS * j - 149) times the code.
+  DEVICE float2 floats(const Run& run, int j, int i) const {
+    unsigned x = word_of(run.codes, i), mask = (1 << BITS) - 1 << BITS * j;
+    return {__uint_as_float(x & mask), __uint_as_float(x >> 16 & mask)};
+  }
+  static DEVICE float input_scale(int j) { return 0x1p100f / (1 << BITS * j); }
+  DEVICE float less_zero(const Run& run, float dot, float sum_of_inputs) const {
+    return fmaf(__uint_as_float(run.zero), sum_of_inputs * -0x1p100f, dot);
+  }
+  DEVICE float factor(const Run& run, int) const { return this->scale_of(run.scale) * 0x1p49f; }
 };
 
-// The j-th eight e2m1 codes of a run, each times 2 ** -FP4_SHORTFALL. Fields j and j + 2 share the first shifts.
-DEVICE uint4 unpack_e2m1(uint4 codes, int j) {
-  return each_word(codes, [&](unsigned x) {
-    unsigned signs = j % 2 ? x : x << 4, magnitudes = j % 2 ? x >> 3 : x << 1;
-    return select_bits(0x80808080, signs, magnitudes) << (j < 2 ? 8 : 0) & 0x8E008E00;
-  });
-}
+// As halves the codes are 2 ** FP4_SHORTFALL too small. As floats they are 2 ** 126 too small, and the inputs make up
+// as much of that as they can.
+struct E2m1 : Channel<4> {
+  using Channel::Channel;
+  static constexpr int FLOAT_SHORTFALL = 26;
+  struct Run { uint4 codes; unsigned scales; };
+
+  static DEVICE float input_scale(int) { return 0x1p100f; }
+  DEVICE uint4 unpack(const Run& run, int j) const {
+    return each_word(run.codes, [&](unsigned x) { return e2m1_in_halves(x, j); });
+  }
+  DEVICE float2 floats(const Run& run, int j, int i) const {
+    unsigned both = e2m1_in_bfloat16(word_of(run.codes, i), j);
+    return {__uint_as_float(both << 16 & 0x81C00000), __uint_as_float(both & 0x81C00000)};
+  }
+};
 
 // Exact for scale bytes from 113 to 140. In `decode`, smaller ones give zeros.
-struct Mxfp4 : Channel<4> {
-  using Channel::Channel;
-  struct Run { uint4 codes; int scale; };
+struct Mxfp4 : E2m1 {
+  using E2m1::E2m1;
 
   DEVICE Run fetch(int k) const { return {fetch_codes(k), stored.scales[first_scale + (k >> 5)]}; }
-  DEVICE uint4 unpack(const Run& run, int j) const { return unpack_e2m1(run.codes, j); }
-  DEVICE float factor(const Run& run, int) const { return scale_value(min(run.scale + FP4_SHORTFALL, 255)); }
+  DEVICE float factor(const Run& run, int) const { return scale_value(min(int(run.scales) + FLOAT_SHORTFALL, 255)); }
   DEVICE uint4 decode(const Run& run, int j) const {
     // Two steps, since no one half holds both the shortfall and a large scale.
-    half2 restore = twice(15 + FP4_SHORTFALL << 10), scale = twice(min(max(run.scale - 112, 0), 31) << 10);
+    half2 restore = twice(15 + FP4_SHORTFALL << 10), scale = twice(min(max(int(run.scales) - 112, 0), 31) << 10);
     return multiply(multiply(unpack(run, j), restore), scale);
   }
 };
 
-// A run has two scales. Its values are left 2 ** 7 too small, so that the factor fits a half.
-struct Nvfp4 : Channel<4> {
-  using Channel::Channel;
+// A run has two scales. Its values are left 2 ** SHORTFALL too small, so that a scale's factor fits a half.
+struct Nvfp4 : E2m1 {
+  using E2m1::E2m1;
   static constexpr int EIGHTS = 2, SHORTFALL = 7;
-  struct Run { uint4 codes; unsigned scales; };
 
-  DEVICE Run fetch(int k) const { return {fetch_codes(k), load<unsigned short>(stored.scales + (first_scale + (k >> 4)))}; }
-  DEVICE uint4 unpack(const Run& run, int j) const { return unpack_e2m1(run.codes, j); }
-  DEVICE half2 factors(const Run& run, int j) const {
-    half2 scale = twice((j < 2 ? run.scales << 7 : run.scales >> 1) & 0x3F80);
-    return multiply(scale, twice(15 + FP4_SHORTFALL + FP8_SHORTFALL - SHORTFALL << 10));
+  DEVICE Run fetch(int k) const {
+    return {fetch_codes(k), load<unsigned short>(stored.scales + (first_scale + (k >> 4)))};
   }
-  DEVICE float factor(const Run& run, int j) const { return to_floats(factors(run, j)).x; }
-  DEVICE uint4 decode(const Run& run, int j) const { return multiply(unpack(run, j), factors(run, j)); }
+  // 2 ** FP8_SHORTFALL too small.
+  DEVICE unsigned scale(const Run& run, int j) const { return (j < 2 ? run.scales << 7 : run.scales >> 1) & 0x3F80; }
+  DEVICE float factor(const Run& run, int j) const {
+    return to_floats(scale(run, j)).x * (1 << FLOAT_SHORTFALL + FP8_SHORTFALL - SHORTFALL);
+  }
+  DEVICE uint4 decode(const Run& run, int j) const {
+    half2 restore = twice(15 + FP4_SHORTFALL + FP8_SHORTFALL - SHORTFALL << 10);
+    return multiply(unpack(run, j), multiply(twice(scale(run, j)), restore));
+  }
   DEVICE float row_factor() const { return Channel::row_factor() * (1 << SHORTFALL); }
 };
 

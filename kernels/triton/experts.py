@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from enfilade.kernels.formats import layout_of
 from enfilade.kernels.layouts import Experts, Routes
 from enfilade.kernels.triton.fragments import (
     BLOCK_M,
@@ -21,7 +22,7 @@ from enfilade.kernels.triton.fragments import (
 from enfilade.kernels.triton.gating import activate, expert_operands, paired, widths
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.sorted_experts import sorted_moe
-from enfilade.kernels.triton.unpacking import Weight, layout_of, row_factors
+from enfilade.kernels.triton.unpacking import Weight, row_factors
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from enfilade.kernels.formats import Matrix, Stack, activation_group
+from enfilade.kernels.formats import Matrix, Stack, rounds_activations
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 
 
@@ -16,42 +16,45 @@ class Inputs(NamedTuple):
     values: Tensor
     """[rows, columns]. In FP8, each 16 columns are in the order of a run of `Packed.codes`."""
     scales: Tensor | None = None
-    """float32 [rows, groups]"""
+    """float32 [rows, parts]"""
     step: int | None = None
-    """The columns of a group, if the weight has block scales. A matmul then takes that many at a time."""
+    """The columns that a matmul must take at a time, so that each FP8 dot has one of the weight's scales."""
 
 
 @kernel("x", "out", "stride")
 def _round_to_fp8(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, stride: tl.tensor, COLUMNS: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, stride: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one row of one part. A thread holds whole runs, so that it reorders them in its registers."""
-    GROUPS: tl.constexpr = (COLUMNS - 1) // GROUP + 1
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = token * tl.num_programs(1) + part
     runs = tl.arange(0, BLOCK // 16)[:, None] * 16
     source = x + token * stride + part * COLUMNS + runs + tl.arange(0, 8)[None, :]
     await_inputs(PDL)
-    values = tl.join(tl.load(source, runs < COLUMNS, 0.0), tl.load(source + 8, runs < COLUMNS, 0.0))
-    values = tl.reshape(values, (BLOCK // GROUP, GROUP)).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / 448.0
-    groups = tl.arange(0, BLOCK // GROUP)
-    tl.store(scales + row * GROUPS + groups, scale, groups < GROUPS)
-    rounded = tl.reshape((values * (1.0 / scale)[:, None]).to(tl.float8e4nv), (BLOCK // 16, 16))
-    tl.store(out + row * COLUMNS + runs + tl.arange(0, 16)[None, :], rounded, runs < COLUMNS)
+    blocks: tl.tuple = ()
+    largest = tl.zeros((BLOCK // 16, 16), x.dtype.element_ty)
+    for first in tl.static_range(0, COLUMNS, BLOCK):
+        inside = first + runs < COLUMNS
+        halves = tl.join(tl.load(source + first, inside, 0.0), tl.load(source + first + 8, inside, 0.0))
+        blocks += (tl.reshape(halves, (BLOCK // 16, 16)),)
+        largest = tl.maximum(largest, tl.abs(blocks[first // BLOCK]))
+    scale = tl.maximum(tl.max(largest).to(tl.float32), 1e-30) / 448.0
+    tl.store(scales + row, scale)
+    target = out + row * COLUMNS + runs + tl.arange(0, 16)[None, :]
+    for first in tl.static_range(0, COLUMNS, BLOCK):
+        rounded = (blocks[first // BLOCK].to(tl.float32) * (1.0 / scale)).to(tl.float8e4nv)
+        tl.store(target + first, rounded, first + runs < COLUMNS)
 
 
 def inputs_for(x: Tensor, weight: Matrix | Stack, rows: int) -> Inputs:
     """x as a matmul of `rows` rows with this weight takes it. x may hold several parts, each as wide as the weight."""
-    if not (group := activation_group(weight, rows)):
+    if isinstance(weight, Tensor) or not rounds_activations(weight, rows):
         return Inputs(x)
-    assert not isinstance(weight, Tensor)
     columns = weight.shape[-1]
     parts = x.shape[1] // columns
     values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(len(x), parts * cdiv(columns, group), dtype=torch.float32)
-    block = max(power_of_two(columns), power_of_two(group))
-    sizes = columns, power_of_two(group), block
-    launch(_round_to_fp8, (len(x), parts), x, values, scales, x.stride(0), *sizes, num_warps=min(cdiv(block, 1024), 16))
-    return Inputs(values, scales, None if weight.scales is None else group)
+    scales = x.new_empty(len(x), parts, dtype=torch.float32)
+    warps = min(power_of_two(cdiv(columns, 1536)), 8)
+    launch(_round_to_fp8, (len(x), parts), x, values, scales, x.stride(0), columns, 512 * warps, num_warps=warps)
+    return Inputs(values, scales, None if weight.scales is None else min(weight.group, 128))

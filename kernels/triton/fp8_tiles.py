@@ -28,7 +28,7 @@ def _finish_half(acc: tl.tensor, channels: tl.tensor, w: Weight, bias: tl.tensor
 def _put(out: tl.tensor, row: tl.tensor, output: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
     """Float32 leaves in narrower pieces, which need less shared memory."""
     WIDTH: tl.constexpr = values.shape[1]
-    if WIDTH > out.block_shape[1]:
+    if out.block_shape[1] < WIDTH:
         left, right = values.reshape(values.shape[0], 2, WIDTH // 2).permute(0, 2, 1).split()
         _put(out, row, output, left, ADD)
         _put(out, row, output + WIDTH // 2, right, ADD)
@@ -41,7 +41,7 @@ def _put(out: tl.tensor, row: tl.tensor, output: tl.tensor, values: tl.tensor, A
 @kernel("w")
 def _fp8_tiles(
     input_scales: tl.tensor, x: tl.tensor, codes: tl.tensor, out: tl.tensor, w: Weight, bias: tl.tensor,
-    rows: tl.tensor, scales_stride: tl.tensor, CHANNELS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    rows: tl.tensor, CHANNELS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A persistent kernel. A tile has two halves: gates and their up projections, or else neighbouring channels."""
@@ -53,7 +53,6 @@ def _fp8_tiles(
     for tile in tl.range(tl.program_id(0), row_tiles * OUTPUT_TILES, tl.num_programs(0), flatten=True):
         row_tile, output_tile = tile_at(tile, row_tiles, OUTPUT_TILES)
         row, first = row_tile * BLOCK_M, output_tile * (HALF if GATED else BLOCK_N)
-        row_scales = input_scales + tl.minimum(row + tl.arange(0, BLOCK_M), rows - 1) * scales_stride
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range((w.COLUMNS - 1) // BLOCK_K + 1):
             inputs = x.load([row, step * BLOCK_K])
@@ -64,15 +63,12 @@ def _fp8_tiles(
             if w.scales is None:
                 acc = tl.dot(inputs, weights.T, acc)
             else:  # Each half lies within one block of scales.
-                group = step * BLOCK_K // w.GROUP
-                by_row = tl.load(row_scales + step)
-                low = by_row * tl.load(w.scales + first // w.BLOCK_ROWS * w.GROUPS + group).to(tl.float32)
+                low = tl.load(w.scales + first // w.BLOCK_ROWS * w.GROUPS + step * BLOCK_K // w.GROUP)
                 second = tl.minimum(first + APART, CHANNELS - 1)
-                high = by_row * tl.load(w.scales + second // w.BLOCK_ROWS * w.GROUPS + group).to(tl.float32)
-                factors = tl.where(tl.arange(0, BLOCK_N)[None, :] < HALF, low[:, None], high[:, None])
+                high = tl.load(w.scales + second // w.BLOCK_ROWS * w.GROUPS + step * BLOCK_K // w.GROUP)
+                factors = tl.where(tl.arange(0, BLOCK_N)[None, :] < HALF, low, high).to(tl.float32)
                 acc += tl.dot(inputs, weights.T) * factors
-        if w.scales is None:
-            acc *= tl.load(row_scales)[:, None]
+        acc *= tl.load(input_scales + tl.minimum(row + tl.arange(0, BLOCK_M), rows - 1))[:, None]
         left, right = acc.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
         left = _finish_half(left, first + tl.arange(0, HALF), w, bias, CHANNELS)
         right = _finish_half(right, first + APART + tl.arange(0, HALF), w, bias, CHANNELS)
@@ -99,11 +95,8 @@ def suits(inputs: Inputs, weight: Packed, out: Tensor) -> bool:
     return is_aligned and halves_share_scales and on_hopper(out.device)
 
 
-def fp8_tiles(
-    inputs: Inputs, weight: Packed, bias: Tensor | None, out: Tensor, gated: bool, add: bool, tile: Tile | None = None
-) -> None:
-    assert inputs.scales is not None
-    tile = tile or _tile(weight)
+def fp8_tiles(inputs: Inputs, weight: Packed, bias: Tensor | None, out: Tensor, gated: bool, add: bool) -> None:
+    tile = _tile(weight)
     channels, columns = weight.shape
     half, step = tile.channels // 2, inputs.step or tile.step
     codes = weight.codes.view(torch.float8_e4m3fn)
@@ -116,7 +109,6 @@ def fp8_tiles(
     )
     tiles = cdiv(len(out), tile.rows) * cdiv(channels, tile.channels)
     launch(
-        _fp8_tiles, (min(gpu_info(out.device).num_sms * 8 // tile.warps, tiles),), inputs.scales, *descriptors, operand(weight), bias,
-        len(out), inputs.scales.stride(0), channels, gated, add, tile.channels, tile.rows, step, num_warps=tile.warps,
-        num_stages=tile.stages,
+        _fp8_tiles, (min(gpu_info(out.device).num_sms, tiles),), inputs.scales, *descriptors, operand(weight), bias,
+        len(out), channels, gated, add, tile.channels, tile.rows, step, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

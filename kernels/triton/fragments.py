@@ -94,9 +94,9 @@ def load_weights(
         tile = tl.load(words, inside, 0, eviction_policy="evict_first")
     if w.scales is None or w.GROUP >= CHUNK:  # A thread's pieces of one chunk have the same scale.
         groups = _spread(chunks * CHUNK // w.GROUP, like, 1, WARPS)
-        scales, zeros = load_scales(w, _spread(channels, like, 1, WARPS), groups, _spread(live, like, 1, WARPS))
+        scales, zeros = load_scales(w, _spread(channels, like, 1, WARPS), groups, _spread(live, like, 1, WARPS), True)
     else:
-        scales, zeros = load_scales(w, channel, piece // (w.GROUP // RUN), inside)
+        scales, zeros = load_scales(w, channel, piece // (w.GROUP // RUN), inside, True)
     CHUNKS: tl.constexpr = like.shape[0]
     BLOCK_N: tl.constexpr = like.shape[1]
     return (

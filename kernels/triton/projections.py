@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from enfilade.kernels.formats import Layout, Matrix, Packed, activation_group
+from enfilade.kernels.cuda import stream_weight
+from enfilade.kernels.formats import Matrix, Packed, layout_of, rounds_activations
 from enfilade.kernels.triton import dequantize, fp8_tiles, gated_tiles, matmul
 from enfilade.kernels.triton.fp8_inputs import Inputs, inputs_for
 from enfilade.kernels.triton.fragments import (
@@ -22,27 +23,33 @@ from enfilade.kernels.triton.fragments import (
 from enfilade.kernels.triton.gating import activate, paired
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two
 from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, multiply_tiles, prefetch_tiles
-from enfilade.kernels.triton.unpacking import Weight, layout_of, operand, row_factors
+from enfilade.kernels.triton.unpacking import Weight, operand, row_factors
 
 _NORM_SHAPE = Shape(32, 8, 4, registers=168)
 
 
 def _shape(x: Tensor, weight: Matrix) -> Shape:
     channels, columns = weight.shape
-    if len(x) <= BLOCK_M.value and channels <= 16 * gpu_info(x.device).num_sms:  # Each program has an SM to itself.
+    if channels <= 16 * gpu_info(x.device).num_sms:  # Each program has an SM to itself.
         return Shape(16, 32, 8).within(columns)
-    return (Shape(16, 8, 4, ahead=2) if layout_of(weight) is Layout.PLAIN else Shape(16, 16, 4)).within(columns)
+    return Shape(16, 8, 4, ahead=2).within(columns)
 
 
 def _tile(x: Tensor, weight: Matrix) -> tuple[Tile, int]:
-    """Also the number of splits of K."""
+    """Also the number of splits of K. A weight with too few tiles for the GPU needs several."""
     if x.dtype == torch.float32:
         return FLOAT32_TILE, 1
-    if len(x) > 64:
-        return Tile(128, 128, 8, 4), 1
     channels, columns = weight.shape
-    splits = min(2 * gpu_info(x.device).num_sms // cdiv(channels, 64), columns // 512, 8)
-    return Tile(64, max(power_of_two(len(x)), 16), 4, 4), max(splits, 1)
+    num_sms = gpu_info(x.device).num_sms
+    rows = min(max(power_of_two(len(x)), 16), 128)
+    if rows <= 32:
+        return Tile(64, rows, 4, 4), max(min(5 * num_sms // (2 * cdiv(channels, 64)), columns // 512, 8), 1)
+    tile = Tile(128, rows, 8, 4)
+    if channels * cdiv(len(x), rows) <= 128 * num_sms and rows == 64:
+        tile = Tile(64 if num_sms < 2 * cdiv(channels, 64) <= 2 * num_sms else 128, rows, 8, 3, 256)
+        tile = tile._replace(warps=tile.channels // 16)
+    tiles = cdiv(channels, tile.channels) * cdiv(len(x), rows)
+    return tile, max(min(num_sms // tiles, columns // 512, 8), 1)
 
 
 @triton.jit
@@ -103,14 +110,14 @@ def _project_few(
 def _project_many(
     x: tl.tensor, input_scales: tl.tensor, w: Weight, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
     stride: tl.tensor, out_stride: tl.tensor, splits: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
-    SCALES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With splits, `out` is float32 [splits, tokens, channels]. FP8 activations have `SCALES` for each row of a group."""
+    """With splits, `out` is float32 [splits, tokens, channels]."""
     group, split, tile = tl.program_id(2) // splits, tl.program_id(2) % splits, tl.program_id(1)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, GATED)
     if input_scales is not None:
-        input_scales += (rows * (tl.num_programs(2) // splits) + group) * SCALES
+        input_scales += rows * (tl.num_programs(2) // splits) + group
     if PDL:
         prefetch_tiles(w, channels, split, splits, BLOCK_K)
         gdc_wait()
@@ -160,17 +167,16 @@ def _many(
     tile = tile._replace(step=inputs.step or tile.step)
     is_whole = splits == 1
     target = out if is_whole else x.new_empty(splits * len(x), channels, dtype=torch.float32)
-    scales_in_row = 0 if inputs.scales is None else inputs.scales.shape[1] // groups
     launch(
         _project_many, (cdiv(len(x), tile.rows), cdiv(channels // groups, tile.channels), groups * splits), x,
         inputs.scales, operand(weight), bias if is_whole else None, target, len(x), x.stride(0), target.stride(0),
-        splits, target.shape[1] // groups, gated and is_whole, scales_in_row, **tile.options(x, layout_of(weight)),
+        splits, target.shape[1] // groups, gated and is_whole, **tile.options(x, layout_of(weight)),
     )  # fmt: skip
     return out if is_whole else matmul.finish_into(out, target.view(splits, len(x), channels), bias, gated)
 
 
 def _for_cublas(x: Tensor, weight: Packed) -> bool:
-    return dequantize.pays(x, weight) and not activation_group(weight, len(x))
+    return dequantize.pays(x, weight) and not rounds_activations(weight, len(x))
 
 
 def _multiply(
@@ -179,6 +185,10 @@ def _multiply(
     if not out.numel():
         return out
     x = x if x.stride(1) == 1 else x.contiguous()
+    if _are_few(x) and isinstance(weight, Packed) and stream_weight.takes(x, weight):
+        blocks = stream_weight.blocks_for(*weight.codes.shape, weight.layout.bits, gpu_info(x.device).num_sms)
+        stream_weight.stream_weight(x, weight, bias, out, groups, gated, blocks)
+        return out
     if _are_few(x):
         return _few(x, weight, bias, out, _shape(x, weight), groups=groups, gated=gated)
     inputs = inputs_for(x, weight, len(x))

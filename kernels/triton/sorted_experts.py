@@ -9,16 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from enfilade.kernels.formats import Layout, Stack
+from enfilade.kernels.formats import Layout, Stack, layout_of, rounds_activations
 from enfilade.kernels.layouts import Experts, Routes
 from enfilade.kernels.triton.fp8_inputs import Inputs, inputs_for
 from enfilade.kernels.triton.gating import activate, expert_operands, paired, widths
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch
 from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, multiply_tiles
-from enfilade.kernels.triton.unpacking import Weight, layout_of
+from enfilade.kernels.triton.unpacking import Weight
 
 
-def _tiles(routes_per_expert: float, layout: Layout, dtype: torch.dtype) -> tuple[Tile, Tile]:
+def _tiles(routes_per_expert: float, layout: Layout, dtype: torch.dtype, in_fp8: bool) -> tuple[Tile, Tile]:
     """For W13 and W2, given an expert's mean number of routes. They have the same rows."""
     if dtype == torch.float32:
         return FLOAT32_TILE, FLOAT32_TILE
@@ -26,7 +26,7 @@ def _tiles(routes_per_expert: float, layout: Layout, dtype: torch.dtype) -> tupl
         rows = 16 if routes_per_expert <= 10 else 32
         up = Tile(64, rows, 4, 3, step=256) if layout.bits == 4 else Tile(128, rows, 4, 3)
         return up, Tile(128, rows, 4, 2 if (rows, layout.bits) == (32, 4) else 3)
-    if routes_per_expert <= 56:
+    if routes_per_expert <= 56 or in_fp8:
         tile = Tile(128, 64, 4, 3)
     else:
         tile = Tile(128, 128, 4, 2) if layout.bits == 4 else Tile(128, 128, 8, 3)
@@ -85,10 +85,10 @@ def _up_tile(
 def _sorted_up(
     x: tl.tensor, inputs: tl.tensor, input_scales: tl.tensor, order: tl.tensor, tiles: tl.tensor, hidden: tl.tensor,
     shared_hidden: tl.tensor, tokens: tl.tensor, limit: tl.tensor, w: Weight, shared_w: Weight, WIDTH: tl.constexpr,
-    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, SCALES: tl.constexpr, BLOCK_K: tl.constexpr,
+    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`inputs` is x as the routed experts take it, in FP8 with `SCALES` for each row. `hidden` is in the sorted order."""
+    """`inputs` is x as the routed experts take it. `hidden` is in the sorted order."""
     ACROSS: tl.constexpr = (2 * max(WIDTH, SHARED_WIDTH) + BLOCK_N - 1) // BLOCK_N
     tile, first, i = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * (BLOCK_N // 2), tl.arange(0, BLOCK_M)
     shared_tiles = tl.cdiv(tokens, BLOCK_M) if SHARED_WIDTH else 0
@@ -99,8 +99,9 @@ def _sorted_up(
         if (left > 0) & (first < WIDTH):
             own = (tl.load(order + sorted_ids, i < left, 0) // TOP_K).to(tl.int64)
             _up_tile(
-                w, expert, first, inputs + own * w.COLUMNS, i < left, input_scales + own * SCALES if SCALES else None,
-                hidden + sorted_ids * WIDTH, limit, WIDTH, BLOCK_N, BLOCK_K,
+                w, expert, first, inputs + own * w.COLUMNS, i < left,
+                None if input_scales is None else input_scales + own, hidden + sorted_ids * WIDTH, limit, WIDTH,
+                BLOCK_N, BLOCK_K,
             )  # fmt: skip
     elif SHARED_WIDTH:
         token = tile.to(tl.int64) * BLOCK_M + i
@@ -115,7 +116,7 @@ def _sorted_up(
 def _sorted_down(
     hidden: tl.tensor, input_scales: tl.tensor, shared_hidden: tl.tensor, order: tl.tensor, tiles: tl.tensor,
     route_out: tl.tensor, tokens: tl.tensor, w: Weight, shared_w: Weight, HIDDEN: tl.constexpr,
-    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, SCALES: tl.constexpr, BLOCK_K: tl.constexpr,
+    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """W2. `route_out` has a row for each route, in the router's order, and then one for each token's shared expert."""
@@ -132,7 +133,7 @@ def _sorted_down(
             route = tl.load(order + sorted_ids, i < left, 0).to(tl.int64)
             acc = multiply_tiles(
                 w, expert * HIDDEN + channels, hidden + sorted_ids * w.COLUMNS, i < left,
-                input_scales + sorted_ids * SCALES if SCALES else None, 0, 1, BLOCK_K,
+                None if input_scales is None else input_scales + sorted_ids, 0, 1, BLOCK_K,
             )  # fmt: skip
             tl.store(route_out + route[None, :] * HIDDEN + outputs[:, None], acc, inside & (i[None, :] < left))
     elif SHARED_WIDTH:
@@ -167,8 +168,7 @@ def _add_routes(
 
 def _options(tile: Tile, x: Tensor, inputs: Inputs, routed: Stack, shared: Stack | None) -> dict[str, int]:
     options = tile.options(x, layout_of(routed), layout_of(routed if shared is None else shared))
-    scales_in_row = 0 if inputs.scales is None else inputs.scales.shape[1]
-    return options | {"BLOCK_K": inputs.step or tile.step, "SCALES": scales_in_row}
+    return options | {"BLOCK_K": inputs.step or tile.step}
 
 
 def sorted_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
@@ -180,7 +180,7 @@ def sorted_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     width, shared_width = widths(experts)
     total = tokens * top_k
     count = experts.w13.shape[0]
-    up, down = _tiles(total / experts.total, layout_of(experts.w13), x.dtype)
+    up, down = _tiles(total / experts.total, layout_of(experts.w13), x.dtype, rounds_activations(experts.w13, tokens))
 
     order = routes.experts.new_empty(total)
     tiles = routes.experts.new_empty(total // up.rows + count, 3)

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.formats import Layout
-from enfilade.kernels.triton.launching import gpu_info, prefetch
-from enfilade.kernels.triton.unpacking import NVFP4, PLAIN, Weight, load_scales, load_tile, row_factors, word_pointers
+from enfilade.kernels.triton.launching import INTERPRETED, gpu_info, prefetch
+from enfilade.kernels.triton.unpacking import NVFP4, PLAIN, Weight, load_tile, row_factors, word_pointers
 
 
 class Tile(NamedTuple):
@@ -65,6 +65,15 @@ def _load_inputs(rows: tl.tensor, used: tl.tensor, k: tl.tensor, COLUMNS: tl.con
 
 
 @triton.jit
+def _finished(acc: tl.tensor) -> tl.tensor:
+    """A use of the sums, which makes the loop wait for its dot.
+
+    Otherwise, on Hopper, Triton 3.6 lets the next step decode into registers that the tensor cores are still reading.
+    """
+    return acc if INTERPRETED else tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, True, 1)
+
+
+@triton.jit
 def _multiply_fp8(
     w: Weight, channels: tl.tensor, rows: tl.tensor, used: tl.tensor, input_scales: tl.tensor, acc: tl.tensor,
     split: tl.tensor, splits: tl.tensor, BLOCK_K: tl.constexpr,
@@ -72,6 +81,9 @@ def _multiply_fp8(
     """On FP8 tensor cores. The activations of a run are in the order of its codes, so neither is rearranged."""
     starts = w.codes.to(tl.pointer_type(tl.float8e4nv)) + channels.to(tl.int64)[:, None] * w.COLUMNS
     begin, end = _steps(w, split, splits, BLOCK_K)
+    if w.scales is not None:  # The compiler would load each step's scales only when it needs them.
+        first_scales = w.scales + (channels[:, None] // w.BLOCK_ROWS).to(tl.int64) * w.GROUPS
+        scales = tl.load(first_scales + begin * BLOCK_K // w.GROUP)
     for step in range(begin, end):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         tile = tl.load(starts + k, k < w.COLUMNS, 0.0) if w.COLUMNS % BLOCK_K else tl.load(starts + k)
@@ -79,11 +91,10 @@ def _multiply_fp8(
         if w.scales is None:
             acc = tl.dot(tile, inputs, acc)
         else:
-            scales, _ = load_scales(w, channels[:, None], step * BLOCK_K // w.GROUP, tl.full((1, 1), True, tl.int1))
-            acc += tl.dot(tile, inputs) * (scales.to(tl.float32) * tl.load(input_scales + step, used, 0.0)[None, :])
-    if w.scales is None:
-        acc *= tl.load(input_scales, used, 0.0)[None, :]
-    return acc
+            factors = scales.to(tl.float32)
+            scales = tl.load(first_scales + tl.minimum(step + 1, end - 1) * BLOCK_K // w.GROUP)
+            acc += tl.dot(tile, inputs) * factors
+    return acc * tl.load(input_scales, used, 0.0)[None, :]
 
 
 @triton.jit
@@ -111,4 +122,6 @@ def multiply_tiles(
             else:
                 tile = load_tile(w, channels, step, STEP, dtype)
             acc = tl.dot(tile, _load_inputs(rows, used, k, w.COLUMNS), acc, input_precision="ieee")
+            if w.LAYOUT != PLAIN:
+                acc = _finished(acc)
     return acc * factors

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from enfilade.kernels.formats import Layout, Matrix, Packed, Stack
+from enfilade.kernels.formats import Layout, Matrix, Stack, as_packed
 from enfilade.kernels.triton.launching import INTERPRETED, cdiv
 
 PLAIN, FP8, INT8, INT4, MXFP4, NVFP4 = (tl.constexpr(int(layout)) for layout in Layout)
@@ -33,18 +32,6 @@ class Weight(NamedTuple):
     BLOCK_ROWS: Any
 
 
-def as_packed(weight: Matrix | Stack) -> Packed:
-    """Any weight in one form, checked to be contiguous."""
-    packed = Packed(Layout.PLAIN, weight) if isinstance(weight, Tensor) else weight
-    if not all(field.is_contiguous() for field in packed if isinstance(field, Tensor)):
-        raise ValueError("the weight of a matmul must be contiguous")
-    return packed
-
-
-def layout_of(weight: Matrix | Stack) -> Layout:
-    return Layout.PLAIN if isinstance(weight, Tensor) else weight.layout
-
-
 def operand(weight: Matrix | Stack) -> Weight:
     packed = as_packed(weight)
     layout, columns = packed.layout, weight.shape[-1]
@@ -60,18 +47,24 @@ def word_pointers(w: Weight, channels: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_scales(w: Weight, channels: tl.tensor, groups: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """These groups' scales and zero points, as stored. What the weight lacks comes back as zeros, for `decode`."""
+def load_scales(
+    w: Weight, channels: tl.tensor, groups: tl.tensor, mask: tl.tensor, SINGLY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """These groups' scales and zero points, as stored. What the weight lacks comes back as zeros, for `decode`.
+
+    `SINGLY` keeps one thread from loading its neighbours' too, and handing them over through shared memory.
+    """
     at = (channels // w.BLOCK_ROWS).to(tl.int64) * w.GROUPS + groups
+    if SINGLY:
+        at = tl.max_contiguous(at, (1, 1))
     scales = tl.zeros(at.shape, tl.int8)
     zeros = scales
-    # Without the hints one thread would load its neighbours' scales, and hand them over through shared memory.
     if w.LAYOUT == NVFP4:
-        scales = tl.load(tl.max_contiguous(w.scales.to(tl.pointer_type(tl.int16)) + at, (1, 1)), mask, 0)
+        scales = tl.load(w.scales.to(tl.pointer_type(tl.int16)) + at, mask, 0)
     elif w.scales is not None:
-        scales = tl.load(tl.max_contiguous(w.scales + at, (1, 1)), mask, 0)
+        scales = tl.load(w.scales + at, mask, 0)
     if w.zeros is not None:
-        zeros = tl.load(tl.max_contiguous(w.zeros + at, (1, 1)), mask, 0)
+        zeros = tl.load(w.zeros + at, mask, 0)
     return scales, zeros
 
 
@@ -242,10 +235,10 @@ def load_tile(w: Weight, channels: tl.tensor, step: tl.tensor, BLOCK_K: tl.const
     groups = (step * GROUPS if w.GROUP <= BLOCK_K else step * BLOCK_K // w.GROUP) + tl.arange(0, GROUPS)[None, :]
     if w.COLUMNS % BLOCK_K:
         words = tl.load(word_pointers(w, channels[:, None]) + i, i < w.COLUMNS * w.BITS // 16, 0)
-        scales, zeros = load_scales(w, channels[:, None], groups, groups < w.GROUPS)
+        scales, zeros = load_scales(w, channels[:, None], groups, groups < w.GROUPS, False)
     else:
         words = tl.load(word_pointers(w, channels[:, None]) + i)
-        scales, zeros = load_scales(w, channels[:, None], groups, tl.full((1, 1), True, tl.int1))
+        scales, zeros = load_scales(w, channels[:, None], groups, tl.full((1, 1), True, tl.int1), False)
     words = tl.reshape(words, (BLOCK_N, GROUPS, WORDS // GROUPS))
     scales, zeros = scales[:, :, None], zeros[:, :, None]
     if w.BITS == 8:

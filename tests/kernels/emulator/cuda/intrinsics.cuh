@@ -76,6 +76,7 @@ inline unsigned ballot(bool vote) { return warp_ballot(vote); }
 inline void mma(float (&c)[8], uint2 a, uint2 b) { warp_mma(c, {a.x, a.y, b.x, b.y}, false); }
 inline void mma_rows(float (&c)[8], uint2 a, uint2 b) { warp_mma(c, {a.x, a.y, b.x, b.y}, true); }
 
+inline void prefetch(const void*) {}
 inline void __threadfence_system() {}
 inline uint4 load_fresh(const uint4* source) { return *source; }
 inline long long nanoseconds() { return clock() * (1000000000 / CLOCKS_PER_SEC); }
