@@ -5,8 +5,9 @@ PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/.installed)
 # Installed first, so that you can choose the build: TORCH='torch --index-url ...'.
 TORCH ?= torch==2.13.0
-# The drafters' own implementations, which the tests compare with. Their pinned dependencies are not needed.
-ORACLES := dflash==0.1.0 specforge==0.2.0
+# The drafters' own implementations and a writer of quantised checkpoints, which the tests compare with. Their pinned
+# dependencies are not needed.
+ORACLES := dflash==0.1.0 specforge==0.2.0 compressed-tensors==0.21.0 loguru==0.8.0
 # The compiler that PyTorch's build for V100s brings, so that the tests see the kernels that their owners get.
 NVRTC := nvidia-cuda-nvrtc-cu12==12.6.77
 # Most tests are one busy thread, so two files run at a time.

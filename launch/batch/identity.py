@@ -15,6 +15,7 @@ from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.tokenizer import tokenizer_folder
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.models import model_class
 
 _TOKENIZER_FILES = (
@@ -42,11 +43,14 @@ def run_identity(
     model = config.model
     chat_flags = {"chat": chat, **asdict(settings), **thinking}
     stored = {key: value for key, value in model.raw.items() if key[:1] != "_" and key != "transformers_version"}
+    quantization = Quantization.of_target(config)
     parts = {
         "weights": _weights(config),
         "config.json": stored,
         "generation_config.json": [model.default_sampling, model.eos_token_ids],
         "tokenizer": _tokenizer(config),
+        "--quantization": quantization.to_fp8,
+        "--no-fp8-activations": quantization.asks_for_fp8_activations and not options.fp8_activations,
         "--dtype": config.dtype,
         "--kv-cache-dtype": _cache_format(config),
         "--max-logprobs": options.max_logprobs,

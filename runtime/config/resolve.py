@@ -182,6 +182,8 @@ def _check_fit(config: EngineConfig, stage_bytes: list[int], gpu: GpuInfo | None
         needed, where = sum(stage_bytes) * config.options.tensor_parallel_size, "of memory"
         present, advice = psutil.virtual_memory().total, "use a smaller dtype or model"
     if needed > present:
+        if not (config.options.quantization or config.model.raw.get("quantization_config")):
+            advice += ", or set quantization to fp8"
         raise ConfigError(
             f"the weights need {needed / 2**30:.1f} GiB {where}, and there are {present / 2**30:.1f}; {advice}"
         )

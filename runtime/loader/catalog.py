@@ -69,7 +69,8 @@ def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
             "or if that has been done, remove adapter_config.json"
         )
     if not (paths := weight_files(folder)):
-        raise ConfigError(f"{folder} has no .safetensors file; load_format dummy runs without weights")
+        unsupported = ", and GGUF is not supported" if any(folder.glob("*.gguf")) else ""
+        raise ConfigError(f"{folder} has no .safetensors file{unsupported}; load_format dummy runs without weights")
     _check_for_two_saves(folder)
     stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in paths}
     opened = {file: open_safetensors(folder / file) for file in stamps}

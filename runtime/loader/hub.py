@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,7 +41,10 @@ def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MAR
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
+        if not any((folder / marker).exists() for marker in markers):
+            _refuse_gguf(name, os.listdir(folder))
         return folder.resolve()
+    _refuse_gguf(name, [name])
     if folder.exists():
         raise ConfigError(f"{name} is a file; give the folder that holds {markers[0]}")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -57,6 +61,11 @@ def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MAR
             raise
         _log.warning("Using the cached commit %s, because %s", cached.name, error)
         return cached
+
+
+def _refuse_gguf(name: str, files: Iterable[str]) -> None:
+    if any(file.endswith(".gguf") for file in files):
+        raise ConfigError(f"{name} is in GGUF, which is not supported; give a checkpoint in safetensors")
 
 
 def download_weights(name: str, folder: Path) -> None:
@@ -115,6 +124,8 @@ def _knows_optional_files(name: str, folder: Path) -> bool:
 def _download_small_files(name: str, revision: str | None) -> Path:
     listing = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT)
     files = {entry.rfilename for entry in listing.siblings or ()}
+    if files.isdisjoint(_MARKERS):
+        _refuse_gguf(name, files)
     if SINGLE_FILE in files:
         files.discard(INDEX)  # It is left over from an earlier upload.
     if not any(file.startswith("adapter_model.") for file in files):
@@ -142,6 +153,8 @@ def _from_hub(name: str, request: Callable[[], _T]) -> _T:
     while True:
         try:
             return request()
+        except ConfigError:
+            raise
         except Exception as error:
             if not pauses or not any(map(_may_pass, _causes(error))):
                 raise _explained(name, error) from error

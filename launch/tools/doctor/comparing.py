@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from enfilade.kernels import backends
 from enfilade.kernels.layouts import SPARE_PAGE
-from enfilade.launch.tools.doctor.trial import run_trial
+from enfilade.launch.tools.doctor.trial import Trial, run_trial
 from enfilade.launch.tools.intercept import OPS, intercepting
 
 TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2}
@@ -18,7 +18,7 @@ _FLIPS = 0.1
 """The weight of integer results that differ. A near tie may round to another FP8 code or select another entry."""
 
 
-def compare_ops(device: torch.device, dtype: str) -> dict[str, float]:
+def compare_ops(device: torch.device, dtype: str, trial: Trial | None = None) -> dict[str, float]:
     """Each op's largest relative error, in what it returned or changed."""
     errors: dict[str, float] = defaultdict(float)
 
@@ -37,7 +37,7 @@ def compare_ops(device: torch.device, dtype: str) -> dict[str, float]:
         return result
 
     with intercepting(compare), torch.no_grad():
-        run_trial(device, dtype)
+        run_trial(device, dtype, trial)
     return errors
 
 

@@ -11,13 +11,13 @@ import torch
 from enfilade.kernels import backends
 from enfilade.kernels.cuda.kernel import KERNELS, Kernel, Variant, save
 from enfilade.kernels.cuda.nvrtc import INSTALL, Built, find_nvrtc
-from enfilade.launch.tools.doctor.trial import run_trial
+from enfilade.launch.tools.doctor.trial import Trial, run_trial
 from enfilade.runtime.errors import ConfigError
 
 _TARGET = 70
 
 
-def compile_backend(out: Path) -> tuple[int, int]:
+def compile_backend(out: Path, trial: Trial | None = None) -> tuple[int, int]:
     """Returns how many CUDA and Triton kernels it wrote. Triton's depend on the model, and are those of the trial."""
     if not find_nvrtc(_TARGET):
         raise ConfigError(f"no NVRTC here builds for sm_{_TARGET}; run: {INSTALL}")
@@ -40,7 +40,7 @@ def compile_backend(out: Path) -> tuple[int, int]:
         builds = [pool.submit(build, each, variant) for each in kernels for variant in each.variants]
         compiled = compile_only(_TARGET)
         with backends.choosing(backends.VOLTA), torch.no_grad():
-            run_trial(torch.device("meta"), "float16")
+            run_trial(torch.device("meta"), "float16", trial)
         for each in builds:
             each.result()
     distinct = {kernel.asm["ptx"]: kernel for kernel in compiled}

@@ -12,6 +12,7 @@ from enfilade.kernels.cuda.nvrtc import INSTALL, find_nvrtc
 from enfilade.launch.tools.doctor.comparing import TOLERANCES, compare_ops
 from enfilade.launch.tools.doctor.machine import Machine, links, survey
 from enfilade.launch.tools.doctor.peers import try_collectives
+from enfilade.launch.tools.doctor.trial import Trial
 from enfilade.parallel.executor.group import describe
 from enfilade.runtime.config.hardware import install_torch, unfit
 from enfilade.runtime.config.options import EngineOptions
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
     fine: bool = True
 
 
-def examine(kernels: str, cache: str | None) -> Iterator[Finding]:
+def examine(kernels: str, cache: str | None, given: Trial | None = None) -> Iterator[Finding]:
     machine = survey()
     findings = list(judge(machine, kernels))
     yield from findings
@@ -42,7 +43,7 @@ def examine(kernels: str, cache: str | None) -> Iterator[Finding]:
             yield Finding("all-reduce", text, fine)
     with backends.choosing(backend, cache):
         yield _compiler(machine, backend)
-        yield from _kernels(backend)
+        yield from _kernels(backend, given)
 
 
 def judge(machine: Machine, kernels: str) -> Iterator[Finding]:
@@ -129,11 +130,11 @@ def _compiler(machine: Machine, backend: str) -> Finding:
     return Finding("compiler", f"{about}\nkernels are kept in {backends.cache_folder()}")
 
 
-def _kernels(backend: str) -> Iterator[Finding]:
+def _kernels(backend: str, given: Trial | None) -> Iterator[Finding]:
     dtype = "float16" if backend == backends.VOLTA else "bfloat16"
     yield Finding("kernels", "comparing each with its reference; compiling them may take a few minutes")
     try:
-        errors = compare_ops(torch.device("cuda", 0), dtype)
+        errors = compare_ops(torch.device("cuda", 0), dtype, given)
     except Exception as error:  # Whatever a compiler or a GPU does wrong is a finding.
         yield Finding("kernels", describe(error), False)
         return

@@ -13,6 +13,7 @@ from enfilade.runtime.errors import ConfigError
 
 _RECORD = typer.Option(metavar="FILE", help="Only store transformers' logprobs in FILE.")
 _GOLDEN = typer.Option(metavar="FILE", help="Compare with a recorded FILE, and load no reference model.")
+_AS_SERVED = typer.Option("--as-served", help="Keep FP8 activations and the FP8 cache, to measure the error they add.")
 
 
 @with_engine_options
@@ -20,6 +21,7 @@ def gate(
     options: EngineOptions,
     record: Annotated[Path | None, _RECORD] = None,
     golden: Annotated[Path | None, _GOLDEN] = None,
+    as_served: Annotated[bool, _AS_SERVED] = False,
 ) -> None:
     """Check the engine's logprobs against transformers', on this hardware and layout."""
     if record and golden:
@@ -34,7 +36,7 @@ def gate(
     from enfilade.launch.tools.gate.replay import gate_config, replay
     from enfilade.launch.tools.gate.report import render
 
-    config = gate_config(options)
+    config = gate_config(options, as_served)
     if record:
         made = record_golden(config, HALF_TYPES)
         write_golden(record, made)

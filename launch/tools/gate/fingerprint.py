@@ -22,12 +22,15 @@ _IGNORED = {
 }
 
 
-def fingerprint(folder: Path) -> dict[str, str]:
-    """Digests of the config and the weights, of a checkpoint that is known to be readable."""
+def fingerprint(folder: Path, to_fp8: bool = False) -> dict[str, str]:
+    """Digests of the config and the weights, of a checkpoint that is known to be readable.
+
+    With `to_fp8` it is of the weights that `--quantization fp8` makes of it.
+    """
     raw = read_json(folder / "config.json")
     config = {key: value for key, value in raw.items() if key not in _IGNORED and not key.startswith("_")}
     tensors = {name: entry for path in weight_files(folder) for name, entry in _sample_tensors(path).items()}
-    return {"config": digest(config), "weights": digest(tensors)}
+    return {"config": digest(config), "weights": digest(tensors)} | ({"quantization": "fp8"} if to_fp8 else {})
 
 
 def digest(content: object) -> str:

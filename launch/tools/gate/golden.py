@@ -114,5 +114,7 @@ def _parse(content: dict[str, Any]) -> Golden:
         raise ValueError("it has no sequences")
     own_errors = {dtype: figures(entry) for dtype, entry in content["own_errors"].items()}
     fingerprint = {part: content["fingerprint"][part] for part in ("config", "weights")}
+    if "quantization" in content["fingerprint"]:
+        fingerprint["quantization"] = content["fingerprint"]["quantization"]
     dtype = check.choice("dtype", content["dtype"], ("float32", "bfloat16", "float16"))
     return Golden(fingerprint, dtype, own_errors, dict(content["source"]), cases)

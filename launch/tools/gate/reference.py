@@ -16,6 +16,7 @@ from enfilade.launch.tools.transformers_model import has_room, load_transformers
 from enfilade.parallel.executor.group import describe
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.loader.formats.choice import Quantization
 
 HALF_TYPES = ("bfloat16", "float16")
 
@@ -41,7 +42,8 @@ def record_golden(config: EngineConfig, half_types: Sequence[str]) -> Golden:
             own_errors[half] = figures
     source = {"device": device_name(device), "torch": str(torch.__version__), "transformers": version("transformers")}
     cases = [case._replace(tops=own) for case, own in zip(cases, tops, strict=True)]
-    return Golden(fingerprint(config.model.folder), dtype, own_errors, source, cases)
+    identity = fingerprint(config.model.folder, Quantization.of_target(config).to_fp8)
+    return Golden(identity, dtype, own_errors, source, cases)
 
 
 def _score(config: EngineConfig, dtype: str, cases: Sequence[Case], count: int) -> tuple[list[list[Top]], str]:

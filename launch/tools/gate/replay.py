@@ -18,7 +18,9 @@ from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import ConfigError, GenerationError
 from enfilade.runtime.llm import LLM
+from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.model_info import read_model_info
+from enfilade.runtime.models import model_class
 from enfilade.runtime.rank.padding import graph_sizes
 from enfilade.runtime.results import Result
 from enfilade.runtime.sampling.params import SamplingParams
@@ -37,8 +39,11 @@ class _Pass(NamedTuple):
     """Whether it must give the same bits as the pass before."""
 
 
-def gate_config(options: EngineOptions) -> EngineConfig:
-    """The user's configuration, with the changes that a replay needs. It keeps the stages and number of drafts."""
+def gate_config(options: EngineOptions, as_served: bool = False) -> EngineConfig:
+    """The user's configuration, with the changes that a replay needs. It keeps the stages and number of drafts.
+
+    Unless `as_served`, it rounds neither activations nor the cache to FP8, since transformers does not.
+    """
     asked = options.speculative_config and parse_speculative_config(
         options, read_model_info(options.model, options.revision)
     )
@@ -46,9 +51,10 @@ def gate_config(options: EngineOptions) -> EngineConfig:
     changes: dict[str, Any] = {
         "enable_prefix_caching": False,
         "force_single_token_verify": False,
-        "kv_cache_dtype": "unquantized",
         "max_logprobs": ASKED,
     }
+    if not as_served:
+        changes |= {"kv_cache_dtype": "unquantized", "fp8_activations": False}
     config = resolve(replace(options, speculative_config=script, **changes))
     _check_context(config.max_model_len)
     served = with_tail(replace(config, speculative=asked or None))
@@ -58,8 +64,10 @@ def gate_config(options: EngineOptions) -> EngineConfig:
 
 
 def replay(config: EngineConfig, golden: Golden) -> Report:
-    found = fingerprint(config.model.folder)
-    if differing := [part for part in found if found[part] != golden.fingerprint[part]]:
+    found = fingerprint(config.model.folder, Quantization.of_target(config).to_fp8)
+    if differing := [
+        part for part in {**found, **golden.fingerprint} if found.get(part) != golden.fingerprint.get(part)
+    ]:
         raise ConfigError(f"the golden was made for another checkpoint, with different {' and '.join(differing)}")
     limits, reason = choose_limits(config.dtype, golden.dtype, golden.own_errors)
     pp, tp = config.options.pipeline_parallel_size, config.options.tensor_parallel_size
@@ -80,7 +88,18 @@ def replay(config: EngineConfig, golden: Golden) -> Report:
     if config.kernels:
         device += f", {config.kernels} kernels"
     setting = f"{config.options.model}: {config.dtype}, {layout}, {device}, {graphs}"
-    return Report(setting, golden.dtype, limits, reason, verdicts)
+    return Report(setting, golden.dtype, limits, reason, verdicts, _rounding(config))
+
+
+def _rounding(config: EngineConfig) -> str:
+    cache_dtype = config.options.kv_cache_dtype
+    packs_cache = cache_dtype.startswith("fp8") or (
+        cache_dtype == "auto" and model_class(config.model.architecture).packs_cache
+    )
+    rounds_activations = config.fp8_activations and Quantization.of_target(config).asks_for_fp8_activations
+    activations = "with" if rounds_activations else "without"
+    cache = "an FP8" if packs_cache else "an unquantised"
+    return f"The engine ran {activations} FP8 activations, and with {cache} KV cache."
 
 
 def _check_context(max_model_len: int) -> None:

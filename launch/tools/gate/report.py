@@ -23,6 +23,8 @@ class Report(NamedTuple):
     limits: Figures
     reason: str
     verdicts: Sequence[Verdict]
+    rounding: str
+    """What the engine rounded to FP8, as a sentence."""
 
     @property
     def failed(self) -> list[str]:
@@ -43,6 +45,7 @@ def render(report: Report) -> str:
     return "\n".join(
         [
             report.setting,
+            report.rounding,
             f"Nats from transformers in {report.reference_dtype}. The limits are {report.reason}.",
             "",
             table(lines),

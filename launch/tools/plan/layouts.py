@@ -5,6 +5,7 @@ import math
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,8 @@ FORMAT, VERSION = "enfilade-plan", 1
 FLOOR_CONTEXT = 4096
 _SHORTEST_CONTEXT = 4096
 """Unless a length is asked for, a layout fits if it holds one request of this many tokens."""
+_SMALL_STEP, _SMALL_CONTEXT = 2048, 2048
+"""The least --max-num-batched-tokens and --max-model-len that a plan suggests."""
 _SHORT_FLAGS = {"pipeline_parallel_size": "pp", "tensor_parallel_size": "tp", "expert_parallel_size": "ep"}
 
 Only = tuple[int | None, int | None, int | None]
@@ -57,6 +60,8 @@ def make_plan(options: EngineOptions, gpus: int, name: str, spec: GpuSpec, only:
         try:
             config = replace(base, options=replace(own, block_size=base.options.block_size), tail_layers=0)
             found = _assess(with_tail(config), spec)
+            if "short_by_bytes" in found:
+                found["fits_with"] = _remedies(config, spec, max(stage["weight_bytes"] for stage in found["stages"]))
         except ConfigError as error:
             found = {"refused": str(error)}
         if "longest_context" in found:
@@ -140,6 +145,44 @@ def _assess(config: EngineConfig, spec: GpuSpec) -> dict[str, Any]:
         "step_bytes": read,
         "floor_ms": read / spec.gigabytes_per_s / 1e6,
     }
+
+
+def _remedies(config: EngineConfig, spec: GpuSpec, weight_bytes: int) -> list[str]:
+    """Sets of flags with which a layout would fit. They are all of those with the fewest flags."""
+    options, context = config.options, config.options.max_model_len or min(config.max_model_len, _SHORTEST_CONTEXT)
+    changes: dict[str, Any] = {}
+    if not (options.quantization or config.model.raw.get("quantization_config")):
+        changes["quantization"] = "fp8"
+    elif weight_bytes > _allowed(config, spec):
+        return []
+    if options.kv_cache_dtype != "fp8" and not model_class(config.model.architecture).packs_cache:
+        changes["kv_cache_dtype"] = "fp8"
+    if config.max_num_batched_tokens > _SMALL_STEP:
+        changes["max_num_batched_tokens"] = _SMALL_STEP
+    if context > _SMALL_CONTEXT:
+        changes["max_model_len"] = _SMALL_CONTEXT
+
+    def fits(changed: dict[str, Any]) -> bool:
+        sizes = {name: value for name, value in changed.items() if name.startswith("max_")}
+        try:
+            return "short_by_bytes" not in _assess(
+                with_tail(replace(config, options=replace(options, **changed), **sizes)), spec
+            )
+        except ConfigError:
+            return False
+
+    def as_flags(changed: dict[str, Any]) -> str:
+        """With as long a context as fits, among the powers of two."""
+        while 0 < (longer := 2 * changed.get("max_model_len", 0)) < context and fits(
+            changed | {"max_model_len": longer}
+        ):
+            changed = changed | {"max_model_len": longer}
+        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changed.items())
+
+    for count in range(1, len(changes) + 1):
+        if found := [as_flags(some) for some in map(dict, combinations(changes.items(), count)) if fits(some)]:
+            return found
+    return []
 
 
 def _command(options: EngineOptions) -> str:

@@ -47,6 +47,7 @@ def render(report: Mapping[str, Any]) -> str:
             weights = max(stage["weight_bytes"] for stage in layout["stages"])
             short = layout["short_by_bytes"]
             misfits.append(f"{name} is {_gib(short)} GiB short on its fullest GPU; the weights are {_gib(weights)} GiB")
+            misfits += [f"  It fits with {flags}" for flags in layout["fits_with"]]
     parts = [
         f"{report['model']} in {report['dtype']} on {report['gpus']} x {report['gpu']}. "
         f"The engine may fill {_gib(report['allowed_bytes'])} GiB of each GPU."

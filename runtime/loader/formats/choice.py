@@ -156,6 +156,7 @@ def _check_group_order(files: TensorFiles, name: str, inputs: int, group: int) -
 
 
 def _all_bytes_are(files: TensorFiles, name: str, byte: int | None) -> bool:
+    assert byte is not None
     stored = files.peek(name).flatten().view(torch.uint8)
     return bool((stored[:64] == byte).all() and (stored == byte).all())  # Most that differ do so at once.
 

@@ -8,9 +8,9 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from enfilade.kernels.formats import FP4_GROUP, NVFP4_GROUP, Layout
 from enfilade.runtime.errors import ConfigError
@@ -19,6 +19,11 @@ from enfilade.runtime.validation import validated
 
 _CONFIG = "quantization_config"
 _HEADS = "lm_head", "head"
+_UNSUPPORTED = {
+    **dict.fromkeys(("transform_config", "rotation", "rotation_config", "hadamard_config"), "rotations"),
+    **dict.fromkeys(("sparsity_config", "moe_sparsity_config"), "sparse weights"),
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "the formats of bitsandbytes"),
+}
 
 
 class Scheme(NamedTuple):
@@ -182,7 +187,6 @@ class GptqConfig(_GroupedIntegers):
     desc_act: bool | None = False
     static_groups: bool | None = False
     lm_head: bool | None = False
-    rotation: None = None
     dynamic: dict[str, Override | Literal[False]] | None = None
     """By regular expression, of which the first that matches counts. One that starts with `-:` leaves layers out."""
     modules_in_block_to_quantize: list[list[str] | str] | None = None
@@ -309,17 +313,6 @@ class CompressedTensorsConfig(Declared):
 
     config_groups: dict[str, ConfigGroup] | None = None
     ignore: Names = []
-    transform_config: Any = None
-    sparsity_config: Any = None
-    moe_sparsity_config: Any = None
-
-    @model_validator(mode="after")
-    def _check_support(self) -> Self:
-        if self.transform_config:
-            raise ValueError(f"{_CONFIG} has a transform_config; rotations are not supported")
-        if self.sparsity_config or self.moe_sparsity_config:
-            raise ValueError(f"{_CONFIG} has a sparsity_config; sparse weights are not supported")
-        return self
 
     @cached_property
     def schemes(self) -> list[Scheme]:
@@ -404,6 +397,9 @@ def read_declared(raw: Mapping[str, Any]) -> Declared | None:
         raise ConfigError(f"config.json's {_CONFIG} must be an object")
     if isinstance(section.get("quantization"), Mapping):  # A copy of ModelOpt's hf_quant_config.json.
         section = {"quant_method": "modelopt", **section["quantization"]}
+    for key, feature in _UNSUPPORTED.items():
+        if section.get(key):
+            raise ConfigError(f"{_CONFIG} has {key}, and {feature} are not supported")
     method = _lower(section.get("quant_method", "modelopt" if "quant_algo" in section else None))
     kind = next((kind for kind in _METHODS.values() if method in kind.names), None)
     if kind is None:

@@ -11,7 +11,7 @@ from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
-from enfilade.runtime.loader.weights import Survey
+from enfilade.runtime.loader.weights import Loader
 from enfilade.runtime.rank.stage import Stage
 from tests.checkpoints import TINY
 from tests.probes import PROBE
@@ -78,13 +78,15 @@ def drafter_shapes(target, drafter):
     """The tensors that the engine reads from a drafter, found from its config alone."""
     shapes = {}
 
-    class Recorder(Survey):
-        def read(self, name, shape, part=None, dim=0):
+    class Recorder(Loader):
+        def slice_of(self, name, shape, index, draw=None):
             shapes[name] = shape
-            return super().read(name, shape, part, dim)
+            return super().slice_of(name, shape, index, draw)
 
     options = EngineOptions(target, load_format="dummy", device="cpu", speculative_config={"model": drafter})
-    Stage.build(resolve(options), Mesh(ParallelState()), Recorder(torch.float32))
+    Stage.build(
+        resolve(options), Mesh(ParallelState()), Recorder(None, torch.device("cpu"), torch.float32, 0, lambda _: None)
+    )
     return {name.removeprefix("drafter."): shape for name, shape in shapes.items() if name.startswith("drafter.")}
 
 
