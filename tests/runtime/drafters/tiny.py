@@ -81,11 +81,14 @@ def drafter_shapes(target, drafter):
     class Recorder(Loader):
         def slice_of(self, name, shape, index, draw=None):
             shapes[name] = shape
-            return super().slice_of(name, shape, index, draw)
+            return torch.empty(shape, device="meta")[index]
+
+        def read_integers(self, name, shape, below=None):
+            return torch.empty(shape, dtype=torch.int64, device="meta")
 
     options = EngineOptions(target, load_format="dummy", device="cpu", speculative_config={"model": drafter})
     Stage.build(
-        resolve(options), Mesh(ParallelState()), Recorder(None, torch.device("cpu"), torch.float32, 0, lambda _: None)
+        resolve(options), Mesh(ParallelState()), Recorder(None, torch.device("meta"), torch.float32, 0, lambda _: None)
     )
     return {name.removeprefix("drafter."): shape for name, shape in shapes.items() if name.startswith("drafter.")}
 
