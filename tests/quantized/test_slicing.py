@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from enfilade.kernels.formats import Layout, Packed, activation_group
+from enfilade.kernels.formats import Layout, Packed
 from enfilade.kernels.layouts import Router
 from enfilade.kernels.reference.weights import dequantize
 from enfilade.launch.tools.decoded_weights import _decode
@@ -37,7 +37,7 @@ def assert_contract(layer):
         assert weight.block_rows.bit_count() == weight.group.bit_count() == 1
         fixed = {Layout.MXFP4: 32, Layout.NVFP4: 16}
         assert weight.group == fixed[layout] if layout in fixed else weight.group >= layout.run
-        assert not weight.fp8_activations or activation_group(weight, 100)
+        assert not weight.fp8_activations or weight.group >= 32  # What FP8 tensor cores take at a time.
 
 
 def size(draw, multiple, most=400):
