@@ -1,5 +1,6 @@
 """Time each op, and the whole step, at Qwen3-4B's shapes in bfloat16: `python -m enfilade.kernels.benchmark`."""
 
+import argparse
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
+from enfilade.kernels.formats import Packed, stored_bytes
 from enfilade.kernels.layouts import Batch, Plan, Rows, Sampling
+from enfilade.kernels.random_weights import SCHEMES, random_weight
 
 HIDDEN = 2560
 INTERMEDIATE = 9728
@@ -64,7 +67,7 @@ def microseconds(calls: list[Callable[[], Any]], repeats: int = 9) -> float:
 class Step:
     """One workload. Each layer has weights and a cache of its own, so that a pass over them finds nothing in L2."""
 
-    def __init__(self, layers: list[dict[str, Tensor]], head: Tensor, sequences: int, width: int, context: int) -> None:
+    def __init__(self, layers: list[dict[str, Any]], head: Tensor, sequences: int, width: int, context: int) -> None:
         ints = partial(torch.tensor, dtype=torch.int32, device="cuda")
         count = sequences + 1
         pages = context // PAGE + 2
@@ -118,9 +121,13 @@ class Step:
         commit = ops.verify(picks, rows, sampling, batch)
         for name, (_, columns) in MATMULS.items():
             matmul = partial(ops.gated_linear if name == "gated" else ops.linear, random(tokens, columns))
-            yield name, [partial(matmul, layer[name]) for layer in self.layers], self.layers[0][name].nbytes
+            yield name, [partial(matmul, layer[name]) for layer in self.layers], stored_bytes(self.layers[0][name])
         add = partial(ops.add_linear, x.float(), random(tokens, INTERMEDIATE))
-        yield "down, added", [partial(add, layer["down"]) for layer in self.layers], self.layers[0]["down"].nbytes
+        yield (
+            "down, added",
+            [partial(add, layer["down"]) for layer in self.layers],
+            stored_bytes(self.layers[0]["down"]),
+        )
         yield "head", [partial(ops.linear, x[: len(logits)], self.head, out=logits)] * 4, self.head.nbytes
         yield (
             "paged_attention",
@@ -147,7 +154,7 @@ class Step:
             fields = {key: torch.full_like(getattr(sampling, key), value) for key, value in settings.items()}
             seeded = (sampling._replace(**fields, seed=sampling.seed + i) for i in range(20))
             yield f"sample, {name}", [partial(ops.sample, self.logits, rows, each, batch) for each in seeded], 0
-        layer_bytes = sum(weight.nbytes for weight in self.layers[0].values()) + self.cache_bytes
+        layer_bytes = sum(map(stored_bytes, self.layers[0].values())) + self.cache_bytes
         yield "whole step", [self.run], len(self.layers) * layer_bytes + self.head.nbytes
 
     def _fp8_cache_cases(self, q: Tensor, qkv: Tensor, batch: Batch) -> Cases:
@@ -192,8 +199,11 @@ class Step:
         yield "Markov bias", [partial(bias, book) for book in books], books[0].nbytes
 
 
-def make_layer() -> dict[str, Tensor]:
-    weights = {name: random(*shape, scale=0.02) for name, shape in MATMULS.items()}
+def make_layer(scheme: str, fp8_activations: bool) -> dict[str, Any]:
+    weights = {name: random_weight(SCHEMES[scheme], shape, torch.bfloat16, "cuda") for name, shape in MATMULS.items()}
+    for name, weight in weights.items():
+        if fp8_activations and isinstance(weight, Packed):
+            weights[name] = weight._replace(fp8_activations=scheme.startswith("fp8"))
     return weights | {"norm": random(HIDDEN), "head_norm": random(SIZE)}
 
 
@@ -223,8 +233,12 @@ def report(workloads: list[tuple[int, int, int]], cases: Callable[..., Cases], r
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--weights", choices=SCHEMES, default="plain", help="the format of the layers' matrices")
+    parser.add_argument("--fp8-activations", action="store_true", help="with FP8 weights, on Ada or Hopper")
+    options = parser.parse_args()
     rate = copy_rate()
-    layers = [make_layer() for _ in range(LAYERS)]
+    layers = [make_layer(options.weights, options.fp8_activations) for _ in range(LAYERS)]
     head = random(VOCABULARY, HIDDEN, scale=0.02)
     print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
     report(WORKLOADS, lambda *workload: Step(layers, head, *workload).cases(), rate)

@@ -42,9 +42,17 @@ DEVICE void mma16(float (&c)[4], uint2 top, uint2 bottom, uint2 b) {
                : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(b.x), "r"(b.y));
 }
 
+// A cache policy for what is read only once, so that it does not push activations and instructions out of L2.
+DEVICE int64 evict_first() {
+  int64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Start to copy 16 bytes to shared memory. Copies come in batches, which finish in order.
-DEVICE void start_copy(unsigned target, const void* source) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+DEVICE void start_copy(unsigned target, const void* source, int64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
+               ::"r"(target), "l"(source), "l"(policy) : "memory");
 }
 DEVICE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int LATER> DEVICE void await_copies_but() { asm volatile("cp.async.wait_group %0;" ::"n"(LATER) : "memory"); }

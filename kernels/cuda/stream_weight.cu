@@ -78,11 +78,14 @@ stream_weight(const unsigned short* x, WEIGHT_PARAMETERS(w), const unsigned shor
     unsigned number = own.number(8 * t + quad);
     first_byte[t] = number * (unsigned(columns) / RUN * 16), first_group[t] = (number >> w.block_bits) * groups;
   }
+  int64 policy = evict_first();
   auto start_step = [&](int slot, unsigned k) {
     if (k < columns) {
 #pragma unroll
-      for (int t = 0; t < TILES; t++)
-        start_copy(shared_address(&memory.ring[slot][t][lane_id()]), w.codes + (first_byte[t] + k / RUN * 16));
+      for (int t = 0; t < TILES; t++) {
+        const byte* source = w.codes + (first_byte[t] + k / RUN * 16);
+        start_copy(shared_address(&memory.ring[slot][t][lane_id()]), source, policy);
+      }
     }
     close_copies();
   };
@@ -132,11 +135,10 @@ stream_weight(const unsigned short* x, WEIGHT_PARAMETERS(w), const unsigned shor
         mma16(acc[t / 2], {top.x, top.y}, {bottom.x, bottom.y}, {b.x, b.y});
         mma16(acc[t / 2], {top.z, top.w}, {bottom.z, bottom.w}, {b.z, b.w});
       }
-      if (field == 0 && !LATE) start_step(slot, k + STAGES * TURN);
+      if (field == 0) start_step(slot, k + STAGES * TURN);
       inputs[field] = load<uint4>(row + next + 8 * field);
       if (k + field + 1 == columns) break;  // Never true. Without it, the compiler puts that load off until the end.
     }
-    if (LATE) start_step(slot, k + STAGES * TURN);
   }
   if (!starts_next_early) let_next_kernel_start();
 

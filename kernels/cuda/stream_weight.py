@@ -14,7 +14,7 @@ _KINDS = {torch.float16: 1, torch.bfloat16: 2}
 _STEP_BYTES = 64
 STREAM_WEIGHT = Kernel(
     "cuda/stream_weight.cu", target=None, overlaps=True, KIND=_KINDS.values(), LAYOUT=list(Layout)[1:], SCALES=range(4),
-    ZEROS=(0, 1), TILES=range(2, 7), WARPS=(4, 8, 16), STAGES=(2, 3), LATE=(0, 1),
+    ZEROS=(0, 1), TILES=range(2, 7), WARPS=(4, 8, 16), STAGES=(2, 3),
 )  # fmt: skip
 
 
@@ -24,7 +24,7 @@ class Blocks(NamedTuple):
     warps: int
     stages: int
     starts_next_early: bool
-    late: int = 0
+    """Whether the next kernel may start before this one has read its weight."""
 
 
 @cache
@@ -42,7 +42,7 @@ def blocks_for(channels: int, row_bytes: int, bits: int, num_sms: int) -> Blocks
     while warps > 4 and warps * _STEP_BYTES > row_bytes:
         warps //= 2
     stages = 3 if bits == 8 and height * warps <= 384 and count <= 2 else 2
-    return Blocks(height, warps, stages, starts_next_early=warps > 4 or bits == 4)
+    return Blocks(height, warps, stages, starts_next_early=count > 1 or bits == 4)
 
 
 def takes(x: Tensor, weight: Packed) -> bool:
@@ -60,5 +60,5 @@ def stream_weight(
         (-(-channels // blocks.height), groups), x, *arguments(weight), bias, out, x.stride(0), out.stride(0), len(x),
         channels, columns, blocks.height, gated, out.dtype == torch.float32, blocks.starts_next_early,
         KIND=_KINDS[x.dtype], LAYOUT=weight.layout, SCALES=scale_type(weight), ZEROS=weight.zeros is not None,
-        TILES=max(-(-blocks.height // 8), 2), WARPS=blocks.warps, STAGES=blocks.stages, LATE=blocks.late,
+        TILES=max(-(-blocks.height // 8), 2), WARPS=blocks.warps, STAGES=blocks.stages,
     )  # fmt: skip

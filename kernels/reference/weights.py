@@ -65,5 +65,5 @@ def activations_for(x: Tensor, weight: Matrix | Stack, rows: int) -> Tensor:
     x = x.float()
     if not rounds_activations(weight, rows):
         return x
-    scales = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / E4M3_MAX
-    return (x / scales).to(torch.float8_e4m3fn).float() * scales
+    scales = x.abs().amax(1, keepdim=True).clamp(min=1e-30) * (1 / E4M3_MAX)
+    return (x * scales.reciprocal()).to(torch.float8_e4m3fn).float() * scales

@@ -1,4 +1,4 @@
-"""Time Volta's mixture of experts at one rank's shapes of PP 2 x TP 4: `python -m enfilade.kernels.sm70.benchmark`.
+"""Time Volta's one-row matmuls, and its experts at a rank of PP 2 x TP 4: `python -m enfilade.kernels.sm70.benchmark`.
 
 Later GPUs have no tensor cores of Volta's kind, so only the times of one token mean anything there.
 """
@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from enfilade.kernels import backends
+from enfilade.kernels import backends, ops
 from enfilade.kernels.benchmark import copy_rate, microseconds, random
 from enfilade.kernels.formats import Matrix, Stack, stored_bytes
 from enfilade.kernels.layouts import Experts, Routes
@@ -23,6 +23,8 @@ TOP_K = 6
 LIMIT = 10.0
 SHAPES = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
 CALLS = EXPERTS // TOP_K
+MATMULS = (5120, 17408), (34816, 5120), (248320, 5120)
+"""Qwen3.8-27B's down projection, its gate and up projections, and its head."""
 
 
 def make_stack(channels: int, columns: int) -> Stack:
@@ -46,10 +48,20 @@ def weight_bytes(chosen: Routes, experts: Experts) -> int:
     return len(chosen.experts.unique()) * each + sum(map(stored_bytes, experts.shared or ()))
 
 
-def main() -> None:
-    rate = copy_rate()
+def time_matmuls(rate: float) -> None:
+    print(f"{'one row':<12}" + "".join("{} x {}".format(*shape).rjust(17) for shape in MATMULS))
+    for name, scheme in SCHEMES.items():
+        cells = ""
+        for outputs, inputs in MATMULS:
+            x = random(1, inputs, dtype=torch.float16)
+            weights = [random_weight(scheme, (outputs, inputs), x.dtype, x.device) for _ in range(4)]
+            time = microseconds([partial(ops.linear, x, weight) for weight in weights * 4])
+            cells += f"{time:.1f} ({time * rate / stored_bytes(weights[0]):.2f})".rjust(17)
+        print(f"{name:<12}{cells}")
+
+
+def time_experts(rate: float) -> None:
     routed = Experts(make_stack(*SHAPES[0]), make_stack(*SHAPES[1]), 0, EXPERTS, LIMIT)
-    print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
     print("tokens  shared expert       MB     router order           sorted  gain")
     for tokens in 1, 8:
         for shared in False, True:
@@ -60,6 +72,13 @@ def main() -> None:
             print(
                 f"{tokens:>6}{'with' if shared else 'without':>15}{size / 1e6:>9.1f}{cells}{times[1] / times[0]:>6.2f}"
             )
+
+
+def main() -> None:
+    rate = copy_rate()
+    print(f"{torch.cuda.get_device_name()} copies {rate / 1e6:.2f} TB/s. Microseconds (and over the byte floor):")
+    time_matmuls(rate)
+    time_experts(rate)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,7 @@ DEVICE void multiply_four_bits(float (&acc)[8], Channels channel, Row row, int c
       }
     }
   }
+  for (float& sum : acc) sum *= Format::LAST_FACTOR;
 }
 
 // One token times eight channels, whose columns `sharers` threads share: 16, or whole warps. Each thread gets the sums

@@ -59,7 +59,8 @@ DEVICE float dot_run(const Format& channel, const typename Format::Run& run, con
 }
 
 // One token, with no tensor cores. `sharers` threads take the runs of the same BLOCK_N channels in turn, each with a
-// run of every channel in flight. This adds the share of thread `sharer` to `acc`. Whole warps call it.
+// run of every channel in flight. `acc`, which starts as zeros, gets the share of thread `sharer`.
+// Whole warps call it.
 template <int BLOCK_N, class Channels, class Input>
 DEVICE void multiply_one(float (&acc)[BLOCK_N], Channels channel, Input row, int columns, int sharer, int sharers) {
   using Format = decltype(channel(0));
@@ -85,6 +86,7 @@ DEVICE void multiply_one(float (&acc)[BLOCK_N], Channels channel, Input row, int
 #pragma unroll
     for (int i = 0; i < BLOCK_N; i++) acc[i] = dot_run(channels[i], runs[i], x, acc[i]);
   }
+  for (float& sum : acc) sum *= Format::LAST_FACTOR;
 }
 
 // Of two lanes that differ by `mask`, the lower gets the sum of their `low`, and the upper that of their `high`.

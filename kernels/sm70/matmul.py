@@ -62,12 +62,15 @@ def _in_float16(weight: Matrix, x: Tensor) -> Tensor:
     return weight if isinstance(weight, Tensor) else dequantize.dequantized(weight, x)
 
 
-def _team_power(channels: int, columns: int, layout: Layout, num_sms: int) -> int:
-    """For one token, a team of 2 ** this warps shares four channels. Each warp reads 1 KiB of a channel or more."""
-    power = (columns * layout.bits // 8 // 2048).bit_length()
-    if layout.bits == 4:  # Decoding takes the time, so no more warps start than fill the GPU.
-        return min(power, (64 * num_sms // channels).bit_length())
-    return power
+def _one_row_blocks(channels: int, columns: int, layout: Layout, num_sms: int) -> tuple[int, int]:
+    """The channels that a block of `ONE` takes, and the power of two of its warps that share each of them."""
+    warps = 8 if layout is Layout.PLAIN else 4
+    for_each_team = 8 if layout is Layout.INT4 else 4
+    power = (columns * layout.bits // 8 // 2048).bit_length()  # Each warp reads 1 KiB of a channel or more.
+    if layout is not Layout.PLAIN:  # A warp's start and end take time from decoding, so few more start than fit.
+        power = min(power, max((64 * num_sms // channels).bit_length(), layout.bits // 8))
+    power = min(power, warps.bit_length() - 1)
+    return for_each_team * warps >> power, power
 
 
 def _multiply(
@@ -90,9 +93,8 @@ def _multiply(
     kind = {"LAYOUT": layout, "NORM": norm is not None}
     num_sms = gpu_info(x.device).num_sms
     if tokens == 1:
-        warps = 4 if layout.bits == 4 else 8
-        power = min(_team_power(groups * channels, columns, layout, num_sms), warps.bit_length() - 1)
-        ONE((cdiv(channels, 4 * warps >> power), 1, groups), *args, power, **kind)
+        height, power = _one_row_blocks(groups * channels, columns, layout, num_sms)
+        ONE((cdiv(channels, height), 1, groups), *args, power, **kind)
     elif _are_many(x, weight):
         MANY((cdiv(tokens, _MANY_TOKENS), cdiv(channels, _MANY_CHANNELS), groups), *args, LAYOUT=layout)
     else:

@@ -6,7 +6,8 @@
 //   decode(run, j)  gives them times their scale, rounded to halves, for the tensor cores.
 //   floats(run, j, i)  gives pair i of them as floats, for a dot product with inputs times `input_scale(j)`.
 //                   Integers still have their zero point, which `less_zero` takes out of that dot product.
-//   factor(run, j)  is what that dot product is to be multiplied by. EIGHTS of them share one.
+//   factor(run, j)  is what that dot product is to be multiplied by. EIGHTS of them share one. The sum of all
+//                   such products is then multiplied by LAST_FACTOR.
 //   row_factor()    is what the whole row's sum is still to be multiplied by.
 #pragma once
 #include "cuda/packed.cuh"
@@ -16,6 +17,7 @@ DEVICE uint4 multiply(uint4 x, half2 y) { return each_word(x, [&](half2 pair) { 
 
 template <int BITS> struct Channel {
   static constexpr int RUN = 128 / BITS, EIGHTS = RUN / 8;
+  static constexpr float LAST_FACTOR = 1;
   Stored stored;
   const byte* codes;
   int number;
@@ -51,10 +53,14 @@ template <int BITS> struct FloatScales : Channel<BITS> {
 
   DEVICE unsigned group_at(int k) const { return this->first_scale + (k >> this->stored.group_bits); }
 
+  DEVICE const byte* scale_at(int k) const {
+    return this->stored.scales + (group_at(k) << (this->stored.scale_type == FLOAT32 ? 2 : 1));
+  }
+
   DEVICE unsigned fetch_scale(int k) const {
     const Stored& stored = this->stored;
     bool is_wide = stored.scale_type == FLOAT32;
-    const byte* source = stored.scales + (group_at(k) << (is_wide ? 2 : 1));
+    const byte* source = scale_at(k);
     unsigned bits = 0x3F80;
     if (stored.scale_type != NO_SCALES) bits = is_wide ? load<unsigned>(source) : load<unsigned short>(source);
     return bits;
@@ -104,7 +110,10 @@ template <int BITS> struct Integers : FloatScales<BITS> {
     return multiply(unpack(run, j), twice(to_half(this->scale_of(run.scale)).bits));
   }
 
-  DEVICE void prefetch_run(unsigned k) const { prefetch(this->codes + k * BITS / 8); }
+  DEVICE void prefetch_run(unsigned k) const {
+    prefetch(this->codes + k * BITS / 8);
+    if (BITS == 4) prefetch(this->scale_at(k));
+  }
 
   // A code that is left in its place is a subnormal float, 2 ** (BITS * j - 149) times the code.
   DEVICE float2 floats(const Run& run, int j, int i) const {
@@ -152,18 +161,17 @@ struct Mxfp4 : E2m1 {
 struct Nvfp4 : E2m1 {
   using E2m1::E2m1;
   static constexpr int EIGHTS = 2, SHORTFALL = 7;
+  static constexpr float LAST_FACTOR = 1 << FLOAT_SHORTFALL + FP8_SHORTFALL - SHORTFALL;
 
   DEVICE Run fetch(int k) const {
     return {fetch_codes(k), load<unsigned short>(stored.scales + (first_scale + (k >> 4)))};
   }
-  // 2 ** FP8_SHORTFALL too small.
-  DEVICE unsigned scale(const Run& run, int j) const { return (j < 2 ? run.scales << 7 : run.scales >> 1) & 0x3F80; }
-  DEVICE float factor(const Run& run, int j) const {
-    return to_floats(scale(run, j)).x * (1 << FLOAT_SHORTFALL + FP8_SHORTFALL - SHORTFALL);
-  }
+  // Both, 2 ** FP8_SHORTFALL too small.
+  DEVICE half2 scales(const Run& run) const { return __byte_perm(run.scales, 0, 0x4140) << 7; }
+  DEVICE float factor(const Run& run, int j) const { return to_floats(scales(run) >> (j < 2 ? 0 : 16)).x; }
   DEVICE uint4 decode(const Run& run, int j) const {
-    half2 restore = twice(15 + FP4_SHORTFALL + FP8_SHORTFALL - SHORTFALL << 10);
-    return multiply(unpack(run, j), multiply(twice(scale(run, j)), restore));
+    half2 factors = multiply(scales(run), twice(15 + FP4_SHORTFALL + FP8_SHORTFALL - SHORTFALL << 10));
+    return multiply(unpack(run, j), __byte_perm(factors, 0, j < 2 ? 0x1010 : 0x3232));
   }
   DEVICE float row_factor() const { return Channel::row_factor() * (1 << SHORTFALL); }
 };

@@ -39,11 +39,11 @@ def _round_to_fp8(
         halves = tl.join(tl.load(source + first, inside, 0.0), tl.load(source + first + 8, inside, 0.0))
         blocks += (tl.reshape(halves, (BLOCK // 16, 16)),)
         largest = tl.maximum(largest, tl.abs(blocks[first // BLOCK]))
-    scale = tl.maximum(tl.max(largest).to(tl.float32), 1e-30) / 448.0
+    scale = tl.maximum(tl.max(largest).to(tl.float32), 1e-30) * (1 / 448)
     tl.store(scales + row, scale)
     target = out + row * COLUMNS + runs + tl.arange(0, 16)[None, :]
     for first in tl.static_range(0, COLUMNS, BLOCK):
-        rounded = (blocks[first // BLOCK].to(tl.float32) * (1.0 / scale)).to(tl.float8e4nv)
+        rounded = (blocks[first // BLOCK].to(tl.float32) * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
         tl.store(target + first, rounded, first + runs < COLUMNS)
 
 

@@ -1,4 +1,4 @@
-"""A prefill's FP8 matmul on Hopper. The scales, the bias, and the gate or the residual add are applied in registers."""
+"""A prefill's FP8 matmul on Hopper: PyTorch's where it can, or else one that applies block scales and the gate."""
 
 import torch
 import triton
@@ -13,6 +13,8 @@ from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kern
 from enfilade.kernels.triton.tiling import Tile
 from enfilade.kernels.triton.unpacking import Weight, operand
 
+MIN_ROWS = 129
+
 
 @triton.jit
 def _finish_half(acc: tl.tensor, channels: tl.tensor, w: Weight, bias: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
@@ -24,24 +26,10 @@ def _finish_half(acc: tl.tensor, channels: tl.tensor, w: Weight, bias: tl.tensor
     return acc
 
 
-@triton.jit
-def _put(out: tl.tensor, row: tl.tensor, output: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
-    """Float32 leaves in narrower pieces, which need less shared memory."""
-    WIDTH: tl.constexpr = values.shape[1]
-    if out.block_shape[1] < WIDTH:
-        left, right = values.reshape(values.shape[0], 2, WIDTH // 2).permute(0, 2, 1).split()
-        _put(out, row, output, left, ADD)
-        _put(out, row, output + WIDTH // 2, right, ADD)
-    elif ADD:
-        out.atomic_add([row, output], values)  # Each value gets one addition, so the order is fixed.
-    else:
-        out.store([row, output], values.to(out.dtype))
-
-
 @kernel("w")
 def _fp8_tiles(
     input_scales: tl.tensor, x: tl.tensor, codes: tl.tensor, out: tl.tensor, w: Weight, bias: tl.tensor,
-    rows: tl.tensor, CHANNELS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
+    rows: tl.tensor, CHANNELS: tl.constexpr, GATED: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A persistent kernel. A tile has two halves: gates and their up projections, or else neighbouring channels."""
@@ -73,30 +61,42 @@ def _fp8_tiles(
         left = _finish_half(left, first + tl.arange(0, HALF), w, bias, CHANNELS)
         right = _finish_half(right, first + APART + tl.arange(0, HALF), w, bias, CHANNELS)
         if GATED:
-            _put(out, row, first, tl.fdiv(left * right, 1 + tl.exp(-left)), ADD)
+            out.store([row, first], tl.fdiv(left * right, 1 + tl.exp(-left)).to(out.dtype))
         else:
-            _put(out, row, first, left, ADD)
-            _put(out, row, first + HALF, right, ADD)
+            out.store([row, first], left.to(out.dtype))
+            out.store([row, first + HALF], right.to(out.dtype))
 
 
 def _tile(weight: Packed) -> Tile:
     return Tile(256, 128, 8, 4) if weight.scales is None else Tile(128, 128, 8, 5)  # Block scales need a second sum.
 
 
-def suits(inputs: Inputs, weight: Packed, out: Tensor) -> bool:
-    """Whether `fp8_tiles` can take a matmul, and has tiles for most of the GPU."""
-    tile = _tile(weight)
-    tiles = cdiv(len(out), tile.rows) * cdiv(weight.shape[0], tile.channels)
-    if inputs.scales is None or len(out) < 2 * tile.rows or 2 * tiles < gpu_info(out.device).num_sms:
+def try_on_hopper(inputs: Inputs, weight: Packed, bias: Tensor | None, out: Tensor, gated: bool) -> bool:
+    """Fill `out`, if this is a matmul of FP8 activations that the kernels here suit."""
+    rows, outputs = out.shape
+    is_aligned = (out.data_ptr() | 2 * out.stride(0)) % 16 == 0 and out.element_size() == 2
+    if inputs.scales is None or rows < MIN_ROWS or not is_aligned or not on_hopper(out.device):
         return False
-    is_aligned = out.data_ptr() % 16 == out.stride(0) * out.element_size() % 16 == 0
-    half = tile.channels // 2
-    halves_share_scales = weight.scales is None or weight.block_rows % half == out.shape[1] % half == 0
-    return is_aligned and halves_share_scales and on_hopper(out.device)
-
-
-def fp8_tiles(inputs: Inputs, weight: Packed, bias: Tensor | None, out: Tensor, gated: bool, add: bool) -> None:
+    scales = weight.row_scales if weight.scales is None else None
+    if scales is not None and not gated and out.is_contiguous() and (scales.data_ptr() | outputs) % 16 == 0:
+        codes = weight.codes.view(torch.float8_e4m3fn).T
+        torch._scaled_mm(
+            inputs.values, codes, inputs.scales, scales[None], bias, out_dtype=out.dtype, use_fast_accum=True, out=out
+        )
+        return True
     tile = _tile(weight)
+    half = tile.channels // 2
+    halves_share_scales = weight.scales is None or weight.block_rows % half == outputs % half == 0
+    tiles = cdiv(rows, tile.rows) * cdiv(weight.shape[0], tile.channels)
+    if not halves_share_scales or 2 * tiles < gpu_info(out.device).num_sms:
+        return False
+    _launch_tiles(inputs, weight, bias, out, gated, tile, tiles)
+    return True
+
+
+def _launch_tiles(
+    inputs: Inputs, weight: Packed, bias: Tensor | None, out: Tensor, gated: bool, tile: Tile, tiles: int
+) -> None:
     channels, columns = weight.shape
     half, step = tile.channels // 2, inputs.step or tile.step
     codes = weight.codes.view(torch.float8_e4m3fn)
@@ -105,10 +105,9 @@ def fp8_tiles(inputs: Inputs, weight: Packed, bias: Tensor | None, out: Tensor, 
         TensorDescriptor.from_tensor(codes.view(2, -1, columns), [2, half, step])
         if gated
         else TensorDescriptor.from_tensor(codes, [tile.channels, step]),
-        TensorDescriptor.from_tensor(out, [tile.rows, min(half, 256 // out.element_size())]),
+        TensorDescriptor.from_tensor(out, [tile.rows, half]),
     )
-    tiles = cdiv(len(out), tile.rows) * cdiv(channels, tile.channels)
     launch(
         _fp8_tiles, (min(gpu_info(out.device).num_sms, tiles),), inputs.scales, *descriptors, operand(weight), bias,
-        len(out), channels, gated, add, tile.channels, tile.rows, step, num_warps=tile.warps, num_stages=tile.stages,
+        len(out), channels, gated, tile.channels, tile.rows, step, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

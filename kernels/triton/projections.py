@@ -44,12 +44,10 @@ def _tile(x: Tensor, weight: Matrix) -> tuple[Tile, int]:
     rows = min(max(power_of_two(len(x)), 16), 128)
     if rows <= 32:
         return Tile(64, rows, 4, 4), max(min(5 * num_sms // (2 * cdiv(channels, 64)), columns // 512, 8), 1)
-    tile = Tile(128, rows, 8, 4)
-    if channels * cdiv(len(x), rows) <= 128 * num_sms and rows == 64:
-        tile = Tile(64 if num_sms < 2 * cdiv(channels, 64) <= 2 * num_sms else 128, rows, 8, 3, 256)
-        tile = tile._replace(warps=tile.channels // 16)
-    tiles = cdiv(channels, tile.channels) * cdiv(len(x), rows)
-    return tile, max(min(num_sms // tiles, columns // 512, 8), 1)
+    if rows == 64 and cdiv(channels, 64) <= num_sms:  # Two of these fit an SM.
+        return Tile(64, rows, 4, 3, 256), max(min(2 * num_sms // cdiv(channels, 64), columns // 512, 8), 1)
+    tiles = cdiv(channels, 128) * cdiv(len(x), rows)
+    return Tile(128, rows, 8, 4), max(min(num_sms // tiles, columns // 512, 8), 1)
 
 
 @triton.jit
@@ -192,8 +190,7 @@ def _multiply(
     if _are_few(x):
         return _few(x, weight, bias, out, _shape(x, weight), groups=groups, gated=gated)
     inputs = inputs_for(x, weight, len(x))
-    if isinstance(weight, Packed) and groups == 1 and fp8_tiles.suits(inputs, weight, out):
-        fp8_tiles.fp8_tiles(inputs, weight, bias, out, gated, add=False)
+    if isinstance(weight, Packed) and groups == 1 and fp8_tiles.try_on_hopper(inputs, weight, bias, out, gated):
         return out
     return _many(inputs, weight, bias, out, *_tile(x, weight), groups=groups, gated=gated)
 
@@ -219,12 +216,8 @@ def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
         weight = dequantize.dequantized(weight, x)
     if isinstance(weight, Tensor):
         matmul.add_linear(residual, x, weight)
-        return
-    inputs = inputs_for(x.contiguous(), weight, len(x))
-    if fp8_tiles.suits(inputs, weight, residual):
-        fp8_tiles.fp8_tiles(inputs, weight, None, residual, gated=False, add=True)
     else:
-        residual += _many(inputs, weight, None, torch.empty_like(residual), *_tile(x, weight))
+        residual += _multiply(x, weight, None, torch.empty_like(residual))
 
 
 def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:

@@ -5,6 +5,7 @@ a power of two, for subnormal codes too, which the scale makes up. An integer co
 mantissa, and a subtraction removes the rest. Float32, and Triton's interpreter, decode one value at a time.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import triton
@@ -34,10 +35,15 @@ class Weight(NamedTuple):
 
 def operand(weight: Matrix | Stack) -> Weight:
     packed = as_packed(weight)
-    layout, columns = packed.layout, weight.shape[-1]
-    group = max(packed.group, layout.run)
-    constants = int(layout), layout.bits, columns, group, cdiv(columns, group), packed.block_rows
-    return Weight(packed.codes, packed.scales, packed.zeros, packed.row_scales, *map(tl.constexpr, constants))
+    constants = _constants(packed.layout, weight.shape[-1], packed.group, packed.block_rows)
+    return Weight(packed.codes, packed.scales, packed.zeros, packed.row_scales, *constants)
+
+
+@cache
+def _constants(layout: Layout, columns: int, group: int, block_rows: int) -> tuple[tl.constexpr, ...]:
+    """Triton finds a compiled kernel much sooner if these are the same objects each time."""
+    group = max(group, layout.run)
+    return tuple(map(tl.constexpr, (int(layout), layout.bits, columns, group, cdiv(columns, group), block_rows)))
 
 
 @triton.jit

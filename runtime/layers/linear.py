@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.formats import Matrix
+from enfilade.kernels.formats import Matrix, rounds_activations
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.loader.matrices import Shard, aligned, load_matrix, margins, select_rows
@@ -163,7 +163,8 @@ class RowParallelLinear(Linear):
         With no `residual`, the update is always returned.
         """
         is_whole_sum = self.mesh.parallel.tp == 1 and self.bias is None
-        if residual is not None and is_whole_sum and len(x) >= FUSED_ADD_ROWS:
+        can_fuse = len(x) >= FUSED_ADD_ROWS and not rounds_activations(self.weight, len(x))
+        if residual is not None and is_whole_sum and can_fuse:
             ops.add_linear(residual, self._padded(x), self.weight)
             return None
         return self(x)

@@ -56,8 +56,8 @@ def test_every_tile_with_a_norm(tokens, scheme):
 @pytest.mark.usefixtures("small_gpu")
 @pytest.mark.parametrize("tokens", [1, 9, slow(40)])
 def test_sums_of_unscaled_codes_may_pass_the_range_of_float16(tokens):
-    x, weight = randn(tokens, 256, dtype=HALF, scale=1000), make_weight("nvfp4", 128, 256)
-    assert project(reference, x, weight._replace(row_scales=None), float32=True).abs().max() > 2**7 * 65504
+    x, weight = randn(tokens, 256, dtype=HALF, scale=4000), make_weight("nvfp4", 128, 256)
+    assert project(reference, x, weight._replace(row_scales=None), float32=True).abs().max() > 65504
     assert_rows_close(project(matmul, x, weight), project(reference, x, weight))
 
 
