@@ -96,7 +96,11 @@ def _qweight(tensors: dict[str, Tensor], settings: Mapping[str, Any], blocks: li
         codes, zeros = (_fields(x, 4).unflatten(1, (-1, 8))[..., _AWQ_FIELDS].flatten(1).T for x in (words, zero_words))
     else:
         bits = 4 if zero_words.shape[1] == -(-len(scales) // 8) else 8
-        if settings.get("checkpoint_format", settings.get("format")) != "gptq_v2":
+        is_version_1 = settings.get("checkpoint_format", settings.get("format")) != "gptq_v2"
+        stored = _fields(zero_words, bits).unique().tolist()
+        if settings.get("sym", True) and stored in ([2 ** (bits - 1) - 1], [2 ** (bits - 1)]):
+            is_version_1 = stored[0] < 2 ** (bits - 1)  # Symmetric zero points tell it better than the config does.
+        if is_version_1:
             zero_words = zero_words.long() + sum(1 << shift for shift in range(0, 32, bits))
         codes, zeros = _fields(words.T, bits), _fields(zero_words, bits).T
     codes, zeros = codes[: len(scales)], zeros[: len(scales)]

@@ -16,6 +16,7 @@ from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.loader.catalog import Catalog, read_catalog
 from enfilade.runtime.loader.formats.choice import Quantization
+from enfilade.runtime.loader.formats.eight_bit import SCALE_SUFFIXES
 from enfilade.runtime.loader.hub import download_weights
 from enfilade.runtime.loader.model_info import read_model_info
 from enfilade.runtime.loader.tensor_files import TensorFiles
@@ -39,10 +40,11 @@ def resolve(options: EngineOptions) -> EngineConfig:
     config = with_fp8_activations(config, bool(gpu and gpu.has_fp8))
     stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
     if options.load_format != "dummy":
-        if gpu or not cluster:
-            _check_fit(config, stage_bytes, gpu)
+        _check_fit(config, stage_bytes, gpu)
         config = replace(config, catalogs=_list_checkpoints(config))
-        _rehearse(config, TensorFiles(config))
+        _refuse_stale_config(config)
+        stored_bytes = _rehearse(config, TensorFiles(config))
+        _check_fit(config, stored_bytes, gpu)  # The tensors may be less quantised than the config says.
     return config
 
 
@@ -173,7 +175,19 @@ def _refuse_unread(files: TensorFiles, read: set[str], stage: Stage) -> None:
         raise ConfigError(f"the checkpoint has a tensor {name} that its config.json has no use for")
 
 
+def _refuse_stale_config(config: EngineConfig) -> None:
+    """A checkpoint that was expanded to 16 bits may still say FP8, and `quantization` fp8 would then do nothing."""
+    if config.options.quantization != "fp8" or Quantization.of_target(config).to_fp8:
+        return
+    if not any(name.rpartition(".")[2] in SCALE_SUFFIXES for name in config.catalogs[""].tensors):
+        raise ConfigError(
+            "config.json says FP8, but the weights are not quantised; remove its quantization_config to quantise them"
+        )
+
+
 def _check_fit(config: EngineConfig, stage_bytes: list[int], gpu: GpuInfo | None) -> None:
+    if config.cluster and not gpu:
+        return  # This machine's memory says nothing of the nodes'.
     if gpu:
         needed, where = max(stage_bytes) * config.ranks_per_gpu, "on one GPU"
         present = gpu.memory * config.options.gpu_memory_utilization

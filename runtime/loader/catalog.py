@@ -5,7 +5,7 @@ The driver lists the checkpoint once. Ranks go by that list, and never by what t
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +75,7 @@ def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
     stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in paths}
     opened = {file: open_safetensors(folder / file) for file in stamps}
     names = {file: set(content.keys()) for file, content in opened.items()}
+    holders = {name: opened[file] for file in stamps for name in names[file]}
     indexed = {name: str(Path(file)) for name, file in weight_map(folder).items()}
 
     tensors: dict[str, Location] = {}
@@ -84,7 +85,8 @@ def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
             is_stale_copy = own_file != file and stored_name in names.get(own_file, ())
             if is_stale_copy or _NOT_WEIGHTS.search(stored_name):
                 continue
-            for name, location in _unstack(_WRAPPERS.sub("", stored_name), Location(file, stored_name), opened[file]):
+            whole = Location(file, stored_name)
+            for name, location in _unstack(_WRAPPERS.sub("", stored_name), whole, opened[file], holders):
                 first = tensors.setdefault(rename(name), location)
                 if first is not location:
                     raise ConfigError(
@@ -130,7 +132,7 @@ def _look_alike(single: Path, shards: list[Path]) -> bool:
     return True
 
 
-def _unstack(name: str, location: Location, file: Any) -> list[tuple[str, Location]]:
+def _unstack(name: str, location: Location, file: Any, holders: Mapping[str, Any]) -> list[tuple[str, Location]]:
     """In memory, transformers stacks a layer's experts, with each one's gate above its up. Some trainers save that."""
     stacked = _STACKED_EXPERTS.fullmatch(name)
     if not stacked or len(shape := file.get_slice(location.stored_name).get_shape()) != 3:
@@ -143,7 +145,7 @@ def _unstack(name: str, location: Location, file: Any) -> list[tuple[str, Locati
     else:
         parts = {"gate_proj": range(rows // 2), "up_proj": range(rows // 2, rows)}
         if stacked[3]:
-            _check_whole_blocks(location.stored_name, rows, file)
+            _check_whole_blocks(location.stored_name, rows, holders)
     return [
         (f"{stacked[1]}.{expert}.{part}.weight{stacked[3] or ''}", location._replace(expert=expert, rows=own_rows))
         for expert in range(experts)
@@ -151,12 +153,16 @@ def _unstack(name: str, location: Location, file: Any) -> list[tuple[str, Locati
     ]
 
 
-def _check_whole_blocks(scales: str, blocks: int, file: Any) -> None:
-    """Stacked scales divide into the gate's and the up projection's only if no block spans both."""
+def _check_whole_blocks(scales: str, blocks: int, holders: Mapping[str, Any]) -> None:
+    """Stacked scales divide into the gate's and the up projection's only if no block spans both.
+
+    `holders` has the open file of each stored tensor.
+    """
+    stack = scales.removesuffix("_scale_inv")
     try:
-        rows = file.get_slice(scales.removesuffix("_scale_inv")).get_shape()[1]
-    except (SafetensorError, IndexError):
-        raise ConfigError(f"{scales} must be in the same file as its stack of experts") from None
+        rows = holders[stack].get_slice(stack).get_shape()[1]
+    except (KeyError, IndexError):
+        raise ConfigError(f"{scales} has no stack of experts beside it") from None
     if not blocks or blocks % 2 or rows % blocks or (rows // blocks).bit_count() != 1:
         raise ConfigError(f"{scales} has blocks that span a gate and an up projection, which is not supported")
 

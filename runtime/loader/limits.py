@@ -49,7 +49,7 @@ def check_limits(stack: Packed, dtype: torch.dtype, names: Sequence[Sequence[str
         refuse(inexact_in_float16(stack), f"a scale that is out of range: {exact}; this checkpoint needs bfloat16")
     limit = torch.finfo(torch.float16).max
     too_large = largest * _LARGEST_CODES[layout] > limit
-    for matrix in too_large.any(1).nonzero().flatten().tolist():  # Only a bound so far.
+    for matrix in too_large.any(1).nonzero().flatten().tolist():  # That was an upper bound, so look closer.
         too_large[matrix] = dequantize(matrix_of(stack, matrix)).abs().amax(1) > limit
     refuse(too_large, "a weight that is too large for float16; this checkpoint needs bfloat16")
 

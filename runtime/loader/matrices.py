@@ -168,7 +168,7 @@ def _fill(weights: Loader, stack: Stack, start: int, shards: Sequence[Shard], co
             wanted = shard.format.columns_read(present, shard.shape[1])
             for field, stored in shard.format.tensors.items():
                 grids[field] = _read(weights, names, stored, shard.shape, rows, wanted)
-        if not stack.codes.is_meta:  # Or only the files' digests are wanted.
+        if not stack.codes.is_meta:  # The same-weights check loads on the meta device, only for the digests.
             decoded = {field: _decode(grid, shard.format.tensors[field]) for field, grid in grids.items()}
             converted = shard.format.convert(decoded) if decoded else {}
             _store(stack, matrices, start + rows.start - shard.rows.start, converted, rows, present)

@@ -70,10 +70,14 @@ def read_model_info(name: str, revision: str | None = None) -> ModelInfo:
 
 
 def with_quantization(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Some of ModelOpt's checkpoints have their `quantization_config` only in a file of its own."""
-    if config.get("quantization_config") or not (path := folder / "hf_quant_config.json").exists():
+    """Older compressed-tensors has another key for `quantization_config`, and ModelOpt may have only a file for it."""
+    if config.get("quantization_config"):
         return config
-    return config | {"quantization_config": read_json(path)}
+    if isinstance(older := config.get("compression_config"), dict) and older.get("config_groups"):
+        return config | {"quantization_config": older}
+    if (path := folder / "hf_quant_config.json").exists():
+        return config | {"quantization_config": read_json(path)}
+    return config
 
 
 def _architecture(config: dict[str, Any]) -> str:

@@ -61,7 +61,7 @@ def make_plan(options: EngineOptions, gpus: int, name: str, spec: GpuSpec, only:
             config = replace(base, options=replace(own, block_size=base.options.block_size), tail_layers=0)
             found = _assess(with_tail(config), spec)
             if "short_by_bytes" in found:
-                found["fits_with"] = _remedies(config, spec, max(stage["weight_bytes"] for stage in found["stages"]))
+                found["fits_with"] = _remedies(config, spec)
         except ConfigError as error:
             found = {"refused": str(error)}
         if "longest_context" in found:
@@ -147,14 +147,12 @@ def _assess(config: EngineConfig, spec: GpuSpec) -> dict[str, Any]:
     }
 
 
-def _remedies(config: EngineConfig, spec: GpuSpec, weight_bytes: int) -> list[str]:
+def _remedies(config: EngineConfig, spec: GpuSpec) -> list[str]:
     """Sets of flags with which a layout would fit. They are all of those with the fewest flags."""
     options, context = config.options, config.options.max_model_len or min(config.max_model_len, _SHORTEST_CONTEXT)
     changes: dict[str, Any] = {}
     if not (options.quantization or config.model.raw.get("quantization_config")):
         changes["quantization"] = "fp8"
-    elif weight_bytes > _allowed(config, spec):
-        return []
     if options.kv_cache_dtype != "fp8" and not model_class(config.model.architecture).packs_cache:
         changes["kv_cache_dtype"] = "fp8"
     if config.max_num_batched_tokens > _SMALL_STEP:
@@ -162,23 +160,27 @@ def _remedies(config: EngineConfig, spec: GpuSpec, weight_bytes: int) -> list[st
     if context > _SMALL_CONTEXT:
         changes["max_model_len"] = _SMALL_CONTEXT
 
-    def fits(changed: dict[str, Any]) -> bool:
+    def assess(changed: dict[str, Any]) -> dict[str, Any]:
         sizes = {name: value for name, value in changed.items() if name.startswith("max_")}
         try:
-            return "short_by_bytes" not in _assess(
-                with_tail(replace(config, options=replace(options, **changed), **sizes)), spec
-            )
-        except ConfigError:
-            return False
+            return _assess(with_tail(replace(config, options=replace(options, **changed), **sizes)), spec)
+        except ConfigError as error:
+            return {"refused": str(error)}
+
+    def fits(changed: dict[str, Any]) -> bool:
+        return "longest_context" in assess(changed)
 
     def as_flags(changed: dict[str, Any]) -> str:
         """With as long a context as fits, among the powers of two."""
-        while 0 < (longer := 2 * changed.get("max_model_len", 0)) < context and fits(
-            changed | {"max_model_len": longer}
-        ):
-            changed = changed | {"max_model_len": longer}
+        while "max_model_len" in changed:
+            longer = changed | {"max_model_len": 2 * changed["max_model_len"]}
+            if longer["max_model_len"] >= context or not fits(longer):
+                break
+            changed = longer
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changed.items())
 
+    if "short_by_bytes" in assess(changes):  # Then no part of them is enough.
+        return []
     for count in range(1, len(changes) + 1):
         if found := [as_flags(some) for some in map(dict, combinations(changes.items(), count)) if fits(some)]:
             return found

@@ -95,8 +95,8 @@ class Format:
     zeros: Stored | None = None
     row_scales: Stored | None = None
     fp8_activations: bool = False
-    default_zeros: int | None = None
-    """If every byte of the stored zero points is this, they are the layout's default and need not be kept."""
+    default_zeros: tuple[int, ...] = ()
+    """Stored zero points that only repeat one of these bytes mean the layout's default, and are not kept."""
 
     @cached_property
     def tensors(self) -> dict[str, Stored]:
@@ -139,6 +139,8 @@ class Found(NamedTuple):
     """By suffix."""
     blocks: Sequence[Pair]
     """The blocks of scales that the config names, the likeliest first."""
+    is_symmetric: bool
+    """Whether the config says that its integers have no zero points of their own."""
 
     def dtype(self, suffix: str, allowed: Sequence[str]) -> str:
         if suffix not in self.headers:

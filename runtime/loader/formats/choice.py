@@ -62,13 +62,15 @@ class Quantization:
         declared = read_declared(raw)
         if asked is not None and asked not in VLLM_NAMES:
             raise ConfigError(f"quantization {asked} is not supported; these are: {', '.join(VLLM_NAMES)}")
+        if asked == "fp8" and not (declared and declared.schemes):  # A config may describe only the KV cache.
+            return cls(None, True, fp8_activations, prefix)
         if declared and asked not in (None, *declared.names):
             raise ConfigError(
                 f"quantization is {asked}, but the checkpoint's format is {declared.names[0]}; leave it out"
             )
-        if not declared and asked not in (None, "fp8"):
+        if not declared and asked is not None:
             raise ConfigError(f"quantization is {asked}, but the checkpoint is not quantised; only fp8 quantises one")
-        return cls(declared, asked == "fp8" and not declared, fp8_activations, prefix)
+        return cls(declared, False, fp8_activations, prefix)
 
     @classmethod
     def of_target(cls, engine: EngineConfig) -> "Quantization":
@@ -88,10 +90,11 @@ class Quantization:
         headers = files.headers(name, _SUFFIXES) if files else {}
         key = shape, scheme, *headers.items()
         if key not in self._formats:
-            found = Found(name, shape, headers, self._blocks(scheme))
-            self._formats[key] = self._finish(
-                self._stored(files, found) if files else self._dummy(scheme, shape), scheme
-            )
+            if files:
+                described = self._stored(files, Found(name, shape, headers, *self._hints(scheme)))
+            else:
+                described = dummy_format(scheme, shape[1]) if scheme else PLAIN
+            self._formats[key] = self._finish(described, scheme)
         chosen = self._formats[key]
         used = [stored.suffix for stored in chosen.tensors.values()]
         used += [suffix for suffix in headers if suffix in _UNUSED or suffix in _GROUP_INDICES]
@@ -99,16 +102,14 @@ class Quantization:
         if files and chosen.layout is not Layout.PLAIN:
             for suffix in headers.keys() & _GROUP_INDICES:
                 _check_group_order(files, f"{name}.{suffix}", shape[1], chosen.group)
-            if chosen.zeros and _all_bytes_are(files, f"{name}.{chosen.zeros.suffix}", chosen.default_zeros):
+            if chosen.zeros and _repeats_one_of(files, f"{name}.{chosen.zeros.suffix}", chosen.default_zeros):
                 return _without_zeros(chosen)
         return chosen
 
-    def _blocks(self, scheme: Scheme | None) -> list[Pair]:
-        schemes = [scheme, *(self.declared.schemes if self.declared else ())]
-        return [each.block for each in schemes if each and each.block]
-
-    def _dummy(self, scheme: Scheme | None, shape: Pair) -> Format:
-        return dummy_format(scheme, shape[1]) if scheme else PLAIN
+    def _hints(self, scheme: Scheme | None) -> tuple[list[Pair], bool]:
+        """The `blocks` and `is_symmetric` of a `Found`. The matrix's own scheme counts first."""
+        schemes = [each for each in (scheme, *(self.declared.schemes if self.declared else ())) if each]
+        return [each.block for each in schemes if each.block], bool(schemes) and not schemes[0].has_zeros
 
     def _stored(self, files: TensorFiles, found: Found) -> Format:
         chosen = self._read(found)
@@ -155,10 +156,11 @@ def _check_group_order(files: TensorFiles, name: str, inputs: int, group: int) -
         raise ConfigError(f"{name} reorders the groups (desc_act, or actorder group); that is not supported")
 
 
-def _all_bytes_are(files: TensorFiles, name: str, byte: int | None) -> bool:
-    assert byte is not None
+def _repeats_one_of(files: TensorFiles, name: str, candidates: tuple[int, ...]) -> bool:
+    """Whether all of a tensor's bytes are the same, and among the candidates."""
     stored = files.peek(name).flatten().view(torch.uint8)
-    return bool((stored[:64] == byte).all() and (stored == byte).all())  # Most that differ do so at once.
+    first = int(stored[0])
+    return first in candidates and bool((stored == first).all())
 
 
 @lru_cache

@@ -105,7 +105,7 @@ class Declared(_Section):
 class Fp8Config(Declared):
     names = "fp8", "deepseek_v4_fp8"
 
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     activation_scheme: Literal["dynamic", "static"] | None = None
     weight_block_size: tuple[Side, Side] | None = None
     scale_fmt: Literal["ue8m0", "float"] | None = None
@@ -389,6 +389,13 @@ _METHODS: dict[str, type[Declared]] = {
 VLLM_NAMES = tuple(dict.fromkeys(name for method in _METHODS.values() for name in method.names))
 
 
+def _changes_nothing(setting: Any) -> bool:
+    """compressed-tensors writes an empty transform_config, or a sparsity_config for weights that it stores whole."""
+    if isinstance(setting, Mapping):
+        return setting.get("format") == "dense" or not any(setting.values())
+    return not setting
+
+
 def read_declared(raw: Mapping[str, Any]) -> Declared | None:
     """From a whole config.json. None is a 16-bit checkpoint."""
     if not (section := raw.get(_CONFIG)):
@@ -398,7 +405,7 @@ def read_declared(raw: Mapping[str, Any]) -> Declared | None:
     if isinstance(section.get("quantization"), Mapping):  # A copy of ModelOpt's hf_quant_config.json.
         section = {"quant_method": "modelopt", **section["quantization"]}
     for key, feature in _UNSUPPORTED.items():
-        if section.get(key):
+        if not _changes_nothing(section.get(key)):
             raise ConfigError(f"{_CONFIG} has {key}, and {feature} are not supported")
     method = _lower(section.get("quant_method", "modelopt" if "quant_algo" in section else None))
     kind = next((kind for kind in _METHODS.values() if method in kind.names), None)

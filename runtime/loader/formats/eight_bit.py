@@ -24,7 +24,7 @@ def read_eight_bit(found: Found, suffix: str) -> Format:
     scales = _scales(found, suffix)
     if layout is Layout.INT8 and "weight_zero_point" in found.headers:
         zeros = scales._replace(suffix="weight_zero_point", dtype="I8", decode=add_offset)
-        return Format(layout, codes, scales, zeros, default_zeros=0)
+        return Format(layout, codes, scales, zeros, default_zeros=(0,))
     if scales.block[1] == WHOLE:
         return Format(layout, codes, row_scales=scales)
     return Format(layout, codes, scales)

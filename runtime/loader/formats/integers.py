@@ -19,7 +19,7 @@ def read_awq(found: Found) -> Format:
     scales = _transposed_scales(found)
     codes = Stored("qweight", "I32", per_word=(8, 1), axes=_TRANSPOSED, decode=_in_awq_order)
     zeros = codes._replace(suffix="qzeros", block=scales.block)
-    return Format(Layout.INT4, codes, scales, zeros, default_zeros=_MIDDLE[Layout.INT4])
+    return Format(Layout.INT4, codes, scales, zeros, default_zeros=(_MIDDLE[Layout.INT4],))
 
 
 def read_gptq(found: Found, version: int) -> Format:
@@ -27,11 +27,12 @@ def read_gptq(found: Found, version: int) -> Format:
     fields = 32 // layout.bits
     codes = Stored("qweight", "I32", per_word=(1, fields), axes=_TRANSPOSED)
     zeros = Stored("qzeros", "I32", scales.block, (fields, 1), _TRANSPOSED)
-    if version == 2:
-        return Format(layout, codes, scales, zeros, default_zeros=_MIDDLE[layout])
-    return Format(
-        layout, codes, scales, zeros._replace(decode=_add_ones), default_zeros=_MIDDLE[layout] - _ONES[layout]
-    )
+    if version == 1:
+        zeros = zeros._replace(decode=_add_ones)
+    middles = {1: _MIDDLE[layout] - _ONES[layout], 2: _MIDDLE[layout]}
+    # Some published files name the wrong version. That goes unnoticed in engines that skip symmetric zero points.
+    defaults = tuple(middles.values()) if found.is_symmetric else (middles[version],)
+    return Format(layout, codes, scales, zeros, default_zeros=defaults)
 
 
 def read_pack_quantized(found: Found) -> Format:
@@ -45,7 +46,7 @@ def read_pack_quantized(found: Found) -> Format:
     if "weight_zero_point" not in found.headers:
         return Format(layout, codes, scales)
     zeros = Stored("weight_zero_point", "I32", scales.block, (fields, 1))
-    return Format(layout, codes, scales, zeros, default_zeros=_MIDDLE[layout])
+    return Format(layout, codes, scales, zeros, default_zeros=(_MIDDLE[layout],))
 
 
 def _layout(found: Found, suffix: str, dim: int) -> Layout:
