@@ -12,6 +12,7 @@ from enfilade.kernels.formats import Layout, Packed
 
 _KINDS = {torch.float16: 1, torch.bfloat16: 2}
 _STEP_BYTES = 64
+_SMALL_BYTES = 2**23
 STREAM_WEIGHT = Kernel(
     "cuda/stream_weight.cu", target=None, overlaps=True, KIND=_KINDS.values(), LAYOUT=list(Layout)[1:], SCALES=range(4),
     ZEROS=(0, 1), TILES=range(2, 7), WARPS=(4, 8, 16), STAGES=(2, 3),
@@ -42,11 +43,13 @@ def blocks_for(channels: int, row_bytes: int, bits: int, num_sms: int) -> Blocks
     while warps > 4 and warps * _STEP_BYTES > row_bytes:
         warps //= 2
     stages = 3 if bits == 8 and height * warps <= 384 and count <= 2 else 2
-    return Blocks(height, warps, stages, starts_next_early=count > 1 or bits == 4)
+    return Blocks(height, warps, stages, starts_next_early=row_bytes < 4096)
 
 
 def takes(x: Tensor, weight: Packed) -> bool:
-    """For up to eight tokens in 16 bits."""
+    """For up to eight tokens in 16 bits. Triton's kernel is faster for a small 8-bit weight, which it loads at once."""
+    if weight.layout.bits == 8 and weight.codes.numel() <= _SMALL_BYTES:
+        return False
     is_aligned = (x.data_ptr() | 2 * x.stride(0) | weight.codes.data_ptr()) % 16 == 0
     fits = weight.codes.shape[1] % _STEP_BYTES == 0 and weight.codes.numel() < 2**32
     return is_aligned and fits and can_build(x.device)

@@ -32,6 +32,8 @@ def _shape(x: Tensor, weight: Matrix) -> Shape:
     channels, columns = weight.shape
     if channels <= 16 * gpu_info(x.device).num_sms:  # Each program has an SM to itself.
         return Shape(16, 32, 8).within(columns)
+    if isinstance(weight, Packed) and columns <= 4096:
+        return Shape(16, 16, 4).within(columns)
     return Shape(16, 8, 4, ahead=2).within(columns)
 
 

@@ -72,7 +72,8 @@ class Linear(Layer):
             return ops.linear(x, self.matrices[0], self.bias, out, groups=groups, float32=float32)
         if out is None:
             out = x.new_empty(len(x), self.outputs, dtype=torch.float32 if float32 else x.dtype)
-        for matrix, (start, stop) in zip(self.matrices, self._bounds(), strict=True):
+        # The last is the smallest, such as DeltaNet's gates. While it runs, a larger one starts to read its weight.
+        for matrix, (start, stop) in reversed(list(zip(self.matrices, self._bounds(), strict=True))):
             ops.linear(x, matrix, None if self.bias is None else self.bias[start:stop], out[:, start:stop])
         return out
 

@@ -14,12 +14,13 @@ from enfilade.kernels import backends
 from enfilade.kernels.cuda import kernel as cuda
 from enfilade.kernels.cuda.attend_chunks import ATTEND_CHUNKS
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
+from enfilade.kernels.cuda.stream_weight import STREAM_WEIGHT
 
 pytestmark = pytest.mark.skipif(not find_nvrtc(70), reason="needs NVRTC 12")
 SHARED_BYTES, REGISTERS = 96 * 1024, 64 * 1024
 NEWER_THAN_VOLTA = r"\.bf16|\.e4m3|\.e5m2|\.tf32|cp\.async|ldmatrix|griddepcontrol|mma\.sync\.aligned\.m16|\bredux\."
 FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse combine compress convolve_block embed
-delta_gate delta_mix delta_round sigmoid_gate
+delta_gate delta_mix delta_round dequantize sigmoid_gate
 extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
 store_context top_candidates top_entries verify walk"""
 ON_TENSOR_CORES = (
@@ -50,10 +51,10 @@ def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, monkeypatch):
     import_module("enfilade.kernels.cuda.all_reduce")
     monkeypatch.setattr(cuda, "find_nvrtc", lambda _: None)
     with backends.choosing(backends.VOLTA, str(out)):
-        kernels = [kernel for kernel in cuda.KERNELS if kernel is not ATTEND_CHUNKS]
+        kernels = [kernel for kernel in cuda.KERNELS if kernel not in (ATTEND_CHUNKS, STREAM_WEIGHT)]
         assert all(kernel.build(variant, 70) for kernel in kernels for variant in kernel.variants)
     sources = {path.stem for path in Path(route.__file__).parents[1].rglob("*.cu")}
-    assert set(map(name_of, out.glob("*.cubin"))) == sources - {ATTEND_CHUNKS.name}
+    assert set(map(name_of, out.glob("*.cubin"))) == sources - {ATTEND_CHUNKS.name, STREAM_WEIGHT.name}
     assert set(map(name_of, out.glob("triton/*.cubin"))) == set(FROM_TRITON.split())
 
 
