@@ -14,6 +14,7 @@ from enfilade.launch.tools.alone import Alone
 from enfilade.launch.tools.plan.gpus import GpuSpec
 from enfilade.launch.tools.plan.layouts import make_plan
 from enfilade.launch.tools.shapes import SHAPES
+from enfilade.runtime.config.hardware import has_fp8_cores
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.capacity import fit
@@ -39,9 +40,9 @@ def logprobs(tmp_path, monkeypatch):
     sizes = {"max_model_len": 4096, "max_num_seqs": 1, "max_num_batched_tokens": 1500, "num_gpu_blocks_override": 32}
     prompt, answer = random_ids(0, PROMPT, 129_280), random_ids(1, ANSWER, 129_280)
 
-    def run(dtype, cache, kernels="auto", **patches):
+    def run(dtype, cache, kernels="auto", fp8_activations=False, **patches):
         options = {"dtype": dtype, "kv_cache_dtype": cache, "kernels": kernels, "enforce_eager": bool(patches)}
-        options |= sizes | ORACLE | PROBE
+        options |= sizes | ORACLE | PROBE | {"fp8_activations": fp8_activations}
         with monkeypatch.context() as patch:
             for name, value in patches.items():
                 patch.setattr(ops, name, value)
@@ -78,6 +79,16 @@ def test_packed_layers_are_as_near_float32_as_the_reference_route_is(logprobs, d
     print(f"median error {ours.median():.4f}, in rounds {ours[-ANSWER:].median():.4f}; reference {theirs.median():.4f}")
     assert ours.median() < 1.25 * theirs.median() < 0.1
     assert ours[-ANSWER:].median() < 2 * theirs.median()
+
+
+def test_fp8_activations_add_no_more_error_than_in_the_reference_backend(logprobs):
+    if not has_fp8_cores(torch.cuda.get_device_capability()):
+        pytest.skip("needs Ada or Hopper")
+    truth = logprobs("float32", "auto", _backend=lambda _: reference)
+    theirs = (logprobs("bfloat16", "auto", fp8_activations=True, _backend=lambda _: reference) - truth).abs()
+    ours = (logprobs("bfloat16", "auto", fp8_activations=True) - truth).abs()
+    print(f"median error {ours.median():.4f}; reference {theirs.median():.4f}")
+    assert 0.8 * theirs.median() < ours.median() < 1.25 * theirs.median()
 
 
 def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch):
