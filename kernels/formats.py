@@ -55,7 +55,8 @@ class Packed(NamedTuple):
     """A quantised matrix, or with a leading dimension on each tensor a stack of them.
 
     A weight is `(code - zero) * scale * row_scale`. In 16 bits, a kernel may round it to the activations' type before
-    or after the last factor. All tensors are contiguous.
+    or after the last factor, and Volta's tensor-core kernels round the scale to float16 too.
+    All tensors are contiguous.
     """
 
     layout: Layout

@@ -279,7 +279,8 @@ def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """The weighted sum of each token's experts on this rank, plus the shared one, in x's type.
 
     An expert is `w2 @ (silu(gate) * up)`, and its hidden values are rounded to x's type. The sum is float32, in a fixed
-    order. A token may name an expert twice. Only the routed experts' activations are ever rounded to FP8.
+    order, except that Volta adds a shared expert of another layout in float16. A token may name an expert twice.
+    Only the routed experts' activations are ever rounded to FP8.
     """
     return _backend(x.device).fused_moe(x, routes, experts)
 

@@ -2,6 +2,14 @@
 #pragma once
 #include "cuda/ampere.cuh"
 
+// Two e4m3 codes, exactly.
+DEVICE unsigned fp8_to_pair(unsigned short codes) {
+  half2 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  float2 wide = to_floats(pair);
+  return KIND == 1 ? pair : __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+}
+
 // A warpgroup gives registers to the block's pool, or takes them from it, until each thread has COUNT.
 template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -1,6 +1,6 @@
 """A CUDA C++ kernel: one file, compiled once for each variant into a cache on disk, and started with tensors.
 
-Shapes are arguments and never variants. So the variants can be listed, and compiled on another machine.
+Shapes are arguments, and at most choose among a few tiles. So the variants can be listed, and compiled elsewhere.
 """
 
 import hashlib

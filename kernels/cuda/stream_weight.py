@@ -13,9 +13,17 @@ from enfilade.kernels.formats import Layout, Packed
 _KINDS = {torch.float16: 1, torch.bfloat16: 2}
 _STEP_BYTES = 64
 _SMALL_BYTES = 2**23
+
+
+def _is_a_format(LAYOUT: Layout, SCALES: int, ZEROS: int, **_: int) -> bool:
+    if LAYOUT in (Layout.MXFP4, Layout.NVFP4):
+        return not (SCALES or ZEROS)
+    return not ZEROS if LAYOUT is Layout.FP8 else bool(SCALES) or (LAYOUT is Layout.INT8 and not ZEROS)
+
+
 STREAM_WEIGHT = Kernel(
-    "cuda/stream_weight.cu", target=None, overlaps=True, KIND=_KINDS.values(), LAYOUT=list(Layout)[1:], SCALES=range(4),
-    ZEROS=(0, 1), TILES=range(2, 7), WARPS=(4, 8, 16), STAGES=(2, 3),
+    "cuda/stream_weight.cu", target=None, where=_is_a_format, overlaps=True, KIND=_KINDS.values(),
+    LAYOUT=list(Layout)[1:], SCALES=range(4), ZEROS=(0, 1), TILES=range(2, 7), WARPS=(4, 8, 16), STAGES=(2, 3),
 )  # fmt: skip
 
 
@@ -51,7 +59,7 @@ def takes(x: Tensor, weight: Packed) -> bool:
     if weight.layout.bits == 8 and weight.codes.numel() <= _SMALL_BYTES:
         return False
     is_aligned = (x.data_ptr() | 2 * x.stride(0) | weight.codes.data_ptr()) % 16 == 0
-    fits = weight.codes.shape[1] % _STEP_BYTES == 0 and weight.codes.numel() < 2**32
+    fits = weight.codes.shape[1] % _STEP_BYTES == 0 and 0 < weight.codes.numel() < 2**32
     return is_aligned and fits and can_build(x.device)
 
 

@@ -130,7 +130,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
 
 
 def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups: int) -> Tensor:
-    if _for_cublas(x, weight):
+    if _for_cublas(x, weight) and not (isinstance(weight, Packed) and dequantize.is_head(out)):
         return _cublas(x, _in_float16(weight, x), bias, out, groups)
     return _multiply(x, weight, out, groups=groups, bias=bias)
 

@@ -1,5 +1,6 @@
 """A temporary 16-bit copy of a packed weight, for cuBLAS. In a prefill, making it costs less than decoding in tiles."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -8,8 +9,9 @@ from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch
 from enfilade.kernels.triton.unpacking import Weight, load_tile, operand, row_factors
 
 MIN_ROWS = 384
+"""It is over `matmul.MAX_ROWS`, whose kernels read their weight before the kernel that writes it has finished."""
 MAX_VALUES = 2**28
-"""A larger weight, such as an LM head, would take too much memory from the KV cache."""
+"""A larger weight's copy would take too much memory from the KV cache."""
 
 
 @kernel("out", "w")
@@ -27,6 +29,11 @@ def _dequantize(
 def pays(x: Tensor, weight: Packed) -> bool:
     channels, columns = weight.shape
     return len(x) >= MIN_ROWS and channels * columns <= MAX_VALUES and x.element_size() == 2
+
+
+def is_head(out: Tensor) -> bool:
+    """An LM head is never copied. It seldom gets so many rows, so the memory budget has no room for that."""
+    return out.dtype == torch.float32
 
 
 def dequantized(weight: Packed, like: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -19,6 +20,16 @@ class Inputs(NamedTuple):
     """float32 [rows, parts]"""
     step: int | None = None
     """The columns that a matmul must take at a time, so that each FP8 dot has one of the weight's scales."""
+
+
+@triton.jit
+def _to_e4m3(values: tl.tensor) -> tl.tensor:
+    """For Ada, Triton 3.6's own conversion would round to float16 first."""
+    assembly: tl.constexpr = (
+        "{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3;"
+        "mov.b32 $0, {a, b};}"
+    )
+    return tl.inline_asm_elementwise(assembly, "=r,f,f,f,f", [values], tl.int8, True, 4).to(tl.float8e4nv, bitcast=True)
 
 
 @kernel("x", "out", "stride")
@@ -43,7 +54,7 @@ def _round_to_fp8(
     tl.store(scales + row, scale)
     target = out + row * COLUMNS + runs + tl.arange(0, 16)[None, :]
     for first in tl.static_range(0, COLUMNS, BLOCK):
-        rounded = (blocks[first // BLOCK].to(tl.float32) * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
+        rounded = _to_e4m3(blocks[first // BLOCK].to(tl.float32) * tl.div_rn(1.0, scale))
         tl.store(target + first, rounded, first + runs < COLUMNS)
 
 

@@ -12,6 +12,7 @@ GPUS = {
     70: launching.GpuInfo(80, 96 * 1024, pdl=False),
     80: launching.GpuInfo(108, 163 * 1024, pdl=False),
     86: launching.GpuInfo(84, 99 * 1024, pdl=False),
+    89: launching.GpuInfo(128, 99 * 1024, pdl=False),
     90: launching.GpuInfo(132, 227 * 1024, pdl=True),
 }
 

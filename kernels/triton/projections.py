@@ -49,7 +49,8 @@ def _tile(x: Tensor, weight: Matrix) -> tuple[Tile, int]:
     if rows == 64 and cdiv(channels, 64) <= num_sms:  # Two of these fit an SM.
         return Tile(64, rows, 4, 3, 256), max(min(2 * num_sms // cdiv(channels, 64), columns // 512, 8), 1)
     tiles = cdiv(channels, 128) * cdiv(len(x), rows)
-    return Tile(128, rows, 8, 4), max(min(num_sms // tiles, columns // 512, 8), 1)
+    splits = min(num_sms // tiles, columns // 512, 8) if len(x) < dequantize.MIN_ROWS else 1
+    return Tile(128, rows, 8, 4), max(splits, 1)
 
 
 @triton.jit
@@ -198,7 +199,7 @@ def _multiply(
 
 
 def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups: int) -> Tensor:
-    if isinstance(weight, Packed) and _for_cublas(x, weight):
+    if isinstance(weight, Packed) and _for_cublas(x, weight) and not dequantize.is_head(out):
         return matmul.cublas(x, dequantize.dequantized(weight, x), bias, out, groups)
     if isinstance(weight, Tensor) and groups == 1 and not (len(x) > 1 and _are_few(x)):
         return matmul.linear(x, weight, bias, out)

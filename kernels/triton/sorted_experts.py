@@ -13,14 +13,14 @@ from enfilade.kernels.formats import Layout, Stack, layout_of, rounds_activation
 from enfilade.kernels.layouts import Experts, Routes
 from enfilade.kernels.triton.fp8_inputs import Inputs, inputs_for
 from enfilade.kernels.triton.gating import activate, expert_operands, paired, widths
-from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch
+from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch
 from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, multiply_tiles
 from enfilade.kernels.triton.unpacking import Weight
 
 
-def _tiles(routes_per_expert: float, layout: Layout, dtype: torch.dtype, in_fp8: bool) -> tuple[Tile, Tile]:
+def _tiles(routes_per_expert: float, layout: Layout, x: Tensor, in_fp8: bool) -> tuple[Tile, Tile]:
     """For W13 and W2, given an expert's mean number of routes. They have the same rows."""
-    if dtype == torch.float32:
+    if x.dtype == torch.float32:
         return FLOAT32_TILE, FLOAT32_TILE
     if routes_per_expert <= 24:
         rows = 16 if routes_per_expert <= 10 else 32
@@ -28,8 +28,8 @@ def _tiles(routes_per_expert: float, layout: Layout, dtype: torch.dtype, in_fp8:
         return up, Tile(128, rows, 4, 2 if (rows, layout.bits) == (32, 4) else 3)
     if routes_per_expert <= 56 or in_fp8:
         tile = Tile(128, 64, 4, 3)
-    else:
-        tile = Tile(128, 128, 4, 2) if layout.bits == 4 else Tile(128, 128, 8, 3)
+    else:  # Before Hopper, four warps would run out of registers.
+        tile = Tile(128, 128, 4, 2) if layout.bits == 4 and gpu_info(x.device).pdl else Tile(128, 128, 8, 3)
     return tile, tile
 
 
@@ -180,7 +180,7 @@ def sorted_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     width, shared_width = widths(experts)
     total = tokens * top_k
     count = experts.w13.shape[0]
-    up, down = _tiles(total / experts.total, layout_of(experts.w13), x.dtype, rounds_activations(experts.w13, tokens))
+    up, down = _tiles(total / experts.total, layout_of(experts.w13), x, rounds_activations(experts.w13, tokens))
 
     order = routes.experts.new_empty(total)
     tiles = routes.experts.new_empty(total // up.rows + count, 3)

@@ -50,7 +50,7 @@ class FusedMoE(Layer):
         downs = whole(names[2], hidden_size, width)
         own = build.shard_of(width, downs[0].format, among=build.parallel.in_group)
         # Packed weights may hold more inputs than there are. Rows of zeros in the other stack match them.
-        held = aligned(own, [down.format for down in downs])
+        held = aligned(own, [down.format for down in downs] + [gates[0].format])
         hidden = aligned(range(hidden_size), [shard.format for shard in gates + ups])
         self.padding = len(hidden) - hidden_size
         if shared and (self.padding or any(shared.gate_up_proj.padding)):

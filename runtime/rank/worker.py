@@ -32,7 +32,7 @@ from enfilade.runtime.steps import Budget, Chunk, Step
 
 _TRIAL_ROWS = 16
 _TRIAL_LENGTH = 4096
-_WARM_UP_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_WARM_UP_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 320, 512, 1024, 2048, 4096)
 
 
 class Worker:

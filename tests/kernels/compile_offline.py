@@ -69,7 +69,8 @@ def describe(kernel):
 if __name__ == "__main__":
     kernels = compile_only(int(sys.argv[1]))
     if sys.argv[3] == "deepseek":
-        for variants in (variants_attention, variants_experts, variants_keys):
+        variants_experts.call_every_op(getattr(torch, sys.argv[2]), has_fp8_cores=int(sys.argv[1]) >= 89)
+        for variants in (variants_attention, variants_keys):
             variants.call_every_op(getattr(torch, sys.argv[2]))
     elif sys.argv[3] == "hybrid":
         variants_hybrid.call_every_op(getattr(torch, sys.argv[2]))

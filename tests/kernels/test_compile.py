@@ -27,6 +27,7 @@ MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts
         (86, "bfloat16", 256),
         (90, "bfloat16", 128),
         (86, "float16", "deepseek"),
+        (89, "bfloat16", "deepseek"),
         (90, "bfloat16", "deepseek"),
         (80, "float32", "hybrid"),
         (86, "float16", "hybrid"),
@@ -39,8 +40,8 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {kernel["name"] for kernel in kernels}
-    only_on_hopper = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
-    assert len(names - only_on_hopper) == {"hybrid": 8, "deepseek": 25}.get(shapes, 22)
+    only_on_later_gpus = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
+    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 25}.get(shapes, 22)
     assert ("_fp8_tiles" in names) == ((capability, shapes) == (90, "deepseek"))
     assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:

@@ -77,3 +77,7 @@ def test_experts(scheme):
         expected = reference.fused_moe(x, routes, experts)
         rounding = relative_error(reference.fused_moe(x, routes, exact), expected)
         assert relative_error(tuned.fused_moe(x, routes, experts), expected) < rounding / 3
+    clean = tuned.fused_moe(x, routes, experts)
+    x[1] = torch.nan
+    dirty = tuned.fused_moe(x, routes, experts)
+    assert dirty[1].isnan().all() and torch.equal(dirty[2:], clean[2:])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from enfilade.kernels.formats import Layout, Packed
-from enfilade.kernels.random_weights import SCHEMES, random_weight
+from enfilade.kernels.random_weights import SCHEMES, Scheme, random_weight
 from enfilade.kernels.reference import dense as reference
 from enfilade.kernels.reference.weights import dequantize, pack_codes, unpack_codes
 from enfilade.kernels.triton import dequantize as copying
@@ -61,11 +61,12 @@ def test_every_layout(route, dtype, scheme, tokens):
 
 @in_16_bits
 @pytest.mark.parametrize("scheme", ["nvfp4", *map(slow, ("fp8-fine", "int4-zeros"))])
-@pytest.mark.parametrize("tokens", [slow(1), 3, 19, slow(70)])
-@pytest.mark.parametrize("copied", [slow(True), False])
+@pytest.mark.parametrize(
+    ("tokens", "copied"), [slow(1, False), (3, False), (19, False), slow(70, False), slow(70, True)]
+)
 def test_the_gate_and_the_residual(route, dtype, scheme, tokens, copied, monkeypatch):
     """A `copied` weight goes to cuBLAS in 16 bits, as in a prefill."""
-    monkeypatch.setattr(copying, "MIN_ROWS", 1 if copied else 1000)
+    monkeypatch.setattr(copying, "MIN_ROWS", 65 if copied else 1000)
     x, weight, bias = randn(tokens, 1056, dtype=dtype), make_weight(scheme, 24, 1056), randn(24, dtype=dtype)
     assert_rows_close(route.gated_linear(x, weight, bias), reference.gated_linear(x, weight, bias))
     if not copied or DEVICE.type == "cuda":
@@ -100,6 +101,15 @@ def test_a_packed_head(route, dtype):
         x = randn(tokens, 5120, dtype=dtype)
         actual = project(route, x, weight, float32=True)
         assert_rows_close(actual[:, -9999:], project(reference, x, sample, float32=True), torch.float16)
+
+
+@each_kind
+@pytest.mark.parametrize("tokens", [slow(1), slow(3), slow(40)])
+def test_eight_bits_in_groups_of_one_run(route, dtype, tokens):
+    """FP8 tensor cores take more columns than such a group has, so the activations are not rounded."""
+    weight = random_weight(Scheme(Layout.FP8, 16), (24, 144), dtype, DEVICE)
+    x = randn(tokens, 144, dtype=dtype)
+    assert_rows_close(project(route, x, weight._replace(fp8_activations=True)), project(reference, x, weight))
 
 
 @each_kind
@@ -160,7 +170,7 @@ def test_every_code_is_exact(route, dtype, layout, tokens):
     """Each token picks one column."""
     weight, picks = every_code(layout), torch.arange(tokens, device=DEVICE) * 37 % 128
     x = torch.eye(128, dtype=dtype, device=DEVICE)[picks]
-    assert torch.equal(project(route, x, weight, float32=True), dequantize(weight).T[picks])
+    assert torch.equal(project(route, x, weight).float(), dequantize(weight).T[picks])
 
 
 @pytest.mark.gpu
