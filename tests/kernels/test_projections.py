@@ -67,10 +67,10 @@ def test_every_layout(route, dtype, scheme, tokens):
 def test_the_gate_and_the_residual(route, dtype, scheme, tokens, copied, monkeypatch):
     """A `copied` weight goes to cuBLAS in 16 bits, as in a prefill."""
     monkeypatch.setattr(copying, "MIN_ROWS", 65 if copied else 1000)
-    x, weight, bias = randn(tokens, 1056, dtype=dtype), make_weight(scheme, 24, 1056), randn(24, dtype=dtype)
+    x, weight, bias = randn(tokens, 1056, dtype=dtype), make_weight(scheme, 72, 1056), randn(72, dtype=dtype)
     assert_rows_close(route.gated_linear(x, weight, bias), reference.gated_linear(x, weight, bias))
     if not copied or DEVICE.type == "cuda":
-        actual = randn(tokens, 24)
+        actual = randn(tokens, 72)
         reference.add_linear(expected := actual.clone(), x, weight)
         route.add_linear(actual, x, weight)
         assert_rows_close(actual, expected, dtype)
