@@ -7,7 +7,7 @@ from functools import cache
 
 from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.markers import THINK, THINK_END
-from enfilade.runtime.chat.reply import Reply, ToolCall
+from enfilade.runtime.chat.reply import CallPiece, Reply, ToolCall
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -83,6 +83,7 @@ class ReplyParser:
         self._has_opener = False  # Whether the held markup has opened a block of calls.
         self._follows_call = False  # Whether only blank text has come since a whole call.
         self._has_called = False
+        self._given = 0
         self._depth = 0  # Of call markers, which nest where calls are JSON.
         self._reasoning: list[str] = []
         self._content: list[str] = []
@@ -105,7 +106,11 @@ class ReplyParser:
             if self._follows_call and self._format and not self._format.block[1]:
                 self._held = []
             self._abandon()
-        added = Reply("".join(self._reasoning), "".join(self._content), tuple(self._calls))
+        pieces = [
+            CallPiece(index, call.id, call.name, call.arguments) for index, call in enumerate(self._calls, self._given)
+        ]
+        self._given += len(pieces)
+        added = Reply("".join(self._reasoning), "".join(self._content), tuple(self._calls), tuple(pieces))
         self._reasoning = []
         self._content = []
         self._calls = []

@@ -16,17 +16,37 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class CallPiece:
+    """A part of a tool call, given out while the model is still writing the call. It is never taken back."""
+
+    index: int
+    """Which of the answer's calls it belongs to, counted from 0. One call's pieces all come before the next's."""
+    id: str | None
+    name: str | None
+    """A call's first piece has its id and name, and the later ones have None for both."""
+    arguments: str
+    """The fragments of one index join to the call's arguments. One may be empty."""
+
+
+@dataclass(frozen=True)
 class Reply:
     """A whole answer, or what one piece of its text adds."""
 
     reasoning: str = ""
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    """The calls that ended here, whole."""
+    call_pieces: tuple[CallPiece, ...] = field(default=(), compare=False)
+    """The same calls as they are written, for streaming."""
 
     @classmethod
     def join(cls, pieces: Sequence["Reply"]) -> "Reply":
-        calls = tuple(call for piece in pieces for call in piece.tool_calls)
-        return cls("".join(piece.reasoning for piece in pieces), "".join(piece.content for piece in pieces), calls)
+        return cls(
+            "".join(piece.reasoning for piece in pieces),
+            "".join(piece.content for piece in pieces),
+            tuple(call for piece in pieces for call in piece.tool_calls),
+            tuple(part for piece in pieces for part in piece.call_pieces),
+        )
 
     def message(self) -> dict[str, Any]:
         """The answer as an assistant message, to carry the conversation on."""
