@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, field_validator
 from pydantic.dataclasses import dataclass
 
 from enfilade.runtime.checks import Checks
@@ -87,12 +87,12 @@ def _parse_partition(value: Any) -> str | None:
     return text.replace(" ", "")
 
 
-def _parse_speculative_config(value: Any) -> Mapping[str, Any] | None:
+def _parse_object(value: Any, info: ValidationInfo) -> Mapping[str, Any] | None:
     if isinstance(value, str):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"speculative_config is not JSON: {error}") from None
+            raise ValueError(f"{info.field_name} is not JSON: {error}") from None
     if value is not None and not isinstance(value, Mapping):
         raise ValueError("must be a JSON object")
     return value
@@ -126,6 +126,10 @@ class EngineOptions:
     """Makes requests with no seed of their own repeatable, and seeds dummy weights."""
     max_model_len: Annotated[int | None, Field(ge=2, le=2**30), _SIZE] = None
     """The most tokens in a prompt and its answer. Default: the model's."""
+    generation_config: Name = "auto"
+    """Where sampling defaults come from: auto (the model's generation_config.json), vllm (none), or a folder."""
+    override_generation_config: Annotated[Mapping[str, Any] | str | None, PlainValidator(_parse_object)] = None
+    """Sampling defaults that replace those, as JSON: {"temperature": 0.6}."""
 
     pipeline_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
     """Pipeline stages."""
@@ -151,9 +155,13 @@ class EngineOptions:
     """Tokens in one step. Default: 8192, or 2048 on the CPU."""
     max_queued_requests: Annotated[int, Field(ge=0, le=_MAX_INT)] = 4096
     """Requests that may wait to run. More are refused."""
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    """fcfs runs requests in order of arrival. priority runs those with a lower priority value first."""
+    logprobs_mode: Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"] = "raw_logprobs"
+    """What logprobs hold: raw_logprobs, raw_logits, or processed_logprobs or processed_logits, as sampled from."""
     max_logprobs: Annotated[int, Field(ge=-1, le=_MAX_INT)] = 20
     """The most top logprobs that a request may ask for. -1 is no limit."""
-    speculative_config: Annotated[Mapping[str, Any] | str | None, PlainValidator(_parse_speculative_config)] = None
+    speculative_config: Annotated[Mapping[str, Any] | str | None, PlainValidator(_parse_object)] = None
     """The drafter, as JSON: {"method": "dflash", "model": ...} or {"method": "ngram"}."""
     force_single_token_verify: bool = False
     """Run whole rounds but commit one token, to measure their cost."""

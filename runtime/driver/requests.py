@@ -34,6 +34,8 @@ class Request:
     """Verify drafts, but reject them all."""
     caller: str = ""
     """A server names each API key. Callers share neither cached prefixes nor request ids."""
+    priority: int = 0
+    """Lower goes first, among one caller's requests, if the engine's `scheduling_policy` is "priority"."""
 
 
 def check_types(request: Request) -> None:

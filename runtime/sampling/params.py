@@ -89,6 +89,8 @@ class SamplingParams:
     max_tokens: Annotated[int | None, Field(ge=1, le=2**63 - 1)] = 16
     """None runs until the context is full."""
     min_tokens: Annotated[int, Field(ge=0, le=_INT32_MAX)] = 0
+    thinking_token_budget: Annotated[int | None, Field(ge=-1, le=_INT32_MAX)] = None
+    """The most tokens of reasoning, after which its closing marker is forced. -1 means no budget."""
     stop: Annotated[str | Sequence[str] | None, PlainValidator(_checked_stops)] = ()
     stop_token_ids: Annotated[Sequence[int] | None, PlainValidator(_checked_stop_ids)] = ()
     ignore_eos: bool = False
@@ -121,8 +123,9 @@ class SamplingParams:
     def __post_init__(self) -> None:
         given = {name: _plain_number(value) for name, value in vars(self).items()}
         checked = vars(validated(_field_validator(), given, InvalidRequest))
-        if checked["seed"] == -1:
-            checked["seed"] = None
+        for name in ("seed", "thinking_token_budget"):
+            if checked[name] == -1:
+                checked[name] = None
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if self.truncate_prompt_tokens == 0:
