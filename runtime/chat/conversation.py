@@ -1,7 +1,7 @@
 """A checked request for the assistant's turn, before any model's format is applied."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from enfilade.runtime.chat.messages import read_objects, read_text
@@ -9,6 +9,11 @@ from enfilade.runtime.chat.tools import Tools
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+RESERVED_VARIABLES = frozenset(
+    ["messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize"]
+)
+"""What the request itself decides, so that no template variable may have its name."""
 _check = Checks(InvalidRequest)
 
 
@@ -41,11 +46,19 @@ class Conversation:
     def opens_turn(self) -> bool:
         return self.add_generation_prompt and not self.continue_final_message
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Conversation":
+        """Add a server's template variables. If the request says whether to think, in any way, that holds."""
+        thinking = self.wants_thinking()
+        if thinking is not None:
+            defaults = {name: thinking if name in THINKING_SWITCHES else value for name, value in defaults.items()}
+        given = {name: value for name, value in self.template_kwargs.items() if value is not None}
+        return replace(self, template_kwargs={**self.template_kwargs, **defaults, **given})
+
     def wants_thinking(self) -> bool | None:
         """Whether the model should reason, by the first field that says so. None leaves it to the model."""
         if self.thinking is not None or self.verbatim:
             return self.thinking
-        for name in ("enable_thinking", "thinking"):
+        for name in THINKING_SWITCHES:
             given = self.template_kwargs.get(name)
             if given is not None:
                 return _check.switch(f"chat_template_kwargs.{name}", given)

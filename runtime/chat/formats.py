@@ -55,6 +55,8 @@ class ChatFormat:
     def open(
         self, conversation: Conversation, settings: ChatSettings, encode: Encode, limit: TokenLimit | None
     ) -> Turn:
+        if settings.default_template_kwargs:
+            conversation = conversation.with_defaults(settings.default_template_kwargs)
         renderer = self._renderer(conversation, settings)
         guard = self._guard(renderer.source)
         prompt = _write_guarded(renderer, conversation, guard)

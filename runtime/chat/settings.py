@@ -3,10 +3,13 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from enfilade.runtime.chat.call_format import CallFormat
+from enfilade.runtime.chat.conversation import RESERVED_VARIABLES, THINKING_SWITCHES
 from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls
 from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
@@ -35,6 +38,8 @@ class ChatSettings:
     """A Jinja template, or the path of a file with one. Once checked, it is the template's text."""
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    default_template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
+    """Template variables for every request. A request's own take precedence."""
 
     def __post_init__(self) -> None:
         if self.tool_parser is not None:
@@ -43,6 +48,19 @@ class ChatSettings:
             _check.choice("--reasoning-parser", self.reasoning_parser, REASONING_PARSERS)
         if self.template is not None:
             object.__setattr__(self, "template", _read_template(self.template))
+        if self.default_template_kwargs is not None:
+            _check_template_kwargs(self.default_template_kwargs)
+
+
+def _check_template_kwargs(given: Any) -> None:
+    flag = "--default-chat-template-kwargs"
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        _check.refuse(flag, "a JSON object", given)
+    for name in (*THINKING_SWITCHES, "drop_thinking"):
+        if given.get(name) is not None:
+            _check.switch(f"{name} in {flag}", given[name])
+    if taken := sorted(given.keys() & RESERVED_VARIABLES):
+        raise ConfigError(f"{flag} cannot set {taken[0]}")
 
 
 def _read_template(given: str) -> str:
