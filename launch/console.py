@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+UNTIMED = "untimed"
+"""A log record with this attribute is printed without its time."""
 # Control characters but tabs and line feeds, the overrides of text direction, and lone surrogates.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -36,7 +38,8 @@ def write_now(text: str, stream: TextIO | None = None) -> None:
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         label = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        return label + one_line(record.message)
+        time = "" if hasattr(record, UNTIMED) else self.formatTime(record, "%Y-%m-%d %H:%M:%S ")
+        return time + label + one_line(record.message)
 
 
 def log_to_stderr() -> None:

@@ -103,8 +103,14 @@ def describe(error: ValidationError, data: Any, prefix: str = "") -> str:
 def unknown_name(kind: str, name: Any, known: Collection[str]) -> str:
     """The message for a name that is not among `known`, with the nearest that is."""
     message = f"unknown {kind} {reprlib.repr(name)}"
-    nearest = difflib.get_close_matches(str(name)[:_LONGEST_NAME], known, n=1, cutoff=0.75)
-    return f"{message}; did you mean {nearest[0]}?" if nearest else message
+    guess = did_you_mean(str(name), known)
+    return f"{message}; {guess}" if guess else message
+
+
+def did_you_mean(name: str, known: Collection[str], likeness: float = 0.75) -> str:
+    """A question that names the nearest of `known`, or nothing if none is that like `name`."""
+    nearest = difflib.get_close_matches(name[:_LONGEST_NAME], known, n=1, cutoff=likeness)
+    return f"did you mean {nearest[0]}?" if nearest else ""
 
 
 @functools.cache

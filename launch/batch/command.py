@@ -10,7 +10,14 @@ import typer
 
 from enfilade.launch.batch.input import InputFile
 from enfilade.launch.batch.output import OutputFile
-from enfilade.launch.cli.flags import ChatTemplate, ReasoningParser, ToolCallParser, with_engine_options
+from enfilade.launch.cli.flags import (
+    ChatTemplate,
+    ReasoningParser,
+    TemplateKwargs,
+    ToolCallParser,
+    read_template_kwargs,
+    with_engine_options,
+)
 from enfilade.launch.console import notes_held_back, write_now
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.config.options import EngineOptions
@@ -77,6 +84,7 @@ def generate(
         typer.Option(help="Carry --output on, or replace it. Default: carry on if this same run was interrupted."),
     ] = None,
     chat_template: ChatTemplate = None,
+    default_chat_template_kwargs: TemplateKwargs = None,
     tool_call_parser: ToolCallParser = None,
     reasoning_parser: ReasoningParser = None,
 ) -> None:
@@ -100,7 +108,8 @@ def generate(
     SamplingParams.from_mapping({"max_tokens": None} | sampling)  # A bad value is refused before the model loads.
     if reasoning_effort is not None and not thinking:
         raise ConfigError("--reasoning-effort needs --chat and --thinking")
-    settings = ChatSettings(chat_template, tool_call_parser, reasoning_parser)
+    template_kwargs = read_template_kwargs(default_chat_template_kwargs)
+    settings = ChatSettings(chat_template, tool_call_parser, reasoning_parser, template_kwargs)
     reasoning = {} if thinking is None else {"thinking": thinking, "reasoning_effort": reasoning_effort}
     flags = _Flags(sampling, chat, settings, reasoning)
     if prompt is not None and input_path is None and output_path is None and resume is None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from enfilade.launch.cli.signals import StopSignals
 from enfilade.launch.cli.vllm_flags import respell
 from enfilade.launch.cluster.job_folder import enter_job_folder
-from enfilade.launch.console import log_to_stderr
+from enfilade.launch.console import UNTIMED, log_to_stderr
 from enfilade.parallel.executor.group import RANK_THREAD
 from enfilade.parallel.ray.cluster import restore_home
 from enfilade.runtime.errors import ConfigError, EnfiladeError, InvalidRequest
@@ -23,6 +23,7 @@ def _commands() -> Any:
     import typer
 
     from enfilade.launch.batch.command import generate
+    from enfilade.launch.cli.help import Command, show_whole_summaries
     from enfilade.launch.client.commands import chat, status
     from enfilade.launch.cluster.command import cluster
     from enfilade.launch.cluster.submit import submit
@@ -37,7 +38,9 @@ def _commands() -> Any:
     from enfilade.launch.tools.gate.command import gate
     from enfilade.launch.tools.plan.command import plan
 
-    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+    app = typer.Typer(
+        add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+    )
 
     def show_version(wanted: bool) -> None:
         if wanted:
@@ -53,14 +56,16 @@ def _commands() -> Any:
         """Enfilade: a multi-GPU LLM inference runtime."""
 
     for command in (serve, generate, chat, status, submit, plan, doctor, gate, bench):
-        app.command()(command)
+        app.command(cls=Command)(command)
     app.add_typer(cluster, name="cluster")
-    app.command("bench all")(bench_all)
-    app.command("bench serve")(bench_serve)
-    app.command("bench shard")(shard)
-    app.command("bench frontend")(frontend)
-    app.command("bench limits")(limits)
-    return typer.main.get_command(app)
+    app.command("bench all", cls=Command)(bench_all)
+    app.command("bench serve", cls=Command)(bench_serve)
+    app.command("bench shard", cls=Command)(shard)
+    app.command("bench frontend", cls=Command)(frontend)
+    app.command("bench limits", cls=Command)(limits)
+    group = typer.main.get_command(app)
+    show_whole_summaries(group)
+    return group
 
 
 def run(arguments: list[str]) -> int:
@@ -83,7 +88,8 @@ def run(arguments: list[str]) -> int:
 
 
 def _report(cause: str) -> None:
-    _log.error("%s", cause, exc_info=_log.isEnabledFor(logging.DEBUG))
+    """The line that ends a command has no time, so that a script finds it by its `error: `."""
+    _log.error("%s", cause, exc_info=_log.isEnabledFor(logging.DEBUG), extra={UNTIMED: True})
 
 
 def main() -> None:

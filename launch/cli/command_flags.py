@@ -4,47 +4,22 @@ Click cannot do this split: it knows neither vLLM's ignored flags nor its dotted
 word, which after `--api-key` may be a key.
 """
 
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from enfilade.launch.cli.foreign_flags import INSTEAD, refusal
-from enfilade.runtime.config.options import HARMLESS
+from enfilade.launch.cli.ignored_flags import IgnoredFlag
 from enfilade.runtime.errors import ConfigError
 
 SPECULATIVE_CONFIG = "--speculative-config"
 SPECULATIVE_CONFIG_FLAGS = SPECULATIVE_CONFIG, "-sc"
 _SPECULATIVE_KEYS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
+_JSON_FLAGS = "--default-chat-template-kwargs", "--override-generation-config"
+"""Like the speculative config, these may be given a key at a time, after a dot."""
 _GREEDY_FLAGS = "--api-key", "--served-model-name"
 """In vLLM, these take all the words that follow them."""
-
-
-def _ignored_flags() -> dict[str, tuple[str, ...]]:
-    flags: dict[str, tuple[str, ...]] = {
-        "--grpc": (),
-        "--no-enable-log-requests": (),
-        "--no-enable-lora": (),
-        "--language-model-only": (),
-        "--enable-prompt-tokens-details": (),
-        "--disable-uvicorn-access-log": (),
-        "-dp": ("1",),
-        "--cpu-offload-gb": ("0",),
-        "--swap-space": ("0",),
-        "--generation-config": ("auto",),
-        "--runner": ("auto", "generate"),
-        "--task": ("auto", "generate"),
-    }
-    for name, values in HARMLESS.items():
-        dashed = name.replace("_", "-")
-        is_switch = values[0] is True
-        flags[f"--{dashed}"] = () if is_switch else tuple(map(str, values))
-        if False in values:
-            flags[f"--no-{dashed}"] = ()
-    return flags
-
-
-IGNORED = _ignored_flags()
-"""vLLM's flags that ask for what Enfilade does anyway, with the values that may follow. A switch has none."""
 
 
 class Argument(NamedTuple):
@@ -52,6 +27,12 @@ class Argument(NamedTuple):
 
     flag: str | None
     value: str | None = None
+
+
+def dashed(flag: str) -> str:
+    """Underscores stand for dashes, but not in the key after a dot."""
+    stem, dot, key = flag.partition(".")
+    return stem.replace("_", "-") + dot + key
 
 
 def to_words(arguments: Iterable[Argument]) -> list[str]:
@@ -91,22 +72,42 @@ class CommandFlags:
             return key.replace("-", "_") or None
         return _SPECULATIVE_KEYS.get(flag)
 
+    def json_key(self, flag: str | None) -> tuple[str, str] | None:
+        """The flag and the key that a flag such as `--override-generation-config.top_p` names."""
+        stem, _, key = (flag or "").partition(".")
+        return (stem, key) if key and stem in _JSON_FLAGS and stem in self.takes_value else None
+
+    @property
+    def runs_engine(self) -> bool:
+        return "--config" in self.takes_value
+
+    def ignored(self, flag: str | None) -> IgnoredFlag | None:
+        if flag is None or flag in self.takes_value:
+            return None
+        return IgnoredFlag.find(flag, self.runs_engine)
+
+    def knows(self, flag: str) -> bool:
+        try:
+            self.wants_value(flag)
+        except ConfigError:
+            return False
+        return True
+
     def wants_value(self, flag: str) -> bool:
         """Raises for a flag that is not supported."""
         if flag in self.takes_value:
             return self.takes_value[flag]
         serves_grpc = "--grpc-port" in self.takes_value
-        if self.speculative_key(flag) or (flag == "--port" and serves_grpc):
+        if self.speculative_key(flag) or self.json_key(flag) or (flag == "--port" and serves_grpc):
             return True
-        if flag in IGNORED:
-            return bool(IGNORED[flag])
+        if flag == "--grpc":
+            return False
+        if ignored := self.ignored(flag):
+            return ignored.takes_value
         supported = [*self.takes_value, *filter(self.speculative_key, _SPECULATIVE_KEYS)]
         if serves_grpc:
             supported.append("--grpc")
         raise refusal(flag, supported)
-
-    def is_ignored(self, flag: str | None) -> bool:
-        return flag in IGNORED and flag not in self.takes_value
 
     def checked(self, flag: str, value: str | None) -> Argument:
         wants_value = self.wants_value(flag)
@@ -114,30 +115,49 @@ class CommandFlags:
             raise ConfigError(f"{flag} needs a value")
         if not wants_value and value is not None:
             raise ConfigError(f"{flag} takes no value")
-        if self.is_ignored(flag) and wants_value and value not in IGNORED[flag]:
-            advice = f"; {INSTEAD[flag]}" if flag in INSTEAD else ""
-            raise ConfigError(f"{flag} {value} is not supported; it can only be {' or '.join(IGNORED[flag])}{advice}")
+        if value is not None and (ignored := self.ignored(flag)) and (cause := ignored.refusal(flag, value)):
+            raise ConfigError(f"{cause}; {INSTEAD[flag]}" if flag in INSTEAD else cause)
         return Argument(flag, value)
 
-    def split(self, words: Sequence[str], wraps_command: bool) -> tuple[list[Argument], list[str]]:
-        """A command line's arguments, and its untouched words from a `--` on."""
+    def split(self, words: Sequence[str], wraps_command: bool) -> tuple[list[Argument], list[str], list[str]]:
+        """A command line's arguments, its untouched words from a `--` on, and why any flags are refused."""
         arguments: list[Argument] = []
-        rest = iter(words)
-        for word in rest:
-            if word == "--":
-                return arguments, [word, *rest]
+        problems: list[str] = []
+        rest = deque(words)
+        while rest and rest[0] != "--":
+            word = rest.popleft()
             if word.startswith("-"):
-                flag, equals, attached = word.partition("=")
-                flag = flag.replace("_", "-")
-                value = attached if equals else None
-                if not equals and self.wants_value(flag):
-                    value = next(rest, None)
-                arguments.append(self.checked(flag, value))
+                try:
+                    arguments.append(self._read_flag(word, rest))
+                except ConfigError as error:
+                    if wraps_command:  # There is no telling where the other command begins.
+                        raise
+                    problems.append(str(error))
+                    self._skip_values(rest)
             elif wraps_command:
-                return arguments, ["--", word, *rest]
+                return arguments, ["--", word, *rest], problems
             else:
                 arguments.append(Argument(None, word))
-        return arguments, []
+        return arguments, list(rest), problems
+
+    def _read_flag(self, word: str, rest: deque[str]) -> Argument:
+        """Takes the flag's value from `rest`."""
+        name, equals, attached = word.partition("=")
+        flag = dashed(name)
+        if equals or not self.wants_value(flag):
+            return self.checked(flag, attached if equals else None)
+        ignored = self.ignored(flag)
+        if not rest or (ignored and rest[0].startswith("--")):  # An ignored flag must not swallow one that matters.
+            return self.checked(flag, None)
+        value = rest.popleft()
+        while ignored and ignored.takes_numbers and rest and rest[0].isdigit():
+            value += "," + rest.popleft()
+        return self.checked(flag, value)
+
+    def _skip_values(self, rest: deque[str]) -> None:
+        """What follows a refused flag may be a secret, even if it starts with a dash. So it must not be reported."""
+        while rest and not rest[0].startswith("--") and not self.knows(rest[0].partition("=")[0]):
+            rest.popleft()
 
     def attach_extra_values(self, arguments: list[Argument], model_follows: bool, model_stored: bool) -> list[Argument]:
         """Read `--api-key A B` as two keys. The second must never be taken for the model, whose name is logged.

@@ -1,17 +1,18 @@
 """Turns the settings of a `--config` file into a command's flags."""
 
-from enfilade.launch.cli.command_flags import IGNORED, Argument, CommandFlags
+from enfilade.launch.cli.command_flags import Argument, CommandFlags, dashed
 from enfilade.launch.cli.config_file import TRUTH, read_config
-from enfilade.launch.cli.foreign_flags import INSTEAD, refusal
-from enfilade.runtime.config.options import HARMLESS
+from enfilade.launch.cli.foreign_flags import INSTEAD
 from enfilade.runtime.errors import ConfigError
 
 
-def read_config_flags(flags: CommandFlags, path: str) -> list[Argument]:
+def read_config_flags(flags: CommandFlags, path: str) -> tuple[list[Argument], list[str]]:
+    """The file's flags, and why any of its settings are refused."""
     arguments: list[Argument] = []
+    problems: list[str] = []
     seen: set[str] = set()
     for where, key, values in read_config(path):
-        flag = "--" + key.replace("_", "-")
+        flag = dashed(f"--{key}")
         try:
             if flag in ("--config", "--help"):
                 raise ConfigError(f"{key} belongs on the command line")
@@ -20,15 +21,15 @@ def read_config_flags(flags: CommandFlags, path: str) -> list[Argument]:
             seen.add(flags.option_name(flag))
             arguments += _arguments(flags, flag, values)
         except ConfigError as error:
-            raise ConfigError(f"{where}: {error}") from None
-    return arguments
+            problems.append(f"{where}: {error}")
+    return arguments, problems
 
 
 def _arguments(flags: CommandFlags, flag: str, values: list[str]) -> list[Argument]:
     key = flag.removeprefix("--")
     truth = TRUTH.get(values[0].lower()) if len(values) == 1 else None
     opposite = "--" + key.removeprefix("no-") if key.startswith("no-") else f"--no-{key}"
-    if truth is False and (opposite in flags.takes_value or opposite in IGNORED or opposite in INSTEAD):
+    if truth is False and (flags.knows(opposite) or opposite in INSTEAD):
         return [flags.checked(opposite, None)]
 
     if not flags.wants_value(flag):
@@ -36,8 +37,6 @@ def _arguments(flags: CommandFlags, flag: str, values: list[str]) -> list[Argume
             raise ConfigError(f"{key} must be true or false")
         if truth:
             return [Argument(flag)]
-        if key.replace("-", "_") in HARMLESS:  # Enfilade always does this, so it cannot be turned off.
-            raise refusal(opposite, ())
         return []
 
     if len(values) > 1 and flag not in flags.repeatable:

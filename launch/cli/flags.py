@@ -2,17 +2,22 @@
 
 import functools
 import inspect
+import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 from pydantic import BeforeValidator, PlainValidator
 from pydantic.fields import FieldInfo
 
+from enfilade.launch.cli.command_flags import dashed
 from enfilade.launch.cli.foreign_flags import warn_of_variables
+from enfilade.launch.cli.vllm_flags import NO_EFFECT
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.vllm_options import in_one_message, log_no_effect, without_tuning
 from enfilade.runtime.errors import ConfigError
 
 _SHORT = {
@@ -35,6 +40,30 @@ def _chat(text: str, metavar: str) -> Any:
 ChatTemplate = Annotated[str | None, _chat("A Jinja chat template, or a file with one.", "FILE")]
 ToolCallParser = Annotated[str | None, _chat("How tool calls are written, by vLLM's name.", "NAME")]
 ReasoningParser = Annotated[str | None, _chat("How reasoning is written, by vLLM's name.", "NAME")]
+TemplateKwargs = Annotated[str | None, _chat("The template's variables, as JSON, unless a request sets them.", "JSON")]
+
+
+def read_template_kwargs(text: str | None) -> dict[str, Any] | None:
+    """The value of --default-chat-template-kwargs."""
+    if text is None:
+        return None
+    with suppress(ValueError, RecursionError):
+        if isinstance(kwargs := json.loads(text), dict):
+            return kwargs
+    Checks(ConfigError).refuse("--default-chat-template-kwargs", "a JSON object", text)
+
+
+def bad_option_texts(texts: Mapping[str, str]) -> list[str]:
+    """Why any of the engine's options among these, as they were typed, would be refused."""
+    values: dict[str, Any] = {}
+    for name, text in texts.items():
+        if name in _FIELDS and name != "model":
+            values[name] = text
+            if _flag_type(_FIELDS[name]) != str | None:
+                with suppress(ValueError):
+                    values[name] = float(text) if _FIELDS[name].annotation is float else int(text)
+    kept, _ = without_tuning(None, values)
+    return EngineOptions.bad_values(kept)
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -54,6 +83,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
         _parameter("log_level", str, log_level, "info"),
         _parameter("model_flag", str | None, typer.Option("--model", hidden=True), None),
+        _parameter("no_effect", list[str] | None, typer.Option(NO_EFFECT, hidden=True), None),
         # Typer only shows this flag in the help: `respell` has already replaced it with the file's flags.
         _parameter("config_file", str | None, config, None),
         *(_option_parameter(name) for name in option_names if name not in own_names),
@@ -67,6 +97,10 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
             raise ConfigError("give one model: a name on the hub, or a folder")
         warn_of_variables()
         chosen = {name: arguments[name] for name in option_names if arguments[name] is not None}
+        chosen, dropped = without_tuning(model or model_flag, chosen)
+        if problems := EngineOptions.bad_values(chosen):
+            raise ConfigError(in_one_message(problems))
+        log_no_effect([*(arguments["no_effect"] or ()), *map(dashed, (f"--{name}" for name in dropped))])
         options = EngineOptions(model or model_flag or "", **chosen)
         command(options, **{name: arguments[name] for name in own_names})
 
@@ -81,8 +115,8 @@ def _parameter(name: str, kind: Any, info: Any, default: Any) -> inspect.Paramet
 
 def _option_parameter(name: str) -> inspect.Parameter:
     field = _FIELDS[name]
-    dashed = name.replace("_", "-")
-    flag = f"--{dashed}/--no-{dashed}" if field.annotation is bool else f"--{dashed}"
+    spelt = dashed(name)
+    flag = f"--{spelt}/--no-{spelt}" if field.annotation is bool else f"--{spelt}"
     info = typer.Option(flag, *_SHORT.get(name, ()), help=_help(field), rich_help_panel=_PANEL)
     return _parameter(name, _flag_type(field), info, field.default)
 

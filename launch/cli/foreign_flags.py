@@ -1,11 +1,11 @@
 """Flags and variables of vLLM and SGLang that Enfilade does not have, with what to use in their place."""
 
-import difflib
 import logging
 import os
 from collections.abc import Collection
 
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.validation import did_you_mean
 
 _GATEWAY = "start one server for each replica, behind a gateway"
 # Each piece of advice, and the flags that get it. `use --flag` is said only by commands that have that flag.
@@ -25,10 +25,9 @@ _ADVICE = {
     "use --max-num-batched-tokens to size the chunks; prefill is always chunked": "--no-enable-chunked-prefill",
     "use --no-enable-prefix-caching": "--disable-radix-cache",
     "use --enforce-eager": "--disable-cuda-graph",
-    "use --enforce-eager to turn CUDA graphs off; there is nothing else to set": (
-        "--compilation-config -cc --optimization-level -O -O0 -O1 -O2 -O3 --cudagraph-capture-sizes "
-        "--max-seq-len-to-capture --enable-torch-compile"
-    ),
+    "use --enforce-eager to turn CUDA graphs off; there is nothing else to set": "--enable-torch-compile",
+    "use --drain-timeout": "--shutdown-timeout",
+    "use --max-queued-requests": "--max-num-queued-reqs",
     "use --seed": "--random-seed",
     "use --step-timeout": "--watchdog-timeout",
     "use --spec-method": "--speculative-algorithm",
@@ -38,7 +37,7 @@ _ADVICE = {
         "--speculative-num-draft-tokens --speculative-dflash-block-size"
     ),
     "use --grpc": "--grpc-mode",
-    "use --log-level": "--uvicorn-log-level --log-level-http",
+    "use --log-level": "--log-level-http",
     "use --ray-address, or `launch cluster up`; one command starts the ranks on every node": (
         "--nnodes --node-rank --dist-init-addr --master-addr --master-port --headless"
     ),
@@ -48,22 +47,16 @@ _ADVICE = {
     "leave it out: drafts are a chain, not a tree": "--speculative-eagle-topk",
     "leave it out: /metrics is always served": "--enable-metrics",
     "leave it out: usage always has the cached tokens": "--enable-cache-report",
-    "leave it out: the kernels are chosen for the GPU": "--attention-backend --sampling-backend --moe-backend",
-    "leave it out: structured output always uses llguidance": (
-        "--grammar-backend --guided-decoding-backend --structured-outputs-config"
-    ),
+    "leave it out: the kernels are chosen for the GPU": "--sampling-backend",
+    "leave it out: structured output always uses llguidance": "--grammar-backend",
     "leave it out: messages take the form that the template reads": "--chat-template-content-format",
-    "leave it out: only text is served": "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type",
-    "set chat_template_kwargs in each request, or use --chat-template": "--default-chat-template-kwargs",
     "merge the adapter into the checkpoint": "--enable-lora --lora-modules --lora-paths --max-loras --max-lora-rank",
     "edit config.json in a copy of the model's folder": "--hf-overrides --rope-scaling --json-model-override-args",
-    "set sampling fields in each request, or edit the model's generation_config.json": (
-        "--generation-config --override-generation-config"
-    ),
-    "nothing is moved to the CPU; use more GPUs with --tp or --pp": "--cpu-offload-gb --swap-space",
+    "nothing is moved to the CPU; use more GPUs with --tp or --pp": "--cpu-offload-gb --offload-backend",
+    "the KV cache stays on this server's GPUs": "--kv-transfer-config --kv-offloading-size --kv-offloading-backend",
     "set HF_HUB_CACHE": "--download-dir",
     "set HF_TOKEN": "--hf-token",
-    "set CUDA_VISIBLE_DEVICES": "--base-gpu-id",
+    "set CUDA_VISIBLE_DEVICES": "--base-gpu-id --device-ids",
 }
 INSTEAD = {flag: advice for advice, flags in _ADVICE.items() for flag in flags.split()}
 _USED = "VLLM_API_KEY", "VLLM_PP_LAYER_PARTITION"
@@ -79,8 +72,7 @@ def refusal(flag: str, own: Collection[str]) -> ConfigError:
     advice = INSTEAD.get(flag.partition(".")[0], "")
     if advice.startswith("use --") and advice.split()[1].rstrip(",") not in own:
         advice = ""
-    if not advice and (near := difflib.get_close_matches(flag[:100], own, 1, 0.85)):
-        advice = f"did you mean {near[0]}?"
+    advice = advice or did_you_mean(flag, own, likeness=0.85)
     return ConfigError(f"{flag[:100]} is not supported" + (f"; {advice}" if advice else ""))
 
 

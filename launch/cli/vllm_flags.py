@@ -12,8 +12,11 @@ from enfilade.launch.cli.command_flags import (
     CommandFlags,
     to_words,
 )
+from enfilade.runtime.config.vllm_options import in_one_message
 from enfilade.runtime.errors import ConfigError
 
+NO_EFFECT = "--no-effect"
+"""A hidden flag that names each ignored one, so that they can be logged once the log's level is known."""
 _VLLM_PORT = "8000"
 _TEXT_KEYS = "method", "model", "revision"
 """The keys of the speculative config whose values are never read as JSON."""
@@ -35,7 +38,9 @@ def respell(command: Any, words: Sequence[str]) -> list[str]:
 def change_values(command: Any, words: Sequence[str], flag: str, change: Callable[[str], str]) -> list[str]:
     """A command line with `change` applied to each value of `flag`. No `--config` file is read."""
     flags = CommandFlags.of(command)
-    arguments, tail = flags.split(words, wraps_command=False)
+    arguments, tail, problems = flags.split(words, wraps_command=False)
+    if problems:
+        raise ConfigError(in_one_message(problems))
     if not _has(arguments, flag):
         return list(words)
     arguments = flags.attach_extra_values(arguments, len(tail) > 1, model_stored=_has(arguments, "--config"))
@@ -48,10 +53,12 @@ def translate(words: Sequence[str], flags: CommandFlags, wraps_command: bool = F
 
     If it `wraps_command`, its first word that is no flag begins another command line, which is left as it is.
     """
-    typed, tail = flags.split(words, wraps_command)
+    typed, tail, problems = flags.split(words, wraps_command)
     model_follows = len(tail) > 1
-    stored = _read_config(flags, typed)
-    if "--config" in flags.takes_value:
+    stored, stored_problems = _read_config(flags, typed)
+    if problems or stored_problems:
+        raise ConfigError(in_one_message([*problems, *stored_problems, *_bad_values(flags, [*stored, *typed])]))
+    if flags.runs_engine:
         typed = flags.attach_extra_values(typed, model_follows, model_stored=_has(stored, "--model"))
 
     # The command line wins, and its positional model counts as --model.
@@ -69,17 +76,55 @@ def translate(words: Sequence[str], flags: CommandFlags, wraps_command: bool = F
         arguments.append(Argument(SPECULATIVE_CONFIG, json.dumps(_speculative_config(flags, [stored, typed]))))
     if "--grpc-port" in flags.takes_value:
         arguments = _with_grpc_port(arguments)
-    return to_words(each for each in arguments if each.flag != "--config" and not flags.is_ignored(each.flag)) + tail
+    arguments = _with_whole_json(flags, arguments)
+
+    ignored = [flag for flag, _ in arguments if flag and flags.ignored(flag)]
+    arguments = [each for each in arguments if each.flag not in ("--config", "--grpc", *ignored)]
+    if NO_EFFECT in flags.takes_value:
+        arguments += [Argument(NO_EFFECT, flag) for flag in ignored]
+    return to_words(arguments) + tail
+
+
+def _bad_values(flags: CommandFlags, arguments: list[Argument]) -> list[str]:
+    """Why the engine would refuse any of these values, so that one message can name them with the refused flags."""
+    if not flags.runs_engine:
+        return []
+
+    from enfilade.launch.cli.flags import bad_option_texts
+
+    return bad_option_texts({flags.option_name(flag): value for flag, value in arguments if flag and value})
+
+
+def _with_whole_json(flags: CommandFlags, arguments: list[Argument]) -> list[Argument]:
+    """Join dotted flags, such as `--override-generation-config.top_p 0.9`, to their flag's JSON object."""
+    dotted = [(parts, value or "") for flag, value in arguments if (parts := flags.json_key(flag))]
+    if not dotted:
+        return arguments
+
+    from enfilade.launch.cli.config_file import TRUTH, json_value
+
+    objects: dict[str, Any] = {}
+    for (stem, key), text in dotted:
+        whole = [value or "" for flag, value in arguments if flag == stem]
+        target = objects.setdefault(stem, json_value(whole[-1]) if whole else {})
+        *parents, last = key.split(".")
+        for parent in parents:
+            target = target.setdefault(parent, {}) if isinstance(target, dict) else None
+        if not isinstance(target, dict):
+            raise ConfigError(f"{stem}.{key} needs {stem} to be a JSON object, down to that key")
+        target[last] = TRUTH[text.lower()] if text.lower() in ("true", "false") else json_value(text)
+    others = [each for each in arguments if each.flag not in objects and not flags.json_key(each.flag)]
+    return others + [Argument(stem, json.dumps(value)) for stem, value in objects.items()]
 
 
 def _has(arguments: list[Argument], flag: str) -> bool:
     return any(argument.flag == flag for argument in arguments)
 
 
-def _read_config(flags: CommandFlags, typed: list[Argument]) -> list[Argument]:
+def _read_config(flags: CommandFlags, typed: list[Argument]) -> tuple[list[Argument], list[str]]:
     paths = [value or "" for flag, value in typed if flag == "--config"]
     if not paths:
-        return []
+        return [], []
     if len(paths) > 1:
         raise ConfigError("--config can be given once")
 

@@ -125,7 +125,7 @@ class Client:
         path = f"/{protocol.SERVICE.full_name}/Status"
         method = self._channel.unary_unary(path, response_deserializer=protocol.StatusResponse.FromString)
         try:
-            return _plain(method(b"", timeout=timeout, metadata=self._metadata))
+            return protocol.to_plain(method(b"", timeout=timeout, metadata=self._metadata))
         except grpc.RpcError as error:
             raise self._explain(error) from None
 
@@ -191,10 +191,3 @@ def _sampling(fields: dict[str, Any]) -> Any:
         except (TypeError, ValueError, AttributeError):
             Checks(InvalidRequest).refuse(name, "of its field's type and range", value)
     return sampling
-
-
-def _plain(value: Any) -> Any:
-    """A message as dicts and lists. Protobuf's own JSON would leave out absent messages, and quote 64-bit numbers."""
-    if hasattr(value, "DESCRIPTOR"):
-        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
-    return value if isinstance(value, str | int | float) else [_plain(each) for each in value]

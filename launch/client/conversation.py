@@ -8,6 +8,7 @@ from typing import Any
 
 from enfilade.launch.client.client import AccessDenied, Client
 from enfilade.launch.client.completion import Completion, join
+from enfilade.launch.client.http_client import HttpClient
 from enfilade.launch.console import write_text
 from enfilade.launch.server.limits import MAX_REQUEST_BYTES
 from enfilade.runtime.errors import EnfiladeError, InvalidRequest
@@ -18,7 +19,7 @@ _log = logging.getLogger("enfilade")
 class Conversation:
     """On a terminal, a turn that fails is left out and can be tried again. With piped input it ends the command."""
 
-    def __init__(self, client: Client, system: str | None, **options: Any) -> None:
+    def __init__(self, client: Client | HttpClient, system: str | None, **options: Any) -> None:
         self._client = client
         self._options = options
         self._opening = [{"role": "system", "content": system}] if system else []

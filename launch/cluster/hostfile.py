@@ -1,6 +1,5 @@
 """Reads the YAML file of a cluster's hosts. Every value is text until its key says otherwise."""
 
-import difflib
 import ipaddress
 import os
 import re
@@ -14,6 +13,7 @@ import yaml
 from enfilade.launch.cli.yaml_file import read_yaml
 from enfilade.parallel.errors import ConfigError
 from enfilade.parallel.ray.cluster import is_loopback, resolve
+from enfilade.runtime.validation import did_you_mean
 
 _MAX_HOSTS = 256
 _SHARED_KEYS = "user", "port", "identity_file", "ssh_config", "python", "slots", "env"
@@ -117,8 +117,7 @@ class _Reader:
         for key_node, value in node.value:
             key = self._text("a key", key_node)
             if keys is not None and key not in keys:
-                near = difflib.get_close_matches(key[:100].lower(), keys, 1)
-                advice = f"did you mean {near[0]}?" if near else f"the keys here are {', '.join(keys)}"
+                advice = did_you_mean(key.lower(), keys, likeness=0.6) or f"the keys here are {', '.join(keys)}"
                 self._refuse(key_node, f"unknown key {key[:100]!r}; {advice}")
             if key in found:
                 self._refuse(key_node, f"{key} is given twice")

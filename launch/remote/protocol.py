@@ -27,3 +27,10 @@ ChatRequest = message_class("ChatRequest")
 Piece = message_class("Piece")
 StatusRequest = message_class("StatusRequest")
 StatusResponse = message_class("StatusResponse")
+
+
+def to_plain(value: Any) -> Any:
+    """A message as dicts and lists. Protobuf's own JSON would leave out absent messages, and quote 64-bit numbers."""
+    if hasattr(value, "DESCRIPTOR"):
+        return {field.name: to_plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    return value if isinstance(value, str | int | float) else [to_plain(each) for each in value]

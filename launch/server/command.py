@@ -9,7 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from enfilade.launch.cli.flags import ChatTemplate, ReasoningParser, ToolCallParser, with_engine_options
+from enfilade.launch.cli.flags import (
+    ChatTemplate,
+    ReasoningParser,
+    TemplateKwargs,
+    ToolCallParser,
+    read_template_kwargs,
+    with_engine_options,
+)
 from enfilade.launch.cli.signals import StopSignals
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.options import EngineOptions
@@ -55,7 +62,11 @@ def serve(
         list[str] | None,
         _access("Web pages that may call. May be repeated. Default: any with a key, or else local ones.", "ORIGIN"),
     ] = None,
+    disable_log_stats: Annotated[
+        bool, typer.Option("--disable-log-stats", help="Do not log throughput and load every 10 seconds.")
+    ] = False,
     chat_template: ChatTemplate = None,
+    default_chat_template_kwargs: TemplateKwargs = None,
     tool_call_parser: ToolCallParser = None,
     reasoning_parser: ReasoningParser = None,
     enable_auto_tool_choice: Annotated[
@@ -75,7 +86,8 @@ def serve(
         keys = [key]
     access = Access(keys, certfile=ssl_certfile, keyfile=ssl_keyfile, ca_certs=ssl_ca_certs, cert_reqs=ssl_cert_reqs)
     origins = read_origins(allowed_origins or ())
-    settings = ChatSettings(chat_template, tool_call_parser, reasoning_parser)
+    template_kwargs = read_template_kwargs(default_chat_template_kwargs)
+    settings = ChatSettings(chat_template, tool_call_parser, reasoning_parser, template_kwargs)
     names = [served_model_name] if isinstance(served_model_name, str) else served_model_name
     name, *aliases = [each for each in names or () if each] or [options.model]
     if port is None and grpc_port is None:
@@ -85,6 +97,7 @@ def serve(
     from enfilade.launch.server.frontend import Frontend
     from enfilade.launch.server.metrics.collector import Metrics
     from enfilade.launch.server.metrics.server import MetricsServer
+    from enfilade.launch.server.metrics.stats_log import StatsLog
     from enfilade.runtime.driver.engine import Engine
 
     frontend = Frontend()
@@ -105,8 +118,8 @@ def serve(
             opened.enter_context(MetricsServer(metrics.registry, host, metrics_port, access=access))
         # The engine closes first, so that calls in progress end with a status that says why.
         engine = opened.enter_context(closing(Engine(options)))
-        if port is not None or metrics_port is not None:
-            metrics.watch(engine)
+        metrics.watch(engine)
+        stats_log = None if disable_log_stats else StatsLog(engine, metrics.recorder, time.monotonic())
         gc.freeze()  # Otherwise each full collection would pause every stream while it walks the imported modules.
         opened.callback(gc.unfreeze)
         signals = StopSignals.installed
@@ -116,6 +129,8 @@ def serve(
         # Only the main thread runs signal handlers, and a signal to another thread would not wake it. So it polls.
         while not stop.is_set() and not engine.failure:
             time.sleep(0.05)
+            if stats_log:
+                stats_log.tick(time.monotonic())
         if failure := engine.failure:  # The process ends, so that a supervisor can start another.
             frontend.wait_for_calls(_ERROR_GRACE)
             raise failure

@@ -12,22 +12,12 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainVa
 from pydantic.dataclasses import dataclass
 
 from enfilade.runtime.checks import Checks
+from enfilade.runtime.config import vllm_options
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.validation import raises
+from enfilade.runtime.validation import raises, unknown_name
 
 ALIASES = {"pp": "pipeline_parallel_size", "tp": "tensor_parallel_size", "ep": "expert_parallel_size"}
-HARMLESS: dict[str, tuple[Any, ...]] = {
-    "async_scheduling": (True,),
-    "data_parallel_size": (1,),
-    "disable_log_requests": (True, False),
-    "disable_log_stats": (True, False),
-    "distributed_executor_backend": ("ray", "mp"),
-    "enable_chunked_prefill": (True,),
-    "tokenizer_mode": ("auto", "deepseek_v4"),
-    "trust_remote_code": (True, False),  # Enfilade never runs a checkpoint's code, so either value is safe.
-}
-"""vLLM's options that Enfilade accepts and ignores, with the values that describe what it does anyway."""
-
+_FOREIGN = vllm_options.TUNING | vllm_options.HARMLESS.keys()
 _DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
 _MAX_INT, _MAX_FLOAT = 2**31 - 1, 1e38
 _check = Checks(ConfigError)
@@ -210,18 +200,33 @@ class EngineOptions:
 
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], **options: Any) -> "EngineOptions":
-        """Like the constructor, but it also takes `ALIASES` and `HARMLESS`, and suggests a name for a misspelt one."""
-        for name in HARMLESS.keys() & options.keys():
-            value = options.pop(name)
-            if value is not None and value not in HARMLESS[name]:
-                _check.refuse(name, " or ".join(map(str, HARMLESS[name])), value)
-        _check.known("option", options, [option.name for option in fields(cls)] + list(ALIASES))
+        """Like the constructor, but it also takes `ALIASES` and `vllm_options`, and names all that it refuses."""
+        foreign = {name: options.pop(name) for name in list(options) if name in _FOREIGN}
+        options, dropped = vllm_options.without_tuning(model, options)
+        known = [option.name for option in fields(cls)] + list(ALIASES)
+        problems = [unknown_name("option", name, known) for name in options if name not in known]
+        problems += filter(None, (vllm_options.refusal_of(name, value) for name, value in foreign.items()))
+        problems += cls.bad_values({ALIASES.get(name, name): options[name] for name in options if name in known})
+        if problems:
+            raise ConfigError(vllm_options.in_one_message(problems))
+        vllm_options.log_no_effect([*foreign, *dropped])
         for alias, name in ALIASES.items():
             if alias in options:
                 value = options.pop(alias)
                 if options.setdefault(name, value) != value:
                     raise ConfigError(f"{alias} and {name} are one option, and they differ")
         return cls(model, **options)  # type: ignore[arg-type]
+
+    @classmethod
+    def bad_values(cls, options: Mapping[str, Any]) -> list[str]:
+        """Why each of these options is refused. The constructor names only the first."""
+        problems = []
+        for name, value in options.items():
+            try:
+                cls("any", **{name: value})
+            except ConfigError as error:
+                problems.append(str(error))
+        return problems
 
     @property
     def saves_features(self) -> bool:

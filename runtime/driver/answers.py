@@ -87,7 +87,8 @@ class Answer:
         if piece.token_ids:
             self._first_token = self._first_token or now
             self._last_token = now
-        return Times(self._arrived, self.seq.scheduled_at, self._first_token, previous, now, self._num_tokens)
+        request = self._params.n, self._params.max_tokens, self.caller
+        return Times(self._arrived, self.seq.scheduled_at, self._first_token, previous, now, self._num_tokens, *request)
 
     def trace(self, progress: Progress, trace: RoundTrace) -> None:
         if progress.drafts is not None:

@@ -96,6 +96,10 @@ class Times(NamedTuple):
     now: float
     tokens: int
     """The tokens in the answer so far, including this piece's."""
+    n: int = 1
+    """This and the next two are its request's."""
+    max_tokens: int | None = None
+    caller: str = ""
 
 
 class Watcher(Protocol):

@@ -24,7 +24,7 @@ def test_a_note_waits_for_the_end_of_a_streamed_answer(launch, tiny_qwen3, monke
 
     monkeypatch.setattr("enfilade.launch.batch.command.write_now", write_and_log)
     code, _, err = launch("generate", tiny_qwen3, "--prompt", "a", "--max-tokens", "3", "--ignore-eos")
-    lines = [line for line in err.splitlines() if line in ("note", "warning: urgent")]
+    lines = [line[20:] for line in err.splitlines() if line[20:] in ("note", "warning: urgent")]
     assert code == 0 and (pieces := len(lines) // 2) and lines == ["warning: urgent"] * pieces + ["note"] * pieces
 
 
@@ -103,7 +103,7 @@ def test_a_prompt_gives_transformers_text_and_nothing_else_on_stdout(launch, tin
     flags = "--temperature", 0, "--max_tokens", 24, "-sc", json.dumps(NGRAM), *["--chat"] * chat
     code, out, err = launch("generate", tiny_qwen3, "--prompt", "héllo", *flags)
     assert (code, out) == (0, tokenizer.decode(expected, skip_special_tokens=True) + "\n")
-    assert re.search(rf"^{len(expected)} tokens in .* tokens/s, \d+ of \d+ drafts accepted$", err, re.MULTILINE)
+    assert re.search(rf"^\S+ \S+ {len(expected)} tokens in .* tokens/s, \d+ of \d+ drafts accepted$", err, re.MULTILINE)
 
 
 def test_only_a_given_seed_makes_sampling_repeat(launch, tiny_qwen3):

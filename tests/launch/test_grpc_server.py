@@ -68,6 +68,7 @@ def test_server_info_and_loads_follow_the_requests(client):
     info = client.stub.GetServerInfo(pb.GetServerInfoRequest())
     assert (info.active_requests, info.max_num_seqs, info.block_size, info.data_parallel_size) == (3, 2, 16, 1)
     assert info.model_dtype == "torch.float32" and info.uptime_seconds > 0 and info.last_receive_timestamp > 0
+    assert info.constrained_decoding_start == "first_token"
     call.cancel()
     eventually(lambda: client.load().num_total_reqs == client.load().num_used_tokens == 0)
     assert refusal(lambda: client.stub.GetLoads(pb.GetLoadsRequest(dp_rank=1)))[0] == StatusCode.INVALID_ARGUMENT

@@ -21,10 +21,12 @@ VLLM = {
     "counter": """prompt_tokens_total generation_tokens_total request_success_total num_preemptions_total
         prefix_cache_queries_total prefix_cache_hits_total spec_decode_num_drafts_total
         spec_decode_num_draft_tokens_total spec_decode_num_accepted_tokens_total
-        spec_decode_num_accepted_tokens_per_pos_total""",
+        spec_decode_num_accepted_tokens_per_pos_total prompt_tokens_cached_total""",
     "histogram": """time_to_first_token_seconds inter_token_latency_seconds request_time_per_output_token_seconds
         e2e_request_latency_seconds request_queue_time_seconds request_prefill_time_seconds request_decode_time_seconds
-        request_prompt_tokens request_generation_tokens iteration_tokens_total""",
+        request_prompt_tokens request_generation_tokens iteration_tokens_total request_inference_time_seconds
+        request_params_n request_params_max_tokens request_max_num_generation_tokens
+        request_prefill_kv_computed_tokens""",
 }
 
 
@@ -80,6 +82,26 @@ def test_the_values_follow_the_requests(metered, engine):
     assert not any(map(scrape(address).get, (*gauges, "enfilade:unread_bytes")))
 
 
+def test_a_requests_n_and_longest_answer_count_once_and_its_cached_tokens_for_each_answer(metered):
+    client, address = metered
+    client.generate("metrics " * 8, max_tokens=1)
+    before = scrape(address)
+    answers = client.generate("metrics " * 8, n=3, max_tokens=5, ignore_eos=True).outputs
+    added = Counter(scrape(address))
+    added.subtract(before)
+    cached = sum(answer.cached_tokens for answer in answers)
+    expected = {
+        "request_params_n_count": 1,
+        "request_params_n_sum": 3,
+        "request_max_num_generation_tokens_count": 1,
+        "request_max_num_generation_tokens_sum": 5,
+        "request_params_max_tokens_sum": 15,
+        "prompt_tokens_cached_total": cached,
+        "request_prefill_kv_computed_tokens_sum": 3 * answers[0].prompt_tokens - cached,
+    }
+    assert cached and {name: added[f"vllm:{name}"] for name in expected} == expected
+
+
 def test_an_answer_that_is_cut_short_counts_only_what_happened():
     recorder = Recorder()
     recorder.on_piece(Output("queued", 0, 9, finish_reason="abort"), Times(0, None, None, None, 5, 0))
@@ -89,6 +111,7 @@ def test_an_answer_that_is_cut_short_counts_only_what_happened():
         "request_queue_time_seconds": 1,
         "request_prefill_time_seconds": 2,
         "request_decode_time_seconds": 4,
+        "request_inference_time_seconds": 6,
         "request_time_per_output_token_seconds": 2,
     }
 

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -13,10 +14,13 @@ from dataclasses import replace
 import pytest
 
 from enfilade import Client, RankFailure
+from enfilade.launch.access import Access
+from enfilade.launch.client import connect
 from enfilade.launch.console import plain_text
 from enfilade.launch.server.grpc.server import GrpcServer
+from enfilade.launch.server.http.server import HttpServer
 from enfilade.runtime.results import Output
-from tests.launch import clients
+from tests.launch import clients, web
 from tests.launch.clients import NGRAM, NOT_SERVING, attached, make_engine
 from tests.waiting import eventually
 
@@ -104,6 +108,58 @@ def test_while_recovering_health_is_red_and_requests_are_taken(launch, address, 
     assert launch("status", "--address", address)[1].startswith("tiny: recovering (rank 1 died: \\x1b[2J)\n")
     with closing(clients.Client(address)) as client:
         assert client.status() == NOT_SERVING and client.complete([1], max_tokens=1).output_ids
+
+
+@pytest.fixture
+def closed_port():
+    """An address that refuses connections, and that no other program can take."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_over_http_chat_and_status_say_what_they_say_over_grpc(launch, address, engine, monkeypatch):
+    def chat(where, *more):
+        pipe(monkeypatch, "héllo\nagain\n".encode())
+        return launch("chat", "--address", where, "--system", "Be brief", "--seed", 3, "--max-tokens", 12, *more)
+
+    def status(where):
+        found = json.loads(launch("status", "--url", where, "--json")[1])
+        return found | {"uptime_seconds": 0, "ranks": [rank["pid"] for rank in found["ranks"]]}
+
+    with web.attached(engine) as server:
+        code, expected, _ = chat(address)
+        assert code == 0 and expected.strip()
+        for where in server.address, f"{server.url}/v1":
+            assert chat(where)[:2] == (0, expected)
+        eventually(lambda: status(server.url) == status(address))
+        code, _, err = chat(server.url, "--system", "long " * 2**16)
+        assert code == 2 and "error: " in err and "tokens" in err
+
+
+def test_with_no_address_grpc_is_tried_and_then_http(launch, address, closed_port, monkeypatch):
+    with HttpServer() as loading:
+        monkeypatch.setattr(connect, "USUAL_HTTP", loading.address)
+        monkeypatch.setattr(connect, "USUAL_GRPC", address)
+        assert launch("status")[1].startswith("tiny: serving")
+        monkeypatch.setattr(connect, "USUAL_GRPC", closed_port)
+        assert "loading (the model is loading)" in launch("status")[1]
+        pipe(monkeypatch, b"a\n")
+        code, _, err = launch("chat")
+        assert code == 1 and err.endswith("error: the model is loading\n")
+    monkeypatch.setattr(connect, "USUAL_HTTP", closed_port)
+    code, _, err = launch("status")
+    assert code == 1 and err.startswith(f"error: no server answers HTTP on {closed_port}, and for gRPC, cannot connect")
+
+
+def test_status_over_http_needs_the_key_and_a_trusted_certificate(launch, pki):
+    with HttpServer(access=Access(["key"], certfile=pki / "server.pem", keyfile=pki / "server.key")) as server:
+        line = "status", "--address", server.url, "--ssl-ca-certs", pki / "ca.pem"
+        assert launch(*line, "--api-key", "key")[0] == 0
+        assert "wants an API key" in launch(*line)[2] and "refused the API key" in launch(*line, "--api-key", "no")[2]
+        assert "check the certificates" in launch(*line[:3], "--api-key", "key")[2]
+    code, _, err = launch("status", "--address", "http://me:s3cr3t@127.0.0.1")
+    assert code == 2 and "s3cr3t" not in err
 
 
 @pytest.mark.full

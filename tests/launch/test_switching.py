@@ -56,7 +56,9 @@ def test_the_pages_flags_do_what_it_says():
     assert (stored["model_flag"], stored["tensor_parallel_size"]) == ("Qwen/Qwen3-4B", 4)
     assert drafts(stored) == {"method": "ngram", "num_speculative_tokens": 2} and not stored["enable_prefix_caching"]
     harmless = re.findall("`(--.*?)`", PAGE.partition("are accepted:")[2].partition("##")[0])
-    assert len(harmless) > 10 and parse(f"serve m {' '.join(harmless)}") == parse("serve m")
+    found = parse(f"serve m {' '.join(harmless)}")
+    assert len(found["no_effect"]) == len(harmless) > 10
+    assert found | {"no_effect": None} == parse("serve m") | {"no_effect": None}
     pairs = re.findall(r"^\| `(\S+)` \| `(\S+)` \|", PAGE.partition("## From SGLang")[2], re.MULTILINE)
     assert len(pairs) > 10
     for theirs, ours in pairs:
@@ -110,7 +112,7 @@ def test_the_speculative_config_can_come_in_parts(line):
     [
         ("""m -sc '{"method": "mtp"}' --spec-method ngram""", "--spec-method sets .* another value"),
         ("m -sc [] --spec-tokens 2", "must be a JSON object"),
-        ("m --compilation-config.mode 3", "--compilation-config.mode is not supported; use --enforce-eager"),
+        ("m --hf-overrides.rope_theta 3", "--hf-overrides.rope_theta is not supported; edit config.json"),
         ("m -dp 2", "one server for each replica"),
         ("m --config serve.yaml --config serve.yaml", "once"),
         ("m --config absent.yaml", "cannot read --config absent.yaml: No such file"),
@@ -133,7 +135,8 @@ def test_the_command_line_wins_wherever_the_file_is_named():
     alone = with_file(text)
     assert (list(alone["api_key"]), alone["revision"], alone["tokenizer"]) == (["a", "0123"], "1.10", None)
     line = """other --tp 1 --enable-prefix-caching --no-enforce-eager --api-key c -sc '{"method": "mtp"}'"""
-    assert with_file(text, line) == parse(f"serve {line} --config=c.yaml") == parse(f"serve {line} --revision 1.10")
+    plain = parse(f"serve {line} --revision 1.10 --no-trust-remote-code")
+    assert with_file(text, line) == parse(f"serve {line} --config=c.yaml") == plain
 
 
 @pytest.mark.parametrize("command", ["serve", "generate", "gate", "bench", "bench shard", "plan --gpus 2 --gpu h100"])
@@ -174,7 +177,7 @@ BAD_FILES = {
     "port: 1\ncontext-length: 9": "line 2: --context-length is not supported; use --max-model-len",
     "enable-prefix-cachng: false": "did you mean --enable-prefix-caching",
     "enable-chunked-prefill: false": "--no-enable-chunked-prefill is not supported",
-    "async-scheduling: false": "--no-async-scheduling is not supported",
+    "enable-lora: true": "--enable-lora is not supported",
     "enforce-eager: 2": "must be true or false",
     "dtype: [a, b]": "takes one value",
     "config: c.yaml": "belongs on the command line",

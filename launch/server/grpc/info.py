@@ -70,6 +70,7 @@ def server_info(engine: Engine, uptime: float, last_request: float) -> Any:
         block_size=engine.capacity.page_size,
         model_dtype=f"torch.{engine.config.dtype}",
         kv_cache_dtype=engine.config.options.kv_cache_dtype,
+        constrained_decoding_start="first_token",
     )
 
 

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
+from enfilade.launch.remote.protocol import to_plain
 from enfilade.launch.server.frontend import Frontend
 from enfilade.launch.server.http.calls import CallRoute
 from enfilade.launch.server.http.guard import CALLER, HEALTH
@@ -17,6 +18,7 @@ from enfilade.launch.server.metrics.collector import CONTENT_TYPE
 from enfilade.launch.server.openai.errors import Refusal
 from enfilade.launch.server.openai.routes import URLS
 from enfilade.launch.server.openai.served_model import check_model
+from enfilade.launch.server.status import status
 from enfilade.runtime.errors import EnfiladeError, EngineClosed
 
 
@@ -50,6 +52,10 @@ def make_app(frontend: Frontend, registry: CollectorRegistry) -> FastAPI:
         found = model_entry(name)
         check_model(name, frontend.names)
         return json_response(found)
+
+    @app.get("/status")
+    def show_status() -> Response:
+        return json_response(to_plain(status(frontend)))
 
     @app.get("/version")
     async def show_version() -> Response:

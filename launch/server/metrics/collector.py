@@ -18,14 +18,14 @@ _Family = tuple[str, str, str, list[_Sample]]
 
 class Metrics:
     def __init__(self, frontend: Frontend) -> None:
-        self._frontend, self._recorder = frontend, Recorder()
+        self._frontend, self.recorder = frontend, Recorder()
         self.registry = CollectorRegistry()
         self.registry.register(self)
 
     def watch(self, engine: Engine) -> None:
         """Call it before the frontend has the engine, so that no request is missed."""
-        if self._recorder not in engine.watchers:
-            engine.watchers.append(self._recorder)
+        if self.recorder not in engine.watchers:
+            engine.watchers.append(self.recorder)
 
     def collect(self) -> Iterator[Metric]:
         engine = self._frontend.engine
@@ -34,7 +34,7 @@ class Metrics:
             families += [
                 *_of_engine(engine),
                 *_of_snapshots(engine),
-                *_of_requests(self._recorder),
+                *_of_requests(self.recorder),
                 *_of_ranks(engine),
             ]
         shared = {"model_name": self._frontend.model_name, "engine": "0"}
@@ -104,6 +104,7 @@ def _of_snapshots(engine: Engine) -> Iterator[_Family]:
 
 def _of_requests(recorder: Recorder) -> Iterator[_Family]:
     yield _counter("vllm:prompt_tokens", "Tokens of prompts, cached or not.", recorder.prompt_tokens)
+    yield _counter("vllm:prompt_tokens_cached", "Those of them that the prefix cache held.", recorder.cached_tokens)
     ends: list[_Sample] = [("_total", {"finished_reason": why}, count) for why, count in recorder.finished.items()]
     yield "vllm:request_success", "counter", "Requests that ended, by their reason.", ends
     for name, histogram in recorder.histograms.items():

@@ -33,6 +33,9 @@ class Recorder:
 
     def __init__(self) -> None:
         self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self._ended_answers: dict[tuple[str, str], list[int]] = {}
+        """By caller and request, the lengths of the answers that ended while others go on."""
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.histograms: dict[str, Histogram] = {}
 
@@ -49,6 +52,11 @@ class Recorder:
         self._decode = histogram("request_decode_time_seconds", "From a request's first token to its last.")
         self._prompt = histogram("request_prompt_tokens", "Tokens in the prompt of a request that ended.")
         self._answer = histogram("request_generation_tokens", "Tokens in the answer of a request that ended.")
+        self._inference = histogram("request_inference_time_seconds", "From a request's first step to its last token.")
+        self._computed = histogram("request_prefill_kv_computed_tokens", "Tokens of a prompt that were not cached.")
+        self._max_tokens = histogram("request_params_max_tokens", "The max_tokens of a request that ended.")
+        self._n = histogram("request_params_n", "The n of a request, counted once.")
+        self._longest = histogram("request_max_num_generation_tokens", "Tokens in the longest of its n answers.")
         self._step = histogram("iteration_tokens_total", "Tokens in a step, drafts included.")
 
     def on_step(self, tokens: int) -> None:
@@ -59,16 +67,30 @@ class Recorder:
             if times.previous_token is None:
                 self._first.add(times.now - times.arrived)
                 self.prompt_tokens += piece.prompt_tokens
+                self.cached_tokens += piece.cached_tokens
             else:
                 self._gap.add(times.now - times.previous_token)
         if piece.finish_reason:
             self._end(piece, times)
+            self._end_request(piece, times)
             self.finished[piece.finish_reason] += 1
+
+    def _end_request(self, piece: Output, times: Times) -> None:
+        """Count what belongs to a whole request, once the last of its answers has ended."""
+        key = times.caller, piece.request_id
+        lengths = self._ended_answers.setdefault(key, [])
+        lengths.append(times.tokens)
+        if len(lengths) >= times.n:
+            del self._ended_answers[key]
+            self._n.add(times.n)
+            self._longest.add(max(lengths))
 
     def _end(self, piece: Output, times: Times) -> None:
         self._whole.add(times.now - times.arrived)
         self._prompt.add(piece.prompt_tokens)
         self._answer.add(times.tokens)
+        if times.max_tokens is not None:
+            self._max_tokens.add(times.max_tokens)
         if times.scheduled is None:
             return
         self._queue.add(times.scheduled - times.arrived)
@@ -77,5 +99,7 @@ class Recorder:
         self._prefill.add(times.first_token - times.scheduled)
         last_token = times.now if piece.token_ids or times.previous_token is None else times.previous_token
         self._decode.add(last_token - times.first_token)
+        self._inference.add(last_token - times.scheduled)
+        self._computed.add(piece.prompt_tokens - piece.cached_tokens)
         if times.tokens > 1:
             self._per_token.add((last_token - times.first_token) / (times.tokens - 1))

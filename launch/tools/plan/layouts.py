@@ -47,8 +47,10 @@ class _Rank(NamedTuple):
     budget: Budget
 
 
-def make_plan(options: EngineOptions, gpus: int, name: str, spec: GpuSpec, only: Only) -> dict[str, Any]:
-    """The report, as it is written to JSON."""
+def make_plan(
+    options: EngineOptions, gpus: int, name: str, spec: GpuSpec, only: Only, server_flags: str = ""
+) -> dict[str, Any]:
+    """The report, as it is written to JSON. `server_flags` end each layout's command."""
     model = read_model_info(options.model, options.revision)
     dtype = gpu_dtype(options.dtype, model, gpu_backend(options, name, spec.has_bf16) == TRITON)
     base = configure(replace(options, expert_parallel_size=None), model, "cuda", 1, dtype)
@@ -65,7 +67,7 @@ def make_plan(options: EngineOptions, gpus: int, name: str, spec: GpuSpec, only:
         except ConfigError as error:
             found = {"refused": str(error)}
         if "longest_context" in found:
-            found["command"] = _command(own)
+            found["command"] = f"{_command(own)} {server_flags}".rstrip()
         layouts.append({"pp": pp, "tp": tp, "ep": ep, **found})
     if not layouts:
         raise ConfigError(f"no layout of {gpus} GPUs has the sizes that --pp, --tp and --ep ask for")
@@ -198,4 +200,4 @@ def _command(options: EngineOptions) -> str:
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
             words += [f"--{flag}", json.dumps(value) if isinstance(value, Mapping) else str(value)]
-    return shlex.join([*words, "--port", "8000", "--grpc-port", "50051"])
+    return shlex.join(words)

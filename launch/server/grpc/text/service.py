@@ -14,7 +14,7 @@ from enfilade.launch.server.frontend import Frontend
 from enfilade.launch.server.grpc.guard import caller_of
 from enfilade.launch.server.grpc.refusals import refusing
 from enfilade.launch.server.grpc.text.messages import MakeParser, chat_request, text_request, to_piece
-from enfilade.launch.server.grpc.text.status import status
+from enfilade.launch.server.status import status
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request

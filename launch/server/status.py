@@ -1,4 +1,4 @@
-"""The answer to `Status`."""
+"""The answer to gRPC's `Status` and to `GET /status`."""
 
 from functools import cache
 from importlib.metadata import version
