@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from enfilade.runtime.chat.messages import read_function
-from enfilade.runtime.chat.reply import Reply, ToolCall
+from enfilade.runtime.chat.reply import CallPiece, Reply, ToolCall
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.results import Output, TokenLogprobs
@@ -24,12 +24,15 @@ class Completion(Output):
     tool_calls: list[ToolCall] = field(default_factory=list)
     outputs: list["Completion"] = field(default_factory=list, repr=False, compare=False)
     """All `n` answers, in the result of `generate` or `chat`."""
+    call_pieces: list[CallPiece] = field(default_factory=list, repr=False, compare=False)
+    """The calls as they are written, to show progress."""
 
     def extend(self, piece: Output) -> None:
         Output.extend(self, piece)
         if isinstance(piece, Completion):
             self.reasoning += piece.reasoning
             self.tool_calls += piece.tool_calls
+            self.call_pieces += piece.call_pieces
 
     def message(self) -> dict[str, Any]:
         """The answer as an assistant message, to carry the conversation on."""
@@ -53,6 +56,9 @@ def from_piece(piece: Any) -> Completion:
         stop_reason=getattr(piece, stop) if stop else None,
         reasoning=piece.reasoning,
         tool_calls=[ToolCall(call.name, call.arguments, call.id) for call in piece.tool_calls],
+        call_pieces=[
+            CallPiece(part.index, part.id or None, part.name or None, part.arguments) for part in piece.call_pieces
+        ],
     )
 
 

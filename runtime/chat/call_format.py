@@ -3,27 +3,32 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
+from enfilade.runtime.chat.incoming import Incoming, Reading
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call, to_json
-from enfilade.runtime.chat.reply import ToolCall
 from enfilade.runtime.chat.tools import Schema, Tools
+from enfilade.runtime.chat.value_types import Shape
+
+
+class CallWriter(Protocol):
+    def open(self, name: str) -> None:
+        """Announce the call, once its text can hardly be anything else. That cannot be taken back."""
+
+    def write(self, fragment: str) -> None:
+        """Add to the JSON of its arguments."""
 
 
 class CallFormat(ABC):
-    """Calls stand in a block, and each may hold values in which the other markers mean nothing."""
+    """Calls stand in a block."""
 
     block: ClassVar[tuple[str, str]]
     """What opens and closes a block. Either may be empty."""
+    misspelt_blocks: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """What models also write for `block`."""
     call: ClassVar[tuple[str, str]]
     """What opens and closes one call."""
-    value: ClassVar[tuple[str, ...]]
-    """What opens a value, then all that close it."""
-    escapes: ClassVar[tuple[str, ...]] = ()
-    """Escape sequences, which do not close a value although they hold a closing marker."""
-    nests: ClassVar[bool] = False
-    """Whether the markers of a call also come in pairs inside it."""
     bare: ClassVar[str] = "never"
     """Where in the content a call may start with no block around it: "never", "first" or "anywhere"."""
     gap: ClassVar[str] = r"\s*"
@@ -32,9 +37,26 @@ class CallFormat(ABC):
     def __init__(self, tools: Tools | None = None) -> None:
         self.tools = tools or Tools()
 
+    def openers(self) -> tuple[str, ...]:
+        return tuple(opener for opener, _ in (self.block, *self.misspelt_blocks) if opener)
+
+    def closers(self) -> tuple[str, ...]:
+        return tuple(closer for _, closer in (self.block, *self.misspelt_blocks) if closer)
+
+    def is_constrained(self, name: str) -> bool:
+        """Whether a grammar held calls of this tool to `rule`. They are then read as written, with nothing mended."""
+        return self.tools.forced and name in self.tools.schemas
+
+    def shape(self, name: str) -> Shape:
+        """What gives the arguments of a call their types."""
+        return Shape(None if self.is_constrained(name) else self.tools.schemas.get(name))
+
     @abstractmethod
-    def read(self, markup: str) -> ToolCall | None:
-        """The call that `markup` spells, or None unless it is one whole call whose arguments make a JSON object."""
+    def read(self, text: Incoming, call: CallWriter) -> Reading[None]:
+        """Read the call that comes next, and write all of its arguments but the closing brace.
+
+        Raises `ValueError` where the text stops being a call, or if it ends first.
+        """
 
     @classmethod
     @abstractmethod
@@ -57,11 +79,6 @@ class CallFormat(ABC):
 
 def quoted(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def json_object(values: dict[str, str]) -> str:
-    """Join values that are JSON already into an object. Parsing them first would change the digits of numbers."""
-    return "{" + ", ".join(f"{quoted(name)}: {value}" for name, value in values.items()) + "}"
 
 
 def is_json(text: str) -> bool:

@@ -73,11 +73,18 @@ class ChatFormat:
         ends = self._end_texts(stop_ids) if calls or can_reason else ()
         return Turn(
             ids=guard.tokens.encode(prompt, encode, limit),
-            syntax=Syntax(calls, may_think, padded=parser != "deepseek_v4", ends=ends),
+            syntax=Syntax(
+                calls,
+                may_think,
+                padded=parser != "deepseek_v4",
+                ends=ends,
+                follows_reasoning=can_reason and answer_start == markers.THINK_END,
+            ),
             thinking=in_reasoning or (may_think and parser == "deepseek_r1"),
             expects_reasoning=may_think and thinks_by_default and conversation.wants_thinking() is not False,
             tokens=self._grammar_tokens,
             stop_ids=stop_ids,
+            continues=conversation.continue_final_message,
             content="" if in_reasoning else _content_of(answer_start, can_reason),
         )
 

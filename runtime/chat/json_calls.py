@@ -1,18 +1,19 @@
 """Calls that are written as a JSON object with a name and arguments."""
 
 import json
-import re
 from collections.abc import Sequence
 
 from enfilade.runtime.chat import markers
-from enfilade.runtime.chat.call_format import CallFormat, is_json, quoted
+from enfilade.runtime.chat.call_format import CallFormat, CallWriter, is_json, quoted
+from enfilade.runtime.chat.incoming import Incoming, Malformed, Reading
+from enfilade.runtime.chat.json_values import SPACE, collect, read_container, read_key, read_value, retyped
 from enfilade.runtime.chat.lark import Lark, json_value
 from enfilade.runtime.chat.messages import Call
-from enfilade.runtime.chat.reply import ToolCall
 from enfilade.runtime.chat.tools import Schema
+from enfilade.runtime.chat.value_types import Shape
 
-_BEFORE_ITEM = re.compile(r"\s*[{:,]\s*")
-_KEYS = ("arguments", "parameters")
+_KEYS = {"arguments", "parameters"}
+_LABELS = {"name", "type", "id"}
 
 
 class PlainCalls(CallFormat):
@@ -20,27 +21,67 @@ class PlainCalls(CallFormat):
 
     block = ("", "")
     call = ("{", "}")
-    nests = True
     bare = "first"
     gap = r"[\s;]*"
-    value = ('"', '"', "\n")  # A newline closes a string too, so that an unclosed one cannot swallow later calls.
-    escapes = ("\\\\", '\\"')
     key = "arguments"
 
-    def read(self, markup: str) -> ToolCall | None:
-        members = _members(markup)
-        name = json.loads(members.get("name", "null"))
-        given = [members[key] for key in _KEYS if key in members]
-        if not isinstance(name, str) or not name or not is_json(members["name"]) or len(given) > 1:
-            return None
+    def read(self, text: Incoming, call: CallWriter) -> Reading[None]:
+        """Arguments go out as they come if the name is before them, as every template has it."""
+        name = ""
+        members: dict[str, str] = {}
+        streamed: list[str] = []
+
+        def stream(fragment: str) -> None:
+            streamed.append(fragment)
+            call.write(fragment)
+
+        yield from text.expect("{")
+        while not members or (yield from text.accept(",")):
+            yield from text.take(SPACE)
+            key = yield from read_key(text, lambda _: None)
+            if key in members or (key in _KEYS and _KEYS & members.keys()):
+                raise Malformed
+            if key in _KEYS and name and (yield from text.look(1)) == "{":
+                call.open(name)
+                yield from read_container(text, self.shape(name), stream)
+                members[key] = "".join(streamed) + "}"
+            else:
+                members[key] = yield from collect(lambda keep: read_value(text, Shape(), keep))
+            if key == "name":
+                name = self._name(members[key])
+            yield from text.take(SPACE)
+        # Models lose count of braces, so the block's closing tag may stand for the last one.
+        if not (yield from text.accept("}")) and not (yield from text.peek(*self.closers())):
+            raise Malformed
+
+        arguments = self._arguments(name, members)
+        if not streamed:
+            call.open(name)
+            call.write(retyped(arguments, self.shape(name))[:-1])
+
+    def _name(self, written: str) -> str:
+        name = json.loads(written)
+        if not isinstance(name, str) or not name or not is_json(written):
+            raise Malformed
         # With no tags, only a known tool's name and a call's shape tell a call from an answer that is JSON.
-        looks_like_call = name in self.tools.schemas and (given or len(members) == 1)
-        if self.bare == "first" and not looks_like_call:
-            return None
+        if self.bare == "first" and name not in self.tools.schemas:
+            raise Malformed
+        return name
+
+    def _arguments(self, name: str, members: dict[str, str]) -> str:
+        """The arguments of a whole call. If some stand beside the name, the call would run without them."""
+        given = [members[key] for key in _KEYS & members.keys()]
+        others = members.keys() - _KEYS - {"name"}
+        if given:
+            has_strays = any(self.shape(name).inner(key).is_described for key in others - _LABELS)
+        else:
+            has_strays = bool(others if self.bare == "first" else others - _LABELS)
         arguments = given[0] if given else "{}"
         if arguments.startswith('"'):
             arguments = json.loads(arguments).strip()
-        return ToolCall(name, arguments) if arguments.startswith("{") and is_json(arguments) else None
+        if not name or has_strays or not arguments.startswith("{") or not is_json(arguments):
+            raise Malformed
+        return arguments
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
@@ -69,25 +110,9 @@ class LlamaCalls(PlainCalls):
 class HermesCalls(PlainCalls):
     block = (markers.TOOL_CALL, markers.TOOL_CALL_END)
     bare = "never"
-    gap = CallFormat.gap
+    gap = r"[\s}]*"  # A brace too many is harmless after a whole call.
     block_rule = CallFormat.block_rule
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
         return "\n".join(f"{cls.block[0]}\n{PlainCalls.write([call])}\n{cls.block[1]}" for call in calls)
-
-
-def _members(markup: str) -> dict[str, str]:
-    """The text of each member's value. It is empty unless `markup` is a JSON object with no key twice."""
-    decoder = json.JSONDecoder()
-    texts = []
-    position = 0
-    try:
-        names = [name for name, _ in json.loads(markup, object_pairs_hook=list, parse_constant=int)]
-        for _ in range(2 * len(names)):
-            start = _BEFORE_ITEM.match(markup, position).end()  # type: ignore[union-attr]
-            position = decoder.raw_decode(markup, start)[1]
-            texts.append(markup[start:position])
-    except (ValueError, RecursionError):
-        return {}
-    return dict(zip(names, texts[1::2], strict=True)) if len(set(names)) == len(names) else {}

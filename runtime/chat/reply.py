@@ -37,7 +37,7 @@ class Reply:
     tool_calls: tuple[ToolCall, ...] = ()
     """The calls that ended here, whole."""
     call_pieces: tuple[CallPiece, ...] = field(default=(), compare=False)
-    """The same calls as they are written, for streaming."""
+    """The calls as they are written, for streaming. One that is cut off or malformed never reaches `tool_calls`."""
 
     @classmethod
     def join(cls, pieces: Sequence["Reply"]) -> "Reply":

@@ -1,27 +1,28 @@
 """Calls that are written as tags, with one for each argument. A string stands in its tag as it is."""
 
-import ast
-import json
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import ClassVar
 
 from enfilade.runtime.chat import markers, schemas
-from enfilade.runtime.chat.call_format import CallFormat, is_json, json_object, quoted
-from enfilade.runtime.chat.deepseek.markers import DSML
+from enfilade.runtime.chat.call_format import CallFormat, CallWriter
+from enfilade.runtime.chat.incoming import BLANK, Incoming, Malformed, Reading
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call
-from enfilade.runtime.chat.reply import ToolCall
 from enfilade.runtime.chat.schema_rules import SchemaRules, copied_size
+from enfilade.runtime.chat.tagged_arguments import Spelling, TaggedArguments
 from enfilade.runtime.chat.tools import Schema, Tools
+from enfilade.runtime.chat.value_types import Shape
 from enfilade.runtime.sampling.structured import MAX_SIZE
 
-_PYTHON = re.compile(r"True|False|None|[\[{].{0,65536}", re.DOTALL)
+_LOOKAHEAD = 128
+"""How far past a tag inside a value the text is read, to tell whether the tag ends the value."""
 
 
 class TaggedCalls(CallFormat):
+    value: ClassVar[tuple[str, str]]
+    """What opens and closes an argument."""
     head: ClassVar[str]
     """A call's opening tag, to be filled with its `name`."""
     tag: ClassVar[str]
@@ -30,33 +31,79 @@ class TaggedCalls(CallFormat):
     """On each side of a value."""
     head_pattern: ClassVar[re.Pattern[str]]
     tag_pattern: ClassVar[re.Pattern[str]]
+    tag_ends: ClassVar[tuple[str, ...]]
+    """What ends an opening tag, and then all that cannot stand in one."""
 
-    def read(self, markup: str) -> ToolCall | None:
-        head = self.head_pattern.match(markup)
-        if not head or DSML in head[1]:
-            return None
-        function = head[1]
-        value_end = self.value[1]
-        values: dict[str, str] = {}
-        position = head.end()
-        while tag := self.tag_pattern.match(markup, position):
-            name = tag[1]
-            end = markup.find(value_end, tag.end())
-            if end < 0 or name in values or DSML in name:
-                return None
-            text = markup[tag.end() : end].removeprefix(self.padding).removesuffix(self.padding)
-            value = self._as_json(function, tag, text)
-            if value is None:
-                return None
-            values[name] = value
-            position = end + len(value_end)
-        if markup[position:].lstrip() != self.call[1]:
-            return None
-        return ToolCall(function, json_object(values))
+    def read(self, text: Incoming, call: CallWriter) -> Reading[None]:
+        function = (yield from self._read_tag(text, self.call[0], self.head_pattern))[1]
+        value_start, value_end = self.value
+        # The block's closing tag also ends a call that lacks its own.
+        expected = (value_start, self.call[1], *self.closers())
+        yield from text.take(BLANK)
+        marker = yield from text.peek(*expected)
+        if not marker:
+            raise Malformed
+        call.open(function)
+        shape = self.shape(function)
+        arguments = TaggedArguments(shape, call.write)
+        while marker in (value_start, value_end):
+            if marker == value_end:
+                text.skip(marker)  # It is doubled.
+            else:
+                tag = yield from self._read_tag(text, value_start, self.tag_pattern)
+                arguments.start(tag[1], self._spelling(function, tag, shape.inner(tag[1])))
+                yield from self._read_value(text, arguments, self.is_constrained(function))
+                arguments.end()
+            yield from text.take(BLANK)
+            marker = yield from text.peek(value_end, *expected)
+        if not marker:
+            raise Malformed
+        yield from text.accept(self.call[1])
+
+    def _read_tag(self, text: Incoming, start: str, pattern: re.Pattern[str]) -> Reading[re.Match[str]]:
+        parts = [text.skip(start)]
+        yield from text.until(self.tag_ends, parts.append)
+        parts.append((yield from text.expect(self.tag_ends[0])))
+        if not (tag := pattern.fullmatch("".join(parts))):
+            raise Malformed
+        return tag
+
+    def _read_value(self, text: Incoming, arguments: TaggedArguments, is_constrained: bool) -> Reading[None]:
+        """Read through the value's closing tag, or to where the model has evidently left that out."""
+        value_start, value_end = self.value
+        call_start, call_end = self.call
+        closers = (value_end, self.padding + value_end)
+        unfinished_closers = tuple(closer.removesuffix(">") + "\n" for closer in closers)
+        block_end = f"\n{call_end}\n{self.block[1]}"
+        watched: tuple[str, ...] = closers
+        if not is_constrained:
+            watched += (*unfinished_closers, value_start, "\n" + value_start, "\n" + call_start, block_end)
+
+        yield from text.accept(self.padding)
+        while marker := (yield from text.until(watched, arguments.add)):
+            if marker in closers or marker in unfinished_closers:
+                text.skip(marker)
+                return
+            if marker == "\n" + call_start:
+                # The value quotes a whole call, whose tags are not this call's.
+                yield from text.until((call_end,), arguments.add)
+                arguments.add((yield from text.expect(call_end)))
+                continue
+            ahead = yield from text.look(_LOOKAHEAD)
+            if marker == block_end:
+                after = ahead.removeprefix(marker).lstrip()
+                ends_value = after.startswith(self.openers()) or (not after and len(ahead) < _LOOKAHEAD)
+            else:
+                tag = self.tag_pattern.match(ahead.removeprefix("\n"))
+                ends_value = tag is not None and (marker.startswith("\n") or arguments.awaits(tag[1]))
+            if ends_value:
+                return
+            arguments.add(text.skip(marker))
+        raise Malformed
 
     @abstractmethod
-    def _as_json(self, function: str, tag: re.Match[str], text: str) -> str | None:
-        """The JSON of an argument whose value is written as `text`, or None if that is malformed."""
+    def _spelling(self, function: str, tag: re.Match[str], shape: Shape) -> Spelling:
+        """How the value after an argument's opening tag is written."""
 
     @classmethod
     def can_force(cls, tools: Tools) -> bool:
@@ -100,31 +147,16 @@ class QwenXmlCalls(TaggedCalls):
     head = "<function={name}>"
     tag = "<parameter={name}>"
     head_pattern = re.compile(r"<function=([^<>\n]+)>")
-    tag_pattern = re.compile(r"\s*<parameter=([^<>\n]+)>")
+    tag_pattern = re.compile(r"<parameter=([^<>\n]+)>")
+    tag_ends = (">", "<", "\n")
 
-    def _as_json(self, function: str, tag: re.Match[str], text: str) -> str:
-        root = self.tools.schemas.get(function, {})
-        properties = root.get("properties")
+    def _spelling(self, function: str, tag: re.Match[str], shape: Shape) -> Spelling:
+        if not self.is_constrained(function):
+            return "either" if shape.is_described else "string"
+        properties = self.tools.schemas[function].get("properties")
         schema = properties.get(tag[1]) if isinstance(properties, Mapping) else None
-        if self.tools.forced and isinstance(schema, Mapping):
-            return text if not schemas.is_text(schema) and is_json(text) else quoted(text)
-        allowed = schemas.types(schema, root)
-        if allowed == {"string"}:
-            return quoted(text)
-        value = _json_or_python(text.strip())
-        if not value:
-            return quoted(text)
-        fits = "string" not in allowed or schemas.type_of(json.loads(value)) in allowed - {"string"}
-        return value if fits else quoted(text)
+        return "json" if isinstance(schema, Mapping) and not schemas.is_text(schema) else "string"
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
         return "\n".join(f"{cls.block[0]}\n{cls._write(call)}\n{cls.block[1]}" for call in calls)
-
-
-def _json_or_python(text: str) -> str:
-    """A JSON or Python literal as JSON, or "" if it is neither. Qwen's templates and models write both."""
-    if not is_json(text) and _PYTHON.fullmatch(text):
-        with suppress(Exception):
-            text = quoted(ast.literal_eval(text))
-    return text if is_json(text) else ""

@@ -26,6 +26,8 @@ class Turn:
     """The template's end of a turn, if that is no EOS of the model."""
     content: str = ""
     """What the prompt already holds of the answer's content, under `continue_final_message`."""
+    continues: bool = False
+    """Whether the answer goes on from text in the prompt, so that a space at its start counts."""
 
     def parser(self) -> ReplyParser:
         """A new parser, for one answer."""
@@ -41,6 +43,7 @@ class Turn:
             structured_outputs=constraint,
             stop_token_ids=(*(given.stop_token_ids or ()), *turn_stop_ids),
             keep_markers=given.keep_markers or parses,
+            starts_text=not self.continues,
             reply_parser=self.parser if parses else None,
         )
 

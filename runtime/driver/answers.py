@@ -50,7 +50,7 @@ class Answer:
         if tokenizer and (request.params.detokenize or request.params.stop):
             special = tokenizer.unparsed_ids if request.params.keep_markers else tokenizer.special_ids
             skipped = special if request.params.skip_special_tokens else ()
-            self._detokenizer = Detokenizer(tokenizer, seq.tokens, skipped)
+            self._detokenizer = Detokenizer(tokenizer, () if request.params.starts_text else seq.tokens, skipped)
 
     def advance(self, progress: Progress) -> Output:
         """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""

@@ -24,8 +24,10 @@ class Detokenizer:
         data = self._tokenizer.token_bytes[token]
         if self._starts_text and data:
             self._starts_text = False
-            if data.startswith(b" ") and not self._tokenizer.decode([token]).startswith(" "):
-                data = data[1:]  # SentencePiece drops the space that it puts before a text.
+            if data.startswith(b" "):  # SentencePiece drops the space that it puts before a text.
+                alone = self._tokenizer.decode([token])
+                kept = len(alone) - len(alone.lstrip(" "))
+                data = b" " * kept + data.lstrip(b" ")
         return self._utf8.decode(data)
 
     def flush(self) -> str:

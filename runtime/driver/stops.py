@@ -79,25 +79,39 @@ class _ContentStops:
         self._stops = stops
         self._parser = parser
         self._held: list[str] = []
+        # Offsets in the answer:
+        self._released = 0
+        self._searched = 0
 
     def push(self, piece: str, may_stop: bool, last: bool) -> Pushed:
         self._held.append(piece)
-        reply = self._parser.feed(piece, last=last)
-        if not (reply.content or reply.reasoning or reply.tool_calls or last):
-            return "", None
-        if reply.tool_calls:
+        self._parser.feed(piece, last=last)
+        for text, offset, _ in self._parser.prose:
+            self._search_from(offset)
+            start = offset - len(self._stops.held)
+            shown, stop = self._stops.push(text, may_stop)
+            if stop is not None:
+                return self._release(start + len(shown)), stop
+            self._searched += len(text)
+        if last:
+            return "".join(self._held), None
+        self._search_from(self._parser.settled)
+        return self._release(self._searched - len(self._stops.held)), None
+
+    def _search_from(self, offset: int) -> None:
+        """A stop string does not match across markup."""
+        if offset != self._searched:
             self._stops.flush()
-        unshown = len(self._stops.held) + len(reply.content)
-        shown, stop = self._stops.push(reply.content, may_stop)
-        # The text ends with that content, and then with what the parser has not placed yet.
+        self._searched = offset
+
+    def _release(self, end: int) -> str:
+        length = end - self._released
+        if length <= 0:
+            return ""
         text = "".join(self._held)
-        if last and stop is None:
-            cut = len(text)
-        else:
-            content_start = len(text) - self._parser.unplaced - unshown
-            cut = content_start + len(shown)
-        self._held = [text[cut:]]
-        return text[:cut], stop
+        self._held = [text[length:]]
+        self._released = end
+        return text[:length]
 
 
 class Stops:

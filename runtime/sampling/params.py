@@ -108,6 +108,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     keep_markers: bool = False
     """Never skip the tokens that mark reasoning and tool calls. `Turn.params` sets it for its parser."""
+    starts_text: bool = False
+    """Decode the answer as a text of its own, not as the prompt's continuation. `Turn.params` sets it."""
     include_stop_str_in_output: bool = False
     structured_outputs: Annotated[StructuredOutputs | Mapping[str, Any] | None, PlainValidator(read_structure)] = None
     """The form that the answer must take. A mapping becomes a `StructuredOutputs`."""

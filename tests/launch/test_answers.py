@@ -7,6 +7,8 @@ from contextlib import closing, contextmanager
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from enfilade import LLM, Client, SamplingParams
@@ -85,6 +87,8 @@ def test_a_stop_string_may_hold_a_special_token(recite, stop, fields, text, met)
         ("no STOP reasoning", "STOP", None, "no ", 0),
         (f"ST\n{CALL}OP then STOP no", "STOP", None, "STOP then ", 1),
         ("<think>\na\n</think>\n\nyes", "</think>", "a", "", 0),
+        ("<think>\na\n</think>\n\nb</think>c STOP d", "STOP", "a", "bc ", 0),
+        (f"<think>\na\n{CALL}", "STOP", "a", None, 1),
         ("ends with<tool_", "with<", None, "ends ", 0),
     ],
 )
@@ -92,9 +96,9 @@ def test_in_a_chat_stop_strings_apply_to_the_content(recite, answer, stop, reaso
     choice = recite(answer, stop=stop, tools=[function("f")])
     message = choice["message"]
     assert (message.get("reasoning", "").strip() or None, message["content"]) == (reasoning, content)
-    assert (len(message.get("tool_calls", ())), choice["stop_reason"]) == (calls, stop)
+    assert (len(message.get("tool_calls", ())), choice["stop_reason"] == stop) == (calls, content is not None)
     deltas = [event["choices"][0]["delta"] for event in recite(answer, stop=stop, tools=[function("f")], stream=True)]
-    assert "".join(delta.get("content", "") for delta in deltas) == content
+    assert "".join(delta.get("content", "") for delta in deltas) == (content or "")
 
 
 @settings(max_examples=60)
@@ -102,6 +106,47 @@ def test_in_a_chat_stop_strings_apply_to_the_content(recite, answer, stop, reaso
 def test_the_content_is_cut_at_its_first_stop_whatever_the_reasoning_holds(recite, reasoning, content, stop):
     message = recite(f"<think>{reasoning}.</think>\n\n.{content}", stop=stop, tools=[function("f")])["message"]
     assert (message["reasoning"], message["content"]) == (f"{reasoning}.".lstrip("\n"), f".{content}".split(stop)[0])
+
+
+def streamed_choice(recite, answer, **fields):
+    """What OpenAI's client makes of the stream, and the fragments of arguments that it was sent."""
+    state = ChatCompletionStreamState()
+    events = recite(answer, stream=True, **fields)
+    for event in events:
+        state.handle_chunk(ChatCompletionChunk.model_validate(event))
+    pieces = [piece for event in events for piece in event["choices"][0]["delta"].get("tool_calls", ())]
+    return state.current_completion_snapshot.choices[0], [piece["function"]["arguments"] for piece in pieces]
+
+
+@pytest.mark.parametrize("stop", [None, "STOP"])
+def test_arguments_stream_as_they_are_made(recite, stop):
+    choice, fragments = streamed_choice(recite, CALL, tools=[function("f")], stop=stop)
+    assert set("STOP") < set(fragments)
+    (call,) = choice.message.tool_calls
+    assert (call.function.name, call.function.arguments, choice.finish_reason) == ("f", '{"s": "STOP"}', "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("broken", "stop"),
+    [
+        (CALL[: CALL.index("}") + 1], "STOP"),
+        pytest.param(CALL[: CALL.index("OP") + 2], None, marks=pytest.mark.full),
+        pytest.param(CALL.replace('"}}', '" 1}}'), None, marks=pytest.mark.full),
+    ],
+)
+def test_a_broken_call_is_the_same_streamed_and_whole_and_cannot_be_run(recite, broken, stop):
+    fields = {"tools": [function("f")], "stop": stop}
+    whole = recite(CALL + broken, **fields)
+    choice, _ = streamed_choice(recite, CALL + broken, **fields)
+    arguments = [call["function"]["arguments"] for call in whole["message"]["tool_calls"]]
+    assert arguments == [call.function.arguments for call in choice.message.tool_calls]
+    assert whole["finish_reason"] == choice.finish_reason == "length"
+    assert whole["message"]["content"] == choice.message.content == broken
+    assert json.loads(arguments[0]) == {"s": "STOP"}
+    with pytest.raises(ValueError):
+        json.loads(arguments[1])
+    replayed = recite("Sorry", messages=[*HI, whole["message"], *HI], **fields)
+    assert replayed["message"]["content"] == "Sorry"
 
 
 def test_every_way_in_has_those_stops(recite):

@@ -245,10 +245,13 @@ def test_reasoning_and_tool_calls_stream_as_they_stand_whole(shared_engine, size
     for name, expected in (("reasoning", "why"), ("reasoning_content", "why"), ("content", "Let me\u2028see.")):
         joined = "".join(getattr(chunk.delta, name, None) or "" for chunk in chunks)
         assert joined == getattr(choice.message, name) and joined.strip() == expected
-    calls = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
-    assert [call.index for call in calls] == [0, 1] and len({call.id for call in calls}) == 2
-    for each in (calls, choice.message.tool_calls):
-        assert [(call.function.name, json.loads(call.function.arguments)["x"]) for call in each] == [("f", 1), ("f", 2)]
+    pieces = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
+    heads = [piece for piece in pieces if piece.id]
+    assert [head.index for head in heads] == [0, 1] and len({head.id for head in heads}) == 2
+    for head, call, x in zip(heads, choice.message.tool_calls, (1, 2), strict=True):
+        joined = "".join(piece.function.arguments for piece in pieces if piece.index == head.index)
+        assert (head.function.name, joined) == (call.function.name, call.function.arguments)
+        assert (call.function.name, json.loads(joined)) == ("f", {"x": x})
 
 
 def test_tokenize_and_detokenize(post, engine):

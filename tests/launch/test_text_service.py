@@ -50,6 +50,7 @@ def test_the_compiled_protocol_is_the_proto_files(tmp_path):
     assert protoc.main(["protoc", f"-I{FOLDER}", f"--descriptor_set_out={tmp_path / 'set'}", "enfilade.proto"]) == 0
     assert list(FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file) == [protocol.FILE]
     sampling = {field.name for field in fields(SamplingParams)} - {"detokenize", "keep_markers", "reply_parser"}
+    sampling.remove("starts_text")
     assert set(protocol.Sampling.DESCRIPTOR.fields_by_name) == sampling
 
 
@@ -123,6 +124,10 @@ def test_reasoning_and_tool_calls_are_parsed_and_carried_on(client, engine, monk
     answer = client.chat(HELLO, tools=TOOLS, thinking=True, reasoning_effort="max")
     assert (answer.reasoning, answer.text) == ("Hm.", "Wait.")
     assert answer.tool_calls == [ToolCall("weather", '{"city": "Oslo"}')]
+    first, *rest = answer.call_pieces
+    assert (first.id, first.name) == (answer.tool_calls[0].id, "weather")
+    assert {(each.index, each.id, each.name) for each in rest} == {(0, None, None)} and len(rest) > len("Oslo")
+    assert "".join(each.arguments for each in answer.call_pieces) == answer.tool_calls[0].arguments
     assert seen[0][0] == HELLO
     assert [seen[0][1][name] for name in ("tools", "thinking", "reasoning_effort")] == [TOOLS, True, "max"]
 

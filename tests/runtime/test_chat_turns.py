@@ -216,15 +216,14 @@ def test_any_cuts_give_the_same_reply_and_no_text_is_lost(model, family):
         outcomes.add(len(whole.tool_calls))
         assert all(isinstance(json.loads(each.arguments), dict) for each in whole.tool_calls)
         if not whole.tool_calls:
-            reasoning = rf"(\s*<think>)?\n*{re.escape(whole.reasoning)}(\n*</think>\n*)?" * (turn is not turns[0])
-            assert re.fullmatch(f"{reasoning}{re.escape(whole.content)}(</s>)?", text), text
+            kept, said = (re.sub("</?think>|\n", "", each) for each in (whole.reasoning + whole.content, text))
+            assert re.fullmatch(rf" *{re.escape(kept)}(</s>)?", said), text
     assert outcomes >= {0, 1, 2}
 
 
-JSON_FAULTS = [('"1"', "NaN"), ('"1"', "'1'"), ('"1"', nested(65)), ('"1"', nested(10**4)), ('"1"', '"1\n"')]
+JSON_FAULTS = [('"1"', "NaN"), ('"1"', "'1'"), ('"1"', nested(65)), ('"1"', nested(10**4)), ('"1"', r'"\d"')]
 JSON_FAULTS += [('"f"', "1"), ('"f"', '""'), ('{"s": "1"}', "[]"), ('"name"', '"name": "f", "name"'), (", ", " ")]
-XML_FAULTS = [("=f>", "=>"), ("</parameter>", ""), ("<parameter=s>", "words"), ("</function>", "")]
-XML_FAULTS += [("</parameter>", "</parameter><parameter=s></parameter>")]
+XML_FAULTS = [("=f>", "=>"), ("<parameter=s>", "words"), ("</parameter>", "</parameter>words")]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "llama", "plain"])
@@ -245,7 +244,7 @@ def test_what_models_write_beside_the_template(model):
     tags = "".join(
         f"<parameter={name}>{text}</parameter>" for name, text in zip("nbx", ("two", "true", "['1']"), strict=True)
     )
-    assert arguments_of(parse(xml, f"<function=f>{tags}</function>")) == [("f", {"n": "two", "b": True, "x": ["1"]})]
+    assert arguments_of(parse(xml, f"<function=f>{tags}</function>")) == [("f", {"n": "two", "b": True, "x": "['1']"})]
     good = MARKUP["llama"][1]
     assert parse(llama, f" {good}; {good}\n") == Reply(tool_calls=(ONE, ONE))
     for answer in ('{"name": "Ada", "parameters": {}}', '{"name": "f", "age": 3}', f"Like {good}"):

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.driver.answers import Answer
@@ -68,6 +69,40 @@ def test_sentencepiece_keeps_its_spaces_and_byte_fallback(tmp_path):
     tokenizer = Tokenizer(tmp_path)
     assert streamed(tokenizer, ids, prompt=[1]) == " world  " + "扉👧" * 20 + " Hello"
     assert streamed(tokenizer, ids) == core.decode(ids)
+
+
+def chat_content(tokenizer, ids, messages=({"role": "user", "content": "Hello"},), **options):
+    """The content of an answer that the engine decodes a token at a time."""
+    turn = tokenizer.open_chat(messages, **options)
+    request = Request(turn.ids, turn.params(SamplingParams()))
+    answer, parser = Answer(request, 0, Seq(list(turn.ids), RowParams(2, 999)), tokenizer, print), turn.parser()
+    texts = [answer.advance(Progress(answer.seq, [token], None)).text for token in ids]
+    texts.append(answer.end(None).text)
+    return "".join(parser.feed(text).content for text in texts) + parser.feed("", last=True).content
+
+
+@pytest.mark.parametrize("kind", ["byte level", "byte fallback", "metaspace"])
+def test_a_chats_content_is_what_transformers_decodes(smol, tmp_path, kind):
+    tokenizer = smol
+    words = [
+        smol.encode(each) for each in (" Hello", "  ", "\n", "扉👧", " .", " n't", "<|im_start|>", "<|endoftext|>")
+    ]
+    if kind != "byte level":
+        pieces = ["▁", "▁▁", "▁Hello", "lo", "▁.", "\n", "<s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        core = Core(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
+        llama = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        core.decoder = decoders.Sequence(llama) if kind == "byte fallback" else decoders.Metaspace()
+        hf = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+        hf.chat_template = "{% for m in messages %}<s>{{ m.content }}{% endfor %}"
+        hf.save_pretrained(tmp_path)
+        tokenizer = Tokenizer(tmp_path)
+        words = [[token] for token in range(7)] + [[7 + byte for byte in "扉👧".encode()]]
+        begun = [{"role": "assistant", "content": "Hello"}]
+        assert chat_content(tokenizer, [2], begun, continue_final_message=True, add_generation_prompt=False) == " Hello"
+    reference, rng = AutoTokenizer.from_pretrained(tokenizer.folder), random.Random(0)
+    for _ in range(100):
+        ids = [token for word in rng.choices(words, k=rng.randrange(1, 6)) for token in word]
+        assert chat_content(tokenizer, ids) == reference.decode(ids, skip_special_tokens=True), ids
 
 
 @given(

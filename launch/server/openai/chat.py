@@ -12,7 +12,7 @@ from enfilade.launch.server.openai.protocol import ChatBody, ChatPrompt
 from enfilade.launch.server.openai.sampling import sampling_params
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.chat.parser import ReplyParser
-from enfilade.runtime.chat.reply import Reply
+from enfilade.runtime.chat.reply import CallPiece
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.chat.turn import Turn
@@ -33,7 +33,8 @@ class Chat(Exchange):
         ids = served.fit("messages", ids, params, reserves_answer=body.asked_max_tokens is not None)
         super().__init__(body, served, [ids], turn.params(params))
         self._parsers: dict[int, ReplyParser] = defaultdict(turn.parser)
-        self._calls: Counter[int] = Counter()  # The tool calls of each choice so far.
+        self._opened_calls: Counter[int] = Counter()  # By choice.
+        self._whole_calls: Counter[int] = Counter()
         self._shows_reasoning = body.include_reasoning
         self._echo = _assistant_text(body.messages[-1]) if body.echo else ""
 
@@ -46,25 +47,28 @@ class Chat(Exchange):
         message: dict[str, Any] = {"role": "assistant"} if first else {}
         if reply.reasoning and self._shows_reasoning:  # vLLM's name, and SGLang's and DeepSeek's.
             message["reasoning"] = message["reasoning_content"] = reply.reasoning
-        if reply.tool_calls:
-            message["tool_calls"] = self._tool_calls(index, reply, whole)
+        if reply.call_pieces:
+            message["tool_calls"] = [_call_fields(piece, whole) for piece in reply.call_pieces]
+            self._opened_calls[index] = reply.call_pieces[-1].index + 1
+            self._whole_calls[index] += len(reply.tool_calls)
         content = self._echo + reply.content if first else reply.content
         if whole:
-            message["content"] = content or (None if reply.tool_calls else "")
+            message["content"] = content or (None if reply.call_pieces else "")
         elif content or first or not message:
             message["content"] = content
         logprobs = None if self._params.logprobs is None else chat_logprobs(output.logprobs or (), self._spelling)
-        if finish == "stop" and self._calls[index]:
-            finish = "tool_calls"
+        if finish == "stop" and self._opened_calls[index]:
+            # Clients know from "length" that a call's arguments may be incomplete.
+            finish = "tool_calls" if self._whole_calls[index] == self._opened_calls[index] else "length"
         return {"index": index, "message" if whole else "delta": message, "logprobs": logprobs, "finish_reason": finish}
 
-    def _tool_calls(self, index: int, reply: Reply, whole: bool) -> list[dict[str, Any]]:
-        calls = reply.message()["tool_calls"]
-        earlier = self._calls[index]
-        self._calls[index] += len(calls)
-        if whole:
-            return calls
-        return [{"index": number} | call for number, call in enumerate(calls, earlier)]
+
+def _call_fields(piece: CallPiece, whole: bool) -> dict[str, Any]:
+    """An answer that is parsed at once has one piece for each call."""
+    fields: dict[str, Any] = {} if whole else {"index": piece.index}
+    if piece.id is None:
+        return fields | {"function": {"arguments": piece.arguments}}
+    return fields | {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}
 
 
 def open_turn(

@@ -3,28 +3,33 @@
 import re
 from collections.abc import Sequence
 
-from enfilade.runtime.chat.call_format import is_json, quoted
 from enfilade.runtime.chat.deepseek import markers
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call
+from enfilade.runtime.chat.tagged_arguments import Spelling
 from enfilade.runtime.chat.tagged_calls import TaggedCalls
+from enfilade.runtime.chat.value_types import Shape
 
 
 class DeepSeekCalls(TaggedCalls):
     block = (markers.CALLS, markers.CALLS_END)
+    misspelt_blocks = tuple(
+        (f"<{markers.DSML}{name}>", f"</{markers.DSML}{name}>") for name in ("toolcalls", "function_calls")
+    )
+    bare = "anywhere"
     call = (markers.CALL, markers.CALL_END)
     value = (markers.PARAMETER, markers.PARAMETER_END)
     padding = ""
     head = markers.CALL + ' name="{name}">'
     tag = markers.PARAMETER + ' name="{name}" string="{string}">'
-    head_pattern = re.compile(rf'\s*{markers.CALL}\s+name="(.+?)">')
-    tag_pattern = re.compile(rf'\s*{markers.PARAMETER} name="(.*?)" string="(true|false)">', re.DOTALL)
+    head_pattern = re.compile(rf'{markers.CALL}\s+name="(.+)">')
+    tag_pattern = re.compile(rf'{markers.PARAMETER}\s+name="(.*?)"(?:\s+string="(\w*)")?>', re.DOTALL)
+    tag_ends = ('">', "<" + markers.DSML, "</" + markers.DSML, markers.DSML)
 
-    def _as_json(self, function: str, tag: re.Match[str], text: str) -> str | None:
-        is_string = tag[2] == "true"
-        if is_string:
-            return quoted(text)
-        return text if is_json(text) else None
+    def _spelling(self, function: str, tag: re.Match[str], shape: Shape) -> Spelling:
+        if tag[2] == "false":
+            return "json"
+        return "string" if tag[2] == "true" and "string" in shape.types else "either"
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:

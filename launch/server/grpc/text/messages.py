@@ -60,6 +60,7 @@ def to_piece(piece: Output, reply: Reply) -> Any:
         text=reply.content,
         reasoning=reply.reasoning,
         tool_calls=[asdict(call) for call in reply.tool_calls],
+        call_pieces=[asdict(part) for part in reply.call_pieces],
         token_ids=piece.token_ids,
         logprobs=_logprobs(piece.logprobs),
         prompt_logprobs=_logprobs(piece.prompt_logprobs),
