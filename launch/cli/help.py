@@ -1,10 +1,11 @@
 """Plain `--help` that fits 80 columns: each flag on a line of its own, with its meaning below it."""
 
+import textwrap
 from typing import Any
 
 from typer.core import TyperCommand
 
-_INDENT = 2
+_INDENT = " " * 6
 
 
 class Command(TyperCommand):
@@ -15,8 +16,11 @@ class Command(TyperCommand):
                 usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
                 sections.setdefault(getattr(parameter, "rich_help_panel", None) or usual, []).append(record)
         for title, records in sections.items():
-            with formatter.section(title):
-                formatter.write_dl(records, col_max=_INDENT)
+            formatter.write(f"\n{title}:\n")
+            for flags, meaning in records:
+                # A flag that the meaning names must not be cut at one of its dashes.
+                lines = textwrap.wrap(meaning, formatter.width - len(_INDENT), break_on_hyphens=False)
+                formatter.write(f"  {flags}\n" + "".join(f"{_INDENT}{line}\n" for line in lines))
 
 
 def show_whole_summaries(group: Any) -> None:

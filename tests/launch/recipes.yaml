@@ -180,8 +180,7 @@
       refused: (?i)mtp
 
 - source: Peuqui/v100-skinny@85eb692, handover/2026-09-12/prod/DeepSeek-V4-Flash-nvfp4-DSpark-vllm.launch.sh
-  # Its author mixes GPUs of two sizes, and a plan has one kind. Its experts are in NVFP4, and the config here is the
-  # published one, in MXFP4: so this shows only that the flags are taken.
+  # Its author mixes GPUs of two sizes, and a plan has one kind.
   gpu: --gpu v100-32gb --gpu-memory 47
   commands:
     - run: >-

@@ -46,20 +46,47 @@ def modelopt(algorithm, **more):
     return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"], **more}
 
 
+def mixed_qwen():
+    """ModelOpt's mix of an MLP in NVFP4 and attention in FP8."""
+    layers = {}
+    for layer in range(64):
+        attention = [f"self_attn.{name}_proj" for name in "qkvo"]
+        if layer % 4 != 3:
+            attention = [f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")]
+        prefix = f"model.language_model.layers.{layer}"
+        layers |= {f"{prefix}.{name}": {"quant_algo": "FP8"} for name in attention}
+        for name in "gate", "up", "down":
+            layers[f"{prefix}.mlp.{name}_proj"] = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    return shape("qwen3.8-27b", quantization_config=modelopt("MIXED_PRECISION", quantized_layers=layers))
+
+
+def deepseek_with_nvfp4_experts():
+    config = shape("deepseek-v4-flash-0731")
+    layers = {f"layers.{layer}.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16} for layer in range(43)}
+    config["quantization_config"] |= {
+        "quant_algo": "MIXED_PRECISION",
+        "moe_quant_algo": "NVFP4",
+        "group_size": 16,
+        "ignore": ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"],
+        "quantized_layers": layers,
+    }
+    return config
+
+
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 NVFP4 = modelopt("NVFP4", group_size=16)
 LLAMA_70B = dense("Llama", 80, 8192, 28672, 64, 128256, 131072)
 CONFIGS = {
     "deepseek-ai/DeepSeek-V4-Flash": shape("deepseek-v4-flash"),
-    "DeepSeek-V4-Flash-nvfp4-DSpark": shape("deepseek-v4-flash-0731"),
+    "DeepSeek-V4-Flash-nvfp4-DSpark": deepseek_with_nvfp4_experts(),
     "Qwen/Qwen3.6-27B": shape("qwen3.8-27b"),
     "Qwen/Qwen3.6-27B-FP8": shape("qwen3.8-27b", quantization_config=FP8),
     "Qwen/Qwen3.8-27B-FP8": shape("qwen3.8-27b", quantization_config=FP8),
     "Qwen3.5-27B-AWQ": shape("qwen3.8-27b", quantization_config=AWQ),
     "Inferact/Qwen3.8-27B-NVFP4": shape("qwen3.8-27b", quantization_config=NVFP4),
-    "nvidia/Qwen3.6-27B-NVFP4": shape("qwen3.8-27b", quantization_config=NVFP4),
-    "RadixArk/Qwen3.8-27B-NVFP4": shape("qwen3.8-27b", quantization_config=NVFP4),
+    "nvidia/Qwen3.6-27B-NVFP4": mixed_qwen(),
+    "RadixArk/Qwen3.8-27B-NVFP4": mixed_qwen(),
     "unsloth/Qwen3.8-27B-NVFP4": shape("qwen3.8-27b-nvfp4"),
     "Qwen3.8-27B-QUASAR-NVFP4": shape("qwen3.8-27b-nvfp4"),
     "Qwen3.8-27B-DFlash2": shape("qwen3.8-27b-dflash2"),
