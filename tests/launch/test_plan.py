@@ -91,7 +91,7 @@ def test_a_layout_that_the_model_cannot_take_says_why(plan, tiny_qwen3):
         ("--gpus 0 --gpu v100-32gb", "--gpus must be"),
         ("--gpus 8 --gpu v100-32gb --tp 3", "no layout of 8 GPUs"),
         ("--gpus 8 --gpu v100-32gb --dtype bf16", "no bfloat16"),
-        ("--gpu v100-32gb", "--gpus"),
+        ("--gpus 8", "--gpu"),
     ],
 )
 def test_a_mistake_names_its_cause(launch, line, cause):

@@ -32,8 +32,9 @@ class DraftHead(Drafter, ABC):
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
         if (own := model_class(target.architecture).draft_method(target)) != config.method:
-            instead = f'its draft head is {{"method": "{own}"}}' if own else f"{target.architecture} has no draft head"
-            raise ConfigError(f"the checkpoint has no {config.method} head; {instead}")
+            if not own:  # Qwen3.5's checkpoints do hold a head, so the message must not deny it.
+                raise ConfigError(f"{target.architecture} has no draft head that is supported; use ngram or dflash")
+            raise ConfigError(f'the checkpoint has no {config.method} head; its draft head is {{"method": "{own}"}}')
         # Drafts are drawn with the target's own noise either way.
         drawing = config.settings.get("draft_sample_method", "greedy")
         _check.choice("draft_sample_method", drawing, ("greedy", "probabilistic"))
