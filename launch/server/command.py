@@ -65,6 +65,9 @@ def serve(
     disable_log_stats: Annotated[
         bool, typer.Option("--disable-log-stats", help="Do not log throughput and load every 10 seconds.")
     ] = False,
+    disable_uvicorn_access_log: Annotated[
+        bool, typer.Option("--disable-uvicorn-access-log", help="Do not log a line for each HTTP request.")
+    ] = False,
     chat_template: ChatTemplate = None,
     default_chat_template_kwargs: TemplateKwargs = None,
     tool_call_parser: ToolCallParser = None,
@@ -76,7 +79,7 @@ def serve(
         ),
     ] = False,
 ) -> None:
-    """Serve a model over HTTP with OpenAI's API, over gRPC, or both."""
+    """Serve a model over HTTP with OpenAI's and Anthropic's APIs, over gRPC, or both."""
     from enfilade.launch.access import Access, key_from_environment, read_origins
     from enfilade.runtime.chat.settings import ChatSettings
 
@@ -112,7 +115,15 @@ def serve(
         if port is not None:
             from enfilade.launch.server.http.server import HttpServer
 
-            http = HttpServer(host, port, access=access, frontend=frontend, metrics=metrics, allowed_origins=origins)
+            http = HttpServer(
+                host,
+                port,
+                access=access,
+                frontend=frontend,
+                metrics=metrics,
+                allowed_origins=origins,
+                access_log=not disable_uvicorn_access_log,
+            )
             servers.append(opened.enter_context(http))
         if metrics_port is not None:
             opened.enter_context(MetricsServer(metrics.registry, host, metrics_port, access=access))

@@ -14,6 +14,8 @@ MAX_STRINGS = 2**19
 MAX_HEADER_BYTES = 2**16
 SILENCE = 60.0
 """Seconds that an HTTP client has for a request's headers, and for each further part of its body."""
+KEEP_ALIVE = 10.0
+"""Seconds that a stream to an agent may be silent, before it gets an event that only says that it is alive."""
 
 
 @dataclass(frozen=True)

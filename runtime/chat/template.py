@@ -8,6 +8,7 @@ from typing import Any
 
 from enfilade.runtime.chat.call_format import CallFormat, quoted
 from enfilade.runtime.chat.conversation import Conversation
+from enfilade.runtime.chat.efforts import fit_effort
 from enfilade.runtime.chat.messages import (
     Argument,
     Call,
@@ -55,6 +56,8 @@ def write_prompt(conversation: Conversation, hf: Any, template: str, calls: type
     options = _options(conversation, hf)
     if conversation.tools.declared and not calls:
         options["tools"] = list(conversation.tools.declared)
+    if conversation.reasoning_effort and not conversation.verbatim:
+        options["reasoning_effort"] = fit_effort(conversation.reasoning_effort, template)
     try:
         return hf.apply_chat_template(
             list(messages),

@@ -219,8 +219,8 @@ def test_truncation_side(post, side, kept):
     [
         {"logprob_token_ids": [5]},
         {"repetition_detection": {"max_pattern_size": 3, "min_count": 2}},
-        {"priority": -1},
-        {"thinking_token_budget": 0},
+        {"priority": 2**31},
+        {"thinking_token_budget": -2},
         {"watermarking": True},
         {"vllm_xargs": {"a": 1}},
         {"ec_transfer_params": {"a": 1}},

@@ -223,6 +223,17 @@ def test_constraints_under_each_name(post):
     assert post(COMPLETIONS, body)[1]["choices"][0]["text"].lstrip().startswith("{")
 
 
+def test_json_without_any_whitespace(post, engine):
+    schema = {"type": "object", "properties": {"a": {"enum": [7]}}, "required": ["a"], "additionalProperties": False}
+    (space,) = engine.tokenizer.encode(" ", False)
+    body = {"messages": HELLO, "logit_bias": {space: 100}, "max_tokens": 8}
+    loose, compact = (
+        post(CHAT, body | {"structured_outputs": {"json": schema, "disable_any_whitespace": flag}})[1]["choices"][0]
+        for flag in (False, True)
+    )
+    assert " " in loose["message"]["content"] and compact["message"]["content"] == '{"a":7}'
+
+
 @given(st.lists(st.integers(1, 30), min_size=1))
 def test_reasoning_and_tool_calls_stream_as_they_stand_whole(shared_engine, sizes):
     call = '<tool_call>\n{{"name": "f", "arguments": {{"x": {}}}}}\n</tool_call>'.format

@@ -12,6 +12,7 @@ from enfilade.launch.access import Access
 from tests import oracle
 from tests.checkpoints import SMOL
 from tests.launch.clients import NGRAM, make_engine
+from tests.launch.scripted import strict_anthropic, strict_openai
 from tests.launch.web import attached, sdk
 from tests.waiting import eventually
 
@@ -167,3 +168,27 @@ def test_models(client):
     assert client.models.retrieve("smol") == model
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("org/other")
+
+
+def test_all_three_apis_give_transformers_text_streamed_or_not(client, server):
+    messages = [{"role": "user", "content": f"Say again: {REPEATS}"}]
+    prompt = hf().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    expected = hf().decode(oracle.greedy(SMOL, prompt, 8), skip_special_tokens=True)
+    chat = client.chat.completions.create(**GREEDY, messages=messages, max_tokens=8)
+    with strict_openai(server.url, "key") as strict:
+        fields = GREEDY | {"input": messages, "max_output_tokens": 8}
+        response = strict.responses.create(**fields)
+        *_, last_event = strict.responses.create(**fields, stream=True)
+    with strict_anthropic(server.url, "key") as strict:
+        fields = {"model": "smol", "messages": messages, "extra_body": {"temperature": 0}}
+        message = strict.messages.create(**fields, max_tokens=8)
+        with strict.messages.stream(**fields, max_tokens=8) as events:
+            streamed = events.get_final_text()
+        # A limit that passes the context is cut down to it.
+        stopped = strict.messages.create(**fields, max_tokens=4096, stop_sequences=[expected[-3:]])
+    texts = chat.choices[0].message.content, response.output_text, last_event.response.output_text
+    assert {*texts, message.content[0].text, streamed} == {expected}
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", expected[-3:])
+    cached = response.usage.input_tokens_details.cached_tokens
+    assert (message.usage.cache_read_input_tokens, message.usage.input_tokens) == (cached, len(prompt) - cached)
+    assert cached > 0

@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI's routes, with vLLM's for tokens, health and metrics."""
+"""The HTTP server: OpenAI's and Anthropic's routes, with vLLM's for tokens, health and metrics."""

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
 from enfilade.launch.remote.protocol import to_plain
+from enfilade.launch.server.agents.routes import AGENT_URLS
 from enfilade.launch.server.frontend import Frontend
 from enfilade.launch.server.http.calls import CallRoute
 from enfilade.launch.server.http.guard import CALLER, HEALTH
@@ -26,7 +27,7 @@ def make_app(frontend: Frontend, registry: CollectorRegistry) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     created = int(time.time())
     release = version("enfilade")
-    for url in (*URLS, "/tokenize", "/detokenize"):
+    for url in (*URLS, *AGENT_URLS, "/tokenize", "/detokenize"):
         app.router.add_route(url, CallRoute(frontend, url), ["POST"])  # type: ignore[arg-type]
 
     async def health(request: Request) -> Response:
@@ -76,14 +77,23 @@ def make_app(frontend: Frontend, registry: CollectorRegistry) -> FastAPI:
 
     @app.exception_handler(EnfiladeError)
     async def refused(request: Request, error: EnfiladeError) -> Response:
-        return refusal(error)
+        return refusal(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        path = reprlib.repr(request.scope["path"])
-        hint = "; a base URL ends in /v1" if f"/v1{request.scope['path']}" in (*URLS, "/v1/models") else ""
-        response = refusal(Refusal(f"there is no route for {request.method} {path}{hint}", error.status_code))
+        path = request.scope["path"]
+        cause = f"there is no route for {request.method} {reprlib.repr(path)}{_hint(path)}"
+        response = refusal(Refusal(cause, error.status_code), request.scope)
         response.headers.update(error.headers or {})
         return response
 
     return app
+
+
+def _hint(path: str) -> str:
+    """The likely mistake in a client's base URL."""
+    if f"/v1{path}" in (*URLS, *AGENT_URLS, "/v1/models"):
+        return "; a base URL ends in /v1"
+    if path.startswith("/v1/v1/"):
+        return "; this client adds /v1 itself, so leave it out of the base URL"
+    return ""

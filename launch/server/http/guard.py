@@ -39,14 +39,21 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         cause = self._why_not(Headers(scope=scope))
-        app = refusal(Refusal(cause, 403)) if cause else self._cors
+        app = refusal(Refusal(cause, 403), scope) if cause else self._cors
         await app(scope, receive, send)
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[CALLER] = self._access.caller(Headers(scope=scope).get("authorization"))
+        scope[CALLER] = self._caller(Headers(scope=scope))
         allowed = scope["path"] in HEALTH or scope[CALLER] is not None
-        app = self._app if allowed else refusal(Refusal(KEY_WANTED, 401, "invalid_api_key"))
+        app = self._app if allowed else refusal(Refusal(KEY_WANTED, 401, "invalid_api_key"), scope)
         await app(scope, receive, send)
+
+    def _caller(self, headers: Headers) -> str | None:
+        """Anthropic's clients send the key as `x-api-key`, at times beside a bearer token for some other service."""
+        caller = self._access.caller(headers.get("authorization"))
+        if caller is None and "x-api-key" in headers:
+            return self._access.caller(f"Bearer {headers['x-api-key']}")
+        return caller
 
     def _why_not(self, headers: Headers) -> str | None:
         origin = headers.get("origin", "").lower()

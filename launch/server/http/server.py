@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from typing import Self
 
 import uvicorn
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from enfilade.launch.access import Access, as_host, bindable
 from enfilade.launch.server.frontend import Frontend
+from enfilade.launch.server.http.access_log import AccessLog
 from enfilade.launch.server.http.app import make_app
 from enfilade.launch.server.http.connection import Connection
 from enfilade.launch.server.http.guard import Guard
@@ -39,7 +41,7 @@ class Listener:
             lifespan="off",
             log_config=None,
             log_level="error",
-            access_log=False,  # A request line is a stranger's text, and may hold a key.
+            access_log=False,  # A request line may hold a key, so `AccessLog` writes its own.
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_IDLE,
@@ -82,13 +84,15 @@ class HttpServer(Listener):
         frontend: Frontend | None = None,
         metrics: Metrics | None = None,
         allowed_origins: Sequence[str] = (),
+        access_log: bool = True,
     ) -> None:
         ip = bindable(host, port)
         access = access or Access()
         self.frontend = frontend or Frontend()
         self.metrics = metrics or Metrics(self.frontend)
         app = make_app(self.frontend, self.metrics.registry)
-        super().__init__(Guard(app, access, ip, allowed_origins), ip, port, access)
+        routes = {route.path for route in app.routes if isinstance(route, Route)}
+        super().__init__(AccessLog(Guard(app, access, ip, allowed_origins), routes, access_log), ip, port, access)
         _log.info("Listening for HTTP on %s", self.url)
         access.warn_if_exposed(ip)
 

@@ -9,6 +9,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope
 
+from enfilade.launch.server.agents.anthropic.errors import anthropic_error
+from enfilade.launch.server.agents.routes import MESSAGES
 from enfilade.launch.server.limits import MAX_REQUEST_BYTES, SILENCE
 from enfilade.launch.server.openai.errors import Refusal, error_response
 from enfilade.launch.server.openai.exchange import to_json
@@ -54,8 +56,10 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
-def refusal(error: BaseException) -> Response:
-    status, body = error_response(error)
+def refusal(error: BaseException, scope: Scope) -> Response:
+    """The error, in the shape of the API that the request speaks."""
+    is_anthropic = scope["path"].startswith(MESSAGES) or "anthropic-version" in Headers(scope=scope)
+    status, body = anthropic_error(error) if is_anthropic else error_response(error)
     response = json_response(body, status)
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"

@@ -12,8 +12,8 @@ from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.validation import validated
 
 _Body = TypeVar("_Body", bound=Body)
-_ASKED_WHEN_EMPTY = ("thinking_token_budget", "web_search_options")
-"""Unsupported fields that ask for something even as 0 or {}."""
+_ASKED_WHEN_EMPTY = ("web_search_options",)
+"""Unsupported fields that ask for something even as {}."""
 check = Checks(InvalidRequest)
 
 
@@ -47,9 +47,8 @@ def _refuse_unsupported(given: Mapping[str, Any]) -> None:
     """A field that is empty, or asks for what happens anyway, is let through."""
     harmless = {
         "best_of": (1, given.get("n")),
+        "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "thinking_token_budget": (-1,),
-        "verbosity": ("medium",),
     }
     for name, instead in UNSUPPORTED.items():
         is_asked = name in given if name in _ASKED_WHEN_EMPTY else given.get(name)

@@ -9,6 +9,7 @@ from enfilade.launch.server.openai.errors import Refusal
 from enfilade.launch.server.openai.exchange import Exchange
 from enfilade.launch.server.openai.logprobs import chat_logprobs
 from enfilade.launch.server.openai.protocol import ChatBody, ChatPrompt
+from enfilade.launch.server.openai.reasoning_tokens import ReasoningTokens
 from enfilade.launch.server.openai.sampling import sampling_params
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.chat.parser import ReplyParser
@@ -35,13 +36,19 @@ class Chat(Exchange):
         self._parsers: dict[int, ReplyParser] = defaultdict(turn.parser)
         self._opened_calls: Counter[int] = Counter()  # By choice.
         self._whole_calls: Counter[int] = Counter()
+        self._reasoning_tokens = [ReasoningTokens(turn, served.tokenizer) for _ in range(params.n)]
         self._shows_reasoning = body.include_reasoning
         self._echo = _assistant_text(body.messages[-1]) if body.echo else ""
+
+    def _usage(self) -> dict[str, Any]:
+        reasoning_tokens = sum(each.count for each in self._reasoning_tokens)
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}
 
     def _about_prompt(self, output: Output) -> dict[str, Any]:
         return self._prompt_fields(0, output)
 
     def _choice(self, index: int, output: Output, first: bool, whole: bool) -> dict[str, Any]:
+        self._reasoning_tokens[index].add(output.token_ids)
         finish = output.finish_reason
         reply = self._parsers[index].feed(output.text, last=finish is not None)
         message: dict[str, Any] = {"role": "assistant"} if first else {}

@@ -19,6 +19,23 @@ class Refusal(InvalidRequest):
         self.param = param
 
 
+class ContextOverflow(Refusal):
+    """The prompt leaves the answer no room. If it was counted, it has `prompt_tokens`, of which `room` would fit."""
+
+    def __init__(self, message: str, param: str, prompt_tokens: int = 0, room: int = 0) -> None:
+        super().__init__(message, code="context_length_exceeded", param=param)
+        self.prompt_tokens = prompt_tokens
+        self.room = room
+
+
+class StreamedRefusal(Refusal):
+    """One that clients understand only in a stream. Its response is a 200 with these `events`."""
+
+    def __init__(self, message: str, events: str) -> None:
+        super().__init__(message)
+        self.events = events
+
+
 def error_response(error: BaseException) -> tuple[int, dict[str, Any]]:
     if isinstance(error, Refusal):
         status = error.status

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from enfilade.launch.server.openai.errors import Refusal
+from enfilade.launch.server.openai.errors import Refusal, error_response
 from enfilade.launch.server.openai.logprobs import prompt_logprobs
 from enfilade.launch.server.openai.protocol import GenerationBody
+from enfilade.launch.server.openai.request_ids import usable_id
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.launch.server.openai.spelling import Spelling
 from enfilade.runtime.driver.requests import Request
@@ -51,11 +52,17 @@ class Exchange(ABC):
     ) -> None:
         if body.stream and body.prompt_logprobs is not None:
             raise Refusal("prompt_logprobs cannot be streamed", param="prompt_logprobs")
-        self.id = f"{self.PREFIX}-{uuid.uuid4().hex}"
+        unique = uuid.uuid4().hex
+        given_id = usable_id(body.request_id)
+        self.id = f"{self.PREFIX}-{given_id or unique}"
+        engine_id = f"{self.id}-{unique}" if given_id else self.id  # A caller may use one id for several requests.
         self.stream = body.stream
         self._prompts = prompts
         self._params = replace(params, truncate_prompt_tokens=None)  # The prompts are truncated already.
-        self.requests = [Request(ids, self._params, f"{self.id}-{number}") for number, ids in enumerate(prompts)]
+        self.requests = [
+            Request(ids, self._params, f"{engine_id}-{number}", priority=body.priority)
+            for number, ids in enumerate(prompts)
+        ]
         self._first_choice = {request.request_id: number * params.n for number, request in enumerate(self.requests)}
 
         self._spelling = Spelling(served.engine.tokenizer, body.return_tokens_as_token_ids)
@@ -103,6 +110,11 @@ class Exchange(ABC):
         """The end of a stream. The usage has an event with no choices, which is where benchmarks look for it."""
         usage = f'data: {self._event_head},"choices":[],"usage":{to_json(self._usage())}}}\n\n'
         return (usage if self._ends_with_usage else "") + "data: [DONE]\n\n"
+
+    def error_events(self, error: BaseException) -> str:
+        """The end of a stream that failed."""
+        _, body = error_response(error)
+        return f"data: {to_json(body)}\n\ndata: [DONE]\n\n"
 
     @abstractmethod
     def _choice(self, index: int, output: Output, first: bool, whole: bool) -> dict[str, Any]:

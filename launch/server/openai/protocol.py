@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, extra="ignore", defer_build=True)
@@ -36,6 +38,7 @@ class Sampling(Fields):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None
     stop: SkipValidation[str | list[str] | None] = None
     stop_token_ids: SkipValidation[list[int] | None] = None
     ignore_eos: bool | None = None
@@ -74,6 +77,8 @@ class GenerationBody(Body, Sampling, Constraints):
 
     max_completion_tokens: int | None = None
     """It wins over `max_tokens`."""
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    request_id: SkipValidation[str | None] = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
@@ -86,7 +91,7 @@ class GenerationBody(Body, Sampling, Constraints):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled"]
 
 
 class ChatPrompt(Fields):
@@ -113,7 +118,7 @@ class ChatPrompt(Fields):
     @property
     def wants_thinking(self) -> bool | None:
         given = self.enable_thinking if self.thinking is None else self.thinking
-        return given.type == "enabled" if isinstance(given, Thinking) else given
+        return given.type != "disabled" if isinstance(given, Thinking) else given
 
 
 class CompletionBody(GenerationBody):
@@ -172,7 +177,6 @@ UNSUPPORTED = {
     "modalities": "",
     "moderation": "",
     "no_stop_trim": "include_stop_str_in_output",
-    "priority": "",
     "prompt_embeds": "prompt",
     "repetition_detection": "repetition_penalty",
     "return_prompt_text": "return_token_ids",
@@ -180,9 +184,7 @@ UNSUPPORTED = {
     "stop_regex": "stop",
     "structural_tag": "",
     "suffix": "",
-    "thinking_token_budget": "",
     "use_beam_search": "",
-    "verbosity": "",
     "vllm_xargs": "",
     "watermarking": "",
     "web_search_options": "",

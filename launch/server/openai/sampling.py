@@ -1,5 +1,7 @@
 """Turns a body's sampling fields and constraints into `SamplingParams`."""
 
+import json
+from dataclasses import replace
 from typing import Any
 
 from enfilade.launch.server.openai.body import check, fields_of
@@ -42,13 +44,25 @@ def constraint(body: Constraints) -> StructuredOutputs | None:
     """The form that the body asks for, under any of its names."""
     asked = {name: {kind: getattr(body, name)} for name, kind in _CONSTRAINTS.items() if name in body.model_fields_set}
     structured = fields_of("structured_outputs", body.structured_outputs)
+    is_compact = structured.pop("disable_any_whitespace", False)
     if given := {name: value for name, value in structured.items() if value is not False}:
         asked["structured_outputs"] = given
     if given := _response_format(body.response_format):
         asked["response_format"] = given
     if len(asked) > 1:
         raise InvalidRequest(f"{' and '.join(asked)} each constrain the answer: give one")
-    return next(map(StructuredOutputs.from_mapping, asked.values()), None)
+    form = next(map(StructuredOutputs.from_mapping, asked.values()), None)
+    if check.switch("structured_outputs.disable_any_whitespace", is_compact) and form:
+        return _without_whitespace(form)
+    return form
+
+
+def _without_whitespace(form: StructuredOutputs) -> StructuredOutputs:
+    """JSON with nothing between its tokens. Other forms spell their whitespace out."""
+    if form.json is None and not form.json_object:
+        return form
+    schema = json.loads(form.schema_text()) | {"x-guidance": {"whitespace_pattern": ""}}
+    return replace(form, json=schema, json_object=False)
 
 
 def _response_format(value: Any) -> dict[str, Any]:

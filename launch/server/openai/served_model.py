@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from enfilade.launch.server.openai.errors import Refusal
+from enfilade.launch.server.openai.errors import ContextOverflow, Refusal
 from enfilade.launch.server.openai.json_limits import weigh
 from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tokenizer import Tokenizer
@@ -61,13 +61,14 @@ class ServedModel:
             ids = params.truncate(ids, room)
         if len(ids) > room:
             needed = len(ids) + reserved
-            self._too_long(f"the request needs {needed}: {len(ids)} in {field}, {reserved} to answer", field)
+            cause = f"the request needs {needed}: {len(ids)} in {field}, {reserved} to answer"
+            self._too_long(cause, field, len(ids), room)
         return ids
 
-    def _too_long(self, cause: str, field: str) -> NoReturn:
+    def _too_long(self, cause: str, field: str, prompt_tokens: int = 0, room: int = 0) -> NoReturn:
         """Clients know this error by its code or by its first words, and answer it by shortening their history."""
         context = f"This model's maximum context length is {self.max_model_len} tokens"
-        raise Refusal(f"{context}, and {cause}", code="context_length_exceeded", param=field)
+        raise ContextOverflow(f"{context}, and {cause}", field, prompt_tokens, room)
 
 
 def check_model(model: str, names: Sequence[str]) -> None:
