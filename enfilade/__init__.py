@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         RankFailure,
     )
     from enfilade.runtime.llm import LLM
+    from enfilade.runtime.prompts import TextPrompt, TokensPrompt
     from enfilade.runtime.results import Output, Result
     from enfilade.runtime.sampling.params import SamplingParams
     from enfilade.runtime.sampling.structured import StructuredOutputs, StructuredOutputsParams
@@ -44,6 +45,8 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputs",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
     "Unavailable",
 ]
@@ -59,6 +62,8 @@ _HOMES = {
     "SamplingParams": "runtime.sampling.params",
     "StructuredOutputs": "runtime.sampling.structured",
     "StructuredOutputsParams": "runtime.sampling.structured",
+    "TextPrompt": "runtime.prompts",
+    "TokensPrompt": "runtime.prompts",
     "ToolCall": "runtime.chat.reply",
     "Unavailable": "launch.client.client",
 }

@@ -44,6 +44,20 @@ class Output:
     """The stop id or string that was met."""
     error: EnfiladeError | None = None
 
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The sum of its tokens' logprobs. As in vLLM, it is None unless the request asks for `logprobs`."""
+        return None if self.logprobs is None else sum(entry.logprob or 0.0 for entry in self.logprobs)
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """vLLM's name."""
+        return self.cached_tokens
+
     def extend(self, piece: "Output") -> None:
         """Append the next piece of the same answer."""
         self.token_ids += piece.token_ids

@@ -55,6 +55,8 @@ class RowParams(NamedTuple):
     """Each round commits a single token: the drafts are verified, and then all rejected. It is for benchmarks."""
     masked: bool = False
     """A grammar constrains the row, so each step that samples it brings its masks."""
+    restricted: bool = False
+    """It has no grammar, but reads masks too: those of `allowed_token_ids` or of a thinking budget."""
 
 
 class Admission(NamedTuple):

@@ -84,11 +84,13 @@ class Client:
         return join(self.stream_chat(messages, **options))
 
     def stream(
-        self, prompt: str, *, request_id: str = "", timeout: float | None = None, **sampling: Any
+        self, prompt: str, *, request_id: str = "", priority: int = 0, timeout: float | None = None, **sampling: Any
     ) -> Generator[Completion, None, None]:
         """Continue a text. `sampling` has the fields of `SamplingParams`. Closing the iterator aborts the request."""
         with _encoding():
-            request = protocol.GenerateRequest(prompt=prompt, request_id=request_id, sampling=_sampling(sampling))
+            request = protocol.GenerateRequest(
+                prompt=prompt, request_id=request_id, priority=priority, sampling=_sampling(sampling)
+            )
         return self._pieces("Generate", request, timeout)
 
     def stream_chat(
@@ -102,6 +104,7 @@ class Client:
         reasoning_effort: str | None = None,
         keep_reasoning: bool = False,
         request_id: str = "",
+        priority: int = 0,
         timeout: float | None = None,
         **sampling: Any,
     ) -> Generator[Completion, None, None]:
@@ -116,6 +119,7 @@ class Client:
                 reasoning_effort=reasoning_effort,
                 keep_reasoning=keep_reasoning,
                 request_id=request_id,
+                priority=priority,
                 sampling=_sampling(sampling),
             )
         return self._pieces("Chat", request, timeout)

@@ -44,6 +44,8 @@ class Turn:
             stop_token_ids=(*(given.stop_token_ids or ()), *turn_stop_ids),
             keep_markers=given.keep_markers or parses,
             starts_text=not self.continues,
+            thinking_token_budget=given.thinking_token_budget if self.thinking or self.syntax.may_think else None,
+            starts_in_reasoning=self.thinking,
             reply_parser=self.parser if parses else None,
         )
 

@@ -21,7 +21,9 @@ class ModelInfo:
     vocab_size: int
     eos_token_ids: tuple[int, ...]
     default_sampling: Mapping[str, Any]
-    """The sampling fields that generation_config.json sets."""
+    """The sampling fields that generation_config.json and its overrides set."""
+    max_new_tokens: int | None = None
+    """No answer is longer, whatever its request asks for."""
 
 
 @dataclass(frozen=True)

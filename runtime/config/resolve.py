@@ -30,7 +30,9 @@ def resolve(options: EngineOptions) -> EngineConfig:
     if not gpu and options.kernels != "auto":
         raise ConfigError(f"kernels is {options.kernels}, which needs a CUDA GPU")
     backend = gpu_backend(options, gpu.name, gpu.has_bf16) if gpu else None
-    model = read_model_info(options.model, options.revision)
+    model = read_model_info(
+        options.model, options.revision, options.generation_config, options.override_generation_config
+    )
     if gpu:
         device, dtype = "cuda", gpu_dtype(options.dtype, model, backend == TRITON)
     else:

@@ -11,9 +11,9 @@ from typing import Any
 
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.config.engine import ModelInfo
-from enfilade.runtime.driver.grammar_masks import GrammarMasks
 from enfilade.runtime.driver.mask_client import Job, MaskClient, Rules
 from enfilade.runtime.driver.seqs import Seq
+from enfilade.runtime.driver.step_masks import StepMasks
 from enfilade.runtime.errors import GenerationError, InvalidRequest
 from enfilade.runtime.sampling.params import SamplingParams
 from enfilade.runtime.sampling.structured import StructuredOutputs
@@ -42,7 +42,7 @@ class Guides:
         self,
         model: ModelInfo,
         tokenizer: Tokenizer | None,
-        masks: GrammarMasks,
+        masks: StepMasks,
         post: Callable[[Callable[[], object]], object],
     ) -> None:
         self._backend: Any = tokenizer and getattr(tokenizer.hf, "backend_tokenizer", None)

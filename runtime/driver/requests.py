@@ -2,8 +2,11 @@
 
 import uuid
 from collections.abc import Sequence, Sized
+from copy import copy
 from dataclasses import dataclass, field
+from typing import Any
 
+from enfilade.runtime.chat.markers import THINK_END
 from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks, longest_id_list, longest_text
@@ -11,6 +14,8 @@ from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.sampling.thinking_budget import ThinkingBudget
+from enfilade.runtime.sampling.token_masks import full_mask, mask_of
 from enfilade.runtime.steps import RowParams
 
 MAX_ID_LENGTH = 1024
@@ -35,7 +40,7 @@ class Request:
     caller: str = ""
     """A server names each API key. Callers share neither cached prefixes nor request ids."""
     priority: int = 0
-    """Lower goes first, among one caller's requests, if the engine's `scheduling_policy` is "priority"."""
+    """Lower goes first, among one caller's requests, and needs the `scheduling_policy` "priority"."""
 
 
 def check_types(request: Request) -> None:
@@ -53,8 +58,13 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
     masked = params.structured_outputs is not None
     if masked and request.forced:
         raise InvalidRequest("a forced script cannot have structured_outputs")
+    priority = _check.integer("priority", request.priority, -(2**63), 2**63 - 1)
+    if priority and config.options.scheduling_policy != "priority":
+        raise InvalidRequest("priority must be 0, unless the engine is started with --scheduling-policy priority")
     prompt = _prompt_ids(request, max_model_len, vocab_size, tokenizer)
-    room = _room(params, len(prompt), max_model_len)
+    room = _room(params, len(prompt), config, max_model_len)
+    if params.min_tokens > room == config.model.max_new_tokens:
+        raise InvalidRequest(f"min_tokens is {params.min_tokens}, but this engine's max_new_tokens is {room}")
     if params.min_tokens > room:
         raise InvalidRequest(f"min_tokens is {params.min_tokens}, but the context has room for {room} more tokens")
     logprobs, prompt_logprobs = (_num_top_logprobs(name, params, config) for name in ("logprobs", "prompt_logprobs"))
@@ -63,6 +73,10 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
     stop_ids = _check.ids("stop_token_ids", params.stop_token_ids, vocab_size)
     if not params.ignore_eos:
         stop_ids += config.model.eos_token_ids
+    budget = _thinking_budget(params, prompt, vocab_size, tokenizer)
+    allowed = full_mask(vocab_size) if budget and not masked else b""
+    if params.allowed_token_ids:
+        allowed = mask_of(_check.ids("allowed_token_ids", params.allowed_token_ids, vocab_size), vocab_size)
     bias = params.logit_bias or {}
     row = RowParams(
         prompt_length=len(prompt),
@@ -83,10 +97,17 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
         forced=bool(request.forced),
         single=bool(request.single_token) or config.options.force_single_token_verify,
         masked=masked,
+        restricted=bool(allowed),
     )
     script = _check.ids("script", request.script, vocab_size)[:room]
     page_keys: list[bytes] = []  # Like the prompt, they are shared until an answer starts.
-    return [Seq(prompt, row, script, logprobs, prompt_logprobs, page_keys=page_keys) for _ in range(params.n)]
+    shared: dict[str, Any] = {
+        "caller": request.caller,
+        "priority": priority,
+        "allowed": allowed,
+        "page_keys": page_keys,
+    }
+    return [Seq(prompt, row, script, logprobs, prompt_logprobs, budget=copy(budget), **shared) for _ in range(params.n)]
 
 
 def check_logprob_count(
@@ -94,7 +115,7 @@ def check_logprob_count(
 ) -> None:
     """Refuse a request whose prompts together may produce more than `MAX_LOGPROB_VALUES`."""
     positions = {
-        "logprobs": sum(_room(params, length, max_model_len) for length in prompt_lengths),
+        "logprobs": sum(_room(params, length, config, max_model_len) for length in prompt_lengths),
         "prompt_logprobs": sum(prompt_lengths),
     }
     tops = {name: top for name in positions if (top := _num_top_logprobs(name, params, config)) is not None}
@@ -110,9 +131,27 @@ def check_prompt_size(prompt: Sized, max_model_len: int) -> None:
         raise InvalidRequest(f"the prompt's length is {len(prompt)}, and no more than {longest} is ever read")
 
 
-def _room(params: SamplingParams, prompt_length: int, max_model_len: int) -> int:
+def _room(params: SamplingParams, prompt_length: int, config: EngineConfig, max_model_len: int) -> int:
     """The most tokens that an answer can have."""
-    return min(params.max_tokens or max_model_len, max_model_len - prompt_length)
+    limits = params.max_tokens, config.model.max_new_tokens, max_model_len - prompt_length
+    return min(limit for limit in limits if limit is not None)
+
+
+def _thinking_budget(
+    params: SamplingParams, prompt: list[int], vocab_size: int, tokenizer: Tokenizer | None
+) -> ThinkingBudget | None:
+    if params.thinking_token_budget is None:
+        return None
+    if tokenizer is None or not hasattr(tokenizer.hf, "backend_tokenizer"):  # Others fail on an id with no text.
+        raise InvalidRequest("thinking_token_budget needs a tokenizer with a tokenizer.json, and the model has none")
+    closing_ids = tokenizer.encode(THINK_END, add_special_tokens=False)
+    if max(closing_ids) >= vocab_size:
+        raise InvalidRequest(f"thinking_token_budget needs {THINK_END}, which is beyond the model's vocabulary")
+    if params.min_tokens and not set(closing_ids).isdisjoint(params.stop_token_ids or ()):
+        raise InvalidRequest(f"thinking_token_budget may force {THINK_END}, which min_tokens forbids as a stop id")
+    budget = ThinkingBudget(params.thinking_token_budget, closing_ids, tokenizer.token_bytes, vocab_size)
+    budget.read_prompt(prompt, params.starts_in_reasoning)
+    return budget
 
 
 def _prompt_ids(request: Request, max_model_len: int, vocab_size: int, tokenizer: Tokenizer | None) -> list[int]:

@@ -13,10 +13,11 @@ from typing import Any
 
 from enfilade.runtime.driver.chunking import chunk_sizes, longest_admissible, prefill_budget
 from enfilade.runtime.driver.draft_length import DraftLength
-from enfilade.runtime.driver.grammar_masks import GrammarMasks
 from enfilade.runtime.driver.pages import PagePool
 from enfilade.runtime.driver.prefixes import Hit, PrefixCache
+from enfilade.runtime.driver.priority import by_priority, preemption_victim
 from enfilade.runtime.driver.seqs import Capacity, Progress, Seq
+from enfilade.runtime.driver.step_masks import StepMasks
 from enfilade.runtime.steps import Admission, Chunk, Outcome, PageTableEntry, Step, StepResult
 
 _MAX_SKIPPED = 64
@@ -33,7 +34,7 @@ class Scheduler:
         self.draft_length = draft_length
         self.pool = PagePool(capacity.num_pages)
         self.cache = PrefixCache(capacity, self.pool)
-        self.masks = GrammarMasks()
+        self.masks = StepMasks(draft_length.lengths[-1] + 1)
         self.waiting: OrderedDict[Seq, None] = OrderedDict()
         self.running: dict[Seq, None] = {}
         """The oldest first."""
@@ -46,15 +47,20 @@ class Scheduler:
         self._stages = stages
         self._free_rows = list(range(capacity.max_num_seqs, 0, -1))
         self._generation = 0
+        self._has_priorities = False
+        self._queue_is_sorted = True
 
     def add(self, seq: Seq) -> None:
         self.waiting[seq] = None
+        self._has_priorities |= seq.priority != 0
+        self._queue_is_sorted = False
 
     def add_first(self, seq: Seq) -> None:
         """Put a sequence at the head of the queue. If it has a row, it loses it and will be recomputed."""
         self._free_row(seq)
         self.waiting[seq] = None
         self.waiting.move_to_end(seq, last=False)
+        self._queue_is_sorted = False
 
     def remove(self, seq: Seq) -> None:
         """The sequence has ended, or is aborted."""
@@ -70,6 +76,7 @@ class Scheduler:
         for seq in list(self.running):
             self._free_row(seq)
         self.waiting = OrderedDict.fromkeys(queue)
+        self._queue_is_sorted = False
         self.in_flight.clear()
         self.cache.restart()
 
@@ -93,11 +100,13 @@ class Scheduler:
         new_pages: list[PageTableEntry] = []
         decode_only = self.draft_length.wants_decode_only()
 
-        # Rounds come first. Reserving pages for one may preempt a younger one that was picked too.
+        # Rounds come first. Reserving pages for one may preempt another that was picked too.
         preemptions_before = self.preemptions
         rounds, width = self._pick_rounds(step_id, decode_only)
         rounds = [seq for seq in rounds if seq in self.running and self._reserve(seq, width, new_pages)]
         preempted = self.preemptions > preemptions_before
+        if preempted:
+            rounds = [seq for seq in rounds if seq in self.running]
         if not rounds:
             width = 1
 
@@ -209,18 +218,18 @@ class Scheduler:
         return ready, width
 
     def _reserve(self, seq: Seq, width: int, new_pages: list[PageTableEntry]) -> bool:
-        """Give `seq` the pages for one more round, if need be by preempting younger rows. The oldest always runs."""
+        """Give `seq` the pages for one more round, if need be by preempting younger or less urgent rows."""
         longest = len(seq.tokens) + seq.max_tokens_in_flight + width
         if longest - 1 <= len(seq.pages) * self.capacity.page_size:  # The last token needs no KV.
             return True
         wanted = self._pages_for(min(longest, seq.params.limit) - 1)
         while wanted - len(seq.pages) > self.pool.free:
-            youngest = next(reversed(self.running))
-            if youngest is seq and seq.steps_in_flight:
+            victim = preemption_victim(self.running)
+            if victim is seq and seq.steps_in_flight:
                 return False  # Its steps in flight may finish it, or show that it needs fewer pages.
-            self.add_first(youngest)
+            self.add_first(victim)
             self.preemptions += 1
-            if youngest is seq:
+            if victim is seq:
                 return False
         self._allocate(seq, wanted, new_pages)
         return True
@@ -258,6 +267,9 @@ class Scheduler:
         longest = longest_admissible(remaining, budget)
         if not longest:
             return
+        if self._has_priorities and not self._queue_is_sorted:
+            self.waiting = OrderedDict.fromkeys(by_priority(self.waiting, self.isolated))
+            self._queue_is_sorted = True
         keys_in_progress = {
             key
             for seq in self.running

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from enfilade.runtime.sampling.thinking_budget import ThinkingBudget
 from enfilade.runtime.steps import RowParams
 
 
@@ -43,6 +44,11 @@ class Seq:
     proposal: Sequence[int] = ()
     """The drafts for its next round."""
     scheduled_at: float | None = None
+    caller: str = ""
+    priority: int = 0
+    allowed: bytes = b""
+    """If it is `restricted`, its mask wherever no token is forced."""
+    budget: ThinkingBudget | None = None
 
     # Prefix caching.
     salt: bytes = b""

@@ -8,11 +8,11 @@ import torch
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.models.base import Spec
-from enfilade.runtime.rank.masks import mask_words
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS, graph_tokens
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.sampling import logprobs
+from enfilade.runtime.sampling.token_masks import mask_words
 from enfilade.runtime.steps import Budget
 
 _UNTRACKED = 2**30

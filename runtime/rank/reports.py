@@ -3,10 +3,8 @@
 import queue
 import threading
 from collections.abc import Callable
-from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,12 +19,10 @@ from enfilade.kernels.layouts import (
     SPARE_ROW,
     STOPPED,
     VERIFIED,
-    Rows,
 )
 from enfilade.parallel.executor.group import Emit
-from enfilade.runtime.models.base import Model
 from enfilade.runtime.rank.round import StepOutput
-from enfilade.runtime.rank.staging import download, upload
+from enfilade.runtime.rank.staging import download
 from enfilade.runtime.sampling import logprobs
 from enfilade.runtime.steps import Outcome, Step, StepResult
 
@@ -39,37 +35,6 @@ class _Pending(NamedTuple):
     scores: dict[int, list[Tensor]]
     prompt_scores: list[list[Tensor]]
     ready: torch.cuda.Event | None
-
-
-def score_prompts(step: Step, hidden: Tensor, model: Model, rows: Rows, vocab_size: int) -> list[list[Tensor]]:
-    """Every shard of the last stage must call this, since the LM head is sharded across them."""
-    offsets = list(accumulate((chunk.size for chunk in step.chunks), initial=len(step.rounds) * step.width))
-
-    def score(sequence: int, count: int, top: int) -> list[Tensor]:
-        index = sequence - len(step.rounds)
-        row, start, _ = step.chunks[index]
-        states = hidden[offsets[index] : offsets[index] + count]
-
-        def logits_of(span: slice) -> Tensor:
-            return model.logits(states[span], torch.empty(len(states[span]), vocab_size, device=hidden.device))
-
-        return logprobs.score(logits_of, rows.tokens[row, start + 1 : start + 1 + count], top)
-
-    return [score(*entry) for entry in step.prompt_logprobs]
-
-
-def _score_commits(step: Step, output: StepOutput) -> dict[int, list[Tensor]]:
-    """Sequences are scored together if they want as many top logprobs, so that a large request slows no other."""
-
-    def score(top: int) -> list[Tensor]:
-        assert output.logits is not None and output.commit is not None
-        wanted = [i * step.width + j for i, k in step.logprobs if k == top for j in range(step.width)]
-        positions = upload(wanted, output.logits.device, np.int64)
-        logits = output.logits.flatten(0, 1)
-        tokens = output.commit[:, HEADER : HEADER + step.width].flatten()[positions]
-        return logprobs.score(lambda span: logits[positions[span]], tokens, top)
-
-    return {top: score(top) for top in {top for _, top in step.logprobs}}
 
 
 def _outcome(commit: list[int]) -> Outcome:
@@ -89,9 +54,11 @@ class Reporter:
         self._thread = threading.Thread(target=self._serve, name="enfilade-reports", daemon=True)
         self._thread.start()
 
-    def report(self, step: Step, output: StepOutput, prompt_scores: list[list[Tensor]]) -> None:
+    def report(
+        self, step: Step, output: StepOutput, scores: dict[int, list[Tensor]], prompt_scores: list[list[Tensor]]
+    ) -> None:
         commit = None if output.commit is None else download(output.commit)
-        scores = {top: [download(t) for t in tensors] for top, tensors in _score_commits(step, output).items()}
+        scores = {top: [download(t) for t in tensors] for top, tensors in scores.items()}
         prompt_scores = [[download(tensor) for tensor in tensors] for tensors in prompt_scores]
         ready = None
         if self._device.type == "cuda":

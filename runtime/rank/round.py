@@ -61,7 +61,7 @@ class Round:
         # One buffer for every graph's logits, which would otherwise each keep their own.
         positions = self.most_sampled * (config.max_drafts + 1) if parallel.is_last else 0
         self._logits = torch.empty(positions, config.model.vocab_size, device=device)
-        self._masks = Masks(positions, config.model.vocab_size, device)
+        self.masks = Masks(positions, config.model.vocab_size, device)
 
     def update(self, step: Step) -> list[Fault] | None:
         """Apply a step's changes to the rows. If it has saves or restores, returns those that failed."""
@@ -76,7 +76,7 @@ class Round:
                 self.table.freeze(admissions[fault.entry].row)
         self.table.add_pages(step.pages)
         if step.masks and self._parallel.is_last:
-            self._masks.put(step.masks)
+            self.masks.put(step.masks)
         has_copies = step.saves or any(admission.snapshot_slot for admission in admissions)
         return faults if has_copies else None
 
@@ -100,7 +100,7 @@ class Round:
 
         sampled = hidden if inputs.logits_indices is None else hidden.index_select(0, inputs.logits_indices)
         logits = self.stage.model.logits(sampled, self._logits[: len(sampled)]).view(plan.num_sampled, plan.width, -1)
-        masks = self._masks.view(plan.num_sampled, plan.width)
+        masks = self.masks.view(plan.num_sampled, plan.width)
         picks = ops.sample(logits, rows, self.table.sampling, step.batch, masks)
         commit = ops.verify(picks, rows, self.table.sampling, step.batch)
         ops.apply_commit(rows, commit)

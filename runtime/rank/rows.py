@@ -103,7 +103,7 @@ class RowTable:
             marks.update({token: count * GENERATED for token, count in generated.items()})
             bias = dict(zip(params.bias_ids, _float_bits(params.bias_values), strict=True))
         flags = int(adjusted)
-        if not params.masked:
+        if not (params.masked or params.restricted):
             flags |= UNMASKED
         reals = _float_bits([getattr(params, name) for name in _REALS])
         integers = [getattr(params, name) for name in _INTEGERS]

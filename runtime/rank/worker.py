@@ -24,8 +24,9 @@ from enfilade.runtime.loader.weights import Loader, Survey
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.inputs import prepare_inputs
 from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
-from enfilade.runtime.rank.reports import Reporter, score_prompts
+from enfilade.runtime.rank.reports import Reporter
 from enfilade.runtime.rank.round import Round, StepOutput
+from enfilade.runtime.rank.scoring import score_commits, score_prompts
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.stopwatch import Stopwatch
 from enfilade.runtime.steps import Budget, Chunk, Step
@@ -228,10 +229,10 @@ class Worker:
         prompt_scores = []
         if step.prompt_logprobs:
             assert output.hidden is not None
-            rows, vocab_size = self.round.table.rows, self.config.model.vocab_size
-            prompt_scores = score_prompts(step, output.hidden, self.stage.model, rows, vocab_size)
+            prompt_scores = score_prompts(step, output.hidden, self.round, self.config)
         if self.reporter:
-            self.reporter.report(step, output, prompt_scores)
+            scores = score_commits(step, output, self.round, self.config.options.logprobs_mode)
+            self.reporter.report(step, output, scores, prompt_scores)
 
     def _warm_up(self) -> None:
         """Compile the kernels, so that no request waits for that."""

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -59,6 +59,13 @@ def _checked_stop_ids(ids: Any) -> tuple[int, ...]:
     return tuple(_check.ids("stop_token_ids", ids))
 
 
+def _checked_allowed_ids(ids: Any) -> tuple[int, ...] | None:
+    if ids is None:
+        return None
+    checked = tuple(_check.ids("allowed_token_ids", ids))
+    return checked or _check.refuse("allowed_token_ids", "a list of one or more token ids", ids)
+
+
 def _checked_salt(salt: Any) -> str | None:
     """A salt is a secret, so its error does not quote it."""
     if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_SALT_LENGTH):
@@ -66,9 +73,12 @@ def _checked_salt(salt: Any) -> str | None:
     return salt or None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class SamplingParams:
-    """A value that breaks its field's limits raises `InvalidRequest`."""
+    """A value that breaks its field's limits raises `InvalidRequest`.
+
+    vLLM's programs set fields afterwards. So `LLM` works with a `clone`, which checks them again.
+    """
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     """Answers to one prompt. With a seed, answer i uses `seed + i`."""
@@ -84,6 +94,8 @@ class SamplingParams:
     """On tokens of the answer, like `presence_penalty`."""
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     logit_bias: Annotated[Mapping[int, float] | None, PlainValidator(_checked_bias)] = None
+    allowed_token_ids: Annotated[Sequence[int] | None, PlainValidator(_checked_allowed_ids)] = None
+    """No other token is sampled."""
     seed: Annotated[int | None, Field(ge=-(2**63), le=2**64 - 1)] = None
     """-1 means no seed."""
     max_tokens: Annotated[int | None, Field(ge=1, le=2**63 - 1)] = 16
@@ -91,11 +103,13 @@ class SamplingParams:
     min_tokens: Annotated[int, Field(ge=0, le=_INT32_MAX)] = 0
     thinking_token_budget: Annotated[int | None, Field(ge=-1, le=_INT32_MAX)] = None
     """The most tokens of reasoning, after which its closing marker is forced. -1 means no budget."""
+    starts_in_reasoning: bool | None = None
+    """For that budget. `Turn.params` sets it, and with None the prompt's last marker decides."""
     stop: Annotated[str | Sequence[str] | None, PlainValidator(_checked_stops)] = ()
     stop_token_ids: Annotated[Sequence[int] | None, PlainValidator(_checked_stop_ids)] = ()
     ignore_eos: bool = False
     logprobs: Annotated[int | None, Field(ge=-1, le=_INT32_MAX)] = None
-    """Report each token's logprob, and this many top ones; -1 is all. They are the model's, before any processing."""
+    """Report each token's logprob, and this many top ones; -1 is all. `logprobs_mode` says of what kind."""
     prompt_logprobs: Annotated[int | None, Field(ge=-1, le=_INT32_MAX)] = None
     truncate_prompt_tokens: Annotated[int | None, Field(ge=-1, le=_INT32_MAX)] = None
     """Keep only this many of the prompt's tokens; -1 is as many as fit, and 0 is refused."""
@@ -106,6 +120,8 @@ class SamplingParams:
     detokenize: bool = True
     """False leaves the text empty, which saves the driver's time."""
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    """vLLM's programs set it. It has no effect: the text is always what the tokenizer decodes."""
     keep_markers: bool = False
     """Never skip the tokens that mark reasoning and tool calls. `Turn.params` sets it for its parser."""
     starts_text: bool = False
@@ -123,17 +139,22 @@ class SamplingParams:
         return cls(**values)
 
     def __post_init__(self) -> None:
-        given = {name: _plain_number(value) for name, value in vars(self).items()}
+        given = {each.name: _plain_number(getattr(self, each.name)) for each in fields(self)}
         checked = vars(validated(_field_validator(), given, InvalidRequest))
         for name in ("seed", "thinking_token_budget"):
             if checked[name] == -1:
                 checked[name] = None
         for name, value in checked.items():
-            object.__setattr__(self, name, value)
+            setattr(self, name, value)
         if self.truncate_prompt_tokens == 0:
             _check.refuse("truncate_prompt_tokens", "positive or -1", 0)
+        if self.allowed_token_ids and self.structured_outputs:
+            raise InvalidRequest("allowed_token_ids and structured_outputs each constrain the answer: give one")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest(f"min_tokens is {self.min_tokens}, more than max_tokens, {self.max_tokens}")
+
+    def clone(self) -> "SamplingParams":
+        return replace(self)
 
     def truncate(self, ids: list[int], room: int) -> list[int]:
         """A prompt as `truncate_prompt_tokens` leaves it, if `room` of its tokens fit."""

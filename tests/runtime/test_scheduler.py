@@ -132,7 +132,7 @@ def check_books(scheduler):
     assert sorted(rows) == list(range(1, scheduler.capacity.max_num_seqs + 1))
 
 
-def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, snapshots, failures=0, masked=0):
+def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, snapshots, failures=0, masked=0, priorities=False):
     rng, longest = random.Random(seed), 40
     pages = -(-(longest - 1) // page_size) + spare_pages
     capacity = Capacity(longest, rows, budget + lengths[-1], pages, page_size, caching, snapshots * caching)
@@ -148,6 +148,8 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, s
         params = RowParams(len(prompt), rng.randint(len(prompt) + 1, longest), speculate=rng.random() < 0.7)
         params = params._replace(masked=masked > 0 and rng.random() < masked)
         arrivals.append(Seq(list(prompt), params, prompt_logprobs=0 if rng.random() < 0.2 else None))
+        if priorities:
+            arrivals[-1].caller, arrivals[-1].priority = rng.choice("ab"), rng.randrange(3)
         if params.masked:
             scheduler.masks.put(arrivals[-1], masks_of(prompt, ()))
         wanted[arrivals[-1]] = answer(prompt, params.limit)
@@ -210,6 +212,7 @@ def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, s
     caching=st.booleans(),
     failures=st.sampled_from([0, 0.01, 0.1]),
     masked=st.sampled_from([0, 0, 0.5, 1]),
+    priorities=st.booleans(),
     small_step=st.sampled_from([8, 512]),
 )
 def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(small_step, **case):

@@ -52,6 +52,9 @@ def gate_config(options: EngineOptions, as_served: bool = False) -> EngineConfig
         "enable_prefix_caching": False,
         "force_single_token_verify": False,
         "max_logprobs": ASKED,
+        "logprobs_mode": "raw_logprobs",
+        "generation_config": "vllm",
+        "override_generation_config": None,
     }
     if not as_served:
         changes |= {"kv_cache_dtype": "unquantized", "fp8_activations": False}

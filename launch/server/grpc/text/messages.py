@@ -28,7 +28,7 @@ MakeParser = Callable[[], ReplyParser]
 def text_request(message: Any, engine: Engine) -> tuple[Request, MakeParser]:
     """The request that a `GenerateRequest` means. Its parser knows no markup, so all of an answer is content."""
     _tokenizer(engine)
-    request = Request(message.prompt, _params(message, engine), _id(message))
+    request = Request(message.prompt, _params(message, engine), _id(message), priority=message.priority)
     return request, lambda: ReplyParser(thinking=False, syntax=Syntax())
 
 
@@ -50,7 +50,7 @@ def chat_request(message: Any, engine: Engine, *, settings: ChatSettings | None 
         settings=settings,
         limit=TokenLimit(engine.capacity.max_model_len, params),
     )
-    return Request(turn.ids, turn.params(params), _id(message)), turn.parser
+    return Request(turn.ids, turn.params(params), _id(message), priority=message.priority), turn.parser
 
 
 def to_piece(piece: Output, reply: Reply) -> Any:
