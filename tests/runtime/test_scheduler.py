@@ -132,7 +132,20 @@ def check_books(scheduler):
     assert sorted(rows) == list(range(1, scheduler.capacity.max_num_seqs + 1))
 
 
-def play(seed, stages, lengths, page_size, spare_pages, rows, budget, caching, snapshots, failures=0, masked=0, priorities=False):
+def play(
+    seed,
+    stages,
+    lengths,
+    page_size,
+    spare_pages,
+    rows,
+    budget,
+    caching,
+    snapshots,
+    failures=0,
+    masked=0,
+    priorities=False,
+):
     rng, longest = random.Random(seed), 40
     pages = -(-(longest - 1) // page_size) + spare_pages
     capacity = Capacity(longest, rows, budget + lengths[-1], pages, page_size, caching, snapshots * caching)

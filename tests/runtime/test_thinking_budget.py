@@ -110,7 +110,9 @@ def test_a_grammar_sees_the_forced_marker(thinker):
             assert re.fullmatch("[0-9]{6}", reply.content)
         else:
             assert [json.loads(call.arguments) for call in reply.tool_calls] == [{"x": 7}]
-    drafted = [Request(turn.ids, params, script=w.token_ids) for (turn, params, _), w in zip(cases, wanted, strict=True)]
+    drafted = [
+        Request(turn.ids, params, script=w.token_ids) for (turn, params, _), w in zip(cases, wanted, strict=True)
+    ]
     results = thinker.run(drafted)
     assert ids_of(results) == ids_of(wanted) and all(result.accepted_tokens for result in results)
 
