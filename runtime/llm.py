@@ -17,7 +17,6 @@ from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.options import EngineOptions
-from enfilade.runtime.config.vllm_keywords import from_vllm
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.streams import stream_request
@@ -48,7 +47,7 @@ class LLM:
         template = None if chat_template is None else os.fspath(chat_template)
         self._chat_settings = ChatSettings(template, reasoning_parser=reasoning_parser or None)
         self._users_tokenizer: Any = None
-        self.engine = Engine(EngineOptions.from_keywords(model, **from_vllm(options)))
+        self.engine = Engine(EngineOptions.from_keywords(model, **options))
         weakref.finalize(self, self.engine.close_soon)
 
     def generate(

@@ -201,6 +201,7 @@ class EngineOptions:
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], **options: Any) -> "EngineOptions":
         """Like the constructor, but it also takes `ALIASES` and `vllm_options`, and names all that it refuses."""
+        options = vllm_options.respell(options)
         foreign = {name: options.pop(name) for name in list(options) if name in _FOREIGN}
         options, dropped = vllm_options.without_tuning(model, options)
         known = [option.name for option in fields(cls)] + list(ALIASES)

@@ -9,6 +9,8 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from enfilade.runtime.errors import ConfigError
+
 HARMLESS: dict[str, tuple[Any, ...]] = {
     "chat_template_content_format": ("auto",),
     "config_format": ("auto", "hf"),
@@ -31,6 +33,7 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "model_impl": ("auto", "vllm"),
     "prefill_context_parallel_size": (1,),
     "runner": ("auto", "generate"),
+    "skip_tokenizer_init": (False,),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "deepseek_v4"),
     "trust_remote_code": (True, False),  # Enfilade never runs a checkpoint's code, so either value is safe.
@@ -83,9 +86,25 @@ _SPECULATIVE_TUNING = _names("""
     enable_adaptive_verification enforce_eager index_share_for_mtp_iteration kv_cache_dtype max_model_len moe_backend
     num_speculative_tokens_per_batch_size use_local_argmax_reduction
 """)
+_UNSET_IF_NONE = _names("""
+    block_size download_dir enable_prefix_caching enforce_eager gpu_memory_utilization hf_overrides hf_token
+    logits_processors tokenizer_revision
+""")
+_SPECULATIVE_KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _SAFETENSORS_READERS = "fastsafetensors", "instanttensor", "runai_streamer"
 _LARGER_BLOCK_SIZES = 512, 1024, 2048, 4096, 8192
 _log = logging.getLogger("enfilade")
+
+
+def respell(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the keywords that vLLM's scripts leave unset with None, and join `spec_method` and its kin."""
+    given = {name: value for name, value in keywords.items() if value is not None or name not in _UNSET_IF_NONE}
+    drafter = {key: value for name, key in _SPECULATIVE_KEYS.items() if (value := given.pop(name, None)) is not None}
+    if not drafter:
+        return given
+    if given.get("speculative_config"):
+        raise ConfigError("give speculative_config, or spec_method, spec_model and spec_tokens, but not both")
+    return given | {"speculative_config": drafter}
 
 
 def keys_that_matter(name: str, mapping: Mapping[str, Any]) -> list[str]:

@@ -70,9 +70,9 @@ def test_the_usual_keywords(tiny_qwen3):
     usual = {"swap_space": 4, "task": "generate", "limit_mm_per_prompt": {"image": 0}, "gpu_memory_utilization": None}
     drafter = {"spec_method": "ngram", "spec_tokens": 2}
     with LLM(
-        model=tiny_qwen3, device="cpu", chat_template="{{ 'hi' }}", use_tqdm_on_load=False, **usual, **drafter
+        model=tiny_qwen3, device="cpu", chat_template="{{ 'hi' }}", show_progress=False, **usual, **drafter
     ) as llm:
         assert llm.engine.config.max_drafts == 2
         assert llm.chat(CHAT, greedy_params(1))[0].prompt == "hi"
-    with pytest.raises(ConfigError, match="not supported: cpu_offload_gb, enable_lora"):
+    with pytest.raises(ConfigError, match="enable_lora must be .* cpu_offload_gb must be"):
         LLM(tiny_qwen3, enable_lora=True, cpu_offload_gb=4)
