@@ -74,5 +74,5 @@ def test_the_usual_keywords(tiny_qwen3):
     ) as llm:
         assert llm.engine.config.max_drafts == 2
         assert llm.chat(CHAT, greedy_params(1))[0].prompt == "hi"
-    with pytest.raises(ConfigError, match="enable_lora must be .* cpu_offload_gb must be"):
+    with pytest.raises(ConfigError, match=r"enable_lora must be .* cpu_offload_gb must be"):
         LLM(tiny_qwen3, enable_lora=True, cpu_offload_gb=4)

@@ -51,7 +51,9 @@ def make_plan(
     options: EngineOptions, gpus: int, name: str, spec: GpuSpec, only: Only, server_flags: str = ""
 ) -> dict[str, Any]:
     """The report, as it is written to JSON. `server_flags` end each layout's command."""
-    model = read_model_info(options.model, options.revision, options.generation_config, options.override_generation_config)
+    model = read_model_info(
+        options.model, options.revision, options.generation_config, options.override_generation_config
+    )
     dtype = gpu_dtype(options.dtype, model, gpu_backend(options, name, spec.has_bf16) == TRITON)
     base = configure(replace(options, expert_parallel_size=None), model, "cuda", 1, dtype)
     layouts = []
