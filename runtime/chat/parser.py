@@ -180,8 +180,8 @@ class _Calls:
         pieces = []
         for index, fragments in self._new_fragments.items():
             call = self._opened[index]
-            head = (call.id, call.name) if index >= self._announced else (None, None)
-            pieces.append(CallPiece(index, *head, "".join(fragments)))
+            call_id, name = (call.id, call.name) if index >= self._announced else (None, None)
+            pieces.append(CallPiece(index, call_id, name, "".join(fragments)))
         closed = tuple(self._closed)
         self._announced = len(self._opened)
         self._new_fragments = {}

@@ -49,6 +49,8 @@ class Shape:
         """The shape of an object's member by its name, or of an array's item by its index."""
         if not self.is_described:
             return self
+        if isinstance(key, int):
+            key = min(key, _MAX_VISITS)  # No longer tuple is read, so all later items share a shape.
         if key not in self._inner:
             self._inner[key] = Shape(_Walk(self._root).inner(self._schema, key), self._root)
         return self._inner[key]
