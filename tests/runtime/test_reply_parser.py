@@ -28,9 +28,11 @@ OSLO = {"town": "Oslo", "days": 2}
 D = "｜DSML｜"
 
 
-def syntax_of(calls, schema=RAIN, **tools):
+def syntax_of(calls, schema=RAIN, forced=False, parallel=True):
+    declared = [{"type": "function", "function": {"name": "rain", "parameters": schema}}]
+    tools = Tools.read(declared, "required" if forced else "auto", parallel)
     pads = calls is not DeepSeekCalls
-    return Syntax(calls(Tools(schemas={"rain": schema}, **tools)), may_think=pads, padded=pads, ends=("</s>",))
+    return Syntax(calls(tools), may_think=pads, padded=pads, ends=("</s>",))
 
 
 def written(calls, arguments=OSLO):
