@@ -71,7 +71,8 @@ def chat_fields(body: CountBody) -> dict[str, Any]:
     if not body.messages or not messages:
         check.refuse("messages", "a list of one or more messages", body.messages)
     config = body.output_config or OutputConfig()
-    fields = {"messages": messages, "tools": transcript.tools() or None, "reasoning_effort": config.effort}
+    tools = transcript.tools() or None
+    fields: dict[str, Any] = {"messages": messages, "tools": tools, "reasoning_effort": config.effort}
     last = messages[-1]
     if last["role"] == "assistant" and "tool_calls" not in last:  # It is the start of the answer.
         if last["content"]:
