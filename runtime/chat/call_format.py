@@ -45,7 +45,7 @@ class CallFormat(ABC):
 
     def is_constrained(self, name: str) -> bool:
         """Whether a grammar held calls of this tool to `rule`. They are then read as written, with nothing mended."""
-        return self.tools.forced and name in self.tools.schemas
+        return name in self.tools.enforced
 
     def shape(self, name: str) -> Shape:
         """What gives the arguments of a call their types."""
@@ -71,10 +71,15 @@ class CallFormat(ABC):
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
         """The grammar of one valid call, as `write` would put it."""
 
-    def block_rule(self, lark: Lark, call: str) -> str:
-        """The grammar of a whole answer, made of what the rule `call` matches."""
-        block = " ".join([lark.text(self.block[0] + "\n"), call, lark.text("\n" + self.block[1])])
-        return f'{block} ("\\n" {block})*' if self.tools.parallel else block
+    def block_rule(self, lark: Lark, call: str, opening: str = "") -> str:
+        """The grammar of an answer's calls, each of which matches the rule `call`.
+
+        `opening` matches all that comes before them, with the block's first opener. By default no text does.
+        """
+        opener = lark.text(self.block[0])
+        rest = " ".join(['"\\n"', call, lark.text("\n" + self.block[1])])
+        first = f"{opening or opener} {rest}"
+        return f'{first} ("\\n" {opener} {rest})*' if self.tools.parallel else first
 
 
 def quoted(value: Any) -> str:

@@ -16,11 +16,12 @@ from enfilade.runtime.chat.deepseek.markers import EOS as DEEPSEEK_EOS
 from enfilade.runtime.chat.deepseek.texts import ARCHITECTURE, Texts
 from enfilade.runtime.chat.guard import Guard
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
-from enfilade.runtime.chat.messages import read_content
+from enfilade.runtime.chat.messages import read_content, without_thinking_parts
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
 from enfilade.runtime.chat.settings import TOOL_PARSERS, ChatSettings
 from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
 from enfilade.runtime.chat.token_limit import TokenLimit
+from enfilade.runtime.chat.tools import Tools
 from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.config.engine import ModelInfo
 from enfilade.runtime.errors import InvalidRequest
@@ -51,6 +52,7 @@ class ChatFormat:
         }
         self._eos_ids = {*(model.eos_token_ids if model else ()), hf.eos_token_id}
         self._guard = lru_cache(8)(partial(Guard, hf))
+        self._roles_in_place = lru_cache(8)(partial(template.roles_in_place, hf))
 
     def open(
         self, conversation: Conversation, settings: ChatSettings, encode: Encode, limit: TokenLimit | None
@@ -61,6 +63,9 @@ class ChatFormat:
         guard = self._guard(renderer.source)
         prompt = _write_guarded(renderer, conversation, guard)
         calls = _calls_in_answer(renderer, conversation)
+        forbidden_calls = None
+        if conversation.tools.forbidden:
+            forbidden_calls, calls = calls, None
 
         parser = settings.reasoning_parser or ("deepseek_v4" if self.texts else None)
         can_reason = bool(parser) or markers.THINK_END in renderer.source or markers.THINK_END in self.markers
@@ -85,6 +90,7 @@ class ChatFormat:
             tokens=self._grammar_tokens,
             stop_ids=stop_ids,
             continues=conversation.continue_final_message,
+            forbidden_calls=forbidden_calls,
             content="" if in_reasoning else _content_of(answer_start, can_reason),
         )
 
@@ -101,7 +107,8 @@ class ChatFormat:
 
         has_tools = bool(conversation.tools.declared)
         source = template.choose_template(self._hf, settings.template, has_tools)
-        write = partial(template.write_prompt, hf=self._hf, template=source)
+        in_place = self._roles_in_place(source)
+        write = partial(template.write_prompt, hf=self._hf, template=source, in_place=in_place)
         call_format = call_format or self._detect_call_format(source)
         if template.takes_tools(source) or ("tool_calls" in source and not has_tools):
             return _Renderer(source, write, call_format)
@@ -138,11 +145,25 @@ def _calls_in_answer(renderer: _Renderer, conversation: Conversation) -> CallFor
     call_format = renderer.call_format
     if tools.forced and not (call_format and call_format.can_force(tools)):
         call_format = PlainCalls
+    elif tools.enforced and not (call_format and call_format.can_force(tools)):
+        raise _cannot_be_strict(tools, call_format)
     # DeepSeek-V4's format also takes tools inside a message.
     tools_in_messages = not renderer.source and any(message.get("tools") for message in conversation.messages)
     if call_format and (tools.declared or tools_in_messages):
         return call_format(tools)
     return None
+
+
+def _cannot_be_strict(tools: Tools, call_format: type[CallFormat] | None) -> InvalidRequest:
+    if call_format is None:
+        return InvalidRequest("strict tools need the model's format of calls; name it with --tool-call-parser")
+    for name, schema in tools.schemas.items():
+        if not call_format.can_force(replace(tools, schemas={name: schema})):
+            return InvalidRequest(
+                f"the tool {name[:200]} cannot be strict: this model writes each argument in a tag, so its parameters "
+                f"must be a list of properties with plain names and few definitions. They have {', '.join(schema)}"
+            )
+    return InvalidRequest("the strict tools' definitions are too large to enforce")
 
 
 def _write_guarded(renderer: _Renderer, conversation: Conversation, guard: Guard) -> str:
@@ -173,7 +194,8 @@ def _hidden(conversation: Conversation, guard: Guard) -> Conversation:
 def _start_of_answer(prompt: str, conversation: Conversation) -> str:
     """What the prompt already holds of the answer. A tag in an earlier message does not count."""
     if conversation.continue_final_message:
-        said = read_content("the last message's content", conversation.messages[-1].get("content") or "", "\n")
+        last = without_thinking_parts("the last message", conversation.messages[-1])
+        said = read_content("the last message's content", last.get("content") or "", "\n")
         if said.strip():
             as_rendered = (said, said.rstrip(), said.lstrip(), said.strip())  # A template may trim it.
             return next(filter(reveal(prompt).endswith, as_rendered), said)

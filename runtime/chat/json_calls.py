@@ -90,7 +90,7 @@ class PlainCalls(CallFormat):
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
         return f'{lark.text(self._head(name))} {lark.rule(json_value(schema))} "}}"'
 
-    def block_rule(self, lark: Lark, call: str) -> str:
+    def block_rule(self, lark: Lark, call: str, opening: str = "") -> str:
         return f'{call} ("\\n" {call})*' if self.tools.parallel else call
 
     @classmethod
@@ -102,7 +102,7 @@ class LlamaCalls(PlainCalls):
     block = (markers.PYTHON_TAG, "")
     key = "parameters"
 
-    def block_rule(self, lark: Lark, call: str) -> str:
+    def block_rule(self, lark: Lark, call: str, opening: str = "") -> str:
         """One call, since Llama's templates refuse a message with more."""
         return call
 

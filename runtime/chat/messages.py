@@ -10,6 +10,8 @@ from enfilade.runtime.errors import InvalidRequest
 
 MAX_DEPTH = 64
 """Of arrays and objects in a tool, in a response format, or in the value of one argument."""
+INSTRUCTING = ("system", "developer")
+_THINKING_PARTS = ("thinking", "redacted_thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _ONLY_FOR = {
@@ -83,7 +85,7 @@ def to_json(place: str, value: Any) -> str:
 
 
 def _message(place: str, message: Mapping[str, Any]) -> Message:
-    given = {name: value for name, value in message.items() if value is not None}
+    given = {name: value for name, value in without_thinking_parts(place, message).items() if value is not None}
     role = _check.choice(f"{place}.role", given.get("role"), _ROLES)
     for name, roles in _ONLY_FOR.items():
         if given.get(name) and role not in roles:
@@ -106,6 +108,18 @@ def _message(place: str, message: Mapping[str, Any]) -> Message:
         response_format=read_response_format(f"{place}.response_format", given.get("response_format")),
         unfinished=_check.switch(f"{place}.wo_eos", given.get("wo_eos", False)),
     )
+
+
+def without_thinking_parts(place: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Make the `thinking` parts of an assistant's content its reasoning, unless it has that in a field as well."""
+    content = message.get("content")
+    if message.get("role") != "assistant" or not isinstance(content, list | tuple):
+        return message
+    parts = list(read_objects(f"{place}.content", content))
+    thoughts = [read_text(f"{at}.thinking", part.get("thinking")) for at, part in parts if part.get("type") == "thinking"]
+    others = [part for _, part in parts if part.get("type") not in _THINKING_PARTS]
+    reasoning = read_reasoning(place, message) or "\n".join(thoughts)
+    return {**message, "content": others} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
 def read_reasoning(place: str, message: Mapping[str, Any]) -> str:
@@ -135,14 +149,16 @@ def read_message_call(place: str, call: Mapping[str, Any]) -> Call:
 
 
 def _arguments(place: str, given: Any) -> tuple[Argument, ...]:
-    arguments = {} if given is None else given
+    arguments = given
     if isinstance(given, str):
         try:
-            arguments = json.loads(given)
+            arguments = json.loads(given.strip() or "null")
         except RecursionError:
             raise _too_deep(place) from None
         except ValueError:
             arguments = {"arguments": given}  # The format's way to show a call that was not JSON.
+    if arguments is None:
+        return ()
     if not isinstance(arguments, Mapping):
         _check.refuse(place, "a JSON object", given)
     return tuple(_argument(place, name, value) for name, value in arguments.items())

@@ -7,13 +7,15 @@ part that these rules cannot express, such as one with `maxItems`, and each of t
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from enfilade.runtime.chat.call_format import quoted
 from enfilade.runtime.chat.lark import Lark, json_value, literal
-from enfilade.runtime.chat.schemas import DEFINITIONS, NOTES
+from enfilade.runtime.chat.schemas import DEFINITIONS, NOTES, is_text
 from enfilade.runtime.chat.tools import Schema
+
+_NULL = {"type": "null"}
 
 
 class SchemaRules:
@@ -85,6 +87,36 @@ class SchemaRules:
         return {**schema, **used}
 
 
+class Text(NamedTuple):
+    """An argument that a tag can hold as it is, with no quotes."""
+
+    choices: list[str]
+    """Empty if it may be any string."""
+    may_be_null: bool
+
+
+def as_text(schema: Any, root: Schema) -> Text | None:
+    """None unless `schema` takes any string or one out of a list, and besides at most null."""
+    if not isinstance(schema, Mapping):
+        return None
+    may_be_null = False
+    if schema.keys() == {"anyOf"} and isinstance(branches := schema["anyOf"], list) and len(branches) == 2:
+        may_be_null = _NULL in branches
+        schema = branches[0] if branches[1] == _NULL else branches[1]
+        if not may_be_null or not isinstance(schema, Mapping):
+            return None
+    if schema.keys() == {"$ref"}:
+        schema = _definition(schema["$ref"], root)
+    if not isinstance(schema, Mapping):
+        return None
+    if schema.get("type") in (["string", "null"], ["null", "string"]) and "enum" not in schema:
+        may_be_null = True
+        schema = {**schema, "type": "string"}
+    if isinstance(schema.get("const"), str) and "enum" not in schema:
+        schema = {"enum": [schema["const"]]} | {key: value for key, value in schema.items() if key != "const"}
+    return Text(list(schema.get("enum", [])), may_be_null) if is_text(schema) else None
+
+
 def copied_size(root: Schema) -> int:
     """The most characters that copies of a tool's definitions take in its rules."""
     definitions = [root[group] for group in DEFINITIONS if group in root]
@@ -95,7 +127,7 @@ def copied_size(root: Schema) -> int:
 
 def _copies(root: Schema) -> tuple[int, int]:
     """How often the definitions are copied if arguments are taken apart into rules, and if each is embedded whole."""
-    arguments = [each for each in root["properties"].values() if any(_references(each))]
+    arguments = [each for each in root.get("properties", {}).values() if any(_references(each))]
     groups = [root[group] for group in DEFINITIONS if isinstance(root.get(group), Mapping)]
     pending = [*arguments, *(each for group in groups for each in group.values())]
     embedded = 0

@@ -10,7 +10,7 @@ from enfilade.runtime.chat.call_format import CallFormat, CallWriter
 from enfilade.runtime.chat.incoming import BLANK, Incoming, Malformed, Reading
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call
-from enfilade.runtime.chat.schema_rules import SchemaRules, copied_size
+from enfilade.runtime.chat.schema_rules import SchemaRules, Text, as_text, copied_size
 from enfilade.runtime.chat.tagged_arguments import Spelling, TaggedArguments
 from enfilade.runtime.chat.tools import Schema, Tools
 from enfilade.runtime.chat.value_types import Shape
@@ -18,6 +18,7 @@ from enfilade.runtime.sampling.structured import MAX_SIZE
 
 _LOOKAHEAD = 128
 """How far past a tag inside a value the text is read, to tell whether the tag ends the value."""
+_ANY_NAME = '/[^\\s<>"\uff5c]+/'
 
 
 class TaggedCalls(CallFormat):
@@ -107,24 +108,37 @@ class TaggedCalls(CallFormat):
 
     @classmethod
     def can_force(cls, tools: Tools) -> bool:
-        are_flat = all(schemas.is_flat(name, schema) for name, schema in tools.schemas.items())
-        return are_flat and sum(map(copied_size, tools.schemas.values())) < MAX_SIZE
+        enforced = {name: {"properties": {}, **each} for name, each in tools.schemas.items() if name in tools.enforced}
+        are_flat = all(schemas.is_flat(name, schema) for name, schema in enforced.items())
+        return are_flat and sum(map(copied_size, enforced.values())) < MAX_SIZE
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
         parts = [lark.text(self.head.format(name=name) + "\n")]
-        end = self.padding + self.value[1]
+        if "properties" not in schema and schema.get("additionalProperties", True):
+            parts.append(f"{self._any_argument_rule(lark)}*")
         values = SchemaRules(lark, schema)
-        for key, wanted in schema["properties"].items():
-            is_text = schemas.is_text(wanted)
-            if not is_text:
-                value = f"{values.rule(wanted)} {lark.text(end)}"
-            elif choices := wanted.get("enum"):
-                value = f"({' | '.join(lark.text(choice + end) for choice in choices)})"
+        for key, wanted in schema.get("properties", {}).items():
+            if text := as_text(wanted, schema):
+                tagged = self._text_rule(lark, key, text)
             else:
-                value = lark.until(self.value[1])
-            argument = f'({lark.text(self._tag(key, is_text))} {value} "\\n")'
+                tagged = f"{lark.text(self._tag(key, False))} {values.rule(wanted)} {self._end_rule(lark)}"
+            argument = f'(({tagged}) "\\n")'
             parts.append(argument if key in (schema.get("required") or ()) else argument + "?")
         return " ".join([*parts, lark.text(self.call[1])])
+
+    def _end_rule(self, lark: Lark, before: str = "") -> str:
+        return lark.text(before + self.padding + self.value[1])
+
+    def _text_rule(self, lark: Lark, key: str, text: Text) -> str:
+        value = " | ".join(self._end_rule(lark, choice) for choice in text.choices) or lark.until(self.value[1])
+        rule = f"{lark.text(self._tag(key, True))} ({value})"
+        return f"{rule} | {lark.text(self._tag(key, False))} {self._end_rule(lark, 'null')}" if text.may_be_null else rule
+
+    def _any_argument_rule(self, lark: Lark) -> str:
+        start, _, as_string = self._tag("\0", True).partition("\0")
+        _, _, as_json = self._tag("\0", False).partition("\0")
+        after_name = " | ".join(map(lark.text, (as_string, as_json)))
+        return lark.rule(f'{lark.text(start)} {_ANY_NAME} ({after_name}) {lark.until(self.value[1])} "\\n"')
 
     @classmethod
     def _tag(cls, name: str, is_string: bool) -> str:
@@ -153,9 +167,22 @@ class QwenXmlCalls(TaggedCalls):
     def _spelling(self, function: str, tag: re.Match[str], shape: Shape) -> Spelling:
         if not self.is_constrained(function):
             return "either" if shape.is_described else "string"
-        properties = self.tools.schemas[function].get("properties")
-        schema = properties.get(tag[1]) if isinstance(properties, Mapping) else None
-        return "json" if isinstance(schema, Mapping) and not schemas.is_text(schema) else "string"
+        root = self.tools.schemas[function]
+        schema = root.get("properties", {}).get(tag[1])
+        if schema is None:
+            return "string"
+        if text := as_text(schema, root):
+            return "either" if text.may_be_null else "string"
+        return "json"
+
+    def shape(self, name: str) -> Shape:
+        if not self.is_constrained(name):
+            return super().shape(name)
+        # Under a grammar, only a text that may be null leaves its type open.
+        root = self.tools.schemas[name]
+        texts = {key: as_text(schema, root) for key, schema in root.get("properties", {}).items()}
+        nullable = {key: {"type": ["string", "null"]} for key, text in texts.items() if text and text.may_be_null}
+        return Shape({"type": "object", "properties": nullable})
 
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:

@@ -3,13 +3,17 @@
 import inspect
 import re
 from collections.abc import Mapping
-from itertools import groupby
+from contextlib import suppress
+from itertools import groupby, takewhile
 from typing import Any
 
 from enfilade.runtime.chat.call_format import CallFormat, quoted
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.efforts import fit_effort
+
+from enfilade.runtime.chat.instructions import fold_late, merge_opening, text_of
 from enfilade.runtime.chat.messages import (
+    INSTRUCTING,
     Argument,
     Call,
     read_content,
@@ -17,6 +21,7 @@ from enfilade.runtime.chat.messages import (
     read_objects,
     read_reasoning,
     read_text,
+    without_thinking_parts,
 )
 from enfilade.runtime.chat.tools import Tools
 from enfilade.runtime.checks import Checks
@@ -41,6 +46,19 @@ def takes_tools(template: str) -> bool:
     return "tools" in template
 
 
+def roles_in_place(hf: Any, template: str) -> frozenset[str]:
+    """Those of `system` and `developer` that a template writes where they stand, as a trial conversation shows."""
+    found = set()
+    for role in INSTRUCTING:
+        roles = (role, role, "user", "assistant", role, "user", role)
+        trial = [{"role": each, "content": f"Message {number}."} for number, each in enumerate(roles)]
+        with suppress(Exception):
+            prompt = hf.apply_chat_template(_as_parts(trial, template), chat_template=template, tokenize=False)
+            if re.findall(r"Message \d\.", prompt) == [message["content"] for message in trial]:
+                found.add(role)
+    return frozenset(found)
+
+
 def _check_roles(conversation: Conversation, template: str) -> None:
     """Refuse a role that neither OpenAI nor the template names: some templates would silently drop its message."""
     for place, message in read_objects("messages", conversation.messages):
@@ -50,9 +68,13 @@ def _check_roles(conversation: Conversation, template: str) -> None:
             Checks(InvalidRequest).choice(f"{place}.role", role, _ROLES)
 
 
-def write_prompt(conversation: Conversation, hf: Any, template: str, calls: type[CallFormat] | None = None) -> str:
+def write_prompt(
+    conversation: Conversation, hf: Any, template: str, in_place: frozenset[str], calls: type[CallFormat] | None = None
+) -> str:
     """With `calls`, the template knows nothing of tools, and they are spelled out in that format."""
-    messages = conversation.messages if conversation.verbatim else _shape_messages(conversation, template, calls)
+    messages = conversation.messages
+    if not conversation.verbatim:
+        messages = _shape_messages(conversation, template, in_place, calls)
     options = _options(conversation, hf)
     if conversation.tools.declared and not calls:
         options["tools"] = list(conversation.tools.declared)
@@ -84,24 +106,47 @@ def _options(conversation: Conversation, hf: Any) -> dict[str, Any]:
     return options
 
 
-def _shape_messages(conversation: Conversation, template: str, calls: type[CallFormat] | None) -> list[dict[str, Any]]:
+def _shape_messages(
+    conversation: Conversation, template: str, in_place: frozenset[str], calls: type[CallFormat] | None
+) -> list[dict[str, Any]]:
     _check_roles(conversation, template)
-    messages = [_shape(place, message, template) for place, message in read_objects("messages", conversation.messages)]
+    messages = [_shape(place, message) for place, message in read_objects("messages", conversation.messages)]
+    messages = _place_instructions(messages, template, in_place)
     if calls:
         messages = _spell_out(messages, conversation.tools, calls)
+    return _as_parts(messages, template)
+
+
+def _place_instructions(messages: list[dict[str, Any]], template: str, in_place: frozenset[str]) -> list[dict[str, Any]]:
+    knows_developer = "developer" in template
+    if "system" not in in_place:
+        messages = fold_late(merge_opening(messages))
+    elif knows_developer and "developer" in in_place:
+        return messages
+    elif any(message["role"] == "developer" for message in takewhile(_instructs, messages)):
+        messages = merge_opening(messages)
+    # A template that names the role may still take it only at the start.
+    start = 1 if knows_developer else 0
+    return messages[:start] + [each | {"role": "system"} if _instructs(each) else each for each in messages[start:]]
+
+
+def _instructs(message: Mapping[str, Any]) -> bool:
+    return message["role"] in INSTRUCTING
+
+
+def _as_parts(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
+    """Some templates take content only as a list of parts."""
     takes_strings = "is string" in template or "is not string" in template
     if _LOOP_OVER_PARTS.search(template) and not takes_strings:
         messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     return messages
 
 
-def _shape(place: str, given: Mapping[str, Any], template: str) -> dict[str, Any]:
+def _shape(place: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Drop null fields and an empty `tool_calls`, since templates test only whether a field is there. Keep the rest."""
-    message = {name: value for name, value in given.items() if value is not None}
+    message = {name: value for name, value in without_thinking_parts(place, given).items() if value is not None}
     role = read_text(f"{place}.role", message.get("role"))
     content = message.get("content")
-    if role == "developer" and role not in template:
-        message["role"] = "system"
     if role in ("system", "developer", "user", "assistant") or _is_text(content):
         optional = content is None and role != "user"
         message["content"] = "" if optional else read_content(f"{place}.content", content, "\n")
@@ -122,16 +167,8 @@ def _is_text(content: Any) -> bool:
 def _shape_call(place: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Templates want the arguments as an object, and would quote its JSON a second time."""
     call = dict(given) if "function" in given else {"function": given}
-    function = call["function"]
-    if isinstance(function, Mapping) and function.get("arguments") == "":
-        call["function"] = {**function, "arguments": None}
     read = read_message_call(place, call)
     return call | {"type": "function", "function": {"name": read.name, "arguments": read.values()}}
-
-
-def _text_of(message: Mapping[str, Any]) -> str:
-    content = message["content"]
-    return content if isinstance(content, str) else quoted(content)
 
 
 def _spell_out(messages: list[dict[str, Any]], tools: Tools, calls: type[CallFormat]) -> list[dict[str, Any]]:
@@ -139,11 +176,11 @@ def _spell_out(messages: list[dict[str, Any]], tools: Tools, calls: type[CallFor
     plain: list[dict[str, Any]] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"The call returned: {_text_of(message)}" for message in run)
+            results = (f"The call returned: {text_of(message)}" for message in run)
             plain.append({"role": "user", "content": "\n".join(results)})
             continue
         for message in run:
-            text = _text_of(message)
+            text = text_of(message)
             if made := message.pop("tool_calls", None):
                 markup = calls.write([read_message_call("a call", call) for call in made])
                 message["content"] = f"{text}\n{markup}" if text else markup

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from enfilade.runtime.chat.answer_grammar import AnswerGrammar
+from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.markers import THINK, THINK_END
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
@@ -28,6 +30,8 @@ class Turn:
     """What the prompt already holds of the answer's content, under `continue_final_message`."""
     continues: bool = False
     """Whether the answer goes on from text in the prompt, so that a space at its start counts."""
+    forbidden_calls: CallFormat | None = None
+    """The format of the calls that the model must not write, although its prompt shows tools."""
 
     def parser(self) -> ReplyParser:
         """A new parser, for one answer."""
@@ -50,25 +54,45 @@ class Turn:
         )
 
     def constraint(self, requested: StructuredOutputs | None) -> StructuredOutputs | None:
-        """What to sample under: a call if one is forced, or else `requested`. The reasoning stays free."""
-        calls = self.syntax.calls
+        """What to sample under: `requested`, and what the tools and `tool_choice` demand. The reasoning stays free."""
+        calls = self.syntax.calls or self.forbidden_calls
         lark = Lark(self.tokens)
         if calls and calls.tools.forced:
-            each = (lark.rule(calls.rule(lark, name, schema)) for name, schema in calls.tools.schemas.items())
-            body = calls.block_rule(lark, lark.rule(" | ".join(each)))
-        elif requested is None:
-            return None
-        elif self.content:
+            return self._after_reasoning(lark, AnswerGrammar(lark, calls, self.syntax.may_think).calls())
+        if requested is None:
+            checks_calls = calls and (calls.tools.enforced or calls.tools.forbidden)
+            return self._free_text(lark, calls) if calls and checks_calls else None
+        if self.content:
             return replace(requested, prefix=self.content)
-        elif requested.after is not None or not (self.thinking or self.expects_reasoning):
+        if requested.after is not None:
             return requested
-        elif self.thinking or not (body := lark.embed(requested)):
+        is_json = requested.json is not None or requested.json_object
+        if calls and calls.tools.schemas and is_json and not requested.prefix:
+            body = AnswerGrammar(lark, calls, self.syntax.may_think).calls_or(lark.embed(requested))
+            return self._after_reasoning(lark, body)
+        if not (self.thinking or self.expects_reasoning):
+            return requested
+        if self.thinking or not (body := lark.embed(requested)):
             return replace(requested, after=THINK_END)
-        # The reasoning is part of the grammar. With `after`, an answer could escape by never closing or opening it.
-        if self.thinking or self.expects_reasoning:
-            reasoning = lark.until(THINK_END) + (' "\\n\\n"' if self.syntax.padded else "")
+        return self._after_reasoning(lark, body)
+
+    def _free_text(self, lark: Lark, calls: CallFormat) -> StructuredOutputs:
+        answer = AnswerGrammar(lark, calls, self.syntax.may_think)
+        body = answer.text_then_calls()
+        if not (self.thinking or self.syntax.may_think):
+            return _grammar(lark, body)
+        return self._after_reasoning(lark, body, answer.reasoning())
+
+    def _after_reasoning(self, lark: Lark, body: str, reasoning: str = "") -> StructuredOutputs:
+        """The reasoning is part of the grammar. With `after`, an answer could escape by never closing or opening it."""
+        if reasoning or self.thinking or self.expects_reasoning:
+            reasoning = (reasoning or lark.until(THINK_END)) + (' "\\n\\n"' if self.syntax.padded else "")
             body = f"{reasoning} {body}" if self.thinking else f"({lark.text(THINK)} {reasoning})? {body}"
-        try:
-            return StructuredOutputs(grammar=lark.grammar(body))
-        except InvalidRequest as error:
-            raise InvalidRequest(f"the answer cannot be constrained, because its {error}") from None
+        return _grammar(lark, body)
+
+
+def _grammar(lark: Lark, start: str) -> StructuredOutputs:
+    try:
+        return StructuredOutputs(grammar=lark.grammar(start))
+    except InvalidRequest as error:
+        raise InvalidRequest(f"the answer cannot be constrained, because its {error}") from None

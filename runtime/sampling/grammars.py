@@ -13,6 +13,8 @@ from functools import cached_property, lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from enfilade.runtime.sampling.schema_rewrite import enforceable
+
 _LIMITS = LLParserLimits(max_items_in_row=8192, verbose_errors=False)
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"  # With no bound, a model that is kept from its choice may pad for ever.
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
@@ -65,7 +67,8 @@ class Vocabulary:
 
 def _source(kind: str, text: str) -> str:
     if kind == "json":
-        return LLMatcher.grammar_from_json_schema(text, defaults={"whitespace_pattern": _WHITESPACE})
+        schema = json.dumps(enforceable(json.loads(text)))
+        return LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": _WHITESPACE})
     if kind == "regex":
         return LLMatcher.grammar_from_regex(text)
     if kind == "choice":  # As one terminal, since the parser would have an item for each alternative of a rule.

@@ -1,7 +1,12 @@
+from functools import cache
+from types import SimpleNamespace
+
 import pytest
 
 from enfilade import LLM
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from tests.probes import ORACLE, PROBE
+from tests.runtime.chat_models import write_family
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +21,16 @@ def oracle(tiny_qwen3):
     """One rank with the oracle drafter."""
     with LLM(tiny_qwen3, dtype="float32", **ORACLE, **PROBE) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Loads the tokenizer of a chat family."""
+
+    @cache
+    def load(family, markers="ordinary"):
+        folder = write_family(tmp_path_factory.mktemp("family"), family, markers)
+        architecture = "DeepseekV4ForCausalLM" if family == "deepseek" else "LlamaForCausalLM"
+        return Tokenizer(folder, SimpleNamespace(folder=folder, architecture=architecture, eos_token_ids=(257,)))
+
+    return load

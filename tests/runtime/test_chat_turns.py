@@ -35,17 +35,6 @@ MARKUP = {
 }
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    @cache
-    def load(family, markers="ordinary"):
-        folder = write_family(tmp_path_factory.mktemp("family"), family, markers)
-        architecture = "DeepseekV4ForCausalLM" if family == "deepseek" else "LlamaForCausalLM"
-        return Tokenizer(folder, SimpleNamespace(folder=folder, architecture=architecture, eos_token_ids=(257,)))
-
-    return load
-
-
 def parse(turn, *pieces):
     parser = turn.parser()
     return Reply.join([parser.feed(piece, last=index == len(pieces)) for index, piece in enumerate(pieces, 1)])
@@ -91,7 +80,7 @@ def test_a_template_with_no_place_for_tools_has_them_spelled_out(model):
     assert text.startswith("<s>system: S\n\n") and json.dumps(F[0]["function"]) in text
     returned = 'The call returned: x\nThe call returned: {"y": 1}'
     assert text.endswith(f"<s>assistant: {MARKUP['plain'][1]}</s><s>user: {returned}</s><s>assistant: ")
-    assert prompt(model("plain"), tools=F, tool_choice="none") == prompt(model("plain"))
+    assert prompt(model("plain"), tools=F, tool_choice="none") == prompt(model("plain"), tools=F)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,6 @@ class DeepSeekCalls(TaggedCalls):
     def write(cls, calls: Sequence[Call]) -> str:
         return "\n".join([cls.block[0], *map(cls._write, calls), cls.block[1]])
 
-    def block_rule(self, lark: Lark, call: str) -> str:
+    def block_rule(self, lark: Lark, call: str, opening: str = "") -> str:
         calls = f'("\\n" {call})' + ("+" if self.tools.parallel else "")
-        return " ".join([lark.text("\n\n" + self.block[0]), calls, lark.text("\n" + self.block[1])])
+        return " ".join([opening or lark.text("\n\n" + self.block[0]), calls, lark.text("\n" + self.block[1])])

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from enfilade.runtime.chat.deepseek import markers
 from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.deepseek.texts import EFFORTS, Texts
 from enfilade.runtime.chat.markers import THINK, THINK_END
-from enfilade.runtime.chat.messages import Message, read_messages, read_response_format, read_tools
+from enfilade.runtime.chat.messages import INSTRUCTING, Message, read_messages, read_response_format, read_tools
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 
@@ -27,12 +27,17 @@ def render(
     thinking: bool = False,
     keep_reasoning: bool = False,
     reasoning_effort: str | None = None,
+    openai_roles: bool = False,
 ) -> str:
-    """The whole prompt, BOS included. The caller has hidden the control tokens in the messages."""
+    """The whole prompt, BOS included. The caller has hidden the control tokens in the messages.
+
+    With `openai_roles`, system and developer messages mean what they do in OpenAI's API, and may stand anywhere.
+    """
     _check.switch("thinking", thinking)
     _check.switch("keep_reasoning", keep_reasoning)
     effort = "low" if reasoning_effort is None else _check.choice("reasoning_effort", reasoning_effort, EFFORTS)
-    turns = list(_turns(_declare(read_messages(messages), tools, response_format)))
+    read = read_messages(messages)
+    turns = list(_turns(_declare(_place_instructions(read) if openai_roles else read, tools, response_format)))
 
     # The assistant's reasoning is shown from the turn `start` on.
     if not thinking:
@@ -51,9 +56,38 @@ def render(
         pieces += _answer(turn, reasons) if turn.role == "assistant" else _input(turn, texts)
         is_last = index + 1 == len(turns)
         answered = is_last or turns[index + 1].role in ("assistant", "latest_reminder")
-        if turn.role in _ASKING and answered:
+        asks = turn.role in _ASKING
+        if openai_roles and turn.role == "system":
+            asks = is_last or turns[index + 1].role == "assistant"
+        if asks and answered:
             pieces += [markers.ASSISTANT, THINK if reasons else THINK_END]
     return "".join(pieces)
+
+
+def _place_instructions(messages: list[Message]) -> list[Message]:
+    """The opening system and developer messages become one system message, and later ones user text where they stand.
+
+    The format has no marker for a later system message, and drops its own `developer` along with old reasoning.
+    """
+    opening = list(takewhile(lambda message: message.role in INSTRUCTING, messages))
+    rest = messages[len(opening) :]
+    is_only_request = [each.role for each in opening] == ["developer"] and (not rest or rest[0].role == "assistant")
+    if not opening or is_only_request:
+        return list(map(_as_user, messages))
+    system = Message(
+        "system",
+        "\n\n".join(each.content for each in opening if each.content),
+        tools=tuple(tool for each in opening for tool in each.tools),
+        response_format="\n".join(each.response_format for each in opening if each.response_format),
+    )
+    return [system, *map(_as_user, rest)]
+
+
+def _as_user(message: Message) -> Message:
+    if message.role not in INSTRUCTING:
+        return message
+    # Only a developer turn has a place for these.
+    return replace(message, role="developer" if message.tools or message.response_format else "user")
 
 
 def _declare(messages: list[Message], tools: Any, response_format: Any) -> list[Message]:

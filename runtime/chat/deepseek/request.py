@@ -35,6 +35,7 @@ def write_prompt(conversation: Conversation, texts: Texts) -> str:
         thinking=thinking,
         keep_reasoning=not _check.switch("chat_template_kwargs.drop_thinking", drop_thinking),
         reasoning_effort=_effort(conversation),
+        openai_roles=not conversation.verbatim,
     )
     if conversation.add_generation_prompt or conversation.continue_final_message:
         return text
@@ -43,10 +44,6 @@ def write_prompt(conversation: Conversation, texts: Texts) -> str:
 
 def _messages(conversation: Conversation) -> list[Mapping[str, Any]]:
     messages = list(conversation.messages)
-    opening_roles = [message.get("role") for message in messages[:2]]
-    if opening_roles == ["developer", "user"] and not conversation.verbatim:
-        # OpenAI means a system message by this. DeepSeek's own `developer` is dropped along with old reasoning.
-        messages[0] = {**messages[0], "role": "system"}
     if conversation.continue_final_message:
         if messages[-1].get("role") != "assistant":
             raise InvalidRequest("continue_final_message needs the last message to be the assistant's")
