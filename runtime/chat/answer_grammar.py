@@ -1,9 +1,9 @@
 """The grammar of an answer in which tool calls are forced, checked or forbidden."""
 
 import re
-from os.path import commonprefix
 
 from enfilade.runtime.chat.call_format import CallFormat, quoted
+from enfilade.runtime.chat.deepseek.markers import DSML
 from enfilade.runtime.chat.lark import ANY_TEXT, Lark, literal
 from enfilade.runtime.chat.markers import THINK, THINK_END
 
@@ -56,11 +56,12 @@ class AnswerGrammar:
 
     def _markup(self) -> list[str]:
         """The texts that start a call anywhere in an answer."""
+        if DSML in self._opener:
+            return [f"<{DSML}"]  # All of DeepSeek-V4's tags, misspelt ones too.
         starts = [self._opener] if self._opener else []
-        if self._calls.call[0].startswith("<"):
+        if self._calls.bare == "anywhere":
             starts.append(self._calls.call[0])
-        shared = commonprefix(starts)
-        return [shared] if len(shared) > 1 else starts  # What DeepSeek-V4's tags share also covers misspelt ones.
+        return starts
 
     def _text(self) -> str:
         text = self._lark.text_without(self._markup())

@@ -116,7 +116,9 @@ def without_thinking_parts(place: str, message: Mapping[str, Any]) -> Mapping[st
     if message.get("role") != "assistant" or not isinstance(content, list | tuple):
         return message
     parts = list(read_objects(f"{place}.content", content))
-    thoughts = [read_text(f"{at}.thinking", part.get("thinking")) for at, part in parts if part.get("type") == "thinking"]
+    thoughts = [
+        read_text(f"{at}.thinking", part.get("thinking")) for at, part in parts if part.get("type") == "thinking"
+    ]
     others = [part for _, part in parts if part.get("type") not in _THINKING_PARTS]
     reasoning = read_reasoning(place, message) or "\n".join(thoughts)
     return {**message, "content": others} | ({"reasoning_content": reasoning} if reasoning else {})

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from enfilade.runtime.chat import markers, schemas
@@ -132,7 +132,9 @@ class TaggedCalls(CallFormat):
     def _text_rule(self, lark: Lark, key: str, text: Text) -> str:
         value = " | ".join(self._end_rule(lark, choice) for choice in text.choices) or lark.until(self.value[1])
         rule = f"{lark.text(self._tag(key, True))} ({value})"
-        return f"{rule} | {lark.text(self._tag(key, False))} {self._end_rule(lark, 'null')}" if text.may_be_null else rule
+        return (
+            f"{rule} | {lark.text(self._tag(key, False))} {self._end_rule(lark, 'null')}" if text.may_be_null else rule
+        )
 
     def _any_argument_rule(self, lark: Lark) -> str:
         start, _, as_string = self._tag("\0", True).partition("\0")

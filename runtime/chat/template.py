@@ -10,7 +10,6 @@ from typing import Any
 from enfilade.runtime.chat.call_format import CallFormat, quoted
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.efforts import fit_effort
-
 from enfilade.runtime.chat.instructions import fold_late, merge_opening, text_of
 from enfilade.runtime.chat.messages import (
     INSTRUCTING,
@@ -117,7 +116,9 @@ def _shape_messages(
     return _as_parts(messages, template)
 
 
-def _place_instructions(messages: list[dict[str, Any]], template: str, in_place: frozenset[str]) -> list[dict[str, Any]]:
+def _place_instructions(
+    messages: list[dict[str, Any]], template: str, in_place: frozenset[str]
+) -> list[dict[str, Any]]:
     knows_developer = "developer" in template
     if "system" not in in_place:
         messages = fold_late(merge_opening(messages))

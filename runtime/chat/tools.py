@@ -49,7 +49,9 @@ class Tools:
             raise InvalidRequest("tool_choice is required, but there are no tools")
         if choice == "none":
             return cls(tuple(tools or ()), forbidden=True)
-        strict = frozenset(tool["function"]["name"] for at, tool in read_objects("tools", tools) if _is_strict(at, tool))
+        strict = frozenset(
+            tool["function"]["name"] for at, tool in read_objects("tools", tools) if _is_strict(at, tool)
+        )
         return cls(tuple(tools or ()), schemas, choice == "required", parallel, strict)._rewritten()
 
     def _rewritten(self) -> "Tools":

@@ -202,7 +202,9 @@ def _restrictions(given: Schema) -> Schema:
         "if": "then" not in schema and "else" not in schema,
         **dict.fromkeys(["then", "else"], "if" not in schema),
         **dict.fromkeys(["minContains", "maxContains"], "contains" not in schema),
-        **{key: schema.get(key) in (True, {}) for key in ("propertyNames", "unevaluatedProperties", "unevaluatedItems")},
+        **{
+            key: schema.get(key) in (True, {}) for key in ("propertyNames", "unevaluatedProperties", "unevaluatedItems")
+        },
     }
     schema = {keyword: value for keyword, value in schema.items() if not idle.get(keyword)}
     if "unevaluatedProperties" in schema and _IN_PLACE.isdisjoint(schema):

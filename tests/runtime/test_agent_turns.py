@@ -1,10 +1,7 @@
 """An agent's next prompt starts with its last, and holds every message."""
 
 import json
-from functools import cache
-from os.path import commonprefix
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +9,6 @@ from hypothesis import strategies as st
 
 from enfilade import LLM, ConfigError, SamplingParams
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.chat.tokenizer import Tokenizer
 from tests.deepseek.tiny import write_deepseek
 from tests.hybrid.tiny import write_hybrid
 from tests.runtime.chat_models import function, write_family
@@ -85,7 +81,10 @@ def test_each_turn_of_a_tool_loop_hits_the_last_in_an_engine_with_snapshots(tmp_
     ("family", "chosen"), [*FORMATS.items(), ("plain", None), ("plain", LAST_SYSTEM_ONLY), ("llama", None)]
 )
 @settings(max_examples=30)
-@given(roles=st.lists(st.sampled_from(["system", "developer", "user", "assistant", "tool"]), max_size=8), at=st.integers(0, 2))
+@given(
+    roles=st.lists(st.sampled_from(["system", "developer", "user", "assistant", "tool"]), max_size=8),
+    at=st.integers(0, 2),
+)
 def test_no_message_is_lost_or_moved_wherever_instructions_stand(model, family, chosen, roles, at):
     roles = [*["developer", "system"][:at], "user", *roles]
     messages = [say(role, f"Text {number}.") for number, role in enumerate(roles)]
@@ -100,9 +99,7 @@ def test_a_late_instruction_joins_its_neighbour_only_if_the_template_has_no_plac
     assert prompt(model("plain"), messages, settings=ALTERNATING) == (
         "[system: A\n\nB][user: q\n\nC][assistant: a][user: D\n\nr][assistant: b][user: E]"
     )
-    assert prompt(model("plain"), messages[:4]) == (
-        "<s>system: A\n\nB</s><s>user: q</s><s>system: C</s><s>assistant: "
-    )
+    assert prompt(model("plain"), messages[:4]) == ("<s>system: A\n\nB</s><s>user: q</s><s>system: C</s><s>assistant: ")
 
 
 def test_a_users_control_tokens_stay_text_beside_an_instruction(model):
@@ -129,7 +126,9 @@ def test_deepseeks_assistant_speaks_in_a_turn_of_its_own_after_a_system_message(
 @pytest.mark.parametrize("arguments", ["null", "", " ", None])
 def test_an_earlier_call_with_null_or_empty_arguments_has_none(model, family, arguments):
     def after(arguments):
-        return prompt(model(family), [*HI, say("assistant", tool_calls=[call("f", arguments)])], settings=FORMATS[family])
+        return prompt(
+            model(family), [*HI, say("assistant", tool_calls=[call("f", arguments)])], settings=FORMATS[family]
+        )
 
     assert after(arguments) == after("{}")
 

@@ -5,7 +5,6 @@ import random
 import re
 from functools import cache
 from itertools import pairwise
-from types import SimpleNamespace
 
 import jsonschema
 import llguidance

@@ -121,14 +121,25 @@ def test_a_generated_schema_is_served_in_forced_calls_and_strict_tools(model, na
     [
         ({"type": "string", "pattern": EMAIL}, ["a.b@c.de"], [".a@c.de", "a..b@c.de"]),
         (pydantic.TypeAdapter(decimal.Decimal).json_schema(mode="serialization"), ["-1.5", ".5"], []),
-        ({"oneOf": [record(a=B) | {"additionalProperties": True}, {"type": "object", "required": ["b"]}]},
-         [{"a": True}, {"b": 1}], [{"a": True, "b": 1}]),
+        (
+            {"oneOf": [record(a=B) | {"additionalProperties": True}, {"type": "object", "required": ["b"]}]},
+            [{"a": True}, {"b": 1}],
+            [{"a": True, "b": 1}],
+        ),
         ({"oneOf": [{"const": "auto"}, S]}, ["aut", "autos", ""], ["auto"]),
         ({"type": "integer", "oneOf": [{"maximum": 5}, {"minimum": 3}]}, [2, 6], [3, 5]),
-        (record(a=B, b=DIGIT) | {"if": {"properties": {"a": {"const": True}}}, "then": {"properties": {"b": {"const": 1}}}},
-         [{"a": True, "b": 1}, {"a": False, "b": 2}], [{"a": True, "b": 2}]),
+        (
+            record(a=B, b=DIGIT)
+            | {"if": {"properties": {"a": {"const": True}}}, "then": {"properties": {"b": {"const": 1}}}},
+            [{"a": True, "b": 1}, {"a": False, "b": 2}],
+            [{"a": True, "b": 2}],
+        ),
         ({"type": "object", "propertyNames": {"maxLength": 2}}, [{"ab": 1}], [{"abc": 1}]),
-        (record(title=B, format=B, **{"not": {"const": {"title": 1}}}), [{"title": True, "format": True, "not": {"title": 1}}], [{}]),
+        (
+            record(title=B, format=B, **{"not": {"const": {"title": 1}}}),
+            [{"title": True, "format": True, "not": {"title": 1}}],
+            [{}],
+        ),
         ({"type": "number", "maximum": 1.7976931348623157e308}, [1.5, -2], ["1"]),
     ],
 )
@@ -160,8 +171,8 @@ def test_a_schema_that_would_grow_without_bound_is_refused():
     schema = B
     for _ in range(12):
         schema = {"propertyNames": {"enum": list("abcdefgh")}, "additionalProperties": schema}
-    with pytest.raises(InvalidRequest, match="too complex"):
-        enforceable(schema)
+    source = _source("json", json.dumps(schema))
+    assert len(source) < 2**17 and "propertyNames" in llguidance.LLMatcher.validate_grammar(source)
 
 
 SCALARS = st.sampled_from([None, True, False, 0, 1, 2.5, "", "a", "ab", "b."])

@@ -10,8 +10,8 @@ import pytest
 from enfilade import LLM, InvalidRequest, SamplingParams, StructuredOutputs
 from enfilade.runtime.chat.messages import read_message_call
 from enfilade.runtime.chat.settings import ChatSettings
-from tests.checkpoints import SMOL
-from tests.runtime.chat_models import FAMILIES, arguments_of, function
+from tests.checkpoints import SMOL, write_tiny
+from tests.runtime.chat_models import FAMILIES, arguments_of, function, write_family
 from tests.runtime.schemas import record
 from tests.runtime.test_chat import HI, call, say
 from tests.runtime.test_chat_turns import FLAT, MARKUP, parse, prompt, vocabulary, wander
@@ -137,3 +137,17 @@ def test_a_real_model_that_imitates_a_wrong_call_makes_only_valid_ones_or_none()
                 assert bool(calls) == (choice == "auto"), result.text
                 for _, arguments in calls:
                     jsonschema.validate(arguments, parameters)
+
+
+@pytest.mark.full
+def test_a_thinking_budget_ends_the_reasoning_before_a_strict_call(tmp_path):
+    folder = write_family(write_tiny(tmp_path, tokenizer=False), "qwen3.5")
+    tool = strict(function("f", {"on": {"type": "boolean"}}, ["on"], additionalProperties=False))
+    with LLM(str(folder), speculative_config={"method": "ngram", "num_speculative_tokens": 3}) as llm:
+        tokenizer = llm.engine.tokenizer
+        turn = tokenizer.open_chat(HI, tools=[tool], parallel_tool_calls=False)
+        eager_to_call = {tokenizer.encode("<tool_call>", False)[0]: 50}
+        given = SamplingParams(n=4, seed=0, max_tokens=200, thinking_token_budget=8, logit_bias=eager_to_call)
+        for answer in llm.generate(turn.ids, turn.params(given))[0].outputs:
+            ((_, arguments),) = arguments_of(parse(turn, answer.text))
+            jsonschema.validate(arguments, tool["function"]["parameters"])
