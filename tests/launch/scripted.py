@@ -74,7 +74,7 @@ class Script:
 
 @contextmanager
 def scripted(engine, tokenizer_folder, **settings):
-    """A server of the engine with another tokenizer. Its `script` gives the answers, which must be ASCII."""
+    """A server of the engine with another tokenizer. Its `script` gives the answers, in ASCII and markers."""
     script = Script(engine)
     replaced = patch.multiple(engine, submit=script.submit, tokenizer=Tokenizer(tokenizer_folder))
     with replaced, attached(engine, **settings) as server:

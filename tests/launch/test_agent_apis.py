@@ -8,6 +8,7 @@ import random
 import threading
 from contextlib import closing
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from openai.types.responses import ResponseStreamEvent
@@ -18,7 +19,10 @@ from enfilade.launch.access import Access
 from enfilade.launch.server.http import calls
 from enfilade.launch.server.limits import MAX_MESSAGES, MAX_REQUEST_BYTES
 from enfilade.runtime.chat.settings import ChatSettings
+from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.errors import ConfigError, GenerationError, QueueFull, RankFailure
+from tests.checkpoints import EOS
+from tests.launch.children import ROOT
 from tests.launch.scripted import (
     COUNT,
     HELLO,
@@ -253,21 +257,39 @@ def codex_results(number, answer):
     return [*answer["output"], *results, {"role": "developer", "content": f"Notice {number}."}]
 
 
+DEEPSEEK_CALL = (
+    'Look.</think>\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="rain">\n'
+    '<｜DSML｜parameter name="town" string="true">Oslo</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'
+)
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek"])
 @pytest.mark.parametrize(
     ("url", "turn", "results"),
     [(MESSAGES, claude_code_turn, claude_code_results), (RESPONSES, codex_turn, codex_results)],
 )
-def test_each_turn_of_a_tool_loop_extends_the_last_prompt_and_its_answer(server, url, turn, results):
+def test_each_turn_of_a_tool_loop_extends_the_last_prompt_and_its_answer(
+    server, monkeypatch, tmp_path, family, url, turn, results
+):
+    """Qwen3.5's published template refuses a late system message, and drops the reasoning before a user's turn."""
+    if family == "deepseek":
+        said = DEEPSEEK_CALL
+        model = SimpleNamespace(folder=tmp_path, architecture="DeepseekV4ForCausalLM", eos_token_ids=(EOS,))
+        monkeypatch.setattr(server.script.engine, "tokenizer", Tokenizer(write_family(tmp_path, family), model))
+    else:
+        said = CALLS.replace("look.\n", "look.\n\n")
+        template = ROOT / "tests/runtime/published/qwen3.5.jinja"
+        monkeypatch.setattr(server.frontend, "chat_settings", ChatSettings(str(template)))
     history = list(HELLO)
     for number in range(4):
-        server.script.say(CALLS)
+        server.script.say(said)
         status, answer = send(server, f"{url}?beta=true", turn(number, history), {"X-Request-Id": str(number)})
         assert status == 200, answer
         history += results(number, answer)
     prompts = server.script.prompts
     for number, (earlier, later) in enumerate(pairwise(prompts)):
-        assert later.startswith(earlier + CALLS) and f"Notice {number}." in later.removeprefix(earlier)
-    assert "billing" not in prompts[-1] and prompts[-1].count("<s>user:") == 1
+        assert later.startswith(earlier + said) and f"Notice {number}." in later.removeprefix(earlier)
+    assert "billing" not in prompts[-1] and "Be brief." in prompts[-1] and "9 mm" in prompts[-1]
     assert prompts[-1].count("Mind the time.") == (3 if url == MESSAGES else 0)
 
 
