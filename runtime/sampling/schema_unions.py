@@ -1,7 +1,7 @@
 """Makes the branches of a `oneOf` exclude each other, so that it can be enforced as an `anyOf`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from enfilade.runtime.sampling.schema_negation import TYPES, Inexpressible, are_strings, is_number, negate
@@ -9,7 +9,7 @@ from enfilade.runtime.sampling.schema_negation import TYPES, Inexpressible, are_
 _MAX_NEGATED_BRANCHES = 8
 
 
-def exclusions(schemas: list[Mapping[str, Any]]) -> list[list[Any]]:
+def exclusions(schemas: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
     """For each branch, the schemas that its values must also fit in order to fit no other branch."""
     branches = list(map(_Branch, schemas))
     found = []
