@@ -4,17 +4,16 @@ import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 
-import numpy as np
-
 
 def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)
 
 
 def mask_of(tokens: Sequence[int], vocab_size: int) -> bytes:
-    allowed = np.zeros(32 * mask_words(vocab_size), bool)
-    allowed[list(tokens)] = True
-    return zlib.compress(np.packbits(allowed, bitorder="little").tobytes(), 1)
+    mask = bytearray(4 * mask_words(vocab_size))
+    for token in tokens:
+        mask[token // 8] |= 1 << token % 8
+    return zlib.compress(mask, 1)
 
 
 @lru_cache(8)

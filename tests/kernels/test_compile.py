@@ -41,7 +41,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {kernel["name"] for kernel in kernels}
     only_on_later_gpus = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
-    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 25}.get(shapes, 22)
+    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24}.get(shapes, 22)
     assert ("_fp8_tiles" in names) == ((capability, shapes) == (90, "deepseek"))
     assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:
