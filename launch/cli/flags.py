@@ -15,6 +15,7 @@ from pydantic.fields import FieldInfo
 from enfilade.launch.cli.command_flags import dashed
 from enfilade.launch.cli.foreign_flags import warn_of_variables
 from enfilade.launch.cli.vllm_flags import NO_EFFECT
+from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.vllm_options import in_one_message, log_no_effect, without_tuning
@@ -54,7 +55,7 @@ def read_template_kwargs(text: str | None) -> dict[str, Any] | None:
 
 
 def bad_option_texts(texts: Mapping[str, str]) -> list[str]:
-    """Why any of the engine's options among these, as they were typed, would be refused."""
+    """Why any of the engine's and chat's options among these, as they were typed, would be refused."""
     values: dict[str, Any] = {}
     for name, text in texts.items():
         if name in _FIELDS and name != "model":
@@ -63,7 +64,24 @@ def bad_option_texts(texts: Mapping[str, str]) -> list[str]:
                 with suppress(ValueError):
                     values[name] = float(text) if _FIELDS[name].annotation is float else int(text)
     kept, _ = without_tuning(None, values)
-    return EngineOptions.bad_values(kept)
+    return EngineOptions.bad_values(kept) + _bad_chat_flags(texts)
+
+
+def _bad_chat_flags(given: Mapping[str, Any]) -> list[str]:
+    """The template is left out: for `launch plan`, its file may be on another machine."""
+    checks: dict[str, Callable[[str], object]] = {
+        "tool_call_parser": lambda name: ChatSettings(tool_parser=name),
+        "reasoning_parser": lambda name: ChatSettings(reasoning_parser=name),
+        "default_chat_template_kwargs": lambda text: ChatSettings(default_template_kwargs=read_template_kwargs(text)),
+    }
+    problems = []
+    for name, check in checks.items():
+        try:
+            if given.get(name) is not None:
+                check(given[name])
+        except ConfigError as error:
+            problems.append(str(error))
+    return problems
 
 
 def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -98,7 +116,7 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
         warn_of_variables()
         chosen = {name: arguments[name] for name in option_names if arguments[name] is not None}
         chosen, dropped = without_tuning(model or model_flag, chosen)
-        if problems := EngineOptions.bad_values(chosen):
+        if problems := EngineOptions.bad_values(chosen) + _bad_chat_flags(arguments):
             raise ConfigError(in_one_message(problems))
         log_no_effect([*(arguments["no_effect"] or ()), *map(dashed, (f"--{name}" for name in dropped))])
         options = EngineOptions(model or model_flag or "", **chosen)

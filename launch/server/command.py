@@ -18,6 +18,7 @@ from enfilade.launch.cli.flags import (
     with_engine_options,
 )
 from enfilade.launch.cli.signals import StopSignals
+from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.errors import ConfigError
@@ -81,7 +82,6 @@ def serve(
 ) -> None:
     """Serve a model over HTTP with OpenAI's and Anthropic's APIs, over gRPC, or both."""
     from enfilade.launch.access import Access, key_from_environment, read_origins
-    from enfilade.runtime.chat.settings import ChatSettings
 
     Checks(ConfigError).real("--drain-timeout", drain_timeout, 0, 86400)
     keys = api_key or []

@@ -650,3 +650,62 @@ def test_a_flag_turns_the_access_log_off(launch, monkeypatch, roomy_qwen3, flags
 
     monkeypatch.setattr("enfilade.launch.server.http.server.HttpServer", refuse)
     assert f"access_log is {not flags}" in launch("serve", roomy_qwen3, *flags)[2]
+
+
+def without_ids(blocks):
+    return [{key: value for key, value in each.items() if key not in ("id", "call_id", "signature")} for each in blocks]
+
+
+def test_text_between_and_after_calls_stays_in_its_place(server):
+    said = thought("Hm.", f"First.\n{xml_call('rain', **OSLO)}\nThen.\n{xml_call('rain', **ROME)}\nDone.")
+    for _ in range(6):
+        server.script.say(said)
+    _, answer = send(server, MESSAGES, PLAIN[MESSAGES] | {"tools": [ANTHROPIC_TOOL]})
+    assert [block["type"] for block in answer["content"]] == ["thinking", *["text", "tool_use"] * 2, "text"]
+    body = PLAIN[RESPONSES] | {"tools": [OPENAI_TOOL]}
+    whole = without_ids(send(server, RESPONSES, body)[1]["output"])
+    for _ in range(4):
+        assert without_ids(send(server, RESPONSES, body | STREAMED)[1][-1]["response"]["output"]) == whole
+
+
+def test_results_reach_the_model_in_the_order_of_their_calls(server):
+    """Most templates show no ids, so only its place tells the model which call a result answers."""
+    made = [{"type": "tool_use", "id": town, "name": "rain", "input": {"town": town}} for town in ("Oslo", "Rome")]
+    results = [{"type": "tool_result", "tool_use_id": town, "content": f"{town} is wet"} for town in ("Rome", "Oslo")]
+    messages = [*HELLO, {"role": "assistant", "content": made}, {"role": "user", "content": results}]
+    items = [{"type": "function_call", "call_id": each["id"], "name": "rain", "arguments": "{}"} for each in made]
+    items += [
+        {"type": "function_call_output", "call_id": each["tool_use_id"], "output": each["content"]} for each in results
+    ]
+    for url, fields in ((MESSAGES, {"messages": messages}), (RESPONSES, {"input": HELLO + items})):
+        prompt = prompt_of(server, url, PLAIN[url] | fields)
+        assert prompt.index("Oslo is wet") < prompt.index("Rome is wet")
+
+
+def test_a_user_message_that_only_changes_tools_opens_no_turn(server):
+    body = PLAIN[MESSAGES] | {"tools": [ANTHROPIC_TOOL]}
+    change = {
+        "role": "user",
+        "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "rain"}}],
+    }
+    assert prompt_of(server, MESSAGES, body | {"messages": [*HELLO, change]}) == prompt_of(server, MESSAGES, body)
+
+
+def test_the_text_of_a_search_result_or_a_document_is_not_left_out(server):
+    def text(words):
+        return [{"type": "text", "text": words}]
+
+    found = {"type": "search_result", "source": "wiki/7", "title": "Rain", "content": text("Oslo is wet")}
+    document = {"type": "document", "source": {"type": "content", "content": text("Rome is dry")}}
+    made = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "rain", "input": {}}]}
+    for block, words in (document, ["Rome is dry"]), (found, ["wiki/7", "Rain", "Oslo is wet"]):
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [block]}]}
+        for messages in [*HELLO, made, result], [{"role": "user", "content": [block]}]:
+            prompt = prompt_of(server, MESSAGES, PLAIN[MESSAGES] | {"messages": messages})
+            assert all(each in prompt for each in words)
+
+
+def test_a_number_too_large_for_a_float_leaves_the_response_json(server):
+    server.script.say(thought("Hm.", xml_call("rain", days="1e999")))
+    tool = {"name": "rain", "input_schema": {"properties": {"days": {"type": "number"}}}}
+    assert send(server, MESSAGES, PLAIN[MESSAGES] | {"tools": [tool]})[1]["content"][-1]["input"] == {"days": "1e999"}

@@ -85,6 +85,13 @@ def test_all_refusals_are_one_message_with_no_secret_in_it(launch):
     assert launch("serve", "m", "--dtype", "int3", "--pp", 0)[2].startswith("error: 2 options are refused: ")
 
 
+@pytest.mark.parametrize("other", ["--enable-lora", "--dtype=int3"])
+def test_refused_parsers_are_in_that_message_too(launch, other):
+    chat = "--tool-call-parser", "absent", "--reasoning-parser", "absent", "--default-chat-template-kwargs", "[]"
+    code, _, err = launch("serve", "./absent", other, *chat)
+    assert code == 2 and err.startswith("error: 4 options are refused: ") and all(flag in err for flag in chat[::2])
+
+
 @pytest.mark.parametrize(
     "flag",
     [

@@ -1,5 +1,6 @@
 """What both APIs share: the one chat turn that a body means, and its answer as blocks."""
 
+import re
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,6 +37,7 @@ _AS_IN_CHAT = (
     "top_k",
     "top_p",
 )
+_MAY_END_A_CALL = re.compile(r"(?<=[>}])")
 
 
 def read_chat(value: Mapping[str, Any], translated: Mapping[str, Any]) -> ChatBody:
@@ -114,7 +116,11 @@ class TurnExchange(ABC):
         self._answer_tokens += len(output.token_ids)
         self._reasoning_tokens.add(output.token_ids)
         last = output.finish_reason is not None
-        yield from self._blocks.feed(self._parser.feed(output.text, last=last), last)
+        # A reply does not say where its text stood among its calls, so the parser gets no text past a call's end.
+        *leading, rest = _MAY_END_A_CALL.split(output.text)
+        for text in leading:
+            yield from self._blocks.feed(self._parser.feed(text), last=False)
+        yield from self._blocks.feed(self._parser.feed(rest, last=last), last)
         if last:
             self._is_cut = output.finish_reason != "stop" or any(block.is_cut for block in self._blocks.all)
             self._stop_string = output.stop_reason if isinstance(output.stop_reason, str) else None

@@ -8,7 +8,6 @@ from typing import Annotated, Any, get_args
 
 from enfilade.launch.access import KEY_VARIABLES
 from enfilade.launch.cli.command_flags import dashed
-from enfilade.launch.cli.flags import read_template_kwargs
 from enfilade.launch.server.command import serve
 
 _, *_PARAMETERS = inspect.signature(inspect.unwrap(serve)).parameters.values()
@@ -24,11 +23,6 @@ def with_server_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def server_flags(serving: Mapping[str, Any]) -> str:
     """Those that were given, as a shell needs them. Files are not read, since the server may be on another machine."""
-    from enfilade.runtime.chat.settings import ChatSettings
-
-    template_kwargs = read_template_kwargs(serving["default_chat_template_kwargs"])
-    ChatSettings(None, serving["tool_call_parser"], serving["reasoning_parser"], template_kwargs)
-
     words = []
     for parameter in _PARAMETERS:
         flag = dashed(f"--{parameter.name}")

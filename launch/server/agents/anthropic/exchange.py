@@ -1,6 +1,7 @@
 """`/v1/messages`: its response, and the events of its stream."""
 
 import json
+import math
 from typing import Any
 
 from enfilade.launch.server.agents.anthropic.errors import anthropic_error
@@ -89,7 +90,13 @@ def _content(block: Block, empty: bool = False) -> dict[str, Any]:
         return {"type": "thinking", "thinking": text, "signature": "" if empty else block.id}
     if block.kind == "text":
         return {"type": "text", "text": text}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": json.loads(text or "{}")}
+    arguments = json.loads(text or "{}", parse_float=_finite_or_text)
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _finite_or_text(number: str) -> float | str:
+    """1e999 would be written as Infinity, which is not JSON."""
+    return float(number) if math.isfinite(float(number)) else number
 
 
 def _delta(block: Block, delta: dict[str, str]) -> str:

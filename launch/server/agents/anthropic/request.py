@@ -13,7 +13,8 @@ from enfilade.launch.server.openai.protocol import Body, Effort, Fields
 _BILLING_HEADER = "x-anthropic-billing-header"
 _REMINDER = "<system-reminder>"
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
-_TEXTS = ("text", "document", "tool_reference")
+_TEXTS = ("text", "document", "search_result", "tool_reference")
+_TEXT_SOURCES = ("text", "content")
 _BLOCKS = {
     "system": (*_TEXTS, *_TOOL_CHANGES),
     "user": (*_TEXTS, "tool_result", *_TOOL_CHANGES),
@@ -137,10 +138,10 @@ class _Transcript:
                 blocks.append(block)
         if role == "system":
             self.history.add_text("system", join_texts(map(_system_text, blocks)))
-        elif role == "user":
-            self._add_user(blocks)
-        else:
+        elif role == "assistant":
             self._add_answer(blocks)
+        elif blocks or not message.get("content"):  # A message that only changes tools is no turn.
+            self._add_user(blocks)
 
     def _change_tools(self, block: Part) -> None:
         tool = block.child("tool")
@@ -180,9 +181,15 @@ def _text(block: Part) -> str:
         return f"The tool {block.name('tool_name')} is available."
     if kind == "document":
         source = block.child("source")
-        source.choice("type", ("text",))
-        return join_texts([block.text("title", ""), block.text("context", ""), source.text("data")])
+        text = source.text("data") if source.choice("type", _TEXT_SOURCES) == "text" else _passages(source)
+        return join_texts([block.text("title", ""), block.text("context", ""), text])
+    if kind == "search_result":
+        return join_texts([block.text("title", ""), block.text("source", ""), _passages(block)])
     return block.text("text")
+
+
+def _passages(holder: Part) -> str:
+    return join_texts(NO_MEDIA if _is_media(block) else block.text("text") for block in holder.content("content"))
 
 
 def _system_text(block: Part) -> str:
@@ -198,4 +205,4 @@ def _result_text(result: Part) -> str:
 
 def _is_media(block: Part) -> bool:
     kind = block.get("type")
-    return kind == "image" or (kind == "document" and block.child("source").get("type") != "text")
+    return kind == "image" or (kind == "document" and block.child("source").get("type") not in _TEXT_SOURCES)
