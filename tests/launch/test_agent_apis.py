@@ -709,3 +709,20 @@ def test_a_number_too_large_for_a_float_leaves_the_response_json(server):
     server.script.say(thought("Hm.", xml_call("rain", days="1e999")))
     tool = {"name": "rain", "input_schema": {"properties": {"days": {"type": "number"}}}}
     assert send(server, MESSAGES, PLAIN[MESSAGES] | {"tools": [tool]})[1]["content"][-1]["input"] == {"days": "1e999"}
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("url", [RESPONSES, MESSAGES])
+def test_a_request_runs_as_its_key_and_is_aborted_when_its_client_leaves(server, monkeypatch, url, stream):
+    aborted = []
+    monkeypatch.setattr(server.script.engine, "abort", lambda name, _, caller: aborted.append((name, caller)))
+    submitted = threading.Event()
+    server.script.say(lambda *_: submitted.set())
+    access = Access(["other", "key"])
+    with attached(server.script.engine, access=access) as keyed:
+        assert [send(keyed, "/status", None, {"x-api-key": key})[0] for key in ("wrong", "key")] == [401, 200]
+        with closing(begin(keyed.address, url, PLAIN[url] | {"stream": stream}, {"x-api-key": "key"})):
+            assert submitted.wait(60)
+        eventually(lambda: aborted)
+    (request,) = server.script.requests
+    assert aborted == [(request.request_id, request.caller)] and request.caller == access.caller("Bearer key")
