@@ -43,9 +43,11 @@ class CallScanner:
     """The text comes out in order, as `Text` or `Markup`, and its calls are reported beside those.
 
     Outside calls, it drops a repeated tag: `<think>` in the reasoning, and after that a `</think>` that closes nothing.
+    With `expects_json`, a text that starts as JSON does is left whole, whatever its strings quote.
     """
 
-    def __init__(self, calls: CallFormat | None, part: Part) -> None:
+    def __init__(self, calls: CallFormat | None, part: Part, expects_json: bool = False) -> None:
+        self._expects_json = expects_json
         self._calls = calls
         self._part = part
         self._text = Incoming()
@@ -76,11 +78,14 @@ class CallScanner:
 
     def _read(self) -> Reading[None]:
         calls = self._calls
+        is_json = self._expects_json and (yield from self._text.look(1)) in ("{", "[", '"')
         watched: tuple[str, ...] = () if self._part == "whole answer" else (THINK, THINK_END)
         if calls:
             watched += on_new_line(*calls.openers(), calls.call[0] if calls.bare == "anywhere" else "")
             if calls.bare == "first" and self._part != "reasoning":
                 yield from self._read_calls(calls)
+        if is_json:
+            watched = ()
         quotes_tags = False  # Whether the text has a `<think>` of its own, which the next `</think>` belongs to.
         while marker := (yield from self._text.until(watched, lambda _: self._show())):
             if marker in (THINK, THINK_END):

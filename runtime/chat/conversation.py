@@ -46,6 +46,11 @@ class Conversation:
     def opens_turn(self) -> bool:
         return self.add_generation_prompt and not self.continue_final_message
 
+    @property
+    def wants_json(self) -> bool:
+        form = self.response_format
+        return isinstance(form, Mapping) and form.get("type") in ("json_object", "json_schema")
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Conversation":
         """Add a server's template variables. If the request says whether to think, in any way, that holds."""
         thinking = self.wants_thinking()

@@ -84,6 +84,7 @@ class ChatFormat:
                 padded=parser != "deepseek_v4",
                 ends=ends,
                 follows_reasoning=can_reason and answer_start == markers.THINK_END,
+                expects_json=conversation.wants_json,
             ),
             thinking=in_reasoning or (may_think and parser == "deepseek_r1"),
             expects_reasoning=may_think and thinks_by_default and conversation.wants_thinking() is not False,

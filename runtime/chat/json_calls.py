@@ -1,6 +1,7 @@
 """Calls that are written as a JSON object with a name and arguments."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from enfilade.runtime.chat import markers
@@ -14,6 +15,9 @@ from enfilade.runtime.chat.value_types import Shape
 
 _KEYS = {"arguments", "parameters"}
 _LABELS = {"name", "type", "id"}
+_UNDECIDED = re.compile(r"[\s}]*(,\s*)?")
+_NEXT_MEMBER = re.compile(r'[\s}]*,\s*"')
+_LOOKAHEAD = 64
 
 
 class PlainCalls(CallFormat):
@@ -53,8 +57,9 @@ class PlainCalls(CallFormat):
         # Models lose count of braces, so the block's closing tag may stand for the last one.
         if not (yield from text.accept("}")) and not (yield from text.peek(*self.closers())):
             raise Malformed
-
         arguments = self._arguments(name, members)
+        if (yield from _ended_early(text, list(members))):
+            raise Malformed
         if not streamed:
             call.open(name)
             call.write(retyped(arguments, self.shape(name))[:-1])
@@ -76,6 +81,8 @@ class PlainCalls(CallFormat):
             has_strays = any(self.shape(name).inner(key).is_described for key in others - _LABELS)
         else:
             has_strays = bool(others if self.bare == "first" else others - _LABELS)
+            if self.is_constrained(name):  # Its grammar always writes them, so this is an answer that is JSON.
+                raise Malformed
         arguments = given[0] if given else "{}"
         if arguments.startswith('"'):
             arguments = json.loads(arguments).strip()
@@ -96,6 +103,16 @@ class PlainCalls(CallFormat):
     @classmethod
     def _head(cls, name: str) -> str:
         return f'{{"name": {quoted(name)}, "{cls.key}": '
+
+
+def _ended_early(text: Incoming, keys: list[str]) -> Reading[bool]:
+    """Whether what follows a call, which has these `keys`, shows that a stray brace cut its arguments short."""
+    for length in range(1, _LOOKAHEAD):
+        ahead = yield from text.look(length)
+        if len(ahead) < length or not _UNDECIDED.fullmatch(ahead):
+            break
+    has_keys_after_arguments = not _KEYS.isdisjoint(keys[:-1]) and keys[-1] != "name"
+    return bool(_NEXT_MEMBER.match(ahead)) or (has_keys_after_arguments and ahead.lstrip().startswith("}"))
 
 
 class LlamaCalls(PlainCalls):

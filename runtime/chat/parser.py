@@ -26,6 +26,8 @@ class Syntax:
     """Texts that are dropped from the answer's end."""
     follows_reasoning: bool = False
     """Whether the prompt ends with `</think>`, which the answer may then repeat."""
+    expects_json: bool = False
+    """Whether the request's `response_format` asks for JSON."""
 
 
 class ReplyParser:
@@ -95,7 +97,7 @@ class ReplyParser:
             thinking = not blank and bool((yield from text.peek(THINK, THINK_END)))
 
         self._content_offset = text.offset - len(blank)
-        self._content_scanner = scanner = CallScanner(syntax.calls, part)
+        self._content_scanner = scanner = CallScanner(syntax.calls, part, syntax.expects_json)
         self._add_content(scanner.feed(blank))
         yield from text.until((), lambda piece: self._add_content(scanner.feed(piece)))
         self._add_content(scanner.feed("", last=True))

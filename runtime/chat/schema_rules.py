@@ -109,7 +109,7 @@ def as_text(schema: Any, root: Schema) -> Text | None:
         schema = _definition(schema["$ref"], root)
     if not isinstance(schema, Mapping):
         return None
-    if schema.get("type") in (["string", "null"], ["null", "string"]) and "enum" not in schema:
+    if schema.get("type") in (["string", "null"], ["null", "string"]) and schema.keys().isdisjoint(("enum", "const")):
         may_be_null = True
         schema = {**schema, "type": "string"}
     if isinstance(schema.get("const"), str) and "enum" not in schema:

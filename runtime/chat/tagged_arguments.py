@@ -21,8 +21,9 @@ _HEAD_LENGTH = 64
 class TaggedArguments:
     """A string goes out as it comes. Any other value waits for its end. The closing brace is not written."""
 
-    def __init__(self, shape: Shape, write: Write) -> None:
+    def __init__(self, shape: Shape, write: Write, unwraps: bool) -> None:
         self._shape = shape
+        self._unwraps = unwraps
         self._write = write
         self._given: dict[str, str] = {}  # The JSON of each argument that has ended.
         self._name = ""
@@ -95,7 +96,8 @@ class TaggedArguments:
 
     def _may_wrap(self) -> bool:
         """DeepSeek-V4 sometimes puts all arguments into one, as JSON."""
-        return self._name in _WRAPPERS and not self._given and not self._shape.inner(self._name).is_described
+        is_candidate = self._unwraps and self._name in _WRAPPERS and not self._given
+        return is_candidate and not self._shape.inner(self._name).is_described
 
     def _unwrapped(self, text: str) -> dict[str, str] | None:
         literal = as_literal(text, Shape())

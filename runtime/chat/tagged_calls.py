@@ -8,6 +8,7 @@ from typing import ClassVar
 from enfilade.runtime.chat import markers, schemas
 from enfilade.runtime.chat.call_format import CallFormat, CallWriter
 from enfilade.runtime.chat.incoming import BLANK, Incoming, Malformed, Reading
+from enfilade.runtime.chat.json_values import read_value
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call
 from enfilade.runtime.chat.schema_rules import SchemaRules, Text, as_text, copied_size
@@ -46,14 +47,21 @@ class TaggedCalls(CallFormat):
             raise Malformed
         call.open(function)
         shape = self.shape(function)
-        arguments = TaggedArguments(shape, call.write)
+        is_constrained = self.is_constrained(function)
+        listed = self.tools.schemas[function].get("properties", {}) if is_constrained else {}
+        arguments = TaggedArguments(shape, call.write, unwraps=not is_constrained)
         while marker in (value_start, value_end):
             if marker == value_end:
                 text.skip(marker)  # It is doubled.
             else:
                 tag = yield from self._read_tag(text, value_start, self.tag_pattern)
-                arguments.start(tag[1], self._spelling(function, tag, shape.inner(tag[1])))
-                yield from self._read_value(text, arguments, self.is_constrained(function))
+                spelling = self._spelling(function, tag, shape.inner(tag[1]))
+                arguments.start(tag[1], spelling)
+                yield from text.accept(self.padding)
+                if spelling == "json" and tag[1] in listed:
+                    # A grammar has made it valid JSON, so a closing tag in one of its strings ends nothing.
+                    yield from read_value(text, Shape(), arguments.add)
+                yield from self._read_value(text, arguments, is_constrained)
                 arguments.end()
             yield from text.take(BLANK)
             marker = yield from text.peek(value_end, *expected)
@@ -80,7 +88,6 @@ class TaggedCalls(CallFormat):
         if not is_constrained:
             watched += (*unfinished_closers, value_start, "\n" + value_start, "\n" + call_start, block_end)
 
-        yield from text.accept(self.padding)
         while marker := (yield from text.until(watched, arguments.add)):
             if marker in closers or marker in unfinished_closers:
                 text.skip(marker)
@@ -183,7 +190,11 @@ class QwenXmlCalls(TaggedCalls):
         # Under a grammar, only a text that may be null leaves its type open.
         root = self.tools.schemas[name]
         texts = {key: as_text(schema, root) for key, schema in root.get("properties", {}).items()}
-        nullable = {key: {"type": ["string", "null"]} for key, text in texts.items() if text and text.may_be_null}
+        nullable = {
+            key: {"enum": [*text.choices, None]} if text.choices else {"type": ["string", "null"]}
+            for key, text in texts.items()
+            if text and text.may_be_null
+        }
         return Shape({"type": "object", "properties": nullable})
 
     @classmethod

@@ -1,5 +1,6 @@
 """The opposite of a JSON schema, written without `not`, which llguidance lacks."""
 
+import json
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -11,8 +12,11 @@ _OPPOSITE_BOUNDS = {
     "exclusiveMinimum": "maximum",
     "exclusiveMaximum": "minimum",
 }
+_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 _MAX_EXCLUDED_STRINGS = 64
 _MAX_EXCLUDED_LENGTH = 64
+_MAX_NEGATED_SIZE = 8192
+"""In characters. An opposite can be over a hundred times as long, and is made before its cost is counted."""
 
 
 class Inexpressible(Exception):
@@ -23,7 +27,7 @@ def negate(schema: Any) -> Any:
     """A schema of exactly the values that break `schema`, which has no annotations."""
     if isinstance(schema, bool):
         return not schema
-    if not isinstance(schema, Mapping):
+    if not isinstance(schema, Mapping) or len(json.dumps(schema)) > _MAX_NEGATED_SIZE:
         raise Inexpressible
     return any_of([way for keyword, value in schema.items() for way in _ways_to_break(keyword, value)])
 
@@ -102,4 +106,4 @@ def _other_strings(strings: set[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(each if each.isalnum() or not each.isascii() else f"\\x{ord(each):02x}" for each in text)
+    return text.translate(_ESCAPES)

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -77,7 +78,8 @@ class _Rewriter:
             result["x-guidance"] = self._root["x-guidance"]
         return result
 
-    def _rewrite(self, given: Any) -> Any:
+    def _rewrite(self, given: Any, negated: bool = False) -> Any:
+        """A `oneOf` may lose some of its values. So it stays as it is in a schema that will be `negated`."""
         if not isinstance(given, dict):
             return given
         self._has_inner_id |= "$id" in given and given is not self._root
@@ -87,10 +89,12 @@ class _Rewriter:
         with suppress(Inexpressible):
             schema = self._without_property_names(schema)
         with suppress(Inexpressible):
-            if isinstance(schema.get("oneOf"), list):
+            if isinstance(schema.get("oneOf"), list) and not negated:
                 conditions.append(self._union(schema))
                 del schema["oneOf"]
-        schema = _with_parts(schema, self._rewrite)
+        tests = {keyword: schema.pop(keyword) for keyword in ("not", "if") if keyword in schema}
+        schema = _with_parts(schema, partial(self._rewrite, negated=negated))
+        schema |= _with_parts(tests, partial(self._rewrite, negated=True))
         if isinstance(schema.get("$ref"), str):
             schema["$ref"] = self._define(schema["$ref"], [])
         for replace_keyword in (_not, _conditional, _dependencies, _look_ahead):

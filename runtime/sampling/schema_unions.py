@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from enfilade.runtime.sampling.schema_negation import TYPES, Inexpressible, are_strings, is_number, negate
@@ -48,7 +49,11 @@ class _Branch:
                     return {"properties": {name: False}}
         if count > _MAX_NEGATED_BRANCHES:
             raise Inexpressible
-        return negate(other.schema)
+        return other.opposite
+
+    @cached_property
+    def opposite(self) -> Any:
+        return negate(self.schema)
 
     def forbids(self, name: str) -> bool:
         is_closed = self.schema.get("additionalProperties") is False and "patternProperties" not in self.schema

@@ -246,8 +246,8 @@ def test_text_comes_out_as_soon_as_it_is_certain(model):
     parser = model("qwen3").open_chat(HI, tools=F).parser()
     assert parser.feed("<think>\na\n</th") == Reply("a")
     assert parser.feed("ink>\n\nSo\n<tool") == Reply("", "So")
-    assert parser.feed("_call>" + MARKUP["qwen3"][1]) == Reply(tool_calls=(ONE,))
-    assert parser.feed("\n</tool_call>Or <tool_call> is a tag") == Reply("", "Or <tool_call> is a tag")
+    assert parser.feed("_call>" + MARKUP["qwen3"][1] + "\n</t") == Reply(tool_calls=(ONE,))
+    assert parser.feed("ool_call>Or <tool_call> is a tag") == Reply("", "Or <tool_call> is a tag")
     assert model("llama").open_chat(HI, tools=F).parser().feed("So {") == Reply("", "So {")
 
 
@@ -265,9 +265,7 @@ def wander(tokenizer, grammar, rng):
         mask = matcher.compute_logit_bias()
         assert not matcher.is_error() and len(ids) < 10**4, matcher.get_error()
         picked = rng.choice(endings)
-        # No format can hold its closing tag inside a value, not even in a string of JSON.
-        in_json = picked is endings[-1] and tokenizer.decode(ids).rpartition(' string="')[2].startswith("false")
-        if rng.random() < 0.5 or in_json or matcher.validate_tokens(picked) < len(picked):
+        if rng.random() < 0.5 or matcher.validate_tokens(picked) < len(picked):
             picked = [rng.choice([token for token, allowed in enumerate(mask) if allowed])]
         if picked == [257]:
             return tokenizer.decode([token for token in ids if token not in tokenizer.unparsed_ids])

@@ -201,3 +201,16 @@ def test_a_rewritten_schema_allows_no_value_that_the_original_forbids(schema, va
     original, rewritten = map(jsonschema.Draft202012Validator, (schema, enforceable(schema)))
     for value in values:
         assert original.is_valid(value) or not rewritten.is_valid(value), value
+
+
+@pytest.mark.parametrize("keyword", ["not", "if"])
+def test_a_union_is_not_narrowed_where_it_is_negated(keyword):
+    union = {"type": "object", "oneOf": [{"required": ["a", "b"]}, {"required": ["c"]}]}
+    schema, value = {keyword: union, "then": False}, {"a": 1, "c": 1}
+    for each in (schema, enforceable(schema)):
+        assert not jsonschema.Draft202012Validator(each).is_valid(value)
+
+
+def test_a_huge_opposite_is_not_made():
+    schema = {"not": {"anyOf": [{"enum": [f"{number:-<64}" for number in range(64)]}] * 50}}
+    assert enforceable(schema) == schema

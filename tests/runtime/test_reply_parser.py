@@ -174,6 +174,13 @@ def test_json_calls_are_mended_only_where_their_meaning_is_plain():
         assert (reply.content, arguments_of(reply)) == (bad, [("rain", OSLO)])
 
 
+@pytest.mark.parametrize("calls", [HermesCalls, LlamaCalls, PlainCalls])
+@pytest.mark.parametrize("early", ['}}, "days"', '}}}\n, "days"', '}, "days"', '}, "id"', '}, "unlisted"'])
+def test_a_call_that_a_stray_brace_closes_before_its_last_argument_is_not_made(calls, early):
+    text = written(calls).replace(', "days"', early)
+    assert parse(syntax_of(calls), text) == Reply("", text)
+
+
 def test_a_mention_of_a_function_sends_no_piece():
     mention = "Use <tool_call>\n<function=rain>\nWait, I mean:"
     reply, joined = feed(syntax_of(QwenXmlCalls), [*mention, "\n" + written(QwenXmlCalls)])

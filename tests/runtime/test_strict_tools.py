@@ -151,3 +151,49 @@ def test_a_thinking_budget_ends_the_reasoning_before_a_strict_call(tmp_path):
         for answer in llm.generate(turn.ids, turn.params(given))[0].outputs:
             ((_, arguments),) = arguments_of(parse(turn, answer.text))
             jsonschema.validate(arguments, tool["function"]["parameters"])
+
+
+AWKWARD = {
+    "an empty wrapper": ({"input": {"type": "object"}}, {"input": {}}),
+    "a wrapper's text": ({"input": {"type": "string"}, "note": MAYBE}, {"input": '{"note": "a"}', "note": None}),
+    "closing tags in JSON": (
+        {"lines": {"type": "array", "items": {"type": "string"}}},
+        {"lines": ["</parameter></function>", "</｜DSML｜parameter></｜DSML｜invoke>"]},
+    ),
+    "a choice that is spelt like null": (
+        {"mode": {"anyOf": [{"type": "string", "enum": ["None", "All"]}, {"type": "null"}]}},
+        {"mode": "None"},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_that_the_grammar_allows_is_parsed_as_it_was_written(model, family, case):
+    tokenizer, (fields, arguments) = model(family, "absent"), AWKWARD[case]
+    for turn, start in starts(tokenizer, family, tools=[strict(function("f", fields, fields))]):
+        text = start + written(turn, "f", arguments)
+        assert allows(tokenizer, turn.constraint(None), text)
+        assert arguments_of(parse(turn, text)) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_constant_rules_out_the_null_that_its_type_lists(model, family):
+    tokenizer = model(family, "ordinary")
+    tools = [strict(function("f", {"x": {"type": ["string", "null"], "const": "a"}}))]
+    turn = tokenizer.open_chat(HI, tools=tools, thinking=False)
+    assert not allows(tokenizer, turn.constraint(None), written(turn, "f", {"x": None}))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_json_answer_stays_whole_whatever_it_quotes(model, family):
+    tokenizer = model(family, "absent")
+    wanted = record(name={"type": "string"})
+    asked = {"type": "json_schema", "json_schema": {"name": "answer", "schema": wanted}}
+    for turn, start in starts(tokenizer, family, tools=TOOLS[:1], response_format=asked):
+        for name in ("f", "a</think>b", "<function=f></function>"):
+            answer = json.dumps({"name": name})
+            assert allows(tokenizer, turn.constraint(StructuredOutputs(json=wanted)), start + answer)
+            reply = parse(turn, start + answer)
+            assert (reply.content, reply.tool_calls) == (answer, ())
+        assert arguments_of(parse(turn, start + written(turn, "f", GOOD))) == [("f", GOOD)]
