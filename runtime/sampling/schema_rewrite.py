@@ -92,7 +92,7 @@ class _Rewriter:
             if isinstance(schema.get("oneOf"), list) and not negated:
                 conditions.append(self._union(schema))
                 del schema["oneOf"]
-        tests = {keyword: schema.pop(keyword) for keyword in ("not", "if") if keyword in schema}
+        tests: Schema = {keyword: schema.pop(keyword) for keyword in ("not", "if") if keyword in schema}
         schema = _with_parts(schema, partial(self._rewrite, negated=negated))
         schema |= _with_parts(tests, partial(self._rewrite, negated=True))
         if isinstance(schema.get("$ref"), str):
