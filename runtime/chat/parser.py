@@ -123,7 +123,10 @@ class ReplyParser:
         if not self._draft:
             return ""
         blank = yield from self._text.take(BLANK)
-        if (yield from self._text.look(1)):
+        # Under such a grammar the reasoning is free, and only a limit can end the answer there.
+        calls = self._syntax.calls
+        is_unchecked = self._syntax.expects_json or bool(calls and calls.tools.forced)
+        if (yield from self._text.look(1)) or is_unchecked:
             self._discard_draft()
             return blank
         for event in self._draft:

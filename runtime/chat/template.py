@@ -110,7 +110,7 @@ def _shape_messages(
 ) -> list[dict[str, Any]]:
     _check_roles(conversation, template)
     messages = [_shape(place, message) for place, message in read_objects("messages", conversation.messages)]
-    messages = _place_instructions(messages, template, in_place)
+    messages = _place_instructions(_in_call_order(messages), template, in_place)
     if calls:
         messages = _spell_out(messages, conversation.tools, calls)
     return _as_parts(messages, template)
@@ -133,6 +133,16 @@ def _place_instructions(
 
 def _instructs(message: Mapping[str, Any]) -> bool:
     return message["role"] in INSTRUCTING
+
+
+def _in_call_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The APIs match results to calls by id, in any order. Most templates show no id, so the order must say it."""
+    ordered: list[dict[str, Any]] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls") if are_results and ordered else None
+        places = {str(call.get("id")): place for place, call in enumerate(calls or ())}
+        ordered += sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+    return ordered
 
 
 def _as_parts(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:

@@ -63,8 +63,8 @@ class ThinkingBudget:
             self._phase = "reasoning"
         elif not _OPENING.startswith(text):  # Reasoning opens an answer, or there is none.
             self._phase = "after"
-        if _CLOSING in text:
-            self._phase = "after"
+        if _CLOSING in text:  # The answer may open its reasoning again at once, with what is left of the budget.
+            self._phase, text = "before", text.partition(_CLOSING)[2]
         self._tail = text[-len(_CLOSING) :]
 
     def apply(self, masks: Sequence[bytes], drafts: Sequence[int]) -> list[bytes]:

@@ -166,3 +166,14 @@ def test_the_prompts_that_differ_from_vllms_are_as_the_switching_page_says(model
     thinking = ChatSettings(default_template_kwargs={"thinking": True, "reasoning_effort": "max"})
     assert prompt(deepseek, settings=thinking) == prompt(deepseek, reasoning_effort="xhigh")
     assert "one\ntwo" in prompt(model("qwen3.5"), [say("user", parts)], settings=QWEN)
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_results_are_shown_in_the_order_of_their_calls(model, family):
+    start = [say("user", "Read both."), {"role": "assistant", "tool_calls": [call("read", "{}", id=i) for i in "ab"]}]
+    results = [say("tool", f"Result of {each}.", tool_call_id=each) for each in "ab"]
+    in_order, swapped = (
+        model(family).open_chat(start + given, settings=FORMATS[family], tools=TOOLS).ids
+        for given in (results, results[::-1])
+    )
+    assert swapped == in_order

@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -104,6 +105,8 @@ def test_a_call_that_ends_open_reasoning_is_made_and_a_drafted_one_is_not(calls)
         assert feed(syntax, [*text, ""], thinking=True) == (Reply(thought, content), [])
     reply = parse(syntax, f"{call}</think>{written(calls)}", thinking=True)
     assert (reply.reasoning, arguments_of(reply)) == (call, [("rain", OSLO)])
+    cut_short = parse(replace(syntax, expects_json=True), f"Say {call}", thinking=True)
+    assert (cut_short.reasoning, cut_short.tool_calls) == (f"Say {call}", ())
 
 
 NEAR_MISSES = {

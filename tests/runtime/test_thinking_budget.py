@@ -79,6 +79,7 @@ def test_only_open_reasoning_is_closed(thinker):
     assert answer([1], [newline, OPEN]).index(CLOSE) == 5
     assert answer([1], [letter], starts_in_reasoning=True).index(CLOSE) == 3
     assert answer([OPEN], [letter, CLOSE]).count(CLOSE) == 1
+    assert answer([OPEN], [letter, CLOSE, OPEN])[:6].count(CLOSE) == 2
     assert CLOSE not in answer([1], [letter, OPEN])
     assert CLOSE not in answer([OPEN, 1, CLOSE], [letter])
     turn = thinker.engine.tokenizer.open_chat([{"role": "user", "content": "<think>"}], thinking=False)
@@ -140,7 +141,8 @@ def test_a_request_far_from_its_budget_keeps_the_pipeline_full(stages):
         token = 1 if step.masks[0][0] == full_mask(8) else 2
         scheduler.confirm(StepResult(step.id, [Outcome([token], None, 0)], [], []))
     assert seq.tokens[1:] == [1] * 30 + [2] + [1] * 9
-    assert set(depths[: 30 - stages] + depths[31:]) == {stages + 1}
+    # The token after the marker could open the reasoning again, so it is awaited too.
+    assert set(depths[: 30 - stages] + depths[32:]) == {stages + 1}
 
 
 def test_a_budget_that_min_tokens_would_forbid_is_refused(thinker):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 NO_MEDIA = "[An image or a file was left out here, because this model reads only text.]"
@@ -35,7 +34,7 @@ class History:
         self._entries: list[dict[str, Any] | _Answer] = []
 
     def messages(self) -> list[dict[str, Any]]:
-        return _in_call_order(entry.message() if isinstance(entry, _Answer) else entry for entry in self._entries)
+        return [entry.message() if isinstance(entry, _Answer) else entry for entry in self._entries]
 
     def add_text(self, role: str, text: str) -> None:
         if role == "assistant":
@@ -65,18 +64,6 @@ class History:
             last = _Answer()
             self._entries.append(last)
         return last
-
-
-def _in_call_order(messages: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Both APIs match results to calls by id, in any order. Most templates show no id, so the order must say it."""
-    ordered: list[dict[str, Any]] = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results and ordered:
-            places = {call["id"]: place for place, call in enumerate(ordered[-1].get("tool_calls", ()))}
-            ordered += sorted(run, key=lambda result: places.get(result["tool_call_id"], len(places)))
-        else:
-            ordered += run
-    return ordered
 
 
 def chat_tool(name: str, description: str, parameters: Any, strict: bool) -> dict[str, Any]:
