@@ -163,8 +163,9 @@ class LocalRank(RankGroup):
 
     def start(self, spec: WorkerSpec) -> None:
         self._spec = spec
-        self._thread = threading.Thread(target=self._serve, args=(spec,), name=RANK_THREAD, daemon=True)
-        self._thread.start()
+        thread = threading.Thread(target=self._serve, args=(spec,), name=RANK_THREAD, daemon=True)
+        thread.start()
+        self._thread = thread  # Only now, since `close` may join it at any time.
 
     def restart(self, timeout: float) -> None:
         assert self._thread is not None

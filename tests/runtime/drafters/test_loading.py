@@ -124,7 +124,7 @@ def test_a_tensor_that_is_missing_misshapen_or_unknown_is_refused(tiny_qwen3, tm
         ({"num_speculative_tokens": 6}, {}, "the drafter's block gives 5"),
         ({"confidence_threshold": 0.5}, {}, "no confidence head"),
         ({"model": None}, {}, "the drafter's name or folder"),
-        ({"draft_sample_method": "greedy"}, {}, "unknown speculative_config key"),
+        ({"num_speculative_token": 3}, {}, "unknown speculative_config key"),
         ({}, {"load_format": "auto"}, "no .safetensors file"),
         ({}, {"trace_rounds": "/"}, "trace_rounds cannot write"),
         ({}, {"speculative_config": None, "force_single_token_verify": True}, "needs a speculative_config"),
