@@ -86,6 +86,17 @@ class Identity:
         return context
 
 
+def client_context(ca_certs: str | None, certfile: str | None, keyfile: str | None) -> ssl.SSLContext:
+    """The TLS context of an HTTP client. The files are checked first, so that an error names the bad one."""
+    if ca_certs:
+        read_authorities(ca_certs)
+    context = ssl.create_default_context(cafile=ca_certs)
+    if certfile or keyfile:
+        Identity(certfile, keyfile)
+        context.load_cert_chain(certfile or "", keyfile)
+    return context
+
+
 class Access:
     """With no arguments, anyone who can connect is let in. The TLS arguments are vLLM's `--ssl-` flags."""
 

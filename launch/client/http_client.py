@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from enfilade.launch.access import Identity, as_host, checked_key, is_loopback, key_from_environment, read_authorities
+from enfilade.launch.access import as_host, checked_key, client_context, is_loopback, key_from_environment
 from enfilade.launch.client.client import AccessDenied, Unavailable
 from enfilade.launch.client.completion import Completion
 from enfilade.launch.console import one_line
@@ -39,7 +39,7 @@ class HttpClient:
         self._key = key_from_environment() if api_key is None else checked_key(api_key)
         self._tls: ssl.SSLContext | None = None
         if tls or scheme == "https" or ssl_ca_certs or ssl_certfile or ssl_keyfile:
-            self._tls = _tls_context(ssl_ca_certs, ssl_certfile, ssl_keyfile)
+            self._tls = client_context(ssl_ca_certs, ssl_certfile, ssl_keyfile)
         elif self._key and not is_loopback(self._host):
             _log.warning("The API key goes to %s unencrypted, because TLS is off", self.address)
 
@@ -146,16 +146,6 @@ def _split_url(url: str) -> tuple[str, str, int, str]:
     if not (parts and parts.hostname and is_plain) or "@" in parts.netloc or parts.query or parts.fragment:
         raise ConfigError("the address must look like http://HOST:PORT, with no login or query")
     return parts.scheme, parts.hostname, port, parts.path.rstrip("/").removesuffix("/v1")
-
-
-def _tls_context(ca_certs: str | None, certfile: str | None, keyfile: str | None) -> ssl.SSLContext:
-    if ca_certs:
-        read_authorities(ca_certs)
-    context = ssl.create_default_context(cafile=ca_certs)
-    if certfile or keyfile:
-        Identity(certfile, keyfile)
-        context.load_cert_chain(certfile or "", keyfile)
-    return context
 
 
 def _error_message(body: Mapping[str, Any]) -> str:

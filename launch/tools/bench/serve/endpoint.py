@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from enfilade.launch.access import Identity, read_authorities
+from enfilade.launch.access import client_context
 from enfilade.launch.tools.bench.serve.prompts import Body
 from enfilade.runtime.errors import ConfigError, EnfiladeError
 
@@ -58,13 +58,7 @@ def client_tls(root: str, ca_certs: str | None, certfile: str | None, keyfile: s
         return None
     if urlsplit(root).scheme != "https":
         raise ConfigError("the --ssl- flags need a --base-url with https://")
-    if ca_certs:
-        read_authorities(ca_certs)
-    context = ssl.create_default_context(cafile=ca_certs)
-    if certfile or keyfile:
-        Identity(certfile, keyfile)
-        context.load_cert_chain(certfile or "", keyfile)
-    return context
+    return client_context(ca_certs, certfile, keyfile)
 
 
 class Endpoint:
