@@ -135,9 +135,9 @@ class Layer:
 
 
 def state_bytes(paged: Mapping[str, Spec], per_row: Mapping[str, Spec], context: float, page_size: int) -> float:
-    """All the state of one request with `context` tokens."""
-    page_bytes = sum(spec.bytes for spec in paged.values())
-    return page_bytes * context / page_size + sum(spec.bytes for spec in per_row.values())
+    """All the state that one request with `context` tokens still reads."""
+    paged_bytes = sum(spec.bytes * min(context, spec.window or context) for spec in paged.values()) / page_size
+    return paged_bytes + sum(spec.bytes for spec in per_row.values())
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -15,6 +15,8 @@ class Spec(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    window: int = 0
+    """For paged state: a token reads only this many of the latest tokens, itself included. With 0 it reads them all."""
 
     @property
     def bytes(self) -> int:
@@ -36,3 +38,9 @@ class Pass(NamedTuple):
     """The requests' rows. The runner always gives them. In a drafter's `absorb` they hold the step's new tokens."""
     tokens: Tokens | None = None
     """Each token's row and position. A model whose kernels need them computes them once, for all its layers."""
+    window_batches: Mapping[str, Batch] = {}
+    """For each cache with a window: `batch`, with the page table and the slots of that cache's group."""
+
+    def batch_for(self, name: str) -> Batch:
+        """The batch whose `page_table` and `slots` address the paged state `name`."""
+        return self.window_batches.get(name, self.batch)
