@@ -5,7 +5,7 @@ import re
 from enfilade.runtime.chat.call_format import CallFormat, quoted
 from enfilade.runtime.chat.deepseek.markers import DSML
 from enfilade.runtime.chat.lark import ANY_TEXT, Lark, literal
-from enfilade.runtime.chat.markers import THINK, THINK_END
+from enfilade.runtime.chat.parser import Syntax
 
 _ANY_ARGUMENTS = {"type": "object"}
 
@@ -13,10 +13,10 @@ _ANY_ARGUMENTS = {"type": "object"}
 class AnswerGrammar:
     """Each method returns the body of a rule. `calls` is the model's format, with the request's tools."""
 
-    def __init__(self, lark: Lark, calls: CallFormat, may_think: bool) -> None:
+    def __init__(self, lark: Lark, calls: CallFormat, syntax: Syntax) -> None:
         self._lark = lark
         self._calls = calls
-        self._may_think = may_think
+        self._syntax = syntax
         self._opener = calls.block[0]
 
     def calls(self) -> str:
@@ -44,7 +44,7 @@ class AnswerGrammar:
 
     def reasoning(self) -> str:
         """Reasoning through its closing tag. It holds no call, since the parser would take one from a cut answer."""
-        return self._lark.until(THINK_END, self._lark.text_without(self._markup()))
+        return self._lark.until(self._syntax.tags.end, self._lark.text_without(self._markup()))
 
     def _call(self, lark: Lark) -> str:
         tools = self._calls.tools
@@ -71,6 +71,6 @@ class AnswerGrammar:
         names = [tool["function"]["name"] for tool in tools.declared]
         any_name = " | ".join(literal(quoted(name)) for name in names)
         starts = [rf'/{self._calls.gap}\{{/ {ANY_TEXT} /"name"\s*:\s*/ ({any_name})']
-        if self._may_think:
-            starts.append(rf"/\s*{re.escape(THINK)}/")
+        if self._syntax.may_think:
+            starts.append(rf"/\s*{re.escape(self._syntax.tags.start)}/")
         return self._lark.terminal(f"{text} & ~(({' | '.join(starts)}) {ANY_TEXT})")

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.incoming import Incoming, Reading, on_new_line
-from enfilade.runtime.chat.markers import THINK, THINK_END
+from enfilade.runtime.chat.reasoning import ReasoningTags
 
 
 class Text(NamedTuple):
@@ -46,9 +46,10 @@ class CallScanner:
     With `expects_json`, a text that starts as JSON does is left whole, whatever its strings quote.
     """
 
-    def __init__(self, calls: CallFormat | None, part: Part, expects_json: bool = False) -> None:
+    def __init__(self, calls: CallFormat | None, tags: ReasoningTags, part: Part, expects_json: bool = False) -> None:
         self._expects_json = expects_json
         self._calls = calls
+        self._tags = tags
         self._part = part
         self._text = Incoming()
         self._events: list[Event] = []
@@ -77,9 +78,10 @@ class CallScanner:
             self._events.append(Fragment(fragment))
 
     def _read(self) -> Reading[None]:
-        calls = self._calls
+        calls, tags = self._calls, self._tags
+        reasoning_tags = (tags.start, tags.opening, tags.end)
         is_json = self._expects_json and (yield from self._text.look(1)) in ("{", "[", '"')
-        watched: tuple[str, ...] = () if self._part == "whole answer" else (THINK, THINK_END)
+        watched: tuple[str, ...] = () if self._part == "whole answer" else reasoning_tags
         if calls:
             watched += on_new_line(*calls.openers(), calls.call[0] if calls.bare == "anywhere" else "")
             if calls.bare == "first" and self._part != "reasoning":
@@ -88,13 +90,13 @@ class CallScanner:
             watched = ()
         quotes_tags = False  # Whether the text has a `<think>` of its own, which the next `</think>` belongs to.
         while marker := (yield from self._text.until(watched, lambda _: self._show())):
-            if marker in (THINK, THINK_END):
+            if marker in reasoning_tags:
                 self._text.skip(marker)
-                is_repeated = self._part == "reasoning" or (marker == THINK_END and not quotes_tags)
+                is_repeated = self._part == "reasoning" or (marker == tags.end and not quotes_tags)
                 if is_repeated:
                     self._text.drain()
                 self._show()
-                quotes_tags = marker == THINK
+                quotes_tags = marker != tags.end
             elif calls:
                 yield from self._read_calls(calls)
 
@@ -117,7 +119,7 @@ class CallScanner:
                 has_opener, follows_call = False, True
             else:
                 text.skip(marker)
-                ends_block = bool(marker) or (not closers and not (yield from text.look(1)))
+                ends_block = bool(marker) or (not calls.block[1] and not (yield from text.look(1)))
                 if follows_call and ends_block:
                     self._hide()
                 else:

@@ -1,5 +1,6 @@
 """Chooses a model's chat format from its architecture, its template and its tokens."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -18,6 +19,7 @@ from enfilade.runtime.chat.guard import Guard
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
 from enfilade.runtime.chat.messages import read_content, without_thinking_parts
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
+from enfilade.runtime.chat.reasoning import DEEPSEEK_V4_TAGS, GEMMA_TAGS, THINK_TAGS, ReasoningTags, choose_tags
 from enfilade.runtime.chat.settings import TOOL_PARSERS, ChatSettings
 from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
 from enfilade.runtime.chat.token_limit import TokenLimit
@@ -50,6 +52,8 @@ class ChatFormat:
         self._grammar_tokens = {
             text: token for text, token in self.markers.items() if added[token].special or text.startswith("<")
         }
+        self.reasoning_tags = choose_tags(None, str(hf.chat_template), self.markers) or THINK_TAGS
+        """The model's own, for a prompt that no `Turn` describes."""
         self._eos_ids = {*(model.eos_token_ids if model else ()), hf.eos_token_id}
         self._guard = lru_cache(8)(partial(Guard, hf))
         self._roles_in_place = lru_cache(8)(partial(template.roles_in_place, hf))
@@ -68,11 +72,18 @@ class ChatFormat:
             forbidden_calls, calls = calls, None
 
         parser = settings.reasoning_parser or ("deepseek_v4" if self.texts else None)
-        can_reason = bool(parser) or markers.THINK_END in renderer.source or markers.THINK_END in self.markers
-        answer_start = _start_of_answer(prompt, conversation)
-        in_reasoning = can_reason and answer_start.rfind(markers.THINK) > answer_start.rfind(markers.THINK_END)
-        may_think = can_reason and not answer_start and parser != "deepseek_v4"
-        thinks_by_default = bool(parser) or "enable_thinking" in renderer.source
+        found_tags = choose_tags(parser, renderer.source, self.markers)
+        can_reason, tags = found_tags is not None, found_tags or THINK_TAGS
+        answer_start = _start_of_answer(prompt, conversation, tags)
+        in_reasoning = can_reason and answer_start.rfind(tags.start) > answer_start.rfind(tags.end)
+        follows_reasoning = can_reason and answer_start == tags.end
+        reopens = follows_reasoning and tags is GEMMA_TAGS  # It may repeat the empty thought that its prompt ends with.
+        may_think = can_reason and (not answer_start or reopens) and tags is not DEEPSEEK_V4_TAGS
+        if tags.invitation:
+            is_asked_to_think = bool(conversation.wants_thinking() or re.search(tags.invitation, prompt))
+        else:
+            thinks_by_default = bool(parser) or "enable_thinking" in renderer.source
+            is_asked_to_think = thinks_by_default and conversation.wants_thinking() is not False
 
         stop_ids = self._stop_ids(guard)
         ends = self._end_texts(stop_ids) if calls or can_reason else ()
@@ -81,18 +92,18 @@ class ChatFormat:
             syntax=Syntax(
                 calls,
                 may_think,
-                padded=parser != "deepseek_v4",
+                tags,
                 ends=ends,
-                follows_reasoning=can_reason and answer_start == markers.THINK_END,
+                follows_reasoning=follows_reasoning,
                 expects_json=conversation.wants_json,
             ),
             thinking=in_reasoning or (may_think and parser == "deepseek_r1"),
-            expects_reasoning=may_think and thinks_by_default and conversation.wants_thinking() is not False,
+            expects_reasoning=may_think and is_asked_to_think,
             tokens=self._grammar_tokens,
             stop_ids=stop_ids,
             continues=conversation.continue_final_message,
             forbidden_calls=forbidden_calls,
-            content="" if in_reasoning else _content_of(answer_start, can_reason),
+            content="" if in_reasoning else _content_of(answer_start, found_tags),
         )
 
     def parser_without_prompt(self, thinking: bool) -> ReplyParser:
@@ -120,9 +131,7 @@ class ChatFormat:
         return _Renderer(source, partial(write, calls=call_format), call_format)
 
     def _stop_ids(self, guard: Guard) -> tuple[int, ...]:
-        if guard.end_of_turn is None or guard.end_of_turn in self._eos_ids:
-            return ()
-        return (guard.end_of_turn,)
+        return tuple(token for token in guard.turn_ends if token not in self._eos_ids)
 
     def _end_texts(self, stop_ids: tuple[int, ...]) -> tuple[str, ...]:
         """The texts of the tokens that can end an answer."""
@@ -192,7 +201,7 @@ def _hidden(conversation: Conversation, guard: Guard) -> Conversation:
     )
 
 
-def _start_of_answer(prompt: str, conversation: Conversation) -> str:
+def _start_of_answer(prompt: str, conversation: Conversation, tags: ReasoningTags) -> str:
     """What the prompt already holds of the answer. A tag in an earlier message does not count."""
     if conversation.continue_final_message:
         last = without_thinking_parts("the last message", conversation.messages[-1])
@@ -200,10 +209,11 @@ def _start_of_answer(prompt: str, conversation: Conversation) -> str:
         if said.strip():
             as_rendered = (said, said.rstrip(), said.lstrip(), said.strip())  # A template may trim it.
             return next(filter(reveal(prompt).endswith, as_rendered), said)
-    return next(filter(prompt.rstrip().endswith, (markers.THINK, markers.THINK_END)), "")
+    return next(filter(prompt.rstrip().endswith, (tags.opening.rstrip(), tags.start, tags.end)), "")
 
 
-def _content_of(answer_start: str, can_reason: bool) -> str:
+def _content_of(answer_start: str, tags: ReasoningTags | None) -> str:
     """The start of an answer without its reasoning."""
-    _, ended, after_reasoning = answer_start.rpartition(markers.THINK_END)
-    return after_reasoning.lstrip("\n") if can_reason and ended else answer_start
+    if tags is None or tags.end not in answer_start:
+        return answer_start
+    return answer_start.rpartition(tags.end)[2].lstrip("\n")

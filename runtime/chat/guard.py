@@ -11,6 +11,7 @@ from enfilade.runtime.chat.deepseek.markers import TURNS as DEEPSEEK_TURNS
 
 _TRIAL_ANSWER = "What the assistant said."
 _TRIAL = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": _TRIAL_ANSWER}]
+_LONGER_TRIAL = [*_TRIAL, _TRIAL[0]]
 
 
 class Guard:
@@ -19,15 +20,21 @@ class Guard:
     def __init__(self, hf: Any, template: str) -> None:
         self.tokens = tokens = ControlTokens(hf, template)
         # A short trial conversation shows which tokens the template opens and ends turns with.
-        trial = _render_trial(hf, template) if template else "".join(DEEPSEEK_TURNS)
+        trial = _render_trial(hf, template, _TRIAL) if template else "".join(DEEPSEEK_TURNS)
+        if trial.rstrip().endswith(_TRIAL_ANSWER):  # GLM ends its turn by opening the user's.
+            trial = _render_trial(hf, template, _LONGER_TRIAL)
         turn_tokens = set(tokens.hide.pattern.findall(trial)) - set(markers.ANSWER_TOKENS)
-        eos = {hf.eos_token} & tokens.ids.keys()
-        self._hide_turns = Hider(turn_tokens | eos)
+        # An answer's text has no special tokens but its markers, so any other that it spells was written as text.
+        special = {added.content for added in hf.added_tokens_decoder.values() if added.special}
+        others = {hf.eos_token, *special, *markers.CONTROL_TOKENS} & tokens.ids.keys()
+        self._hide_turns = Hider(turn_tokens | (others - set(markers.ANSWER_TOKENS)))
 
         after_answer = trial.partition(_TRIAL_ANSWER)[2].lstrip()
         closer = tokens.hide.pattern.match(after_answer)
-        self.end_of_turn = tokens.ids[closer[0]] if closer and closer[0] in turn_tokens else None
-        """The token with which the template ends the assistant's turn."""
+        ends = [closer[0]] if closer and closer[0] in turn_tokens else []
+        ends += [token for token in markers.RESULT_REQUESTS if token in template and token in tokens.ids]
+        self.turn_ends = tuple(tokens.ids[token] for token in ends)
+        """The tokens with which the template ends the assistant's turn, or its calls."""
 
     def messages(self, messages: Any) -> Any:
         """The messages with their control tokens hidden. Malformed ones pass unchanged, for the format to refuse."""
@@ -67,8 +74,8 @@ def _with_parsed_arguments(call: Any) -> Any:
     return call
 
 
-def _render_trial(hf: Any, template: str) -> str:
+def _render_trial(hf: Any, template: str, messages: list[dict[str, str]]) -> str:
     try:
-        return hf.apply_chat_template(_TRIAL, chat_template=template, tokenize=False)
+        return hf.apply_chat_template(messages, chat_template=template, tokenize=False)
     except Exception:  # The template may still take a real conversation. If not, that request gets the error.
         return ""

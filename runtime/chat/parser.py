@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.call_scanner import CallScanner, Closed, Event, Fragment, Markup, Opened, Part, Text
 from enfilade.runtime.chat.incoming import BLANK, Incoming, Reading, on_new_line
-from enfilade.runtime.chat.markers import THINK, THINK_END
+from enfilade.runtime.chat.reasoning import DEEPSEEK_V4_TAGS, ReasoningTags
 from enfilade.runtime.chat.reply import CallPiece, Reply, ToolCall
 
 _NEWLINES = re.compile(r"\n*")
@@ -20,12 +20,11 @@ class Syntax:
     calls: CallFormat | None = None
     may_think: bool = False
     """Whether the answer itself may open its reasoning."""
-    padded: bool = False
-    """Whether line breaks around the reasoning's tags are part of the markup."""
+    tags: ReasoningTags = DEEPSEEK_V4_TAGS
     ends: Sequence[str] = ()
     """Texts that are dropped from the answer's end."""
     follows_reasoning: bool = False
-    """Whether the prompt ends with `</think>`, which the answer may then repeat."""
+    """Whether the prompt ends with the reasoning's closing tag, which the answer may then repeat."""
     expects_json: bool = False
     """Whether the request's `response_format` asks for JSON."""
 
@@ -80,42 +79,44 @@ class ReplyParser:
         return text[:certain]
 
     def _read(self, thinking: bool) -> Reading[None]:
-        text, syntax = self._text, self._syntax
+        text, syntax, tags = self._text, self._syntax, self._syntax.tags
+        if syntax.may_think or syntax.follows_reasoning:
+            yield from text.accept(tags.lead)
         blank = ""  # Read in looking for a tag. It belongs to what follows.
         if syntax.may_think:
             blank = yield from text.take(BLANK)
-            if (yield from text.peek(THINK, THINK_END)):
+            if (yield from text.peek(tags.start, tags.end)):
                 thinking, blank = True, ""
         elif syntax.follows_reasoning and not thinking:
-            thinking = bool((yield from text.peek(THINK_END)))
+            thinking = bool((yield from text.peek(tags.end)))
 
         part: Part = "after reasoning" if thinking else "whole answer"
         while thinking:
             self._reasoning.append(blank)
             yield from self._read_reasoning()
             blank = yield from self._decide_draft()
-            thinking = not blank and bool((yield from text.peek(THINK, THINK_END)))
+            thinking = not blank and bool((yield from text.peek(tags.start, tags.end)))
 
         self._content_offset = text.offset - len(blank)
-        self._content_scanner = scanner = CallScanner(syntax.calls, part, syntax.expects_json)
+        self._content_scanner = scanner = CallScanner(syntax.calls, tags, part, syntax.expects_json)
         self._add_content(scanner.feed(blank))
         yield from text.until((), lambda piece: self._add_content(scanner.feed(piece)))
         self._add_content(scanner.feed("", last=True))
 
     def _read_reasoning(self) -> Reading[None]:
-        """Read through the first `</think>`, even one inside a call."""
-        text, padded = self._text, self._syntax.padded
-        scanner = CallScanner(self._syntax.calls, "reasoning")
+        """Read through the first closing tag, even one inside a call."""
+        text, tags = self._text, self._syntax.tags
+        scanner = CallScanner(self._syntax.calls, tags, "reasoning")
 
         def scan(piece: str) -> None:
             self._add_reasoning(scanner.feed(piece))
             self._content_offset = text.offset
 
-        if (yield from text.accept(THINK)) and padded:
+        if (yield from text.accept(tags.start, tags.opening, tags.opening.rstrip())) and tags.padded:
             yield from text.take(_NEWLINES)
-        text.skip((yield from text.until(on_new_line(THINK_END) if padded else (THINK_END,), scan)))
+        text.skip((yield from text.until(on_new_line(tags.end) if tags.padded else (tags.end,), scan)))
         self._add_reasoning(scanner.feed("", last=True))
-        if padded:
+        if tags.padded:
             yield from text.take(_NEWLINES)
 
     def _decide_draft(self) -> Reading[str]:

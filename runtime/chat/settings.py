@@ -12,6 +12,7 @@ from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.conversation import RESERVED_VARIABLES, THINKING_SWITCHES
 from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls
+from enfilade.runtime.chat.reasoning import REASONING_PARSERS
 from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
@@ -24,7 +25,6 @@ TOOL_PARSERS: dict[str, type[CallFormat]] = {
     "llama4_json": LlamaCalls,
     "deepseek_v4": DeepSeekCalls,
 }
-REASONING_PARSERS = ("qwen3", "deepseek_r1", "deepseek_v3", "deepseek_v4")
 MAX_TEMPLATE_BYTES = 2**20
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end|)generation\b")
 _check = Checks(ConfigError)

@@ -38,6 +38,7 @@ class Tokenizer:
         self._decoder = getattr(self.hf, "backend_tokenizer", self.hf)  # Several times quicker than the wrapper.
         added = {token for token, added in self.hf.added_tokens_decoder.items() if added.special}
         self._chat = ChatFormat(self.hf, folder, model)
+        self.reasoning_tags = self._chat.reasoning_tags
         special = frozenset(added | set(self.hf.all_special_ids))
         self.unparsed_ids = special - set(self._chat.markers.values())
         """The tokens that `skip_special_tokens` leaves out when `keep_markers` is set."""

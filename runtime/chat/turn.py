@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from enfilade.runtime.chat.answer_grammar import AnswerGrammar
 from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.lark import Lark
-from enfilade.runtime.chat.markers import THINK, THINK_END
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.sampling.params import SamplingParams
@@ -25,7 +24,7 @@ class Turn:
     tokens: Mapping[str, int]
     """The markers that a grammar must name by id."""
     stop_ids: tuple[int, ...] = ()
-    """The template's end of a turn, if that is no EOS of the model."""
+    """The tokens with which the template ends a turn or its calls, if they are no EOS of the model."""
     content: str = ""
     """What the prompt already holds of the answer's content, under `continue_final_message`."""
     continues: bool = False
@@ -50,6 +49,7 @@ class Turn:
             starts_text=not self.continues,
             thinking_token_budget=given.thinking_token_budget if self.thinking or self.syntax.may_think else None,
             starts_in_reasoning=self.thinking,
+            reasoning_tags=self.syntax.tags,
             reply_parser=self.parser if parses else None,
         )
 
@@ -58,7 +58,7 @@ class Turn:
         calls = self.syntax.calls or self.forbidden_calls
         lark = Lark(self.tokens)
         if calls and calls.tools.forced:
-            return self._after_reasoning(lark, AnswerGrammar(lark, calls, self.syntax.may_think).calls())
+            return self._after_reasoning(lark, AnswerGrammar(lark, calls, self.syntax).calls())
         if requested is None:
             checks_calls = calls and (calls.tools.enforced or calls.tools.forbidden)
             return self._free_text(lark, calls) if calls and checks_calls else None
@@ -68,16 +68,16 @@ class Turn:
             return requested
         is_json = requested.json is not None or requested.json_object
         if calls and calls.tools.schemas and is_json and not requested.prefix:
-            body = AnswerGrammar(lark, calls, self.syntax.may_think).calls_or(lark.embed(requested))
+            body = AnswerGrammar(lark, calls, self.syntax).calls_or(lark.embed(requested))
             return self._after_reasoning(lark, body)
         if not (self.thinking or self.expects_reasoning):
             return requested
         if self.thinking or not (body := lark.embed(requested)):
-            return replace(requested, after=THINK_END)
+            return replace(requested, after=self.syntax.tags.end)
         return self._after_reasoning(lark, body)
 
     def _free_text(self, lark: Lark, calls: CallFormat) -> StructuredOutputs:
-        answer = AnswerGrammar(lark, calls, self.syntax.may_think)
+        answer = AnswerGrammar(lark, calls, self.syntax)
         body = answer.text_then_calls()
         if not (self.thinking or self.syntax.may_think):
             return _grammar(lark, body)
@@ -85,10 +85,15 @@ class Turn:
 
     def _after_reasoning(self, lark: Lark, body: str, reasoning: str = "") -> StructuredOutputs:
         """The reasoning is part of the grammar. With `after`, an answer could escape by never closing or opening it."""
+        tags = self.syntax.tags
+        starts = [lark.text(tags.lead)] if tags.lead and not (self.thinking or self.continues) else []
         if reasoning or self.thinking or self.expects_reasoning:
-            reasoning = (reasoning or lark.until(THINK_END)) + (' "\\n\\n"' if self.syntax.padded else "")
-            body = f"{reasoning} {body}" if self.thinking else f"({lark.text(THINK)} {reasoning})? {body}"
-        return _grammar(lark, body)
+            reasoning = f"{reasoning or lark.until(tags.end)} {lark.text(tags.gap)}"
+            if self.thinking:
+                return _grammar(lark, f"{reasoning} {body}")
+            openings = " | ".join(map(lark.text, sorted({tags.opening, tags.lead + tags.opening})))
+            starts.append(f"({openings}) {reasoning}")
+        return _grammar(lark, f"({' | '.join(starts)})? {body}" if starts else body)
 
 
 def _grammar(lark: Lark, start: str) -> StructuredOutputs:

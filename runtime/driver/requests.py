@@ -6,7 +6,6 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from enfilade.runtime.chat.markers import THINK_END
 from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks, longest_id_list, longest_text
@@ -144,12 +143,13 @@ def _thinking_budget(
         return None
     if tokenizer is None or not hasattr(tokenizer.hf, "backend_tokenizer"):  # Others fail on an id with no text.
         raise InvalidRequest("thinking_token_budget needs a tokenizer with a tokenizer.json, and the model has none")
-    closing_ids = tokenizer.encode(THINK_END, add_special_tokens=False)
+    tags = params.reasoning_tags or tokenizer.reasoning_tags
+    closing_ids = tokenizer.encode(tags.end, add_special_tokens=False)
     if max(closing_ids) >= vocab_size:
-        raise InvalidRequest(f"thinking_token_budget needs {THINK_END}, which is beyond the model's vocabulary")
+        raise InvalidRequest(f"thinking_token_budget needs {tags.end}, which is beyond the model's vocabulary")
     if params.min_tokens and not set(closing_ids).isdisjoint(params.stop_token_ids or ()):
-        raise InvalidRequest(f"thinking_token_budget may force {THINK_END}, which min_tokens forbids as a stop id")
-    budget = ThinkingBudget(params.thinking_token_budget, closing_ids, tokenizer.token_bytes, vocab_size)
+        raise InvalidRequest(f"thinking_token_budget may force {tags.end}, which min_tokens forbids as a stop id")
+    budget = ThinkingBudget(params.thinking_token_budget, tags, closing_ids, tokenizer.token_bytes, vocab_size)
     budget.read_prompt(prompt, params.starts_in_reasoning)
     return budget
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, create_model
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, PlainValidator, create_model
 
+from enfilade.runtime.chat.reasoning import ReasoningTags
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.sampling.structured import StructuredOutputs, read_structure
@@ -105,6 +106,8 @@ class SamplingParams:
     """The most tokens of reasoning, after which its closing marker is forced. -1 means no budget."""
     starts_in_reasoning: bool | None = None
     """For that budget. `Turn.params` sets it, and with None the prompt's last marker decides."""
+    reasoning_tags: InstanceOf[ReasoningTags] | None = field(default=None, repr=False)
+    """For that budget. `Turn.params` sets them, and with None they are the model's own."""
     stop: Annotated[str | Sequence[str] | None, PlainValidator(_checked_stops)] = ()
     stop_token_ids: Annotated[Sequence[int] | None, PlainValidator(_checked_stop_ids)] = ()
     ignore_eos: bool = False

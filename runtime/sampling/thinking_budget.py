@@ -10,19 +10,25 @@ from copy import copy
 from itertools import accumulate
 from typing import Literal
 
-from enfilade.runtime.chat.markers import THINK, THINK_END
+from enfilade.runtime.chat.reasoning import ReasoningTags
 from enfilade.runtime.sampling.token_masks import allows, single_mask
-
-_OPENING, _CLOSING = THINK.encode(), THINK_END.encode()
 
 
 class ThinkingBudget:
     """One answer's reasoning, as of its confirmed tokens. `closing_ids` spell the closing marker."""
 
     def __init__(
-        self, tokens: int, closing_ids: Sequence[int], token_bytes: Mapping[int, bytes], vocab_size: int
+        self,
+        tokens: int,
+        tags: ReasoningTags,
+        closing_ids: Sequence[int],
+        token_bytes: Mapping[int, bytes],
+        vocab_size: int,
     ) -> None:
         self._left = tokens
+        self._start = tags.start.encode()
+        self._opening = tags.opening.encode()
+        self._closing = tags.end.encode()
         self._closing_ids = closing_ids
         self._token_bytes = token_bytes
         self._vocab_size = vocab_size
@@ -36,10 +42,10 @@ class ThinkingBudget:
             return
         texts = [self._token_bytes[token] for token in prompt]
         text = b"".join(texts)
-        opened_at = text.rfind(_OPENING)
-        if opened_at > text.rfind(_CLOSING):
+        opened_at = text.rfind(self._opening)
+        if opened_at > text.rfind(self._closing):
             token_ends = list(accumulate(map(len, texts)))
-            last_of_marker = bisect_left(token_ends, opened_at + len(_OPENING))
+            last_of_marker = bisect_left(token_ends, opened_at + len(self._opening))
             self._left -= len(prompt) - 1 - last_of_marker
             self._phase = "reasoning"
         elif starts_in_reasoning:
@@ -59,13 +65,14 @@ class ThinkingBudget:
         text = self._tail + self._token_bytes[token]
         if self._phase == "reasoning":
             self._left -= 1
-        elif (text := text.lstrip()).startswith(_OPENING):
-            self._phase = "reasoning"
-        elif not _OPENING.startswith(text):  # Reasoning opens an answer, or there is none.
-            self._phase = "after"
-        if _CLOSING in text:  # The answer may open its reasoning again at once, with what is left of the budget.
-            self._phase, text = "before", text.partition(_CLOSING)[2]
-        self._tail = text[-len(_CLOSING) :]
+        else:
+            text = text.lstrip()
+            is_undecided = text != self._opening and self._opening.startswith(text)
+            if not is_undecided:  # Reasoning opens an answer, or there is none.
+                self._phase = "reasoning" if text.startswith(self._start) else "after"
+        if self._closing in text:  # The answer may open its reasoning again at once, with what is left of the budget.
+            self._phase, text = "before", text.partition(self._closing)[2]
+        self._tail = text[-max(len(self._opening), len(self._closing)) :]
 
     def apply(self, masks: Sequence[bytes], drafts: Sequence[int]) -> list[bytes]:
         """Narrow the masks of the next position, and of the one after each draft.

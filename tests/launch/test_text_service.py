@@ -50,6 +50,7 @@ def test_the_compiled_protocol_is_the_proto_files(tmp_path):
     assert protoc.main(["protoc", f"-I{FOLDER}", f"--descriptor_set_out={tmp_path / 'set'}", "enfilade.proto"]) == 0
     assert list(FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file) == [protocol.FILE]
     set_by_the_server = {"detokenize", "keep_markers", "reply_parser", "starts_in_reasoning", "starts_text"}
+    set_by_the_server |= {"reasoning_tags"}
     only_in_python = {"allowed_token_ids", "spaces_between_special_tokens"}
     sampling = {field.name for field in fields(SamplingParams)} - set_by_the_server - only_in_python
     assert set(protocol.Sampling.DESCRIPTOR.fields_by_name) == sampling

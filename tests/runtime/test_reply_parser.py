@@ -15,6 +15,7 @@ from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
 from enfilade.runtime.chat.messages import read_message_call
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
+from enfilade.runtime.chat.reasoning import DEEPSEEK_V4_TAGS, THINK_TAGS
 from enfilade.runtime.chat.reply import Reply
 from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
 from enfilade.runtime.chat.tools import Tools
@@ -33,7 +34,7 @@ def syntax_of(calls, schema=RAIN, forced=False, parallel=True):
     declared = [{"type": "function", "function": {"name": "rain", "parameters": schema}}]
     tools = Tools.read(declared, "required" if forced else "auto", parallel)
     pads = calls is not DeepSeekCalls
-    return Syntax(calls(tools), may_think=pads, padded=pads, ends=("</s>",))
+    return Syntax(calls(tools), may_think=pads, tags=THINK_TAGS if pads else DEEPSEEK_V4_TAGS, ends=("</s>",))
 
 
 def written(calls, arguments=OSLO):

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from enfilade import LLM, InvalidRequest, Request, SamplingParams
+from enfilade.runtime.chat.reasoning import THINK_TAGS
 from enfilade.runtime.driver.seqs import Capacity, Seq
 from enfilade.runtime.sampling.thinking_budget import ThinkingBudget
 from enfilade.runtime.sampling.token_masks import full_mask
@@ -129,7 +130,7 @@ def test_under_a_grammar_a_character_is_finished_first(thinker):
 @pytest.mark.parametrize("stages", [1, 3])
 def test_a_request_far_from_its_budget_keeps_the_pipeline_full(stages):
     scheduler = make_scheduler(Capacity(500, 4, 32, 100, 16, False), stages)
-    budget = ThinkingBudget(30, [2], {1: b"a", 2: b"</think>"}, 8)
+    budget = ThinkingBudget(30, THINK_TAGS, [2], {1: b"a", 2: b"</think>"}, 8)
     budget.read_prompt([1], starts_in_reasoning=True)
     scheduler.add(seq := Seq([1], RowParams(1, 400, restricted=True), allowed=full_mask(8), budget=budget))
     depths = []
