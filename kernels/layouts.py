@@ -1,5 +1,6 @@
 """The tensors that ops share. Integers are int32 and reals float32, unless a field says otherwise."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from torch import Tensor
@@ -123,6 +124,37 @@ class Batch(NamedTuple):
     """[tokens]: page * page size + offset in the page. Padding is the spare page's first slot."""
 
 
+class HeadOptions(NamedTuple):
+    """What some families do to queries, keys and values, beyond a norm of each head and RoPE."""
+
+    keys_are_values: bool = False
+    """There is no value projection. The values are the keys as they were before their norm and RoPE."""
+    norm_values: bool = False
+    """Values get an RMS norm with no gain."""
+    half_head_pairs: bool = False
+    """Channel i turns toward channel i + head size / 2, even where only the first few such pairs turn."""
+    query_scales: Tensor | None = None
+    """[positions]: a factor for the queries at each position."""
+    mean_squares: Tensor | None = None
+    """[tokens, 2]: of all the queries and of all the keys, for norms across heads. Each head then has its own gains."""
+
+
+PLAIN_HEADS = HeadOptions()
+
+
+class NormedUpdate(NamedTuple):
+    """A sublayer's output, which is normed before it enters the residual, as in Gemma. Gains are float32."""
+
+    values: tuple[Tensor, ...]
+    """One or two branches, each [tokens, hidden], in the activations' type or float32."""
+    gain: Tensor
+    """[hidden]: of the norm of the branches' sum."""
+    branch_gains: Tensor | None = None
+    """[2, hidden]: two branches each get a norm before they are added up."""
+    scale: Tensor | None = None
+    """[1]: a factor for the whole residual, once it has the update."""
+
+
 class Tokens(NamedTuple):
     """A batch, token by token, for the ops that keep rings. A sequence's tokens are neighbours, in order.
 
@@ -184,12 +216,19 @@ class Update(NamedTuple):
     """[tokens, n + 1, n]: how much of stream i goes to stream j. The last row is for `values`."""
 
 
+class Scoring(IntEnum):
+    """How a router's logits become scores."""
+
+    SQRT_SOFTPLUS = 0
+    SOFTMAX = 1
+    SIGMOID = 2
+
+
 class Router(NamedTuple):
     weight: Tensor
-    """[experts, hidden], in the activations' type."""
+    """[experts, hidden], in the activations' type. With `gates_shared` it has one more row."""
     top_k: int
-    softmax: bool
-    """Scores are the softmax of the logits, or else the square roots of their softplus."""
+    scoring: Scoring
     normalise: bool
     """Whether the chosen scores are divided by their sum."""
     scale: float = 1.0
@@ -197,12 +236,40 @@ class Router(NamedTuple):
     """[experts]: added to the scores for the choice only."""
     table: Tensor | None = None
     """int64 [vocabulary, top k]: the experts of each token id, in place of a choice."""
+    logit_bias: Tensor | None = None
+    """[experts]: added to the logits."""
+    expert_scales: Tensor | None = None
+    """[experts]: a last factor for each expert's weight."""
+    groups: int = 1
+    top_groups: int = 1
+    """Experts come only from this many of `groups` equal runs: those whose two best biased scores add up to most."""
+    gates_shared: bool = False
+    """Whether the sigmoid of the last row's logit is the shared expert's weight."""
+
+    @property
+    def num_experts(self) -> int:
+        return len(self.weight) - self.gates_shared
 
 
 class Routes(NamedTuple):
     experts: Tensor
     """[tokens, top k]"""
     weights: Tensor
+    shared_weights: Tensor | None = None
+    """[tokens]: the shared expert's, if they are not 1."""
+
+
+class Activation(IntEnum):
+    """How an MLP joins its gate and its up projection. Kernels are compiled for each."""
+
+    NONE = 0
+    """Inside the matmul kernels: there is no gate."""
+    SILU = 1
+    """`silu(gate) * up`"""
+    GELU = 2
+    """`gelu(gate) * up`, with the tanh approximation."""
+    SWIGLU_OAI = 3
+    """gpt-oss's `gate * sigmoid(1.702 * gate) * (up + 1)`. Only experts have it."""
 
 
 class Experts(NamedTuple):
@@ -218,7 +285,12 @@ class Experts(NamedTuple):
     limit: float
     """The gate is clamped to at most this, and the up projection to plus or minus this. It may be infinite."""
     shared: tuple[Matrix, Matrix] | None = None
-    """W13 and W2 of an expert that every token takes with the weight 1. Its width may differ."""
+    """W13 and W2 of an expert that every token takes. Its width may differ, and it has no biases."""
+    activation: Activation = Activation.SILU
+    w13_bias: Tensor | None = None
+    """[local experts, 2 * width], added before the clamp."""
+    w2_bias: Tensor | None = None
+    """[local experts, hidden], added before the route's weight. Of the ranks that split an expert, one has it."""
 
 
 class DeltaNet(NamedTuple):

@@ -13,13 +13,17 @@ from torch import Tensor
 from enfilade.kernels import backends
 from enfilade.kernels.formats import Matrix
 from enfilade.kernels.layouts import (
+    PLAIN_HEADS,
+    Activation,
     Batch,
     Compressor,
     DeltaNet,
     DeltaState,
     Entries,
     Experts,
+    HeadOptions,
     HyperConnection,
+    NormedUpdate,
     Plan,
     Router,
     Routes,
@@ -66,6 +70,21 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     return _backend(residual.device).add_norm(residual, update, weight, eps, plus_one=plus_one)
 
 
+def sandwich_norm(
+    residual: Tensor, update: NormedUpdate | None, gains: Tensor | None, eps: float, dtype: torch.dtype
+) -> Tensor | None:
+    """Add the norm of `update` to the float32 `residual` in place, and return RMS norms of the sum in `dtype`.
+
+    `gains` is float32 [norms, hidden], and the result [norms, tokens, hidden]. With no `gains` this only adds.
+    """
+    return _backend(residual.device).sandwich_norm(residual, update, gains, eps, dtype)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """`cap * tanh(logits / cap)` in place, for float32 logits with any stride between rows. Infinities become NaN."""
+    return _backend(logits.device).soft_cap(logits, cap)
+
+
 def linear(
     x: Tensor,
     weight: Matrix,
@@ -94,14 +113,21 @@ def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
     _backend(x.device).add_linear(residual, x, weight)
 
 
-def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    """`silu(gate) * up`, where the weight's rows are the gate's followed by the up projection's."""
-    return _backend(x.device).gated_linear(x, weight, bias)
+def gated_linear(
+    x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: Activation = Activation.SILU
+) -> Tensor:
+    """The `activation` of two projections. The weight's rows are the gate's, followed by the up projection's."""
+    return _backend(x.device).gated_linear(x, weight, bias, activation)
 
 
 def norm_linear(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
     """`linear` of x's RMS norm, which is rounded to x's type. `x` may have any stride between tokens."""
     return _backend(x.device).norm_project(x, norm, eps, weight)
+
+
+def sum_squares(qkv: Tensor, q_size: int, k_size: int, factors: tuple[float, float]) -> Tensor:
+    """Each token's sums of squares of its queries and of its keys, times `factors`, as float32 [tokens, 2]."""
+    return _backend(qkv.device).sum_squares(qkv, q_size, k_size, factors)
 
 
 def rope_store(
@@ -113,27 +139,42 @@ def rope_store(
     k_norm: Tensor | None,
     eps: float,
     cache_scales: Tensor | None = None,
+    options: HeadOptions = PLAIN_HEADS,
 ) -> Tensor:
     """Norm and rotate queries and keys, write keys and values to the cache, and return the queries.
 
     `qkv` is [tokens, (heads + 2 * KV heads) * head size], and the result [tokens, heads, head size].
-    `cache` is [pages, 2, KV heads, page size, head size]. `cos_sin_cache` is float32 [positions, head size]: the
-    cosines, then the sines, of the angles by which the head's first half turns toward its second. A narrower one turns
-    only that many of the head's first channels. The norms' gains may be float32.
+    `cache` is [pages, 2, KV heads, page size, head size], with any multiple of 16 bytes between pages. `cos_sin_cache`
+    is float32 [positions, head size]: the cosines, then the sines, of the angles by which the head's first half turns
+    toward its second. A narrower one turns only that many of the head's first channels. The gains may be float32.
 
     An FP8 cache is uint8, its head size is a multiple of 16, and it comes with `cache_scales`: float32 [2, KV heads],
     for the keys and the values. It holds the e4m3 code nearest to x / scale, with ties to even and at most 448 in size.
     An x that is not finite becomes NaN, so that an overflow still fails its request.
     """
-    return _backend(qkv.device).rope_store(qkv, cache, batch, cos_sin_cache, q_norm, k_norm, eps, cache_scales)
+    norms = q_norm, k_norm, eps
+    return _backend(qkv.device).rope_store(qkv, cache, batch, cos_sin_cache, *norms, cache_scales, options)
 
 
-def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None) -> Tensor:
+def paged_attention(
+    q: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scale: float,
+    cache_scales: Tensor | None = None,
+    *,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Causal attention over the paged cache, as [tokens, heads * head size]. Padding tokens give zeros.
 
-    Cache slots past a sequence's end may hold anything, NaN included. An FP8 cache is as for `rope_store`.
+    Heads have up to 512 values. With a `window`, position p sees only the positions after p - `window`. `sinks` is
+    float32 [heads]: one more logit in each head's softmax, which is not scaled and has no value.
+
+    Cache slots past a sequence's end may hold anything, NaN included, and so may those before the window of its first
+    token. The page table may name any page of the cache for them. An FP8 cache is as for `rope_store`.
     """
-    return _backend(q.device).paged_attention(q, cache, batch, scale, cache_scales)
+    return _backend(q.device).paged_attention(q, cache, batch, scale, cache_scales, window=window, sinks=sinks)
 
 
 def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
@@ -275,14 +316,14 @@ def route(x: Tensor, router: Router, ids: Tensor | None = None) -> Routes:
     return _backend(x.device).route(x, router, ids)
 
 
-def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    """The weighted sum of each token's experts on this rank, plus the shared one, in x's type.
+def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
+    """The weighted sum of each token's experts on this rank, plus the shared one, in x's type or in `float32`.
 
-    An expert is `w2 @ (silu(gate) * up)`, and its hidden values are rounded to x's type. The sum is float32, in a fixed
-    order, except that Volta adds a shared expert of another layout in float16. A token may name an expert twice.
-    Only the routed experts' activations are ever rounded to FP8.
+    An expert is `w2 @ activation(gate, up)`, and its hidden values are rounded to x's type. The sum is float32, in a
+    fixed order, except that Volta adds a shared expert of another layout after rounding. A token may name an expert
+    twice. Only the routed experts' activations are ever rounded to FP8.
     """
-    return _backend(x.device).fused_moe(x, routes, experts)
+    return _backend(x.device).fused_moe(x, routes, experts, float32=float32)
 
 
 def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnection) -> tuple[Tensor, Tensor]:

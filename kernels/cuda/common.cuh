@@ -16,7 +16,12 @@ DEVICE int warp_id() { return threadIdx.x / 32; }
 template <class T> DEVICE T load(const void* source) { return *static_cast<const T*>(source); }
 template <class T> DEVICE void store(void* target, T value) { *static_cast<T*>(target) = value; }
 
-DEVICE float silu(float x) { return x / (1 + fast_exp2(-LOG2E * x)); }
+// `Activation` in layouts.py. Each is the gate times a sigmoid: 0.5 * (1 + tanh(x)) is the sigmoid of 2x.
+constexpr int SILU = 1, GELU = 2, SWIGLU_OAI = 3;
+DEVICE float activate(float gate, float up, int activation) {
+  float slope = activation == GELU ? 1.5957691216f + 0.0713548163f * gate * gate : activation == SILU ? 1 : 1.702f;
+  return gate / (1 + fast_exp2(-LOG2E * slope * gate)) * (activation == SWIGLU_OAI ? up + 1 : up);
+}
 
 DEVICE unsigned to_bfloat16(float x) {
   unsigned bits = __float_as_uint(x);

@@ -14,7 +14,8 @@ union WarpMemory {
 struct Shared { WarpMemory warps[WARPS]; };
 SHARED_MEMORY(Shared)
 
-// A block's channels. `channels` is one group's, and if `gated` each gate row is followed by its up row.
+// A block's channels. `channels` is one group's, and `gated` is an activation or zero.
+// With one, each gate row is followed by its up row.
 struct Channels {
   int first, height, channels, gated;
 
@@ -57,7 +58,7 @@ struct Epilogue {
       sum.x = fmaf(sum.x * SHORTFALL, factors[0], low_value(offsets[0]));
       sum.y = fmaf(sum.y * SHORTFALL, factors[1], low_value(offsets[1]));
       int64 at = token * stride + (own.gated ? (own.first + i) / 2 : own.number(i));
-      put(at, own.gated ? silu(sum.x) * sum.y : sum.x);
+      put(at, own.gated ? activate(sum.x, sum.y, own.gated) : sum.x);
       if (!own.gated && own.has(i + 1)) put(at + 1, sum.y);
     }
   }

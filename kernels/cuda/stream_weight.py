@@ -9,6 +9,7 @@ from torch import Tensor
 from enfilade.kernels.cuda.kernel import Kernel, can_build
 from enfilade.kernels.cuda.packed import arguments, scale_type
 from enfilade.kernels.formats import Layout, Packed
+from enfilade.kernels.layouts import Activation
 
 _KINDS = {torch.float16: 1, torch.bfloat16: 2}
 _STEP_BYTES = 64
@@ -64,12 +65,12 @@ def takes(x: Tensor, weight: Packed) -> bool:
 
 
 def stream_weight(
-    x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, groups: int, gated: bool, blocks: Blocks
+    x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, groups: int, activation: Activation, blocks: Blocks
 ) -> None:
     channels, columns = weight.shape[0] // groups, weight.shape[1]
     STREAM_WEIGHT(
         (-(-channels // blocks.height), groups), x, *arguments(weight), bias, out, x.stride(0), out.stride(0), len(x),
-        channels, columns, blocks.height, gated, out.dtype == torch.float32, blocks.starts_next_early,
+        channels, columns, blocks.height, activation, out.dtype == torch.float32, blocks.starts_next_early,
         KIND=_KINDS[x.dtype], LAYOUT=weight.layout, SCALES=scale_type(weight), ZEROS=weight.zeros is not None,
         TILES=max(-(-blocks.height // 8), 2), WARPS=blocks.warps, STAGES=blocks.stages,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 """Every op in plain PyTorch: the definition that tuned kernels are tested against, and the CPU path."""
 
-from enfilade.kernels.reference.attention import paged_attention, rope_store
+from enfilade.kernels.reference.attention import paged_attention, rope_store, sum_squares
 from enfilade.kernels.reference.delta import gated_delta
 from enfilade.kernels.reference.dense import (
     add_linear,
@@ -10,7 +10,9 @@ from enfilade.kernels.reference.dense import (
     linear,
     norm_project,
     project,
+    sandwich_norm,
     sigmoid_gate,
+    soft_cap,
 )
 from enfilade.kernels.reference.drafting import (
     attend_block,
@@ -50,10 +52,13 @@ __all__ = [
     "rope_store",
     "route",
     "sample",
+    "sandwich_norm",
     "sigmoid_gate",
+    "soft_cap",
     "spread",
     "store_context",
     "store_window",
+    "sum_squares",
     "top_candidates",
     "verify",
     "walk_candidates",

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from enfilade.kernels.layouts import Batch
-from enfilade.kernels.reference.dense import rms_norm
+from enfilade.kernels.layouts import PLAIN_HEADS, Batch, HeadOptions
+from enfilade.kernels.reference.dense import rms, rms_norm
 
 
 def rotate(heads: Tensor, angles: Tensor, norm: Tensor | None, eps: float) -> Tensor:
@@ -21,6 +21,18 @@ def to_fp8(x: Tensor, scales: Tensor) -> Tensor:
     return codes.masked_fill(~x.isfinite(), 0x7F)
 
 
+def sum_squares(qkv: Tensor, q_size: int, k_size: int, factors: tuple[float, float]) -> Tensor:
+    parts = qkv[:, : q_size + k_size].float().split([q_size, k_size], dim=1)
+    return torch.stack([part.square().sum(1) * factor for part, factor in zip(parts, factors, strict=True)], dim=1)
+
+
+def _widened(angles: Tensor, head_size: int) -> Tensor:
+    """Angles for every pair of the head. The added pairs do not turn."""
+    cos, sin = angles.chunk(2, dim=1)
+    added = (0, head_size // 2 - cos.shape[1])
+    return torch.cat([F.pad(cos, added, value=1), F.pad(sin, added)], dim=1)
+
+
 def rope_store(
     qkv: Tensor,
     cache: Tensor,
@@ -30,31 +42,70 @@ def rope_store(
     k_norm: Tensor | None,
     eps: float,
     cache_scales: Tensor | None = None,
+    options: HeadOptions = PLAIN_HEADS,
 ) -> Tensor:
     _, _, kv_heads, page_size, head_size = cache.shape
-    heads = qkv.view(len(qkv), -1, head_size)
+    heads = qkv.view(len(qkv), -1, head_size).float()
+    if options.keys_are_values:
+        heads = torch.cat([heads, heads[:, -kv_heads:]], dim=1)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    if options.mean_squares is not None:
+        assert q_norm is not None and k_norm is not None
+        q_scale, k_scale = torch.rsqrt(options.mean_squares + eps).T[:, :, None, None]
+        q, k = q * q_scale * q_norm.view(-1, head_size), k * k_scale * k_norm.view(-1, head_size)
+        q_norm = k_norm = None
+    if options.norm_values:
+        v = rms(v, eps)
     angles = cos_sin_cache[batch.positions]
-    entries = torch.stack([rotate(k.float(), angles, k_norm, eps), v.float()], dim=1)
+    if options.half_head_pairs:
+        angles = _widened(angles, head_size)
+    entries = torch.stack([rotate(k, angles, k_norm, eps), v], dim=1)
     entries = entries.to(cache.dtype) if cache_scales is None else to_fp8(entries, cache_scales[:, :, None])
     cache[batch.slots // page_size, :, :, batch.slots % page_size] = entries
-    return rotate(q, angles, q_norm, eps)
+    q = rotate(q, angles, q_norm, eps)
+    if options.query_scales is not None:
+        q = q * options.query_scales[batch.positions, None, None]
+    return q.to(qkv.dtype)
 
 
-def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None) -> Tensor:
+def paged_attention(
+    q: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scale: float,
+    cache_scales: Tensor | None = None,
+    *,
+    window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     page_size = cache.shape[3]
     out = torch.zeros_like(q)
     columns = (batch.plan.rows, batch.plan.offsets[:-1], batch.first, batch.counts)
     for row, offset, first, count in zip(*(column.tolist() for column in columns), strict=True):
         if count == 0:
             continue
-        end = first + count
-        pages = cache.index_select(0, batch.page_table[row, : -(-end // page_size)])
+        begin, end = max(first - window + 1, 0) if window else 0, first + count
+        pages = cache.index_select(0, batch.page_table[row, begin // page_size : -(-end // page_size)])
         if cache_scales is not None:
             pages = pages.view(torch.float8_e4m3fn).float() * cache_scales[:, :, None, None]
-        k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :end].float()
-        visible = torch.ones(count, end, dtype=torch.bool, device=q.device).tril(first) if count > 1 else None
-        queries = q[offset : offset + count].transpose(0, 1)[None].float()
-        attended = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
-        out[offset : offset + count] = attended[0].transpose(0, 1)
+        k, v = pages.permute(1, 2, 0, 3, 4).flatten(2, 3).narrow(2, begin % page_size, end - begin).float()
+        visible = None
+        if count > 1:
+            visible = torch.ones(count, end - begin, dtype=torch.bool, device=q.device).tril(first - begin)
+            visible = visible.triu(first - begin - window + 1) if window else visible
+        queries = q[offset : offset + count].transpose(0, 1).float()
+        out[offset : offset + count] = _attend(queries, k, v, visible, scale, sinks).transpose(0, 1)
     return out.flatten(1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, sinks: Tensor | None) -> Tensor:
+    """One sequence, as [heads, tokens, head size]. A sink is a key and a value of zeros, whose mask holds its logit."""
+    mask = visible
+    if sinks is not None:
+        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+        mask = q.new_zeros(*q.shape[:2], k.shape[1])
+        mask[:, :, -1] = sinks[:, None]
+        if visible is not None:
+            mask[:, :, :-1].masked_fill_(~visible, -torch.inf)
+        mask = mask[None]
+    return F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=scale, enable_gqa=True)[0]

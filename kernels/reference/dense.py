@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels.formats import Matrix
+from enfilade.kernels.layouts import Activation, NormedUpdate
 from enfilade.kernels.reference.weights import activations_for, dequantize
 
 
@@ -28,6 +29,30 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     return rms_norm(residual, 1 + weight.float() if plus_one else weight, eps).to(weight.dtype)
 
 
+def sandwich_norm(
+    residual: Tensor, update: NormedUpdate | None, gains: Tensor | None, eps: float, dtype: torch.dtype
+) -> Tensor | None:
+    if update is not None:
+        branches = torch.stack([values.float() for values in update.values])
+        if update.branch_gains is not None:
+            branches = rms_norm(branches, update.branch_gains[:, None], eps)
+        residual += rms_norm(branches.sum(0), update.gain, eps)
+        if update.scale is not None:
+            residual *= update.scale
+    return None if gains is None else rms_norm(residual, gains[:, None], eps).to(dtype)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    capped = cap * (logits / cap).tanh()
+    return logits.copy_(capped.masked_fill(logits.isinf(), torch.nan))
+
+
+def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation is Activation.SWIGLU_OAI:
+        return gate * (1.702 * gate).sigmoid() * (up + 1)
+    return (F.gelu(gate, approximate="tanh") if activation is Activation.GELU else F.silu(gate)) * up
+
+
 def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
     return (x * gates.float().sigmoid()).to(x.dtype)
 
@@ -45,10 +70,10 @@ def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
     residual += _matmul(x, weight)
 
 
-def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, activation: Activation = Activation.SILU) -> Tensor:
     both = F.linear(x, weight, bias).float() if isinstance(weight, Tensor) else _matmul(x, weight, bias)
     gate, up = both.chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(x.dtype)
+    return activate(gate, up, activation).to(x.dtype)
 
 
 def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups: int) -> Tensor:

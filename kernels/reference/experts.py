@@ -1,43 +1,73 @@
 """Routing, and a mixture of experts."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels.formats import Matrix
-from enfilade.kernels.layouts import Experts, Router, Routes
+from enfilade.kernels.layouts import Experts, Router, Routes, Scoring
+from enfilade.kernels.reference.dense import activate
 from enfilade.kernels.reference.weights import activations_for, dequantize, matrix_of
 
 
+def _scores(logits: Tensor, scoring: Scoring) -> Tensor:
+    if scoring is Scoring.SOFTMAX:
+        return logits.softmax(1)
+    return logits.sigmoid() if scoring is Scoring.SIGMOID else F.softplus(logits).sqrt()
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def _in_best_groups(scores: Tensor, router: Router) -> Tensor:
+    """The scores, with -inf for the experts of the other groups."""
+    grouped = scores.unflatten(1, (router.groups, -1))
+    best = _best(grouped.topk(2).values.sum(2), router.top_groups)
+    is_other = torch.ones_like(grouped[:, :, 0], dtype=torch.bool).scatter(1, best, False)
+    return grouped.masked_fill(is_other[:, :, None], -torch.inf).flatten(1)
+
+
 def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
-    logits = F.linear(x.float(), router.weight.float())
-    scores = logits.softmax(1) if router.softmax else F.softplus(logits).sqrt()
+    all_logits = F.linear(x.float(), router.weight.float())
+    logits = all_logits[:, : router.num_experts]
+    scores = _scores(logits if router.logit_bias is None else logits + router.logit_bias, router.scoring)
     if router.table is not None:
         chosen = router.table[ids]
     else:
         biased = scores if router.bias is None else scores + router.bias
-        chosen = biased.argsort(dim=1, descending=True, stable=True)[:, : router.top_k]
+        chosen = _best(_in_best_groups(biased, router) if router.top_groups < router.groups else biased, router.top_k)
     weights = scores.gather(1, chosen)
     if router.normalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return Routes(chosen.to(torch.int32), weights * router.scale)
+    if router.expert_scales is not None:
+        weights = weights * router.expert_scales[chosen]
+    shared_weights = all_logits[:, -1].sigmoid() if router.gates_shared else None
+    return Routes(chosen.to(torch.int32), weights * router.scale, shared_weights)
 
 
-def _expert(x: Tensor, w13: Matrix, w2: Matrix, limit: float, tokens: int) -> Tensor:
+def _expert(
+    x: Tensor, w13: Matrix, w2: Matrix, experts: Experts, tokens: int, biases: Sequence[Tensor | None] = (None, None)
+) -> Tensor:
     """`tokens` is the size of the whole batch, which decides whether activations are rounded to FP8."""
-    gate, up = F.linear(activations_for(x, w13, tokens), dequantize(w13)).chunk(2, dim=1)
-    hidden = (F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).to(x.dtype)
-    return F.linear(activations_for(hidden, w2, tokens), dequantize(w2))
+    limit = experts.limit
+    gate, up = F.linear(activations_for(x, w13, tokens), dequantize(w13), biases[0]).chunk(2, dim=1)
+    hidden = activate(gate.clamp(max=limit), up.clamp(-limit, limit), experts.activation).to(x.dtype)
+    return F.linear(activations_for(hidden, w2, tokens), dequantize(w2), biases[1])
 
 
-def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
     outputs = x.new_zeros(*routes.experts.shape, x.shape[1], dtype=torch.float32)
     for expert_id in routes.experts.unique().tolist():
         if 0 <= (i := expert_id - experts.first) < experts.w2.shape[0]:
             token, choice = (routes.experts == expert_id).nonzero(as_tuple=True)
-            y = _expert(x[token], matrix_of(experts.w13, i), matrix_of(experts.w2, i), experts.limit, len(x))
+            biases = [None if bias is None else bias[i] for bias in (experts.w13_bias, experts.w2_bias)]
+            y = _expert(x[token], matrix_of(experts.w13, i), matrix_of(experts.w2, i), experts, len(x), biases)
             outputs[token, choice] = routes.weights[token, choice, None] * y
     total = outputs.sum(1)
     if experts.shared:
-        total += _expert(x, *experts.shared, experts.limit, tokens=0)
-    return total.to(x.dtype)
+        shared = _expert(x, *experts.shared, experts, tokens=0)
+        total += shared if routes.shared_weights is None else shared * routes.shared_weights[:, None]
+    return total if float32 else total.to(x.dtype)

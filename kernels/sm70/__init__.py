@@ -8,11 +8,12 @@ from enfilade.kernels.sm70.matmul import add_linear, gated_linear, linear, norm_
 from enfilade.kernels.sm70.sparse import attend_sparse, store_window
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
 from enfilade.kernels.triton.compressor import compress
+from enfilade.kernels.triton.norms import add_norm, sandwich_norm, sum_squares
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.sampling import sample
 from enfilade.kernels.triton.streams import hyper_connection, spread
-from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed, sigmoid_gate
+from enfilade.kernels.triton.tokenwise import convolve_block, embed, sigmoid_gate, soft_cap
 from enfilade.kernels.triton.windows import extend_ring, locate
 
 __all__ = [
@@ -40,10 +41,13 @@ __all__ = [
     "rope_store",
     "route",
     "sample",
+    "sandwich_norm",
     "sigmoid_gate",
+    "soft_cap",
     "spread",
     "store_context",
     "store_window",
+    "sum_squares",
     "top_candidates",
     "verify",
     "walk_candidates",

@@ -34,7 +34,7 @@ SHARED_MEMORY(Matmul)
 
 // The comparisons let NaN through.
 DEVICE half activate(float gate, float up, float limit) {
-  return to_half(silu(gate > limit ? limit : gate) * (up > limit ? limit : up < -limit ? -limit : up));
+  return to_half(activate(gate > limit ? limit : gate, up > limit ? limit : up < -limit ? -limit : up, SILU));
 }
 
 // Calls put(row, value, its gate and up projection) for this block's hidden values.

@@ -10,11 +10,11 @@ from torch import Tensor
 from enfilade.kernels.cuda.kernel import Kernel
 from enfilade.kernels.cuda.packed import arguments
 from enfilade.kernels.formats import Layout, Matrix, Packed, as_packed, layout_of
-from enfilade.kernels.layouts import Router, Routes
+from enfilade.kernels.layouts import Activation, Router, Routes
 from enfilade.kernels.triton import dequantize, matmul
 from enfilade.kernels.triton.launching import cdiv, gpu_info, power_of_two
+from enfilade.kernels.triton.norms import add_norm
 from enfilade.kernels.triton.routing import choose_experts
-from enfilade.kernels.triton.tokenwise import add_norm
 
 SLAB = 1024
 """Tokens whose float32 gate and up values are in memory at a time."""
@@ -150,7 +150,7 @@ def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
     slabs = cdiv(len(x), SLAB)
     sums = x.new_empty(cdiv(len(x), slabs), len(weight), dtype=torch.float32)
     for rows, target in zip(x.tensor_split(slabs), out.tensor_split(slabs), strict=True):
-        matmul.finish_into(target, _cublas(rows, weight, None, sums[: len(rows)])[None], bias, gated=True)
+        matmul.finish_into(target, _cublas(rows, weight, None, sums[: len(rows)])[None], bias, Activation.SILU)
     return out
 
 

@@ -68,7 +68,7 @@ struct Matmul {
     if (token >= tokens || i >= channels) return;
     acc = with_row_factors(acc, [&](int j) { return channel(j); }, i);
     if (bias) acc.x += to_float(bias[number(i)]), acc.y += to_float(bias[number(i + 1)]);
-    if (gated) return put(token * out_stride + i / 2, silu(acc.x) * acc.y);
+    if (gated) return put(token * out_stride + i / 2, activate(acc.x, acc.y, SILU));
     int64 at = token * out_stride + blockIdx.z * channels + i;
     put(at, acc.x);
     if (i + 1 < channels) put(at + 1, acc.y);

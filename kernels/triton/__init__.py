@@ -8,6 +8,7 @@ from enfilade.kernels.triton.delta_blocks import gated_delta
 from enfilade.kernels.triton.experts import fused_moe
 from enfilade.kernels.triton.indexer import indexer_topk
 from enfilade.kernels.triton.matmul import linear
+from enfilade.kernels.triton.norms import add_norm, sandwich_norm, sum_squares
 from enfilade.kernels.triton.projections import add_linear, gated_linear, norm_project, project
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
@@ -15,7 +16,7 @@ from enfilade.kernels.triton.routing import route
 from enfilade.kernels.triton.sampling import sample
 from enfilade.kernels.triton.sparse_attention import attend_sparse
 from enfilade.kernels.triton.streams import hyper_connection, spread
-from enfilade.kernels.triton.tokenwise import add_norm, convolve_block, embed, sigmoid_gate
+from enfilade.kernels.triton.tokenwise import convolve_block, embed, sigmoid_gate, soft_cap
 from enfilade.kernels.triton.windows import extend_ring, locate, store_window
 
 __all__ = [
@@ -43,10 +44,13 @@ __all__ = [
     "rope_store",
     "route",
     "sample",
+    "sandwich_norm",
     "sigmoid_gate",
+    "soft_cap",
     "spread",
     "store_context",
     "store_window",
+    "sum_squares",
     "top_candidates",
     "verify",
     "walk_candidates",

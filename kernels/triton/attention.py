@@ -19,13 +19,18 @@ from torch import Tensor
 from enfilade.kernels.cuda import attend_chunks
 from enfilade.kernels.layouts import Batch, Plan
 from enfilade.kernels.triton.fp8_cache import add_values, join_outputs, score_keys, split_queries
-from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, on_volta, power_of_two
+from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two
 
 # The running maximum starts finite, so that a row which has seen no key yet gives zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
+LOG2E = tl.constexpr(math.log2(math.e))
 SHORT_CHUNK = 64
 """A few chunks of up to this many tokens have too few tiles to fill the GPU, so they are split as rounds are."""
 MAX_SPLITS = 64
+SHORT_WINDOW = 256
+"""One program reads a window of up to this many keys sooner than several, whose outputs need merging."""
+WIDE_TILE_BYTES = 200 * 1024
+"""The shared memory that the best tiles for the widest heads need."""
 FEW_SEQUENCES = 4
 """Up to this many sequences get many splits each, and tiles that favour latency over memory traffic."""
 
@@ -37,9 +42,24 @@ class Tiles(NamedTuple):
     stages: int
     per_sm: int = 1
     """How many programs each SM should get when the keys are split."""
+    value_parts: int = 1
+    """Where the keys are not split: the programs that share a tile's outputs, since one could not hold them all."""
+
+
+def _widest_tiles(q_rows: int, q: Tensor, split: bool, fp8: bool) -> Tiles:
+    """For heads of more than 256 values."""
+    if q.dtype == torch.float32:
+        return Tiles(16, 16, 8, 1)
+    if gpu_info(q.device).shared_bytes < WIDE_TILE_BYTES:
+        return Tiles(16, 16, 4, 2, 2)
+    if split:
+        return Tiles(16, 32, 4, 3)
+    return Tiles(64, 32, 4, 2, value_parts=2)
 
 
 def choose_tiles(q_rows: int, q: Tensor, split: bool, few: bool, fp8: bool = False) -> Tiles:
+    if q.shape[2] > 256:
+        return _widest_tiles(q_rows, q, split, fp8)
     narrow = q.shape[2] <= 128
     if q.dtype == torch.float32:
         return Tiles(16, 32 if narrow else 16, 4, 2, 2)
@@ -58,13 +78,13 @@ def choose_tiles(q_rows: int, q: Tensor, split: bool, few: bool, fp8: bool = Fal
 def attend_keys(
     state: tl.tuple, queries: tl.tensor, earliest: tl.tensor, latest: tl.tensor, keys: tl.tensor, pages: tl.tensor,
     begin: tl.tensor, end: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr, first_value: tl.tensor = None,
 ) -> tl.tuple:  # fmt: skip
     """Fold the keys in [begin, end) into the online softmax. With no `pages`, they lie in a ring of one page.
 
     A query row sees the positions from its `earliest`, if given, to its `latest`. With no `latest` nothing is masked,
     so the range must be whole tiles. An FP8 cache comes as int16 pairs, which `HEAD_SIZE` then counts, and the first
-    arguments and the scale as from `_start`.
+    arguments and the scale as from `_start`. With a `first_value`, `acc` is for the values' channels from there on.
     """
     FP8: tl.constexpr = keys.dtype.element_ty == tl.int16
     acc, m_i, l_i = state
@@ -78,8 +98,13 @@ def attend_keys(
         else:
             page = tl.load(pages + at // PAGE_SIZE, at < end, 0)
         written = dims < HEAD_SIZE if latest is None else (at < end)[:, None] & (dims < HEAD_SIZE)
-        source = keys + (page.to(tl.int64) * PAGE_STRIDE + at % PAGE_SIZE * HEAD_SIZE)[:, None] + dims
+        starts = (page.to(tl.int64) * PAGE_STRIDE + at % PAGE_SIZE * HEAD_SIZE)[:, None]
+        source = keys + starts + dims
         k = tl.load(source, written, 0.0)
+        if first_value is not None:
+            own = first_value + tl.arange(0, acc[0].shape[1] if FP8 else acc.shape[1])[None, :]
+            written = own < HEAD_SIZE if latest is None else (at < end)[:, None] & (own < HEAD_SIZE)
+            source = keys + starts + own
         v = tl.load(source + KV_HEADS * PAGE_SIZE * HEAD_SIZE, written, 0.0)
         scores = score_keys(queries, k) if FP8 else tl.dot(queries, tl.trans(k), input_precision="ieee")
         if latest is not None:
@@ -108,12 +133,14 @@ def empty_softmax(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _start(queries: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, head: tl.tensor) -> tl.tuple:
+def _start(
+    queries: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, head: tl.tensor, OUTPUTS: tl.constexpr
+) -> tl.tuple:
     """The state, the queries and the scale for `attend_keys`. Over an FP8 cache, `acc` and the queries are halved."""
     if cache_scales is None:
-        return empty_softmax(queries.shape[0], queries.shape[1]), queries, scale
+        return empty_softmax(queries.shape[0], OUTPUTS), queries, scale
     else:
-        acc, m_i, l_i = empty_softmax(queries.shape[0], queries.shape[1] // 2)
+        acc, m_i, l_i = empty_softmax(queries.shape[0], OUTPUTS // 2)
         halves, row_scales = split_queries(queries, scale, cache_scales + head)
         return ((acc, acc), m_i, l_i), halves, row_scales
 
@@ -136,16 +163,37 @@ def row_offsets(
     return ((((offset + q_rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + q_rows % GROUP) * HEAD_SIZE)[:, None]
 
 
+@triton.jit
+def _normalised(state: tl.tuple, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """The output of a finished softmax. `heads` are the query rows' heads, whose sinks join the sum of weights."""
+    acc, m_i, l_i = state
+    if sinks is not None:
+        l_i += tl.exp2(tl.minimum(tl.load(sinks + heads) * LOG2E - m_i, 100.0))
+    return acc / tl.maximum(l_i, 1e-30)[:, None]
+
+
+@triton.jit
+def _window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
+
+
 @kernel("q", "cache", "out")
 def _attend_whole(
     q: tl.tensor, cache: tl.tensor, out: tl.tensor, page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor,
     firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor, first_sequence: tl.tensor, scale: tl.tensor,
-    cache_scales: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
-    KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    cache_scales: tl.tensor, sinks: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, VALUE_PARTS: tl.constexpr, SHORT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile of query rows through all its keys. Later tiles see more keys, so they start first."""
-    head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
+    """A program takes one tile of query rows through all its keys. Later tiles see more keys, so they start first.
+
+    Only the keys at the window's edge and on the diagonal are masked, unless there are so few that it is `SHORT`.
+    """
+    OUTPUTS: tl.constexpr = BLOCK_D // VALUE_PARTS
+    head, sequence = tl.program_id(0) // VALUE_PARTS, first_sequence + tl.program_id(2)
+    first_output = tl.program_id(0) % VALUE_PARTS * OUTPUTS
+    first_value = None if VALUE_PARTS == 1 else first_output // (HEAD_SIZE // KEY_SIZE)
     first_row = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M
     q_rows, dims = first_row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     await_inputs(PDL)
@@ -153,24 +201,34 @@ def _attend_whole(
     slots = tl.load(offsets + sequence + 1) - offset
     pages = page_table + tl.load(row_ids + sequence).to(tl.int64) * max_pages
     if first_row < slots * GROUP:
-        offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
+        offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE)
         valid = (q_rows < count * GROUP)[:, None]
-        queries = tl.load(q + offs, valid & (dims < HEAD_SIZE), 0.0)
+        queries = tl.load(q + offs + dims, valid & (dims < HEAD_SIZE), 0.0)
         keys, positions = cache + head * PAGE_SIZE * KEY_SIZE, first + q_rows // GROUP
         end = first + tl.minimum(count, (first_row + BLOCK_M - 1) // GROUP + 1)
-        unmasked_end = tl.minimum(first + first_row // GROUP, end) // BLOCK_N * BLOCK_N
-        state, operand, row_scale = _start(queries, scale, cache_scales, head)
-        state = attend_keys(
-            state, operand, None, None, keys, pages, 0, unmasked_end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
-            PAGE_STRIDE, BLOCK_N,
-        )  # fmt: skip
-        state = attend_keys(
-            state, operand, None, positions, keys, pages, unmasked_end, end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
-            PAGE_STRIDE, BLOCK_N,
-        )  # fmt: skip
-        acc, _, l_i = _finish(state, cache_scales, KV_HEADS + head)
-        result = tl.where(valid, acc / tl.maximum(l_i, 1e-30)[:, None], 0.0)
-        tl.store(out + offs, result, (q_rows < slots * GROUP)[:, None] & (dims < HEAD_SIZE))
+        state, operand, row_scale = _start(queries, scale, cache_scales, head, OUTPUTS)
+        edge_end = 0
+        if WINDOW:
+            edge_end = end if SHORT else tl.minimum(tl.cdiv(_window_start(end - 1, WINDOW), BLOCK_N) * BLOCK_N, end)
+            state = attend_keys(
+                state, operand, positions - WINDOW + 1, tl.minimum(positions, edge_end - 1), keys, pages,
+                _window_start(first + first_row // GROUP, WINDOW), edge_end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
+                PAGE_STRIDE, BLOCK_N, first_value,
+            )  # fmt: skip
+        if not SHORT:
+            unmasked_end = tl.maximum(tl.minimum(first + first_row // GROUP, end) // BLOCK_N * BLOCK_N, edge_end)
+            state = attend_keys(
+                state, operand, None, None, keys, pages, edge_end, unmasked_end, row_scale, KV_HEADS, KEY_SIZE,
+                PAGE_SIZE, PAGE_STRIDE, BLOCK_N, first_value,
+            )  # fmt: skip
+            state = attend_keys(
+                state, operand, None, positions, keys, pages, unmasked_end, end, row_scale, KV_HEADS, KEY_SIZE,
+                PAGE_SIZE, PAGE_STRIDE, BLOCK_N, first_value,
+            )  # fmt: skip
+        result = _normalised(_finish(state, cache_scales, KV_HEADS + head), sinks, head * GROUP + q_rows % GROUP)
+        outputs = first_output + tl.arange(0, OUTPUTS)[None, :]
+        inside = (q_rows < slots * GROUP)[:, None] & (outputs < HEAD_SIZE)
+        tl.store(out + offs + outputs, tl.where(valid, result, 0.0), inside)
 
 
 @triton.jit
@@ -211,9 +269,10 @@ def _attend_split(
     q: tl.tensor, cache: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor,
     page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor,
     max_pages: tl.tensor, first_sequence: tl.tensor, sequences: tl.tensor, target_splits: tl.tensor,
-    max_rows: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+    max_rows: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of query rows through one split of their keys."""
     head, tile = tl.program_id(0), tl.program_id(1)
@@ -221,7 +280,8 @@ def _attend_split(
     i = tl.arange(0, SEQUENCES)
     await_inputs(PDL)
     every, inside = first_sequence + i, i < sequences
-    key_tiles = tl.cdiv(tl.load(firsts + every, inside, 0) + tl.load(counts + every, inside, 0), BLOCK_N)
+    all_firsts = tl.load(firsts + every, inside, 0)
+    key_tiles = tl.cdiv(all_firsts + tl.load(counts + every, inside, 0) - _window_start(all_firsts, WINDOW), BLOCK_N)
     found, num_splits, split = find_split(key_tiles, inside, target_splits, bounds)
     if num_splits != 0:
         sequence = first_sequence + found
@@ -230,14 +290,15 @@ def _attend_split(
         valid = q_rows < count * GROUP
         offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
         queries = tl.load(q + offs, valid[:, None] & (dims < HEAD_SIZE), 0.0)
-        length = tl.cdiv(first + count, BLOCK_N)
-        begin = length * split // num_splits * BLOCK_N
-        end = tl.minimum(length * (split + 1) // num_splits * BLOCK_N, first + count)
+        first_key, positions = _window_start(first, WINDOW), first + q_rows // GROUP
+        length = tl.cdiv(first + count - first_key, BLOCK_N)
+        begin = first_key + length * split // num_splits * BLOCK_N
+        end = tl.minimum(first_key + length * (split + 1) // num_splits * BLOCK_N, first + count)
         end = tl.where(tile * BLOCK_M < count * GROUP, end, begin)
-        state, operand, row_scale = _start(queries, scale, cache_scales, head)
+        state, operand, row_scale = _start(queries, scale, cache_scales, head, BLOCK_D)
         state = attend_keys(
-            state, operand, None, first + q_rows // GROUP, cache + head * PAGE_SIZE * KEY_SIZE, pages, begin, end,
-            row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE, PAGE_STRIDE, BLOCK_N,
+            state, operand, positions - WINDOW + 1 if WINDOW else None, positions, cache + head * PAGE_SIZE * KEY_SIZE,
+            pages, begin, end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE, PAGE_STRIDE, BLOCK_N,
         )  # fmt: skip
         state = _finish(state, cache_scales, KV_HEADS + head)
         store_split(state, split_out, split_lse, q_rows, valid, max_rows, KV_HEADS, HEAD_SIZE)
@@ -246,13 +307,15 @@ def _attend_split(
 @kernel("split_out", "split_lse", "out")
 def _combine(
     split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor, out: tl.tensor, offsets: tl.tensor,
-    counts: tl.tensor, first_sequence: tl.tensor, max_rows: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_M: tl.constexpr,
-    PDL: tl.constexpr,
+    counts: tl.tensor, first_sequence: tl.tensor, max_rows: tl.tensor, sinks: tl.tensor, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge the splits' outputs, weighted by their log-sum-exp."""
-    head, i = tl.program_id(0), tl.program_id(2)
-    q_rows, dims = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    """Merge the splits' outputs, weighted by their log-sum-exp. A program takes a part of a wide head."""
+    PARTS: tl.constexpr = (HEAD_SIZE - 1) // BLOCK_D + 1
+    head, i = tl.program_id(0) // PARTS, tl.program_id(2)
+    q_rows = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    dims = tl.program_id(0) % PARTS * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     await_inputs(PDL)
     begin, end = tl.load(bounds + 2 * i), tl.load(bounds + 2 * i + 1)
     offset, count = tl.load(offsets + first_sequence + i), tl.load(counts + first_sequence + i)
@@ -272,7 +335,8 @@ def _combine(
         acc = acc * alpha[:, None] + tl.sum(p[:, :, None] * partial, 0)
         m_i = m_new
     offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
-    tl.store(out + offs, acc / tl.maximum(l_i, 1e-30)[:, None], (q_rows < slots * GROUP)[:, None] & (dims < HEAD_SIZE))
+    result = _normalised((acc, m_i, l_i), sinks, head * GROUP + q_rows % GROUP)
+    tl.store(out + offs, result, (q_rows < slots * GROUP)[:, None] & (dims < HEAD_SIZE))
 
 
 class SplitKV:
@@ -293,16 +357,17 @@ class SplitKV:
         bounds = q.new_empty(sequences, 2, dtype=torch.int32)
         self.scratch = split_out, split_lse, bounds
 
-    def combine(self, out: Tensor, offsets: Tensor, counts: Tensor, first_sequence: int) -> None:
+    def combine(
+        self, out: Tensor, offsets: Tensor, counts: Tensor, first_sequence: int, sinks: Tensor | None = None
+    ) -> None:
         split_out, _, bounds = self.scratch
         _, kv_heads, q_rows, size = split_out.shape
         sequences = bounds.shape[0]
         block_splits, block_rows, warps = (MAX_SPLITS, 1, 2) if self.few else (4, 4, 1)
-        if size > 128 and on_volta(out.device):
-            warps *= 2  # Fewer warps would spill registers.
+        dims = min(max(power_of_two(size), 16), 128)
         launch(
-            _combine, (kv_heads, cdiv(q_rows, block_rows), sequences), *self.scratch, out, offsets, counts,
-            first_sequence, q_rows, kv_heads, out.shape[1] // (kv_heads * size), size, max(power_of_two(size), 16),
+            _combine, (kv_heads * cdiv(size, dims), cdiv(q_rows, block_rows), sequences), *self.scratch, out, offsets,
+            counts, first_sequence, q_rows, sinks, kv_heads, out.shape[1] // (kv_heads * size), size, dims,
             block_splits, block_rows, num_warps=warps, num_stages=1,
         )  # fmt: skip
 
@@ -320,9 +385,9 @@ def attention_passes(plan: Plan) -> Iterator[tuple[range, int, bool]]:
 
 def _attend(
     q: Tensor, cache: Tensor, cache_scales: Tensor | None, out: Tensor, batch: Batch, scale: float, sequences: range,
-    longest: int, split: bool,
+    longest: int, split: bool, window: int, sinks: Tensor | None,
 ) -> None:  # fmt: skip
-    if not split and attend_chunks.takes(q, cache):
+    if not split and not window and sinks is None and attend_chunks.takes(q, cache):
         attend_chunks.attend_chunks(q, cache, cache_scales, out, batch, scale, sequences, gpu_info(q.device).num_sms)
         return
     fp8 = cache_scales is not None
@@ -341,22 +406,30 @@ def _attend(
     metadata = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
     shape = (kv_heads, group, size, key_size, page_size, cache.stride(0), dims, tiles.q_rows, tiles.keys)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-    if not split:
-        grid = (kv_heads, cdiv(q_rows, tiles.q_rows), count)
-        launch(_attend_whole, grid, q, cache, out, *metadata, scale, cache_scales, *shape, **options)
+    short = 0 < window <= SHORT_WINDOW
+    if short or not split:
+        grid = (kv_heads * tiles.value_parts, cdiv(q_rows, tiles.q_rows), count)
+        launch(
+            _attend_whole, grid, q, cache, out, *metadata, scale, cache_scales, sinks, window, *shape,
+            tiles.value_parts, short, **options,
+        )  # fmt: skip
         return
 
-    splits = SplitKV(q, kv_heads, count, q_rows, tiles)
+    max_splits = min(cdiv(window, tiles.keys) * count, MAX_SPLITS) if window else MAX_SPLITS
+    splits = SplitKV(q, kv_heads, count, q_rows, tiles, max_splits=max_splits)
     launch(
         _attend_split, splits.grid, q, cache, *splits.scratch, *metadata, count, splits.target_splits, q_rows, scale,
-        cache_scales, *shape, splits.padded_sequences, **options,
+        cache_scales, window, *shape, splits.padded_sequences, **options,
     )  # fmt: skip
-    splits.combine(out, plan.offsets, batch.counts, sequences.start)
+    splits.combine(out, plan.offsets, batch.counts, sequences.start, sinks)
 
 
-def paged_attention(q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None) -> Tensor:
+def paged_attention(
+    q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None, *, window: int = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     q = q.contiguous()
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
     for sequences, longest, split in attention_passes(batch.plan):
-        _attend(q, cache, cache_scales, out, batch, scale * math.log2(math.e), sequences, longest, split)
+        _attend(q, cache, cache_scales, out, batch, scale * LOG2E.value, sequences, longest, split, window, sinks)
     return out

@@ -27,22 +27,27 @@ from enfilade.kernels.triton.unpacking import Weight, row_factors
 
 @triton.jit
 def _hidden_values(
-    w: Weight, expert: tl.tensor, first: tl.tensor, x: tl.tensor, used: tl.tensor, limit: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
-    AWAIT: tl.constexpr,
+    w: Weight, bias: tl.tensor, expert: tl.tensor, first: tl.tensor, x: tl.tensor, used: tl.tensor, limit: tl.tensor,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr,
+    AHEAD: tl.constexpr, AWAIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     values, side = paired(first, BLOCK_N)
     channels = (2 * expert + side) * WIDTH + (tl.minimum(values, WIDTH - 1) if WIDTH % (BLOCK_N // 2) else values)
+    if bias is not None:
+        offsets = tl.load(bias + channels[:, None])
     acc = multiply_channels(w, channels, x, tl.arange(0, BLOCK_M), used, w.COLUMNS, CHUNKS, WARPS, AHEAD, AWAIT)
-    return activate(tl.sum(acc, 0), limit)
+    sums = tl.sum(acc, 0)
+    if bias is not None:
+        sums += offsets
+    return activate(sums, limit, ACTIVATION)
 
 
 @kernel("x", "w", "shared_w", "hidden")
 def _experts_up(
     x: tl.tensor, topk_ids: tl.tensor, hidden: tl.tensor, tokens: tl.tensor, first_expert: tl.tensor,
-    num_experts: tl.tensor, limit: tl.tensor, w: Weight, shared_w: Weight, WIDTH: tl.constexpr,
-    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_TOP_K: tl.constexpr, BLOCK_N: tl.constexpr,
-    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    num_experts: tl.tensor, limit: tl.tensor, w: Weight, shared_w: Weight, bias: tl.tensor, ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr, SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_TOP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """W13 and the gate. A token's row of `hidden` holds the values of each of its routes, then the shared expert's.
 
@@ -55,7 +60,9 @@ def _experts_up(
     if (route < 0) & (first < SHARED_WIDTH):
         if SHARED_WIDTH > 0:
             used = rows < tokens
-            shared = _hidden_values(shared_w, 0, first, x, used, limit, SHARED_WIDTH, BLOCK_N, WARPS, WARPS, 2, PDL)
+            shared = _hidden_values(
+                shared_w, None, 0, first, x, used, limit, ACTIVATION, SHARED_WIDTH, BLOCK_N, WARPS, WARPS, 2, PDL
+            )
             inside = (rows[None, :] < tokens) & (outputs[:, None] < SHARED_WIDTH)
             tl.store(hidden + rows[None, :] * STRIDE + TOP_K * WIDTH + outputs[:, None], shared, inside)
     else:
@@ -68,7 +75,9 @@ def _experts_up(
         takers = tl.sum(tl.max(tl.where(same, tl.where(routes < route, 1 << BLOCK_M.value, 1), 0), 1) << rows)
         if (expert >= 0) & (expert < num_experts) & (first < WIDTH) & (takers < 1 << BLOCK_M.value):
             taken = (takers >> rows & 1) != 0
-            values = _hidden_values(w, expert, first, x, taken, limit, WIDTH, BLOCK_N, CHUNKS, WARPS, AHEAD, False)
+            values = _hidden_values(
+                w, bias, expert, first, x, taken, limit, ACTIVATION, WIDTH, BLOCK_N, CHUNKS, WARPS, AHEAD, False
+            )
             at = (rows[:, None] * STRIDE + choices * WIDTH)[None, :, :] + outputs[:, None, None]
             tl.store(hidden + at, values[:, :, None], same[None, :, :] & (outputs[:, None, None] < WIDTH))
 
@@ -130,12 +139,27 @@ def _add_narrow_routes(
     return total
 
 
+@triton.jit
+def _weighted_biases(
+    bias: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, first_expert: tl.tensor, num_experts: tl.tensor,
+    channels: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    total = tl.zeros(channels.shape, tl.float32)
+    for choice in tl.static_range(TOP_K):
+        expert = tl.load(topk_ids + choice) - first_expert
+        is_local = (expert >= 0) & (expert < num_experts)
+        weight = tl.where(is_local, tl.load(topk_weights + choice), 0.0)
+        total += weight * tl.load(bias + expert * HIDDEN + channels, is_local, 0.0)
+    return total
+
+
 @kernel("hidden", "w", "shared_w", "out")
 def _experts_down(
-    hidden: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, out: tl.tensor, first_expert: tl.tensor,
-    num_experts: tl.tensor, w: Weight, shared_w: Weight, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
-    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, SHARED_CHUNKS: tl.constexpr, SHARED_FIRST: tl.constexpr,
-    BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    hidden: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, shared_weights: tl.tensor, out: tl.tensor,
+    first_expert: tl.tensor, num_experts: tl.tensor, w: Weight, shared_w: Weight, bias: tl.tensor, HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr, SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, SHARED_CHUNKS: tl.constexpr,
+    SHARED_FIRST: tl.constexpr, BLOCK_N: tl.constexpr, CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """W2 and the weighted sum, for some output channels of one token, which is the first row of each dot.
 
@@ -151,51 +175,59 @@ def _experts_down(
         tile = load_weights(shared_w, channels[None, :], chunks, live, WARPS)
         factors = row_factors(shared_w, channels[None, :, None], hidden.dtype.element_ty)
     await_inputs(PDL)
+    topk_ids, topk_weights = topk_ids + token * TOP_K, topk_weights + token * TOP_K
+    if bias is not None:
+        biases = _weighted_biases(bias, topk_ids, topk_weights, first_expert, num_experts, channels, HIDDEN, TOP_K)
     if SHARED_WIDTH > 0:
+        if shared_weights is not None:
+            factors *= tl.load(shared_weights + token)
         rows = tl.zeros((1, BLOCK_M), tl.int32)
         inputs = load_inputs(shared_w, hidden + TOP_K * WIDTH, rows, chunks, live, 0, WARPS)
         if SHARED_FIRST:
             total += _by_warp(multiply_chunks(shared_w, tile, inputs), WARPS) * factors
     add_routes: tl.constexpr = _add_wide_routes if WIDTH // CHUNK >= 2 * CHUNKS else _add_narrow_routes
     total = add_routes(
-        total, hidden, topk_ids + token * TOP_K, topk_weights + token * TOP_K, first_expert, num_experts, w, channels,
-        HIDDEN, TOP_K, CHUNKS, WARPS, AHEAD,
+        total, hidden, topk_ids, topk_weights, first_expert, num_experts, w, channels, HIDDEN, TOP_K, CHUNKS, WARPS,
+        AHEAD,
     )  # fmt: skip
     if SHARED_WIDTH > 0 and not SHARED_FIRST:
         total += _by_warp(multiply_chunks(shared_w, tile, inputs), WARPS) * factors
-    total = tl.sum(tl.where(tl.arange(0, BLOCK_M)[None, None, :] == 0, total, 0.0), 2)
-    tl.store(out + token * HIDDEN + outputs, tl.sum(total, 0), outputs < HIDDEN)
+    result = tl.sum(tl.sum(tl.where(tl.arange(0, BLOCK_M)[None, None, :] == 0, total, 0.0), 2), 0)
+    if bias is not None:
+        result += biases
+    tl.store(out + token * HIDDEN + outputs, result, outputs < HIDDEN)
 
 
-def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
     x = x.contiguous()
-    routes = Routes(routes.experts.contiguous(), routes.weights.contiguous())
+    routes = routes._replace(experts=routes.experts.contiguous(), weights=routes.weights.contiguous())
     tokens, size = x.shape
     top_k = routes.experts.shape[1]
+    out = torch.empty_like(x, dtype=torch.float32 if float32 else x.dtype)
     if not tokens:
-        return torch.empty_like(x)
+        return out
     if tokens > BLOCK_M.value or x.dtype == torch.float32:
-        return sorted_moe(x, routes, experts)
+        return sorted_moe(x, routes, experts, out)
     w13, w2 = expert_operands(experts)
     width, shared_width = widths(experts)
     local_experts = (experts.first, experts.w13.shape[0])
     sizes = (width, shared_width, top_k)
     hidden = x.new_empty(tokens, top_k * width + shared_width)
-    out = torch.empty_like(x)
 
     up = Shape(16, 8, 4, ahead=0) if layout_of(experts.w13).bits == 4 else Shape(16, 8, 4, registers=128)
     up = up.within(size)
     launch(
         _experts_up, (cdiv(2 * max(width, shared_width), up.channels), tokens * top_k + bool(shared_width)), x,
-        routes.experts, hidden, tokens, *local_experts, float(experts.limit), *w13, *sizes, power_of_two(top_k),
-        **up.options(),
+        routes.experts, hidden, tokens, *local_experts, float(experts.limit), *w13, experts.w13_bias,
+        experts.activation.value, *sizes, power_of_two(top_k), **up.options(),
     )  # fmt: skip
     # Several tokens make more programs than the GPU holds at once, so programs with few registers do better.
     small = tokens > 2 and layout_of(experts.w2).bits == 4 and max(width, shared_width) <= 512
     down = Shape(16, 4, 4, ahead=2, registers=64) if small else Shape(16, 8, 4)
     down = down.within(top_k * width)
     launch(
-        _experts_down, (tokens, cdiv(size, down.channels)), hidden, *routes, out, *local_experts, *w2, size, *sizes,
-        max(power_of_two(count_chunks(shared_width)), down.warps), small, **down.options(),
+        _experts_down, (tokens, cdiv(size, down.channels)), hidden, *routes, out, *local_experts, *w2,
+        experts.w2_bias, size, *sizes, max(power_of_two(count_chunks(shared_width)), down.warps), small,
+        **down.options(),
     )  # fmt: skip
     return out

@@ -6,7 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from enfilade.kernels.layouts import Activation
 from enfilade.kernels.triton import matmul
+from enfilade.kernels.triton.gating import gate_times_up
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch
 
 BLOCK_M, BLOCK_N, BLOCK_K = tl.constexpr(128), tl.constexpr(128), tl.constexpr(64)
@@ -30,7 +32,7 @@ def tile_at(tile: tl.tensor, row_tiles: tl.tensor, output_tiles: tl.tensor) -> t
 @kernel("columns")
 def _gated_tiles(
     _: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor, row_tiles: tl.tensor, output_tiles: tl.tensor,
-    columns: tl.tensor, PDL: tl.constexpr,
+    columns: tl.tensor, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A persistent kernel, with one program for each SM. The descriptors pad reads and clip writes."""
     await_inputs(PDL)
@@ -42,13 +44,13 @@ def _gated_tiles(
             both = weight.load([0, output, step * BLOCK_K]).reshape(2 * BLOCK_N, BLOCK_K)
             acc = tl.dot(x.load([row, step * BLOCK_K]), both.T, acc)
         gate, up = acc.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
-        out.store([row, output], tl.fdiv(gate * up, 1 + tl.exp(-gate)).to(out.dtype))
+        out.store([row, output], gate_times_up(gate, up, ACTIVATION).to(out.dtype))
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     if bias is None and _suits(x, weight):
-        return gated_tiles(x, weight, x.new_empty(len(x), len(weight) // 2))
-    return matmul.gated_linear(x, weight, bias)
+        return gated_tiles(x, weight, x.new_empty(len(x), len(weight) // 2), activation)
+    return matmul.gated_linear(x, weight, bias, activation)
 
 
 def on_hopper(device: torch.device) -> bool:
@@ -64,7 +66,7 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
     return aligned and x.element_size() == 2 and x.is_contiguous() and weight.is_contiguous()
 
 
-def gated_tiles(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+def gated_tiles(x: Tensor, weight: Tensor, out: Tensor, activation: Activation) -> Tensor:
     rows, outputs = out.shape
     columns = weight.shape[1]
     descriptors = (
@@ -74,5 +76,5 @@ def gated_tiles(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     )
     tiles = cdiv(rows, BLOCK_M.value), cdiv(outputs, BLOCK_N.value)
     grid = (min(gpu_info(x.device).num_sms, tiles[0] * tiles[1]),)
-    launch(_gated_tiles, grid, out, *descriptors, *tiles, columns, num_warps=8, num_stages=4)
+    launch(_gated_tiles, grid, out, *descriptors, *tiles, columns, activation.value, num_warps=8, num_stages=4)
     return out

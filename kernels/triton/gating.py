@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-from enfilade.kernels.layouts import Experts
+from enfilade.kernels.layouts import Activation, Experts
 from enfilade.kernels.triton.unpacking import Weight, operand
+
+GELU, SWIGLU_OAI = tl.constexpr(Activation.GELU.value), tl.constexpr(Activation.SWIGLU_OAI.value)
 
 
 def expert_operands(experts: Experts) -> tuple[tuple[Weight, Weight | None], ...]:
@@ -29,8 +31,20 @@ def paired(first: tl.tensor, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
-def activate(acc: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """SwiGLU, clamped if there is a limit, from [paired channels, rows] to [hidden values, rows]."""
+def gate_times_up(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Each `Activation` is the gate times a sigmoid: GELU's 0.5 * (1 + tanh(x)) is the sigmoid of 2x."""
+    if ACTIVATION == GELU:
+        logit = gate * (1.5957691216 + 0.0713548163 * gate * gate)
+    elif ACTIVATION == SWIGLU_OAI:
+        logit, up = 1.702 * gate, up + 1
+    else:
+        logit = gate
+    return tl.fdiv(gate * up, 1 + tl.exp(-logit))
+
+
+@triton.jit
+def activate(acc: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The activation, clamped if there is a limit, from [paired channels, rows] to [hidden values, rows]."""
     BLOCK_N: tl.constexpr = acc.shape[0]
     BLOCK_M: tl.constexpr = acc.shape[1]
     pairs = tl.permute(tl.reshape(acc, (BLOCK_N // 16, 2, 8, BLOCK_M)), (0, 2, 3, 1))
@@ -38,4 +52,4 @@ def activate(acc: tl.tensor, limit: tl.tensor) -> tl.tensor:
     if limit is not None:
         gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
         up = tl.maximum(tl.minimum(up, limit, tl.PropagateNan.ALL), -limit, tl.PropagateNan.ALL)
-    return gate * tl.sigmoid(gate) * up
+    return gate_times_up(gate, up, ACTIVATION)

@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from enfilade.kernels.layouts import Activation
+from enfilade.kernels.triton.gating import gate_times_up
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two, prefetch
 
 MAX_ROWS = 64
@@ -54,25 +56,25 @@ def _tiles(block_rows: int, weight: Tensor) -> Tiles:
 
 
 @triton.jit
-def _channels(outputs: tl.tensor, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+def _channels(outputs: tl.tensor, BLOCK_N: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
     """This program's output channels, clamped to the weight. When gated, gate and up channels alternate."""
     i = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    return tl.minimum(i // 2, outputs - 1) + i % 2 * outputs if GATED else tl.minimum(i, outputs - 1)
+    return tl.minimum(i // 2, outputs - 1) + i % 2 * outputs if ACTIVATION else tl.minimum(i, outputs - 1)
 
 
 @triton.jit
 def _store(
     acc: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor, outputs: tl.tensor, stride: tl.tensor,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply the bias and the gate to `acc`, which is [rows, channels], and store it."""
     BLOCK_M: tl.constexpr = acc.shape[0]
     BLOCK_N: tl.constexpr = acc.shape[1]
     if bias is not None:
-        acc += tl.load(bias + _channels(outputs, BLOCK_N, GATED)).to(tl.float32)[None, :]
-    if GATED:
+        acc += tl.load(bias + _channels(outputs, BLOCK_N, ACTIVATION)).to(tl.float32)[None, :]
+    if ACTIVATION:
         gate, up = tl.split(tl.reshape(acc, (BLOCK_M, BLOCK_N // 2, 2)))
-        acc = gate * tl.sigmoid(gate) * up
+        acc = gate_times_up(gate, up, ACTIVATION)
     i = tl.arange(0, BLOCK_M)[:, None]
     j = tl.program_id(0) * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
     tl.store(out + i * stride + j, acc, (i < rows) & (j < outputs))
@@ -81,10 +83,10 @@ def _store(
 @kernel("x", "weight")
 def _one_row(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, outputs: tl.tensor, COLUMNS: tl.constexpr,
-    GATED: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A matrix-vector product in many small programs. Each loads its first tile of the weight before it waits for x."""
-    starts = weight + _channels(outputs, BLOCK_N, GATED).to(tl.int64)[:, None] * COLUMNS
+    starts = weight + _channels(outputs, BLOCK_N, ACTIVATION).to(tl.int64)[:, None] * COLUMNS
     acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     for first in tl.static_range(0, COLUMNS, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)[None, :]
@@ -92,19 +94,19 @@ def _one_row(
         if first == 0:
             await_inputs(PDL)
         acc += w.to(tl.float32) * tl.load(x + k, k < COLUMNS, 0.0).to(tl.float32)
-    _store(tl.sum(acc, 1)[None, :], bias, out, 1, outputs, 0, GATED)
+    _store(tl.sum(acc, 1)[None, :], bias, out, 1, outputs, 0, ACTIVATION)
 
 
 @kernel("x", "weight", "out", "outputs", "columns", "stride")
 def _few_rows(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: tl.tensor, outputs: tl.tensor,
-    columns: tl.tensor, stride: tl.tensor, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    columns: tl.tensor, stride: tl.tensor, ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The weight is the left operand, as tensor cores want that side to be the tall one."""
     split, splits, steps = tl.program_id(1), tl.num_programs(1), tl.cdiv(columns, BLOCK_K)
     begin, end = steps * split // splits, steps * (split + 1) // splits
-    starts = weight + _channels(outputs, BLOCK_N, GATED).to(tl.int64)[:, None] * columns
+    starts = weight + _channels(outputs, BLOCK_N, ACTIVATION).to(tl.int64)[:, None] * columns
     if PDL:
         prefetch(starts + tl.minimum(begin * BLOCK_K + tl.arange(0, 4) * 64, columns - 1)[None, :])
         gdc_wait()
@@ -117,41 +119,40 @@ def _few_rows(
         acc = tl.dot(w, tl.trans(inputs), acc, input_precision="ieee")
     if PDL:
         gdc_launch_dependents()  # Starting the next kernel any sooner was slower.
-    _store(tl.trans(acc), bias, out + split * rows * stride, rows, outputs, stride, GATED)
+    _store(tl.trans(acc), bias, out + split * rows * stride, rows, outputs, stride, ACTIVATION)
 
 
 @kernel("partials", "out", "stride")
 def _finish(
-    partials: tl.tensor, bias: tl.tensor, out: tl.tensor, stride: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    partials: tl.tensor, bias: tl.tensor, out: tl.tensor, stride: tl.tensor, OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up [splits, rows, channels] in a fixed order, then apply the bias and the gate."""
-    BLOCK_N: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    BLOCK_N: tl.constexpr = 2 * OUTPUTS if ACTIVATION else OUTPUTS
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     j = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
+    sums: tl.tuple = ()
     for side in tl.static_range(0, BLOCK_N, OUTPUTS):
         acc = tl.zeros((BLOCK,), tl.float32)
         for split in tl.static_range(SPLITS):
             acc += tl.load(partials + (split * rows + row) * BLOCK_N + side + j, j < OUTPUTS, 0.0).to(tl.float32)
         if bias is not None:
             acc += tl.load(bias + side + j, j < OUTPUTS, 0.0).to(tl.float32)
-        if side == 0:
-            result = acc
-        else:
-            result *= tl.sigmoid(result) * acc
+        sums += (acc,)
+    result = gate_times_up(sums[0], sums[1], ACTIVATION) if ACTIVATION else sums[0]
     tl.store(out + row * stride + j, result, j < OUTPUTS)
 
 
-def finish_into(out: Tensor, partials: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
+def finish_into(out: Tensor, partials: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     rows, outputs = out.shape
     block = 1024 if partials.shape[0] == 1 else 512
-    args = partials, bias, out, out.stride(0), outputs, gated, partials.shape[0], block
+    args = partials, bias, out, out.stride(0), outputs, activation.value, partials.shape[0], block
     launch(_finish, (rows, cdiv(outputs, block)), *args)
     return out
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool) -> Tensor:
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, activation: Activation) -> Tensor:
     if not weight.is_contiguous():
         raise ValueError("the weight of a matmul must be contiguous")
     x = x.contiguous()
@@ -162,13 +163,27 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated
     grid = (cdiv(channels, tiles.channels), tiles.splits)
     options = {"BLOCK_N": tiles.channels, "BLOCK_K": tiles.step, "num_warps": tiles.warps, "num_stages": tiles.stages}
     if rows == 1:
-        launch(_one_row, grid, x, weight, bias, out, outputs, columns, gated, **options)
+        launch(_one_row, grid, x, weight, bias, out, outputs, columns, activation.value, **options)
     elif tiles.splits == 1:
-        launch(_few_rows, grid, x, weight, bias, out, rows, outputs, columns, out.stride(0), gated, block, **options)
+        launch(
+            _few_rows,
+            grid,
+            x,
+            weight,
+            bias,
+            out,
+            rows,
+            outputs,
+            columns,
+            out.stride(0),
+            activation.value,
+            block,
+            **options,
+        )
     else:
         partials = x.new_empty(tiles.splits, rows, channels, dtype=torch.float32)
-        launch(_few_rows, grid, x, weight, None, partials, rows, channels, columns, channels, False, block, **options)
-        finish_into(out, partials, bias, gated)
+        launch(_few_rows, grid, x, weight, None, partials, rows, channels, columns, channels, 0, block, **options)
+        finish_into(out, partials, bias, activation)
     return out
 
 
@@ -176,7 +191,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
     if out is None:
         out = x.new_empty(x.shape[0], weight.shape[0])
     if 0 < x.shape[0] <= MAX_ROWS:
-        return _multiply(x, weight, bias, out, gated=False)
+        return _multiply(x, weight, bias, out, Activation.NONE)
     return cublas(x, weight, bias, out)
 
 
@@ -201,8 +216,8 @@ def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
         torch.addmm(residual, x, weight.T, out_dtype=residual.dtype, out=residual)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     out = x.new_empty(x.shape[0], weight.shape[0] // 2)
     if 0 < x.shape[0] <= MAX_ROWS:
-        return _multiply(x, weight, bias, out, gated=True)
-    return finish_into(out, torch.mm(x, weight.T)[None], bias, gated=True)
+        return _multiply(x, weight, bias, out, activation)
+    return finish_into(out, torch.mm(x, weight.T)[None], bias, activation)

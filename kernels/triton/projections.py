@@ -8,6 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from enfilade.kernels.cuda import stream_weight
 from enfilade.kernels.formats import Matrix, Packed, layout_of, rounds_activations
+from enfilade.kernels.layouts import Activation
 from enfilade.kernels.triton import dequantize, fp8_tiles, gated_tiles, matmul
 from enfilade.kernels.triton.fp8_inputs import Inputs, inputs_for
 from enfilade.kernels.triton.fragments import (
@@ -54,9 +55,9 @@ def _tile(x: Tensor, weight: Matrix) -> tuple[Tile, int]:
 
 
 @triton.jit
-def _channels(tile: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+def _channels(tile: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
     """A tile's channels within their group, clamped to the weight."""
-    if GATED:
+    if ACTIVATION:
         outputs, side = paired(tile * (BLOCK_N // 2), BLOCK_N)
         return (tl.minimum(outputs, OUTPUTS - 1) if OUTPUTS % (BLOCK_N // 2) else outputs) + side * OUTPUTS
     else:
@@ -66,11 +67,16 @@ def _channels(tile: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr, GAT
 
 @triton.jit
 def _store(
-    acc: tl.tensor, targets: tl.tensor, used: tl.tensor, tile: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr
+    acc: tl.tensor,
+    targets: tl.tensor,
+    used: tl.tensor,
+    tile: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """Apply the gate to `acc`, which is [channels, rows], and store it. `targets` point at the rows' first outputs."""
-    if GATED:
-        acc = activate(acc, None)
+    if ACTIVATION:
+        acc = activate(acc, None, ACTIVATION)
     outputs = tile * acc.shape[0] + tl.arange(0, acc.shape[0])[:, None]
     tl.store(targets[None, :] + outputs, acc, used[None, :] & (outputs < OUTPUTS))
 
@@ -78,13 +84,13 @@ def _store(
 @kernel("x", "norm", "w", "out", "stride")
 def _project_few(
     x: tl.tensor, norm: tl.tensor, w: Weight, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, stride: tl.tensor,
-    out_stride: tl.tensor, eps: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr,
+    out_stride: tl.tensor, eps: tl.tensor, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr,
     CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`OUTPUTS` is one group's. With a norm, one tile covers the columns."""
     group, tile = tl.program_id(2), tl.program_id(1)
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, GATED)
+    channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, ACTIVATION)
     if bias is not None:
         offsets = tl.load(bias + channels[:, None])
     if norm is None:
@@ -104,19 +110,19 @@ def _project_few(
     sums = tl.sum(acc, 0)
     if bias is not None:
         sums += offsets
-    _store(sums, out + rows * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, GATED)
+    _store(sums, out + rows * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, ACTIVATION)
 
 
 @kernel("x", "w", "out", "stride", "out_stride")
 def _project_many(
     x: tl.tensor, input_scales: tl.tensor, w: Weight, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor,
-    stride: tl.tensor, out_stride: tl.tensor, splits: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    stride: tl.tensor, out_stride: tl.tensor, splits: tl.tensor, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """With splits, `out` is float32 [splits, tokens, channels]."""
     group, split, tile = tl.program_id(2) // splits, tl.program_id(2) % splits, tl.program_id(1)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, GATED)
+    channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, ACTIVATION)
     if input_scales is not None:
         input_scales += rows * (tl.num_programs(2) // splits) + group
     if PDL:
@@ -128,7 +134,7 @@ def _project_many(
         gdc_launch_dependents()
     if bias is not None:
         acc += tl.load(bias + channels[:, None])
-    _store(acc, out + (split * tokens + rows) * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, GATED)
+    _store(acc, out + (split * tokens + rows) * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, ACTIVATION)
 
 
 @kernel("x", "norm", "out", "stride")
@@ -149,20 +155,20 @@ def _are_few(x: Tensor) -> bool:
 
 
 def _few(
-    x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, shape: Shape, *, groups: int = 1, gated: bool = False,
-    norm: Tensor | None = None, eps: float = 0.0,
+    x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, shape: Shape, *, groups: int = 1,
+    activation: Activation = Activation.NONE, norm: Tensor | None = None, eps: float = 0.0,
 ) -> Tensor:  # fmt: skip
     grid = cdiv(len(x), BLOCK_M.value), cdiv(weight.shape[0] // groups, shape.channels), groups
     launch(
         _project_few, grid, x, norm, operand(weight), bias, out, len(x), x.stride(0), out.stride(0), eps,
-        out.shape[1] // groups, gated, **shape.options(),
+        out.shape[1] // groups, activation.value, **shape.options(),
     )  # fmt: skip
     return out
 
 
 def _many(
     inputs: Inputs, weight: Matrix, bias: Tensor | None, out: Tensor, tile: Tile, splits: int, *, groups: int = 1,
-    gated: bool = False,
+    activation: Activation = Activation.NONE,
 ) -> Tensor:  # fmt: skip
     x, channels = inputs.values, weight.shape[0]
     tile = tile._replace(step=inputs.step or tile.step)
@@ -171,9 +177,10 @@ def _many(
     launch(
         _project_many, (cdiv(len(x), tile.rows), cdiv(channels // groups, tile.channels), groups * splits), x,
         inputs.scales, operand(weight), bias if is_whole else None, target, len(x), x.stride(0), target.stride(0),
-        splits, target.shape[1] // groups, gated and is_whole, **tile.options(x, layout_of(weight)),
+        splits, target.shape[1] // groups, activation.value if is_whole else 0,
+        **tile.options(x, layout_of(weight)),
     )  # fmt: skip
-    return out if is_whole else matmul.finish_into(out, target.view(splits, len(x), channels), bias, gated)
+    return out if is_whole else matmul.finish_into(out, target.view(splits, len(x), channels), bias, activation)
 
 
 def _for_cublas(x: Tensor, weight: Packed) -> bool:
@@ -181,21 +188,27 @@ def _for_cublas(x: Tensor, weight: Packed) -> bool:
 
 
 def _multiply(
-    x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, *, groups: int = 1, gated: bool = False
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    out: Tensor,
+    *,
+    groups: int = 1,
+    activation: Activation = Activation.NONE,
 ) -> Tensor:
     if not out.numel():
         return out
     x = x if x.stride(1) == 1 else x.contiguous()
     if _are_few(x) and isinstance(weight, Packed) and stream_weight.takes(x, weight):
         blocks = stream_weight.blocks_for(*weight.codes.shape, weight.layout.bits, gpu_info(x.device).num_sms)
-        stream_weight.stream_weight(x, weight, bias, out, groups, gated, blocks)
+        stream_weight.stream_weight(x, weight, bias, out, groups, activation, blocks)
         return out
     if _are_few(x):
-        return _few(x, weight, bias, out, _shape(x, weight), groups=groups, gated=gated)
+        return _few(x, weight, bias, out, _shape(x, weight), groups=groups, activation=activation)
     inputs = inputs_for(x, weight, len(x))
-    if isinstance(weight, Packed) and groups == 1 and fp8_tiles.try_on_hopper(inputs, weight, bias, out, gated):
+    if isinstance(weight, Packed) and groups == 1 and fp8_tiles.try_on_hopper(inputs, weight, bias, out, activation):
         return out
-    return _many(inputs, weight, bias, out, *_tile(x, weight), groups=groups, gated=gated)
+    return _many(inputs, weight, bias, out, *_tile(x, weight), groups=groups, activation=activation)
 
 
 def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups: int) -> Tensor:
@@ -206,12 +219,12 @@ def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups:
     return _multiply(x, weight, bias, out, groups=groups)
 
 
-def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, activation: Activation = Activation.SILU) -> Tensor:
     if isinstance(weight, Packed) and _for_cublas(x, weight):
         weight = dequantize.dequantized(weight, x)
     if isinstance(weight, Tensor):
-        return gated_tiles.gated_linear(x, weight, bias)
-    return _multiply(x, weight, bias, x.new_empty(len(x), weight.shape[0] // 2), gated=True)
+        return gated_tiles.gated_linear(x, weight, bias, activation)
+    return _multiply(x, weight, bias, x.new_empty(len(x), weight.shape[0] // 2), activation=activation)
 
 
 def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels import layouts
-from enfilade.kernels.layouts import Batch, Rows
+from enfilade.kernels.layouts import PLAIN_HEADS, Batch, HeadOptions, Rows
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.packing import to_fp8
 
@@ -25,19 +25,22 @@ def _dims(BLOCK_HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pairs(dims: tl.tensor, HALF: tl.constexpr, ROTARY_PAIRS: tl.constexpr) -> tl.tuple:
-    """The two channels of each pair. The first `ROTARY_PAIRS` pairs rotate, and the rest cover the other channels."""
-    if ROTARY_PAIRS == HALF:
-        return dims, HALF + dims
-    else:
-        return tl.where(dims < ROTARY_PAIRS, dims, ROTARY_PAIRS + dims), tl.where(
-            dims < ROTARY_PAIRS, ROTARY_PAIRS + dims, HALF + dims
-        )
+def _heads() -> tl.tensor:
+    return tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
 
 
 @triton.jit
-def _halves(source: tl.tensor, dims: tl.tensor, HALF: tl.constexpr, ROTARY_PAIRS: tl.constexpr) -> tl.tuple:
-    left, right = _pairs(dims, HALF, ROTARY_PAIRS)
+def _pairs(dims: tl.tensor, HALF: tl.constexpr, APART: tl.constexpr) -> tl.tuple:
+    """The two channels of each pair. The first `APART` pairs' are that far apart, and the rest cover the others."""
+    if APART == HALF:
+        return dims, HALF + dims
+    else:
+        return tl.where(dims < APART, dims, APART + dims), tl.where(dims < APART, APART + dims, HALF + dims)
+
+
+@triton.jit
+def _halves(source: tl.tensor, dims: tl.tensor, HALF: tl.constexpr, APART: tl.constexpr) -> tl.tuple:
+    left, right = _pairs(dims, HALF, APART)
     return tl.load(source + left, dims < HALF), tl.load(source + right, dims < HALF)
 
 
@@ -45,30 +48,41 @@ def _halves(source: tl.tensor, dims: tl.tensor, HALF: tl.constexpr, ROTARY_PAIRS
 def _rotate(
     qkv: tl.tensor, q: tl.tensor, entry: tl.tensor, angles: tl.tensor, q_gains: tl.tuple, k_gains: tl.tuple,
     dims: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, ROTARY_PAIRS: tl.constexpr, cache_scales: tl.tensor = None,
+    PAGE: tl.constexpr, ROTARY_PAIRS: tl.constexpr, APART: tl.constexpr, cache_scales: tl.tensor = None,
+    query_scale: tl.tensor = None, mean_squares: tl.tensor = None, KEYS_ARE_VALUES: tl.constexpr = False,
+    NORM_VALUES: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """`entry` is where the token's first key head goes, and `angles` is its position's row of `cos_sin_cache`."""
     HALF: tl.constexpr = SIZE // 2
-    token = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    token, heads = tl.program_id(0).to(tl.int64), _heads()
     inside = (heads < HEADS + 2 * KV_HEADS) & (dims < HALF)
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     is_key = ~(is_query | is_value)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE
-    left, right = _pairs(dims, HALF, ROTARY_PAIRS)
+    if KEYS_ARE_VALUES:
+        source = qkv + (token * (HEADS + KV_HEADS) + tl.where(is_value, heads - KV_HEADS, heads)) * SIZE
+    else:
+        source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE
+    left, right = _pairs(dims, HALF, APART)
     a = tl.load(source + left, inside, 0.0).to(tl.float32)
     b = tl.load(source + right, inside, 0.0).to(tl.float32)
     cos, sin = _halves(angles, dims, ROTARY_PAIRS, ROTARY_PAIRS)
     if cache_scales is not None:
         head_scales = tl.load(cache_scales + (heads - HEADS), is_key | is_value & (heads < HEADS + 2 * KV_HEADS), 1.0)
     scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + eps)
+    if NORM_VALUES:
+        a, b = tl.where(is_value, a * scale, a), tl.where(is_value, b * scale, b)
+    if mean_squares is not None:
+        scale = tl.rsqrt(tl.load(mean_squares + 2 * token + is_key.to(tl.int32)) + eps)
     if q_gains is not None:
         a, b = tl.where(is_query, a * scale * q_gains[0], a), tl.where(is_query, b * scale * q_gains[1], b)
     if k_gains is not None:
         a, b = tl.where(is_key, a * scale * k_gains[0], a), tl.where(is_key, b * scale * k_gains[1], b)
     unrotated = is_value if ROTARY_PAIRS == HALF else is_value | (dims >= ROTARY_PAIRS)
     a, b = tl.where(unrotated, a, a * cos - b * sin), tl.where(unrotated, b, b * cos + a * sin)
+    if query_scale is not None:
+        factors = tl.where(is_query, tl.load(query_scale), 1.0)
+        a, b = a * factors, b * factors
 
     if HEADS > 0:
         to_q = q + (token * HEADS + heads) * SIZE
@@ -87,17 +101,25 @@ def _rotate(
 @kernel("qkv", "cache", "q", "cos_sin_cache", "q_norm", "k_norm")
 def _rope_store(
     qkv: tl.tensor, cache: tl.tensor, q: tl.tensor, positions: tl.tensor, slots: tl.tensor, cos_sin_cache: tl.tensor,
-    q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, cache_scales: tl.tensor, HEADS: tl.constexpr,
+    q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, cache_scales: tl.tensor, query_scales: tl.tensor,
+    mean_squares: tl.tensor, KEYS_ARE_VALUES: tl.constexpr, NORM_VALUES: tl.constexpr, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    ROTARY_PAIRS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
+    ROTARY_PAIRS: tl.constexpr, APART: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, dims = tl.program_id(0), _dims(BLOCK_HALF)
-    q_gains = None if q_norm is None else _halves(q_norm, dims, SIZE // 2, ROTARY_PAIRS)
-    k_gains = None if k_norm is None else _halves(k_norm, dims, SIZE // 2, ROTARY_PAIRS)
+    if mean_squares is not None:  # Each head has its own gains.
+        q_norm += tl.minimum(_heads(), HEADS - 1) * SIZE
+        k_norm += tl.minimum(tl.maximum(_heads() - HEADS, 0), KV_HEADS - 1) * SIZE
+    q_gains = None if q_norm is None else _halves(q_norm, dims, SIZE // 2, APART)
+    k_gains = None if k_norm is None else _halves(k_norm, dims, SIZE // 2, APART)
     await_inputs(PDL)
     position, slot = tl.load(positions + token).to(tl.int64), tl.load(slots + token).to(tl.int64)
     entry, angles = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE * SIZE, cos_sin_cache + position * 2 * ROTARY_PAIRS
-    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, ROTARY_PAIRS, cache_scales)
+    _rotate(
+        qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, ROTARY_PAIRS, APART,
+        cache_scales, None if query_scales is None else query_scales + position, mean_squares, KEYS_ARE_VALUES,
+        NORM_VALUES,
+    )  # fmt: skip
 
 
 def rope_store(
@@ -109,16 +131,19 @@ def rope_store(
     k_norm: Tensor | None,
     eps: float,
     cache_scales: Tensor | None = None,
+    options: HeadOptions = PLAIN_HEADS,
 ) -> Tensor:
     _, _, kv_heads, page_size, size = cache.shape
     tokens = qkv.shape[0]
-    all_heads = qkv.shape[1] // size
-    heads = all_heads - 2 * kv_heads
+    heads = qkv.shape[1] // size - (1 if options.keys_are_values else 2) * kv_heads
+    pairs = cos_sin_cache.shape[1] // 2
     q = qkv.new_empty(tokens, heads, size)
     launch(
-        _rope_store, (tokens, cdiv(all_heads, BLOCK_HEADS.value)), qkv.contiguous(), cache, q, batch.positions,
-        batch.slots, cos_sin_cache.contiguous(), q_norm, k_norm, eps, cache_scales, heads, kv_heads, size, page_size,
-        cache.stride(0), cos_sin_cache.shape[1] // 2, power_of_two(size // 2), num_warps=2,
+        _rope_store, (tokens, cdiv(heads + 2 * kv_heads, BLOCK_HEADS.value)), qkv.contiguous(), cache, q,
+        batch.positions, batch.slots, cos_sin_cache.contiguous(), q_norm, k_norm, eps, cache_scales,
+        options.query_scales, options.mean_squares, options.keys_are_values, options.norm_values, heads, kv_heads, size,
+        page_size, cache.stride(0), pairs, size // 2 if options.half_head_pairs else pairs, power_of_two(size // 2),
+        num_warps=2 if size <= 256 else 8,
     )  # fmt: skip
     return q
 
@@ -150,7 +175,7 @@ def _store_context(
             cache + page.to(tl.int64) * PAGE_STRIDE + in_page * SIZE,
             cos_sin_cache + position.to(tl.int64) * SIZE,
         )
-        _rotate(kv, None, entry, angles, None, gains, dims, eps, 0, KV_HEADS, SIZE, PAGE, SIZE // 2)
+        _rotate(kv, None, entry, angles, None, gains, dims, eps, 0, KV_HEADS, SIZE, PAGE, SIZE // 2, SIZE // 2)
 
 
 def store_context(
@@ -180,7 +205,7 @@ def _rotate_block(
     anchor = tl.where(live, tl.load(lengths + row) - 1, 0)
     entry = own + (sequence.to(tl.int64) * 2 * KV_HEADS * BLOCK + j) * SIZE
     angles = cos_sin_cache + (anchor + j).to(tl.int64) * SIZE
-    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, BLOCK, SIZE // 2)
+    _rotate(qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, BLOCK, SIZE // 2, SIZE // 2)
     if j + tl.program_id(1) == 0:
         tl.store(anchors + sequence, anchor)
         tl.store(counts + sequence, tl.where(live, BLOCK, 0))

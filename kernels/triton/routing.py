@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from enfilade.kernels.layouts import Router, Routes
+from enfilade.kernels.layouts import Router, Routes, Scoring
 from enfilade.kernels.triton.fragments import (
     BLOCK_M,
     Shape,
@@ -20,6 +20,9 @@ from enfilade.kernels.triton.projections import project
 from enfilade.kernels.triton.unpacking import Weight, operand
 
 FEW_TOKENS = 64
+SOFTMAX, SIGMOID = tl.constexpr(Scoring.SOFTMAX.value), tl.constexpr(Scoring.SIGMOID.value)
+LOWEST = tl.constexpr(-(2**31))
+"""The key of what cannot be chosen."""
 
 
 @kernel("x", "w", "split_logits")
@@ -48,42 +51,92 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) + small * tl.where(rounded == 0.0, 1.0, tl.log(1.0 + small) / tl.maximum(rounded, 1e-30))
 
 
+@triton.jit
+def _scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    if SCORING == SOFTMAX:
+        scores = tl.exp(logits - tl.max(logits))
+        return scores / tl.sum(scores)
+    elif SCORING == SIGMOID:
+        return tl.sigmoid(logits)
+    else:
+        return tl.sqrt(_softplus(logits))
+
+
+@triton.jit
+def _keys(scores: tl.tensor, allowed: tl.tensor) -> tl.tensor:
+    """Integers in the floats' order, so that NaN is ordered too."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(allowed, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), LOWEST + 1), LOWEST)
+
+
+@triton.jit
+def _best(keys: tl.tensor) -> tl.tensor:
+    """The first place of the largest key."""
+    return tl.min(tl.where(keys == tl.max(keys), tl.arange(0, keys.shape[0]), keys.shape[0]))
+
+
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Whether each expert is in one of the groups whose two best scores add up to most."""
+    i = tl.arange(0, scores.shape[0])
+    groups, group_scores = i // (EXPERTS // GROUPS), tl.zeros_like(scores)
+    for group in range(GROUPS):
+        own = tl.where(groups == group, scores, -float("inf"))
+        second = tl.max(tl.where(i == _best(_keys(own, groups == group)), -float("inf"), own))
+        group_scores = tl.where(groups == group, tl.max(own) + second, group_scores)
+    keys = _keys(group_scores, i < EXPERTS)
+    for _ in range(TOP_GROUPS):
+        keys = tl.where(groups == _best(keys) // (EXPERTS // GROUPS), LOWEST, keys)
+    return (keys == LOWEST) & (i < EXPERTS)
+
+
 @kernel("split_logits", "bias")
 def _choose_experts(
     split_logits: tl.tensor, bias: tl.tensor, table: tl.tensor, ids: tl.tensor, topk_ids: tl.tensor,
-    topk_weights: tl.tensor, scale: tl.tensor, vocabulary: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
-    SPLITS: tl.constexpr, SOFTMAX: tl.constexpr, NORMALISE: tl.constexpr, BLOCK: tl.constexpr,
-    BLOCK_TOP_K: tl.constexpr, PDL: tl.constexpr,
+    topk_weights: tl.tensor, shared_weights: tl.tensor, logit_bias: tl.tensor, expert_scales: tl.tensor,
+    scale: tl.tensor, vocabulary: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SPLITS: tl.constexpr,
+    SCORING: tl.constexpr, NORMALISE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_TOP_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    LOWEST: tl.constexpr = -(2**31)
+    STRIDE: tl.constexpr = EXPERTS if shared_weights is None else EXPERTS + 1
     token, i, choices = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, BLOCK_TOP_K)
     offsets = 0.0 if bias is None else tl.load(bias + i, i < EXPERTS, 0.0)
+    logits = tl.zeros((BLOCK,), tl.float32)
+    if logit_bias is not None:
+        logits += tl.load(logit_bias + i, i < EXPERTS, 0.0)
+    if expert_scales is not None:
+        factors = tl.load(expert_scales + i, i < EXPERTS, 0.0)
     await_inputs(PDL)
     if table is not None:
         token_id = tl.minimum(tl.maximum(tl.load(ids + token), 0), vocabulary - 1).to(tl.int64)
         chosen = tl.load(table + token_id * TOP_K + choices, choices < TOP_K, 0).to(tl.int32)
-    logits = tl.zeros((BLOCK,), tl.float32)
+    shared_logit = tl.zeros((1,), tl.float32)
     for split in tl.static_range(SPLITS):
-        logits += tl.load(split_logits + (token * SPLITS + split) * EXPERTS + i, i < EXPERTS, -float("inf"))
-    if SOFTMAX:
-        scores = tl.exp(logits - tl.max(logits))
-        scores /= tl.sum(scores)
-    else:
-        scores = tl.sqrt(_softplus(logits))
+        row = split_logits + (token * SPLITS + split) * STRIDE
+        logits += tl.load(row + i, i < EXPERTS, -float("inf"))
+        if shared_weights is not None:
+            shared_logit += tl.load(row + EXPERTS)
+    scores = _scores(logits, SCORING)
     if table is None:
-        # Map the floats to integers in the same order, so that NaN is ordered too.
-        bits = (scores + offsets).to(tl.int32, bitcast=True)
-        keys = tl.where(i < EXPERTS, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), LOWEST + 1), LOWEST)
+        biased = scores + offsets
+        allowed = _in_best_groups(biased, EXPERTS, GROUPS, TOP_GROUPS) if TOP_GROUPS < GROUPS else i < EXPERTS
+        keys = _keys(biased, allowed)
         chosen = tl.zeros((BLOCK_TOP_K,), tl.int32)
         for choice in tl.static_range(TOP_K):
-            best = tl.min(tl.where(keys == tl.max(keys), i, BLOCK))
+            best = _best(keys)
             keys = tl.where(i == best, LOWEST, keys)
             chosen = tl.where(choices == choice, best, chosen)
     picked = tl.where(choices < TOP_K, tl.gather(scores, chosen, 0), 0.0)
     if NORMALISE:
         picked /= tl.sum(picked) + 1e-20
+    if expert_scales is not None:
+        picked *= tl.gather(factors, chosen, 0)
     tl.store(topk_ids + token * TOP_K + choices, chosen, choices < TOP_K)
     tl.store(topk_weights + token * TOP_K + choices, picked * scale, choices < TOP_K)
+    if shared_weights is not None:
+        tl.store(shared_weights + token + tl.arange(0, 1), tl.sigmoid(shared_logit))
 
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -102,21 +155,25 @@ def _logits(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def choose_experts(split_logits: Tensor, router: Router, ids: Tensor | None) -> Routes:
-    """`route` from its logits, which are float32 [tokens, splits, experts]."""
+    """`route` from its logits, which are float32 [tokens, splits, rows of the weight]."""
     tokens = len(split_logits)
-    count = len(router.weight)
+    count = router.num_experts
     top_k = router.top_k
     table = router.table
-    routes = Routes(split_logits.new_empty(tokens, top_k, dtype=torch.int32), split_logits.new_empty(tokens, top_k))
+    new = split_logits.new_empty
+    routes = Routes(
+        new(tokens, top_k, dtype=torch.int32), new(tokens, top_k), new(tokens) if router.gates_shared else None
+    )
     choice: tuple[Tensor | None, ...] = (router.bias, None, None)
     if table is not None:
         if ids is None:
             raise ValueError("a router with a table needs the tokens' ids")
         choice = (None, table.contiguous(), ids.contiguous())
     launch(
-        _choose_experts, (tokens,), split_logits, *choice, *routes, float(router.scale),
-        0 if table is None else len(table), count, top_k, split_logits.shape[1], router.softmax, router.normalise,
-        power_of_two(count), power_of_two(top_k), num_warps=1,
+        _choose_experts, (tokens,), split_logits, *choice, *routes, router.logit_bias, router.expert_scales,
+        float(router.scale), 0 if table is None else len(table), count, top_k, split_logits.shape[1],
+        router.scoring.value, router.normalise, router.groups, router.top_groups, power_of_two(count),
+        power_of_two(top_k), num_warps=1,
     )  # fmt: skip
     return routes
 

@@ -70,23 +70,27 @@ def _sort_routes(
 
 @triton.jit
 def _up_tile(
-    w: Weight, expert: tl.tensor, first: tl.tensor, rows: tl.tensor, used: tl.tensor, input_scales: tl.tensor,
-    targets: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    w: Weight, bias: tl.tensor, expert: tl.tensor, first: tl.tensor, rows: tl.tensor, used: tl.tensor,
+    input_scales: tl.tensor, targets: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """W13 and the gate for one tile."""
     values, side = paired(first, BLOCK_N)
     outputs = first + tl.arange(0, BLOCK_N // 2)[:, None]
     channels = (2 * expert + side) * WIDTH + tl.minimum(values, WIDTH - 1)
-    hidden = activate(multiply_tiles(w, channels, rows, used, input_scales, 0, 1, BLOCK_K), limit)
+    acc = multiply_tiles(w, channels, rows, used, input_scales, 0, 1, BLOCK_K)
+    if bias is not None:
+        acc += tl.load(bias + channels[:, None])
+    hidden = activate(acc, limit, ACTIVATION)
     tl.store(targets[None, :] + outputs, hidden, used[None, :] & (outputs < WIDTH))
 
 
 @kernel("x", "inputs", "hidden", "shared_hidden", "w", "shared_w")
 def _sorted_up(
     x: tl.tensor, inputs: tl.tensor, input_scales: tl.tensor, order: tl.tensor, tiles: tl.tensor, hidden: tl.tensor,
-    shared_hidden: tl.tensor, tokens: tl.tensor, limit: tl.tensor, w: Weight, shared_w: Weight, WIDTH: tl.constexpr,
-    SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+    shared_hidden: tl.tensor, tokens: tl.tensor, limit: tl.tensor, w: Weight, shared_w: Weight, bias: tl.tensor,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`inputs` is x as the routed experts take it. `hidden` is in the sorted order."""
     ACROSS: tl.constexpr = (2 * max(WIDTH, SHARED_WIDTH) + BLOCK_N - 1) // BLOCK_N
@@ -99,23 +103,23 @@ def _sorted_up(
         if (left > 0) & (first < WIDTH):
             own = (tl.load(order + sorted_ids, i < left, 0) // TOP_K).to(tl.int64)
             _up_tile(
-                w, expert, first, inputs + own * w.COLUMNS, i < left,
-                None if input_scales is None else input_scales + own, hidden + sorted_ids * WIDTH, limit, WIDTH,
-                BLOCK_N, BLOCK_K,
+                w, bias, expert, first, inputs + own * w.COLUMNS, i < left,
+                None if input_scales is None else input_scales + own, hidden + sorted_ids * WIDTH, limit, ACTIVATION,
+                WIDTH, BLOCK_N, BLOCK_K,
             )  # fmt: skip
     elif SHARED_WIDTH:
         token = tile.to(tl.int64) * BLOCK_M + i
         if first < SHARED_WIDTH:
             _up_tile(
-                shared_w, 0, first, x + token * w.COLUMNS, token < tokens, None, shared_hidden + token * SHARED_WIDTH,
-                limit, SHARED_WIDTH, BLOCK_N, 128,
+                shared_w, None, 0, first, x + token * w.COLUMNS, token < tokens, None,
+                shared_hidden + token * SHARED_WIDTH, limit, ACTIVATION, SHARED_WIDTH, BLOCK_N, 128,
             )  # fmt: skip
 
 
 @kernel("hidden", "shared_hidden", "route_out", "w", "shared_w")
 def _sorted_down(
     hidden: tl.tensor, input_scales: tl.tensor, shared_hidden: tl.tensor, order: tl.tensor, tiles: tl.tensor,
-    route_out: tl.tensor, tokens: tl.tensor, w: Weight, shared_w: Weight, HIDDEN: tl.constexpr,
+    route_out: tl.tensor, tokens: tl.tensor, w: Weight, shared_w: Weight, bias: tl.tensor, HIDDEN: tl.constexpr,
     SHARED_WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -135,6 +139,8 @@ def _sorted_down(
                 w, expert * HIDDEN + channels, hidden + sorted_ids * w.COLUMNS, i < left,
                 None if input_scales is None else input_scales + sorted_ids, 0, 1, BLOCK_K,
             )  # fmt: skip
+            if bias is not None:
+                acc += tl.load(bias + expert * HIDDEN + channels[:, None])
             tl.store(route_out + route[None, :] * HIDDEN + outputs[:, None], acc, inside & (i[None, :] < left))
     elif SHARED_WIDTH:
         token = tile.to(tl.int64) * BLOCK_M + i
@@ -147,9 +153,9 @@ def _sorted_down(
 
 @kernel("route_out", "out")
 def _add_routes(
-    route_out: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, out: tl.tensor, first_expert: tl.tensor,
-    num_experts: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    route_out: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, shared_weights: tl.tensor, out: tl.tensor,
+    first_expert: tl.tensor, num_experts: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -162,7 +168,8 @@ def _add_routes(
         route_value = tl.load(route_out + route * HIDDEN + k, is_local & (k < HIDDEN), 0.0)
         acc += tl.where(is_local, tl.load(topk_weights + route), 0.0) * route_value.to(tl.float32)
     if SHARED:
-        acc += tl.load(route_out + (tokens * TOP_K + token) * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
+        shared = tl.load(route_out + (tokens * TOP_K + token) * HIDDEN + k, k < HIDDEN, 0.0).to(tl.float32)
+        acc += shared if shared_weights is None else shared * tl.load(shared_weights + token)
     tl.store(out + token * HIDDEN + k, acc, k < HIDDEN)
 
 
@@ -171,7 +178,7 @@ def _options(tile: Tile, x: Tensor, inputs: Inputs, routed: Stack, shared: Stack
     return options | {"BLOCK_K": inputs.step or tile.step}
 
 
-def sorted_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def sorted_moe(x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> Tensor:
     """`fused_moe` of contiguous tensors. In bfloat16, an expert's output is rounded before it is weighted."""
     w13, w2 = expert_operands(experts)
     shared_w13, shared_w2 = experts.shared or (None, None)
@@ -192,17 +199,17 @@ def sorted_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     all_tiles = len(tiles) + (cdiv(tokens, up.rows) if shared_width else 0)
     launch(
         _sorted_up, (all_tiles * cdiv(2 * max(width, shared_width), up.channels),), x, inputs.values, inputs.scales,
-        order, tiles, hidden, shared_hidden, tokens, float(experts.limit), *w13, width, shared_width, top_k,
-        **_options(up, x, inputs, experts.w13, shared_w13),
+        order, tiles, hidden, shared_hidden, tokens, float(experts.limit), *w13, experts.w13_bias,
+        experts.activation.value, width, shared_width, top_k, **_options(up, x, inputs, experts.w13, shared_w13),
     )  # fmt: skip
 
     inputs = inputs_for(hidden, experts.w2, tokens)
     out_dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32  # A route may overflow float16.
     route_out = x.new_empty(total + (tokens if shared_width else 0), size, dtype=out_dtype)
-    out = torch.empty_like(x)
     launch(
         _sorted_down, (all_tiles * cdiv(size, down.channels),), inputs.values, inputs.scales, shared_hidden, order,
-        tiles, route_out, tokens, *w2, size, shared_width, top_k, **_options(down, x, inputs, experts.w2, shared_w2),
+        tiles, route_out, tokens, *w2, experts.w2_bias, size, shared_width, top_k,
+        **_options(down, x, inputs, experts.w2, shared_w2),
     )  # fmt: skip
     args = (route_out, *routes, out, experts.first, count, size, top_k, shared_width > 0, 1024)
     launch(_add_routes, (tokens, cdiv(size, 1024)), *args)

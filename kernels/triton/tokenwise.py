@@ -1,4 +1,4 @@
-"""Ops that make one pass over each token: the lookup, the residual norm, attention's gate and DFlash2's convolution."""
+"""Ops that make one pass over each token: the lookup, the logits' cap, attention's gate and DFlash2's convolution."""
 
 import torch
 import triton.language as tl
@@ -28,32 +28,25 @@ def embed(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
     return out
 
 
-@kernel("residual", "update", "weight", "out", "stride")
-def _add_norm(
-    residual: tl.tensor, update: tl.tensor, weight: tl.tensor, out: tl.tensor, stride: tl.tensor, eps: tl.tensor,
-    HIDDEN: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, BLOCK)
-    inside = columns < HIDDEN
-    gain = tl.load(weight + columns, inside)
+@kernel("logits")
+def _soft_cap(
+    logits: tl.tensor, stride: tl.tensor, width: tl.tensor, cap: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = logits + tl.program_id(0).to(tl.int64) * stride + columns
     await_inputs(PDL)
-    x = tl.load(residual + token * stride + columns, inside, 0.0)
-    if update is not None:
-        x += tl.load(update + token * HIDDEN + columns, inside, 0.0).to(tl.float32)
-        tl.store(residual + token * stride + columns, x, inside)
-    gain = gain.to(tl.float32) + 1 if PLUS_ONE else gain.to(tl.float32)
-    tl.store(out + token * HIDDEN + columns, x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps) * gain, inside)
+    x = tl.load(at, columns < width, 0.0) / cap
+    decay, square = tl.exp(-2 * tl.abs(x)), x * x
+    far = tl.where(x < 0, -1.0, 1.0) * (1 - decay) / (1 + decay)
+    near = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))  # There, `1 - decay` loses its digits.
+    tanh = tl.where(square < 1 / 25, near, far)
+    tl.store(at, tl.where(tl.abs(x) < float("inf"), cap * tanh, float("nan")), columns < width)
 
 
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, *, plus_one: bool = False) -> Tensor:
-    tokens, hidden = residual.shape
-    out = weight.new_empty(tokens, hidden)
-    update = None if update is None else update.contiguous()
-    block = power_of_two(hidden)
-    args = (residual, update, weight, out, residual.stride(0), eps, hidden, plus_one, block)
-    launch(_add_norm, (tokens,), *args, num_warps=min(max(block // 512, 1), 16))
-    return out
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    rows, width = logits.shape
+    launch(_soft_cap, (rows, cdiv(width, 1024)), logits, logits.stride(0), width, float(cap), 1024)
+    return logits
 
 
 @kernel("x", "gates", "out", "stride")

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from enfilade.kernels.layouts import Router
+from enfilade.kernels.layouts import Router, Scoring
 from enfilade.runtime.config.model import Flag, Integer, QwenConfig, Size
 from enfilade.runtime.layers.attention import Attention
 from enfilade.runtime.layers.base import Builder
@@ -51,5 +51,5 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
         if not config.has_experts(index):
             return GatedMLP(build, prefix, config.hidden_size, config.intermediate_size)
         gate = build.read_decoded(f"{prefix}.gate", config.num_experts, config.hidden_size)
-        router = Router(gate, config.num_experts_per_tok, softmax=True, normalise=config.norm_topk_prob)
+        router = Router(gate, config.num_experts_per_tok, scoring=Scoring.SOFTMAX, normalise=config.norm_topk_prob)
         return FusedMoE(build, prefix, router, config.moe_intermediate_size)

@@ -7,11 +7,12 @@ import torch
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
-from enfilade.kernels.layouts import SPARE_PAGE, STOPPED
+from enfilade.kernels.layouts import SPARE_PAGE, STOPPED, HeadOptions
 from tests.kernels.scenes import (
     DTYPES,
     assert_rows_close,
     make_cache,
+    make_fp8_cache,
     make_plan,
     make_rotation,
     make_rows,
@@ -72,6 +73,81 @@ def test_rope_store(dtype, shape, normed):
     args = (batch, make_rotation(160, size), *norms, 0.1)
     assert_rows_close(tuned.rope_store(qkv, pools[:, 0], *args), reference.rope_store(qkv, pools[:, 1], *args))
     assert_rows_close(pools[SPARE_PAGE + 1 :, 0], pools[SPARE_PAGE + 1 :, 1])
+
+
+@pytest.mark.parametrize("family", ["gemma", "ministral", "minimax"])
+@pytest.mark.parametrize("shape", [(2, 3, 16, 4), on_gpu((2, 8, 512, 16))])
+@pytest.mark.usefixtures("either_build")
+def test_rope_store_with_a_familys_options(family, shape):
+    kv_heads, group, size, page_size = shape
+    rows, batch = mixed_batch(page_size, 2, 3)
+    qkv = randn(batch.plan.num_tokens, (group + (1 if family == "gemma" else 2)) * kv_heads * size, dtype=torch.float16)
+    pools = qkv.new_zeros(rows.page_table.numel() + 1, 2, 2, kv_heads, page_size, size)
+    q_size, k_size = group * kv_heads * size, kv_heads * size
+    norms = randn(2, size)
+    if family == "gemma":
+        options = HeadOptions(keys_are_values=True, norm_values=True, half_head_pairs=True)
+    elif family == "ministral":
+        options = HeadOptions(query_scales=randn(160))
+    else:
+        squares = tuned.sum_squares(qkv, q_size, k_size, (0.5, 0.25))
+        assert_rows_close(squares, reference.sum_squares(qkv, q_size, k_size, (0.5, 0.25)))
+        options, norms = HeadOptions(mean_squares=squares), (randn(q_size), randn(k_size))
+    args = (batch, make_rotation(160, size // 4), *norms, 0.1, None, options)
+    assert_rows_close(tuned.rope_store(qkv, pools[:, 0], *args), reference.rope_store(qkv, pools[:, 1], *args))
+    assert_rows_close(pools[SPARE_PAGE + 1 :, 0], pools[SPARE_PAGE + 1 :, 1])
+
+
+def check_window(route, rows, batch, shape, dtype, window, has_sinks, fp8=False):
+    """What lies before each sequence's window is NaN, as a page that has been given away may be."""
+    kv_heads, group, size, page_size = shape
+    if fp8:
+        cache, scales = make_fp8_cache(rows, batch, kv_heads, page_size, size)
+    else:
+        cache, scales = make_cache(rows, batch, kv_heads, page_size, size, dtype), None
+    for row, first in zip(batch.plan.rows.tolist(), batch.first.tolist(), strict=True):
+        at = torch.arange(max(first - window + 1, 0) if window else 0, device=cache.device)
+        cache[rows.page_table[row, at // page_size], :, :, at % page_size] = 0x7F if fp8 else torch.nan
+    q = randn(batch.plan.num_tokens, kv_heads * group, size, dtype=dtype, scale=2)
+    options = {"window": window, "sinks": randn(kv_heads * group, scale=3) if has_sinks else None}
+    actual = route.paged_attention(q, cache, batch, size**-0.5, scales, **options)
+    assert_rows_close(actual, reference.paged_attention(q.float(), cache, batch, size**-0.5, scales, **options))
+
+
+@each_backend([("triton", torch.float16), ("sm70", torch.float16)])
+@pytest.mark.parametrize(("window", "has_sinks"), [(0, True), (1, False), (11, True), full(70, False)])
+def test_attend_with_a_window_and_sinks(route, dtype, window, has_sinks):
+    check_window(route, *mixed_batch(4, 3, 65), (1, 3, 16, 4), dtype, window, has_sinks)
+
+
+@each_backend([("triton", torch.float16), full("sm70", torch.float16)])
+@pytest.mark.parametrize(("size", "fp8"), [(16, False), (272, False), full(272, True)])
+def test_attend_with_a_long_window(route, dtype, size, fp8, monkeypatch):
+    """Rounds split the window, and a chunk has unmasked keys between its edge and the diagonal."""
+    monkeypatch.setattr("enfilade.kernels.triton.attention.WIDE_TILE_BYTES", 0)
+    rows = make_rows([400, 100, 450])
+    batch = reference.prepare(rows, make_plan([1, 2], 2, [(3, 380, 66)]), 16)
+    check_window(route, rows, batch, (1, 2, size, 16), dtype, 300, True, fp8)
+
+
+@pytest.mark.gpu
+@each_backend()
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "window", "has_sinks"),
+    [
+        ((16, 2, 256, 16), 1024, False),
+        ((4, 8, 512, 16), 0, False),
+        ((8, 8, 64, 16), 128, True),
+        ((8, 8, 64, 16), 0, True),
+    ],
+    ids=["gemma-sliding", "gemma-full", "gpt-oss-sliding", "gpt-oss-full"],
+)
+def test_attend_as_real_models_do(route, dtype, shape, window, has_sinks, fp8):
+    rows = make_rows([4096, 1030, 5, 3000, 700], 8)
+    for rounds, width, chunks in ([1], 1, [(4, 1100, 1900), (5, 0, 700)]), ([1, 2, 3, 0], 9, [(4, 2990, 10)]):
+        batch = reference.prepare(rows, make_plan(rounds, width, chunks), 16)
+        check_window(route, rows, batch, shape, dtype, window, has_sinks, fp8)
 
 
 @each_backend(BACKENDS)

@@ -5,10 +5,11 @@ import torch
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
+from enfilade.kernels.layouts import Activation, NormedUpdate
 from enfilade.kernels.triton.gated_tiles import gated_tiles
 from enfilade.kernels.triton.offline import GPUS
 from tests.kernels.scenes import DTYPES, assert_rows_close, ints, on_gpu, randn
-from tests.kernels.test_projections import each_kind, in_16_bits
+from tests.kernels.test_projections import each_kind, in_16_bits, make_weight, slow
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -35,6 +36,42 @@ def test_add_norm_takes_a_float32_update_past_the_range_of_float16(dtype):
     total = residual + update
     assert_rows_close(tuned.add_norm(residual, update, weight, 0.1), reference.add_norm(total, None, weight, 0.1))
     assert torch.equal(residual, total)
+
+
+@pytest.mark.parametrize(("branches", "norms"), [(0, 1), (1, 0), (1, 3), (2, 1)])
+@pytest.mark.parametrize("hidden", [37, on_gpu(5376)])
+@pytest.mark.usefixtures("either_build")
+def test_sandwich_norm(hidden, branches, norms):
+    residual, gains = randn(6, hidden)[::2], randn(norms, hidden) if norms else None
+    values = randn(3, hidden, scale=1e6), randn(3, hidden, dtype=torch.float16)
+    extras = (randn(2, hidden), randn(1)) if branches == 2 else ()
+    update = NormedUpdate(values[:branches], randn(hidden), *extras) if branches else None
+    expected = reference.sandwich_norm(expected_residual := residual.clone(), update, gains, 0.1, torch.float16)
+    actual = tuned.sandwich_norm(residual, update, gains, 0.1, torch.float16)
+    assert_rows_close(residual, expected_residual)
+    if norms:
+        assert_rows_close(actual, expected)
+
+
+@pytest.mark.usefixtures("either_build")
+def test_soft_cap_keeps_small_logits_exact_and_an_overflow_visible():
+    logits = (randn(3, 1200) * 10 ** randn(3, 1200, scale=2))[:, :1100]
+    logits[0, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    expected = reference.soft_cap(logits.double(), 30).float()
+    torch.testing.assert_close(tuned.soft_cap(logits, 30), expected, rtol=5e-6, atol=0, equal_nan=True)
+    assert logits[0, :3].isnan().all()
+
+
+@in_16_bits
+@pytest.mark.parametrize("scheme", ["plain", "nvfp4"])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "columns"),
+    [(1, 20, 64), (19, 20, 64), slow(70, 20, 64), *(on_gpu(rows, 10752, 2560) for rows in (1, 8, 40, 2100))],
+)
+def test_gelu(route, dtype, scheme, rows, outputs, columns):
+    x, weight = randn(rows, columns, dtype=dtype), make_weight(scheme, 2 * outputs, columns, dtype=dtype)
+    expected = reference.gated_linear(x, weight, None, Activation.GELU)
+    assert_rows_close(route.gated_linear(x, weight, None, Activation.GELU), expected)
 
 
 @each_kind
@@ -76,7 +113,7 @@ def test_gated_tiles_stay_inside_their_buffer(dtype, rows, outputs, columns):
         pytest.skip("needs Hopper")
     x, weight = randn(rows, columns, dtype=dtype), randn(2 * outputs, columns, dtype=dtype, scale=columns**-0.5)
     buffer = randn(rows + 2, outputs, dtype=dtype).fill_(torch.nan)
-    gated_tiles(x, weight, buffer[1:-1])
+    gated_tiles(x, weight, buffer[1:-1], Activation.SILU)
     assert_rows_close(buffer[1:-1], reference.gated_linear(x.double(), weight.double(), None))
     assert buffer[[0, -1]].isnan().all()
     if outputs > 8192:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from enfilade.kernels.formats import Layout, Packed
-from enfilade.kernels.layouts import Experts, Router, Routes
+from enfilade.kernels.layouts import Activation, Experts, Router, Routes, Scoring
 from enfilade.kernels.reference import experts as reference
 from enfilade.kernels.reference.weights import dequantize, pack_codes
 from enfilade.kernels.triton import experts as triton_experts
@@ -57,11 +57,15 @@ def make_tokens(model, tokens, dtype):
 
 
 def make_router(kind, count, hidden, top_k, dtype):
-    router = Router(randn(count, hidden, dtype=dtype, scale=2 * hidden**-0.5), top_k, False, True, 1.5)
+    router = Router(randn(count, hidden, dtype=dtype, scale=2 * hidden**-0.5), top_k, Scoring.SQRT_SOFTPLUS, True, 1.5)
     return {
         "bias": router._replace(bias=randn(count)),
         "table": router._replace(table=randint(count, 50, top_k).long()),
-        "softmax": router._replace(softmax=True, normalise=top_k == 8, scale=1.0),
+        "softmax": router._replace(scoring=Scoring.SOFTMAX, normalise=top_k == 8, scale=1.0),
+        "gpt-oss": router._replace(scoring=Scoring.SOFTMAX, logit_bias=randn(count)),
+        "gemma": router._replace(scoring=Scoring.SOFTMAX, expert_scales=randn(count)),
+        "shared": router._replace(scoring=Scoring.SOFTMAX, gates_shared=True),
+        "groups": router._replace(scoring=Scoring.SIGMOID, bias=randn(count), groups=4, top_groups=2),
     }[kind]
 
 
@@ -72,6 +76,8 @@ def make_router(kind, count, hidden, top_k, dtype):
         ("bias", 3, 6, 56, 3),
         ("table", 2, 8, 128, 2),
         ("softmax", 2, 6, 1100, 3),
+        *((kind, 5, 12, 56, 3) for kind in ("gpt-oss", "gemma", "shared", "groups")),
+        *(on_gpu("shared", tokens, 257, 2048, 8) for tokens in (1, 300)),
         *(on_gpu(kind, tokens, 256, 4096, 6) for kind in ("bias", "table") for tokens in (1, 8, 50, 2000)),
         *(on_gpu("softmax", tokens, 128, 2048, 8) for tokens in (1, 300)),
     ],
@@ -86,12 +92,13 @@ def test_route(dtype, kind, tokens, count, hidden, top_k):
     same = (actual.experts == expected.experts).all(1)
     assert (~same).sum() <= tokens // 250  # Near ties
     torch.testing.assert_close(actual.weights[same], expected.weights[same], rtol=1e-4, atol=0)
+    torch.testing.assert_close(actual.shared_weights, expected.shared_weights, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("softmax", [False, True])
-def test_route_with_ties_extreme_logits_and_nan(softmax):
+@pytest.mark.parametrize("scoring", Scoring)
+def test_route_with_ties_extreme_logits_and_nan(scoring):
     logits = [[1, 2, 2, 0, 2, 1], [-30, -20, -25, -40, -18, -50], [90, 30, 25, 100, 0, 1], [torch.nan] * 6]
-    x, router = torch.tensor(logits, device=DEVICE), Router(torch.eye(6, device=DEVICE), 4, softmax, False)
+    x, router = torch.tensor(logits, device=DEVICE), Router(torch.eye(6, device=DEVICE), 4, scoring, False)
     actual, expected = route(x, router, ints([0] * 4)), reference.route(x, router, ints([0] * 4))
     assert torch.equal(actual.experts[:3], expected.experts[:3])
     torch.testing.assert_close(actual.weights[:3], expected.weights[:3], rtol=2e-5, atol=0)
@@ -112,6 +119,45 @@ def test_route_with_ties_extreme_logits_and_nan(softmax):
 def test_mix_experts(fused_moe, dtype, model, tokens):
     experts, (x, routes) = make_experts(model, dtype), make_tokens(model, tokens, dtype)
     assert_rows_close(fused_moe(x, routes, experts), reference.fused_moe(x, routes, experts))
+
+
+def check_family(fused_moe, dtype, family, model, tokens):
+    experts, (x, routes) = make_experts(model, dtype), make_tokens(model, tokens, dtype)
+    if family == "gpt-oss":
+        biases = randn(*experts.w13.shape[:2]), randn(*experts.w2.shape[:2])
+        experts = experts._replace(activation=Activation.SWIGLU_OAI, limit=1.5, w13_bias=biases[0], w2_bias=biases[1])
+        routes = routes._replace(weights=routes.weights * 1e5)  # Past float16's range.
+    elif family == "gemma":
+        experts = experts._replace(activation=Activation.GELU)
+    else:
+        routes = routes._replace(shared_weights=torch.rand(tokens, device=DEVICE))
+    actual = fused_moe(x, routes, experts, float32=family == "gpt-oss")
+    assert actual.dtype == (torch.float32 if family == "gpt-oss" else dtype)
+    assert_rows_close(actual, reference.fused_moe(x, routes, experts, float32=True), dtype)
+
+
+@each_backend
+@pytest.mark.parametrize("tokens", [2, 10])
+@pytest.mark.parametrize(
+    ("family", "model"), [("gpt-oss", (64, 32, "mxfp4", 0, None, 2, 3, 2)), ("gemma", AWKWARD), ("qwen", PLAIN_SHARED)]
+)
+def test_experts_with_a_familys_options(fused_moe, family, model, tokens):
+    check_family(fused_moe, torch.float16, family, model, tokens)
+
+
+@pytest.mark.gpu
+@in_16_bits
+@pytest.mark.parametrize(
+    ("family", "model"),
+    [
+        ("gpt-oss", (2880, 2880, "mxfp4", 0, None, 32, 32, 4)),
+        ("gemma", (2816, 704, "plain", 0, None, 128, 128, 8)),
+        ("qwen", (2048, 512, "plain", 512, "plain", 256, 256, 8)),
+    ],
+)
+def test_experts_as_real_families_have_them(fused_moe, dtype, family, model):
+    for tokens in 1, 8, 2000:
+        check_family(fused_moe, dtype, family, model, tokens)
 
 
 @each_kind

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from enfilade.kernels.layouts import Router
+from enfilade.kernels.layouts import Router, Scoring
 from enfilade.kernels.reference import experts as reference
 from tests.kernels.scenes import DEVICE, ints, on_gpu, randint, randn
 from tests.kernels.test_experts import make_router
@@ -31,7 +31,7 @@ def test_route(volta, poisoned_scratch, kind, tokens, count, hidden, top_k):
 
 def test_logits_past_the_range_of_float16_and_a_token_of_nan(volta):
     x = torch.tensor([[900, 300, 250, 1000, 0, 1], [torch.nan] * 6], dtype=torch.float16, device=DEVICE)
-    router = Router(1000 * torch.eye(6, dtype=x.dtype, device=DEVICE), 4, False, True)
+    router = Router(1000 * torch.eye(6, dtype=x.dtype, device=DEVICE), 4, Scoring.SQRT_SOFTPLUS, True)
     actual, expected = volta.route(x, router, ints([0, 0])), reference.route(x, router, ints([0, 0]))
     assert actual.experts[0].tolist() == [3, 0, 1, 2]
     torch.testing.assert_close(actual.weights[0], expected.weights[0], rtol=2e-5, atol=0)

@@ -7,6 +7,7 @@ from enfilade.kernels import reference
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
 from enfilade.kernels.cuda.stream_weight import STREAM_WEIGHT, Blocks, blocks_for, stream_weight
 from enfilade.kernels.formats import Layout
+from enfilade.kernels.layouts import Activation
 from enfilade.kernels.reference.weights import dequantize
 from tests.kernels.scenes import DEVICE, assert_rows_close, randn
 from tests.kernels.test_projections import PACKED, every_code, make_weight, project
@@ -19,7 +20,7 @@ def multiply(x, weight, blocks, *, bias=None, groups=1, gated=False):
     """Into a slice of a wider float32 tensor, whose other columns must stay as they are."""
     outputs = weight.shape[0] // (2 if gated else 1)
     wide = torch.full((len(x), outputs + 3), 7.0, device=DEVICE)
-    stream_weight(x, weight, bias, wide[:, :outputs], groups, gated, blocks)
+    stream_weight(x, weight, bias, wide[:, :outputs], groups, Activation.SILU if gated else Activation.NONE, blocks)
     assert (wide[:, outputs:] == 7).all()
     return wide[:, :outputs]
 

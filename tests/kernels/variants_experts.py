@@ -2,7 +2,7 @@
 
 import torch
 
-from enfilade.kernels.layouts import Experts, Router, Routes
+from enfilade.kernels.layouts import Experts, Router, Routes, Scoring
 from enfilade.kernels.random_weights import SCHEMES, random_weight
 from enfilade.kernels.triton.experts import fused_moe
 from enfilade.kernels.triton.projections import gated_linear, norm_project, project
@@ -34,9 +34,9 @@ def call_every_op(dtype, has_fp8_cores):
                 gated_linear(empty(tokens, 1024), weight._replace(fp8_activations=True), None)
 
     ids, gate = empty(8, dtype=torch.int32), empty(256, 4096)
-    route(empty(8, 4096), Router(gate, 6, False, True, 1.5, bias=empty(256, dtype=torch.float32)), ids)
-    route(empty(8, 4096), Router(gate, 6, False, True, 1.5, table=empty(9, 6, dtype=torch.int64)), ids)
-    route(empty(8, 2048), Router(empty(128, 2048), 8, True, True), ids)
+    route(empty(8, 4096), Router(gate, 6, Scoring.SQRT_SOFTPLUS, True, 1.5, bias=empty(256, dtype=torch.float32)), ids)
+    route(empty(8, 4096), Router(gate, 6, Scoring.SQRT_SOFTPLUS, True, 1.5, table=empty(9, 6, dtype=torch.int64)), ids)
+    route(empty(8, 2048), Router(empty(128, 2048), 8, Scoring.SOFTMAX, True), ids)
 
     deepseek = Experts(fp4(1024, 4096), fp4(4096, 512), 0, 256, 10.0, (fp8(1024, 4096), fp8(4096, 512)))
     qwen = Experts(empty(2, 1536, 2048), empty(2, 2048, 768), 0, 128, torch.inf)

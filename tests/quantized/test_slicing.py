@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from enfilade.kernels.formats import Layout, Packed
-from enfilade.kernels.layouts import Router
+from enfilade.kernels.layouts import Router, Scoring
 from enfilade.kernels.reference.weights import dequantize
 from enfilade.launch.tools.decoded_weights import _decode
 from enfilade.parallel.topology import ParallelState
@@ -101,7 +101,7 @@ def test_the_shards_of_an_mlp_and_of_experts_add_up_at_any_tp(tmp_path, kind):
         builds = [builder(files, config, ParallelState(1, tp, rank)) for rank in range(tp)]
         mlps = [GatedMLP(build, "mlp.experts.0", hidden, width) for build in builds]
         torch.testing.assert_close(sum(mlp(x) for mlp in mlps), wanted[0])
-        even = Router(torch.zeros(2, hidden), 2, softmax=True, normalise=True)
+        even = Router(torch.zeros(2, hidden), 2, scoring=Scoring.SOFTMAX, normalise=True)
         experts = [FusedMoE(build, "mlp", even, width) for build in builds]
         torch.testing.assert_close(sum(layer(x) for layer in experts), sum(wanted) / 2)
         assert_contract([mlps, experts])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import Router, Update
+from enfilade.kernels.layouts import Router, Scoring, Update
 from enfilade.runtime.config.engine import ModelInfo
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.mlp import GatedMLP
@@ -56,7 +56,7 @@ def _build_moe(config: DeepSeekV4Config, build: Builder, prefix: str, hashed: bo
     router = Router(
         build.read_decoded(gate, num_experts, config.hidden_size),
         top_k,
-        softmax=False,
+        scoring=Scoring.SQRT_SOFTPLUS,
         normalise=True,
         scale=config.routed_scaling_factor,
         bias=None if hashed else weights.read_float32(f"{gate}.bias", (num_experts,)),
