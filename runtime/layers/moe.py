@@ -5,21 +5,28 @@ the experts that its group owns, and the all-reduce that a dense MLP would need 
 """
 
 import math
+from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import Experts, Router
+from enfilade.kernels.layouts import Activation, Experts, Router
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.mlp import GatedMLP
 from enfilade.runtime.loader.matrices import Shard, aligned, load_stack, margins
+from enfilade.runtime.loader.formats.choice import has_matrix
+from enfilade.runtime.loader.weights import Weights
+
+_GATE_UP_DOWN = "gate_proj", "up_proj", "down_proj"
 
 
 class FusedMoE(Layer):
-    """Expert e's matrices are `{prefix}.experts.{e}.{name}`, for the `names` of its gate, up and down projections.
+    """Expert e's matrices are `{experts_prefix}.{e}.{name}`, for the `names` of its gate, up and down projections.
 
+    `experts_prefix` is `{prefix}.experts` by default. Experts that are stored in stacks there load just the same.
     `limit` clamps the gate and up projections. A `shared` expert runs for every token, in the same kernels.
     """
 
@@ -30,17 +37,23 @@ class FusedMoE(Layer):
         router: Router,
         width: int,
         *,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        experts_prefix: str | None = None,
+        names: tuple[str, str, str] = _GATE_UP_DOWN,
+        bias: bool = False,
+        activation: Activation = Activation.SILU,
         limit: float = math.inf,
         shared: GatedMLP | None = None,
     ) -> None:
         super().__init__(prefix)
         self.mesh, self.router = build.mesh, router
-        num_experts, hidden_size = router.weight.shape
+        num_experts, hidden_size = router.num_experts, router.weight.shape[1]
         own_experts = build.parallel.experts(num_experts)
+        experts_prefix = experts_prefix or f"{prefix}.experts"
+        if has_matrix(build.weights, f"{experts_prefix}.0.{_GATE_UP_DOWN[0]}"):
+            names = _GATE_UP_DOWN  # The matrices in stacks have these names in every family.
 
         def whole(projection: str, outputs: int, inputs: int) -> list[Shard]:
-            layers = [f"{prefix}.experts.{expert}.{projection}" for expert in own_experts]
+            layers = [f"{experts_prefix}.{expert}.{projection}" for expert in own_experts]
             return [
                 Shard(name, build.format_of(name, outputs, inputs), (outputs, inputs), range(outputs))
                 for name in layers
@@ -59,17 +72,47 @@ class FusedMoE(Layer):
         def own_rows(shard: Shard) -> list[Shard]:
             return shard._replace(rows=own).padded(*margins(own, held))
 
-        w13 = load_stack(
-            build.weights, [own_rows(gate) + own_rows(up) for gate, up in zip(gates, ups, strict=True)], hidden
+        w13_rows = [own_rows(gate) + own_rows(up) for gate, up in zip(gates, ups, strict=True)]
+        w2_rows = [down.padded(0, self.padding) for down in downs]
+        adds_bias = bias and build.parallel.in_group.shard == 0  # Or the all-reduce would count it for each shard.
+        self.experts = Experts(
+            w13=load_stack(build.weights, w13_rows, hidden),
+            w2=load_stack(build.weights, w2_rows, held),
+            first=own_experts.start,
+            total=num_experts,
+            limit=limit,
+            shared=(shared.gate_up_proj.weight, shared.down_proj.weight) if shared else None,
+            activation=activation,
+            w13_bias=_read_biases(build.weights, w13_rows) if bias else None,
+            w2_bias=_read_biases(build.weights, w2_rows) if adds_bias else None,
         )
-        w2 = load_stack(build.weights, [down.padded(0, self.padding) for down in downs], held)
-        shared_weights = (shared.gate_up_proj.weight, shared.down_proj.weight) if shared else None
-        self.experts = Experts(w13, w2, own_experts.start, num_experts, limit, shared_weights)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, *, ids: Tensor | None = None) -> Tensor:
-        """The update for `residual`. Only a router that looks its experts up by token needs the `ids`."""
-        routes = ops.route(x, self.router, ids)
+    def __call__(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        ids: Tensor | None = None,
+        router_input: Tensor | None = None,
+        float32: bool = False,
+    ) -> Tensor:
+        """The update for `residual`, in x's type or in `float32`.
+
+        The router reads `router_input`, or else x. Only one that looks its experts up by token needs the `ids`.
+        """
+        routes = ops.route(x if router_input is None else router_input, self.router, ids)
         if not self.padding:
-            return self.mesh.all_reduce(ops.fused_moe(x, routes, self.experts))
-        padded = ops.fused_moe(F.pad(x, (0, self.padding)), routes, self.experts)
+            return self.mesh.all_reduce(ops.fused_moe(x, routes, self.experts, float32=float32))
+        padded = ops.fused_moe(F.pad(x, (0, self.padding)), routes, self.experts, float32=float32)
         return self.mesh.all_reduce(padded[:, : -self.padding].contiguous())
+
+
+def _read_biases(weights: Weights, experts: Sequence[Sequence[Shard]]) -> Tensor:
+    """In float32, for each row of each expert's shards."""
+    sizes = [len(shard.rows) for shard in experts[0]]
+    biases = torch.zeros(len(experts), sum(sizes), dtype=torch.float32, device=weights.device)
+    for row, shards in zip(biases, experts, strict=True):
+        for target, shard in zip(row.split(sizes), shards, strict=True):
+            if not shard.is_padding:
+                target.copy_(weights.read_float32(f"{shard.name}.bias", shard.shape[:1], shard.rows))
+    return biases

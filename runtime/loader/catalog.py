@@ -16,12 +16,12 @@ from torch import Tensor
 
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.loader.folder import INDEX, SINGLE_FILE, shadowed_shards, weight_files, weight_map
+from enfilade.runtime.loader.stacked_experts import ExpertView, is_stack, unstack
 
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 """What DDP, torch.compile, activation checkpointing and FSDP add to names."""
 _NOT_WEIGHTS = re.compile(r"(^|\.)(rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)|_extra_state)$")
 """RoPE's tables follow from the config, and Transformer Engine's state is for training."""
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
 _log = logging.getLogger("enfilade")
 
 
@@ -45,10 +45,8 @@ class Location(NamedTuple):
     file: str
     """Relative to the checkpoint's folder."""
     stored_name: str
-    expert: int | None = None
+    view: ExpertView | None = None
     """Set if the stored tensor is a stack of experts."""
-    rows: range | None = None
-    """Of that expert's matrix."""
 
 
 @dataclass(frozen=True)
@@ -75,24 +73,32 @@ def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
     stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in paths}
     opened = {file: open_safetensors(folder / file) for file in stamps}
     names = {file: set(content.keys()) for file, content in opened.items()}
-    holders = {name: opened[file] for file in stamps for name in names[file]}
     indexed = {name: str(Path(file)) for name, file in weight_map(folder).items()}
 
+    def add(locations: dict[str, Location], name: str, location: Location) -> None:
+        first = locations.setdefault(name, location)
+        if first is not location:
+            raise ConfigError(
+                f"{folder} holds one tensor twice: {first.stored_name} in {first.file}, "
+                f"and {location.stored_name} in {location.file}"
+            )
+
     tensors: dict[str, Location] = {}
+    stacks: dict[str, Location] = {}
     for file in stamps:
         for stored_name in sorted(names[file]):
             own_file = indexed.get(stored_name, file)
             is_stale_copy = own_file != file and stored_name in names.get(own_file, ())
             if is_stale_copy or _NOT_WEIGHTS.search(stored_name):
                 continue
-            whole = Location(file, stored_name)
-            for name, location in _unstack(_WRAPPERS.sub("", stored_name), whole, opened[file], holders):
-                first = tensors.setdefault(rename(name), location)
-                if first is not location:
-                    raise ConfigError(
-                        f"{folder} holds one tensor twice: {first.stored_name} in {first.file}, "
-                        f"and {stored_name} in {file}"
-                    )
+            name = _WRAPPERS.sub("", stored_name)
+            if is_stack(name):
+                add(stacks, name, Location(file, stored_name))
+            else:
+                add(tensors, rename(name), Location(file, stored_name))
+    shapes = {name: tuple(opened[at.file].get_slice(at.stored_name).get_shape()) for name, at in stacks.items()}
+    for stack, name, view in unstack(shapes):
+        add(tensors, rename(name), stacks[stack]._replace(view=view))
     return Catalog(tensors, stamps)
 
 
@@ -130,41 +136,6 @@ def _look_alike(single: Path, shards: list[Path]) -> bool:
             if not narrow.view(torch.uint8).equal(wide.to(narrow.dtype).view(torch.uint8)):
                 return False
     return True
-
-
-def _unstack(name: str, location: Location, file: Any, holders: Mapping[str, Any]) -> list[tuple[str, Location]]:
-    """In memory, transformers stacks a layer's experts, with each one's gate above its up. Some trainers save that."""
-    stacked = _STACKED_EXPERTS.fullmatch(name)
-    if not stacked or len(shape := file.get_slice(location.stored_name).get_shape()) != 3:
-        return [(name, location)]
-    experts, rows, _ = shape
-    if stacked[2] == "down_proj":
-        parts = {"down_proj": range(rows)}
-    elif stacked[3] and rows == 1:
-        parts = {"gate_proj": range(1), "up_proj": range(1)}
-    else:
-        parts = {"gate_proj": range(rows // 2), "up_proj": range(rows // 2, rows)}
-        if stacked[3]:
-            _check_whole_blocks(location.stored_name, rows, holders)
-    return [
-        (f"{stacked[1]}.{expert}.{part}.weight{stacked[3] or ''}", location._replace(expert=expert, rows=own_rows))
-        for expert in range(experts)
-        for part, own_rows in parts.items()
-    ]
-
-
-def _check_whole_blocks(scales: str, blocks: int, holders: Mapping[str, Any]) -> None:
-    """Stacked scales divide into the gate's and the up projection's only if no block spans both.
-
-    `holders` has the open file of each stored tensor.
-    """
-    stack = scales.removesuffix("_scale_inv")
-    try:
-        rows = holders[stack].get_slice(stack).get_shape()[1]
-    except (KeyError, IndexError):
-        raise ConfigError(f"{scales} has no stack of experts beside it") from None
-    if not blocks or blocks % 2 or rows % blocks or (rows // blocks).bit_count() != 1:
-        raise ConfigError(f"{scales} has blocks that span a gate and an up projection, which is not supported")
 
 
 def _unreadable(path: Path, error: Exception) -> ConfigError:

@@ -54,8 +54,8 @@ class TensorFiles:
 
     def header(self, name: str) -> Header:
         _, location, stored = self._find(name)
-        shape = stored.get_shape()
-        return Header(stored.get_dtype(), tuple(shape if location.rows is None else (len(location.rows), *shape[2:])))
+        shape = tuple(stored.get_shape())
+        return Header(stored.get_dtype(), location.view.shape(shape) if location.view else shape)
 
     def headers(self, layer: str, suffixes: Iterable[str]) -> dict[str, Header]:
         """Of the tensors `layer.suffix` that there are."""
@@ -75,8 +75,8 @@ class TensorFiles:
     def peek(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:
         """A slice that may be a view of the file. The default is all of the tensor."""
         file, location, stored = self._find(name)
-        if location.rows is not None:
-            return stored[location.expert, location.rows.start : location.rows.stop][index]
+        if view := location.view:
+            return view.of(stored[view.expert : view.expert + 1][0])[index]
         return stored[index] if index else file.content.get_tensor(location.stored_name)
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor:

@@ -1,6 +1,7 @@
 """The three sources of weights: safetensors files, a random generator, and a survey that reads nothing."""
 
 import math
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -15,6 +16,9 @@ from enfilade.runtime.loader.tensor_files import TensorFiles
 Draw = Callable[[tuple[int, ...], torch.Generator], Tensor]
 """Makes a random tensor of a shape."""
 _INTEGERS = ("I32", "I64")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\..*)")
+_MOST_EXPERTS, _MOST_VALUES = 32, 2**24
+"""In one random draw. A model has tens of thousands of experts' matrices, and a draw for each takes a GPU too long."""
 
 
 class Weights(ABC):
@@ -125,11 +129,17 @@ class Loader(Weights):
         """A slice as it is stored, on any device. Copy it, and then call `free_drawn`."""
         if self.files:
             return self.files.read(name, index)
+        count, place = 1, 0
+        if expert := _EXPERT.fullmatch(name):
+            count = min(max(_MOST_VALUES // math.prod(shape), 1), _MOST_EXPERTS)
+            batch, place = divmod(int(expert[2]), count)
+            name = f"{expert[1]}.{batch * count}{expert[3]}"
         suffix = name.rpartition(".")[2]
         if suffix not in self._drawn or self._drawn[suffix][0] != name:
             self._drawn.pop(suffix, None)
-            self._drawn[suffix] = name, draw(shape, self._seeded(name)) if draw else self._random(name, shape)
-        return self._drawn[suffix][1][index]
+            stacked = count, *shape
+            self._drawn[suffix] = name, draw(stacked, self._seeded(name)) if draw else self._random(name, stacked)
+        return self._drawn[suffix][1][(place, *index)]
 
     def free_drawn(self) -> None:
         is_large = any(tensor.nbytes > 2**26 for _, tensor in self._drawn.values())
@@ -161,8 +171,8 @@ class Loader(Weights):
         return torch.Generator(self.device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
 
     def _random(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """A matrix roughly keeps the size of its input."""
+        """A stack of tensors. A matrix roughly keeps the size of its input."""
         values = torch.randn(shape, generator=self._seeded(name), device=self.device)
-        if len(shape) > 1:
+        if len(shape) > 2:
             return values.div_(math.sqrt(shape[-1]))
         return values.mul_(0.1).add_(0 if name.endswith("bias") else 1)

@@ -58,6 +58,10 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise ConfigError(f"{_CONFIG} has the bad regular expression {text!r}: {error}") from None
 
 
+def _wildcards(entries: Iterable[str]) -> re.Pattern[str]:
+    return _pattern("|".join(map(fnmatch.translate, entries)) or "$")
+
+
 def _spellings(name: str) -> set[str]:
     """A list may name a multimodal checkpoint's text layers with or without `language_model`, or in its older place."""
     short = name.replace("language_model.", "")
@@ -130,6 +134,27 @@ class Fp8Config(Declared):
         if name in _HEADS or (self._skipped and self._skipped & {*_with_parents(name), name.rpartition(".")[2]}):
             return None
         return self.schemes[-1 if ".experts." in name else 0]
+
+
+class Mxfp4Config(Declared):
+    """gpt-oss's. As in transformers and vLLM, it covers only routed experts, whatever else its list leaves out."""
+
+    names = "mxfp4", "gpt_oss_mxfp4"
+
+    modules_to_not_convert: Names = []
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [MXFP4]
+
+    @cached_property
+    def _skipped(self) -> re.Pattern[str]:
+        return _wildcards(self.modules_to_not_convert)
+
+    def scheme(self, name: str) -> Scheme | None:
+        if ".experts." not in name or any(map(self._skipped.match, _with_parents(name))):
+            return None
+        return MXFP4
 
 
 class AwqConfig(Declared):
@@ -368,7 +393,7 @@ class ModelOptConfig(Declared, ModelOptLayer):
 
     @cached_property
     def _ignored(self) -> re.Pattern[str]:
-        return _pattern("|".join(map(fnmatch.translate, self.ignore)) or "$")
+        return _wildcards(self.ignore)
 
     def scheme(self, name: str) -> Scheme | None:
         spellings, layers = sorted(_spellings("lm_head" if name in _HEADS else name)), self.quantized_layers or {}
@@ -385,6 +410,7 @@ _METHODS: dict[str, type[Declared]] = {
     "awq": AwqConfig,
     "gptq": GptqConfig,
     "auto-round": AutoRoundConfig,
+    "mxfp4": Mxfp4Config,
 }
 VLLM_NAMES = tuple(dict.fromkeys(name for method in _METHODS.values() for name in method.names))
 
