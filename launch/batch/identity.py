@@ -21,6 +21,7 @@ from enfilade.runtime.models import model_class
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
+    "tekken.json",
     "tokenizer_config.json",
     "vocab.json",
     "merges.txt",
@@ -73,6 +74,8 @@ def version_1_settings(
         f"reasoning_parser={settings.reasoning_parser!r})"
     )
     chat_options += "".join(f", {name!r}: {value!r}" for name, value in thinking.items())
+    if options.hf_overrides:  # No run of version 1 had any, so this matches none.
+        chat_options += f", {options.hf_overrides!r}"
     others = map(repr, (options.model, options.revision, options.tokenizer, with_limit, chat))
     return f"[{', '.join(others)}, {{{chat_options}}}]"
 

@@ -16,7 +16,7 @@ from enfilade.runtime.errors import ConfigError
 SPECULATIVE_CONFIG = "--speculative-config"
 SPECULATIVE_CONFIG_FLAGS = SPECULATIVE_CONFIG, "-sc"
 _SPECULATIVE_KEYS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
-_JSON_FLAGS = "--default-chat-template-kwargs", "--override-generation-config"
+_JSON_FLAGS = "--default-chat-template-kwargs", "--hf-overrides", "--override-generation-config"
 """Like the speculative config, these may be given a key at a time, after a dot."""
 _GREEDY_FLAGS = "--api-key", "--served-model-name"
 """In vLLM, these take all the words that follow them."""

@@ -51,7 +51,7 @@ _ADVICE = {
     "leave it out: structured output always uses llguidance": "--grammar-backend",
     "leave it out: messages take the form that the template reads": "--chat-template-content-format",
     "merge the adapter into the checkpoint": "--enable-lora --lora-modules --lora-paths --max-loras --max-lora-rank",
-    "edit config.json in a copy of the model's folder": "--hf-overrides --rope-scaling --json-model-override-args",
+    "use --hf-overrides": "--rope-scaling --rope-theta --json-model-override-args",
     "nothing is moved to the CPU; use more GPUs with --tp or --pp": "--cpu-offload-gb --offload-backend",
     "the KV cache stays on this server's GPUs": "--kv-transfer-config --kv-offloading-size --kv-offloading-backend",
     "set HF_HUB_CACHE": "--download-dir",

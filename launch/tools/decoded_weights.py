@@ -5,7 +5,7 @@ formula for each format, and trusts that the engine has checked the tensors.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,30 +17,99 @@ from enfilade.runtime.config.engine import EngineConfig
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 """The field of a word that holds each of its eight outputs."""
-_STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
-_NEVER_ROUNDED = re.compile(r"embed|head\.|\.gate\.weight|compressor|weights_proj")
+_CODES = "weight", "blocks", "packed", "weight_packed"
+_STACKS = "gate_up_proj", "down_proj"
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:[._](.+))?")
+_SEPARATE = re.compile(r"(.*\.experts)\.0\.gate_proj\.weight")
+_NEVER_ROUNDED = re.compile(r"embed|head\.|(\.gate|shared_expert_gate)\.weight|\.router\.|compressor|weights_proj")
 """What `--quantization fp8` leaves: embeddings, the head, routers, and DeepSeek-V4's compressors."""
+_Modules = dict[str, dict[str, Tensor]]
 
 
 def decoded_weights(config: EngineConfig, dtype: torch.dtype, to_fp8: bool) -> dict[str, Tensor]:
-    """By their stored names. With `to_fp8` they are first rounded as `--quantization fp8` is documented to do."""
-    files = {file: safe_open(config.model.folder / file, "pt") for file in config.catalogs[""].stamps}
-    modules: dict[str, dict[str, Tensor]] = {}
-    for file, name in {location[:2] for location in config.catalogs[""].tensors.values()}:
-        module, _, suffix = name.rpartition(".")
-        modules.setdefault(module, {})[suffix] = files[file].get_tensor(name)
+    """By their stored names, with experts in stacks.
+
+    With `to_fp8` they are first rounded as `--quantization fp8` is documented to do.
+    """
+    modules, experts = _read_modules(config)
     settings = config.model.raw.get("quantization_config") or {}
+
+    def finish(name: str, matrix: Tensor) -> Tensor:
+        if to_fp8 and not _NEVER_ROUNDED.search(name):
+            scales = matrix.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+            matrix = (matrix.float() / scales).to(torch.float8_e4m3fn).float() * scales
+        return matrix.to(dtype)
+
     weights = {}
     while modules:
         module, tensors = modules.popitem()
         for suffix, tensor in _decode(tensors, settings).items():
             name = f"{module}.{suffix}".lstrip(".")
-            is_matrix = _STACK.fullmatch(name) or (suffix == "weight" and tensor.ndim == 2)
-            if to_fp8 and is_matrix and not _NEVER_ROUNDED.search(name):
-                scales = tensor.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
-                tensor = (tensor.float() / scales).to(torch.float8_e4m3fn).float() * scales
-            weights[name] = tensor.to(dtype) if is_matrix else tensor
+            weights[name] = finish(name, tensor) if suffix == "weight" and tensor.ndim == 2 else tensor
+    _stack_separate_experts(weights)
+    while experts:
+        layer, stacks = experts.popitem()
+        weights |= _decode_stacks(layer, stacks, settings, finish)
     return weights
+
+
+def _read_modules(config: EngineConfig) -> tuple[_Modules, dict[str, _Modules]]:
+    """Each module's tensors by suffix, and likewise each layer's stacks of experts."""
+    files = {file: safe_open(config.model.folder / file, "pt") for file in config.catalogs[""].stamps}
+    modules: _Modules = {}
+    experts: dict[str, _Modules] = {}
+    for file, name in {location[:2] for location in config.catalogs[""].tensors.values()}:
+        tensor = files[file].get_tensor(name)
+        if stacked := _STACKED.fullmatch(name):
+            layer, stack, suffix = stacked.groups("weight")
+            experts.setdefault(layer, {}).setdefault(stack, {})[suffix] = tensor
+        else:
+            module, _, suffix = name.rpartition(".")
+            modules.setdefault(module, {})[suffix] = tensor
+    return modules, experts
+
+
+def _stack_separate_experts(weights: dict[str, Tensor]) -> None:
+    """transformers does this itself for only some families."""
+    for layer in [match[1] for match in map(_SEPARATE.fullmatch, weights) if match]:
+        gate_ups, downs = [], []
+        while f"{layer}.{len(downs)}.gate_proj.weight" in weights:
+            gate, up, down = (weights.pop(f"{layer}.{len(downs)}.{part}_proj.weight") for part in ("gate", "up", "down"))
+            gate_ups.append(torch.cat([gate, up]))
+            downs.append(down)
+        weights[f"{layer}.gate_up_proj"], weights[f"{layer}.down_proj"] = torch.stack(gate_ups), torch.stack(downs)
+
+
+def _decode_stacks(
+    layer: str, stacks: _Modules, settings: Mapping[str, Any], finish: Callable[[str, Tensor], Tensor]
+) -> dict[str, Tensor]:
+    """A layer's stacks, in the order of axes that transformers expects. They are decoded one expert at a time."""
+    gate_up, down = (next(stacks[stack][key] for key in _CODES if key in stacks[stack]) for stack in _STACKS)
+    is_transposed = gate_up.ndim == 3 and gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1])
+    is_gpt_oss = "bias" in stacks["down_proj"]
+    hidden, width = (down.shape[2], down.shape[1]) if is_transposed else (down.shape[1], gate_up.shape[1] // 2)
+    weights = {}
+    for stack, shape in zip(_STACKS, [(2 * width, hidden), (hidden, width)], strict=True):
+        name, tensors = f"{layer}.{stack}", stacks[stack]
+        if is_gpt_oss:
+            weights[f"{name}_bias"] = tensors.pop("bias")
+        matrices = []
+        for expert in range(len(down)):
+            own = {suffix: tensor[expert] for suffix, tensor in tensors.items()}
+            own = {suffix: each.T if is_transposed and each.ndim == 2 else each for suffix, each in own.items()}
+            matrix = finish(name, _decode_expert(own, shape, settings))
+            matrices.append(matrix.T if is_gpt_oss else matrix)
+        weights[name] = torch.stack(matrices)
+    return weights
+
+
+def _decode_expert(tensors: dict[str, Tensor], shape: tuple[int, int], settings: Mapping[str, Any]) -> Tensor:
+    if "blocks" in tensors:
+        return _fp4(tensors["blocks"].flatten(1), tensors["scales"])
+    named = {suffix if suffix.startswith("weight") else f"weight_{suffix}": each for suffix, each in tensors.items()}
+    for suffix in {"weight_global_scale", "weight_scale_2"} & named.keys():  # One, or one each for gate and up.
+        named[suffix] = named[suffix].flatten().repeat_interleave(shape[0] // named[suffix].numel())[:, None]
+    return _decode(named | {"weight_shape": torch.tensor(shape)}, settings)["weight"]
 
 
 def _decode(tensors: dict[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -55,11 +124,7 @@ def _decode(tensors: dict[str, Tensor], settings: Mapping[str, Any]) -> dict[str
     elif "weight" in tensors and tensors["weight"].element_size() == 1:
         weight = _bytes(tensors, blocks)
     else:
-        scaled = {name: tensors[f"{name}_scale_inv"] for name in tensors if f"{name}_scale_inv" in tensors}
-        stacks = {
-            name: tensors[name].float() * _spread(scales, tensors[name], blocks) for name, scales in scaled.items()
-        }
-        return {name: stacks.get(name, tensor) for name, tensor in tensors.items() if not name.endswith("_scale_inv")}
+        return tensors
     return {"weight": weight} | ({"bias": tensors["bias"]} if "bias" in tensors else {})
 
 
@@ -123,7 +188,7 @@ def _spread(grid: Tensor, codes: Tensor, blocks: list[tuple[int, int]]) -> Tenso
     """A grid's value for each of the codes, in float32."""
     grid, (outputs, inputs) = grid.float(), codes.shape[-2:]
     if grid.ndim < 2:
-        return grid.reshape(-1, 1)
+        return grid.flatten().repeat_interleave(outputs // grid.numel())[:, None]
     if grid.ndim == 4:
         grid = grid[:, 0, :, 0]
     counts = tuple(grid.shape[-2:])

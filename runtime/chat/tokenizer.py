@@ -22,6 +22,7 @@ from enfilade.runtime.errors import ConfigError, InvalidRequest
 from enfilade.runtime.loader.folder import read_json
 from enfilade.runtime.loader.hub import locate
 
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
 _check = Checks(InvalidRequest)
 
 
@@ -152,7 +153,12 @@ class Tokenizer:
 def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    if [file for file in _VOCABULARIES if (folder / file).exists()] == ["tekken.json"]:
+        # transformers converts Mistral's own file, but does not take from it which tokens begin and end a text.
+        ends = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+        return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True, **ends)
+    # Where mistral-common is installed, as it is beside vLLM, transformers would otherwise return a wrapper of it.
+    loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False, mistral_format=False)
     if not _is_byte_level(loaded) and (path := folder / "tokenizer.json").exists():
         stored_decoder = read_json(path).get("decoder") or {}
         # transformers 5.17 rebuilds all that is labelled LlamaTokenizerFast as SentencePiece, and loses the spaces.
@@ -183,7 +189,6 @@ def tokenizer_folder(config: EngineConfig) -> Path:
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     """The model's tokenizer, or None if its folder has none."""
     folder = tokenizer_folder(config)
-    files = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    if config.options.tokenizer or any((folder / file).exists() for file in files):
+    if config.options.tokenizer or any((folder / file).exists() for file in _VOCABULARIES):
         return Tokenizer(folder, config.model)
     return None

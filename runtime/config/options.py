@@ -88,6 +88,16 @@ def _parse_object(value: Any, info: ValidationInfo) -> Mapping[str, Any] | None:
     return value
 
 
+def _parse_config_object(value: Any, info: ValidationInfo) -> Mapping[str, Any] | None:
+    """A copy that holds only what a JSON file can."""
+    if not (parsed := _parse_object(value, info)):
+        return None
+    try:
+        return dict(json.loads(json.dumps(dict(parsed), allow_nan=False)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{info.field_name} is not JSON: {error}") from None
+
+
 Name = Annotated[str, AfterValidator(_not_empty)]
 _SIZE = BeforeValidator(_parse_size)
 
@@ -116,6 +126,8 @@ class EngineOptions:
     """Makes requests with no seed of their own repeatable, and seeds dummy weights."""
     max_model_len: Annotated[int | None, Field(ge=2, le=2**30), _SIZE] = None
     """The most tokens in a prompt and its answer. Default: the model's."""
+    hf_overrides: Annotated[Mapping[str, Any] | str | None, PlainValidator(_parse_config_object)] = None
+    """Keys that replace those of the model's config.json, as JSON: {"rope_parameters": {"rope_type": "yarn", ...}}."""
     generation_config: Name = "auto"
     """Where sampling defaults come from: auto (the model's generation_config.json), vllm (none), or a folder."""
     override_generation_config: Annotated[Mapping[str, Any] | str | None, PlainValidator(_parse_object)] = None

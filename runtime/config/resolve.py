@@ -18,7 +18,7 @@ from enfilade.runtime.loader.catalog import Catalog, read_catalog
 from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.formats.eight_bit import SCALE_SUFFIXES
 from enfilade.runtime.loader.hub import download_weights
-from enfilade.runtime.loader.model_info import read_model_info
+from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.loader.tensor_files import TensorFiles
 from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.models import model_class
@@ -30,9 +30,7 @@ def resolve(options: EngineOptions) -> EngineConfig:
     if not gpu and options.kernels != "auto":
         raise ConfigError(f"kernels is {options.kernels}, which needs a CUDA GPU")
     backend = gpu_backend(options, gpu.name, gpu.has_bf16) if gpu else None
-    model = read_model_info(
-        options.model, options.revision, options.generation_config, options.override_generation_config
-    )
+    model = model_info_for(options)
     if gpu:
         device, dtype = "cuda", gpu_dtype(options.dtype, model, backend == TRITON)
     else:

@@ -13,7 +13,7 @@ from enfilade.runtime.errors import ConfigError
 
 HARMLESS: dict[str, tuple[Any, ...]] = {
     "chat_template_content_format": ("auto",),
-    "config_format": ("auto", "hf"),
+    "config_format": ("auto", "hf", "mistral"),  # Mistral publishes each file in both formats.
     "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
@@ -35,7 +35,7 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
     "task": ("auto", "generate"),
-    "tokenizer_mode": ("auto", "deepseek_v4"),
+    "tokenizer_mode": ("auto", "hf", "mistral", "deepseek_v4"),
     "trust_remote_code": (True, False),  # Enfilade never runs a checkpoint's code, so either value is safe.
 }
 """Options with the only values that are accepted: those that describe what Enfilade does anyway."""
@@ -87,11 +87,11 @@ _SPECULATIVE_TUNING = _names("""
     num_speculative_tokens_per_batch_size use_local_argmax_reduction
 """)
 _UNSET_IF_NONE = _names("""
-    block_size download_dir enable_prefix_caching enforce_eager gpu_memory_utilization hf_overrides hf_token
+    block_size download_dir enable_prefix_caching enforce_eager gpu_memory_utilization hf_token
     logits_processors tokenizer_revision
 """)
 _SPECULATIVE_KEYS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
-_SAFETENSORS_READERS = "fastsafetensors", "instanttensor", "runai_streamer"
+_SAFETENSORS_READERS = "fastsafetensors", "hf", "instanttensor", "mistral", "runai_streamer"
 _LARGER_BLOCK_SIZES = 512, 1024, 2048, 4096, 8192
 _log = logging.getLogger("enfilade")
 

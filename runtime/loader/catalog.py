@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.loader.folder import INDEX, SINGLE_FILE, shadowed_shards, weight_files, weight_map
+from enfilade.runtime.loader.folder import INDEX, MISTRAL_CONFIG, SINGLE_FILE, refuse_mistral_format, shadowed_shards, weight_files, weight_map
 from enfilade.runtime.loader.stacked_experts import ExpertView, is_stack, unstack
 
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -67,6 +67,8 @@ def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
             "or if that has been done, remove adapter_config.json"
         )
     if not (paths := weight_files(folder)):
+        if (folder / MISTRAL_CONFIG).exists():
+            refuse_mistral_format(folder, SINGLE_FILE)
         unsupported = ", and GGUF is not supported" if any(folder.glob("*.gguf")) else ""
         raise ConfigError(f"{folder} has no .safetensors file{unsupported}; load_format dummy runs without weights")
     _check_for_two_saves(folder)

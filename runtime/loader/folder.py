@@ -3,12 +3,13 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from enfilade.runtime.errors import ConfigError
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MISTRAL_CONFIG = "params.json"
 _MAX_JSON_BYTES = 64 * 2**20
 
 
@@ -30,8 +31,17 @@ def weight_files(folder: Path) -> list[Path]:
     """The files that hold the weights. Those that an index or the config names may be missing."""
     entry = _entry_point(folder)
     if entry is None:
-        return sorted(folder.glob("*.safetensors"))
+        files = sorted(folder.glob("*.safetensors"))
+        is_mistrals = (folder / MISTRAL_CONFIG).exists()  # Its second copy of the weights has other names and orders.
+        return [path for path in files if not (is_mistrals and path.name.startswith("consolidated"))]
     return _shards(folder, entry) if entry.suffix == ".json" else [entry]
+
+
+def refuse_mistral_format(folder: Path, missing: str) -> NoReturn:
+    raise ConfigError(
+        f"{folder} has Mistral's own format ({MISTRAL_CONFIG} and consolidated weights), but no {missing}. "
+        "Only the Hugging Face format is supported: get config.json and the model*.safetensors files too"
+    )
 
 
 def weight_map(folder: Path) -> dict[str, str]:

@@ -130,6 +130,8 @@ def _download_small_files(name: str, revision: str | None) -> Path:
         files.discard(INDEX)  # It is left over from an earlier upload.
     if not any(file.startswith("adapter_model.") for file in files):
         files.discard("adapter_config.json")
+    if "tokenizer.json" in files:
+        files.discard("tekken.json")  # Mistral's own copy of the tokenizer.
     wanted = sorted(filter(_SMALL_FILE.fullmatch, files))
     folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
     if folder.name != listing.sha:

@@ -72,7 +72,6 @@
         --hf-overrides '{"text_config": {"rope_parameters": {"mrope_interleaved": true, "mrope_section": [11, 11, 10],
         "rope_type": "yarn", "rope_theta": 10000000, "partial_rotary_factor": 0.25, "factor": 4.0,
         "original_max_position_embeddings": 262144}}}'
-      refused: ^--hf-overrides is not supported; edit config.json
 
 - source: vllm-project/recipes@015a26c, models/Qwen/Qwen3-32B.yaml
   gpu: --gpu h100-80gb

@@ -53,6 +53,7 @@ def contents(folder):
         ([], lambda model: (model / "chat_template.jinja").write_text("{{ 1 }}"), "tokenizer"),
         ([], lambda model: write(model.parent / "in", [{"prompt": [9]}] * 6), "input"),
         (["--override-generation-config", '{"top_k": 1}'], None, "generation_config.json"),
+        (["--hf-overrides.rope_theta", 7], None, "config.json"),
         (["--logprobs-mode", "raw_logits"], None, "--logprobs-mode"),
         (["--dtype", "bfloat16"], None, "--dtype"),
         ([], lambda model: write(model.parent / "out", [{"finish_reason": "stop"}] * 4), "first result"),

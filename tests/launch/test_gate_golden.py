@@ -88,6 +88,14 @@ def test_another_config_is_refused(fixed, caplog, monkeypatch):
     assert refusal(fixed, VERSION_1, caplog, monkeypatch).endswith("another checkpoint, with different config")
 
 
+def test_an_override_counts_as_that_edit_of_the_config(fixed, launch):
+    code, _, err = launch("gate", fixed, "--golden", VERSION_1, "--hf-overrides.rms_norm_eps", 0.5)
+    assert code == 2 and "another checkpoint, with different config" in err
+    overridden = fingerprint(fixed, hf_overrides={"rms_norm_eps": 0.5})
+    edit_config(fixed, rms_norm_eps=0.5)
+    assert fingerprint(fixed) == overridden
+
+
 def test_other_weights_are_refused(fixed, caplog, monkeypatch):
     path = fixed / "model.safetensors"
     save_file({name: tensor * 1.001 for name, tensor in load_file(path).items()}, path)

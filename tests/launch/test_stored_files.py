@@ -14,6 +14,7 @@ from tests.launch.test_gate_golden import write_fixed
 from tests.launch.test_jsonl import read
 
 STORED = Path(__file__).with_name("version_1")
+OVERRIDE = "--hf-overrides.rope_theta", 7
 COMMAND = "generate", "fixed", "--input", "in.jsonl", "--output", "out.jsonl", "--temperature", 0, "--ignore-eos"
 
 
@@ -27,7 +28,8 @@ def stored(tmp_path, monkeypatch):
 def test_an_unfinished_batch_goes_on_under_resume(launch, stored):
     (stored / "cluster.json").unlink()
     model, before = write_fixed(stored / "fixed"), read(stored / "out.jsonl")
-    for flags, cause in (([], "give --resume if"), (["--resume", "--top-k", 5], "had another input or flags")):
+    others = [(["--resume", *flag], "had another input or flags") for flag in (("--top-k", 5), OVERRIDE)]
+    for flags, cause in (([], "give --resume if"), *others):
         code, _, err = launch(*COMMAND, *flags)
         assert code == 2 and cause in err and "--no-resume" in err and read(stored / "out.jsonl") == before
 

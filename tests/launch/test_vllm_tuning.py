@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import yaml
 
 from enfilade import ConfigError
 from enfilade.launch import cli
@@ -128,8 +129,8 @@ def test_the_same_options_are_keywords(caplog, monkeypatch):
     assert "swap_space, compilation_config, speculative_config.draft_sample_method, speculative_" in caplog.text
     for kept in {"method": "mtp", "draft_sample_method": "greedy"}, drafter | {"rejection_sample_method": "synthetic"}:
         assert EngineOptions.from_keywords("m", speculative_config=kept).speculative_config == kept
-    with pytest.raises(ConfigError, match=r"^3 options .*hf_overrides.*enable_lora must be False.*dtype must be"):
-        EngineOptions.from_keywords("m", hf_overrides={}, enable_lora=True, dtype="int3")
+    with pytest.raises(ConfigError, match=r"^3 options .*hf_config_path.*enable_lora must be False.*dtype must be"):
+        EngineOptions.from_keywords("m", hf_config_path="c", enable_lora=True, dtype="int3")
 
 
 def test_json_flags_can_come_a_key_at_a_time(launch):
@@ -141,6 +142,19 @@ def test_json_flags_can_come_a_key_at_a_time(launch):
     assert json.loads(found["override_generation_config"]) == {"top_p": 0.5}
     code, _, err = launch("serve", "./absent", "--default-chat-template-kwargs", "[]")
     assert code == 2 and "--default-chat-template-kwargs must be a JSON object" in err
+
+
+def test_hf_overrides_come_whole_dotted_or_from_a_file_and_are_planned(launch, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    (tmp_path / "flags.yaml").write_text(yaml.safe_dump({"hf_overrides": {"rope_parameters": yarn}}))
+    dotted = " ".join(f"--hf-overrides.rope_parameters.{key} {value}" for key, value in yarn.items())
+    for flags in f"--config {tmp_path / 'flags.yaml'}", dotted:
+        assert json.loads(parse(f"serve m {flags}")["hf_overrides"]) == {"rope_parameters": yarn}
+    line = "plan", SHAPES / "qwen3-4b", "--gpu", "h100-80gb", "--max-model-len", "128K"
+    code, out, _ = launch(*line, *dotted.split())
+    (printed,) = re.findall(r"^launch (.*)", out, re.MULTILINE)
+    assert code == 0 and json.loads(parse(printed)["hf_overrides"]) == {"rope_parameters": yarn}
+    assert "the model has 40960 positions" in launch(*line)[2]
 
 
 def test_default_template_kwargs_reach_the_template(launch, tiny_qwen3):

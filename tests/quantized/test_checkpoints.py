@@ -43,6 +43,12 @@ def assert_the_gate_decodes_alike(written):
     """The gate's decoder is ours, so it is held to the outside tool's too."""
     wanted = load_file(written.twin / "model.safetensors")
     found = decoded_weights(configure(written.folder), torch.float32, to_fp8=False)
+    for name in [name for name in found if name.endswith("_proj")]:  # The twin's experts are separate.
+        layer, _, stack = name.rpartition(".")
+        parts = stack.split("_")[:-1]
+        for expert, matrices in enumerate(found.pop(name)):
+            names = [f"{layer}.{expert}.{part}_proj.weight" for part in parts]
+            found |= zip(names, matrices.chunk(len(parts)), strict=True)
     assert found.keys() == wanted.keys()
     for name, tensor in wanted.items():
         torch.testing.assert_close(found[name], tensor, rtol=1e-6, atol=0)

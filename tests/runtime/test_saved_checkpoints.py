@@ -173,6 +173,20 @@ def test_stacked_experts_and_a_lone_head_are_sharded(originals, tmp_path, family
     assert_serves(tmp_path, originals[family], **layout)
 
 
+@pytest.mark.parametrize("layout", [{}, pytest.param({"pp": 2, "tp": 2, "ep": 2}, marks=pytest.mark.full)], ids=str)
+def test_stacks_may_have_a_suffix_and_be_transposed(originals, tmp_path, layout):
+    """The hidden size is twice the experts' width, so `gate_up_proj` is square."""
+
+    def restack(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            stack = tensors.pop(name)
+            tensors[f"{name}.weight"] = stack.mT.contiguous() if "layers.1." in name else stack
+
+    as_a_state_dict(oracle.reference_model(originals["moe"]), tmp_path)
+    edit_weights(tmp_path, restack)
+    assert_serves(tmp_path, originals["moe"], **layout)
+
+
 def test_the_prefixes_of_wrappers_are_dropped(originals, tmp_path):
     as_a_state_dict(oracle.reference_model(originals["llama"]), tmp_path, "module._orig_mod.")
     assert_serves(tmp_path, originals["llama"])

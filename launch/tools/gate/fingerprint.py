@@ -3,8 +3,10 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
-from enfilade.runtime.loader.folder import read_json, weight_files
+from enfilade.runtime.loader.folder import weight_files
+from enfilade.runtime.loader.model_info import read_config
 
 _WINDOWS, _WINDOW_BYTES = 8, 2048
 # The keys of config.json that cannot change a float32 logit. So can none that starts with an underscore.
@@ -22,12 +24,12 @@ _IGNORED = {
 }
 
 
-def fingerprint(folder: Path, to_fp8: bool = False) -> dict[str, str]:
+def fingerprint(folder: Path, to_fp8: bool = False, hf_overrides: Any = None) -> dict[str, str]:
     """Digests of the config and the weights, of a checkpoint that is known to be readable.
 
-    With `to_fp8` it is of the weights that `--quantization fp8` makes of it.
+    With `to_fp8` it is of the weights that `--quantization fp8` makes of it. Overrides count as edits of the config.
     """
-    raw = read_json(folder / "config.json")
+    raw = read_config(folder, hf_overrides)
     config = {key: value for key, value in raw.items() if key not in _IGNORED and not key.startswith("_")}
     tensors = {name: entry for path in weight_files(folder) for name, entry in _sample_tensors(path).items()}
     return {"config": digest(config), "weights": digest(tensors)} | ({"quantization": "fp8"} if to_fp8 else {})

@@ -42,7 +42,7 @@ def record_golden(config: EngineConfig, half_types: Sequence[str]) -> Golden:
             own_errors[half] = figures
     source = {"device": device_name(device), "torch": str(torch.__version__), "transformers": version("transformers")}
     cases = [case._replace(tops=own) for case, own in zip(cases, tops, strict=True)]
-    identity = fingerprint(config.model.folder, Quantization.of_target(config).to_fp8)
+    identity = fingerprint(config.model.folder, Quantization.of_target(config).to_fp8, config.options.hf_overrides)
     return Golden(identity, dtype, own_errors, source, cases)
 
 

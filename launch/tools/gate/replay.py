@@ -19,7 +19,7 @@ from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import ConfigError, GenerationError
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.loader.formats.choice import Quantization
-from enfilade.runtime.loader.model_info import read_model_info
+from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.models import model_class
 from enfilade.runtime.rank.padding import graph_sizes
 from enfilade.runtime.results import Result
@@ -45,7 +45,7 @@ def gate_config(options: EngineOptions, as_served: bool = False) -> EngineConfig
     Unless `as_served`, it rounds neither activations nor the cache to FP8, since transformers does not.
     """
     asked = options.speculative_config and parse_speculative_config(
-        options, read_model_info(options.model, options.revision)
+        options, model_info_for(options)
     )
     script = {"method": "script", "num_speculative_tokens": asked.num_speculative_tokens if asked else _DRAFTS}
     changes: dict[str, Any] = {
@@ -67,7 +67,7 @@ def gate_config(options: EngineOptions, as_served: bool = False) -> EngineConfig
 
 
 def replay(config: EngineConfig, golden: Golden) -> Report:
-    found = fingerprint(config.model.folder, Quantization.of_target(config).to_fp8)
+    found = fingerprint(config.model.folder, Quantization.of_target(config).to_fp8, config.options.hf_overrides)
     if differing := [
         part for part in {**found, **golden.fingerprint} if found.get(part) != golden.fingerprint.get(part)
     ]:

@@ -20,7 +20,7 @@ from enfilade.runtime.config.resolve import configure, gpu_backend, gpu_dtype, s
 from enfilade.runtime.driver.capacity import divide
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.inventory import tensor_bytes
-from enfilade.runtime.loader.model_info import read_model_info
+from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.models import model_class
 from enfilade.runtime.rank.memory import budget, kept_free
@@ -51,9 +51,7 @@ def make_plan(
     options: EngineOptions, gpus: int, name: str, spec: GpuSpec, only: Only, server_flags: str = ""
 ) -> dict[str, Any]:
     """The report, as it is written to JSON. `server_flags` end each layout's command."""
-    model = read_model_info(
-        options.model, options.revision, options.generation_config, options.override_generation_config
-    )
+    model = model_info_for(options)
     dtype = gpu_dtype(options.dtype, model, gpu_backend(options, name, spec.has_bf16) == TRITON)
     base = configure(replace(options, expert_parallel_size=None), model, "cuda", 1, dtype)
     layouts = []

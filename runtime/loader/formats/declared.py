@@ -63,9 +63,12 @@ def _wildcards(entries: Iterable[str]) -> re.Pattern[str]:
 
 
 def _spellings(name: str) -> set[str]:
-    """A list may name a multimodal checkpoint's text layers with or without `language_model`, or in its older place."""
+    """A list may name a text model's layers under any wrapper's prefix."""
     short = name.replace("language_model.", "")
-    return {name, short, f"language_model.{short}", short.replace("model.", "model.language_model.", 1)}
+    wrapped = {name, short, f"language_model.{short}", short.replace("model.", "model.language_model.", 1)}
+    if ".block_sparse_moe." in name:  # MiniMax's own name. Tools that run transformers' class write its name.
+        return wrapped | {each.replace(".block_sparse_moe.", ".mlp.") for each in wrapped}
+    return wrapped
 
 
 def _with_parents(name: str) -> list[str]:

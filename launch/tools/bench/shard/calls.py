@@ -70,14 +70,16 @@ def _bytes(name: str, given: dict[str, Any]) -> float:
         experts = given["experts"]
         count, chosen = len(next(contents(experts.w2, Tensor))), given["routes"].experts.unique() - experts.first
         share = int(((chosen >= 0) & (chosen < count)).sum()) / count
-        return share * _size(experts.w13, experts.w2) + _size(experts.shared)
+        return share * _size(experts.w13, experts.w2, experts.w13_bias, experts.w2_bias) + _size(experts.shared)
     if name == "indexer_topk":
         return _entry_bytes(given["entries"], given["tokens"])
     if name == "attend_sparse":
         window = int(_ends(given["tokens"]).clamp(max=given["window"]).sum()) * given["ring"][0, 0].nbytes
         return window + _entry_bytes(given["entries"], given["tokens"], given["chosen"])
     if name == "paged_attention":
-        return int((given["batch"].first + given["batch"].counts).sum()) * given["cache"][0, :, :, 0].nbytes
+        batch, window = given["batch"], given.get("window")
+        earlier = batch.first.clamp(max=window - 1) if window else batch.first
+        return int((earlier + batch.counts).sum()) * given["cache"][0, :, :, 0].nbytes
     if name == "gated_delta":
         state, earlier = given["state"], given["net"].taps[1:]
         return _size(given["net"]) + int((given["batch"].counts > 0).sum()) * _size(state.matrix[0], earlier)
