@@ -83,7 +83,8 @@ class TensorFiles:
         """Like `peek`, for a slice that will be served. It is hashed now, while it is in memory anyway."""
         piece = self.peek(name, index).contiguous()
         file, _, _ = self._find(name)
-        file.hash.update(piece.view(-1).view(torch.uint8).numpy().data)
+        flat = piece.as_strided([piece.numel()], [1])  # `view` would keep the stride of a lone element.
+        file.hash.update(flat.view(torch.uint8).numpy().data)
         return piece
 
     def finish(self) -> list[FileRead]:
