@@ -74,7 +74,9 @@ def _stack_separate_experts(weights: dict[str, Tensor]) -> None:
     for layer in [match[1] for match in map(_SEPARATE.fullmatch, weights) if match]:
         gate_ups, downs = [], []
         while f"{layer}.{len(downs)}.gate_proj.weight" in weights:
-            gate, up, down = (weights.pop(f"{layer}.{len(downs)}.{part}_proj.weight") for part in ("gate", "up", "down"))
+            gate, up, down = (
+                weights.pop(f"{layer}.{len(downs)}.{part}_proj.weight") for part in ("gate", "up", "down")
+            )
             gate_ups.append(torch.cat([gate, up]))
             downs.append(down)
         weights[f"{layer}.gate_up_proj"], weights[f"{layer}.down_proj"] = torch.stack(gate_ups), torch.stack(downs)

@@ -16,8 +16,8 @@ from enfilade.kernels.layouts import Activation, Experts, Router
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.mlp import GatedMLP
-from enfilade.runtime.loader.matrices import Shard, aligned, load_stack, margins
 from enfilade.runtime.loader.formats.choice import has_matrix
+from enfilade.runtime.loader.matrices import Shard, aligned, load_stack, margins
 from enfilade.runtime.loader.weights import Weights
 
 _GATE_UP_DOWN = "gate_proj", "up_proj", "down_proj"

@@ -5,7 +5,7 @@ The driver lists the checkpoint once. Ranks go by that list, and never by what t
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.loader.folder import INDEX, MISTRAL_CONFIG, SINGLE_FILE, refuse_mistral_format, shadowed_shards, weight_files, weight_map
+from enfilade.runtime.loader.folder import (
+    INDEX,
+    MISTRAL_CONFIG,
+    SINGLE_FILE,
+    refuse_mistral_format,
+    shadowed_shards,
+    weight_files,
+    weight_map,
+)
 from enfilade.runtime.loader.stacked_experts import ExpertView, is_stack, unstack
 
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")

@@ -47,7 +47,9 @@ def _apply(section: Mapping[str, Any], given: Mapping[str, Any], merge: bool) ->
         changed[spelling] = rope = _rope(rope, base, merge=True)
     if asked := [given[key] for key in ROPE_SPELLINGS if key in given]:
         if asked[0] != asked[-1]:
-            raise ConfigError("hf_overrides has rope_scaling and rope_parameters, which are one setting, and they differ")
+            raise ConfigError(
+                "hf_overrides has rope_scaling and rope_parameters, which are one setting, and they differ"
+            )
         changed[spelling] = _rope(rope, asked[0], merge) or None
     return changed
 

@@ -61,13 +61,15 @@ class ExpertView(NamedTuple):
 
 
 def unstack(shapes: Mapping[str, Shape]) -> Iterator[tuple[str, str, ExpertView]]:
-    """From the shape of each tensor that `is_stack`: the name of a stack, and the name and the view of a tensor in it."""
+    """Yields the name of a stack, and the name and view of a tensor in it. `shapes` has each that `is_stack`."""
     layers: dict[str, dict[tuple[str, str], str]] = {}
     for name in shapes:
         match = _STACK.fullmatch(name)
         assert match
         ending = (match["ending"] or "")[1:]
-        first = layers.setdefault(match["layer"], {}).setdefault((match["projection"], _ENDINGS.get(ending, ending)), name)
+        first = layers.setdefault(match["layer"], {}).setdefault(
+            (match["projection"], _ENDINGS.get(ending, ending)), name
+        )
         if first != name:
             raise ConfigError(f"the checkpoint holds one tensor twice: {first} and {name}")
     for layer, names in layers.items():

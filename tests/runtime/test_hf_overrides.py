@@ -76,12 +76,28 @@ BY_TYPE = {"full_attention": {"rope_theta": 9, **LINEAR}, "sliding_attention": {
     ("config", "overrides", "wanted"),
     [
         ({"a": {"b": 1, "c": 2}}, {"a": {"b": 3}}, {"a": {"b": 3}}),
-        ({"text_config": {"a": {"b": 1, "c": 2}}}, {"text_config": {"a": {"b": 3}}}, {"text_config": {"a": {"b": 3, "c": 2}}}),
+        (
+            {"text_config": {"a": {"b": 1, "c": 2}}},
+            {"text_config": {"a": {"b": 3}}},
+            {"text_config": {"a": {"b": 3, "c": 2}}},
+        ),
         ({"a": 1}, {"text_config": {"a": 2}}, {"a": 2}),
-        ({"tie": True, "text_config": {}}, {"text_config": {"tie": False}}, {"tie": False, "text_config": {"tie": False}}),
+        (
+            {"tie": True, "text_config": {}},
+            {"text_config": {"tie": False}},
+            {"tie": False, "text_config": {"tie": False}},
+        ),
         ({"rope_scaling": LINEAR}, {"rope_parameters": None}, {"rope_scaling": None}),
-        ({"rope_parameters": {"rope_theta": 5}}, {"rope_theta": 7}, {"rope_theta": 7, "rope_parameters": {"rope_theta": 7}}),
-        ({"rope_scaling": YARN}, {"text_config": {"rope_parameters": {"factor": 2}}}, {"rope_scaling": YARN | {"factor": 2}}),
+        (
+            {"rope_parameters": {"rope_theta": 5}},
+            {"rope_theta": 7},
+            {"rope_theta": 7, "rope_parameters": {"rope_theta": 7}},
+        ),
+        (
+            {"rope_scaling": YARN},
+            {"text_config": {"rope_parameters": {"factor": 2}}},
+            {"rope_scaling": YARN | {"factor": 2}},
+        ),
         (
             {"rope_parameters": BY_TYPE},
             {"rope_scaling": YARN},

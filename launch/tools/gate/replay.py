@@ -44,9 +44,7 @@ def gate_config(options: EngineOptions, as_served: bool = False) -> EngineConfig
 
     Unless `as_served`, it rounds neither activations nor the cache to FP8, since transformers does not.
     """
-    asked = options.speculative_config and parse_speculative_config(
-        options, model_info_for(options)
-    )
+    asked = options.speculative_config and parse_speculative_config(options, model_info_for(options))
     script = {"method": "script", "num_speculative_tokens": asked.num_speculative_tokens if asked else _DRAFTS}
     changes: dict[str, Any] = {
         "enable_prefix_caching": False,
