@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.rope import Rope
@@ -16,14 +16,22 @@ Size = Annotated[Integer, Field(ge=1, le=2**20)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Flag = Annotated[bool, BeforeValidator(bool)]
 """Null is false."""
-HeadSize = Annotated[Integer, Field(ge=2, le=256)]
+HeadSize = Annotated[Integer, Field(ge=2, le=512)]
 """The attention kernels hold no larger head."""
+Window = Annotated[int, Field(ge=0, le=2**30)]
+"""Zero is none."""
+NumExperts = Annotated[Size, Field(le=1024)]
+TopK = Annotated[Size, Field(le=16)]
 
 
 class ModelConfig(BaseModel):
     """What the decoder needs to know of any family. Keys that no class declares are kept, for `rope`."""
 
     model_config = ConfigDict(frozen=True, extra="allow", protected_namespaces=())
+    unsupported: ClassVar[dict[str, str]] = {"per_layer_config": "layers with settings of their own"}
+    """Keys that would change the maths, each with what it asks for. A config that sets one is refused."""
+    default_theta: ClassVar[float] = 10000
+    """RoPE's base, where the config names none."""
 
     vocab_size: Annotated[Integer, Field(ge=1, lt=2**31)]
     hidden_size: Size
@@ -39,15 +47,26 @@ class ModelConfig(BaseModel):
 
     @property
     def rope(self) -> Rope:
-        return Rope.from_config(dict(self))
+        return Rope.from_config(dict(self), theta=self.default_theta)
 
     @abstractmethod
     def activation_bytes(self, tp: int, dtype: torch.dtype) -> int:
         """About the most that a prefill holds for each token on one rank. Only `launch plan` uses this estimate."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """This comes first, since such a config may also lack the family's usual fields."""
+        for key, feature in cls.unsupported.items():
+            if raw.get(key):
+                raise ValueError(f"config.json's {key} asks for {feature}, which is not supported")
+        return raw
+
 
 class DecoderConfig(ModelConfig):
     """Llama's config, which most families extend: grouped-query attention and a gated MLP."""
+
+    largest_head: ClassVar[int] = 512
 
     intermediate_size: Size
     num_attention_heads: Size
@@ -69,38 +88,97 @@ class DecoderConfig(ModelConfig):
         return self.head_dim or default or self.hidden_size // self.num_attention_heads
 
     @property
-    def has_sliding_window(self) -> bool:
-        return "sliding_attention" in (self.layer_types or ())
+    def mlp_width(self) -> int:
+        """How many hidden values a token has in a layer's MLP, or in all its experts."""
+        return self.intermediate_size
 
     def activation_bytes(self, tp: int, dtype: torch.dtype) -> int:
         residual = 4 * self.hidden_size
-        return residual + 3 * (self.hidden_size + self.intermediate_size // tp) * dtype.itemsize
+        return residual + 3 * (self.hidden_size + self.mlp_width // tp) * dtype.itemsize
 
-    @model_validator(mode="after")
-    def _check_support(self) -> Self:
-        heads, kv_heads = self.num_attention_heads, self.num_kv_heads
+    def window(self, layer: int) -> int:
+        """How many tokens the layer's attention sees. Zero is all of them."""
+        return 0
+
+    def check_heads(self, kv_heads: int, head_size: int) -> None:
+        heads = self.num_attention_heads
         if heads % kv_heads:
             raise ValueError(f"config.json's {heads} attention heads do not divide among {kv_heads} KV heads")
-        if self.head_size % 2 or not 0 < self.head_size <= 256:
-            raise ValueError(f"config.json's head_dim must be even and at most 256, not {self.head_size}")
-        if self.has_sliding_window:
-            raise ValueError("config.json asks for sliding-window attention, which is not supported")
+        if head_size % 2 or not 0 < head_size <= self.largest_head:
+            raise ValueError(f"config.json's head_dim must be even and at most {self.largest_head}, not {head_size}")
+
+    def check_masks(self) -> None:
+        if getattr(self, "is_causal", None) is False:
+            raise ValueError("config.json's is_causal asks for bidirectional attention, which is not supported")
+        if "sliding_attention" not in (self.layer_types or ()):
+            return
+        if len(self.layer_types or ()) < self.num_hidden_layers:
+            raise ValueError(f"config.json's layer_types must name each of its {self.num_hidden_layers} layers")
+        if not self.has_window:
+            raise ValueError("config.json's layer_types asks for sliding-window attention, but the model has no window")
+
+    @property
+    def has_window(self) -> bool:
+        return False
+
+    @model_validator(mode="after")
+    def _check_attention(self) -> Self:
+        self.check_heads(self.num_kv_heads, self.head_size)
+        self.check_masks()
         return self
 
 
-class QwenConfig(DecoderConfig):
+class WindowedConfig(DecoderConfig):
+    """For a family whose layers may have a sliding window."""
+
+    sliding_window: Window | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None  # type: ignore[assignment]
+
+    @property
+    def has_window(self) -> bool:
+        return bool(self.sliding_window)
+
+    def window(self, layer: int) -> int:
+        return (self.sliding_window or 0) if self.slides(layer) else 0
+
+    def slides(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return self.slides_by_default(layer)
+        return "sliding_attention" in self.layer_types and self.layer_types[layer] == "sliding_attention"
+
+    def slides_by_default(self, layer: int) -> bool:
+        """For a config with no `layer_types`."""
+        return True
+
+
+class QwenConfig(WindowedConfig):
     """Qwen2's and Qwen3's configs always name a window, and say separately whether any layer uses it."""
 
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Annotated[Integer, Field(ge=2)] = 32768
-    use_sliding_window: Flag = False
-    sliding_window: float | None = 4096
+    sliding_window: Window | None = 4096
     max_window_layers: int | None = 28
     """The number of layers, from the first, that have full attention."""
 
-    @property
-    def has_sliding_window(self) -> bool:
-        if self.layer_types is not None:
-            return super().has_sliding_window
-        has_later_layers = (self.max_window_layers or 0) < self.num_hidden_layers
-        return bool(self.use_sliding_window and self.sliding_window and has_later_layers)
+    def slides_by_default(self, layer: int) -> bool:
+        return layer >= (self.max_window_layers or 0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unused_window(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return raw if raw.get("use_sliding_window") else raw | {"sliding_window": None}
+
+
+class MoEConfig(DecoderConfig):
+    """For a family with a mixture of experts."""
+
+    num_experts: Annotated[
+        NumExperts, Field(validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts"))
+    ]
+    num_experts_per_tok: TopK = 8
+
+    @model_validator(mode="after")
+    def _check_top_k(self) -> Self:
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(f"config.json's num_experts_per_tok is more than its {self.num_experts} experts")
+        return self

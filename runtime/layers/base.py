@@ -90,6 +90,13 @@ class Builder:
             self.cos_sin_caches[key] = rope.table(positions, head_size, self.weights.device)
         return self.cos_sin_caches[key]
 
+    def query_scales(self, rope: Rope) -> Tensor:
+        """`Rope.query_scales` for the whole context. Layers share it, as they do the cosines and sines."""
+        key = repr((rope, "query scales"))
+        if key not in self.cos_sin_caches:
+            self.cos_sin_caches[key] = rope.query_scales(self.engine.max_model_len, self.weights.device)
+        return self.cos_sin_caches[key]
+
 
 class Layer:
     """Like `torch.nn.Module`, for inference. A layer owns its parameters, its shard of them, and its state.

@@ -17,3 +17,9 @@ class RMSNorm(Layer):
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """Add `update` to the float32 `residual` in place, and return the norm of the sum in the activations' type."""
         return ops.add_norm(residual, update, self.weight, self.eps, plus_one=self.plus_one)
+
+
+def read_gain(build: Builder, prefix: str, size: int, *, plus_one: bool = False) -> Tensor:
+    """A norm's gain in float32, in which 1 + weight loses nothing."""
+    weight = build.weights.read_float32(f"{prefix}.weight", (size,))
+    return 1 + weight if plus_one else weight

@@ -22,12 +22,12 @@ class Rope(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     rope_type: Annotated[
-        Literal["default", "linear", "dynamic", "yarn", "llama3"],
+        Literal["default", "linear", "dynamic", "yarn", "llama3", "proportional"],
         Field(validation_alias=AliasChoices("rope_type", "type")),
     ] = "default"
     rope_theta: Annotated[_Number, Field(gt=1)] = 10000
     partial_rotary_factor: Annotated[_Positive, Field(le=1)] = 1
-    """The share of each head that is rotated."""
+    """The share of each head that is rotated. `proportional` turns that share of the whole head's pairs."""
     max_position_embeddings: int
     original_max_position_embeddings: _Positive | None = None
     factor: _Positive | None = None
@@ -44,16 +44,21 @@ class Rope(BaseModel):
     mscale_all_dim: _Number = 0
     attention_factor: _Positive | None = None
 
+    # Ministral 3
+    llama_4_scaling_beta: _Number | None = None
+
     @classmethod
-    def from_config(cls, raw: Mapping[str, Any], *, partial_rotary_factor: float | None = None) -> Self:
-        """A family that may rotate only a part of each head gives its default `partial_rotary_factor`."""
+    def from_config(
+        cls, raw: Mapping[str, Any], *, theta: float | None = None, partial_rotary_factor: float | None = None
+    ) -> Self:
+        """The keywords are the family's defaults. Without a `partial_rotary_factor`, it must rotate whole heads."""
         newer = raw.get("rope_parameters")
         nested = raw.get("rope_scaling") or newer or {}
         if not isinstance(nested, Mapping):
             raise ConfigError(f"config.json's RoPE settings must be an object, not {type(nested).__name__}")
         # Later sources win, in transformers' order.
         sources = [
-            {"partial_rotary_factor": partial_rotary_factor},
+            {"rope_theta": theta, "partial_rotary_factor": partial_rotary_factor},
             {"rope_theta": newer.get("rope_theta")} if isinstance(newer, Mapping) else {},
             {name: raw.get(name) for name in ("rope_theta", "partial_rotary_factor")},
             nested,
@@ -83,25 +88,36 @@ class Rope(BaseModel):
 
     def table(self, positions: int, head_size: int, device: torch.device) -> Tensor:
         """For each position, the cosines and then the sines, in float32."""
-        head_size = int(head_size * self.partial_rotary_factor)
-        if head_size % 2 or not head_size:
-            raise ConfigError(f"config.json's partial_rotary_factor turns {head_size} channels, which make no pairs")
-        frequencies = 1 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+        width = int(head_size * self.partial_rotary_factor)
+        is_proportional = self.rope_type == "proportional"
+        if is_proportional:
+            width -= width % 2
+        if width % 2 or not width:
+            raise ConfigError(f"config.json's partial_rotary_factor turns {width} channels, which make no pairs")
+        exponents = torch.arange(0, width, 2).float() / (head_size if is_proportional else width)
+        frequencies = 1 / self.rope_theta**exponents
         gain = 1.0
-        if self.rope_type == "linear":
-            frequencies = frequencies / self._factor
+        if self.rope_type in ("linear", "proportional"):
+            frequencies = frequencies / (self.factor or 1)
         elif self.rope_type == "llama3":
             low, high = self.low_freq_factor, self.high_freq_factor
             turns = self._original * frequencies / (2 * math.pi)
             kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
             frequencies = torch.lerp(frequencies / self._factor, frequencies, kept)
         elif self.rope_type == "yarn":
-            frequencies = torch.lerp(frequencies, frequencies / self._factor, self._yarn_ramp(head_size))
+            frequencies = torch.lerp(frequencies, frequencies / self._factor, self._yarn_ramp(width))
             gain = self._yarn_gain()
         if device.type == "meta":
-            return torch.empty(positions, head_size, device=device)
+            return torch.empty(positions, width, device=device)
         angles = torch.outer(torch.arange(positions, device=device).float(), frequencies.to(device))
         return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+
+    def query_scales(self, positions: int, device: torch.device) -> Tensor:
+        """For each position, a factor for its queries, which grows with each multiple of the original context."""
+        if self.llama_4_scaling_beta is None:
+            raise ConfigError("config.json's RoPE llama_4_scaling_beta is required for this architecture")
+        multiples = (torch.arange(positions, device=device) / self._original).floor()
+        return 1 + self.llama_4_scaling_beta * multiples.log1p()
 
     @property
     def _original(self) -> float:

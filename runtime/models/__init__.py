@@ -4,6 +4,7 @@ from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models.base import Model
 from enfilade.runtime.models.deepseek.model import DeepSeekV4
 from enfilade.runtime.models.llama import Llama
+from enfilade.runtime.models.mistral import Mistral
 from enfilade.runtime.models.qwen2 import Qwen2
 from enfilade.runtime.models.qwen3 import Qwen3
 from enfilade.runtime.models.qwen3_5 import Qwen3_5
@@ -12,6 +13,9 @@ from enfilade.runtime.models.qwen3_moe import Qwen3Moe
 _REGISTRY: list[tuple[str, str, type[Model]]] = [
     # config.json's model_type, its architecture, and the class that serves it
     ("llama", "LlamaForCausalLM", Llama),
+    ("mistral", "MistralForCausalLM", Mistral),
+    ("ministral", "MinistralForCausalLM", Mistral),
+    ("ministral3", "Ministral3ForCausalLM", Mistral),
     ("qwen2", "Qwen2ForCausalLM", Qwen2),
     ("qwen3", "Qwen3ForCausalLM", Qwen3),
     ("qwen3_moe", "Qwen3MoeForCausalLM", Qwen3Moe),

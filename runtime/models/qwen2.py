@@ -12,6 +12,6 @@ class Qwen2(Decoder[QwenConfig]):
 
     def build_layer(self, build: Builder, prefix: str, index: int) -> DecoderLayer:
         config = self.config
-        attention = Attention(config, build, f"{prefix}.self_attn", qkv_bias=True)
+        attention = Attention(config, build, f"{prefix}.self_attn", qkv_bias=True, window=config.window(index))
         mlp = GatedMLP(build, f"{prefix}.mlp", config.hidden_size, config.intermediate_size)
         return DecoderLayer(config, build, prefix, attention, mlp)

@@ -1,11 +1,7 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of the MLP."""
 
-from typing import Annotated, Self
-
-from pydantic import AliasChoices, Field, model_validator
-
 from enfilade.kernels.layouts import Router, Scoring
-from enfilade.runtime.config.model import Flag, Integer, QwenConfig, Size
+from enfilade.runtime.config.model import Flag, Integer, MoEConfig, QwenConfig, Size
 from enfilade.runtime.layers.attention import Attention
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.mlp import GatedMLP
@@ -13,28 +9,19 @@ from enfilade.runtime.layers.moe import FusedMoE
 from enfilade.runtime.models.decoder import Decoder, DecoderLayer
 
 
-class Qwen3MoeConfig(QwenConfig):
+class Qwen3MoeConfig(QwenConfig, MoEConfig):
     intermediate_size: Size = 6144
     num_key_value_heads: Size | None = 4
-    num_experts: Annotated[Size, Field(le=1024, validation_alias=AliasChoices("num_experts", "num_local_experts"))]
-    num_experts_per_tok: Annotated[Size, Field(le=16)] = 8
     moe_intermediate_size: Size
     norm_topk_prob: Flag = False
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[Integer] | None = None
 
-    @property
-    def has_sliding_window(self) -> bool:
-        return bool(self.use_sliding_window and self.sliding_window)
+    def slides(self, layer: int) -> bool:
+        return True
 
     def has_experts(self, layer: int) -> bool:
         return (layer + 1) % self.decoder_sparse_step == 0 and layer not in (self.mlp_only_layers or ())
-
-    @model_validator(mode="after")
-    def _check_top_k(self) -> Self:
-        if self.num_experts_per_tok > self.num_experts:
-            raise ValueError(f"config.json's num_experts_per_tok is more than its {self.num_experts} experts")
-        return self
 
 
 class Qwen3Moe(Decoder[Qwen3MoeConfig]):
@@ -43,7 +30,7 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
 
     def build_layer(self, build: Builder, prefix: str, index: int) -> DecoderLayer:
         config, bias = self.config, self.config.attention_bias
-        attention = Attention(config, build, f"{prefix}.self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True)
+        attention = Attention(config, build, f"{prefix}.self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True, window=config.window(index))
         return DecoderLayer(config, build, prefix, attention, self._build_mlp(build, f"{prefix}.mlp", index))
 
     def _build_mlp(self, build: Builder, prefix: str, index: int) -> FusedMoE | GatedMLP:

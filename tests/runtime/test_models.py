@@ -40,6 +40,7 @@ VARIANTS = {
     "qwen3, tied, with bias": {"tie_word_embeddings": True, "attention_bias": True},
     "qwen2": LLAMA | {"family": "qwen2"},
     "qwen2, tied": LLAMA | {"family": "qwen2", "tie_word_embeddings": True},
+    "mistral, with a window": LLAMA | {"family": "mistral", "sliding_window": 21},
     "llama with biases": LLAMA | {"attention_bias": True, "mlp_bias": True},
     "llama, one KV head": LLAMA | {"num_key_value_heads": 1, "head_dim": 8},
 } | {name: LLAMA | {"rope_parameters": scaling | {"rope_theta": 500.0}} for name, scaling in SCALINGS.items()}
@@ -205,16 +206,12 @@ def test_qwen2_across_stages_and_shards(tmp_path):
     assert_matches_transformers(write_tiny(tmp_path, tokenizer=False, **VARIANTS["qwen2"]), pp=2, tp=2)
 
 
-@pytest.mark.parametrize(("first_sliding_layer", "loads"), [(5, True), (4, False)])
-def test_qwen2s_window_counts_only_if_a_layer_uses_it(tmp_path, first_sliding_layer, loads):
+@pytest.mark.parametrize("is_used", [False, True])
+def test_qwen2s_window_counts_only_if_it_is_used(tmp_path, is_used):
     write_tiny(tmp_path, tokenizer=False, **VARIANTS["qwen2"])
-    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": first_sliding_layer}
+    window = {"use_sliding_window": is_used, "sliding_window": 4, "max_window_layers": 3}
     edit_json(tmp_path / "config.json", ["layer_types"], **window)
-    if loads:
-        assert_matches_transformers(tmp_path)
-    else:
-        with pytest.raises(ConfigError, match="sliding-window"):
-            LLM(tmp_path)
+    assert_matches_transformers(tmp_path)
 
 
 def test_a_head_dim_of_null_is_the_familys_default():

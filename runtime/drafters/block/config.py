@@ -47,10 +47,10 @@ _NESTED_KEYS = (
 class BackboneConfig(DecoderConfig):
     """The drafter's own transformer."""
 
-    @property
-    def has_sliding_window(self) -> bool:
-        """Its windows are supported, so they are not refused here. `BlockConfig.windows` has them."""
-        return False
+    largest_head = 256
+
+    def check_masks(self) -> None:
+        """`BlockConfig` reads and checks its windows, and whether it is causal."""
 
 
 class BlockKeys(BaseModel):
