@@ -16,6 +16,14 @@ class Qwen3(Decoder[Qwen3Config]):
 
     def build_layer(self, build: Builder, prefix: str, index: int) -> DecoderLayer:
         config, bias = self.config, self.config.attention_bias
-        attention = Attention(config, build, f"{prefix}.self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True, window=config.window(index))
+        attention = Attention(
+            config,
+            build,
+            f"{prefix}.self_attn",
+            qkv_bias=bias,
+            output_bias=bias,
+            qk_norm=True,
+            window=config.window(index),
+        )
         mlp = GatedMLP(build, f"{prefix}.mlp", config.hidden_size, config.intermediate_size)
         return DecoderLayer(config, build, prefix, attention, mlp)

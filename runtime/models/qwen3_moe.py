@@ -30,7 +30,15 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
 
     def build_layer(self, build: Builder, prefix: str, index: int) -> DecoderLayer:
         config, bias = self.config, self.config.attention_bias
-        attention = Attention(config, build, f"{prefix}.self_attn", qkv_bias=bias, output_bias=bias, qk_norm=True, window=config.window(index))
+        attention = Attention(
+            config,
+            build,
+            f"{prefix}.self_attn",
+            qkv_bias=bias,
+            output_bias=bias,
+            qk_norm=True,
+            window=config.window(index),
+        )
         return DecoderLayer(config, build, prefix, attention, self._build_mlp(build, f"{prefix}.mlp", index))
 
     def _build_mlp(self, build: Builder, prefix: str, index: int) -> FusedMoE | GatedMLP:
