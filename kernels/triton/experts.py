@@ -198,6 +198,14 @@ def _experts_down(
     tl.store(out + token * HIDDEN + outputs, result, outputs < HIDDEN)
 
 
+def _shapes(experts: Experts, tokens: int) -> tuple[Shape, Shape, bool]:
+    """For W13 and W2, and whether W2 takes the shared expert first."""
+    up = Shape(16, 8, 4, ahead=0) if layout_of(experts.w13).bits == 4 else Shape(16, 8, 4, registers=128)
+    # Several tokens make more programs than the GPU holds at once, so programs with few registers do better.
+    small = tokens > 2 and layout_of(experts.w2).bits == 4 and max(widths(experts)) <= 512
+    return up, Shape(16, 4, 4, ahead=2, registers=64) if small else Shape(16, 8, 4), small
+
+
 def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
     x = x.contiguous()
     routes = routes._replace(experts=routes.experts.contiguous(), weights=routes.weights.contiguous())
@@ -214,20 +222,16 @@ def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = Fa
     sizes = (width, shared_width, top_k)
     hidden = x.new_empty(tokens, top_k * width + shared_width)
 
-    up = Shape(16, 8, 4, ahead=0) if layout_of(experts.w13).bits == 4 else Shape(16, 8, 4, registers=128)
-    up = up.within(size)
+    up, down, shared_first = _shapes(experts, tokens)
+    up, down = up.within(size), down.within(top_k * width)
     launch(
         _experts_up, (cdiv(2 * max(width, shared_width), up.channels), tokens * top_k + bool(shared_width)), x,
         routes.experts, hidden, tokens, *local_experts, float(experts.limit), *w13, experts.w13_bias,
         experts.activation.value, *sizes, power_of_two(top_k), **up.options(),
     )  # fmt: skip
-    # Several tokens make more programs than the GPU holds at once, so programs with few registers do better.
-    small = tokens > 2 and layout_of(experts.w2).bits == 4 and max(width, shared_width) <= 512
-    down = Shape(16, 4, 4, ahead=2, registers=64) if small else Shape(16, 8, 4)
-    down = down.within(top_k * width)
     launch(
         _experts_down, (tokens, cdiv(size, down.channels)), hidden, *routes, out, *local_experts, *w2,
-        experts.w2_bias, size, *sizes, max(power_of_two(count_chunks(shared_width)), down.warps), small,
+        experts.w2_bias, size, *sizes, max(power_of_two(count_chunks(shared_width)), down.warps), shared_first,
         **down.options(),
     )  # fmt: skip
     return out

@@ -1,7 +1,7 @@
 """Compile every kernel for a GPU that need not be there: `python -m tests.kernels.compile_offline 90 bfloat16 128`.
 
-The arguments are the capability, the type, and the head size, `deepseek` or `hybrid`. Prints a line of JSON for each
-variant. It needs a process of its own, in which Triton is not the interpreter.
+The arguments are the capability, the type, and the head size, `deepseek`, `hybrid` or `families`. Prints a line of JSON
+for each variant. It needs a process of its own, in which Triton is not the interpreter.
 """
 
 import json
@@ -15,7 +15,7 @@ from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.triton.launching import gpu_info
 from enfilade.kernels.triton.offline import compile_only
-from tests.kernels import variants_attention, variants_experts, variants_hybrid, variants_keys
+from tests.kernels import variants_attention, variants_experts, variants_families, variants_hybrid, variants_keys
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling
 
 
@@ -74,6 +74,8 @@ if __name__ == "__main__":
             variants.call_every_op(getattr(torch, sys.argv[2]))
     elif sys.argv[3] == "hybrid":
         variants_hybrid.call_every_op(getattr(torch, sys.argv[2]))
+    elif sys.argv[3] == "families":
+        variants_families.call_every_op(getattr(torch, sys.argv[2]))
     else:
         call_every_op(getattr(torch, sys.argv[2]), int(sys.argv[3]))
     for kernel in dict.fromkeys(kernels):

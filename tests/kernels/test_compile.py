@@ -12,7 +12,7 @@ from enfilade.kernels.triton.offline import GPUS
 READ_WEIGHTS_FIRST = {
     *("_one_row", "_add_norm", "_rope_store", "_store_context", "_rotate_block", "_convolve_block"),
     *("_store_window", "_compress", "_attend_sparse", "_collapse"),
-    *("_project_few", "_dequantize", "_norm_rows", "_router_splits"),
+    *("_project_few", "_dequantize", "_norm_rows", "_router_splits", "_sandwich_norm"),
 }
 MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts_down"}
 """In the variants that have such weights."""
@@ -32,6 +32,8 @@ MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts
         (80, "float32", "hybrid"),
         (86, "float16", "hybrid"),
         (90, "bfloat16", "hybrid"),
+        (86, "float16", "families"),
+        (90, "bfloat16", "families"),
     ],
 )
 def test_kernels_compile(capability, dtype, shapes, pytestconfig):
@@ -41,7 +43,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     kernels = [json.loads(line) for line in output.splitlines()]
     names = {kernel["name"] for kernel in kernels}
     only_on_later_gpus = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
-    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24}.get(shapes, 22)
+    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24, "families": 15}.get(shapes, 22)
     assert ("_fp8_tiles" in names) == ((capability, shapes) == (90, "deepseek"))
     assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:
