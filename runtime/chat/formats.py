@@ -16,6 +16,9 @@ from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.deepseek.markers import EOS as DEEPSEEK_EOS
 from enfilade.runtime.chat.deepseek.texts import ARCHITECTURE, Texts
 from enfilade.runtime.chat.guard import Guard
+from enfilade.runtime.chat.harmony import detect as harmony
+from enfilade.runtime.chat.harmony.prompt import write_prompt as write_harmony
+from enfilade.runtime.chat.harmony.turn import HARMONY_TAGS, HarmonyTurn
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
 from enfilade.runtime.chat.messages import read_content, without_thinking_parts
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
@@ -36,6 +39,7 @@ class _Renderer(NamedTuple):
     """The Jinja template. It is empty for DeepSeek-V4's format."""
     write: Callable[[Conversation], str]
     call_format: type[CallFormat] | None
+    is_harmony: bool = False
 
 
 class ChatFormat:
@@ -54,6 +58,10 @@ class ChatFormat:
         }
         self.reasoning_tags = choose_tags(None, str(hf.chat_template), self.markers) or THINK_TAGS
         """The model's own, for a prompt that no `Turn` describes."""
+        self._harmony_tokens = harmony.token_ids(added)
+        if self._harmony_tokens:
+            self.markers |= self._harmony_tokens
+            self.reasoning_tags = HARMONY_TAGS
         self._eos_ids = {*(model.eos_token_ids if model else ()), hf.eos_token_id}
         self._guard = lru_cache(8)(partial(Guard, hf))
         self._roles_in_place = lru_cache(8)(partial(template.roles_in_place, hf))
@@ -66,6 +74,9 @@ class ChatFormat:
         renderer = self._renderer(conversation, settings)
         guard = self._guard(renderer.source)
         prompt = _write_guarded(renderer, conversation, guard)
+        if renderer.is_harmony:
+            ids = guard.tokens.encode(prompt, encode, limit)
+            return HarmonyTurn.after(prompt, ids, conversation, self._harmony_tokens, self._end_texts(stop_ids=()))
         calls = _calls_in_answer(renderer, conversation)
         forbidden_calls = None
         if conversation.tools.forbidden:
@@ -119,6 +130,8 @@ class ChatFormat:
 
         has_tools = bool(conversation.tools.declared)
         source = template.choose_template(self._hf, settings.template, has_tools)
+        if harmony.is_harmony(source, bool(self._harmony_tokens), settings):
+            return _Renderer(source, partial(write_harmony, hf=self._hf, source=source), None, is_harmony=True)
         in_place = self._roles_in_place(source)
         write = partial(template.write_prompt, hf=self._hf, template=source, in_place=in_place)
         call_format = call_format or self._detect_call_format(source)

@@ -1,6 +1,7 @@
 """The markers of reasoning and tool calls, over all chat formats."""
 
 from enfilade.runtime.chat.deepseek.markers import DSML, RESULT, RESULT_END
+from enfilade.runtime.chat.harmony.markers import TOKENS as HARMONY_TOKENS
 
 THINK, THINK_END = "<think>", "</think>"
 TOOL_CALL, TOOL_CALL_END = "<tool_call>", "</tool_call>"
@@ -28,5 +29,5 @@ ANSWER_TOKENS = (
 """An answer cannot be parsed without these, so `keep_markers` keeps them even where a tokenizer calls them special."""
 RESULT_REQUESTS = ("<|tool_response>", "<|observation|>")
 """Gemma 4 and GLM write no end of the turn after their calls. They write the token that opens the results."""
-CONTROL_TOKENS = (*ANSWER_TOKENS, *RESULT_REQUESTS, RESULT, RESULT_END, "<tool_response>", "</tool_response>")
+CONTROL_TOKENS = (*ANSWER_TOKENS, *RESULT_REQUESTS, *HARMONY_TOKENS, RESULT, RESULT_END, "<tool_response>", "</tool_response>")
 """Where a tokenizer has these, they are control tokens even if it does not call them special."""

@@ -47,7 +47,7 @@ class ReplyParser:
         self._content_scanner: CallScanner | None = None
         self._content_offset = 0
         self._draft: list[Event] = []  # The calls that the reasoning ends with so far.
-        self._calls = _Calls(parallel=not syntax.calls or syntax.calls.tools.parallel)
+        self._calls = Calls(parallel=not syntax.calls or syntax.calls.tools.parallel)
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self.prose: list[Text] = []
@@ -155,7 +155,7 @@ class ReplyParser:
                 self._calls.add(event)
 
 
-class _Calls:
+class Calls:
     """Numbers an answer's calls, and joins what one piece of text adds to each."""
 
     def __init__(self, parallel: bool) -> None:

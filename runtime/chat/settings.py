@@ -11,6 +11,7 @@ from typing import Any
 from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.conversation import RESERVED_VARIABLES, THINKING_SWITCHES
 from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
+from enfilade.runtime.chat.harmony import markers as harmony
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls
 from enfilade.runtime.chat.reasoning import REASONING_PARSERS
 from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
@@ -43,9 +44,9 @@ class ChatSettings:
 
     def __post_init__(self) -> None:
         if self.tool_parser is not None:
-            _check.choice("--tool-call-parser", self.tool_parser, TOOL_PARSERS)
+            _check.choice("--tool-call-parser", self.tool_parser, (*TOOL_PARSERS, harmony.TOOL_PARSER))
         if self.reasoning_parser is not None:
-            _check.choice("--reasoning-parser", self.reasoning_parser, REASONING_PARSERS)
+            _check.choice("--reasoning-parser", self.reasoning_parser, (*REASONING_PARSERS, harmony.REASONING_PARSER))
         if self.template is not None:
             object.__setattr__(self, "template", _read_template(self.template))
         if self.default_template_kwargs is not None:

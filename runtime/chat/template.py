@@ -73,7 +73,7 @@ def write_prompt(
     """With `calls`, the template knows nothing of tools, and they are spelled out in that format."""
     messages = conversation.messages
     if not conversation.verbatim:
-        messages = _shape_messages(conversation, template, in_place, calls)
+        messages = shape_messages(conversation, template, in_place, calls)
     options = _options(conversation, hf)
     if conversation.tools.declared and not calls:
         options["tools"] = list(conversation.tools.declared)
@@ -105,7 +105,7 @@ def _options(conversation: Conversation, hf: Any) -> dict[str, Any]:
     return options
 
 
-def _shape_messages(
+def shape_messages(
     conversation: Conversation, template: str, in_place: frozenset[str], calls: type[CallFormat] | None
 ) -> list[dict[str, Any]]:
     _check_roles(conversation, template)

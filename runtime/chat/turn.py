@@ -80,7 +80,7 @@ class Turn:
         answer = AnswerGrammar(lark, calls, self.syntax)
         body = answer.text_then_calls()
         if not (self.thinking or self.syntax.may_think):
-            return _grammar(lark, body)
+            return as_constraint(lark, body)
         return self._after_reasoning(lark, body, answer.reasoning())
 
     def _after_reasoning(self, lark: Lark, body: str, reasoning: str = "") -> StructuredOutputs:
@@ -90,13 +90,13 @@ class Turn:
         if reasoning or self.thinking or self.expects_reasoning:
             reasoning = f"{reasoning or lark.until(tags.end)} {lark.text(tags.gap)}"
             if self.thinking:
-                return _grammar(lark, f"{reasoning} {body}")
+                return as_constraint(lark, f"{reasoning} {body}")
             openings = " | ".join(map(lark.text, sorted({tags.opening, tags.lead + tags.opening})))
             starts.append(f"({openings}) {reasoning}")
-        return _grammar(lark, f"({' | '.join(starts)})? {body}" if starts else body)
+        return as_constraint(lark, f"({' | '.join(starts)})? {body}" if starts else body)
 
 
-def _grammar(lark: Lark, start: str) -> StructuredOutputs:
+def as_constraint(lark: Lark, start: str) -> StructuredOutputs:
     try:
         return StructuredOutputs(grammar=lark.grammar(start))
     except InvalidRequest as error:

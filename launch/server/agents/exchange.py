@@ -11,7 +11,7 @@ from enfilade.launch.server.openai.body import read_body
 from enfilade.launch.server.openai.chat import open_turn
 from enfilade.launch.server.openai.exchange import to_json
 from enfilade.launch.server.openai.protocol import ChatBody
-from enfilade.launch.server.openai.reasoning_tokens import ReasoningTokens
+from enfilade.launch.server.openai.reasoning_tokens import reasoning_counter
 from enfilade.launch.server.openai.sampling import sampling_params
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.chat.settings import ChatSettings
@@ -76,7 +76,7 @@ class TurnExchange(ABC):
         self.requests = [Request(ids, turn.params(params), self.id, priority=chat.priority)]
         self._prompt_tokens = len(ids)
         self._parser = turn.parser()
-        self._reasoning_tokens = ReasoningTokens(turn, served.tokenizer)
+        self._reasoning_tokens = reasoning_counter(turn, served.tokenizer)
 
     def gather(self, piece: Output, answers: dict[int, Output]) -> None:
         answers.setdefault(0, Output(piece.request_id, 0, piece.prompt_tokens)).extend(piece)

@@ -9,7 +9,7 @@ from enfilade.launch.server.openai.errors import Refusal
 from enfilade.launch.server.openai.exchange import Exchange
 from enfilade.launch.server.openai.logprobs import chat_logprobs
 from enfilade.launch.server.openai.protocol import ChatBody, ChatPrompt
-from enfilade.launch.server.openai.reasoning_tokens import ReasoningTokens
+from enfilade.launch.server.openai.reasoning_tokens import reasoning_counter
 from enfilade.launch.server.openai.sampling import sampling_params
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.chat.parser import ReplyParser
@@ -36,7 +36,7 @@ class Chat(Exchange):
         self._parsers: dict[int, ReplyParser] = defaultdict(turn.parser)
         self._opened_calls: Counter[int] = Counter()  # By choice.
         self._whole_calls: Counter[int] = Counter()
-        self._reasoning_tokens = [ReasoningTokens(turn, served.tokenizer) for _ in range(params.n)]
+        self._reasoning_tokens = [reasoning_counter(turn, served.tokenizer) for _ in range(params.n)]
         self._shows_reasoning = body.include_reasoning
         self._echo = _assistant_text(body.messages[-1]) if body.echo else ""
 

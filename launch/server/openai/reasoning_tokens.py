@@ -4,6 +4,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable
 
+from enfilade.runtime.chat.harmony.reasoning_tokens import HarmonyReasoningTokens
+from enfilade.runtime.chat.harmony.turn import HarmonyTurn
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.chat.turn import Turn
 
@@ -40,3 +42,9 @@ class ReasoningTokens:
         if opening := self._opening.match(self._text):
             return before_closing - bisect_right(self._token_ends, opening.end())
         return before_closing if self._starts_inside else 0
+
+
+def reasoning_counter(turn: Turn, tokenizer: Tokenizer) -> ReasoningTokens | HarmonyReasoningTokens:
+    if isinstance(turn, HarmonyTurn):
+        return HarmonyReasoningTokens(turn.thinking, tokenizer.token_bytes)
+    return ReasoningTokens(turn, tokenizer)
