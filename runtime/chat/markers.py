@@ -29,5 +29,13 @@ ANSWER_TOKENS = (
 """An answer cannot be parsed without these, so `keep_markers` keeps them even where a tokenizer calls them special."""
 RESULT_REQUESTS = ("<|tool_response>", "<|observation|>")
 """Gemma 4 and GLM write no end of the turn after their calls. They write the token that opens the results."""
-CONTROL_TOKENS = (*ANSWER_TOKENS, *RESULT_REQUESTS, *HARMONY_TOKENS, RESULT, RESULT_END, "<tool_response>", "</tool_response>")
+CONTROL_TOKENS = (
+    *ANSWER_TOKENS,
+    *RESULT_REQUESTS,
+    *HARMONY_TOKENS,
+    RESULT,
+    RESULT_END,
+    "<tool_response>",
+    "</tool_response>",
+)
 """Where a tokenizer has these, they are control tokens even if it does not call them special."""

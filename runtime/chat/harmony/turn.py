@@ -39,7 +39,8 @@ class HarmonyTurn(Turn):
         open_message = read_header(header, ()) if has_text and not is_closed else None
         thinking = open_message == Header("reasoning")
         syntax = Syntax(
- may_think=True, tags=HARMONY_TAGS, ends=(*markers.ENDS, *ends), expects_json=conversation.wants_json)
+            may_think=True, tags=HARMONY_TAGS, ends=(*markers.ENDS, *ends), expects_json=conversation.wants_json
+        )
         return cls(
             ids=ids,
             syntax=syntax,

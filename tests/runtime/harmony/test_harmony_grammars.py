@@ -83,7 +83,9 @@ def test_a_response_format_holds_for_the_final_message(tokenizer, allows, form, 
     assert allows(rule, answer(THOUGHT, calling())) == ("json" in form)
 
 
-@pytest.mark.parametrize(("grammar", "cause"), [("root ::= a", "not valid GBNF"), ("root ::=" + ' "a"' * 3000, "Lark")], ids=["bad", "long"])
+@pytest.mark.parametrize(
+    ("grammar", "cause"), [("root ::= a", "not valid GBNF"), ("root ::=" + ' "a"' * 3000, "Lark")], ids=["bad", "long"]
+)
 def test_gbnf_that_cannot_be_translated_is_refused(tokenizer, grammar, cause):
     with pytest.raises(InvalidRequest, match=cause):
         tokenizer.open_chat(HI).constraint(StructuredOutputs(grammar=grammar))

@@ -28,7 +28,9 @@ def prompt(tokenizer, messages=HI, **options):
 
 def by_transformers(tokenizer, messages, **options):
     with patch("transformers.utils.chat_template_utils.datetime", now=lambda: date(2026, 1, 1)):
-        return tokenizer.hf.apply_chat_template(messages, return_dict=False, **{"add_generation_prompt": True} | options)
+        return tokenizer.hf.apply_chat_template(
+            messages, return_dict=False, **{"add_generation_prompt": True} | options
+        )
 
 
 def random_chat(rng, steps):
