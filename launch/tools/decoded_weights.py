@@ -72,7 +72,8 @@ def _read_modules(config: EngineConfig) -> tuple[_Modules, dict[str, _Modules]]:
 def _stack_separate_experts(weights: dict[str, Tensor]) -> None:
     """transformers does this itself for only some families."""
     for layer in [match[1] for match in map(_SEPARATE.fullmatch, weights) if match]:
-        gate_ups, downs = [], []
+        gate_ups: list[Tensor] = []
+        downs: list[Tensor] = []
         while f"{layer}.{len(downs)}.gate_proj.weight" in weights:
             gate, up, down = (
                 weights.pop(f"{layer}.{len(downs)}.{part}_proj.weight") for part in ("gate", "up", "down")

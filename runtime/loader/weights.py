@@ -139,7 +139,7 @@ class Loader(Weights):
             self._drawn.pop(suffix, None)
             stacked = count, *shape
             self._drawn[suffix] = name, draw(stacked, self._seeded(name)) if draw else self._random(name, stacked)
-        return self._drawn[suffix][1][(place, *index)]
+        return self._drawn[suffix][1][place][index]
 
     def free_drawn(self) -> None:
         is_large = any(tensor.nbytes > 2**26 for _, tensor in self._drawn.values())
