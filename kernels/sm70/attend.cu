@@ -7,7 +7,7 @@
 // are stored there.
 #include "sm70/running_softmax.cuh"
 
-constexpr int THREADS = 32 * WARPS, BLOCK_M = WARPS * WARP_ROWS;
+constexpr int THREADS = 32 * WARPS, BLOCK_M = TEAMS * WARP_ROWS;
 #if FP8
 using Cached = byte;
 #else
@@ -15,8 +15,8 @@ using Cached = half;
 #endif
 // FETCHERS threads fetch a key and its value, with LOADS loads of 16 bytes for each. A thread helps to fetch HELD keys
 // of a tile.
-constexpr int FETCHERS = FP8 && DIMS <= 128 ? 4 : 8, LOADS = DIMS * sizeof(Cached) / 16 / FETCHERS;
-constexpr int HELD = KEYS * FETCHERS / THREADS;
+constexpr int FETCHERS = FP8 && DIMS <= 128 ? 4 : 8 * TEAM_WARPS;
+constexpr int LOADS = DIMS * sizeof(Cached) / 16 / FETCHERS, HELD = KEYS * FETCHERS / THREADS;
 
 union Shared { Tile tile; Outputs split_out[WARPS]; };
 SHARED_MEMORY(Shared)
@@ -80,12 +80,14 @@ DEVICE void store_loaded(uint4* row, int index, uint4 loaded) {
 
 // With no `page_table`, a row's keys are in a ring: the page of its own number. With `own`, the keys of the tokens
 // themselves are there, in a page for each sequence. A token sees `behind` positions before its own and `ahead` after.
-// If `HAS_FIRST_VALID`, it sees none before its request's position in `first_valid`.
+// If `HAS_FIRST_VALID`, it sees none before its request's position in `first_valid`. Splits get no `sinks`,
+// since `_combine` adds those.
 KERNEL(THREADS, 8 / WARPS) attend(
     const half* q, const Cached* cache, const Cached* own, half* out, float* split_out, float* split_lse, int* bounds,
     const int* page_table, const int* rows, const int* offsets, const int* firsts, const int* counts, int64 page_stride,
     int page_size, int max_pages, int first_sequence, int sequences, int target_splits, int max_rows, int group,
-    int size, int behind, int ahead, float scale, const int* first_valid, const float* cache_scales) {
+    int size, int behind, int ahead, float scale, const int* first_valid, const float* cache_scales,
+    const float* sinks) {
   rows += first_sequence, offsets += first_sequence, firsts += first_sequence, counts += first_sequence;
   auto first_valid_of = [&](int i) { return HAS_FIRST_VALID ? first_valid[rows[i]] : 0; };
   auto key_tiles = [&](int i) {
@@ -99,13 +101,14 @@ KERNEL(THREADS, 8 / WARPS) attend(
 
   // The last tiles have the most keys, so they go first. A split leaves padding tokens to `_combine`.
   int row = rows[sequence], offset = offsets[sequence], first = firsts[sequence], count = counts[sequence];
-  int tile_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_M, warp_row = tile_row + warp_id() * WARP_ROWS;
+  int tile_row = (gridDim.y - 1 - blockIdx.y) * BLOCK_M, warp_row = tile_row + warp_id() / TEAM_WARPS * WARP_ROWS;
   int real_rows = count * group, q_rows = target_splits ? real_rows : (offsets[sequence + 1] - offset) * group;
   if (tile_row >= q_rows) return;
   int first_token = first + tile_row / group, last_token = first + (tile_row + BLOCK_M - 1) / group;
   int oldest = max(first - behind, first_valid_of(sequence));
   auto cut = [&](int index) { return oldest + key_tiles(sequence) * index / split.count * KEYS; };
   int begin = cut(split.index), end = min(cut(split.index + 1), min(first + count, last_token + ahead + 1));
+  begin = max(begin, oldest + (first_token - behind - oldest) / KEYS * KEYS);  // No row here sees the tiles before.
   if (tile_row >= real_rows) end = begin;
 
   // Nothing past the end is read: the last key stands in, and is masked.
@@ -133,7 +136,8 @@ KERNEL(THREADS, 8 / WARPS) attend(
   auto row_offset = [&](int i) { return ((int64(offset + i / group) * kv_heads + head) * group + i % group) * size; };
   int q_row = warp_row + own_row(), position = first + q_row / group, query_size = q_row < real_rows ? size : 0;
 #pragma unroll
-  for (int j = 0; j < 8; j++) softmax.query[j] = load_piece(q + row_offset(q_row), own_piece(j), query_size);
+  for (int j = 0; j < 8; j++)
+    softmax.query[j] = load_piece(q + row_offset(q_row), first_dim() / 8 + own_piece(j), query_size);
 
   for (int start = begin; start < end; start += KEYS) {
     bool masked = start < last_token - behind || start + KEYS > first_token + 1;
@@ -155,19 +159,21 @@ KERNEL(THREADS, 8 / WARPS) attend(
       }
     __syncthreads();
     if (start + KEYS < end) fetch(start + KEYS);
-    if (warp_row < real_rows)
+    if (TEAM_WARPS > 1 || warp_row < real_rows)
       softmax.attend_keys(shared().tile, scale, masked, position - behind - start,
           min(position + ahead, end - 1) - start);
     __syncthreads();
   }
 
+  if (sinks) softmax.add_sink(LOG2E * sinks[head * group + q_row % group]);
   Outputs& results = shared().split_out[warp_id()];
   float lse = softmax.finish(results, FP8 ? SHORTFALL * cache_scales[kv_heads + head] : 1);
   int64 split_row = (int64(blockIdx.z) * kv_heads + head) * max_rows;
-  if (target_splits && q_row < q_rows && own_piece(0) == 0) split_lse[split_row + q_row] = lse;
+  if (target_splits && q_row < q_rows && first_dim() + own_piece(0) == 0) split_lse[split_row + q_row] = lse;
+  int end_dim = TEAM_WARPS > 1 ? min(size, first_dim() + WARP_DIMS) : size;
   for (int i = warp_row; i < min(warp_row + WARP_ROWS, q_rows); i++)
-    for (int dim = 2 * lane_id(); dim < size; dim += 64) {
-      float2 output = load<float2>(&results[i - warp_row][dim]);
+    for (int dim = first_dim() + 2 * lane_id(); dim < end_dim; dim += 64) {
+      float2 output = load<float2>(&results[i - warp_row][dim - first_dim()]);
       if (target_splits) store(split_out + (split_row + i) * size + dim, output);
       else store(out + row_offset(i) + dim, i < real_rows ? to_halves(output.x, output.y) : 0);
     }

@@ -46,21 +46,22 @@ template <class Channels>
 DEVICE void multiply_four_bits(float (&acc)[8], Channels channel, Row row, int columns, int sharer, int sharers) {
   using Format = decltype(channel(0));
   struct Pair { typename Format::Run runs[2]; };
-  int stride = sharers * Format::RUN;
+  // A warp stops where its first thread has no run left, so 2,880 columns cost two warps three steps and not four.
+  int stride = sharers * Format::RUN, end = columns - (sharer & ~31) * Format::RUN;
   auto fetch = [&](int i, int done) {
     int k = done + sharer * Format::RUN;
     return Pair{run_at(channel(i), k, columns), run_at(channel(i + 1), k, columns)};
   };
   Pair next = fetch(0, 0);
 #pragma unroll 1
-  for (int done = 0; done < columns; done += stride) {
+  for (int done = 0; done < end; done += stride) {
     uint4 x[4];
 #pragma unroll
     for (int j = 0; j < 4; j++) x[j] = inputs_at(row, done + sharer * Format::RUN + 8 * j, columns);
 #pragma unroll 1
     for (int turn = 1; turn <= 4; turn++) {
       // After the last pair of all, that pair is fetched again, so that no load waits behind a branch.
-      bool wraps = turn == 4 && done + stride < columns;
+      bool wraps = turn == 4 && done + stride < end;
       Pair pair = next;
       next = fetch(wraps ? 0 : min(2 * turn, 6), wraps ? done + stride : done);
       start_loads();

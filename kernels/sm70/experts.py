@@ -1,6 +1,7 @@
 """A mixture of experts: two launches in the router's order for a few tokens, and a sorted path for any number.
 
-`routing.cuh` says what choices and slots are. An expert's output is rounded to float16 before it is weighted.
+`routing.cuh` says what choices and slots are. Unless the result is float32, an expert's output is rounded to float16
+before it gets its bias and its weight.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch import Tensor
 from enfilade.kernels.cuda.kernel import Kernel
 from enfilade.kernels.cuda.packed import arguments
 from enfilade.kernels.formats import Layout, Matrix, Packed, Stack, layout_of
-from enfilade.kernels.layouts import Experts, Routes
+from enfilade.kernels.layouts import Activation, Experts, Routes
 from enfilade.kernels.triton.gating import widths
 from enfilade.kernels.triton.launching import cdiv
 
@@ -22,11 +23,16 @@ FEW, MAX_TOP_K = 8, 16
 _CHANNELS = {1: (8, 64), FEW: (16, 64), 32: (128, 128), 64: (128, 128)}
 _STRIP, _SUMMED = 16, 512
 
-_UP = Kernel("sm70/experts_up.cu", BATCH=_CHANNELS, LAYOUT=Layout)
+
+def _has_up(BATCH: int, SILU_ONLY: int, **_: int) -> bool:
+    return BATCH > FEW or not SILU_ONLY
+
+
+_UP = Kernel("sm70/experts_up.cu", where=_has_up, BATCH=_CHANNELS, LAYOUT=Layout, SILU_ONLY=(0, 1))
 _DOWN = Kernel("sm70/experts_down.cu", BATCH=(1, FEW), LAYOUT=Layout)
 _SORT = Kernel("sm70/experts_sort.cu")
-_SORTED_DOWN = Kernel("sm70/experts_sorted_down.cu", BATCH=_CHANNELS, LAYOUT=Layout)
-_SUM = Kernel("sm70/experts_sum.cu")
+_SORTED_DOWN = Kernel("sm70/experts_sorted_down.cu", BATCH=_CHANNELS, LAYOUT=Layout, WIDE=(0, 1))
+_SUM = Kernel("sm70/experts_sum.cu", WIDE=(0, 1), HAS_BIAS=(0, 1))
 
 
 class _Routing(NamedTuple):
@@ -40,10 +46,13 @@ class _Routing(NamedTuple):
 class _MoeCall:
     """One call's tensors, and the unsorted and the sorted path through them."""
 
-    def __init__(self, x: Tensor, routes: Routes, experts: Experts) -> None:
+    def __init__(self, x: Tensor, routes: Routes, experts: Experts, float32: bool) -> None:
         self.x = x
-        self.weights = routes.weights.contiguous()
-        self.limit = float(experts.limit)
+        self.weights = routes.weights.contiguous(), _floats(routes.shared_weights)
+        self.gate = float(experts.limit), int(experts.activation), _floats(experts.w13_bias)
+        self.silu_only = experts.activation is Activation.SILU and experts.w13_bias is None
+        self.w2_bias = _floats(experts.w2_bias)
+        self.wide = float32
         self.tokens, self.size = x.shape
         top_k = routes.experts.shape[1]
         self.w13, self.w2 = experts.w13, experts.w2
@@ -59,18 +68,21 @@ class _MoeCall:
     def _layer(self, routed: Stack, shared: Matrix | None) -> tuple[Any, ...]:
         return *arguments(routed), *arguments(shared), *self.widths
 
+    def _outputs(self, rows: int) -> Tensor:
+        return self.x.new_empty(rows, self.size, dtype=torch.float32 if self.wide else self.x.dtype)
+
     def _hidden(self, order: Tensor | None = None, tiles: Tensor | None = None) -> Tensor:
         hidden = self.x.new_empty(self.slots, max(self.widths))
         grid = cdiv(2 * max(self.widths), _CHANNELS[self.rows][0]), self.slots if tiles is None else len(tiles)
         w13 = self._layer(self.w13, self.shared[0])
-        args = self.x, hidden, order, tiles, self.tokens, self.size, self.limit, *w13, *self.routing
-        _UP(grid, *args, BATCH=self.rows, LAYOUT=layout_of(self.w13))
+        args = self.x, hidden, order, tiles, self.tokens, self.size, *self.gate, *w13, *self.routing
+        _UP(grid, *args, BATCH=self.rows, LAYOUT=layout_of(self.w13), SILU_ONLY=self.silu_only and self.rows > FEW)
         return hidden
 
     def in_router_order(self) -> Tensor:
-        out = self.x.new_empty(self.x.shape)
+        out = self._outputs(self.tokens)
         w2 = self._layer(self.w2, self.shared[1])
-        args = self._hidden(), out, self.weights, self.tokens, self.size, *w2, *self.routing
+        args = self._hidden(), out, *self.weights, self.w2_bias, self.tokens, self.size, self.wide, *w2, *self.routing
         _DOWN((cdiv(self.size, _STRIP),), *args, BATCH=self.rows, LAYOUT=layout_of(self.w2))
         return out
 
@@ -82,13 +94,19 @@ class _MoeCall:
         order = routing.topk_ids.new_empty(slots)
         tiles = order.new_empty(min(slots, slots // rows + routing.num_local + 1), 4)
         _SORT((1,), order, tiles, slots, len(tiles), rows, *routing)
-        route_out = self.x.new_empty(slots, size)
-        out = self.x.new_empty(self.x.shape)
+        route_out = self._outputs(slots)
+        out = self._outputs(self.tokens)
         w2 = self._layer(self.w2, self.shared[1])
         args = self._hidden(order, tiles), route_out, order, tiles, size, *w2, routing.num_local
-        _SORTED_DOWN((cdiv(size, _CHANNELS[rows][1]), len(tiles)), *args, BATCH=rows, LAYOUT=layout_of(self.w2))
-        _SUM((self.tokens, cdiv(size, _SUMMED)), route_out, out, self.weights, size, *routing)
+        grid = cdiv(size, _CHANNELS[rows][1]), len(tiles)
+        _SORTED_DOWN(grid, *args, BATCH=rows, LAYOUT=layout_of(self.w2), WIDE=self.wide)
+        terms = route_out, out, *self.weights, self.w2_bias, size, *routing
+        _SUM((self.tokens, cdiv(size, _SUMMED)), *terms, WIDE=self.wide, HAS_BIAS=self.w2_bias is not None)
         return out
+
+
+def _floats(values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.float().contiguous()
 
 
 def _rows(tokens: int, routes_per_expert: float) -> int:
@@ -109,6 +127,19 @@ def _padded(w13: Any, w2: Any) -> tuple[Any, Any]:
     return sides.flatten(-3, -2), F.pad(w2, (0, -width % 8, 0, -size % 8))
 
 
+def _padded_experts(experts: Experts) -> Experts:
+    """The same for the routed experts, their biases and the shared expert."""
+    w13, w2 = _padded(experts.w13, experts.w2)
+    size, width = experts.w2.shape[1:]
+    w13_bias, w2_bias = experts.w13_bias, experts.w2_bias
+    if w13_bias is not None and width % 8:
+        w13_bias = F.pad(w13_bias.unflatten(1, (2, width)), (0, -width % 8)).flatten(1)
+    if w2_bias is not None and size % 8:
+        w2_bias = F.pad(w2_bias, (0, -size % 8))
+    shared = experts.shared and _padded(*experts.shared)
+    return experts._replace(w13=w13, w2=w2, shared=shared, w13_bias=w13_bias, w2_bias=w2_bias)
+
+
 def _fits_beside(routed: Stack, shared: Matrix) -> bool:
     """Whether the routed experts' kernel is built for this shared expert too."""
     layout = layout_of(routed)
@@ -121,30 +152,36 @@ def _stack_of_one(matrix: Matrix) -> Stack:
     return Packed._make(field[None] if isinstance(field, Tensor) else field for field in matrix)
 
 
-def _run(path: Callable[[_MoeCall], Tensor], x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def _shared_as_routed(routes: Routes, experts: Experts) -> tuple[Routes, Experts]:
+    """The shared expert, as the only one of a layer whose tokens all choose it."""
+    assert experts.shared
+    w13, w2 = map(_stack_of_one, experts.shared)
+    tokens = len(routes.experts)
+    weights = routes.weights.new_ones(tokens) if routes.shared_weights is None else routes.shared_weights
+    every_token = Routes(routes.experts.new_zeros(tokens, 1), weights[:, None])
+    return every_token, Experts(w13, w2, 0, 1, experts.limit, activation=experts.activation)
+
+
+def _run(path: Callable[[_MoeCall], Tensor], x: Tensor, routes: Routes, experts: Experts, float32: bool) -> Tensor:
     if routes.experts.shape[1] > MAX_TOP_K:
         raise ValueError(f"a token may take at most {MAX_TOP_K} experts, not {routes.experts.shape[1]}")
     if x.dtype != torch.float16:
         raise ValueError(f"the sm70 kernels multiply float16, not {x.dtype}")
     if not len(x):
-        return torch.empty_like(x)
+        return torch.empty_like(x, dtype=torch.float32 if float32 else x.dtype)
     if experts.shared and not all(map(_fits_beside, (experts.w13, experts.w2), experts.shared)):
-        shared_w13, shared_w2 = map(_stack_of_one, experts.shared)
-        every_token = Routes(routes.experts.new_zeros(len(x), 1), routes.weights.new_ones(len(x), 1))
-        shared = _run(path, x, every_token, Experts(shared_w13, shared_w2, 0, 1, experts.limit))
-        return shared.add_(_run(path, x, routes, experts._replace(shared=None)))
+        shared = _run(path, x, *_shared_as_routed(routes, experts), float32)
+        return shared.add_(_run(path, x, routes, experts._replace(shared=None), float32))
     size = x.shape[1]
-    w13, w2 = _padded(experts.w13, experts.w2)
-    experts = experts._replace(w13=w13, w2=w2, shared=experts.shared and _padded(*experts.shared))
     if size % 8 or x.data_ptr() % 16:
         x = F.pad(x, (0, -size % 8))
-    return path(_MoeCall(x.contiguous(), routes, experts))[:, :size].contiguous()
+    return path(_MoeCall(x.contiguous(), routes, _padded_experts(experts), float32))[:, :size].contiguous()
 
 
-def sorted_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def sorted_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
     """`fused_moe` by the sorted path, whatever the number of tokens. The bits are the same."""
-    return _run(_MoeCall.sorted, x, routes, experts)
+    return _run(_MoeCall.sorted, x, routes, experts, float32)
 
 
-def fused_moe(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    return _run(_MoeCall.in_router_order if len(x) <= FEW else _MoeCall.sorted, x, routes, experts)
+def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
+    return _run(_MoeCall.in_router_order if len(x) <= FEW else _MoeCall.sorted, x, routes, experts, float32)

@@ -1,5 +1,5 @@
 // W2 on the sorted path. A block makes some outputs of one tile's slots, and puts them back in the router's order:
-// `partials` has a row for each slot.
+// `partials` has a row for each slot, of halves or if WIDE of floats. The sum adds the bias.
 #include "sm70/experts.cuh"
 
 constexpr int WARPS = 4;
@@ -23,14 +23,14 @@ DEVICE void multiply_outputs(Matrix<Format> w2, int size, Inputs row, Finish fin
 }
 
 KERNEL(32 * WARPS, BATCH > 8 ? 2 : 4)
-experts_sorted_down(const half* hidden, half* partials, const int* order, const Tile* tiles, int size, LAYER_PARAMETERS,
+experts_sorted_down(const half* hidden, void* partials, const int* order, const Tile* tiles, int size, LAYER_PARAMETERS,
                     int count) {
   Layer w2 = LAYER;
   Tile tile = tiles[blockIdx.y];
   if (!tile.size) return;
   auto row = [&](int t) { return Row{hidden + int64(tile.begin + min(t, tile.size - 1)) * w2.stride()}; };
   auto finish = [&](int t, int output, float2 acc) {
-    if (t < tile.size) store(partials + int64(tile.slot(order, t)) * size + output, to_halves(acc.x, acc.y));
+    if (t < tile.size) store_outputs(partials, int64(tile.slot(order, t)) * size + output, acc, WIDE);
   };
   WITH_MATRIX(w2, tile.expert, multiply_outputs(matrix, size, row, finish));
 }

@@ -4,6 +4,8 @@
 // In router order (no `tiles`) there are blocks for each slot, and `hidden` has a row for each. Of several tokens, the
 // first slot to name an expert works for all, and fills the row of each token's first such slot. On the sorted path
 // there are blocks for each tile, and the rows of `hidden` follow `order`.
+//
+// A thread of a large tile makes up to 32 values, so SILU_ONLY spares it the biases and the choice of activation.
 #include "sm70/experts.cuh"
 
 constexpr int WARPS = BATCH == 1 ? 2 : 4;
@@ -33,8 +35,8 @@ constexpr int BLOCK_N = Matmul::BLOCK_N;
 SHARED_MEMORY(Matmul)
 
 // The comparisons let NaN through.
-DEVICE half activate(float gate, float up, float limit) {
-  return to_half(activate(gate > limit ? limit : gate, up > limit ? limit : up < -limit ? -limit : up, SILU));
+DEVICE half clamp_and_activate(float gate, float up, float limit, int activation) {
+  return to_half(activate(gate > limit ? limit : gate, up > limit ? limit : up < -limit ? -limit : up, activation));
 }
 
 // Calls put(row, value, its gate and up projection) for this block's hidden values.
@@ -53,7 +55,8 @@ DEVICE void multiply_pairs(Matrix<Format> w13, int size, Inputs row, Put put) {
 
 KERNEL(32 * WARPS, (BATCH > 8 ? 8 : 16) / WARPS)
 experts_up(const half* x, half* hidden, const int* order, const Tile* tiles, int tokens, int size, float limit,
-           LAYER_PARAMETERS, const int* topk_ids, int top_k, int choices, int first, int count) {
+           int activation, const float* biases, LAYER_PARAMETERS, const int* topk_ids, int top_k, int choices,
+           int first, int count) {
   Layer w13 = LAYER;
   Routing routing{topk_ids, top_k, choices, first, count};
   bool sorted = BATCH > 8 || tiles;
@@ -72,8 +75,13 @@ experts_up(const half* x, half* hidden, const int* order, const Tile* tiles, int
     int64 token = BATCH == 1 ? 0 : sorted ? tile.slot(order, t) / choices : target(t) < 0 ? slot / choices : t;
     return Row{x + token * size};
   };
+  if (SILU_ONLY) activation = SILU, biases = nullptr;
+  const float* bias = routing.bias_of(tile.expert, biases, 2 * width);
   auto put = [&](int t, int value, float2 acc) {
-    if (int64 at = target(t); at >= 0) hidden[at * w13.stride() + value] = activate(acc.x, acc.y, limit);
+    int64 at = target(t);
+    if (at < 0) return;
+    acc = with_bias(acc, bias, value, width + value);
+    hidden[at * w13.stride() + value] = clamp_and_activate(acc.x, acc.y, limit, activation);
   };
   WITH_MATRIX(w13, tile.expert, multiply_pairs(matrix, size, row, put));
 }

@@ -74,8 +74,8 @@ def _one_row_blocks(channels: int, columns: int, layout: Layout, num_sms: int) -
 
 
 def _multiply(
-    x: Tensor, weight: Matrix, out: Tensor, *, groups: int = 1, bias: Tensor | None = None, gated: bool = False,
-    norm: Tensor | None = None, eps: float = 0.0,
+    x: Tensor, weight: Matrix, out: Tensor, *, groups: int = 1, bias: Tensor | None = None,
+    activation: Activation = Activation.NONE, norm: Tensor | None = None, eps: float = 0.0,
 ) -> Tensor:  # fmt: skip
     """Run the kernel that suits the number of tokens, in one launch."""
     for tensor in x, norm, bias, weight if isinstance(weight, Tensor) else None:
@@ -89,7 +89,7 @@ def _multiply(
     channels, columns = weight.shape[0] // groups, weight.shape[1]
     wide = out.dtype == torch.float32
     sizes = x.stride(0), out.stride(0), tokens, channels, columns
-    args = x, norm, *arguments(weight), bias, out, *sizes, gated, wide, eps
+    args = x, norm, *arguments(weight), bias, out, *sizes, int(activation), wide, eps
     kind = {"LAYOUT": layout, "NORM": norm is not None}
     num_sms = gpu_info(x.device).num_sms
     if tokens == 1:
@@ -142,15 +142,15 @@ def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
         residual += _multiply(x, weight, torch.empty_like(residual))
 
 
-def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, activation: Activation = Activation.SILU) -> Tensor:
     out = x.new_empty(len(x), weight.shape[0] // 2)
     if not _for_cublas(x, weight):
-        return _multiply(x, weight, out, bias=bias, gated=True)
+        return _multiply(x, weight, out, bias=bias, activation=activation)
     weight = _in_float16(weight, x)
     slabs = cdiv(len(x), SLAB)
     sums = x.new_empty(cdiv(len(x), slabs), len(weight), dtype=torch.float32)
     for rows, target in zip(x.tensor_split(slabs), out.tensor_split(slabs), strict=True):
-        matmul.finish_into(target, _cublas(rows, weight, None, sums[: len(rows)])[None], bias, Activation.SILU)
+        matmul.finish_into(target, _cublas(rows, weight, None, sums[: len(rows)])[None], bias, activation)
     return out
 
 

@@ -6,11 +6,12 @@
 using Format = FormatOf<LAYOUT>::Type;
 
 // The same work for each group, which is blockIdx.z. `channels` and `columns` are one group's, and `stride` is x's.
-// If `gated`, the first half of the channels is the gate. `out` holds halves, or if `wide` floats.
+// With an `activation`, the first half of the channels is the gate. `out` holds halves, or if `wide` floats.
 #define MATMUL_PARAMETERS                                                                                          \
   const half *x, const half *norm, WEIGHT_PARAMETERS(w), const half *bias, void *out, int64 stride, int64 out_stride, \
-      int tokens, int channels, int columns, int gated, int wide, float eps
-#define MATMUL Matmul{x, norm, WEIGHT(w), bias, out, stride, out_stride, tokens, channels, columns, gated, wide, eps}
+      int tokens, int channels, int columns, int activation, int wide, float eps
+#define MATMUL \
+  Matmul{x, norm, WEIGHT(w), bias, out, stride, out_stride, tokens, channels, columns, activation, wide, eps}
 
 struct NormedRow {
   Row values, gains;
@@ -34,13 +35,13 @@ struct Matmul {
   const half* bias;
   void* out;
   int64 stride, out_stride;
-  int tokens, channels, columns, gated, wide;
+  int tokens, channels, columns, activation, wide;
   float eps;
 
   // In the order of the tiles, each gate row is followed by its up row.
   DEVICE int number(int i) const {
     unsigned at = min(i, channels - 1);
-    return blockIdx.z * channels + (gated ? at / 2 + at % 2 * (channels >> 1) : at);
+    return blockIdx.z * channels + (activation ? at / 2 + at % 2 * (channels >> 1) : at);
   }
 
   DEVICE Format channel(int i) const { return {weight, number(i), columns}; }
@@ -68,7 +69,7 @@ struct Matmul {
     if (token >= tokens || i >= channels) return;
     acc = with_row_factors(acc, [&](int j) { return channel(j); }, i);
     if (bias) acc.x += to_float(bias[number(i)]), acc.y += to_float(bias[number(i + 1)]);
-    if (gated) return put(token * out_stride + i / 2, activate(acc.x, acc.y, SILU));
+    if (activation) return put(token * out_stride + i / 2, activate(acc.x, acc.y, activation));
     int64 at = token * out_stride + blockIdx.z * channels + i;
     put(at, acc.x);
     if (i + 1 < channels) put(at + 1, acc.y);

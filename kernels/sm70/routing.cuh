@@ -36,18 +36,35 @@ struct Routing {
     return bits;
   }
 
-  // Two outputs of a token. `partials` points at those of its first choice, and each further choice is `stride` on.
-  DEVICE half2 weighted_sum(int token, const float* weights, const half* partials, int stride) const {
+  // An expert's `size` biases, if it has any. The shared expert has none.
+  DEVICE const float* bias_of(int expert, const float* biases, int size) const {
+    return biases && expert < count ? biases + expert * size : nullptr;
+  }
+
+  // Two outputs of a token. `output(index, expert)` gives those of one of its choices.
+  template <class Outputs>
+  DEVICE float2 weighted_sum(int token, const float* weights, float shared_weight, Outputs output) const {
     float2 sum = {0, 0};
     for (int index = 0; index < choices; index++) {
-      if (expert(token, index) == NOT_LOCAL) continue;
-      float weight = index < top_k ? weights[token * top_k + index] : 1;
-      float2 part = to_floats(load<half2>(partials + index * stride));
+      int chosen = expert(token, index);
+      if (chosen == NOT_LOCAL) continue;
+      float weight = index < top_k ? weights[token * top_k + index] : shared_weight;
+      float2 part = output(index, chosen);
       sum = {fmaf(weight, part.x, sum.x), fmaf(weight, part.y, sum.y)};
     }
-    return to_halves(sum.x, sum.y);
+    return sum;
   }
 };
+
+DEVICE float2 with_bias(float2 x, const float* bias, int first, int second) {
+  return bias ? float2{x.x + bias[first], x.y + bias[second]} : x;
+}
+
+// Two outputs go to an array of halves, or if `wide` of floats.
+DEVICE void store_outputs(void* outputs, int64 at, float2 x, bool wide) {
+  if (wide) store(static_cast<float*>(outputs) + at, x);
+  else store(static_cast<half*>(outputs) + at, to_halves(x.x, x.y));
+}
 
 // Some slots that name one expert: `order[begin]` and those after it. A tile that is left over has none.
 struct alignas(16) Tile {

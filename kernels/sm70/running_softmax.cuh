@@ -2,20 +2,48 @@
 //
 // A *query row* is one query head of one token, and a *piece* is eight values. Each of `mma`'s four quads takes 8 rows
 // and 8 pieces of a head, so registers do not grow with DIMS. A longer head is divided piece by piece among 2 or 4
-// quads, its *sides*, which add up their scores.
+// quads, its *sides*, which add up their scores. A *team* is the warps that have the same rows: one, or for a head of
+// 512 values two, which take half of it each. A block has TEAMS of them.
 #pragma once
 #include "sm70/own_row.cuh"
 
-constexpr int SIDES = DIMS / 64, WARP_ROWS = 32 / SIDES;
-constexpr int KEYS = (WARPS > 1 ? 32 : 16) / (DIMS > 128 ? 2 : 1);
+constexpr int TEAM_WARPS = DIMS > 256 ? 2 : 1, WARPS = TEAMS * TEAM_WARPS, WARP_DIMS = DIMS / TEAM_WARPS;
+constexpr int SIDES = WARP_DIMS / 64, WARP_ROWS = 32 / SIDES;
+constexpr int KEYS = (TEAMS > 1 ? 32 : 16) / (DIMS > 128 ? 2 : 1);
 
 // With two spare pieces, the four keys that a quarter of a warp reads lie in different banks.
-struct Tile { uint4 keys[KEYS][DIMS / 8 + 2], values[KEYS][DIMS / 8 + 2]; };
-using Outputs = float[WARP_ROWS][DIMS + 4];
+struct Tile {
+  uint4 keys[KEYS][DIMS / 8 + 2], values[KEYS][DIMS / 8 + 2];
+#if DIMS > 256
+  float4 partial_scores[WARPS][KEYS / 4][WARP_ROWS];
+#endif
+};
+using Outputs = float[WARP_ROWS][WARP_DIMS + 4];
 
-// This lane's row among the warp's, and where its piece j lies in a head.
+// Where this warp's part of a head starts.
+DEVICE int first_dim() { return warp_id() % TEAM_WARPS * WARP_DIMS; }
+
+// This lane's row among the warp's, and where its piece j lies in the warp's part of a head.
 DEVICE int own_row() { return mma_quad() / SIDES * 8 + mma_index(); }
 DEVICE int own_piece(int j) { return j * SIDES + mma_quad() % SIDES; }
+
+// Turns the scores of half a head into those of the whole head. Both warps of a team get the same bits.
+DEVICE void add_team_scores(Tile& tile, float (&scores)[KEYS / 8][8]) {
+#if DIMS > 256
+#pragma unroll
+  for (int i = 0; i < KEYS / 4; i++) {
+    const float* four = scores[i / 2] + i % 2 * 4;
+    if (mma_quad() == 0) tile.partial_scores[warp_id()][i][own_row()] = {four[0], four[1], four[2], four[3]};
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < KEYS / 4; i++) {
+    float* four = scores[i / 2] + i % 2 * 4;
+    float4 other = tile.partial_scores[warp_id() ^ 1][i][own_row()];
+    four[0] += other.x, four[1] += other.y, four[2] += other.z, four[3] += other.w;
+  }
+#endif
+}
 
 struct OnlineSoftmax {
   uint4 query[8];
@@ -25,12 +53,14 @@ struct OnlineSoftmax {
   float m_i = -1e30f, l_i = 0;
 
   // If `masked`, the row sees only the tile's keys from `earliest` to `latest`.
-  DEVICE void attend_keys(const Tile& tile, float scale, bool masked, int earliest, int latest) {
+  // If a team has two warps, the whole block must call it.
+  DEVICE void attend_keys(Tile& tile, float scale, bool masked, int earliest, int latest) {
+    auto piece = [](int j) { return first_dim() / 8 + own_piece(j); };
     float scores[KEYS / 8][8] = {}, m_old = m_i;
 #pragma unroll
     for (int j = 0; j < 8; j++)
 #pragma unroll
-      for (int n = 0; n < KEYS / 8; n++) mma8(scores[n], query[j], tile.keys[8 * n + mma_index()][own_piece(j)]);
+      for (int n = 0; n < KEYS / 8; n++) mma8(scores[n], query[j], tile.keys[8 * n + mma_index()][piece(j)]);
 #pragma unroll
     for (int n = 0; n < KEYS / 8; n++) {
       gather_own_row(scores[n]);
@@ -42,6 +72,7 @@ struct OnlineSoftmax {
         scores[n][i] = fmaf(x, 0, x * scale);  // An overflow to -inf becomes NaN, and cannot pass for a mask.
       }
     }
+    add_team_scores(tile, scores);
     if (masked) {
 #pragma unroll
       for (int k = 0; k < KEYS; k++)
@@ -58,12 +89,15 @@ struct OnlineSoftmax {
       uint2 row = {to_halves(weights[0], weights[1]), to_halves(weights[2], weights[3])};
 #pragma unroll
       for (int n = 0; n < 8; n += 2) {
-        uint4 value = tile.values[k + mma_index() % 4][own_piece(n + mma_index() / 4)];
+        uint4 value = tile.values[k + mma_index() % 4][piece(n + mma_index() / 4)];
         mma_rows(acc[n], row, {value.x, value.y});
         mma_rows(acc[n + 1], row, {value.z, value.w});
       }
     }
   }
+
+  // One more score, which has no value. It comes last, so that a large one costs the float16 weights no precision.
+  DEVICE void add_sink(float score) { l_i += fast_exp2(score - m_i); }
 
   // A lane has sums of two rows: its own, and that of the lane whose index differs by two.
   DEVICE void rescale(float own) {

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from enfilade.kernels.layouts import Experts, Routes
+from enfilade.kernels.layouts import Activation, Experts, Routes
 from enfilade.kernels.reference import experts as reference
 from enfilade.kernels.sm70.experts import fused_moe, sorted_moe
-from tests.kernels.scenes import DEVICE, assert_rows_close, ints, on_gpu, randint
+from tests.kernels.scenes import DEVICE, assert_rows_close, ints, on_gpu, randint, randn
 from tests.kernels.test_experts import (
     AWKWARD,
     EP4,
@@ -28,6 +28,9 @@ HALF, BATCHES = torch.float16, (1, 8, 3, 1)
 TOP_16 = (72, 40, "plain", 88, "plain", 20, 24, 16)
 MANY_EXPERTS = (32, 32, "mxfp4", 0, None, 1100, 1200, 4)
 LONG_LINES = (1152, 1056, "mxfp4", 384, "fp8-block", 2, 3, 2)
+UNEVEN_STEPS = (2880, 32, "mxfp4", 0, None, 2, 2, 2)
+GPT_OSS = (2880, 2880, "mxfp4", 0, None, 32, 32, 4)
+GEMMA = (2816, 704, "plain", 0, None, 128, 128, 8)
 each_product = pytest.mark.parametrize("tokens", [1, 3, full(40)])
 each_plain_product = pytest.mark.parametrize("tokens", [1, full(3), full(40)])
 
@@ -52,6 +55,31 @@ def test_router_order_equals_the_sorted_path(model):
         actual = fused_moe(x, routes, experts)
         assert_same_bits(actual, sorted_moe(x, routes, experts))
         assert_rows_close(actual, reference.fused_moe(x, routes, experts))
+
+
+@pytest.mark.parametrize(
+    ("model", "activation", "float32", "batches"),
+    [
+        (PACKED, Activation.SWIGLU_OAI, True, (1,)),
+        (UNEVEN_STEPS, Activation.SWIGLU_OAI, False, (1,)),
+        full(AWKWARD, Activation.GELU, False, (1, 3, 40, 150)),
+        full(PLAIN_SHARED, Activation.GELU, True, (1, 3, 40)),
+        on_gpu(GPT_OSS, Activation.SWIGLU_OAI, True, (1, 8, 1000)),
+        on_gpu(GEMMA, Activation.GELU, True, (1, 8, 1000)),
+    ],
+)
+def test_both_paths_take_biases_activations_and_shared_weights(model, activation, float32, batches):
+    hidden, width, *_, count, _, _ = model
+    biases = {"w13_bias": randn(count, 2 * width), "w2_bias": randn(count, hidden, scale=0.3)}
+    experts = make_experts(model, HALF)._replace(activation=activation, **biases)
+    for tokens in batches:
+        x, routes = make_tokens(model, tokens, HALF)
+        routes.experts[::2, 0] = experts.first + 1
+        routes = routes._replace(shared_weights=randn(tokens).sigmoid())
+        actual = fused_moe(x, routes, experts, float32=float32)
+        assert actual.dtype == (torch.float32 if float32 else HALF)
+        assert_same_bits(actual, sorted_moe(x, routes, experts, float32=float32))
+        assert_rows_close(actual, reference.fused_moe(x, routes, experts, float32=float32), HALF)
 
 
 @pytest.mark.gpu
@@ -128,6 +156,19 @@ def test_an_output_or_hidden_value_past_the_range_is_infinite(tokens, value, gai
     assert (fused_moe(w2.new_full((tokens, 32), value), routes, Experts(w13, w2, 0, 1, torch.inf)) == expected).all()
 
 
+@each_plain_product
+@pytest.mark.parametrize("shared_scheme", ["plain", full("mxfp4")])
+def test_float32_outputs_may_pass_the_range_of_float16(tokens, shared_scheme):
+    """The routed experts' outputs do, and so do the shared one's, in the same kernel or apart."""
+    model = (32, 32, "plain", 32, shared_scheme, 2, 2, 2)
+    experts, (x, routes) = make_experts(model, HALF), make_tokens(model, tokens, HALF)
+    large = experts._replace(w2=experts.w2 * 3e4, limit=100.0)
+    routes = routes._replace(shared_weights=randn(tokens).fill_(1e4))
+    expected = reference.fused_moe(x * 30, routes, large, float32=True)
+    assert expected.abs().median() > 65504
+    assert_rows_close(fused_moe(x * 30, routes, large, float32=True), expected, HALF)
+
+
 def test_what_the_kernels_cannot_do_is_refused():
     experts, (x, routes) = make_experts(AWKWARD, HALF), make_tokens(AWKWARD, 1, HALF)
     with pytest.raises(ValueError, match="at most 16"):
@@ -141,5 +182,5 @@ def test_what_the_kernels_cannot_do_is_refused():
 def test_views_serve_as_inputs():
     experts, (x, routes) = make_experts(PACKED, HALF), make_tokens(PACKED, 3, HALF)
     shifted = torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)
-    strided = Routes(*(part.T.contiguous().T for part in routes))
+    strided = Routes(*(part.T.contiguous().T for part in routes[:2]))
     assert_same_bits(fused_moe(shifted, strided, experts), fused_moe(x, routes, experts))

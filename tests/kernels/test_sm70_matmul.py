@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from enfilade.kernels.layouts import Activation
 from enfilade.kernels.reference import dense as reference
 from enfilade.kernels.sm70 import matmul
 from enfilade.kernels.triton.launching import GpuInfo
@@ -68,6 +69,24 @@ def test_gate_and_up_may_pass_the_range_of_float16(tokens):
     actual = matmul.gated_linear(x / 16, weight, None)
     assert ((x.double() / 16) @ weight.double().T).max() > 65504
     assert_rows_close(actual, reference.gated_linear((x / 16).double(), weight.double(), None))
+
+
+@pytest.mark.usefixtures("small_gpu")
+@pytest.mark.parametrize(
+    ("tokens", "scheme"), [(1, "fp8-block"), (70, "int4-zeros"), (70, "plain"), slow(7, "nvfp4"), slow(400, "int8")]
+)
+def test_every_tile_with_gelu(tokens, scheme):
+    x, weight, bias = randn(tokens, 128, dtype=HALF), make_weight(scheme, 128, 128), randn(128, dtype=HALF)
+    expected = reference.gated_linear(x, weight, bias, Activation.GELU)
+    assert_rows_close(matmul.gated_linear(x, weight, bias, Activation.GELU), expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 70])
+def test_float32_results_may_pass_the_range_of_float16(tokens):
+    x, weight, bias = randn(tokens, 24, dtype=HALF, scale=900), randn(9, 24, dtype=HALF, scale=900), randn(9, dtype=HALF)
+    actual = matmul.project(x, weight, bias, randn(tokens, 9), 1)
+    assert actual.abs().max() > 65504
+    assert_rows_close(actual, x.double() @ weight.double().T + bias)
 
 
 def test_gated_slabs_of_unequal_size(monkeypatch):

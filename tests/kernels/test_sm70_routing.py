@@ -29,6 +29,13 @@ def test_route(volta, poisoned_scratch, kind, tokens, count, hidden, top_k):
     torch.testing.assert_close(actual.weights[same], expected.weights[same], rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize(("tokens", "count", "hidden"), [(1, 6, 56), (3, 6, 56), *(on_gpu(n, 256, 2048) for n in (1, 8, 100))])
+def test_the_shared_experts_gate_is_an_odd_last_row(volta, poisoned_scratch, tokens, count, hidden):
+    x, weight = randn(tokens, hidden, dtype=torch.float16), randn(count + 1, hidden, dtype=torch.float16, scale=0.05)
+    router = Router(weight, 3, Scoring.SOFTMAX, True, gates_shared=True)
+    torch.testing.assert_close(volta.route(x, router, None), reference.route(x, router, None), rtol=1e-4, atol=0)
+
+
 def test_logits_past_the_range_of_float16_and_a_token_of_nan(volta):
     x = torch.tensor([[900, 300, 250, 1000, 0, 1], [torch.nan] * 6], dtype=torch.float16, device=DEVICE)
     router = Router(1000 * torch.eye(6, dtype=x.dtype, device=DEVICE), 4, Scoring.SQRT_SOFTPLUS, True)
