@@ -96,7 +96,19 @@ def paged_attention(
     behind = min(window or NO_WINDOW, NO_WINDOW) - 1
     sinks = None if sinks is None else sinks.contiguous()
     for sequences, longest, split in attention_passes(plan):
-        _attend(q, cache, out, where, sequences, longest, split, scale, behind=behind, cache_scales=cache_scales, sinks=sinks)
+        _attend(
+            q,
+            cache,
+            out,
+            where,
+            sequences,
+            longest,
+            split,
+            scale,
+            behind=behind,
+            cache_scales=cache_scales,
+            sinks=sinks,
+        )
     return out
 
 

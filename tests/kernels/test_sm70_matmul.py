@@ -83,7 +83,11 @@ def test_every_tile_with_gelu(tokens, scheme):
 
 @pytest.mark.parametrize("tokens", [1, 3, 70])
 def test_float32_results_may_pass_the_range_of_float16(tokens):
-    x, weight, bias = randn(tokens, 24, dtype=HALF, scale=900), randn(9, 24, dtype=HALF, scale=900), randn(9, dtype=HALF)
+    x, weight, bias = (
+        randn(tokens, 24, dtype=HALF, scale=900),
+        randn(9, 24, dtype=HALF, scale=900),
+        randn(9, dtype=HALF),
+    )
     actual = matmul.project(x, weight, bias, randn(tokens, 9), 1)
     assert actual.abs().max() > 65504
     assert_rows_close(actual, x.double() @ weight.double().T + bias)

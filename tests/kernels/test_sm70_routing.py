@@ -29,7 +29,9 @@ def test_route(volta, poisoned_scratch, kind, tokens, count, hidden, top_k):
     torch.testing.assert_close(actual.weights[same], expected.weights[same], rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize(("tokens", "count", "hidden"), [(1, 6, 56), (3, 6, 56), *(on_gpu(n, 256, 2048) for n in (1, 8, 100))])
+@pytest.mark.parametrize(
+    ("tokens", "count", "hidden"), [(1, 6, 56), (3, 6, 56), *(on_gpu(n, 256, 2048) for n in (1, 8, 100))]
+)
 def test_the_shared_experts_gate_is_an_odd_last_row(volta, poisoned_scratch, tokens, count, hidden):
     x, weight = randn(tokens, hidden, dtype=torch.float16), randn(count + 1, hidden, dtype=torch.float16, scale=0.05)
     router = Router(weight, 3, Scoring.SOFTMAX, True, gates_shared=True)
