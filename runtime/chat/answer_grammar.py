@@ -17,7 +17,7 @@ class AnswerGrammar:
         self._lark = lark
         self._calls = calls
         self._syntax = syntax
-        self._opener = calls.block[0]
+        self._opener = calls.first_marker()
 
     def calls(self) -> str:
         """Calls and nothing else."""
@@ -59,7 +59,7 @@ class AnswerGrammar:
         if DSML in self._opener:
             return [f"<{DSML}"]  # All of DeepSeek-V4's tags, misspelt ones too.
         starts = [self._opener] if self._opener else []
-        if self._calls.bare == "anywhere":
+        if self._calls.bare == "anywhere" and self._calls.block[0]:
             starts.append(self._calls.call[0])
         return starts
 
@@ -70,7 +70,8 @@ class AnswerGrammar:
         tools = self._calls.tools
         names = [tool["function"]["name"] for tool in tools.declared]
         any_name = " | ".join(literal(quoted(name)) for name in names)
-        starts = [rf'/{self._calls.gap}\{{/ {ANY_TEXT} /"name"\s*:\s*/ ({any_name})']
+        call = rf'/{self._calls.gap}\{{/ {ANY_TEXT} /"name"\s*:\s*/ ({any_name})'
+        starts = [call, *(f"{ANY_TEXT} {literal(opener)} {call}" for opener, _ in self._calls.misspelt_blocks)]
         if self._syntax.may_think:
             starts.append(rf"/\s*{re.escape(self._syntax.tags.start)}/")
         return self._lark.terminal(f"{text} & ~(({' | '.join(starts)}) {ANY_TEXT})")

@@ -2,12 +2,13 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Protocol
 
 from enfilade.runtime.chat.incoming import Incoming, Reading
 from enfilade.runtime.chat.lark import Lark
 from enfilade.runtime.chat.messages import Call, to_json
+from enfilade.runtime.chat.reply import new_call_id
 from enfilade.runtime.chat.tools import Schema, Tools
 from enfilade.runtime.chat.value_types import Shape
 
@@ -26,16 +27,26 @@ class CallFormat(ABC):
     block: ClassVar[tuple[str, str]]
     """What opens and closes a block. Either may be empty."""
     misspelt_blocks: ClassVar[tuple[tuple[str, str], ...]] = ()
-    """What models also write for `block`."""
+    """What models also write for `block`, or for more of its start."""
     call: ClassVar[tuple[str, str]]
     """What opens and closes one call."""
     bare: ClassVar[str] = "never"
     """Where in the content a call may start with no block around it: "never", "first" or "anywhere"."""
     gap: ClassVar[str] = r"\s*"
     """What may stand between calls."""
+    new_id = staticmethod(new_call_id)
 
     def __init__(self, tools: Tools | None = None) -> None:
         self.tools = tools or Tools()
+
+    @classmethod
+    def version_for(cls, template: str, tokens: Collection[str]) -> type["CallFormat"]:
+        """The version of this format that a model writes. One parser's name stands for all of a family's."""
+        return cls
+
+    def first_marker(self) -> str:
+        """What opens an answer's calls. It is empty for bare JSON."""
+        return self.block[0] or (self.call[0] if self.bare == "anywhere" else "")
 
     def openers(self) -> tuple[str, ...]:
         return tuple(opener for opener, _ in (self.block, *self.misspelt_blocks) if opener)

@@ -17,3 +17,9 @@ def fit_effort(effort: str, template: str) -> str:
     if not accepted or re.search(rf"""effort\w* == ['"]{effort}['"]""", template):  # It may translate this one itself.
         return effort
     return next((level for level in _LEVELS[_LEVELS.index(effort) :] if level in accepted), accepted[-1])
+
+
+def switches_by_effort(template: str) -> bool:
+    """Whether the effort `none` is the template's only way to turn reasoning off, as in Mistral's newer ones."""
+    check = _ACCEPTED.search(template)
+    return check is not None and "none" in re.findall(r"\w+", check[1]) and "enable_thinking" not in template

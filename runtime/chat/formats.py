@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from enfilade.runtime.chat import markers, template
 from enfilade.runtime.chat.call_format import CallFormat
+from enfilade.runtime.chat.call_formats import TOOL_PARSERS, detect_call_format, format_to_ask_for
 from enfilade.runtime.chat.control_tokens import Encode, reveal
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.deepseek import request as deepseek
@@ -19,14 +20,14 @@ from enfilade.runtime.chat.guard import Guard
 from enfilade.runtime.chat.harmony import detect as harmony
 from enfilade.runtime.chat.harmony.prompt import write_prompt as write_harmony
 from enfilade.runtime.chat.harmony.turn import HARMONY_TAGS, HarmonyTurn
-from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
+from enfilade.runtime.chat.json_calls import PlainCalls
 from enfilade.runtime.chat.messages import read_content, without_thinking_parts
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
 from enfilade.runtime.chat.reasoning import DEEPSEEK_V4_TAGS, GEMMA_TAGS, THINK_TAGS, ReasoningTags, choose_tags
-from enfilade.runtime.chat.settings import TOOL_PARSERS, ChatSettings
-from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
+from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.chat.traits import Traits
 from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.config.engine import ModelInfo
 from enfilade.runtime.errors import InvalidRequest
@@ -64,7 +65,7 @@ class ChatFormat:
             self.reasoning_tags = HARMONY_TAGS
         self._eos_ids = {*(model.eos_token_ids if model else ()), hf.eos_token_id}
         self._guard = lru_cache(8)(partial(Guard, hf))
-        self._roles_in_place = lru_cache(8)(partial(template.roles_in_place, hf))
+        self._traits = lru_cache(8)(partial(Traits.of, hf))
 
     def open(
         self, conversation: Conversation, settings: ChatSettings, encode: Encode, limit: TokenLimit | None
@@ -130,17 +131,20 @@ class ChatFormat:
 
         has_tools = bool(conversation.tools.declared)
         source = template.choose_template(self._hf, settings.template, has_tools)
+        traits = self._traits(source)
         if harmony.is_harmony(source, bool(self._harmony_tokens), settings):
-            return _Renderer(source, partial(write_harmony, hf=self._hf, source=source), None, is_harmony=True)
-        in_place = self._roles_in_place(source)
-        write = partial(template.write_prompt, hf=self._hf, template=source, in_place=in_place)
-        call_format = call_format or self._detect_call_format(source)
+            write = partial(write_harmony, hf=self._hf, source=source, traits=traits)
+            return _Renderer(source, write, None, is_harmony=True)
+        write = partial(template.write_prompt, hf=self._hf, template=source, traits=traits)
+        call_format = call_format or (DeepSeekCalls if self.texts else detect_call_format(source, self.markers))
+        if call_format:
+            call_format = call_format.version_for(source, self.markers)
         if template.takes_tools(source) or ("tool_calls" in source and not has_tools):
             return _Renderer(source, write, call_format)
         if has_tools and conversation.verbatim:
             raise InvalidRequest("the model's chat template has no place for tools")
         # The template knows no tools, so they are spelled out in the text of the messages.
-        call_format = call_format or PlainCalls
+        call_format = call_format or format_to_ask_for(source)
         return _Renderer(source, partial(write, calls=call_format), call_format)
 
     def _stop_ids(self, guard: Guard) -> tuple[int, ...]:
@@ -151,15 +155,6 @@ class ChatFormat:
         end_ids = {*self._eos_ids, *stop_ids} & self._added.keys()
         texts = tuple(self._added[token].content for token in sorted(end_ids))
         return (*texts, DEEPSEEK_EOS) if self.texts else texts
-
-    def _detect_call_format(self, source: str) -> type[CallFormat] | None:
-        if self.texts:
-            return DeepSeekCalls
-        if markers.TOOL_CALL in source:
-            return QwenXmlCalls if QwenXmlCalls.value[0] in source else HermesCalls
-        if template.takes_tools(source) and (markers.PYTHON_TAG in self.markers or "ipython" in source):
-            return LlamaCalls
-        return None
 
 
 def _calls_in_answer(renderer: _Renderer, conversation: Conversation) -> CallFormat | None:
@@ -181,7 +176,9 @@ def _cannot_be_strict(tools: Tools, call_format: type[CallFormat] | None) -> Inv
     if call_format is None:
         return InvalidRequest("strict tools need the model's format of calls; name it with --tool-call-parser")
     for name, schema in tools.schemas.items():
-        if not call_format.can_force(replace(tools, schemas={name: schema})):
+        if name in tools.strict and not call_format.can_force(Tools(schemas={name: {}}, forced=True)):
+            return InvalidRequest(f"the tool {name[:200]} cannot be strict: this model's calls cannot hold its name")
+        if name in tools.strict and not call_format.can_force(Tools(schemas={name: schema}, forced=True)):
             return InvalidRequest(
                 f"the tool {name[:200]} cannot be strict: this model writes each argument in a tag, so its parameters "
                 f"must be a list of properties with plain names and few definitions. They have {', '.join(schema)}"

@@ -26,7 +26,7 @@ def merge_opening(messages: list[Shaped]) -> list[Shaped]:
     opening = list(takewhile(lambda message: message["role"] in INSTRUCTING, messages))
     if len(opening) < 2:
         return messages
-    return [opening[0] | {"role": "system", "content": _joined(opening)}, *messages[len(opening) :]]
+    return [opening[0] | {"role": "system", "content": joined(opening)}, *messages[len(opening) :]]
 
 
 def fold_late(messages: list[Shaped]) -> list[Shaped]:
@@ -47,8 +47,8 @@ def fold_late(messages: list[Shaped]) -> list[Shaped]:
 
 def _as_one(group: list[Shaped]) -> Shaped:
     host = next((message for message in group if message["role"] not in INSTRUCTING), {"role": "user"})
-    return host if group == [host] else host | {"content": _joined(group)}
+    return host if group == [host] else host | {"content": joined(group)}
 
 
-def _joined(messages: Sequence[Shaped]) -> str:
+def joined(messages: Sequence[Shaped]) -> str:
     return "\n\n".join(filter(None, map(text_of, messages)))

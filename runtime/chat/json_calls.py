@@ -58,7 +58,7 @@ class PlainCalls(CallFormat):
         if not (yield from text.accept("}")) and not (yield from text.peek(*self.closers())):
             raise Malformed
         arguments = self._arguments(name, members)
-        if (yield from _ended_early(text, list(members))):
+        if (yield from ended_early(text, list(members))):
             raise Malformed
         if not streamed:
             call.open(name)
@@ -105,7 +105,7 @@ class PlainCalls(CallFormat):
         return f'{{"name": {quoted(name)}, "{cls.key}": '
 
 
-def _ended_early(text: Incoming, keys: list[str]) -> Reading[bool]:
+def ended_early(text: Incoming, keys: list[str]) -> Reading[bool]:
     """Whether what follows a call, which has these `keys`, shows that a stray brace cut its arguments short."""
     for length in range(1, _LOOKAHEAD):
         ahead = yield from text.look(length)
@@ -113,6 +113,12 @@ def _ended_early(text: Incoming, keys: list[str]) -> Reading[bool]:
             break
     has_keys_after_arguments = not _KEYS.isdisjoint(keys[:-1]) and keys[-1] != "name"
     return bool(_NEXT_MEMBER.match(ahead)) or (has_keys_after_arguments and ahead.lstrip().startswith("}"))
+
+
+class FencedCalls(PlainCalls):
+    """Gemma 3 has no format either, and tends to put JSON in a Markdown block of code."""
+
+    misspelt_blocks = tuple((f"```{language}", "```") for language in ("json", "tool_code", "tool_call"))
 
 
 class LlamaCalls(PlainCalls):

@@ -60,6 +60,8 @@ class Lark:
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
         """What the terminal `text` matches, up to and with the first `marker`."""
+        if text == ANY_TEXT and marker in self._tokens:  # The parser would also stop at the marker spelt out.
+            text = self.text_without([marker])
         head, *rest = self._markers.split(marker)
         free = self.rule(f"{text} {literal(head)}" if head else text, "" if rest else "[lazy]", terminal=True)
         return f"{free} {self.text(''.join(rest))}"

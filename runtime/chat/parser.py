@@ -1,14 +1,14 @@
 """Splits an answer into reasoning, content and tool calls as its text arrives."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from enfilade.runtime.chat.call_format import CallFormat
 from enfilade.runtime.chat.call_scanner import CallScanner, Closed, Event, Fragment, Markup, Opened, Part, Text
 from enfilade.runtime.chat.incoming import BLANK, Incoming, Reading, on_new_line
 from enfilade.runtime.chat.reasoning import DEEPSEEK_V4_TAGS, ReasoningTags
-from enfilade.runtime.chat.reply import CallPiece, Reply, ToolCall
+from enfilade.runtime.chat.reply import CallPiece, Reply, ToolCall, new_call_id
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -47,7 +47,8 @@ class ReplyParser:
         self._content_scanner: CallScanner | None = None
         self._content_offset = 0
         self._draft: list[Event] = []  # The calls that the reasoning ends with so far.
-        self._calls = Calls(parallel=not syntax.calls or syntax.calls.tools.parallel)
+        calls = syntax.calls
+        self._calls = Calls(calls.tools.parallel, calls.new_id) if calls else Calls(parallel=True)
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self.prose: list[Text] = []
@@ -158,8 +159,9 @@ class ReplyParser:
 class Calls:
     """Numbers an answer's calls, and joins what one piece of text adds to each."""
 
-    def __init__(self, parallel: bool) -> None:
+    def __init__(self, parallel: bool, new_id: Callable[[], str] = new_call_id) -> None:
         self._parallel = parallel
+        self._new_id = new_id
         self._is_full = False
         self._opened: list[ToolCall] = []
         self._fragments: list[str] = []  # Of the latest call.
@@ -172,7 +174,7 @@ class Calls:
             return
         if isinstance(event, Opened):
             self._new_fragments[len(self._opened)] = []
-            self._opened.append(ToolCall(event.name, ""))
+            self._opened.append(ToolCall(event.name, "", self._new_id()))
             self._fragments = []
         elif isinstance(event, Fragment):
             self._new_fragments.setdefault(len(self._opened) - 1, []).append(event.arguments)

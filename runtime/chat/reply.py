@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: str
     """A JSON object."""
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}", compare=False)
-    """Random, because the model writes none. A result names it as its `tool_call_id`."""
+    id: str = field(default_factory=new_call_id, compare=False)
+    """Random. A result names it as its `tool_call_id`."""
 
 
 @dataclass(frozen=True)

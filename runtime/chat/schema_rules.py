@@ -7,6 +7,7 @@ part that these rules cannot express, such as one with `maxItems`, and each of t
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -21,20 +22,25 @@ _NULL = {"type": "null"}
 class SchemaRules:
     """`root` is the tool's whole schema. Its references all point into its definitions."""
 
+    comma = ", "
+
     def __init__(self, lark: Lark, root: Schema) -> None:
         self._lark = lark
         self._root = root
         self._by_reference: dict[str, str] = {}
         self._undefined: list[str] = []
-        inside_arguments, whole_arguments = _copies(root)
-        self._takes_apart = inside_arguments <= whole_arguments
+
+    @cached_property
+    def _takes_apart(self) -> bool:
+        inside_arguments, whole_arguments = _copies(self._root)
+        return inside_arguments <= whole_arguments
 
     def rule(self, schema: Schema) -> str:
         """The name of a rule for one JSON value of `schema`."""
         name = self._value(schema)
         while self._undefined:  # A loop, since a chain of references can be longer than Python's stack.
             reference = self._undefined.pop()
-            self._lark.define(self._by_reference[reference], self._value(_definition(reference, self._root)))
+            self._lark.define(self._by_reference[reference], self._value(definition(reference, self._root)))
         return name
 
     def _value(self, schema: Any) -> str:
@@ -59,14 +65,17 @@ class SchemaRules:
         # From the last property back: what may follow if an earlier one has been written, and if none has.
         after_some = after_none = '"}"'
         for key in reversed(list(properties)):
-            member = self._lark.rule(f"{literal(quoted(key) + ': ')} {self._value(properties[key])} {after_some}")
+            member = self._lark.rule(f"{self._key(key)} {self._value(properties[key])} {after_some}")
             if key in required:
-                after_some = f'", " {member}'
+                after_some = f'"{self.comma}" {member}'
                 after_none = member
             else:
-                after_some = self._lark.rule(f'", " {member} | {after_some}')
+                after_some = self._lark.rule(f'"{self.comma}" {member} | {after_some}')
                 after_none = self._lark.rule(f"{member} | {after_none}")
         return f'"{{" {after_none}'
+
+    def _key(self, key: str) -> str:
+        return literal(quoted(key) + ": ")
 
     def _reference(self, reference: str) -> str:
         if reference not in self._by_reference:
@@ -106,7 +115,7 @@ def as_text(schema: Any, root: Schema) -> Text | None:
         if not may_be_null or not isinstance(schema, Mapping):
             return None
     if schema.keys() == {"$ref"}:
-        schema = _definition(schema["$ref"], root)
+        schema = definition(schema["$ref"], root)
     if not isinstance(schema, Mapping):
         return None
     if schema.get("type") in (["string", "null"], ["null", "string"]) and schema.keys().isdisjoint(("enum", "const")):
@@ -145,7 +154,7 @@ def _parts(schema: Schema, root: Schema) -> list[Any] | None:
     """The schemas inside one. None if it asks for more than these rules can say."""
     keywords = set(schema)
     kind = schema.get("type")
-    if keywords == {"$ref"} and _definition(schema["$ref"], root) is not None:
+    if keywords == {"$ref"} and definition(schema["$ref"], root) is not None:
         return []
     if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
         return schema["anyOf"]
@@ -162,7 +171,7 @@ def _parts(schema: Schema, root: Schema) -> list[Any] | None:
     return None
 
 
-def _definition(reference: Any, root: Schema) -> Any:
+def definition(reference: Any, root: Schema) -> Any:
     """The definition that `reference` names, or None if it points anywhere else."""
     group, name, *deeper = _path(reference)
     found = root.get(group) if group in DEFINITIONS and not deeper else None

@@ -25,8 +25,12 @@ def is_flat(name: str, schema: Schema) -> bool:
         and all(isinstance(each, Mapping) for each in properties.values())
         and all(isinstance(each, str) and each in properties for each in _list(required))
         and all(_NAME.fullmatch(str(each)) for each in (name, *properties))
-        and not _OTHER_REFERENCE.search(quoted(schema))
+        and refers_only_to_definitions(schema)
     )
+
+
+def refers_only_to_definitions(schema: Schema) -> bool:
+    return not _OTHER_REFERENCE.search(quoted(schema))
 
 
 def is_text(schema: Schema) -> bool:

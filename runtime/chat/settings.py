@@ -8,24 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enfilade.runtime.chat.call_format import CallFormat
+from enfilade.runtime.chat.call_formats import TOOL_PARSERS
 from enfilade.runtime.chat.conversation import RESERVED_VARIABLES, THINKING_SWITCHES
-from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.harmony import markers as harmony
-from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls
 from enfilade.runtime.chat.reasoning import REASONING_PARSERS
-from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
 
-TOOL_PARSERS: dict[str, type[CallFormat]] = {
-    "hermes": HermesCalls,
-    "qwen3_coder": QwenXmlCalls,
-    "qwen3_xml": QwenXmlCalls,
-    "llama3_json": LlamaCalls,
-    "llama4_json": LlamaCalls,
-    "deepseek_v4": DeepSeekCalls,
-}
 MAX_TEMPLATE_BYTES = 2**20
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end|)generation\b")
 _check = Checks(ConfigError)

@@ -31,13 +31,15 @@ class TaggedCalls(CallFormat):
     """An argument's opening tag, to be filled with its `name` and whether it is a `string`."""
     padding: ClassVar[str]
     """On each side of a value."""
+    line_break: ClassVar[str] = "\n"
+    """After a call's opening tag, and after each argument."""
     head_pattern: ClassVar[re.Pattern[str]]
     tag_pattern: ClassVar[re.Pattern[str]]
     tag_ends: ClassVar[tuple[str, ...]]
     """What ends an opening tag, and then all that cannot stand in one."""
 
     def read(self, text: Incoming, call: CallWriter) -> Reading[None]:
-        function = (yield from self._read_tag(text, self.call[0], self.head_pattern))[1]
+        function = yield from self._read_head(text)
         value_start, value_end = self.value
         # The block's closing tag also ends a call that lacks its own.
         expected = (value_start, self.call[1], *self.closers())
@@ -69,6 +71,10 @@ class TaggedCalls(CallFormat):
             raise Malformed
         yield from text.accept(self.call[1])
 
+    def _read_head(self, text: Incoming) -> Reading[str]:
+        """Read a call's opening tag, and return the tool's name."""
+        return (yield from self._read_tag(text, self.call[0], self.head_pattern))[1]
+
     def _read_tag(self, text: Incoming, start: str, pattern: re.Pattern[str]) -> Reading[re.Match[str]]:
         parts = [text.skip(start)]
         yield from text.until(self.tag_ends, parts.append)
@@ -83,7 +89,7 @@ class TaggedCalls(CallFormat):
         call_start, call_end = self.call
         closers = (value_end, self.padding + value_end)
         unfinished_closers = tuple(closer.removesuffix(">") + "\n" for closer in closers)
-        block_end = f"\n{call_end}\n{self.block[1]}"
+        block_end = "".join(self.line_break + closer for closer in (call_end, self.block[1]) if closer)
         watched: tuple[str, ...] = closers
         if not is_constrained:
             watched += (*unfinished_closers, value_start, "\n" + value_start, "\n" + call_start, block_end)
@@ -100,7 +106,7 @@ class TaggedCalls(CallFormat):
             ahead = yield from text.look(_LOOKAHEAD)
             if marker == block_end:
                 after = ahead.removeprefix(marker).lstrip()
-                ends_value = after.startswith(self.openers()) or (not after and len(ahead) < _LOOKAHEAD)
+                ends_value = after.startswith(self.openers() or call_start) or (not after and len(ahead) < _LOOKAHEAD)
             else:
                 tag = self.tag_pattern.match(ahead.removeprefix("\n"))
                 ends_value = tag is not None and (marker.startswith("\n") or arguments.awaits(tag[1]))
@@ -117,10 +123,10 @@ class TaggedCalls(CallFormat):
     def can_force(cls, tools: Tools) -> bool:
         enforced = {name: {"properties": {}, **each} for name, each in tools.schemas.items() if name in tools.enforced}
         are_flat = all(schemas.is_flat(name, schema) for name, schema in enforced.items())
-        return are_flat and sum(map(copied_size, enforced.values())) < MAX_SIZE
+        return are_flat and sum(map(copied_size, enforced.values())) < MAX_SIZE and super().can_force(tools)
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
-        parts = [lark.text(self.head.format(name=name) + "\n")]
+        parts = [lark.text(self.head.format(name=name) + self.line_break)]
         if "properties" not in schema and schema.get("additionalProperties", True):
             parts.append(f"{self._any_argument_rule(lark)}*")
         values = SchemaRules(lark, schema)
@@ -129,7 +135,7 @@ class TaggedCalls(CallFormat):
                 tagged = self._text_rule(lark, key, text)
             else:
                 tagged = f"{lark.text(self._tag(key, False))} {values.rule(wanted)} {self._end_rule(lark)}"
-            argument = f'(({tagged}) "\\n")'
+            argument = f"(({tagged}) {lark.text(self.line_break)})"
             parts.append(argument if key in (schema.get("required") or ()) else argument + "?")
         return " ".join([*parts, lark.text(self.call[1])])
 
@@ -147,31 +153,21 @@ class TaggedCalls(CallFormat):
         start, _, as_string = self._tag("\0", True).partition("\0")
         _, _, as_json = self._tag("\0", False).partition("\0")
         after_name = " | ".join(map(lark.text, (as_string, as_json)))
-        return lark.rule(f'{lark.text(start)} {_ANY_NAME} ({after_name}) {lark.until(self.value[1])} "\\n"')
+        value = f"{lark.until(self.value[1])} {lark.text(self.line_break)}"
+        return lark.rule(f"{lark.text(start)} {_ANY_NAME} ({after_name}) {value}")
 
     @classmethod
     def _tag(cls, name: str, is_string: bool) -> str:
         return cls.tag.format(name=name, string=str(is_string).lower()) + cls.padding
 
     @classmethod
-    def _write(cls, call: Call) -> str:
+    def write_one(cls, call: Call) -> str:
         tags = (cls._tag(each.name, each.is_string) + each.text + cls.padding + cls.value[1] for each in call.arguments)
-        return "\n".join([cls.head.format(name=call.name), "\n".join(tags), cls.call[1]])
+        return cls.line_break.join([cls.head.format(name=call.name), cls.line_break.join(tags), cls.call[1]])
 
 
-class QwenXmlCalls(TaggedCalls):
-    """Qwen3-Coder's and Qwen3.5's. The tags do not say which values are strings, so the tool's schema must."""
-
-    block = (markers.TOOL_CALL, markers.TOOL_CALL_END)
-    call = ("<function=", "</function>")
-    value = ("<parameter=", "</parameter>")
-    bare = "anywhere"
-    padding = "\n"
-    head = "<function={name}>"
-    tag = "<parameter={name}>"
-    head_pattern = re.compile(r"<function=([^<>\n]+)>")
-    tag_pattern = re.compile(r"<parameter=([^<>\n]+)>")
-    tag_ends = (">", "<", "\n")
+class UntypedTagCalls(TaggedCalls):
+    """The tags do not say which values are strings, so the tool's schema must."""
 
     def _spelling(self, function: str, tag: re.Match[str], shape: Shape) -> Spelling:
         if not self.is_constrained(function):
@@ -197,6 +193,36 @@ class QwenXmlCalls(TaggedCalls):
         }
         return Shape({"type": "object", "properties": nullable})
 
+
+class OneBlockCalls(TaggedCalls):
+    """All of an answer's calls stand in one block."""
+
+    lead: ClassVar[str]
+    """What the template writes before the block."""
+
     @classmethod
     def write(cls, calls: Sequence[Call]) -> str:
-        return "\n".join(f"{cls.block[0]}\n{cls._write(call)}\n{cls.block[1]}" for call in calls)
+        return "\n".join([cls.block[0], *map(cls.write_one, calls), cls.block[1]])
+
+    def block_rule(self, lark: Lark, call: str, opening: str = "") -> str:
+        calls = f'("\\n" {call})' + ("+" if self.tools.parallel else "")
+        return " ".join([opening or lark.text(self.lead + self.block[0]), calls, lark.text("\n" + self.block[1])])
+
+
+class QwenXmlCalls(UntypedTagCalls):
+    """Qwen3-Coder's and Qwen3.5's."""
+
+    block = (markers.TOOL_CALL, markers.TOOL_CALL_END)
+    call = ("<function=", "</function>")
+    value = ("<parameter=", "</parameter>")
+    bare = "anywhere"
+    padding = "\n"
+    head = "<function={name}>"
+    tag = "<parameter={name}>"
+    head_pattern = re.compile(r"<function=([^<>\n]+)>")
+    tag_pattern = re.compile(r"<parameter=([^<>\n]+)>")
+    tag_ends = (">", "<", "\n")
+
+    @classmethod
+    def write(cls, calls: Sequence[Call]) -> str:
+        return "\n".join(f"{cls.block[0]}\n{cls.write_one(call)}\n{cls.block[1]}" for call in calls)

@@ -1,16 +1,15 @@
 """Hands OpenAI's messages to a Jinja template, in the shape that templates expect."""
 
 import inspect
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
 from enfilade.runtime.chat.call_format import CallFormat, quoted
 from enfilade.runtime.chat.conversation import Conversation
-from enfilade.runtime.chat.efforts import fit_effort
+from enfilade.runtime.chat.efforts import fit_effort, switches_by_effort
 from enfilade.runtime.chat.instructions import fold_late, merge_opening, text_of
+from enfilade.runtime.chat.markers import MISTRAL_CALLS, MISTRAL_THINK
 from enfilade.runtime.chat.messages import (
     INSTRUCTING,
     Argument,
@@ -22,12 +21,14 @@ from enfilade.runtime.chat.messages import (
     read_text,
     without_thinking_parts,
 )
+from enfilade.runtime.chat.mistral import messages as mistral
+from enfilade.runtime.chat.sequence import fit_sequence, result_as_text
 from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.chat.traits import Traits, as_parts
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_LOOP_OVER_PARTS = re.compile(r"""\bfor \w+ in \w+(\.content|\[["']content["']\])\s*[-|%]""")
 _EXAMPLE = Call("", "function_name", (Argument("argument_name", "value", True),))
 
 
@@ -45,19 +46,6 @@ def takes_tools(template: str) -> bool:
     return "tools" in template
 
 
-def roles_in_place(hf: Any, template: str) -> frozenset[str]:
-    """Those of `system` and `developer` that a template writes where they stand, as a trial conversation shows."""
-    found = set()
-    for role in INSTRUCTING:
-        roles = (role, role, "user", "assistant", role, "user", role)
-        trial = [{"role": each, "content": f"Message {number}."} for number, each in enumerate(roles)]
-        with suppress(Exception):
-            prompt = hf.apply_chat_template(_as_parts(trial, template), chat_template=template, tokenize=False)
-            if re.findall(r"Message \d\.", prompt) == [message["content"] for message in trial]:
-                found.add(role)
-    return frozenset(found)
-
-
 def _check_roles(conversation: Conversation, template: str) -> None:
     """Refuse a role that neither OpenAI nor the template names: some templates would silently drop its message."""
     for place, message in read_objects("messages", conversation.messages):
@@ -68,17 +56,19 @@ def _check_roles(conversation: Conversation, template: str) -> None:
 
 
 def write_prompt(
-    conversation: Conversation, hf: Any, template: str, in_place: frozenset[str], calls: type[CallFormat] | None = None
+    conversation: Conversation, hf: Any, template: str, traits: Traits, calls: type[CallFormat] | None = None
 ) -> str:
     """With `calls`, the template knows nothing of tools, and they are spelled out in that format."""
     messages = conversation.messages
     if not conversation.verbatim:
-        messages = shape_messages(conversation, template, in_place, calls)
+        messages = shape_messages(conversation, template, traits, calls)
     options = _options(conversation, hf)
     if conversation.tools.declared and not calls:
         options["tools"] = list(conversation.tools.declared)
     if conversation.reasoning_effort and not conversation.verbatim:
         options["reasoning_effort"] = fit_effort(conversation.reasoning_effort, template)
+    if "enable_thinking" in options and switches_by_effort(template):
+        options["reasoning_effort"] = _effort_as_switch(options, template)
     try:
         return hf.apply_chat_template(
             list(messages),
@@ -105,15 +95,29 @@ def _options(conversation: Conversation, hf: Any) -> dict[str, Any]:
     return options
 
 
+def _effort_as_switch(options: Mapping[str, Any], template: str) -> Any:
+    if not options["enable_thinking"]:
+        return "none"
+    effort = options.get("reasoning_effort")
+    return fit_effort("high", template) if effort in (None, "none") else effort
+
+
 def shape_messages(
-    conversation: Conversation, template: str, in_place: frozenset[str], calls: type[CallFormat] | None
+    conversation: Conversation, template: str, traits: Traits, calls: type[CallFormat] | None
 ) -> list[dict[str, Any]]:
     _check_roles(conversation, template)
-    messages = [_shape(place, message) for place, message in read_objects("messages", conversation.messages)]
-    messages = _place_instructions(_in_call_order(messages), template, in_place)
+    given = read_objects("messages", conversation.messages)
+    if MISTRAL_THINK in template:
+        given = ((place, mistral.with_example_as_text(place, message)) for place, message in given)
+    messages = [_shape(place, message) for place, message in given]
+    if MISTRAL_THINK in template and "reasoning_content" not in template:
+        messages = list(map(mistral.with_reasoning_in_content, messages))
+    if MISTRAL_CALLS in template:
+        messages = list(map(mistral.with_short_ids, messages))
+    messages = _place_instructions(_in_call_order(messages), template, traits.in_place)
     if calls:
         messages = _spell_out(messages, conversation.tools, calls)
-    return _as_parts(messages, template)
+    return as_parts(fit_sequence(messages, traits), template)
 
 
 def _place_instructions(
@@ -143,14 +147,6 @@ def _in_call_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         places = {str(call.get("id")): place for place, call in enumerate(calls or ())}
         ordered += sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
     return ordered
-
-
-def _as_parts(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
-    """Some templates take content only as a list of parts."""
-    takes_strings = "is string" in template or "is not string" in template
-    if _LOOP_OVER_PARTS.search(template) and not takes_strings:
-        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    return messages
 
 
 def _shape(place: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,8 +183,7 @@ def _spell_out(messages: list[dict[str, Any]], tools: Tools, calls: type[CallFor
     plain: list[dict[str, Any]] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"The call returned: {text_of(message)}" for message in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            plain.append({"role": "user", "content": "\n".join(map(result_as_text, run))})
             continue
         for message in run:
             text = text_of(message)

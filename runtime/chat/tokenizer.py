@@ -32,6 +32,7 @@ class Tokenizer:
         self.folder = folder
         try:
             self.hf: Any = _load(folder)
+            self.hf.chat_template = self.hf.chat_template or _processors_template(folder)
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise ConfigError(f"cannot load the tokenizer in {folder}: {cause}") from error
@@ -165,6 +166,12 @@ def _load(folder: Path) -> Any:
         if stored_decoder.get("type") == "ByteLevel":
             return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
     return loaded
+
+
+def _processors_template(folder: Path) -> Any:
+    """A multimodal checkpoint, such as Mistral Small 3.1, may keep its template for its processor alone."""
+    path = folder / "chat_template.json"
+    return read_json(path).get("chat_template") if path.exists() else None
 
 
 def _is_byte_level(hf: Any) -> bool:

@@ -295,7 +295,7 @@ def test_no_event_is_lost_when_the_engine_outruns_many_streams(tiny_qwen3):
     ("flags", "cause"),
     [
         ("--allowed-origins chat.example", "--allowed-origins must be"),
-        ("--tool-call-parser mistral", "--tool-call-parser must be"),
+        ("--tool-call-parser granite", "--tool-call-parser must be"),
         ("--chat-template absent.jinja", "cannot read --chat-template"),
         ("--port TAKEN", "cannot listen on 127.0.0.1 port"),
     ],

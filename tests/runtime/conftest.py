@@ -7,6 +7,7 @@ from enfilade import LLM
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from tests.probes import ORACLE, PROBE
 from tests.runtime.chat_models import write_family
+from tests.runtime.published_models import load_published
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +35,9 @@ def model(tmp_path_factory):
         return Tokenizer(folder, SimpleNamespace(folder=folder, architecture=architecture, eos_token_ids=(257,)))
 
     return load
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Loads the tokenizer of a family with its published template."""
+    return cache(lambda name: load_published(tmp_path_factory.mktemp("published"), name))

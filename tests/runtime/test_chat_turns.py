@@ -133,7 +133,7 @@ def test_settings_override_the_model(model, tmp_path):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"tool_parser": "mistral"}, "--tool-call-parser must be one of hermes"),
+        ({"tool_parser": "granite"}, "--tool-call-parser must be one of hermes"),
         ({"reasoning_parser": "granite"}, "--reasoning-parser must be one of qwen3"),
         ({"template": "absent.jinja"}, "cannot read --chat-template absent.jinja: No such file"),
         ({"template": "\n{% if %}"}, "not valid Jinja, at line 2"),
@@ -260,6 +260,8 @@ def wander(tokenizer, grammar, rng):
     """The text of a random answer that the grammar allows. It leans to what ends a value, so that it does end."""
     matcher, ids = llguidance.LLMatcher(vocabulary(tokenizer), grammar), []
     endings = ['"', "}", "]", "\n", "</think>", "\n</parameter>", "</｜DSML｜parameter>"]
+    endings += [each for each in ('<|"|>', "<channel|>", "[/THINK]", "</arg_value>") if each in tokenizer.hf.vocab]
+    endings += ["</parameter>"] * ("<minimax:tool_call>" in tokenizer.hf.vocab)
     endings = [tokenizer.encode(each, False) for each in endings]
     while True:
         mask = matcher.compute_logit_bias()

@@ -12,11 +12,15 @@ import pytest
 from pydantic import BaseModel, TypeAdapter
 
 from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
+from enfilade.runtime.chat.gemma.calls import GemmaCalls
+from enfilade.runtime.chat.glm_calls import Glm45Calls, Glm47Calls
 from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
 from enfilade.runtime.chat.messages import read_message_call
+from enfilade.runtime.chat.minimax_calls import MiniMaxCalls
+from enfilade.runtime.chat.mistral.calls import MistralCalls, MistralListCalls
 from enfilade.runtime.chat.parser import ReplyParser, Syntax
-from enfilade.runtime.chat.reasoning import DEEPSEEK_V4_TAGS, THINK_TAGS
-from enfilade.runtime.chat.reply import Reply
+from enfilade.runtime.chat.reasoning import DEEPSEEK_V4_TAGS, GEMMA_TAGS, GLM_45_TAGS, MISTRAL_TAGS, THINK_TAGS
+from enfilade.runtime.chat.reply import Reply, ToolCall
 from enfilade.runtime.chat.tagged_calls import QwenXmlCalls
 from enfilade.runtime.chat.tools import Tools
 from enfilade.runtime.driver.stops import Stops
@@ -24,17 +28,19 @@ from enfilade.runtime.sampling.params import SamplingParams
 from tests.runtime.chat_models import arguments_of
 
 FORMATS = [HermesCalls, LlamaCalls, PlainCalls, QwenXmlCalls, DeepSeekCalls]
+FORMATS += [GemmaCalls, Glm45Calls, Glm47Calls, MiniMaxCalls, MistralCalls, MistralListCalls]
+TAGS = {DeepSeekCalls: DEEPSEEK_V4_TAGS, GemmaCalls: GEMMA_TAGS, Glm45Calls: GLM_45_TAGS, MistralCalls: MISTRAL_TAGS}
 STRING, INTEGER, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 RAIN = {"type": "object", "properties": {"town": STRING, "days": INTEGER}}
 OSLO = {"town": "Oslo", "days": 2}
+Q = '<|"|>'
 D = "｜DSML｜"
 
 
 def syntax_of(calls, schema=RAIN, forced=False, parallel=True):
     declared = [{"type": "function", "function": {"name": "rain", "parameters": schema}}]
     tools = Tools.read(declared, "required" if forced else "auto", parallel)
-    pads = calls is not DeepSeekCalls
-    return Syntax(calls(tools), may_think=pads, tags=THINK_TAGS if pads else DEEPSEEK_V4_TAGS, ends=("</s>",))
+    return Syntax(calls(tools), may_think=calls is not DeepSeekCalls, tags=TAGS.get(calls, THINK_TAGS), ends=("</s>",))
 
 
 def written(calls, arguments=OSLO):
@@ -90,7 +96,8 @@ def test_a_call_that_is_cut_off_is_content_and_its_pieces_are_no_json(calls):
     for end in range(whole_at):
         reply, joined = feed(syntax_of(calls), [*text[:end], ""])
         assert (reply, joined) == feed(syntax_of(calls), [text[:end]]) and reply == Reply("", text[:end])
-    assert joined == [["rain", '{"town": "Oslo", "days": 2']]
+    ((name, start),) = joined
+    assert (name, json.loads(start + "}")) == ("rain", OSLO)
 
 
 @pytest.mark.parametrize("calls", [HermesCalls, QwenXmlCalls, DeepSeekCalls])
@@ -132,6 +139,25 @@ NEAR_MISSES = {
     "a trailing comma": (HermesCalls, "2", "2, "),
     "a brace too few": (HermesCalls, "}}", "}"),
     "a brace too many": (HermesCalls, "}}", "}}}"),
+    "no word before Gemma's name": (GemmaCalls, "call:", ":"),
+    "no quotes": (GemmaCalls, Q, ""),
+    "JSON's quotes": (GemmaCalls, Q, '"'),
+    "a quoted key and spaces": (GemmaCalls, ",town:", f", {Q}town{Q} : "),
+    "a number in Gemma's quotes": (GemmaCalls, "2", f"{Q}2{Q}"),
+    "a comma and a brace too many": (GemmaCalls, "}", ",}}"),
+    "parentheses": (GemmaCalls, f"{{days:2,town:{Q}Oslo{Q}}}", f"(days:2,town:{Q}Oslo{Q})"),
+    "no end of GLM's value": (Glm45Calls, "Oslo</arg_value>", "Oslo"),
+    "no end of GLM's last value": (Glm47Calls, "2</arg_value>", "2"),
+    "spaces around GLM's name": (Glm47Calls, "rain", " rain \n"),
+    "single quotes": (MiniMaxCalls, '"', "'"),
+    "bare names": (MiniMaxCalls, '"', ""),
+    "one line": (MiniMaxCalls, "\n", ""),
+    "no end of MiniMax's parameter": (MiniMaxCalls, "Oslo</parameter>", "Oslo"),
+    "no marker before the arguments": (MistralCalls, "[ARGS]", ""),
+    "an id of the model's": (MistralCalls, "[ARGS]", "[CALL_ID]a1b2c3d4e[ARGS]"),
+    "spaces around the list": (MistralListCalls, "[{", "  [ {"),
+    "an id in the list": (MistralListCalls, "}}", '}, "id": "a1b2c3d4e"} '),
+    "no list": (MistralListCalls, "][", "]"),
 }
 
 
@@ -155,10 +181,11 @@ def test_arguments_inside_one_wrapper_are_unwrapped(calls):
 
 @pytest.mark.parametrize("calls", FORMATS)
 def test_markup_in_a_string_stays_in_it(calls):
-    quoting = f"Write:\n{written(calls)}\nLike so."
+    quoting = f"Write:\n{written(calls, {'days': 2} if calls is GemmaCalls else OSLO)}\nLike so."
+    syntax = replace(syntax_of(calls), tags=THINK_TAGS)
     for value in (quoting, "grep '<parameter=x>' <function=f>", "a\n</function>\n</tool_call>\nb", "</think>"):
         arguments = {"town": value, "days": 2}
-        reply, _ = feed(syntax_of(calls), [*"a</think>", *written(calls, arguments), ""], thinking=True)
+        reply, _ = feed(syntax, [*"a</think>", *written(calls, arguments), ""], thinking=True)
         assert (reply.content, arguments_of(reply)) == ("", [("rain", arguments)])
 
 
@@ -178,11 +205,35 @@ def test_json_calls_are_mended_only_where_their_meaning_is_plain():
         assert (reply.content, arguments_of(reply)) == (bad, [("rain", OSLO)])
 
 
-@pytest.mark.parametrize("calls", [HermesCalls, LlamaCalls, PlainCalls])
+@pytest.mark.parametrize("calls", [HermesCalls, LlamaCalls, PlainCalls, MistralCalls, MistralListCalls])
 @pytest.mark.parametrize("early", ['}}, "days"', '}}}\n, "days"', '}, "days"', '}, "id"', '}, "unlisted"'])
 def test_a_call_that_a_stray_brace_closes_before_its_last_argument_is_not_made(calls, early):
     text = written(calls).replace(', "days"', early)
     assert parse(syntax_of(calls), text) == Reply("", text)
+
+
+@pytest.mark.parametrize(
+    "arguments", ["{days:2},town:Oslo}", "{town:Oslo, Norway}", "{days:}", f"{{town:{Q}Oslo}}", f"{{town:{Q}a{Q}b{Q}}}"]
+)
+def test_a_call_of_gemmas_whose_meaning_is_unclear_is_not_made(arguments):
+    text = f"<|tool_call>call:rain{arguments}<tool_call|>"
+    assert parse(syntax_of(GemmaCalls), text) == Reply("", text)
+
+
+@pytest.mark.parametrize("calls", [GemmaCalls, Glm47Calls, MiniMaxCalls, MistralCalls, MistralListCalls])
+def test_a_call_may_follow_text_end_open_reasoning_and_have_no_arguments(calls):
+    text = "Let me {see." + written(calls, {}).replace("rain", "sky.get-rain")
+    made = (ToolCall("sky.get-rain", "{}"),)
+    assert parse(syntax_of(calls), text) == Reply("", "Let me {see.", made)
+    assert parse(syntax_of(calls), text, thinking=True) == Reply("Let me {see.", "", made)
+    mention = f"Write {calls().first_marker()} and then the name.\nLike so."
+    assert feed(syntax_of(calls), [*mention, ""]) == (Reply("", mention), [])
+
+
+@pytest.mark.parametrize("depth", [64, 65, 10**4])
+def test_gemmas_values_nest_as_deep_as_a_message_may(depth):
+    text = f"<|tool_call>call:rain{{x:{'[' * depth}{']' * depth}}}<tool_call|>"
+    assert bool(feed(syntax_of(GemmaCalls), [text])[0].tool_calls) == (depth == 64)
 
 
 def test_a_mention_of_a_function_sends_no_piece():
@@ -295,6 +346,8 @@ def test_an_answer_without_reasoning_loses_only_a_leading_end_tag():
 def scrambled(rng, calls):
     """Calls of one format, with parts removed, repeated and put in."""
     words = ["<think>", "</think>", "</s>", "STOP", "\\ud800", "1e999", "null", *calls.block, *calls.call]
+    tags = TAGS.get(calls, THINK_TAGS)
+    words += [tags.opening, tags.end, Q] if calls in TAGS else []
     words += [*'\n "\\{}[],<>é', "\n\n"]
     arguments = [OSLO, {}, {"town": "STOP\n", "x": [{"y": None}]}, {"arguments": OSLO}, {"days": "2"}]
     parts = [written(calls, rng.choice(arguments)) if rng.random() < 0.5 else rng.choice(words) for _ in range(4)]
@@ -307,7 +360,7 @@ def scrambled(rng, calls):
 
 
 @pytest.mark.parametrize("calls", FORMATS)
-@pytest.mark.parametrize("rounds", [300, pytest.param(4000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [150, pytest.param(4000, marks=pytest.mark.full)])
 def test_scrambled_answers_never_raise_and_their_pieces_join_to_the_whole(calls, rounds):
     rng, outcomes = random.Random(rounds), set()
     for _ in range(rounds):
@@ -354,7 +407,7 @@ def work(syntax, text, thinking):
 def test_the_work_grows_no_faster_than_the_text(calls):
     call, syntax = written(calls), syntax_of(calls)
     in_string, in_number = call[: call.index("Oslo")], call[: call.index("2")]
-    repeats = [("", call), ("", calls.block[0] + " "), (in_string, "\n<parameter="), (in_number + "[", "1, ")]
+    repeats = [("", call), ("", calls().first_marker() + " "), (in_string, "\n<parameter="), (in_number + "[", "1, ")]
     for start, unit in repeats:
         for thinking in (False, True):
             short, long = (work(syntax, start + unit * (size // len(unit)), thinking) for size in (500, 2000))

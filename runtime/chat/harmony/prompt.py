@@ -14,6 +14,7 @@ from enfilade.runtime.chat.harmony.markers import END, START
 from enfilade.runtime.chat.instructions import Shaped
 from enfilade.runtime.chat.messages import read_text
 from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.chat.traits import Traits
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import InvalidRequest
 
@@ -31,17 +32,17 @@ _DATE = re.compile(r"(?<=\nCurrent date: )[-\d]+")
 _check = Checks(InvalidRequest)
 
 
-def write_prompt(conversation: Conversation, hf: Any, source: str) -> str:
+def write_prompt(conversation: Conversation, hf: Any, source: str, traits: Traits) -> str:
     """`source` is the Jinja template."""
 
     def render(part: Conversation) -> str:
-        return template.write_prompt(part, hf, source, in_place=frozenset())
+        return template.write_prompt(part, hf, source, traits)
 
     if conversation.tools.declared and not template.takes_tools(source):
         raise InvalidRequest("the model's chat template has no place for tools")
     if conversation.verbatim:
         return render(conversation)
-    messages = arrange(template.shape_messages(conversation, source, in_place=frozenset(), calls=None))
+    messages = arrange(template.shape_messages(conversation, source, traits, calls=None))
     if conversation.continue_final_message and (messages[-1]["role"] == "tool" or "tool_calls" in messages[-1]):
         raise InvalidRequest("in gpt-oss's format, continue_final_message cannot continue a call or its result")
     variables = {name: value for name, value in conversation.template_kwargs.items() if value is not None}

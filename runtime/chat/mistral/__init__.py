@@ -1,0 +1,1 @@
+"""Mistral's two formats of tool calls, and what its templates ask of a conversation."""
