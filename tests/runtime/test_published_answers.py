@@ -99,7 +99,9 @@ def test_whatever_a_forced_answer_says_is_a_valid_call(published, name):
                 jsonschema.validate(arguments, schemas[called])
 
 
-@pytest.mark.parametrize("name", ["gemma4", *(pytest.param(each, marks=pytest.mark.full) for each in ("glm4.7", "minimax", "ministral3"))])
+@pytest.mark.parametrize(
+    "name", ["gemma4", *(pytest.param(each, marks=pytest.mark.full) for each in ("glm4.7", "minimax", "ministral3"))]
+)
 @pytest.mark.parametrize("case", GENERATED)
 def test_a_generated_schema_is_forced(published, name, case):
     (schema, _), tokenizer, rng = GENERATED[case], published(name), random.Random(0)
