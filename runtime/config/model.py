@@ -13,13 +13,18 @@ from enfilade.runtime.validation import validated
 
 Integer = Annotated[int, Field(strict=True)]
 Size = Annotated[Integer, Field(ge=1, le=2**20)]
+Count = Annotated[Integer, Field(ge=0, le=2**20)]
+VocabSize = Annotated[Integer, Field(ge=1, lt=2**31)]
+Depth = Annotated[Size, Field(le=1024)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Epsilon = Annotated[Real, Field(ge=0)]
 Flag = Annotated[bool, BeforeValidator(bool)]
 """Null is false."""
 HeadSize = Annotated[Integer, Field(ge=2, le=512)]
 """The attention kernels hold no larger head."""
 Window = Annotated[int, Field(ge=0, le=2**30)]
 """Zero is none."""
+LayerType = Literal["full_attention", "sliding_attention"]
 NumExperts = Annotated[Size, Field(le=1024)]
 TopK = Annotated[Size, Field(le=16)]
 
@@ -28,16 +33,16 @@ class ModelConfig(BaseModel):
     """What the decoder needs to know of any family. Keys that no class declares are kept, for `rope`."""
 
     model_config = ConfigDict(frozen=True, extra="allow", protected_namespaces=())
-    unsupported: ClassVar[dict[str, str]] = {"per_layer_config": "layers with settings of their own"}
+    unsupported: ClassVar[dict[str, str]] = {}
     """Keys that would change the maths, each with what it asks for. A config that sets one is refused."""
     default_theta: ClassVar[float] = 10000
     """RoPE's base, where the config names none."""
 
-    vocab_size: Annotated[Integer, Field(ge=1, lt=2**31)]
+    vocab_size: VocabSize
     hidden_size: Size
-    num_hidden_layers: Annotated[Size, Field(le=1024)]
+    num_hidden_layers: Depth
     max_position_embeddings: Annotated[Integer, Field(ge=2)] = 2048
-    rms_norm_eps: Annotated[Real, Field(ge=0)] = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: Flag = False
 
     @classmethod
@@ -48,6 +53,10 @@ class ModelConfig(BaseModel):
     @property
     def rope(self) -> Rope:
         return Rope.from_config(dict(self), theta=self.default_theta)
+
+    @property
+    def has_experts(self) -> bool:
+        return False
 
     @abstractmethod
     def activation_bytes(self, tp: int, dtype: torch.dtype) -> int:
@@ -66,6 +75,7 @@ class ModelConfig(BaseModel):
 class DecoderConfig(ModelConfig):
     """Llama's config, which most families extend: grouped-query attention and a gated MLP."""
 
+    unsupported: ClassVar = {"per_layer_config": "layers with settings of their own"}
     largest_head: ClassVar[int] = 512
 
     intermediate_size: Size
@@ -132,7 +142,7 @@ class WindowedConfig(DecoderConfig):
     """For a family whose layers may have a sliding window."""
 
     sliding_window: Window | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None  # type: ignore[assignment]
+    layer_types: list[LayerType] | None = None  # type: ignore[assignment]
 
     @property
     def has_window(self) -> bool:
@@ -176,6 +186,10 @@ class MoEConfig(DecoderConfig):
         NumExperts, Field(validation_alias=AliasChoices("num_experts", "num_local_experts", "n_routed_experts"))
     ]
     num_experts_per_tok: TopK = 8
+
+    @property
+    def has_experts(self) -> bool:
+        return True
 
     @model_validator(mode="after")
     def _check_top_k(self) -> Self:

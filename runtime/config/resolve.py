@@ -62,7 +62,7 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
     family = model_class(model.architecture)
     if (shards := options.tensor_parallel_size) % options.expert_groups:
         raise ConfigError(f"expert_parallel_size ({options.expert_groups}) must divide tensor_parallel_size ({shards})")
-    if options.expert_groups > 1 and not family.has_experts:
+    if options.expert_groups > 1 and not family.has_experts(model):
         raise ConfigError(f"expert parallelism needs a model with experts, and {model.architecture} has none")
     if options.kv_cache_dtype == "fp8_ds_mla" and not family.packs_cache:
         raise ConfigError(f"kv_cache_dtype must be auto or fp8 for {model.architecture}, not {options.kv_cache_dtype}")

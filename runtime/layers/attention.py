@@ -1,6 +1,7 @@
 """Grouped-query attention over the paged KV cache. The layer owns its cache."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels import ops
@@ -143,5 +144,8 @@ class CrossHeadNormAttention(Attention):
         self.mean_factors = 1 / all_q, key_share / all_k
 
     def _attend(self, qkv: Tensor, step: Pass, options: HeadOptions) -> Tensor:
-        mean_squares = self.mesh.all_reduce(ops.sum_squares(qkv, self.q_size, self.kv_size, self.mean_factors))
+        mean_squares = ops.sum_squares(qkv, self.q_size, self.kv_size, self.mean_factors)
+        if self.mesh.parallel.tp > 1 and len(qkv) % 2:  # The one-shot all-reduce takes only whole runs of 16 bytes.
+            mean_squares = F.pad(mean_squares, (0, 0, 0, 1))
+        mean_squares = self.mesh.all_reduce(mean_squares)[: len(qkv)]
         return super()._attend(qkv, step, options._replace(mean_squares=mean_squares))

@@ -32,6 +32,8 @@ class Builder:
     weights: Weights
     quantization: Quantization = field(default_factory=Quantization)
     cos_sin_caches: dict[str, Tensor] = field(default_factory=dict)
+    float32_updates: bool = False
+    """Whether attention, MLPs and experts return float32, and not the activations' type."""
 
     @property
     def parallel(self) -> ParallelState:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.formats import Matrix, rounds_activations
+from enfilade.kernels.layouts import Activation
+from enfilade.kernels.reference.dense import activate
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.loader.matrices import Shard, aligned, load_matrix, margins, select_rows
@@ -137,12 +139,12 @@ class ColumnParallelLinear(Linear):
         self.prefix = prefix
         self._load(build, inputs, projections, bias)
 
-    def silu_and_mul(self, x: Tensor) -> Tensor:
-        """`silu(first projection) * second projection`, in one kernel if they have the same format."""
+    def gated(self, x: Tensor, activation: Activation = Activation.SILU) -> Tensor:
+        """The `activation` of a gate and an up projection, in one kernel if they have the same format."""
         if len(self.matrices) == 1:
-            return ops.gated_linear(self._padded(x), self.matrices[0], self.bias)
+            return ops.gated_linear(self._padded(x), self.matrices[0], self.bias, activation)
         gate, up = self(x, float32=True).chunk(2, dim=1)
-        return (F.silu(gate) * up).to(x.dtype)
+        return activate(gate, up, activation).to(x.dtype)
 
 
 class RowParallelLinear(Linear):
@@ -153,7 +155,7 @@ class RowParallelLinear(Linear):
     ) -> None:
         adds_bias = bias and build.parallel.shard == 0  # Or the all-reduce would count it once for each rank.
         super().__init__(build, prefix, inputs, outputs, bias=adds_bias, part=part, dim=1)
-        self.mesh = build.mesh
+        self.mesh, self.float32_updates = build.mesh, build.float32_updates
 
     def __call__(self, x: Tensor, out: Tensor | None = None, *, groups: int = 1, float32: bool = False) -> Tensor:
         return self.mesh.all_reduce(super().__call__(x, out, groups=groups, float32=float32))
@@ -168,4 +170,4 @@ class RowParallelLinear(Linear):
         if residual is not None and is_whole_sum and can_fuse:
             ops.add_linear(residual, self._padded(x), self.weight)
             return None
-        return self(x)
+        return self(x, x.new_empty(len(x), self.outputs, dtype=torch.float32) if self.float32_updates else None)

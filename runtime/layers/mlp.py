@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
+from enfilade.kernels.layouts import Activation
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from enfilade.runtime.loader.matrices import aligned, margins
 
 
 class GatedMLP(Layer):
-    """`down(silu(gate(x)) * up(x))`. Ranks divide the width."""
+    """`down(silu(gate(x)) * up(x))`, or with another `activation`. Ranks divide the width."""
 
     def __init__(
         self,
@@ -18,9 +19,11 @@ class GatedMLP(Layer):
         width: int,
         *,
         bias: bool = False,
+        activation: Activation = Activation.SILU,
         names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
         super().__init__(prefix)
+        self.activation = activation
         gate, up, down = (f"{prefix}.{name}" for name in names)
         down_format = build.format_of(down, hidden_size, width)
         own = build.shard_of(width, down_format)
@@ -32,4 +35,4 @@ class GatedMLP(Layer):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """Returns the update, as `RowParallelLinear.update` does."""
-        return self.down_proj.update(self.gate_up_proj.silu_and_mul(x), residual)
+        return self.down_proj.update(self.gate_up_proj.gated(x, self.activation), residual)

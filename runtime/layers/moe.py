@@ -45,7 +45,7 @@ class FusedMoE(Layer):
         shared: GatedMLP | None = None,
     ) -> None:
         super().__init__(prefix)
-        self.mesh, self.router = build.mesh, router
+        self.mesh, self.router, self.float32_updates = build.mesh, router, build.float32_updates
         num_experts, hidden_size = router.num_experts, router.weight.shape[1]
         own_experts = build.parallel.experts(num_experts)
         experts_prefix = experts_prefix or f"{prefix}.experts"
@@ -94,16 +94,15 @@ class FusedMoE(Layer):
         *,
         ids: Tensor | None = None,
         router_input: Tensor | None = None,
-        float32: bool = False,
     ) -> Tensor:
-        """The update for `residual`, in x's type or in `float32`.
+        """The update for `residual`.
 
         The router reads `router_input`, or else x. Only one that looks its experts up by token needs the `ids`.
         """
         routes = ops.route(x if router_input is None else router_input, self.router, ids)
         if not self.padding:
-            return self.mesh.all_reduce(ops.fused_moe(x, routes, self.experts, float32=float32))
-        padded = ops.fused_moe(F.pad(x, (0, self.padding)), routes, self.experts, float32=float32)
+            return self.mesh.all_reduce(ops.fused_moe(x, routes, self.experts, float32=self.float32_updates))
+        padded = ops.fused_moe(F.pad(x, (0, self.padding)), routes, self.experts, float32=self.float32_updates)
         return self.mesh.all_reduce(padded[:, : -self.padding].contiguous())
 
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 
 from enfilade.parallel.collectives import Mesh
@@ -50,7 +51,8 @@ class Model(Stateful, ABC):
     config_class: ClassVar[type[ModelConfig]]
     head: VocabParallelEmbedding
     """On the last stage."""
-    has_experts = False
+    overflows_float16 = False
+    """Whether its updates can pass float16's range. In float16 they are then made and summed in float32."""
     packs_cache = False
     """Whether its cache is quantised unless `kv_cache_dtype` says otherwise."""
     smallest_page = 1
@@ -63,7 +65,8 @@ class Model(Stateful, ABC):
     @classmethod
     def load(cls, engine: EngineConfig, mesh: Mesh, weights: Weights) -> Self:
         """The engine's target model."""
-        build = Builder(engine, mesh, weights, Quantization.of_target(engine))
+        float32_updates = cls.overflows_float16 and weights.dtype == torch.float16
+        build = Builder(engine, mesh, weights, Quantization.of_target(engine), float32_updates=float32_updates)
         return cls(cls.config_class.read(engine.model.raw), build)
 
     @classmethod
@@ -80,6 +83,10 @@ class Model(Stateful, ABC):
     def draft_method(cls, model: ModelInfo) -> str | None:
         """The speculative method of the draft head inside the checkpoint, if there is one."""
         return None
+
+    @classmethod
+    def has_experts(cls, model: ModelInfo) -> bool:
+        return cls.config_class.read(model.raw).has_experts
 
     @classmethod
     def max_positions(cls, model: ModelInfo) -> int:

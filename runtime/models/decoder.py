@@ -153,8 +153,15 @@ class Decoder(Model, Layer, Generic[ConfigT]):
         return found[1] if found[2] == "lm_head" else cls.body_name + found[1]
 
     def ignores(self, name: str) -> bool:
-        """Other towers and heads, such as a vision model or a trainer's value head."""
-        return not _TEXT_TENSOR.fullmatch(name)
+        """Other towers and heads, such as a vision model, an MTP head or a trainer's value head."""
+        if not (found := _TEXT_TENSOR.fullmatch(name)):
+            return True
+        depth = self.config.num_hidden_layers
+        return found[1].startswith(tuple(f"layers.{depth + i}." for i in range(self.num_mtp_layers())))
+
+    def num_mtp_layers(self) -> int:
+        """How many layers the checkpoint may hold after the model's own, for multi-token prediction."""
+        return 0
 
     def _table_names(self, build: Builder, embedding: str, head: str) -> tuple[str, str]:
         """Where the embedding and the head are read from. As in transformers, a stored head wins over tying."""

@@ -49,9 +49,7 @@ class Mistral(Decoder[MistralConfig]):
 
     @classmethod
     def complete_config(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """Ministral 3 has other defaults, and Mistral 3 ties its head unless it says otherwise."""
-        if "text_config" in raw:
-            raw = {"tie_word_embeddings": True} | raw
+        """Ministral 3 has other defaults."""
         if raw.get("model_type") != "ministral3":
             return raw
         has_rope = raw.get("rope_parameters") or raw.get("rope_scaling")
@@ -64,3 +62,13 @@ class Mistral(Decoder[MistralConfig]):
         attention = Attention(config, build, f"{prefix}.self_attn", window=config.window(index), options=options)
         mlp = GatedMLP(build, f"{prefix}.mlp", config.hidden_size, config.intermediate_size)
         return DecoderLayer(config, build, prefix, attention, mlp)
+
+
+class Mistral3(Mistral):
+    """The multimodal wrapper. Its head is tied unless the config says otherwise, or the checkpoint holds one."""
+
+    body_name = "model.language_model."
+
+    @classmethod
+    def complete_config(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return super().complete_config({"tie_word_embeddings": True} | raw)

@@ -3,7 +3,7 @@
 Norms multiply by 1 + weight, except DeltaNet's own. For text, the multimodal RoPE is the usual one, on part of a head.
 """
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,6 +12,7 @@ from enfilade.runtime.layers.attention import GatedAttention
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.deltanet import DeltaNetSizes, GatedDeltaNet
 from enfilade.runtime.layers.mlp import GatedMLP
+from enfilade.runtime.layers.moe import FusedMoE
 from enfilade.runtime.layers.norm import RMSNorm
 from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.models.decoder import Decoder, DecoderLayer
@@ -62,14 +63,15 @@ class Qwen3_5Config(DecoderConfig):
 
 
 class Qwen3_5(Decoder[Qwen3_5Config]):
-    config_class = Qwen3_5Config
+    config_class: ClassVar[type[Qwen3_5Config]] = Qwen3_5Config
     body_name = "model.language_model."
 
     def build_layer(self, build: Builder, prefix: str, index: int) -> DecoderLayer:
-        config = self.config
-        attention = self._build_attention(build, prefix, index)
-        mlp = GatedMLP(build, f"{prefix}.mlp", config.hidden_size, config.intermediate_size)
-        return DecoderLayer(config, build, prefix, attention, mlp, plus_one=True)
+        attention, mlp = self._build_attention(build, prefix, index), self.build_mlp(build, f"{prefix}.mlp")
+        return DecoderLayer(self.config, build, prefix, attention, mlp, plus_one=True)
+
+    def build_mlp(self, build: Builder, prefix: str) -> GatedMLP | FusedMoE:
+        return GatedMLP(build, prefix, self.config.hidden_size, self.config.intermediate_size)
 
     def build_norm(self, build: Builder, prefix: str) -> RMSNorm:
         return RMSNorm(build, prefix, self.config.hidden_size, self.config.rms_norm_eps, plus_one=True)

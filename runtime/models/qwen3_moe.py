@@ -1,5 +1,7 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of the MLP."""
 
+from typing import ClassVar
+
 from enfilade.kernels.layouts import Router, Scoring
 from enfilade.runtime.config.model import Flag, Integer, MoEConfig, QwenConfig, Size
 from enfilade.runtime.layers.attention import Attention
@@ -20,13 +22,12 @@ class Qwen3MoeConfig(QwenConfig, MoEConfig):
     def slides(self, layer: int) -> bool:
         return True
 
-    def has_experts(self, layer: int) -> bool:
+    def is_sparse(self, layer: int) -> bool:
         return (layer + 1) % self.decoder_sparse_step == 0 and layer not in (self.mlp_only_layers or ())
 
 
 class Qwen3Moe(Decoder[Qwen3MoeConfig]):
-    config_class = Qwen3MoeConfig
-    has_experts = True
+    config_class: ClassVar[type[Qwen3MoeConfig]] = Qwen3MoeConfig
 
     def build_layer(self, build: Builder, prefix: str, index: int) -> DecoderLayer:
         config, bias = self.config, self.config.attention_bias
@@ -43,7 +44,7 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
 
     def _build_mlp(self, build: Builder, prefix: str, index: int) -> FusedMoE | GatedMLP:
         config = self.config
-        if not config.has_experts(index):
+        if not config.is_sparse(index):
             return GatedMLP(build, prefix, config.hidden_size, config.intermediate_size)
         gate = build.read_decoded(f"{prefix}.gate", config.num_experts, config.hidden_size)
         router = Router(gate, config.num_experts_per_tok, scoring=Scoring.SOFTMAX, normalise=config.norm_topk_prob)

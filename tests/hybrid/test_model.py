@@ -119,11 +119,6 @@ def test_the_text_configs_eos_ends_an_answer_and_so_does_the_tokenizers(tmp_path
 @pytest.mark.parametrize(
     ("top", "text", "message"),
     [
-        (
-            {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"},
-            {},
-            "Qwen3_5MoeForConditionalGeneration",
-        ),
         ({"quantization_config": {"quant_method": "hqq"}}, {}, "quantization_config"),
         ({}, {"layer_types": [LINEAR]}, "layer_types"),
         ({}, {"layer_types": ["sliding_attention"] * 5}, "sliding_attention"),

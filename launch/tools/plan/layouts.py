@@ -55,7 +55,7 @@ def make_plan(
     dtype = gpu_dtype(options.dtype, model, gpu_backend(options, name, spec.has_bf16) == TRITON)
     base = configure(replace(options, expert_parallel_size=None), model, "cuda", 1, dtype)
     layouts = []
-    for pp, tp, ep in _grids(gpus, model_class(model.architecture).has_experts, options, only):
+    for pp, tp, ep in _grids(gpus, model_class(model.architecture).has_experts(model), options, only):
         own = replace(
             options, pipeline_parallel_size=pp, tensor_parallel_size=tp, expert_parallel_size=ep if ep > 1 else None
         )

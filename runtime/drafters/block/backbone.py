@@ -111,7 +111,7 @@ class DraftLayer(Layer):
         return self.mlp_conv.around(self._feed_forward, x) if self.mlp_conv else self._feed_forward(x)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        x = self.mlp.gate_up_proj.silu_and_mul(x)
+        x = self.mlp.gate_up_proj.gated(x)
         if x.dtype == torch.float16:
             x.nan_to_num_()
         return _update(self.mlp.down_proj, x)

@@ -56,6 +56,10 @@ class DeepSeekV4Config(ModelConfig):
     """The first layers look their experts up by token id."""
 
     @property
+    def has_experts(self) -> bool:
+        return True
+
+    @property
     def rope(self) -> Rope:
         """Of the layers with compressed entries."""
         return super().rope.model_copy(update={"rope_theta": self.compress_rope_theta, "attention_factor": 1})

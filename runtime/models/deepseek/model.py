@@ -71,7 +71,6 @@ class DeepSeekV4(Decoder[DeepSeekV4Config]):
 
     config_class = DeepSeekV4Config
     body_name, embedding_name, head_name, residual_name = "", "embed", "head", "streams"
-    has_experts = True
     packs_cache = True
     smallest_page = DENSE_RATIO
 
