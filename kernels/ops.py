@@ -53,7 +53,10 @@ def _import_backend(device: torch.device, name: str | None) -> ModuleType:
 
 
 def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
-    """Lay out a step's tokens. A round takes its anchor and as many drafts as the width and the row's limit allow."""
+    """Lay out a step's tokens. A round takes its anchor and as many drafts as the width and the row's limit allow.
+
+    `rows.page_table` may be a stack of tables, [KV cache groups, rows, max pages]. `slots` is then [groups, tokens].
+    """
     return _backend(rows.tokens.device).prepare(rows, plan, page_size)
 
 

@@ -9,6 +9,8 @@ CHUNKS_IN_GRAPH = 8
 
 PageTableEntry = tuple[int, int, int]
 """(row, index in its page table, page)"""
+BundleEntry = tuple[int, int, Sequence[int]]
+"""(row, index in its page tables, the page of each sliding group)"""
 
 
 class Budget(NamedTuple):
@@ -19,7 +21,7 @@ class Budget(NamedTuple):
     row: int
     """The cost of one row."""
     page: int
-    """The cost of one page."""
+    """The cost of one page. A rank reports this and `row` as they are if all its layers form one KV cache group."""
     row_state: int
     """The part of a row that a snapshot copies."""
     features: int = 0
@@ -28,6 +30,14 @@ class Budget(NamedTuple):
     """`Drafter.feature_span`, whether or not snapshots have room for features."""
     graph_tokens: int = 0
     """The most tokens in a step that has a prefill and runs as a graph."""
+    window: int = 0
+    """The widest window of its paged state."""
+    sliding_layers: Sequence[int] = ()
+    """The part of a page that each cache with a window takes."""
+    full_layers: int = 0
+    """The part that all the other caches take."""
+    page_table: int = 0
+    """What each further KV cache group adds to a row."""
 
 
 class RowParams(NamedTuple):
@@ -68,8 +78,8 @@ class Admission(NamedTuple):
     script: Sequence[int]
     snapshot_slot: int
     """The snapshot to restore per-row state from. With zero, that state starts as zeros."""
-    page_copy: tuple[int, int] | None
-    """(source page, target page), if the snapshot was taken inside a page."""
+    page_copies: Sequence[tuple[int, int]]
+    """(source page, target page) for each KV cache group, if the snapshot was taken inside a page."""
     params: RowParams
 
 
@@ -112,6 +122,8 @@ class Step(NamedTuple):
     """(row, position) for each admission that starts there without the drafter's features."""
     retired: Sequence[int] = ()
     """Rows that have lost their owner. Their features are cleared after the saves."""
+    bundles: Sequence[BundleEntry] = ()
+    """Like `pages`, for the sliding groups."""
 
 
 CAPTURE, RESTORE, FEATURE_RESTORE = "capture", "restore", "restore of features"

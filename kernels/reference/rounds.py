@@ -23,7 +23,7 @@ from enfilade.kernels.layouts import (
 def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
     first, counts, depth = plan.rows.new_zeros(3, len(plan.rows))
     ids, positions = plan.rows.new_zeros(2, plan.num_tokens)
-    slots = torch.full_like(ids, SPARE_PAGE * page_size)
+    slots = ids.new_full((*rows.page_table.shape[:-2], plan.num_tokens), SPARE_PAGE * page_size)
     offsets = plan.offsets.tolist()
     for i, row in enumerate(plan.rows.tolist()):
         if rows.finish[row] != LIVE:
@@ -42,7 +42,7 @@ def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
         span = slice(offsets[i], offsets[i] + len(tokens))
         where = torch.arange(start, start + len(tokens), device=ids.device)
         ids[span], positions[span] = tokens, where
-        slots[span] = rows.page_table[row, where // page_size] * page_size + where % page_size
+        slots[..., span] = rows.page_table[..., row, where // page_size] * page_size + where % page_size
     return Batch(plan, rows.page_table, first, counts, depth, ids, positions, slots)
 
 

@@ -31,9 +31,11 @@ def _prepare(
     num_drafts: tl.tensor, finishes: tl.tensor, rows: tl.tensor, offsets: tl.tensor, starts: tl.tensor,
     firsts: tl.tensor, counts: tl.tensor, depths: tl.tensor, ids: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     max_length: tl.tensor, max_pages: tl.tensor, max_drafts: tl.tensor, num_tokens: tl.tensor, num_rounds: tl.tensor,
-    num_sampled: tl.tensor, width: tl.tensor, PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    num_sampled: tl.tensor, width: tl.tensor, num_rows: tl.tensor, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    i = tl.program_id(0)
+    """The grid's second axis is the page table. Its programs store the same values everywhere but in `slots`."""
+    i, table = tl.program_id(0), tl.program_id(1).to(tl.int64)
     await_inputs(PDL)
     row, offset, end = tl.load(rows + i).to(tl.int64), tl.load(offsets + i), tl.load(offsets + i + 1)
     live, is_round, length = tl.load(finishes + row) == LIVE, i < num_rounds, tl.load(lengths + row)
@@ -50,20 +52,22 @@ def _prepare(
         real, is_draft, position = j < count, is_round & (j > 0), first + j
         token = tl.load(tokens + row * max_length + position, real & ~is_draft, 0)
         token += tl.load(drafts + row * max_drafts + j - 1, real & is_draft, 0)
-        page = tl.load(page_table + row * max_pages + position // PAGE, real, SPARE_PAGE)
+        page = tl.load(page_table + (table * num_rows + row) * max_pages + position // PAGE, real, SPARE_PAGE)
         position = tl.where(real, position, 0)
         tl.store(ids + offset + j, token, j < span)
         tl.store(positions + offset + j, position, j < span)
-        tl.store(slots + offset + j, page * PAGE + position % PAGE, j < span)
+        tl.store(slots + table * num_tokens + offset + j, page * PAGE + position % PAGE, j < span)
 
 
 def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
     sequences = len(plan.rows)
-    outputs = (*plan.rows.new_empty(3, sequences), *plan.rows.new_empty(3, plan.num_tokens))
+    *tables, num_rows, max_pages = rows.page_table.shape
+    slots = plan.rows.new_empty(*tables, plan.num_tokens)
+    outputs = (*plan.rows.new_empty(3, sequences), *plan.rows.new_empty(2, plan.num_tokens), slots)
     launch(
-        _prepare, (sequences,), rows.tokens, rows.page_table, rows.drafts, rows.length, rows.limit, rows.num_drafts,
-        rows.finish, plan.rows, plan.offsets, plan.starts, *outputs, rows.tokens.shape[1], rows.page_table.shape[1],
-        rows.drafts.shape[1], plan.num_tokens, plan.num_rounds, plan.num_sampled, plan.width, page_size, 512,
+        _prepare, (sequences, *tables), rows.tokens, rows.page_table, rows.drafts, rows.length, rows.limit,
+        rows.num_drafts, rows.finish, plan.rows, plan.offsets, plan.starts, *outputs, rows.tokens.shape[1], max_pages,
+        rows.drafts.shape[1], plan.num_tokens, plan.num_rounds, plan.num_sampled, plan.width, num_rows, page_size, 512,
     )  # fmt: skip
     return Batch(plan, rows.page_table, *outputs)
 

@@ -36,8 +36,8 @@ def _of_engine(engine: Engine) -> dict[str, Any]:
     load |= {
         "max_running": capacity.max_num_seqs,
         "max_waiting": engine.config.options.max_queued_requests,
-        "kv_used_tokens": stats.used_pages * capacity.page_size,
-        "kv_total_tokens": capacity.num_pages * capacity.page_size,
+        "kv_used_tokens": capacity.tokens_in(stats.used_pages),
+        "kv_total_tokens": capacity.tokens_in(capacity.num_pages),
     }
     acceptance = counts("draft_length", "draft_tokens", "accepted_tokens", "drafts_by_position", "accepted_by_position")
     rank_fields = protocol.message_class("Rank").DESCRIPTOR.fields_by_name

@@ -2,7 +2,9 @@
 
 import logging
 
+from enfilade.runtime.cache_groups import CacheGroups
 from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.driver.grouping import group_layers
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.steps import Budget
@@ -15,7 +17,8 @@ _MAX_PAGES = 2**24
 def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
     """The sizes to run with, given each rank's budget. Raises a `ConfigError` if the options do not fit."""
     options = config.options
-    rows, snapshots, pages = divide(config, budgets)
+    groups, budgets = group_layers(config, budgets)
+    rows, snapshots, pages = divide(config, budgets, groups)
     needs_snapshots = any(budget.row_state for budget in budgets)
     caching = options.enable_prefix_caching and (snapshots > 0 or not needs_snapshots)
     if options.enable_prefix_caching and not caching:
@@ -24,13 +27,17 @@ def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
             "One takes %d bytes of prefix_checkpoint_bytes",
             max(budget.row_state for budget in budgets),
         )
-    if pages < 1:
+    if pages < groups.total and options.num_gpu_blocks_override:
+        raise ConfigError(
+            f"num_gpu_blocks_override is {pages}, but a request needs a block in each of {groups.total} KV cache groups"
+        )
+    if pages < groups.total:
         snapshot_option = "prefix_checkpoint_bytes, " if snapshots else ""
         raise ConfigError(
             f"no memory is left for the KV cache; raise gpu_memory_utilization, lower {snapshot_option}max_num_seqs or "
             "max_num_batched_tokens, or use more ranks"
         )
-    cached_tokens = pages * options.block_size
+    cached_tokens = groups.context_pages(pages) * options.block_size
     longest = cached_tokens + 1  # A sequence's last token needs no KV.
     if longest < config.max_model_len:
         if options.max_model_len:
@@ -50,14 +57,15 @@ def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
         feature_bytes=sum(budget.features for budget in budgets),
         feature_span=max(budget.feature_span for budget in budgets),
         graph_tokens=budgets[0].graph_tokens,
+        groups=groups,
     )
 
 
-def divide(config: EngineConfig, budgets: list[Budget]) -> tuple[int, int, int]:
+def divide(config: EngineConfig, budgets: list[Budget], groups: CacheGroups) -> tuple[int, int, int]:
     """The numbers of rows, snapshots and pages. Every rank also holds the spare row and page 0, for padding."""
     snapshots = _num_snapshots(config, budgets)
-    rows = config.options.max_num_seqs or _default_rows(config, budgets, snapshots)
-    return rows, snapshots, _num_pages(config, budgets, rows, snapshots)
+    rows = config.options.max_num_seqs or _default_rows(config, budgets, groups, snapshots)
+    return rows, snapshots, _num_pages(config, budgets, groups, rows, snapshots)
 
 
 def _num_snapshots(config: EngineConfig, budgets: list[Budget]) -> int:
@@ -73,9 +81,9 @@ def _num_snapshots(config: EngineConfig, budgets: list[Budget]) -> int:
     return max(0, most)
 
 
-def _default_rows(config: EngineConfig, budgets: list[Budget], snapshots: int) -> int:
+def _default_rows(config: EngineConfig, budgets: list[Budget], groups: CacheGroups, snapshots: int) -> int:
     """Rows take half of the spare memory at most, and leave room for a `max_model_len` that was asked for."""
-    pages = -(-(config.options.max_model_len or 0) // config.options.block_size) + 1
+    pages = groups.pool_pages(-(-(config.options.max_model_len or 0) // config.options.block_size)) + 1
     most = config.max_num_seqs
     for budget in budgets:
         left = budget.spare - snapshots * budget.row_state - pages * budget.page - budget.row
@@ -83,12 +91,12 @@ def _default_rows(config: EngineConfig, budgets: list[Budget], snapshots: int) -
     return max(1, most)
 
 
-def _num_pages(config: EngineConfig, budgets: list[Budget], rows: int, snapshots: int) -> int:
+def _num_pages(config: EngineConfig, budgets: list[Budget], groups: CacheGroups, rows: int, snapshots: int) -> int:
     """By default pages get what the others leave."""
     options = config.options
     if options.num_gpu_blocks_override:
         return options.num_gpu_blocks_override
-    pages_per_row = -(-config.max_model_len // options.block_size)
+    pages_per_row = -(-config.max_model_len // options.block_size) * groups.total
     most = min(4 * rows * pages_per_row, _MAX_PAGES)  # A tiny model needs no more.
     if options.kv_cache_memory_bytes:
         return min((options.kv_cache_memory_bytes // budget.page for budget in budgets if budget.page), default=most)

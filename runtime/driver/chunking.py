@@ -1,6 +1,7 @@
 """Chunked prefill: how many prompt tokens a step takes, and which prompts get them."""
 
 import math
+from collections.abc import Mapping
 from itertools import accumulate
 
 from enfilade.runtime.driver.seqs import Capacity, Seq
@@ -48,21 +49,25 @@ def longest_admissible(remaining: list[int], budget: int) -> float:
     return last_served // 2
 
 
-def chunk_sizes(prefills: list[Seq], budget: int) -> dict[Seq, int]:
-    """The tokens that each prefill gets. The oldest come first, but beside a long one half goes to the shortest."""
+def chunk_sizes(prefills: list[Seq], budget: int, limits: Mapping[Seq, int]) -> dict[Seq, int]:
+    """The prefills that get tokens, and how many. The oldest come first, but beside a long one the shortest get half.
+
+    No chunk goes past its sequence's position in `limits`, if it has one.
+    """
     sizes = dict.fromkeys(prefills, 0)
     if any(_remaining(seq) > _LONG_PREFILL * budget for seq in prefills):
         half = budget // 2
-        unused = _hand_out(half, sorted(prefills, key=_remaining), sizes)
+        unused = _hand_out(half, sorted(prefills, key=_remaining), sizes, limits)
         budget += unused - half
-    _hand_out(budget, prefills, sizes)
-    return sizes
+    _hand_out(budget, prefills, sizes, limits)
+    return {seq: size for seq, size in sizes.items() if size}
 
 
-def _hand_out(tokens: int, prefills: list[Seq], sizes: dict[Seq, int]) -> int:
+def _hand_out(tokens: int, prefills: list[Seq], sizes: dict[Seq, int], limits: Mapping[Seq, int]) -> int:
     """Add `tokens` to the prefills' sizes, in order, and return how many are left. A chunk stops at a snapshot."""
     for seq in prefills:
         end = seq.snapshot_positions[0] if seq.snapshot_positions else seq.prefill_end
+        end = min(end, limits.get(seq, end))
         more = max(0, min(tokens, end - seq.prefilled - sizes[seq]))
         sizes[seq] += more
         tokens -= more

@@ -6,31 +6,16 @@ a row may start without them, and the drafter then sees nothing before that row'
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from enfilade.runtime.driver.hits import TURN_MARGIN, Hit
 from enfilade.runtime.driver.pages import PagePool, page_key, page_keys
 from enfilade.runtime.driver.seqs import Capacity, Seq
 from enfilade.runtime.driver.snapshots import Snapshot, Snapshots
+from enfilade.runtime.driver.windows import WindowPages
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, Fault
-
-_TURN_MARGIN = 8
-"""A chat template may write a prompt's last few tokens differently once the answer follows them."""
-
-
-class Hit(NamedTuple):
-    position: int
-    """How many tokens need no prefill."""
-    pages: list[int]
-    """The full pages below `position`, to share."""
-    next_key: bytes | None
-    """The key of the first page that is not cached."""
-    pages_end: int = 0
-    """With snapshots: where the cached pages end, which may be beyond `position`."""
-    snapshot: Snapshot | None = None
-    partial_page: int = 0
-    """The page inside which the snapshot was taken, if any. It is copied, since the rest of it will be written."""
 
 
 class _Admitted(NamedTuple):
@@ -55,9 +40,10 @@ class _Copies:
 
 
 class PrefixCache:
-    def __init__(self, capacity: Capacity, pool: PagePool) -> None:
+    def __init__(self, capacity: Capacity, pool: PagePool, windows: WindowPages | None) -> None:
         self._capacity = capacity
         self._pool = pool
+        self._windows = windows
         self._page_size = capacity.page_size
         self.snapshots = Snapshots(capacity)
         self.counts: Counter[str] = Counter()
@@ -80,22 +66,31 @@ class PrefixCache:
         keys = self._full_page_keys(seq, len(seq.tokens) - 1)
         if seq.prompt_logprobs is not None:
             return Hit(0, [], None)  # It needs the logits of every token.
-        pages = self._pool.lookup(keys)
-        pages_end = len(pages) * self._page_size
-        next_key = keys[len(pages)] if len(pages) < len(keys) else None
+        pages = []
+        if self._capacity.groups.full:
+            pages = self._pool.lookup(keys)
+            candidates = keys[: len(pages)]
+        else:
+            candidates = keys
+        usable = self._windows.longest_hit(candidates) if self._windows else len(pages)
+        next_key = keys[usable] if usable < len(keys) else None
+        miss = Hit(0, [], next_key, pages_end=max(len(pages), usable) * self._page_size)
         if not self._capacity.num_snapshots:
-            return Hit(pages_end, pages, next_key)
-        for parent in reversed([seq.salt, *keys[: len(pages)]]):
-            for snapshot in self.snapshots.children(parent):
-                if snapshot.position >= len(seq.tokens):
-                    continue
-                _, key = self._snapshot_keys(seq, snapshot.position)
-                if key == snapshot.key and (last_page := self._pool.lookup([key])):
-                    self.snapshots.touch(snapshot)
-                    full_pages, extra_tokens = divmod(snapshot.position, self._page_size)
-                    partial_page = last_page[0] if extra_tokens else 0
-                    return Hit(snapshot.position, pages[:full_pages], next_key, pages_end, snapshot, partial_page)
-        return Hit(0, [], next_key, pages_end)
+            hit = miss._replace(position=usable * self._page_size, pages=pages[:usable])
+            return self._with_window(hit, keys) or miss
+
+        for snapshot in self._snapshots_along(seq, candidates):
+            full_pages, extra_tokens = divmod(snapshot.position, self._page_size)
+            last_page = self._pool.lookup([snapshot.key])
+            if self._capacity.groups.full and not last_page:
+                continue
+            hit = miss._replace(position=snapshot.position, pages=pages[:full_pages], snapshot=snapshot)
+            if extra_tokens:
+                hit = hit._replace(partial_pages=last_page)
+            if whole_hit := self._with_window(hit, keys):
+                self.snapshots.touch(snapshot)
+                return whole_hit
+        return miss
 
     def admit(self, seq: Seq, hit: Hit) -> None:
         """`seq` has a row, and starts from `hit` in the next step."""
@@ -118,7 +113,7 @@ class PrefixCache:
         """Offer the full pages among the first `computed` tokens, which the driver has confirmed."""
         if computed // self._page_size > seq.published_pages:
             for key in self._full_page_keys(seq, computed)[seq.published_pages :]:
-                self._pool.publish(seq.pages[seq.published_pages], key)
+                self._publish_page(seq, seq.published_pages, key)
                 seq.published_pages += 1
 
     def snapshot(self, seq: Seq, position: int) -> None:
@@ -127,7 +122,7 @@ class PrefixCache:
             return
         parent, key = self._snapshot_keys(seq, position)
         if position % self._page_size:  # A hit also needs the page that is partly filled.
-            self._pool.publish(seq.pages[position // self._page_size], key)
+            self._publish_page(seq, position // self._page_size, key)
         snapshot = Snapshot(key, parent, position, self._has_features(seq, position))
         if self.snapshots.add(snapshot):
             self._next_copies().saves.append((seq.row, snapshot))
@@ -135,6 +130,8 @@ class PrefixCache:
     def forget(self, seq: Seq) -> None:
         """Take out all that a sequence may have put in."""
         self._pool.forget(seq.pages)
+        if self._windows:
+            self._windows.forget(seq)
         for key in seq.page_keys:
             self.snapshots.drop(key)
 
@@ -184,6 +181,25 @@ class PrefixCache:
             self.snapshots.keep_one_free()
         return start_again
 
+    def _snapshots_along(self, seq: Seq, keys: list[bytes]) -> Iterator[Snapshot]:
+        """The snapshots of prefixes of `seq` that end within a page after those of `keys`. The longest comes first."""
+        for parent in reversed([seq.salt, *keys]):
+            for snapshot in self.snapshots.children(parent):
+                if snapshot.position >= len(seq.tokens):
+                    continue
+                _, key = self._snapshot_keys(seq, snapshot.position)
+                if key == snapshot.key:
+                    yield snapshot
+
+    def _with_window(self, hit: Hit, keys: list[bytes]) -> Hit | None:
+        return self._windows.complete(hit, keys) if self._windows else hit
+
+    def _publish_page(self, seq: Seq, index: int, key: bytes) -> None:
+        if self._capacity.groups.full:
+            self._pool.publish(seq.pages[index], key)
+        if self._windows:
+            self._windows.publish(seq, index, key)
+
     def _on_failed_restore(self, hit: Hit, failures: set[str]) -> None:
         assert hit.snapshot
         self.counts["failed_restores"] += 1
@@ -212,7 +228,7 @@ class PrefixCache:
         wanted = set()
         if self._capacity.num_snapshots:
             # Later prompts are likely to hit where this one leaves the cached pages, and near its end.
-            near_end = (len(seq.tokens) - _TURN_MARGIN) // self._page_size * self._page_size
+            near_end = (len(seq.tokens) - TURN_MARGIN) // self._page_size * self._page_size
             wanted = {hit.pages_end, near_end}
         if self._capacity.feature_bytes:
             # A snapshot that lacks the drafter's features is replaced by one that has them.

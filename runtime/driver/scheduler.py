@@ -13,11 +13,13 @@ from typing import Any
 
 from enfilade.runtime.driver.chunking import chunk_sizes, longest_admissible, prefill_budget
 from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.hits import Hit
 from enfilade.runtime.driver.pages import PagePool
-from enfilade.runtime.driver.prefixes import Hit, PrefixCache
+from enfilade.runtime.driver.prefixes import PrefixCache
 from enfilade.runtime.driver.priority import by_priority, preemption_victim
 from enfilade.runtime.driver.seqs import Capacity, Progress, Seq
 from enfilade.runtime.driver.step_masks import StepMasks
+from enfilade.runtime.driver.windows import WindowPages
 from enfilade.runtime.steps import Admission, Chunk, Outcome, PageTableEntry, Step, StepResult
 
 _MAX_SKIPPED = 64
@@ -32,8 +34,9 @@ class Scheduler:
     def __init__(self, capacity: Capacity, stages: int, draft_length: DraftLength) -> None:
         self.capacity = capacity
         self.draft_length = draft_length
-        self.pool = PagePool(capacity.num_pages)
-        self.cache = PrefixCache(capacity, self.pool)
+        self.pool = PagePool(capacity.num_pages, capacity.groups.sliding)
+        self.windows = WindowPages(capacity, self.pool) if capacity.groups.sliding else None
+        self.cache = PrefixCache(capacity, self.pool, self.windows)
         self.masks = StepMasks(draft_length.lengths[-1] + 1)
         self.waiting: OrderedDict[Seq, None] = OrderedDict()
         self.running: dict[Seq, None] = {}
@@ -103,7 +106,9 @@ class Scheduler:
         # Rounds come first. Reserving pages for one may preempt another that was picked too.
         preemptions_before = self.preemptions
         rounds, width = self._pick_rounds(step_id, decode_only)
-        rounds = [seq for seq in rounds if seq in self.running and self._reserve(seq, width, new_pages)]
+        rounds = [seq for seq in rounds if seq in self.running and self._reserve_round(seq, width, new_pages)]
+        if self.windows:
+            self._renew_prefill_windows(self.windows, new_pages)
         preempted = self.preemptions > preemptions_before
         if preempted:
             rounds = [seq for seq in rounds if seq in self.running]
@@ -114,10 +119,11 @@ class Scheduler:
         prefills = [seq for seq in self.running if seq.prefilled < seq.prefill_end]
         budget = 0 if decode_only and rounds else self._prefill_budget(prefills, len(rounds) * width)
         admissions = [] if preempted else list(self._admit(budget, new_pages, prefills))
-        if not rounds and not prefills:
+        sizes = self._chunk_sizes(prefills, budget)
+        if not rounds and not sizes:
             return self.schedule() if preempted else None
         copies = self.cache.take_copies(step_id)  # Before the chunks, whose snapshots are saved in the next step.
-        chunks = self._make_chunks(prefills, budget)
+        chunks = self._make_chunks(sizes)
 
         seqs = rounds + list(chunks)
         sampled = [seq for seq in seqs if seq.prefilled == seq.prefill_end]
@@ -135,6 +141,7 @@ class Scheduler:
             logprobs=[(i, seq.logprobs) for i, seq in enumerate(sampled) if seq.logprobs is not None],
             prompt_logprobs=list(_prompt_logprobs(chunks, len(rounds))),
             masks=self.masks.for_step(sampled, len(rounds), width),
+            bundles=self.windows.take_entries() if self.windows else (),
             **copies,
         )
         for i, seq in enumerate(sampled):
@@ -171,7 +178,7 @@ class Scheduler:
                 progress.append(self._advance(seq, Outcome(*result.outcomes[i]), scores.get(i), is_round))
             else:
                 chunk = step.chunks[i - num_rounds]
-                self.cache.publish(seq, chunk.start + chunk.size)
+                self._on_computed(seq, chunk.start + chunk.size)
         self.masks.on_progress(progress)
         self.draft_length.on_result(step, progress)
         return progress
@@ -188,12 +195,18 @@ class Scheduler:
             self.cache.forget(seq)  # Its KV may hold NaN.
         else:
             computed = len(seq.tokens) - 1  # The last token has no KV yet.
-            self.cache.publish(seq, computed)
+            self._on_computed(seq, computed)
             if outcome.finish:
                 self.cache.snapshot(seq, computed)  # The device has frozen the row there.
         if outcome.finish:
             self._free_row(seq)
         return Progress(seq, outcome.tokens, outcome.finish, scores, drafts if is_round else None, accepted)
+
+    def _on_computed(self, seq: Seq, computed: int) -> None:
+        """The KV of the sequence's first `computed` tokens is confirmed."""
+        self.cache.publish(seq, computed)
+        if self.windows:
+            self.windows.slide(seq, computed)
 
     def _pick_rounds(self, step_id: int, decode_only: bool) -> tuple[list[Seq], int]:
         """One microbatch of the decoding sequences, oldest request first, and the width of their rounds."""
@@ -217,13 +230,25 @@ class Scheduler:
             ready = [seq for seq in ready if seq in longest_idle]
         return ready, width
 
-    def _reserve(self, seq: Seq, width: int, new_pages: list[PageTableEntry]) -> bool:
-        """Give `seq` the pages for one more round, if need be by preempting younger or less urgent rows."""
+    def _reserve_round(self, seq: Seq, width: int, new_pages: list[PageTableEntry]) -> bool:
+        """Give `seq` the pages for one more round."""
         longest = len(seq.tokens) + seq.max_tokens_in_flight + width
         if longest - 1 <= len(seq.pages) * self.capacity.page_size:  # The last token needs no KV.
             return True
-        wanted = self._pages_for(min(longest, seq.params.limit) - 1)
-        while wanted - len(seq.pages) > self.pool.free:
+        return self._reserve(seq, min(longest, seq.params.limit) - 1, new_pages)
+
+    def _renew_prefill_windows(self, windows: WindowPages, new_pages: list[PageTableEntry]) -> None:
+        """Prefills replace the sliding pages that they have released. One preempts only if it could not go on."""
+        for seq in [seq for seq in self.running if seq.prefilled < seq.prefill_end]:
+            if seq in self.running and self._reserve(seq, windows.least_prefill_end(seq), new_pages):
+                windows.grow(seq, windows.assured_prefill_end(seq))
+
+    def _reserve(self, seq: Seq, tokens: int, new_pages: list[PageTableEntry]) -> bool:
+        """Give `seq` the pages to write up to `tokens`, if need be by preempting younger or less urgent rows."""
+        missing = max(0, self._full_pages_for(tokens) - len(seq.pages))
+        if self.windows:
+            missing += self.windows.missing(seq, tokens)
+        while missing > self.pool.free:
             victim = preemption_victim(self.running)
             if victim is seq and seq.steps_in_flight:
                 return False  # Its steps in flight may finish it, or show that it needs fewer pages.
@@ -231,7 +256,9 @@ class Scheduler:
             self.preemptions += 1
             if victim is seq:
                 return False
-        self._allocate(seq, wanted, new_pages)
+        self._allocate(seq, tokens, new_pages)
+        if self.windows:
+            self.windows.grow(seq, tokens)
         return True
 
     def _prefill_budget(self, prefills: list[Seq], round_tokens: int) -> int:
@@ -240,13 +267,20 @@ class Scheduler:
         backlog += sum(len(seq.tokens) for seq in islice(self.waiting, free_rows))
         return prefill_budget(self.capacity, self._stages, backlog, round_tokens, len(self.waiting) > free_rows)
 
-    def _make_chunks(self, prefills: list[Seq], budget: int) -> dict[Seq, Chunk]:
+    def _chunk_sizes(self, prefills: list[Seq], budget: int) -> dict[Seq, int]:
+        """With windows, a chunk is only as long as the pool can spare sliding pages for."""
+        sizes = chunk_sizes(prefills, budget, {})
+        if not self.windows:
+            return sizes
+        for seq, size in sizes.items():
+            self.windows.grow(seq, seq.prefilled + size, leave_free=self._headroom())
+        return chunk_sizes(prefills, budget, {seq: self.windows.end(seq) for seq in prefills})
+
+    def _make_chunks(self, sizes: dict[Seq, int]) -> dict[Seq, Chunk]:
         """The chunks that end their prefills come first, since they are sampled."""
         final: dict[Seq, Chunk] = {}
         partial: dict[Seq, Chunk] = {}
-        for seq, size in chunk_sizes(prefills, budget).items():
-            if not size:
-                continue
+        for seq, size in sizes.items():
             chunk = Chunk(seq.row, seq.prefilled, size)
             seq.prefilled += size
             if seq.prefilled == seq.prefill_end:
@@ -302,9 +336,14 @@ class Scheduler:
                 return
 
     def _has_pages_for(self, seq: Seq, hit: Hit) -> bool:
-        """One page is kept for each running row, so that a full pool does not preempt what it has just admitted."""
-        new = self._pages_for(len(seq.tokens)) - len(hit.pages)
-        return new + self.pool.unheld(hit.pages) + len(self.running) <= self.pool.free
+        needed = self._full_pages_for(len(seq.tokens)) - len(hit.pages) + self.pool.unheld(hit.pages)
+        if self.windows:
+            needed += self.windows.admission_cost(seq, hit)
+        return needed + self._headroom() <= self.pool.free
+
+    def _headroom(self) -> int:
+        """Each running row's next pages are kept free, so that a full pool does not preempt what it just admitted."""
+        return len(self.running) * self.capacity.groups.total
 
     def _start(self, seq: Seq, hit: Hit, new_pages: list[PageTableEntry]) -> Admission:
         """Give a waiting sequence a row, and the pages for its tokens."""
@@ -324,37 +363,53 @@ class Scheduler:
         seq.max_tokens_in_flight = 0
 
         seq.pages = hit.pages
-        seq.published_pages = len(hit.pages)
+        seq.published_pages = hit.position // self.capacity.page_size
         self.cache.admit(seq, hit)
+        # All of the hit is shared first, so that no allocation evicts a part of it.
         self.pool.share(hit.pages)
         new_pages += [(seq.row, index, page) for index, page in enumerate(hit.pages)]
-        self._allocate(seq, self._pages_for(len(seq.tokens)), new_pages)
+        if self.windows:
+            self.windows.share(seq, hit)
+            self.windows.grow(seq, self.windows.assured_prefill_end(seq))
+        self._allocate(seq, len(seq.tokens), new_pages)
 
         script = seq.script[len(seq.tokens) - seq.params.prompt_length :]
-        page_copy = (hit.partial_page, seq.pages[seq.published_pages]) if hit.partial_page else None
         slot = hit.snapshot.slot if hit.snapshot else 0
-        return Admission(seq.row, seq.generation, list(seq.tokens), script, slot, page_copy, seq.params)
+        return Admission(
+            seq.row, seq.generation, list(seq.tokens), script, slot, self._page_copies(seq, hit), seq.params
+        )
+
+    def _page_copies(self, seq: Seq, hit: Hit) -> list[tuple[int, int]]:
+        """If the hit ends inside a page, each group's cached page is copied to the sequence's own."""
+        if not hit.partial_pages:
+            return []
+        targets = [seq.pages[seq.published_pages]] if self.capacity.groups.full else []
+        if self.windows:
+            targets += self.windows.pages_at(seq, hit.position)
+        return list(zip(hit.partial_pages, targets, strict=True))
 
     def _free_row(self, seq: Seq) -> None:
         """Its row and pages are free at once: every stage runs steps in order, so old writes land before new ones."""
         if seq not in self.running:
             return
         del self.running[seq]
+        if self.windows:
+            self.windows.release(seq)
         self.pool.release(seq.pages)
         self.cache.retire(seq)
         self._free_rows.append(seq.row)
         seq.pages = []
         seq.generation = 0
 
-    def _allocate(self, seq: Seq, wanted: int, new_pages: list[PageTableEntry]) -> None:
-        """Grow the sequence's page table to `wanted` pages."""
-        for index in range(len(seq.pages), wanted):
+    def _allocate(self, seq: Seq, tokens: int, new_pages: list[PageTableEntry]) -> None:
+        """Grow the sequence's page table in the full group to hold `tokens`."""
+        for index in range(len(seq.pages), self._full_pages_for(tokens)):
             page = self.pool.allocate()
             seq.pages.append(page)
             new_pages.append((seq.row, index, page))
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.capacity.page_size)
+    def _full_pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.capacity.page_size) * self.capacity.groups.full
 
 
 def _prompt_logprobs(chunks: dict[Seq, Chunk], num_rounds: int) -> Iterator[tuple[int, int, int]]:

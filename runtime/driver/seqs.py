@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from enfilade.runtime.cache_groups import CacheGroups
 from enfilade.runtime.sampling.thinking_budget import ThinkingBudget
 from enfilade.runtime.steps import RowParams
 
@@ -27,6 +28,15 @@ class Capacity(NamedTuple):
     """How many positions a row's features cover. Zero if the drafter has none, or cannot do without them."""
     graph_tokens: int = 0
     """The most tokens in a step that has a prefill and runs as a CUDA graph."""
+    groups: CacheGroups = CacheGroups()
+
+    def pages_for(self, tokens: int) -> int:
+        """The pages that a sequence needs in order to cache this many tokens."""
+        return self.groups.pool_pages(-(-tokens // self.page_size))
+
+    def tokens_in(self, pages: int) -> int:
+        """The tokens of context that pages stand for."""
+        return self.groups.tokens_in(pages, self.page_size, self.max_model_len)
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +68,8 @@ class Seq:
     """How many tokens its first admission found in the cache."""
     published_pages: int = 0
     """How many of its leading pages it has found in the cache or offered to it."""
+    favoured_pages: Sequence[range] = ()
+    """The indices at which later hits are likely to need its sliding groups' pages."""
     snapshot_positions: list[int] = field(default_factory=list)
     """Where its prefill must end a chunk so that a snapshot can be taken, in rising order."""
     first_valid_position: int = 0
@@ -68,6 +80,10 @@ class Seq:
     generation: int = 0
     """Numbers the admission, so that results from an earlier stay are ignored. Zero while it has no row."""
     pages: list[int] = field(default_factory=list)
+    """Its page table in the full group."""
+    bundles: list[int] = field(default_factory=list)
+    """Its page tables in the sliding groups, from the index `first_bundle` on."""
+    first_bundle: int = 0
     prefilled: int = 0
     """How many tokens are cached or scheduled for prefill. It decodes once this equals `prefill_end`."""
     prefill_end: int = 0

@@ -89,10 +89,17 @@ def bring_back(config: EngineConfig, ranks: RankGroup, capacity: Capacity, weigh
 
 
 def _start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> None:
-    graphs = ranks.call(
-        "start", capacity.max_num_seqs, capacity.num_pages, capacity.num_snapshots, timeout=_PHASE_TIMEOUT
-    )
-    tokens = capacity.num_pages * capacity.page_size
+    sizes = capacity.max_num_seqs, capacity.num_pages, capacity.num_snapshots, capacity.groups.sliding
+    graphs = ranks.call("start", *sizes, timeout=_PHASE_TIMEOUT)
+    tokens = capacity.tokens_in(capacity.num_pages)
+    if capacity.groups.sliding:
+        _log.info(
+            "Sliding layers keep a window of %d tokens, so a request of %d tokens needs %d of the %d KV cache blocks",
+            capacity.groups.window,
+            capacity.max_model_len,
+            capacity.pages_for(capacity.max_model_len - 1),
+            capacity.num_pages,
+        )
     _log.info("Ready: KV for %d tokens, %d requests at once, %d CUDA graphs", tokens, capacity.max_num_seqs, graphs[0])
     if isinstance(ranks, RayRanks):
         ranks.begin_serving(config.options.rank_timeout)

@@ -8,6 +8,7 @@ import torch
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.models.base import Spec
+from enfilade.runtime.rank.kv_cache import layer_bytes
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS, graph_tokens
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.stage import Stage
@@ -64,6 +65,10 @@ def budget(config: EngineConfig, parallel: ParallelState, stage: Stage, spare: i
         features=features,
         feature_span=max(stage.drafter.feature_span, 1) if stage.drafter and stage.features else 0,
         graph_tokens=graph_tokens(config),
+        window=max((spec.window for spec in stage.paged_state.values()), default=0),
+        sliding_layers=list(layer_bytes(stage.paged_state, sliding=True).values()),
+        full_layers=sum(layer_bytes(stage.paged_state, sliding=False).values()),
+        page_table=RowTable(config, 0, False, torch.device("meta")).page_tables.nbytes,
     )
 
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import NUM_DRAFTS
+from enfilade.kernels.layouts import NUM_DRAFTS, Batch, Plan
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.layers.state import Pass
 from enfilade.runtime.models.base import FLOORS
 from enfilade.runtime.rank.inputs import StepInputs
+from enfilade.runtime.rank.kv_cache import KVCache
 from enfilade.runtime.rank.masks import Masks
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS
 from enfilade.runtime.rank.rows import RowTable
@@ -41,21 +42,24 @@ class Round:
         pages: int,
         snapshots: int,
         device: torch.device,
+        sliding_groups: int = 0,
     ) -> None:
         self.stage = stage
         self.device = device
         self._parallel = parallel
         self._page_size = config.options.block_size
-        self.table = RowTable(config, rows, parallel.is_last, device)
+        self.table = RowTable(config, rows, parallel.is_last, device, sliding_groups)
         self.most_sampled = rows + MOST_SAMPLED_CHUNKS
 
         # Row 0 and page 0 take the padding's writes.
         self.state = {name: spec.zeros(rows + 1, device) for name, spec in stage.row_state.items()}
         self.state |= {name: spec.zeros(self.most_sampled, device) for name, spec in stage.scratch.items()}
-        for name, spec in stage.paged_state.items():
-            self.state[name] = torch.empty(pages + 1, *spec.shape, dtype=spec.dtype, device=device)
+        self.kv_cache = KVCache(stage.paged_state, pages, sliding_groups, device)
+        self.state |= self.kv_cache.tensors
         self.state[FLOORS] = self.table.first_valid_positions
-        self.snapshots = SnapshotStore(stage, self.state, rows, snapshots, config.options.saves_features, device)
+        self.snapshots = SnapshotStore(
+            stage, self.state, self.kv_cache, rows, snapshots, config.options.saves_features, device
+        )
 
         self._taps = dict.fromkeys(stage.drafter.taps, stage.drafter.tap) if stage.drafter else {}
         # One buffer for every graph's logits, which would otherwise each keep their own.
@@ -74,7 +78,7 @@ class Round:
         for fault in faults:
             if fault.kind != CAPTURE:  # No kernel may meet state that does not match the row's position.
                 self.table.freeze(admissions[fault.entry].row)
-        self.table.add_pages(step.pages)
+        self.table.add_pages(step.pages, step.bundles)
         if step.masks and self._parallel.is_last:
             self.masks.put(step.masks)
         has_copies = step.saves or any(admission.snapshot_slot for admission in admissions)
@@ -85,7 +89,8 @@ class Round:
         plan = inputs.plan
         rows = self.table.rows
         drafter = self.stage.drafter
-        step = Pass(ops.prepare(rows, plan, self._page_size), dict(intermediates), self.state, rows)
+        batch, window_batches = self._prepare(plan)
+        step = Pass(batch, dict(intermediates), self.state, rows, window_batches=window_batches)
         if drafter and self._parallel.is_first:
             step.intermediates.update(
                 {name: s.zeros(plan.num_tokens, self.device) for name, s in drafter.intermediates.items()}
@@ -113,3 +118,13 @@ class Round:
             torch.mul(counts, self.table.speculate.index_select(0, row_ids), out=commit[:, NUM_DRAFTS])
             ops.apply_commit(rows, commit)
         return StepOutput({}, hidden, logits, commit)
+
+    def _prepare(self, plan: Plan) -> tuple[Batch, dict[str, Batch]]:
+        """The full group's batch, and that of each cache in a sliding group. One kernel finds all their slots."""
+        if not self.kv_cache.sliding_group_of:
+            return ops.prepare(self.table.rows, plan, self._page_size), {}
+        tables = self.table.page_tables
+        stacked = ops.prepare(self.table.rows._replace(page_table=tables), plan, self._page_size)
+        groups = zip(tables, stacked.slots, strict=True)
+        batches = [stacked._replace(page_table=table, slots=slots) for table, slots in groups]
+        return batches[0], {name: batches[group] for name, group in self.kv_cache.sliding_group_of.items()}

@@ -12,7 +12,7 @@ from enfilade.kernels.layouts import AT_LIMIT, GENERATED, IN_PROMPT, IS_STOP, LI
 from enfilade.kernels.reference.sampling import UNMASKED
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.rank.staging import scatter, staged
-from enfilade.runtime.steps import Admission, PageTableEntry, RowParams
+from enfilade.runtime.steps import Admission, BundleEntry, PageTableEntry, RowParams
 
 _REALS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _INTEGERS = ("top_k", "min_length", "forced", "single", "speculate")
@@ -27,7 +27,9 @@ class RowTable:
     The GPU idles while a lone request is admitted. So its fields are views of one buffer, which one scatter writes.
     """
 
-    def __init__(self, config: EngineConfig, count: int, samples: bool, device: torch.device) -> None:
+    def __init__(
+        self, config: EngineConfig, count: int, samples: bool, device: torch.device, sliding_groups: int = 0
+    ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
@@ -47,9 +49,10 @@ class RowTable:
 
         self._progress = views[0]
         tokens = zeros(count, config.max_model_len)
-        page_table = zeros(count, -(-config.max_model_len // config.options.block_size))
+        self.page_tables = zeros(1 + sliding_groups, count, -(-config.max_model_len // config.options.block_size))
+        """One for each KV cache group. The first is the full group's."""
         drafts = zeros(count, max(config.max_drafts, 1))
-        self.rows = Rows(tokens, page_table, drafts, *self._progress[:-1])
+        self.rows = Rows(tokens, self.page_tables[0], drafts, *self._progress[:-1])
         self.first_valid_positions = self._progress[-1]
         self.rows.finish.fill_(AT_LIMIT)
         if samples:
@@ -89,9 +92,13 @@ class RowTable:
         if not self._samples:
             self.rows.generation[row].zero_()
 
-    def add_pages(self, pages: Sequence[PageTableEntry]) -> None:
-        width = self.rows.page_table.shape[1]
-        scatter(self.rows.page_table.view(-1), {row * width + index: page for row, index, page in pages})
+    def add_pages(self, pages: Sequence[PageTableEntry], bundles: Sequence[BundleEntry] = ()) -> None:
+        table_size, width, _ = self.page_tables.stride()
+        entries = {row * width + index: page for row, index, page in pages}
+        for row, index, bundle in bundles:
+            for group, page in enumerate(bundle, 1):
+                entries[group * table_size + row * width + index] = page
+        scatter(self.page_tables.view(-1), entries)
 
     def _sampling_words(self, row: int, tokens: Sequence[int], params: RowParams) -> dict[int, int]:
         marks = Counter(dict.fromkeys(params.stop_ids, IS_STOP))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from enfilade.parallel.executor.group import describe
+from enfilade.runtime.rank.kv_cache import KVCache
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import CAPTURE, FEATURE_RESTORE, RESTORE, Admission, Fault, Step
 
@@ -34,10 +35,18 @@ class SnapshotStore:
     """Slots are numbered on from the rows. Without `features` they have no room for the drafter's features."""
 
     def __init__(
-        self, stage: Stage, state: Mapping[str, Tensor], rows: int, count: int, features: bool, device: torch.device
+        self,
+        stage: Stage,
+        state: Mapping[str, Tensor],
+        kv_cache: KVCache,
+        rows: int,
+        count: int,
+        features: bool,
+        device: torch.device,
     ) -> None:
         self._stage = stage
         self._state = state
+        self._kv_cache = kv_cache
         self._first_slot = rows + 1
         self._required = [name for name in stage.row_state if name not in stage.features]
         self.slots = {name: spec.zeros(count, device) for name, spec in stage.snapshot_state(features).items()}
@@ -96,10 +105,7 @@ class SnapshotStore:
             yield Fault(kind, index, describe(error))
 
     def _page_pairs(self, admission: Admission) -> Pairs:
-        if not admission.page_copy:
-            return {}
-        source, target = admission.page_copy
-        return {name: (self._state[name][source], self._state[name][target]) for name in self._stage.paged_state}
+        return self._kv_cache.copy_pairs(admission.page_copies) if admission.page_copies else {}
 
     def _check_source(self, source: int) -> None:
         if source in self._broken:

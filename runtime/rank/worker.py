@@ -101,9 +101,9 @@ class Worker:
         spare = spare_bytes(config, self.device) - for_tokens
         return budget(config, self.parallel, self.stage, spare, for_rows // _TRIAL_ROWS)
 
-    def start(self, rows: int, pages: int, snapshots: int) -> int:
+    def start(self, rows: int, pages: int, snapshots: int, sliding_groups: int = 0) -> int:
         """Allocate the state, compile and capture, and return the number of graphs."""
-        self.round = Round(self.config, self.parallel, self.stage, rows, pages, snapshots, self.device)
+        self.round = Round(self.config, self.parallel, self.stage, rows, pages, snapshots, self.device, sliding_groups)
         self.graphs = Graphs(self.config, self.round, rows, self.parallel)
         self.pipeline = Pipeline(self.mesh, self.device)
         if self.device.type == "cuda":

@@ -133,9 +133,7 @@ def test_a_shard_allocates_what_the_plan_says_and_a_32k_prefill_fits(monkeypatch
 
 def prefill(shard, length):
     runner, size = shard.round, shard.config.max_num_batched_tokens
-    runner.table.admit(
-        [Admission(1, 1, random_ids(0, length + 1, 129_280), (), 0, None, RowParams(length, length + 9))]
-    )
+    runner.table.admit([Admission(1, 1, random_ids(0, length + 1, 129_280), (), 0, (), RowParams(length, length + 9))])
     runner.table.add_pages([(1, i, i + 1) for i in range(length // 128)])
     for start in range(0, length, size):
         received = {} if shard.parallel.is_first else shard.stage.intermediates

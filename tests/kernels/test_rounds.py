@@ -28,6 +28,15 @@ def test_prepare(width, page_size):
     assert_fields_equal(tuned.prepare(rows, plan, page_size), reference.prepare(rows, plan, page_size))
 
 
+def test_prepare_finds_the_slots_in_each_of_several_page_tables():
+    rows, plan = random_step(5, 4)
+    tables = torch.stack([rows.page_table, rows.page_table.flip(0), rows.page_table.flip(1)])
+    alone = [reference.prepare(rows._replace(page_table=table), plan, 4) for table in tables]
+    wanted = alone[0]._replace(page_table=tables, slots=torch.stack([batch.slots for batch in alone]))
+    for backend in reference, tuned:
+        assert_fields_equal(backend.prepare(rows._replace(page_table=tables), plan, 4), wanted)
+
+
 @pytest.mark.parametrize("width", [1, 5, 17])
 def test_verify_and_commit(width):
     rows, plan = random_step(width, 16)

@@ -18,6 +18,7 @@ BUDGET = st.builds(
     row=st.integers(60, 100),
     page=st.integers(50, 400),
     row_state=st.sampled_from([0, 20, 60]),
+    sliding_layers=st.just(()),
 )
 BUDGETS = st.lists(BUDGET, min_size=1, max_size=3)
 STATEFUL = [Budget(10_000, 10, 50, 0), Budget(10_000, 100, 100, 60)]

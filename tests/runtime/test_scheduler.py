@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from enfilade.launch.tools.bench.workload import head_start
+from enfilade.runtime.cache_groups import CacheGroups, pages_touched
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.blame import STRIKES, CrashBlame
 from enfilade.runtime.driver.draft_length import DraftLength
@@ -45,7 +46,10 @@ def masks_of(tokens, drafts):
 
 
 class FakeRanks:
-    """A KV slot and a row's state each hold the whole prefix that they came from, and every read checks that."""
+    """A KV slot and a row's state each hold the whole prefix that they came from, and every read checks that.
+
+    A slot also holds the KV cache group that wrote it.
+    """
 
     def __init__(self, capacity, rng):
         self.capacity, self.rng = capacity, rng
@@ -57,16 +61,22 @@ class FakeRanks:
         for row, snapshot in step.saves:
             assert first_spare <= snapshot < first_spare + self.capacity.num_snapshots
             self.states[snapshot] = self.states[row]
-        for row, _, tokens, _, snapshot, page_copy, params in step.admissions:
+        for row, _, tokens, _, snapshot, page_copies, params in step.admissions:
             self.states[row] = self.states[snapshot]
-            self.page_copies += bool(page_copy)
-            for place in range(self.capacity.page_size if page_copy else 0):
-                self.slots[page_copy[1], place] = self.slots.get((page_copy[0], place))
+            self.page_copies += bool(page_copies)
+            self.slots |= {
+                (target, place): self.slots.get((source, place))
+                for source, target in page_copies
+                for place in range(self.capacity.page_size)
+            }
             assert 1 <= row <= self.capacity.max_num_seqs
             self.rows[row], self.tables[row] = {"tokens": list(tokens), "params": params, "finish": None}, {}
-        for row, place, page in step.pages:
+        entries = [(row, 0, place, page) for row, place, page in step.pages]
+        for row, place, bundle in step.bundles:
+            entries += [(row, group, place, page) for group, page in enumerate(bundle, 1)]
+        for row, group, place, page in entries:
             assert 1 <= page <= self.capacity.num_pages
-            self.tables[row][place] = page
+            self.tables.setdefault(row, {})[group, place] = page
         used = step.rounds + [chunk.row for chunk in step.chunks]
         assert len(set(used)) == len(used)
         assert (
@@ -99,11 +109,15 @@ class FakeRanks:
         size = self.capacity.page_size
         assert self.states[row] == tokens[:start] or not self.capacity.num_snapshots
         self.states[row] = list(tokens)
-        for position in range(len(tokens)):
-            slot = self.tables[row][position // size], position % size
-            if position >= start:
-                self.slots[slot] = tokens[: position + 1]
-            assert self.slots[slot] == tokens[: position + 1]
+        groups = self.capacity.groups
+        seen = [
+            ((self.tables[row][group, position // size], position % size), group, position)
+            for group in range(1 - groups.full, 1 + groups.sliding)
+            for position in range(max(0, start - groups.window + 1) if group else 0, len(tokens))
+        ]
+        self.slots |= {slot: (group, tokens[: position + 1]) for slot, group, position in seen if position >= start}
+        for slot, group, position in seen:
+            assert self.slots[slot] == (group, tokens[: position + 1])
 
     def commit(self, row, drafts, step):
         state, new = self.rows[row], []
@@ -125,9 +139,14 @@ class FakeRanks:
 
 def check_books(scheduler):
     pool = scheduler.pool
-    held = Counter(page for seq in scheduler.running for page in seq.pages)
+    held = Counter(page for seq in scheduler.running for page in (*seq.pages, *seq.bundles))
     assert {page: count for page, count in enumerate(pool._holders) if count} == held
-    assert sorted([*held, *pool._empty, *pool._idle]) == list(range(1, pool.size + 1))
+    in_use, idle = (
+        [page for first in pages for page in pool._bundles.get(first, [first])] for pages in (held, pool._idle)
+    )
+    assert sorted([*in_use, *idle, *pool._empty]) == list(range(1, pool.size + 1))
+    assert pool.free == pool.size - len(in_use)
+    assert pool._expendable.keys() <= pool._idle.keys() and pool._favoured <= pool._page_of.keys()
     rows = [seq.row for seq in scheduler.running] + scheduler._free_rows
     assert sorted(rows) == list(range(1, scheduler.capacity.max_num_seqs + 1))
 
@@ -145,10 +164,16 @@ def play(
     failures=0,
     masked=0,
     priorities=False,
+    windows=None,
 ):
-    rng, longest = random.Random(seed), 40
-    pages = -(-(longest - 1) // page_size) + spare_pages
-    capacity = Capacity(longest, rows, budget + lengths[-1], pages, page_size, caching, snapshots * caching)
+    """`windows` is (full groups, sliding groups, window, the chunk that a prefill is assured of)."""
+    rng, longest, groups = random.Random(seed), 40, CacheGroups()
+    if windows:
+        full, sliding, window, chunk = windows
+        groups = CacheGroups(full, sliding, window, pages_touched(window - 1 + max(chunk, lengths[-1] + 1), page_size))
+    pages = groups.pool_pages(-(-(longest - 1) // page_size)) + spare_pages
+    sizes = longest, rows, budget + lengths[-1], pages, page_size
+    capacity = Capacity(*sizes, caching, snapshots * caching, groups=groups)
     ticks = accumulate(iter(rng.random, None))
     scheduler, ranks = make_scheduler(capacity, stages, lengths, clock=ticks.__next__), FakeRanks(capacity, rng)
     blame = CrashBlame(scheduler)

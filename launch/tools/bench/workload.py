@@ -62,12 +62,12 @@ def fit_context(config: EngineConfig, max_model_len: int, batch: int, asked: int
 
 def check_capacity(capacity: Capacity, batch: int, length: int) -> None:
     """Refuse a batch of rows of `length` tokens in which some would wait, or be preempted."""
-    # The scheduler admits a request only if a page is left for each one that already runs.
-    pages = batch * math.ceil(length / capacity.page_size) + batch - 1
+    # The scheduler admits a request only if each KV cache group has a page left for each one that already runs.
+    pages = batch * capacity.pages_for(length) + (batch - 1) * capacity.groups.total
     if batch > capacity.max_num_seqs:
         raise ConfigError(f"a batch of {batch} does not fit: memory holds {capacity.max_num_seqs} rows")
     if pages > capacity.num_pages:
         raise ConfigError(
-            f"a batch of {batch} needs KV for {pages * capacity.page_size} tokens, and the cache holds "
-            f"{capacity.num_pages * capacity.page_size}; lower --batch-sizes or --context-len"
+            f"a batch of {batch} needs KV for {capacity.tokens_in(pages)} tokens, and the cache holds "
+            f"{capacity.tokens_in(capacity.num_pages)}; lower --batch-sizes or --context-len"
         )

@@ -94,7 +94,7 @@ def _run_steps(config: EngineConfig, rank: int, device: torch.device) -> None:
     for tensor in runner.state.values():
         tensor.zero_()
     prompt = [i * i % 97 * 331 % config.model.vocab_size for i in range(length)]
-    runner.table.admit([Admission(1, 1, prompt, (), 0, None, RowParams(length, longest, temperature=0.5))])
+    runner.table.admit([Admission(1, 1, prompt, (), 0, (), RowParams(length, longest, temperature=0.5))])
     runner.table.add_pages([(1, i, pages - i) for i in range(pages)])
 
     def run(rows: list[int], width: int, chunks: list[Chunk], sampled: int) -> None:

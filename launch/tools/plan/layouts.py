@@ -18,6 +18,7 @@ from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import configure, gpu_backend, gpu_dtype, stage_layers, with_tail
 from enfilade.runtime.driver.capacity import divide
+from enfilade.runtime.driver.grouping import group_layers
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.loader.model_info import model_info_for
@@ -116,8 +117,9 @@ def _assess(config: EngineConfig, spec: GpuSpec) -> dict[str, Any]:
     options, page_size = config.options, config.options.block_size
     first_shards = range(0, config.num_ranks, options.tensor_parallel_size)
     ranks = [_rank(config, rank, spec) for rank in first_shards]
-    budgets = [rank.budget for rank in ranks]
-    rows, snapshots, pages = divide(config, budgets)
+    groups, budgets = group_layers(config, [rank.budget for rank in ranks])
+    rows, snapshots, pages = divide(config, budgets, groups)
+    cached_tokens = groups.context_pages(pages) * page_size  # Of one request.
     stages = [
         {"layers": layers, "weight_bytes": rank.weights, "working_bytes": rank.working}
         for layers, rank in zip(stage_layers(config), ranks, strict=True)
@@ -128,13 +130,15 @@ def _assess(config: EngineConfig, spec: GpuSpec) -> dict[str, Any]:
         return (rows + 1) * memory.row + snapshots * memory.row_state, (pages + 1) * memory.page
 
     context = options.max_model_len or min(config.max_model_len, _SHORTEST_CONTEXT)
-    needed = math.ceil((context - 1) / page_size)  # The last token is never cached.
+    needed = groups.pool_pages(math.ceil((context - 1) / page_size))  # The last token is never cached.
     if pages < needed and (options.num_gpu_blocks_override or options.kv_cache_memory_bytes):
-        raise ConfigError(f"the KV cache that is asked for holds only {pages * page_size} tokens")
+        raise ConfigError(f"the KV cache that is asked for holds only {cached_tokens} tokens")
     excess = max(sum(taken(memory, rows, snapshots, max(pages, needed))) - memory.spare for memory in budgets)
     if excess > 0:
         return {"stages": stages, "short_by_bytes": excess}
+    longest = min(config.max_model_len, cached_tokens + 1)
     for stage, memory in zip(stages, budgets, strict=True):
+        stage["request_cache_bytes"] = groups.pool_pages(math.ceil((longest - 1) / page_size)) * memory.page
         stage["row_bytes"], stage["cache_bytes"] = taken(memory, rows, snapshots, pages)
         stage["checkpoint_bytes"], stage["feature_bytes"] = snapshots * memory.row_state, snapshots * memory.features
     read = sum(sum(rank_bytes(config, rank, 1, min(FLOOR_CONTEXT, config.max_model_len))) for rank in first_shards)
@@ -142,8 +146,8 @@ def _assess(config: EngineConfig, spec: GpuSpec) -> dict[str, Any]:
         "stages": stages,
         "max_num_seqs": rows,
         "checkpoints": snapshots,
-        "cache_tokens": pages * page_size,
-        "longest_context": min(config.max_model_len, pages * page_size + 1),
+        "cache_tokens": groups.tokens_in(pages, page_size, longest),
+        "longest_context": longest,
         "step_bytes": read,
         "floor_ms": read / spec.gigabytes_per_s / 1e6,
     }

@@ -28,7 +28,7 @@ class InstantWorker:
     def measure(self) -> Budget:
         return Budget(spare=2**40, row=1, page=1, row_state=0)
 
-    def start(self, rows: int, pages: int, checkpoints: int) -> int:
+    def start(self, rows: int, pages: int, checkpoints: int, sliding_groups: int) -> int:
         return 0
 
     def step(self, message: Sequence[Any]) -> None:

@@ -80,7 +80,7 @@ class _Rank:
 
     def _admit(self, rows: int) -> range:
         params, ids = RowParams(self.context, self.config.max_model_len, single=True), range(1, rows + 1)
-        self.round.table.admit([Admission(row, 1, [0] * self.context, (), 0, None, params) for row in ids])
+        self.round.table.admit([Admission(row, 1, [0] * self.context, (), 0, (), params) for row in ids])
         self.round.table.rows.tokens.random_(self.config.model.vocab_size)
         return ids
 

@@ -103,7 +103,7 @@ class _Shard:
     def time(self, context: int, bandwidth: float) -> dict[str, Any]:
         config, rows, width = self.config, self.round.table.rows, self.config.max_drafts + 1
         params = RowParams(context, config.max_model_len, single=True)
-        self.round.table.admit([Admission(row, 1, [0] * context, (), 0, None, params) for row in self.row_ids])
+        self.round.table.admit([Admission(row, 1, [0] * context, (), 0, (), params) for row in self.row_ids])
         rows.tokens.random_(config.model.vocab_size, generator=self.generator)
         self._prefill(context, self.row_ids[:1], config.max_num_batched_tokens)  # Compiles.
         start = now(self.device)
