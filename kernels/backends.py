@@ -12,20 +12,24 @@ VOLTA, TRITON = "sm70", "triton"
 class _Choice(threading.local):
     name: str | None = None
     cache: str | None = None
+    invariant: bool = False
 
 
 chosen = _Choice()
 
 
-def choose(name: str | None, cache: str | None = None) -> None:
-    """Use the backend `name` on this thread, or with None the GPU's default. Compiled CUDA kernels go to `cache`."""
-    chosen.name, chosen.cache = name, cache
+def choose(name: str | None, cache: str | None = None, invariant: bool = False) -> None:
+    """Use the backend `name` on this thread, or with None the GPU's default. Compiled CUDA kernels go to `cache`.
+
+    If `invariant`, the ops come from that backend's twin in `kernels/invariant/`.
+    """
+    chosen.name, chosen.cache, chosen.invariant = name, cache, invariant
 
 
 @contextmanager
-def choosing(name: str | None, cache: str | None = None) -> Iterator[None]:
-    before = chosen.name, chosen.cache
-    choose(name, cache)
+def choosing(name: str | None, cache: str | None = None, invariant: bool = False) -> Iterator[None]:
+    before = chosen.name, chosen.cache, chosen.invariant
+    choose(name, cache, invariant)
     try:
         yield
     finally:

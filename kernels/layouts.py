@@ -27,6 +27,10 @@ GENERATED = 4
 ROW, GENERATION, LENGTH, FINISH, COUNT, VERIFIED, NUM_DRAFTS, HEADER = range(8)
 
 
+Leaves = tuple[int, ...]
+"""Cuts a range into 1, 2, 4 or 8 leaves of a binary tree: where each starts, then the end. Any may be empty."""
+
+
 def commit_width(max_drafts: int) -> int:
     """The number of columns in a commit."""
     return HEADER + 2 * max_drafts + 1
@@ -291,6 +295,9 @@ class Experts(NamedTuple):
     """[local experts, 2 * width], added before the clamp."""
     w2_bias: Tensor | None = None
     """[local experts, hidden], added before the route's weight. Of the ranks that split an expert, one has it."""
+    leaves: Leaves = ()
+    """For invariant backends, of the local experts. A leaf adds its experts' weighted outputs in the router's order,
+    and the first leaf then adds the shared expert's. The leaves are added pairwise. With none given, there is one."""
 
 
 class DeltaNet(NamedTuple):

@@ -23,6 +23,7 @@ from enfilade.kernels.layouts import (
     Experts,
     HeadOptions,
     HyperConnection,
+    Leaves,
     NormedUpdate,
     Plan,
     Router,
@@ -40,16 +41,16 @@ def backend_name(device: torch.device) -> str:
 
 
 def _backend(device: torch.device) -> ModuleType:
-    return _import_backend(device, backends.chosen.name)
+    return _import_backend(device, backends.chosen.name, backends.chosen.invariant)
 
 
 @cache
-def _import_backend(device: torch.device, name: str | None) -> ModuleType:
+def _import_backend(device: torch.device, name: str | None, invariant: bool) -> ModuleType:
     if name is None and device.type == "cuda":
         name = backends.default_backend(torch.cuda.get_device_capability(device))
     elif name is None:
         name = "reference"
-    return import_module(f"enfilade.kernels.{name}")
+    return import_module(f"enfilade.kernels.invariant.{name}" if invariant else f"enfilade.kernels.{name}")
 
 
 def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
@@ -114,6 +115,14 @@ def linear(
 def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
     """Add `x @ weight.T`, unrounded, to the float32 `residual` in place. It is tuned for many rows only."""
     _backend(x.device).add_linear(residual, x, weight)
+
+
+def tree_linear(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves) -> Tensor:
+    """A row-parallel `linear` in float32, in an order that 1, 2, 4 or 8 shards share. Invariant backends have it.
+
+    Each leaf of x's columns is summed from zero, and the first also gets the bias. The leaves are then added pairwise.
+    """
+    return _backend(x.device).tree_linear(x, weight, bias, leaves)
 
 
 def gated_linear(

@@ -85,10 +85,17 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
 
 
 def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Run a kernel on the current device and stream. Its first argument is a tensor, and its last is `PDL`."""
-    pdl = gpu_info(args[0].device).pdl
+    """Run a kernel on the current device and stream. Its first argument is a tensor, and its last is `PDL`.
+
+    A kernel that has an `INVARIANT` before that is told whether the backend is a batch-invariant one.
+    """
+    pdl, invariant = gpu_info(args[0].device).pdl, backends.chosen.invariant
     if on_volta(args[0].device):
         options["arch"] = "sm70"
+    if function.arg_names[-2] == "INVARIANT":
+        options["INVARIANT"] = invariant
+    if invariant:  # The compiler might fuse other multiplications and additions in each variant of a kernel.
+        options["enable_fp_fusion"] = False
     function[grid](*args, PDL=pdl, launch_pdl=pdl, **options)
 
 

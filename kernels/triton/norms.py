@@ -7,16 +7,22 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import NormedUpdate
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
+from enfilade.kernels.triton.sums import row_sum
 
 
 def _warps(block: int) -> int:
     return min(max(block // 512, 1), 16)
 
 
+@triton.jit
+def _rms(x: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr, INVARIANT: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(row_sum(x * x, INVARIANT) / HIDDEN + eps)
+
+
 @kernel("residual", "update", "weight", "out", "stride")
 def _add_norm(
     residual: tl.tensor, update: tl.tensor, weight: tl.tensor, out: tl.tensor, stride: tl.tensor, eps: tl.tensor,
-    HIDDEN: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    HIDDEN: tl.constexpr, PLUS_ONE: tl.constexpr, BLOCK: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
@@ -28,7 +34,7 @@ def _add_norm(
         x += tl.load(update + token * HIDDEN + columns, inside, 0.0).to(tl.float32)
         tl.store(residual + token * stride + columns, x, inside)
     gain = gain.to(tl.float32) + 1 if PLUS_ONE else gain.to(tl.float32)
-    tl.store(out + token * HIDDEN + columns, x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps) * gain, inside)
+    tl.store(out + token * HIDDEN + columns, _rms(x, eps, HIDDEN, INVARIANT) * gain, inside)
 
 
 def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, *, plus_one: bool = False) -> Tensor:
@@ -39,11 +45,6 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     args = (residual, update, weight, out, residual.stride(0), eps, hidden, plus_one, block)
     launch(_add_norm, (tokens,), *args, num_warps=_warps(block))
     return out
-
-
-@triton.jit
-def _rms(x: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
 
 
 @triton.jit
@@ -58,7 +59,7 @@ def _load_rows(rows: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr, HIDDEN:
 def _sandwich_norm(
     residual: tl.tensor, first: tl.tensor, second: tl.tensor, gain: tl.tensor, branch_gains: tl.tensor,
     scale: tl.tensor, gains: tl.tensor, out: tl.tensor, stride: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr,
-    NORMS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    NORMS: tl.constexpr, BLOCK: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`first` and `second` are the update's branches."""
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -76,11 +77,12 @@ def _sandwich_norm(
         if second is not None:
             other = tl.load(second + token * HIDDEN + columns, inside, 0.0).to(tl.float32)
             if branch_gains is not None:
-                update, other = _rms(update, eps, HIDDEN) * first_gain, _rms(other, eps, HIDDEN) * second_gain
+                update = _rms(update, eps, HIDDEN, INVARIANT) * first_gain
+                other = _rms(other, eps, HIDDEN, INVARIANT) * second_gain
             update += other
-        x = (x + _rms(update, eps, HIDDEN) * update_gain) * factor
+        x = (x + _rms(update, eps, HIDDEN, INVARIANT) * update_gain) * factor
         tl.store(residual + token * stride + columns, x, inside)
-    normed = _rms(x, eps, HIDDEN)
+    normed = _rms(x, eps, HIDDEN, INVARIANT)
     for i in tl.static_range(NORMS):
         tl.store(out + (i * tl.num_programs(0) + token) * HIDDEN + columns, normed * output_gains[i], inside)
 

@@ -12,6 +12,7 @@ from enfilade.kernels import layouts
 from enfilade.kernels.layouts import PLAIN_HEADS, Batch, HeadOptions, Rows
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.packing import to_fp8
+from enfilade.kernels.triton.sums import row_sum
 
 LIVE = tl.constexpr(layouts.LIVE)
 SPARE_PAGE = tl.constexpr(layouts.SPARE_PAGE)
@@ -50,7 +51,7 @@ def _rotate(
     dims: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     PAGE: tl.constexpr, ROTARY_PAIRS: tl.constexpr, APART: tl.constexpr, cache_scales: tl.tensor = None,
     query_scale: tl.tensor = None, mean_squares: tl.tensor = None, KEYS_ARE_VALUES: tl.constexpr = False,
-    NORM_VALUES: tl.constexpr = False,
+    NORM_VALUES: tl.constexpr = False, INVARIANT: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """`entry` is where the token's first key head goes, and `angles` is its position's row of `cos_sin_cache`."""
     HALF: tl.constexpr = SIZE // 2
@@ -69,7 +70,7 @@ def _rotate(
     cos, sin = _halves(angles, dims, ROTARY_PAIRS, ROTARY_PAIRS)
     if cache_scales is not None:
         head_scales = tl.load(cache_scales + (heads - HEADS), is_key | is_value & (heads < HEADS + 2 * KV_HEADS), 1.0)
-    scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + eps)
+    scale = tl.rsqrt(row_sum(a * a + b * b, INVARIANT)[:, None] / SIZE + eps)
     if NORM_VALUES:
         a, b = tl.where(is_value, a * scale, a), tl.where(is_value, b * scale, b)
     if mean_squares is not None:
@@ -104,7 +105,8 @@ def _rope_store(
     q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, cache_scales: tl.tensor, query_scales: tl.tensor,
     mean_squares: tl.tensor, KEYS_ARE_VALUES: tl.constexpr, NORM_VALUES: tl.constexpr, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    ROTARY_PAIRS: tl.constexpr, APART: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
+    ROTARY_PAIRS: tl.constexpr, APART: tl.constexpr, BLOCK_HALF: tl.constexpr, INVARIANT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, dims = tl.program_id(0), _dims(BLOCK_HALF)
     if mean_squares is not None:  # Each head has its own gains.
@@ -118,7 +120,7 @@ def _rope_store(
     _rotate(
         qkv, q, entry, angles, q_gains, k_gains, dims, eps, HEADS, KV_HEADS, SIZE, PAGE, ROTARY_PAIRS, APART,
         cache_scales, None if query_scales is None else query_scales + position, mean_squares, KEYS_ARE_VALUES,
-        NORM_VALUES,
+        NORM_VALUES, INVARIANT,
     )  # fmt: skip
 
 

@@ -1,0 +1,32 @@
+"""Sums whose order does not depend on how the compiler spreads a tensor over threads, as that of `tl.sum` does."""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def _halvings(size: int) -> int:
+    return size.bit_length() - 1
+
+
+@triton.constexpr_function
+def _in_pairs(shape: tuple[int, ...]) -> list[int]:
+    *outer, size = shape
+    return [*outer, size // 2, 2]
+
+
+@triton.jit
+def pairwise_sum(x: tl.tensor) -> tl.tensor:
+    """Over the last axis, neighbours first. A sum of two has only one order."""
+    for _ in tl.static_range(_halvings(x.shape[-1])):
+        x = tl.sum(tl.reshape(x, _in_pairs(x.shape)), -1)
+    return tl.sum(x, -1)
+
+
+@triton.jit
+def row_sum(x: tl.tensor, INVARIANT: tl.constexpr) -> tl.tensor:
+    """The sum over the last axis."""
+    if INVARIANT:
+        return pairwise_sum(x)
+    else:
+        return tl.sum(x, -1)
