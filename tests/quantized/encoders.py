@@ -42,6 +42,11 @@ def fp8(weight, block, suffix="weight_scale", dtype=torch.float32, reshape=lambd
     return {"weight": codes, suffix: reshape(scales)}, codes.float() * spread(scales)
 
 
+def mistral_fp8(weight):
+    tensors, values = fp8(weight, (None, None), "weight_scale_inv", torch.bfloat16, torch.squeeze)
+    return tensors | {"activation_scale": torch.tensor(0.5, dtype=torch.bfloat16)}, values
+
+
 def fp4(weight, group, codes_name, scales_name="weight_scale"):
     largest, spread = over_blocks(weight, (1, group))
     if group == 32:
@@ -123,6 +128,7 @@ ENCODINGS = {
         partial(fp8, block=(1, None), reshape=torch.flatten), {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
     ),
     "fp8 tensor": Encoding(partial(fp8, block=(None, None), reshape=torch.squeeze), {"quant_algo": "FP8"}),
+    "fp8 mistral": Encoding(mistral_fp8, {"quant_method": "fp8", "activation_scheme": "static"}),
     "int8": Encoding(partial(int8, symmetric=True), compressed(num_bits=8)),
     "int8 zeros": Encoding(partial(int8, symmetric=False), compressed(num_bits=8, symmetric=False)),
     "nvfp4": Encoding(
