@@ -51,7 +51,8 @@ def rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> 
     for layer in contents(stage, FusedMoE):
         experts, own = layer.experts, len(mesh.parallel.experts(layer.experts.total))
         chosen = busiest_group(experts.total, mesh.parallel.ep, layer.router.top_k, tokens)
-        weights -= round(tensor_bytes((experts.w13, experts.w2)) * (1 - chosen / own))
+        routed = tensor_bytes((experts.w13, experts.w2, experts.w13_bias, experts.w2_bias))
+        weights -= round(routed * (1 - chosen / own))
     return StepBytes(weights, round(rows * sum(o.cache_bytes(context, config.options.block_size) for o in owners)))
 
 
