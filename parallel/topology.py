@@ -5,6 +5,9 @@ from itertools import accumulate, pairwise
 
 from enfilade.parallel.errors import ConfigError
 
+LEAVES = 8
+"""A batch-invariant sum across shards has this many parts, however many shards there are. They are added pairwise."""
+
 
 @dataclass(frozen=True)
 class ParallelState:
@@ -21,6 +24,15 @@ class ParallelState:
     """How many layers each stage has, if the user chose."""
     tail: float = field(default=0, kw_only=True)
     """The cost of the last stage's head and sampling, in layers. The default partition allows for it."""
+    invariant: bool = field(default=False, kw_only=True)
+    """Whether sums across shards must have the same bits at every `tp`."""
+
+    def __post_init__(self) -> None:
+        if self.invariant and LEAVES % self.tp:
+            raise ConfigError(
+                f"batch_invariant needs a tensor_parallel_size of 1, 2, 4 or 8: {self.tp} shards would add in another "
+                "order"
+            )
 
     @property
     def stage(self) -> int:

@@ -29,6 +29,7 @@ _SHORT = {
     "quantization": ("-q",),
     "speculative_config": ("-sc",),
 }
+_SWITCHES = bool, bool | None
 _PANEL = "Engine"
 _LEVELS = "debug", "info", "warning", "error"
 _FIELDS: dict[str, FieldInfo] = EngineOptions.__pydantic_fields__  # type: ignore[attr-defined]
@@ -134,7 +135,7 @@ def _parameter(name: str, kind: Any, info: Any, default: Any) -> inspect.Paramet
 def _option_parameter(name: str) -> inspect.Parameter:
     field = _FIELDS[name]
     spelt = dashed(name)
-    flag = f"--{spelt}/--no-{spelt}" if field.annotation is bool else f"--{spelt}"
+    flag = f"--{spelt}/--no-{spelt}" if field.annotation in _SWITCHES else f"--{spelt}"
     info = typer.Option(flag, *_SHORT.get(name, ()), help=_help(field), rich_help_panel=_PANEL)
     return _parameter(name, _flag_type(field), info, field.default)
 
@@ -142,7 +143,7 @@ def _option_parameter(name: str) -> inspect.Parameter:
 def _flag_type(field: FieldInfo) -> Any:
     """Typer converts plain numbers and switches. Any other text, such as the size 8k, goes to the option as it is."""
     has_parser = any(isinstance(item, BeforeValidator | PlainValidator) for item in field.metadata)
-    if not has_parser and field.annotation in (bool, int, float, int | None):
+    if not has_parser and field.annotation in (*_SWITCHES, int, float, int | None):
         return field.annotation
     return str | None
 

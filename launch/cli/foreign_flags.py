@@ -59,10 +59,9 @@ _ADVICE = {
     "set CUDA_VISIBLE_DEVICES": "--base-gpu-id --device-ids",
 }
 INSTEAD = {flag: advice for advice, flags in _ADVICE.items() for flag in flags.split()}
-_USED = "VLLM_API_KEY", "VLLM_PP_LAYER_PARTITION"
+_USED = "VLLM_API_KEY", "VLLM_BATCH_INVARIANT", "VLLM_PP_LAYER_PARTITION"
 _VARIABLES = {
     "VLLM_HOST_IP": "a node's address is its Ray's: give it as `address` to `launch cluster up`",
-    "VLLM_BATCH_INVARIANT": "in 16 bits, rounding in another batch often changes a seeded answer",
 }
 _log = logging.getLogger("enfilade")
 

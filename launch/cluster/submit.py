@@ -16,7 +16,7 @@ from enfilade.launch.cluster.job_folder import folder_variables
 from enfilade.launch.console import write_now
 from enfilade.parallel.errors import ConfigError
 
-_FORWARDED = "NCCL_", "GLOO_", "HF_", "VLLM_PP_LAYER_PARTITION"
+_FORWARDED = "NCCL_", "GLOO_", "HF_", "VLLM_BATCH_INVARIANT", "VLLM_PP_LAYER_PARTITION"
 _SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSWORD|CREDENTIAL")
 _LOGIN_IN_URL = re.compile("://[^/]*@")
 _STOPPED = 143  # What the command itself exits with on SIGTERM.

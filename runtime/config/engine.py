@@ -1,10 +1,12 @@
 """The engine's resolved, frozen configuration. The driver makes it once, and every rank gets a copy."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from enfilade.kernels import backends
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.loader.catalog import Catalog
@@ -70,6 +72,8 @@ class EngineConfig:
     """The kernel backend of every rank. None on the CPU."""
     kernel_cache: str | None = None
     """An absolute path, since a rank may have another working directory."""
+    gpu_name: str | None = None
+    """The kind of GPU that every rank must have, if results are to be batch-invariant."""
     fp8_activations: bool = False
     """Whether large batches are rounded to FP8 for the FP8 weights that ask for it."""
     tail_layers: float = 0
@@ -80,6 +84,17 @@ class EngineConfig:
     @property
     def num_ranks(self) -> int:
         return self.options.pipeline_parallel_size * self.options.tensor_parallel_size
+
+    @property
+    def invariant(self) -> bool:
+        return bool(self.options.batch_invariant)
+
+    def choose_backend(self) -> None:
+        """Use this engine's kernels on this thread from now on."""
+        backends.choose(self.kernels, self.kernel_cache, self.invariant)
+
+    def choosing_backend(self) -> AbstractContextManager[None]:
+        return backends.choosing(self.kernels, self.kernel_cache, self.invariant)
 
     @property
     def max_drafts(self) -> int:
@@ -116,7 +131,8 @@ class EngineConfig:
             options.pipeline_parallel_size,
             options.tensor_parallel_size,
             rank,
-            options.expert_groups,
+            options.tensor_parallel_size if self.invariant else options.expert_groups,
             partition=tuple(map(int, sizes)),
             tail=self.tail_layers,
+            invariant=self.invariant,
         )

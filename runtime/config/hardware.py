@@ -24,6 +24,7 @@ class GpuInfo(NamedTuple):
     has_bf16: bool
     memory: int
     has_fp8: bool = False
+    other_names: frozenset[str] = frozenset()
 
 
 class Hardware(NamedTuple):
@@ -97,7 +98,12 @@ def _local_gpus(count: int) -> GpuInfo:
 
 def _in_common(found: Sequence[GpuInfo]) -> GpuInfo:
     oldest = min(found, key=lambda gpu: gpu.has_bf16)
-    return oldest._replace(memory=min(gpu.memory for gpu in found), has_fp8=all(gpu.has_fp8 for gpu in found))
+    names = frozenset(name for gpu in found for name in (gpu.name, *gpu.other_names))
+    return oldest._replace(
+        memory=min(gpu.memory for gpu in found),
+        has_fp8=all(gpu.has_fp8 for gpu in found),
+        other_names=names - {oldest.name},
+    )
 
 
 def _cluster_gpus(ray: Any) -> GpuInfo:

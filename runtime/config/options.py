@@ -124,6 +124,8 @@ class EngineOptions:
     """auto or safetensors read the weights; dummy makes random ones."""
     seed: Annotated[int | None, Field(ge=-(2**63), le=2**64 - 1)] = None
     """Makes requests with no seed of their own repeatable, and seeds dummy weights."""
+    batch_invariant: bool | None = None
+    """The same bits in any batch, with any drafter and on any layout. Default: $VLLM_BATCH_INVARIANT, or off."""
     max_model_len: Annotated[int | None, Field(ge=2, le=2**30), _SIZE] = None
     """The most tokens in a prompt and its answer. Default: the model's."""
     hf_overrides: Annotated[Mapping[str, Any] | str | None, PlainValidator(_parse_config_object)] = None
@@ -262,7 +264,15 @@ class EngineOptions:
         return value
 
     def __post_init__(self) -> None:
-        """Take the default partition from vLLM's variable."""
+        self._default_invariance()
+        self._default_partition()
+
+    def _default_invariance(self) -> None:
+        switch = os.environ.get("VLLM_BATCH_INVARIANT")
+        if switch and self.batch_invariant is None and _check.choice("VLLM_BATCH_INVARIANT", switch, ("0", "1")) == "1":
+            object.__setattr__(self, "batch_invariant", True)
+
+    def _default_partition(self) -> None:
         sizes = os.environ.get("VLLM_PP_LAYER_PARTITION")
         if not sizes or self.pp_layer_partition is not None or self.pipeline_parallel_size == 1:
             return

@@ -38,6 +38,8 @@ def resolve(options: EngineOptions) -> EngineConfig:
     config = configure(options, model, device, ranks_per_gpu, dtype)
     config = replace(config, cluster=cluster, kernels=backend, kernel_cache=named_cache(options.kernel_cache))
     config = with_fp8_activations(config, bool(gpu and gpu.has_fp8))
+    if gpu and config.invariant:
+        config = replace(config, gpu_name=_only_kind(gpu))
     stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
     if options.load_format != "dummy":
         _check_fit(config, stage_bytes, gpu)
@@ -46,6 +48,16 @@ def resolve(options: EngineOptions) -> EngineConfig:
         stored_bytes = _rehearse(config, TensorFiles(config))
         _check_fit(config, stored_bytes, gpu)  # The tensors may be less quantised than the config says.
     return config
+
+
+def _only_kind(gpu: GpuInfo) -> str:
+    if gpu.other_names:
+        kinds = " or ".join([gpu.name, *sorted(gpu.other_names)])
+        raise ConfigError(
+            f"batch_invariant needs one kind of GPU, but ranks could get {kinds}; "
+            "hide the others with CUDA_VISIBLE_DEVICES"
+        )
+    return gpu.name
 
 
 def _list_checkpoints(config: EngineConfig) -> dict[str, Catalog]:
@@ -64,6 +76,8 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
         raise ConfigError(f"expert_parallel_size ({options.expert_groups}) must divide tensor_parallel_size ({shards})")
     if options.expert_groups > 1 and not family.has_experts(model):
         raise ConfigError(f"expert parallelism needs a model with experts, and {model.architecture} has none")
+    if options.batch_invariant and family.has_experts(model):
+        options = replace(options, expert_parallel_size=shards)  # Each expert is whole on one shard.
     if options.kv_cache_dtype == "fp8_ds_mla" and not family.packs_cache:
         raise ConfigError(f"kv_cache_dtype must be auto or fp8 for {model.architecture}, not {options.kv_cache_dtype}")
     Quantization.read(model.raw, options.quantization)
@@ -97,7 +111,7 @@ def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_g
 
 def with_fp8_activations(config: EngineConfig, has_fp8_cores: bool) -> EngineConfig:
     """Set `fp8_activations`, once the kernels are chosen."""
-    is_possible = has_fp8_cores and config.kernels == TRITON and config.dtype != "float32"
+    is_possible = has_fp8_cores and config.kernels == TRITON and config.dtype != "float32" and not config.invariant
     return replace(config, fp8_activations=is_possible and config.options.fp8_activations)
 
 

@@ -17,6 +17,7 @@ from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus
 from enfilade.runtime.errors import ConfigError, RankFailure
+from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.steps import Budget
 
 _log = logging.getLogger("enfilade")
@@ -65,12 +66,23 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[C
         _log.info("Rank %d is %s: %s, %s", status.rank, where, description, config.dtype)
     if config.options.pipeline_parallel_size > 1:
         _log.info("Layers on each stage: %s", ",".join(map(str, stage_layers(config))))
+    if config.invariant:
+        _log_invariance(config)
     if config.num_ranks > 1:
         _log_link_speeds(ranks)
     budgets = [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)]
     capacity = fit(config, budgets)
     _start_ranks(config, ranks, capacity)
     return capacity, weights
+
+
+def _log_invariance(config: EngineConfig) -> None:
+    facts = ["Results are batch-invariant"]
+    if config.options.expert_groups > 1:
+        facts.append(f"each expert is whole on one shard (EP {config.options.expert_groups})")
+    if config.options.fp8_activations and Quantization.of_target(config).asks_for_fp8_activations:
+        facts.append("activations are never rounded to FP8")
+    _log.info("; ".join(facts))
 
 
 def _log_link_speeds(ranks: RankGroup) -> None:

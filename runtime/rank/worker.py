@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from enfilade.kernels import backends, ops
+from enfilade.kernels import ops
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.executor.group import Emit, Vitals, describe
@@ -57,6 +57,9 @@ class Worker:
     def load(self) -> str:
         """Read this rank's weights, and describe the rank."""
         config, dtype = self.config, getattr(torch, self.config.dtype)
+        name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
+        if config.gpu_name not in (None, name):  # A node may have joined the cluster since the engine started.
+            raise ConfigError(f"batch_invariant needs one kind of GPU, but a rank got {name}, not {config.gpu_name}")
         files = None if config.options.load_format == "dummy" else TensorFiles(config)
         survey = Survey(dtype, files)
         Stage.build(config, Mesh(self.parallel), survey)
@@ -65,7 +68,6 @@ class Worker:
         self.stage = Stage.build(config, self.mesh, loader)
         self._files_read = files.finish() if files else []
         self._checksum = checksum(self.stage) if config.num_ranks > 1 and config.options.max_restarts else []
-        name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
         parts = [name, f"{ops.backend_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
         if self.mesh.one_shot or self.mesh.no_one_shot:
             parts.append("one-shot all-reduce" if self.mesh.one_shot else f"NCCL alone, as {self.mesh.no_one_shot}")
@@ -209,7 +211,7 @@ class Worker:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             torch.set_num_threads(max(1, cores // config.num_ranks))
         torch.set_grad_enabled(False)
-        backends.choose(config.kernels, config.kernel_cache)
+        config.choose_backend()
 
     def _connect(self, rendezvous: Any) -> Mesh:
         return connect(

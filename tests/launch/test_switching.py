@@ -211,10 +211,10 @@ def test_a_bad_file_is_one_line_with_no_key_in_it(launch, text):
 
 
 def test_variables_with_no_effect_are_named(launch, monkeypatch):
-    for name in "VLLM_HOST_IP", "VLLM_BATCH_INVARIANT", "VLLM_USE_V1", "VLLM_API_KEY":
+    for name in "VLLM_HOST_IP", "VLLM_USE_V1", "VLLM_API_KEY":
         monkeypatch.setenv(name, SECRET)
     err = launch("generate", "./absent", "--prompt", "a")[2]
-    assert "warning: VLLM_HOST_IP is not supported; " in err and "warning: VLLM_BATCH_INVARIANT is not" in err
+    assert "warning: VLLM_HOST_IP is not supported; " in err
     assert "VLLM_USE_V1" in err and "VLLM_API_KEY" not in err and SECRET not in err
 
 

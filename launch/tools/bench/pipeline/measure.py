@@ -8,7 +8,6 @@ from statistics import median
 
 import torch
 
-from enfilade.kernels import backends
 from enfilade.kernels.layouts import SPARE_ROW
 from enfilade.launch.tools.alone import Alone
 from enfilade.launch.tools.bench.pipeline.times import Curve, StageTimes, kind
@@ -32,7 +31,7 @@ def measure_stages(options: EngineOptions, context: int) -> StageTimes:
     most, budget = -(-config.max_num_seqs // 2), config.max_num_batched_tokens
     counts = sorted({1, *(max(most // divisor, 1) for divisor in (8, 4, 2, 1))})
     sizes = sorted({2, *(max(budget // divisor, 2) for divisor in (64, 16, 4, 1))})
-    with backends.choosing(config.kernels, config.kernel_cache):
+    with config.choosing_backend():
         first, last = (_Rank(config, rank, max(most, -(-budget // context)), context) for rank in range(2))
         layer: dict[str, Curve] = {}
         tail: dict[str, Curve] = {}

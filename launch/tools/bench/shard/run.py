@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from enfilade.kernels import backends
 from enfilade.launch.output import progress
 from enfilade.launch.tools.alone import Alone
 from enfilade.launch.tools.bench.run import versions
@@ -65,7 +64,7 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
     for context in contexts:
         for run_config, run_stage in runs:
             progress(options.show_progress, f"Timing {run_config.max_drafts} drafts at {context} tokens")
-            with backends.choosing(config.kernels, config.kernel_cache):
+            with config.choosing_backend():
                 results.append(_Shard(run_config, mesh, run_stage, batch, pages).time(context, bandwidth))
     return {
         "format": FORMAT,
