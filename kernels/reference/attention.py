@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels.layouts import PLAIN_HEADS, Batch, HeadOptions
+from enfilade.kernels.reference.arithmetic import PYTORCH, Arithmetic
 from enfilade.kernels.reference.dense import rms, rms_norm
 
 
-def rotate(heads: Tensor, angles: Tensor, norm: Tensor | None, eps: float) -> Tensor:
+def rotate(heads: Tensor, angles: Tensor, norm: Tensor | None, eps: float, math: Arithmetic = PYTORCH) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    normed = heads.float() if norm is None else rms_norm(heads.float(), norm, eps)
+    normed = heads.float() if norm is None else rms_norm(heads.float(), norm, eps, math)
     a, b, unrotated = normed.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=-1).to(heads.dtype)
 
@@ -43,6 +44,7 @@ def rope_store(
     eps: float,
     cache_scales: Tensor | None = None,
     options: HeadOptions = PLAIN_HEADS,
+    math: Arithmetic = PYTORCH,
 ) -> Tensor:
     _, _, kv_heads, page_size, head_size = cache.shape
     heads = qkv.view(len(qkv), -1, head_size).float()
@@ -55,14 +57,14 @@ def rope_store(
         q, k = q * q_scale * q_norm.view(-1, head_size), k * k_scale * k_norm.view(-1, head_size)
         q_norm = k_norm = None
     if options.norm_values:
-        v = rms(v, eps)
+        v = rms(v, eps, math)
     angles = cos_sin_cache[batch.positions]
     if options.half_head_pairs:
         angles = _widened(angles, head_size)
-    entries = torch.stack([rotate(k, angles, k_norm, eps), v], dim=1)
+    entries = torch.stack([rotate(k, angles, k_norm, eps, math), v], dim=1)
     entries = entries.to(cache.dtype) if cache_scales is None else to_fp8(entries, cache_scales[:, :, None])
     cache[batch.slots // page_size, :, :, batch.slots % page_size] = entries
-    q = rotate(q, angles, q_norm, eps)
+    q = rotate(q, angles, q_norm, eps, math)
     if options.query_scales is not None:
         q = q * options.query_scales[batch.positions, None, None]
     return q.to(qkv.dtype)
@@ -77,6 +79,7 @@ def paged_attention(
     *,
     window: int = 0,
     sinks: Tensor | None = None,
+    math: Arithmetic = PYTORCH,
 ) -> Tensor:
     page_size = cache.shape[3]
     out = torch.zeros_like(q)
@@ -94,18 +97,5 @@ def paged_attention(
             visible = torch.ones(count, end - begin, dtype=torch.bool, device=q.device).tril(first - begin)
             visible = visible.triu(first - begin - window + 1) if window else visible
         queries = q[offset : offset + count].transpose(0, 1).float()
-        out[offset : offset + count] = _attend(queries, k, v, visible, scale, sinks).transpose(0, 1)
+        out[offset : offset + count] = math.attend(queries, k, v, visible, scale, sinks).transpose(0, 1)
     return out.flatten(1)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, sinks: Tensor | None) -> Tensor:
-    """One sequence, as [heads, tokens, head size]. A sink is a key and a value of zeros, whose mask holds its logit."""
-    mask = visible
-    if sinks is not None:
-        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-        mask = q.new_zeros(*q.shape[:2], k.shape[1])
-        mask[:, :, -1] = sinks[:, None]
-        if visible is not None:
-            mask[:, :, :-1].masked_fill_(~visible, -torch.inf)
-        mask = mask[None]
-    return F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=scale, enable_gqa=True)[0]

@@ -6,15 +6,16 @@ from torch import Tensor
 
 from enfilade.kernels.formats import Matrix
 from enfilade.kernels.layouts import Activation, NormedUpdate
-from enfilade.kernels.reference.weights import activations_for, dequantize
+from enfilade.kernels.reference.arithmetic import PYTORCH, Arithmetic
+from enfilade.kernels.reference.weights import values_of
 
 
-def rms(x: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+def rms(x: Tensor, eps: float, math: Arithmetic = PYTORCH) -> Tensor:
+    return x * torch.rsqrt(math.mean(x.square()) + eps)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return rms(x, eps) * weight
+def rms_norm(x: Tensor, weight: Tensor, eps: float, math: Arithmetic = PYTORCH) -> Tensor:
+    return rms(x, eps, math) * weight
 
 
 def embed(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
@@ -23,23 +24,36 @@ def embed(ids: Tensor, weight: Tensor, first_id: int) -> Tensor:
     return torch.where(inside[:, None], weight[local * inside].float(), 0.0)
 
 
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, *, plus_one: bool = False) -> Tensor:
+def add_norm(
+    residual: Tensor,
+    update: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    plus_one: bool = False,
+    math: Arithmetic = PYTORCH,
+) -> Tensor:
     if update is not None:
         residual += update
-    return rms_norm(residual, 1 + weight.float() if plus_one else weight, eps).to(weight.dtype)
+    return rms_norm(residual, 1 + weight.float() if plus_one else weight, eps, math).to(weight.dtype)
 
 
 def sandwich_norm(
-    residual: Tensor, update: NormedUpdate | None, gains: Tensor | None, eps: float, dtype: torch.dtype
+    residual: Tensor,
+    update: NormedUpdate | None,
+    gains: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
+    math: Arithmetic = PYTORCH,
 ) -> Tensor | None:
     if update is not None:
         branches = torch.stack([values.float() for values in update.values])
         if update.branch_gains is not None:
-            branches = rms_norm(branches, update.branch_gains[:, None], eps)
-        residual += rms_norm(branches.sum(0), update.gain, eps)
+            branches = rms_norm(branches, update.branch_gains[:, None], eps, math)
+        residual += rms_norm(branches.sum(0), update.gain, eps, math)
         if update.scale is not None:
             residual *= update.scale
-    return None if gains is None else rms_norm(residual, gains[:, None], eps).to(dtype)
+    return None if gains is None else rms_norm(residual, gains[:, None], eps, math).to(dtype)
 
 
 def soft_cap(logits: Tensor, cap: float) -> Tensor:
@@ -47,14 +61,14 @@ def soft_cap(logits: Tensor, cap: float) -> Tensor:
     return logits.copy_(capped.masked_fill(logits.isinf(), torch.nan))
 
 
-def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def activate(gate: Tensor, up: Tensor, activation: Activation, math: Arithmetic = PYTORCH) -> Tensor:
     if activation is Activation.SWIGLU_OAI:
-        return gate * (1.702 * gate).sigmoid() * (up + 1)
-    return (F.gelu(gate, approximate="tanh") if activation is Activation.GELU else F.silu(gate)) * up
+        return gate * math.sigmoid(1.702 * gate) * (up + 1)
+    return (math.gelu(gate) if activation is Activation.GELU else math.silu(gate)) * up
 
 
-def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
-    return (x * gates.float().sigmoid()).to(x.dtype)
+def sigmoid_gate(x: Tensor, gates: Tensor, math: Arithmetic = PYTORCH) -> Tensor:
+    return (x * math.sigmoid(gates.float())).to(x.dtype)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
@@ -76,16 +90,21 @@ def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, activation: Act
     return activate(gate, up, activation).to(x.dtype)
 
 
-def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups: int) -> Tensor:
-    return out.copy_(_matmul(x, weight, bias, groups))
+def project(
+    x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups: int, math: Arithmetic = PYTORCH
+) -> Tensor:
+    return out.copy_(_matmul(x, weight, bias, groups, math))
 
 
-def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
-    return _matmul(rms_norm(x.float(), norm, eps).to(x.dtype), weight).to(x.dtype)
+def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix, math: Arithmetic = PYTORCH) -> Tensor:
+    return _matmul(rms_norm(x.float(), norm, eps, math).to(x.dtype), weight, math=math).to(x.dtype)
 
 
-def _matmul(x: Tensor, weight: Matrix, bias: Tensor | None = None, groups: int = 1) -> Tensor:
+def _matmul(
+    x: Tensor, weight: Matrix, bias: Tensor | None = None, groups: int = 1, math: Arithmetic = PYTORCH
+) -> Tensor:
     """In float32."""
-    inputs = [activations_for(part, weight, len(x)) for part in x.chunk(groups, dim=1)]
-    result = torch.cat([F.linear(*pair) for pair in zip(inputs, dequantize(weight).chunk(groups), strict=True)], dim=1)
+    inputs = [math.activations(part, weight, len(x)) for part in x.chunk(groups, dim=1)]
+    pairs = zip(inputs, values_of(weight).chunk(groups), strict=True)
+    result = torch.cat([math.linear(*pair) for pair in pairs], dim=1)
     return result if bias is None else result + bias

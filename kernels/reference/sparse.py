@@ -8,6 +8,7 @@ from torch import Tensor
 
 from enfilade.kernels.formats import ROTARY
 from enfilade.kernels.layouts import SPARE_ROW, Batch, Compressor, Entries, Tokens
+from enfilade.kernels.reference.arithmetic import PYTORCH, Arithmetic
 from enfilade.kernels.reference.dense import rms, rms_norm
 from enfilade.kernels.reference.packing import hadamard, pack_index_keys, pack_keys, unpack_index_keys, unpack_keys
 
@@ -57,8 +58,8 @@ def _rotate(x: Tensor, angles: Tensor, back: bool = False) -> Tensor:
     return torch.cat([x[..., :-ROTARY], torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)], -1)
 
 
-def _make_keys(x: Tensor, norm: Tensor, eps: float, angles: Tensor) -> Tensor:
-    return _rotate(rms_norm(x.float(), norm, eps).to(norm.dtype), angles).to(norm.dtype)
+def _make_keys(x: Tensor, norm: Tensor, eps: float, angles: Tensor, math: Arithmetic) -> Tensor:
+    return _rotate(rms_norm(x.float(), norm, eps, math).to(norm.dtype), angles).to(norm.dtype)
 
 
 def _store(ring: Tensor, values: Tensor, tokens: Tokens, slots: slice) -> None:
@@ -79,14 +80,21 @@ def locate(batch: Batch) -> Tokens:
 
 
 def store_window(
-    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
+    q: Tensor | None,
+    kv: Tensor,
+    norm: Tensor,
+    eps: float,
+    ring: Tensor,
+    tokens: Tokens,
+    cos_sin_cache: Tensor,
+    math: Arithmetic = PYTORCH,
 ) -> tuple[Tensor | None, Tensor]:
     angles = cos_sin_cache[tokens.positions]
-    keys = _make_keys(kv, norm, eps, angles)
+    keys = _make_keys(kv, norm, eps, angles, math)
     keys = pack_keys(keys) if ring.dtype == torch.uint8 else keys
     _store(ring, keys, tokens, slice(tokens.direct))
     if q is not None:
-        q = _rotate(rms(q.unflatten(1, (-1, len(norm))).float(), eps), angles).to(q.dtype)
+        q = _rotate(rms(q.unflatten(1, (-1, len(norm))).float(), eps, math), angles).to(q.dtype)
     return q, keys
 
 
@@ -95,7 +103,13 @@ def extend_ring(ring: Tensor, values: Tensor, tokens: Tokens) -> None:
 
 
 def compress(
-    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, cos_sin_cache: Tensor
+    projected: Tensor,
+    compressor: Compressor,
+    tail: Tensor,
+    entries: Entries,
+    tokens: Tokens,
+    cos_sin_cache: Tensor,
+    math: Arithmetic = PYTORCH,
 ) -> None:
     ape, norm, eps, indexes = compressor
     ratio, width = ape.shape
@@ -114,24 +128,32 @@ def compress(
                 values = torch.cat([torch.zeros_like(values[:1]), values])
                 scores = torch.cat([torch.full_like(scores[:1], -torch.inf), scores])
             values, scores = (torch.cat([x[:-1, :, :size], x[1:, :, size:]], dim=1) for x in (values, scores))
-        keys = _make_keys((scores.softmax(1) * values).sum(1).to(norm.dtype), norm, eps, cos_sin_cache[new * ratio])
+        pooled = math.sum(math.softmax(scores, 1) * values, 1).to(norm.dtype)
+        keys = _make_keys(pooled, norm, eps, cos_sin_cache[new * ratio], math)
         if entries.cache.dtype == torch.uint8:
             keys = pack_index_keys(hadamard(keys)) if indexes else pack_keys(keys)
         entries.cache[sequence.indices(entries, new)] = keys
     _store(tail, projected, tokens, slice(None))
 
 
-def index_scores(q: Tensor, weights: Tensor, keys: Tensor, angles: Tensor) -> Tensor:
+def index_scores(q: Tensor, weights: Tensor, keys: Tensor, angles: Tensor, math: Arithmetic = PYTORCH) -> Tensor:
     """[tokens, keys], for keys as the cache holds them."""
     q = _rotate(q.unflatten(1, (weights.shape[1], -1)), angles).to(q.dtype)
     size = q.shape[2]
     if keys.dtype == torch.uint8:
         q = unpack_index_keys(pack_index_keys(hadamard(q).flatten(0, 1)), size).view(q.shape)
-    return (weights[:, :, None] * (q.float() @ unpack_index_keys(keys, size).T).relu()).sum(1)
+    return math.sum(weights[:, :, None] * math.linear(q, unpack_index_keys(keys, size)).relu(), 1)
 
 
 def indexer_topk(
-    q: Tensor, weights: Tensor, entries: Entries, count: int, batch: Batch, tokens: Tokens, cos_sin_cache: Tensor
+    q: Tensor,
+    weights: Tensor,
+    entries: Entries,
+    count: int,
+    batch: Batch,
+    tokens: Tokens,
+    cos_sin_cache: Tensor,
+    math: Arithmetic = PYTORCH,
 ) -> Tensor:
     entry_ids = torch.arange(count, dtype=torch.int32, device=q.device)
     seen = (tokens.positions + 1) // entries.ratio
@@ -139,7 +161,7 @@ def indexer_topk(
     for sequence in _sequences(tokens):
         keys = sequence.complete(entries)
         for piece in sequence.pieces() if len(keys) > count else ():
-            scores = index_scores(q[piece], weights[piece], keys, cos_sin_cache[tokens.positions[piece]])
+            scores = index_scores(q[piece], weights[piece], keys, cos_sin_cache[tokens.positions[piece]], math)
             scores.masked_fill_(torch.arange(len(keys), device=q.device) >= seen[piece, None], -torch.inf)
             chosen[piece] = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
     return chosen.masked_fill_(chosen >= seen[:, None], -1)
@@ -158,6 +180,7 @@ def attend_sparse(
     block: bool,
     *,
     floors: Tensor | None = None,
+    math: Arithmetic = PYTORCH,
 ) -> Tensor:
     out = torch.zeros_like(q)
     size = q.shape[2]
@@ -179,7 +202,8 @@ def attend_sparse(
                 seen = torch.cat([seen, entry_ids < (positions + 1) // entries.ratio], dim=1)
             needed = seen.any(0)
             values = unpack_keys(known[needed], size)
-            scores = (q[piece].float() @ values.T * size**-0.5).masked_fill_(~seen[:, None, needed], -torch.inf)
-            probs = torch.cat([scores, sinks.expand(len(scores), -1)[:, :, None]], dim=2).softmax(2)[:, :, :-1]
-            out[piece] = _rotate(probs @ values, cos_sin_cache[positions[:, 0]], back=True)
+            scores = (math.linear(q[piece], values) * size**-0.5).masked_fill_(~seen[:, None, needed], -torch.inf)
+            scores = torch.cat([scores, sinks.expand(len(scores), -1)[:, :, None]], dim=2)
+            probs = math.softmax(scores, 2)[:, :, :-1]
+            out[piece] = _rotate(math.mix(probs, values), cos_sin_cache[positions[:, 0]], back=True)
     return out.flatten(1)

@@ -47,6 +47,11 @@ def dequantize(weight: Matrix | Stack) -> Tensor:
     return values
 
 
+def values_of(weight: Matrix) -> Tensor:
+    """A packed weight's values in float32, or a plain weight as it is."""
+    return weight if isinstance(weight, Tensor) else dequantize(weight)
+
+
 def scale_values(scales: Tensor, layout: Layout) -> Tensor:
     """`Packed.scales` in float32."""
     if layout in (Layout.MXFP4, Layout.NVFP4):
