@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.parallel.custom_all_reduce import OneShot, Unavailable
@@ -16,6 +17,8 @@ from enfilade.parallel.torch_compat import abort_all_groups, reset_group_names
 
 # The driver detects dead and stalled ranks and names them, so this timeout must never come first.
 _TIMEOUT = timedelta(hours=2)
+_LARGEST_GATHERED = 2**17
+"""Up to this many bytes, one exchange of whole tensors is taken to be faster than two of pieces."""
 _severing = threading.Lock()
 
 
@@ -47,6 +50,8 @@ class Mesh:
         """Sum over the stage's shards, in place."""
         if self.one_shot and self.one_shot.takes(x):
             self.one_shot(x)
+        elif self.parallel.invariant and self.parallel.tp > 2:  # A sum of two has only one order.
+            self._add_pairwise(x)
         elif self.parallel.tp > 1:
             dist.all_reduce(x, group=self.shards)
         return x
@@ -56,6 +61,28 @@ class Mesh:
         out = x.new_empty(self.parallel.tp, *x.shape)
         dist.all_gather(list(out.unbind()), x, group=self.shards)
         return out
+
+    def _add_pairwise(self, x: Tensor) -> None:
+        """The one-shot all-reduce's order, at any size. NCCL's and Gloo's own depend on the size and on the links."""
+        if x.nbytes <= _LARGEST_GATHERED:
+            x.copy_(_pairwise_sum(self.all_gather(x.contiguous())))
+            return
+        # Each shard adds up one piece of every shard's x, and then all get all the pieces.
+        shards, count = self.parallel.tp, x.numel()
+        pieces = (F.pad(x.flatten(), (0, -count % shards)) if count % shards else x.contiguous()).view(shards, -1)
+        received = torch.empty_like(pieces)
+        dist.all_to_all_single(received, pieces, group=self.shards)
+        dist.all_gather(list(pieces.unbind()), _pairwise_sum(received), group=self.shards)
+        if pieces.data_ptr() != x.data_ptr():
+            x.copy_(pieces.flatten()[:count].view(x.shape))
+
+
+def _pairwise_sum(parts: Tensor) -> Tensor:
+    """Over the first dimension, neighbours first, and in float32."""
+    sums = parts.float()
+    while len(sums) > 1:
+        sums = sums[0::2] + sums[1::2]
+    return sums[0].to(parts.dtype)
 
 
 def connect(
@@ -89,6 +116,8 @@ def connect(
             if stage == parallel.stage:
                 mesh.shards = group
                 mesh.all_reduce(probe)
+                if parallel.invariant:  # An all-to-all has connections of its own.
+                    mesh.all_reduce(probe.new_zeros(_LARGEST_GATHERED))
     for rank in range(size - parallel.tp):
         if forward := link(rank, rank + parallel.tp):
             if rank == parallel.rank:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
+from enfilade.kernels.layouts import Leaves
 from enfilade.parallel.errors import ConfigError
-
-LEAVES = 8
-"""A batch-invariant sum across shards has this many parts, however many shards there are. They are added pairwise."""
+from enfilade.parallel.leaves import LEAVES, halve, halve_columns, halve_heads
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class ParallelState:
     tail: float = field(default=0, kw_only=True)
     """The cost of the last stage's head and sampling, in layers. The default partition allows for it."""
     invariant: bool = field(default=False, kw_only=True)
-    """Whether sums across shards must have the same bits at every `tp`."""
+    """Whether sums across shards must have the same bits at every `tp`. Shards are then made of leaves."""
 
     def __post_init__(self) -> None:
         if self.invariant and LEAVES % self.tp:
@@ -72,14 +71,30 @@ class ParallelState:
             )
         return range(sum(sizes[: self.stage]), sum(sizes[: self.stage + 1]))
 
+    def own_leaves(self, whole: Leaves, first: int = 0) -> Leaves:
+        """This shard's leaves of a `whole` dimension, counted from `first`. Only an invariant layout has any."""
+        if not self.invariant:
+            return ()
+        each = LEAVES // self.tp
+        return tuple(bound - first for bound in whole[self.shard * each : (self.shard + 1) * each + 1])
+
+    def part_of(self, whole: Leaves) -> range:
+        """What this shard's leaves cover. If they are all empty, it holds the leaf before them, and adds nothing."""
+        start, *_, stop = self.own_leaves(whole)
+        return range(start if start < stop else max(bound for bound in whole if bound < stop), stop)
+
     def columns(self, count: int) -> range:
         """This shard's part of a dimension that may be cut anywhere. Cuts fall on multiples of 16 where they can."""
         if self.tp > count:
             raise ConfigError(f"a dimension of {count} cannot be cut into {self.tp} tensor-parallel shards")
+        if self.invariant:
+            return self.part_of(halve_columns(count))
         unit = 16 if count % 16 == 0 and count >= 16 * self.tp else 1
         return scaled(split(count // unit, self.tp)[self.shard], unit)
 
     def experts(self, count: int) -> range:
+        if self.invariant:
+            return self.part_of(halve(count))
         if self.ep > count:
             raise ConfigError(f"{self.ep} expert groups need at least as many experts, and the model has {count}")
         return split(count, self.ep)[self.shard // (self.tp // self.ep)]
@@ -106,6 +121,9 @@ class ParallelState:
                 f"{query_heads}"
             )
         group = query_heads // kv_heads
+        if self.invariant:
+            own = self.part_of(halve_heads(query_heads, kv_heads))
+            return own, range(own.start // group, (own.stop - 1) // group + 1)
         if self.tp <= kv_heads:
             kv = split(kv_heads, self.tp)[self.shard]
             return scaled(kv, group), kv

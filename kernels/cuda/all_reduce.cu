@@ -1,5 +1,5 @@
-// A sum across ranks in one step. Each rank pushes its values into every rank's inbox, and adds up its own inbox in the
-// order of the ranks, so all get the same bits. KIND is 0 for float32, 1 for float16 and 2 for bfloat16.
+// A sum across ranks in one step. Each rank pushes its values into every rank's inbox, and adds up its own inbox
+// pairwise, neighbours first, so all get the same bits. KIND is 0 for float32, 1 for float16 and 2 for bfloat16.
 //
 // Block b always takes the same 4 KiB and has its own lane of the inbox, so it waits for no other block of its GPU.
 // It counts its own turns, so a replayed graph needs nothing from the host. A lane has two slots, used in turn: nobody
@@ -25,6 +25,14 @@ DEVICE float2 widen(unsigned x) {
 DEVICE unsigned narrow(float2 x) {
   if (KIND == 0) return __float_as_uint(x.x);
   return KIND == 1 ? to_halves(x.x, x.y) : to_bfloat16(x.x) | to_bfloat16(x.y) << 16;
+}
+
+DEVICE float2 plus(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
+DEVICE unsigned pairwise_sum(const unsigned (&x)[MAX_RANKS]) {
+  float2 low = plus(plus(widen(x[0]), widen(x[1])), plus(widen(x[2]), widen(x[3])));
+  float2 high = plus(plus(widen(x[4]), widen(x[5])), plus(widen(x[6]), widen(x[7])));
+  return narrow(plus(low, high));
 }
 
 // `given_up` is in the host's memory. The host sets it to end the waits, and so does a wait that outlasts `timeout_ns`
@@ -54,12 +62,12 @@ KERNEL(THREADS, 1) all_reduce(uint4* x, int count, Lane* const* inboxes, int ran
   __syncthreads();
   if (thread == 0) own.turn = turn, own.broken = shared().late;
   if (i >= count) return;
-  float2 sums[4] = {};
-  for (int peer = 0; peer < ranks; peer++) {
-    uint4 values = load_fresh(&own.slots[turn % 2][peer][thread]);
-    unsigned words[] = {values.x, values.y, values.z, values.w};
-    for (int j = 0; j < 4; j++) sums[j].x += widen(words[j]).x, sums[j].y += widen(words[j]).y;
+  unsigned words[4][MAX_RANKS];
+#pragma unroll
+  for (int peer = 0; peer < MAX_RANKS; peer++) {
+    uint4 values = peer < ranks ? load_fresh(&own.slots[turn % 2][peer][thread]) : uint4{0, 0, 0, 0};
+    words[0][peer] = values.x, words[1][peer] = values.y, words[2][peer] = values.z, words[3][peer] = values.w;
   }
-  uint4 result = {narrow(sums[0]), narrow(sums[1]), narrow(sums[2]), narrow(sums[3])};
+  uint4 result = {pairwise_sum(words[0]), pairwise_sum(words[1]), pairwise_sum(words[2]), pairwise_sum(words[3])};
   x[i] = shared().late ? uint4{~0u, ~0u, ~0u, ~0u} : result;
 }

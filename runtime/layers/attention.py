@@ -6,6 +6,7 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import HeadOptions
+from enfilade.parallel.leaves import halve_heads
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.config.model import DecoderConfig
 from enfilade.runtime.errors import ConfigError
@@ -74,7 +75,10 @@ class Attention(Layer):
             projections.append(Projection(f"{prefix}.v_proj", kv_size, own_kv))
         projections = self._in_kernel_order(projections, head_size)
         self.qkv_proj = ColumnParallelLinear(build, f"{prefix}.qkv_proj", hidden_size, projections, bias=qkv_bias)
-        self.o_proj = RowParallelLinear(build, f"{prefix}.o_proj", q_size, hidden_size, own_q, bias=output_bias)
+        leaves = halve_heads(num_heads, num_kv_heads, head_size)
+        self.o_proj = RowParallelLinear(
+            build, f"{prefix}.o_proj", q_size, hidden_size, own_q, bias=output_bias, leaves=leaves
+        )
         self.q_norm = self._read_norm(build, "q_norm", head_size, plus_one) if qk_norm else None
         self.k_norm = self._read_norm(build, "k_norm", head_size, plus_one) if qk_norm else None
         self.sinks = build.weights.read_float32(f"{prefix}.sinks", (num_heads,), own_heads) if sinks else None

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from enfilade.kernels.formats import Layout
+from enfilade.kernels.layouts import Leaves
 from enfilade.kernels.reference.weights import dequantize
 from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.leaves import halve_columns
 from enfilade.parallel.topology import ParallelState, scaled, split
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.layers.rope import Rope
@@ -70,6 +72,8 @@ class Builder:
         `among` is a smaller group of ranks.
         """
         parallel = among or self.parallel
+        if parallel.invariant:
+            return parallel.part_of(mlp_leaves(width, down))
         if down.layout is Layout.PLAIN or ceil_div(width, down.alignment) < parallel.tp:
             return parallel.columns(width)
 
@@ -98,6 +102,11 @@ class Builder:
         if key not in self.cos_sin_caches:
             self.cos_sin_caches[key] = rope.query_scales(self.engine.max_model_len, self.weights.device)
         return self.cos_sin_caches[key]
+
+
+def mlp_leaves(width: int, down: Format) -> Leaves:
+    """The leaves of an MLP's width, for the format of its down projection."""
+    return halve_columns(width, down.alignment, down.group if down.group < width else 1)
 
 
 class Layer:

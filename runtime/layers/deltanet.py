@@ -8,6 +8,7 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import DeltaNet, DeltaState
+from enfilade.parallel.leaves import halve_heads
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.config.model import ModelConfig
 from enfilade.runtime.layers.base import Builder, Layer
@@ -57,7 +58,10 @@ class GatedDeltaNet(Layer):
         dt_bias = weights.read_float32(f"{prefix}.dt_bias", (num_heads,), own_heads)
         norm = weights.read_float32(f"{prefix}.norm.weight", (sizes.value_size,))
         self.net = DeltaNet(conv[:, 0].T.contiguous(), decay_rates, dt_bias, norm, config.rms_norm_eps)
-        self.out_proj = RowParallelLinear(build, f"{prefix}.out_proj", all_values, config.hidden_size, own_values)
+        leaves = halve_heads(num_heads, sizes.num_key_heads, sizes.value_size)
+        self.out_proj = RowParallelLinear(
+            build, f"{prefix}.out_proj", all_values, config.hidden_size, own_values, leaves=leaves
+        )
 
         specs = _state_specs(build, sizes, count, len(own_heads), len(conv))
         self.row_state = {f"delta.{name}": spec for name, spec in zip(DeltaState._fields, specs, strict=True)}

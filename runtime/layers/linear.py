@@ -11,8 +11,9 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.formats import Matrix, rounds_activations
-from enfilade.kernels.layouts import Activation
+from enfilade.kernels.layouts import Activation, Leaves
 from enfilade.kernels.reference.dense import activate
+from enfilade.parallel.leaves import halve_columns
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.loader.matrices import Shard, aligned, load_matrix, margins, select_rows
@@ -96,7 +97,13 @@ class Linear(Layer):
         return view
 
     def _load(
-        self, build: Builder, inputs: int, projections: Sequence[Projection], bias: bool, columns: range | None = None
+        self,
+        build: Builder,
+        inputs: int,
+        projections: Sequence[Projection],
+        bias: bool,
+        columns: range | None = None,
+        cuts: Leaves = (),
     ) -> None:
         formats = {
             name: build.format_of(name, outputs, inputs) for name, outputs in dict(p[:2] for p in projections).items()
@@ -110,7 +117,7 @@ class Linear(Layer):
         runs = groupby(
             shards, key=lambda shard: (shard.format.layout, shard.format.group, shard.format.fp8_activations)
         )
-        self.matrices = [load_matrix(build.weights, list(run), held) for _, run in runs]
+        self.matrices = [load_matrix(build.weights, list(run), held, cuts) for _, run in runs]
         self.padding = margins(own, held)
         self.bias = _read_bias(build, shards) if bias else None
 
@@ -148,16 +155,34 @@ class ColumnParallelLinear(Linear):
 
 
 class RowParallelLinear(Linear):
-    """Ranks divide the inputs, of which this one has `part`. An all-reduce gives every rank the whole result."""
+    """Ranks divide the inputs, of which this one has `part`. An all-reduce gives every rank the whole result.
+
+    `leaves` are those of all the inputs, by default as for `ParallelState.columns`. In an invariant layout they set the
+    order of the sum, and the result is always a new float32 tensor.
+    """
 
     def __init__(
-        self, build: Builder, prefix: str, inputs: int, outputs: int, part: range, *, bias: bool = False
+        self,
+        build: Builder,
+        prefix: str,
+        inputs: int,
+        outputs: int,
+        part: range,
+        *,
+        bias: bool = False,
+        leaves: Leaves = (),
     ) -> None:
+        self.prefix, self.mesh, self.float32_updates = prefix, build.mesh, build.float32_updates
+        cuts = (leaves or halve_columns(inputs)) if build.parallel.invariant else ()
+        if cuts and range(part.start, min(part.stop, inputs)) != build.parallel.part_of(cuts):
+            raise ConfigError(f"batch_invariant needs {prefix} to be cut between its leaves")
         adds_bias = bias and build.parallel.shard == 0  # Or the all-reduce would count it once for each rank.
-        super().__init__(build, prefix, inputs, outputs, bias=adds_bias, part=part, dim=1)
-        self.mesh, self.float32_updates = build.mesh, build.float32_updates
+        self._load(build, inputs, [Projection(prefix, outputs)], adds_bias, part, cuts)
+        self.leaves = build.parallel.own_leaves(cuts, part.start - self.padding[0])
 
     def __call__(self, x: Tensor, out: Tensor | None = None, *, groups: int = 1, float32: bool = False) -> Tensor:
+        if self.leaves:
+            return self.mesh.all_reduce(self._sum_of_leaves(x))
         return self.mesh.all_reduce(super().__call__(x, out, groups=groups, float32=float32))
 
     def update(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
@@ -165,9 +190,16 @@ class RowParallelLinear(Linear):
 
         With no `residual`, the update is always returned.
         """
+        if self.leaves:
+            return self(x)
         is_whole_sum = self.mesh.parallel.tp == 1 and self.bias is None
         can_fuse = len(x) >= FUSED_ADD_ROWS and not rounds_activations(self.weight, len(x))
         if residual is not None and is_whole_sum and can_fuse:
             ops.add_linear(residual, self._padded(x), self.weight)
             return None
         return self(x, x.new_empty(len(x), self.outputs, dtype=torch.float32) if self.float32_updates else None)
+
+    def _sum_of_leaves(self, x: Tensor) -> Tensor:
+        if self.leaves[0] == self.leaves[-1]:
+            return x.new_zeros(len(x), self.outputs, dtype=torch.float32)
+        return ops.tree_linear(self._padded(x), self.weight, self.bias, self.leaves)

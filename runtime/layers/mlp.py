@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from enfilade.kernels.layouts import Activation
-from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.base import Builder, Layer, mlp_leaves
 from enfilade.runtime.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from enfilade.runtime.loader.matrices import aligned, margins
 
@@ -31,7 +31,8 @@ class GatedMLP(Layer):
         held = aligned(own, [down_format])
         projections = [Projection(name, width, own, margins(own, held)) for name in (gate, up)]
         self.gate_up_proj = ColumnParallelLinear(build, f"{prefix}.gate_up_proj", hidden_size, projections, bias=bias)
-        self.down_proj = RowParallelLinear(build, down, width, hidden_size, held, bias=bias)
+        leaves = mlp_leaves(width, down_format)
+        self.down_proj = RowParallelLinear(build, down, width, hidden_size, held, bias=bias, leaves=leaves)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """Returns the update, as `RowParallelLinear.update` does."""

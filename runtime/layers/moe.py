@@ -2,17 +2,23 @@
 
 After attention every rank has every token, and routes it alike. So there is no all-to-all: a rank adds up its slices of
 the experts that its group owns, and the all-reduce that a dense MLP would need completes the sum.
+
+In an invariant layout every expert is whole on one shard, since no one order of addition suits both kinds of cut.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels import ops
+from enfilade.kernels.formats import Matrix
 from enfilade.kernels.layouts import Activation, Experts, Router
+from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.leaves import halve
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.mlp import GatedMLP
@@ -21,6 +27,25 @@ from enfilade.runtime.loader.matrices import Shard, aligned, load_stack, margins
 from enfilade.runtime.loader.weights import Weights
 
 _GATE_UP_DOWN = "gate_proj", "up_proj", "down_proj"
+
+
+class SharedExpert(Layer):
+    """An expert that every token takes. Shards divide its width, but in an invariant layout the first has it all."""
+
+    matrices: tuple[Matrix, Matrix] | None = None
+    """As `Experts.shared`."""
+    is_padded = False
+
+    def __init__(
+        self, build: Builder, prefix: str, hidden_size: int, width: int, *, names: tuple[str, str, str] = _GATE_UP_DOWN
+    ) -> None:
+        super().__init__(prefix)
+        if build.parallel.invariant:
+            if build.parallel.shard > 0:
+                return
+            build = replace(build, mesh=Mesh(build.parallel.in_group))
+        mlp = GatedMLP(build, prefix, hidden_size, width, names=names)
+        self.matrices, self.is_padded = (mlp.gate_up_proj.weight, mlp.down_proj.weight), any(mlp.gate_up_proj.padding)
 
 
 class FusedMoE(Layer):
@@ -42,10 +67,11 @@ class FusedMoE(Layer):
         bias: bool = False,
         activation: Activation = Activation.SILU,
         limit: float = math.inf,
-        shared: GatedMLP | None = None,
+        shared: SharedExpert | None = None,
     ) -> None:
         super().__init__(prefix)
-        self.mesh, self.router, self.float32_updates = build.mesh, router, build.float32_updates
+        self.mesh, self.router = build.mesh, router
+        self.float32_updates = build.float32_updates or build.parallel.invariant
         num_experts, hidden_size = router.num_experts, router.weight.shape[1]
         own_experts = build.parallel.experts(num_experts)
         experts_prefix = experts_prefix or f"{prefix}.experts"
@@ -66,7 +92,7 @@ class FusedMoE(Layer):
         held = aligned(own, [down.format for down in downs] + [gates[0].format])
         hidden = aligned(range(hidden_size), [shard.format for shard in gates + ups])
         self.padding = len(hidden) - hidden_size
-        if shared and (self.padding or any(shared.gate_up_proj.padding)):
+        if shared and (self.padding or shared.is_padded):
             raise ConfigError(f"{prefix} is quantised and has a shared expert, so hidden_size must be a multiple of 32")
 
         def own_rows(shard: Shard) -> list[Shard]:
@@ -81,10 +107,11 @@ class FusedMoE(Layer):
             first=own_experts.start,
             total=num_experts,
             limit=limit,
-            shared=(shared.gate_up_proj.weight, shared.down_proj.weight) if shared else None,
+            shared=shared.matrices if shared else None,
             activation=activation,
             w13_bias=_read_biases(build.weights, w13_rows) if bias else None,
             w2_bias=_read_biases(build.weights, w2_rows) if adds_bias else None,
+            leaves=build.parallel.own_leaves(halve(num_experts), own_experts.start),
         )
 
     def __call__(
@@ -99,6 +126,8 @@ class FusedMoE(Layer):
 
         The router reads `router_input`, or else x. Only one that looks its experts up by token needs the `ids`.
         """
+        if (leaves := self.experts.leaves) and leaves[0] == leaves[-1]:  # There are more shards than experts.
+            return self.mesh.all_reduce(torch.zeros_like(x, dtype=torch.float32))
         routes = ops.route(x if router_input is None else router_input, self.router, ids)
         if not self.padding:
             return self.mesh.all_reduce(ops.fused_moe(x, routes, self.experts, float32=self.float32_updates))

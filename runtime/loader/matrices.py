@@ -61,14 +61,19 @@ def margins(own: range, held: range) -> tuple[int, int]:
     return own.start - held.start, held.stop - own.stop
 
 
-def load_matrix(weights: Weights, shards: Sequence[Shard], columns: range) -> Matrix:
-    """The `columns` of the shards, one below the other. The columns are `aligned`."""
-    return matrix_of(load_stack(weights, [shards], columns), 0)
+def load_matrix(weights: Weights, shards: Sequence[Shard], columns: range, cuts: Sequence[int] = ()) -> Matrix:
+    """The `columns` of the shards, one below the other. The columns are `aligned`.
+
+    `cuts` are the inputs at which any rank's part may start. With them, all ranks have the same groups of scales.
+    """
+    return matrix_of(load_stack(weights, [shards], columns, cuts), 0)
 
 
-def load_stack(weights: Weights, matrices: Sequence[Sequence[Shard]], columns: range) -> Stack:
+def load_stack(
+    weights: Weights, matrices: Sequence[Sequence[Shard]], columns: range, cuts: Sequence[int] = ()
+) -> Stack:
     """Like `load_matrix` for each of `matrices`, whose shards differ only in their names and formats."""
-    stack = _allocate(weights, matrices, columns)
+    stack = _allocate(weights, matrices, columns, cuts)
     count, outputs, _ = stack.shape
     size = sum(tensor.nbytes for tensor in contents(stack, Tensor))
     starts = list(accumulate((len(shard.rows) for shard in matrices[0]), initial=0))
@@ -106,7 +111,7 @@ def select_rows(matrix: Matrix, rows: range) -> Matrix:
     )
 
 
-def _allocate(weights: Weights, matrices: Sequence[Sequence[Shard]], columns: range) -> Stack:
+def _allocate(weights: Weights, matrices: Sequence[Sequence[Shard]], columns: range, cuts: Sequence[int]) -> Stack:
     first = matrices[0][0]
     layout, outputs, inputs = first.format.layout, sum(len(shard.rows) for shard in matrices[0]), len(columns)
     distinct = {(shard.format, shard.rows): shard for shards in matrices for shard in shards}.values()
@@ -135,7 +140,12 @@ def _allocate(weights: Weights, matrices: Sequence[Sequence[Shard]], columns: ra
     row_steps = [len(shard.rows) for shard in matrices[0]]
     row_steps += [_step(shard.format.scales.block[0], shard.rows) for shard in distinct if shard.format.scales]
     block_rows = _power_of_two_in(math.gcd(*row_steps))
-    group = _power_of_two_in(math.gcd(*(_step(stored.block[1], columns) for stored in scales)))
+    column_steps = [_step(stored.block[1], columns) for stored in scales]
+    starts = [aligned(range(cut, cut), list(formats)).start for cut in cuts if cut < first.shape[1]]
+    column_steps += [
+        math.gcd(stored.block[1], start) for stored in scales if stored.block[1] < first.shape[1] for start in starts
+    ]
+    group = _power_of_two_in(math.gcd(*column_steps))
     group = group or 1 << (inputs - 1).bit_length()
     grid = outputs // block_rows, ceil_div(inputs, group)
     # Powers of two are exact in bfloat16, and a mixture of types is in float32.

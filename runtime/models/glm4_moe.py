@@ -9,7 +9,7 @@ from enfilade.runtime.config.model import Count, Epsilon, Flag, Integer, MoEConf
 from enfilade.runtime.layers.attention import Attention
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.mlp import GatedMLP
-from enfilade.runtime.layers.moe import FusedMoE
+from enfilade.runtime.layers.moe import FusedMoE, SharedExpert
 from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.models.decoder import Decoder, DecoderLayer
 
@@ -82,5 +82,7 @@ class Glm4Moe(Decoder[Glm4MoeConfig]):
         )
         shared = None
         if config.n_shared_experts:
-            shared = GatedMLP(build, f"{prefix}.shared_experts", config.hidden_size, config.n_shared_experts * width)
+            shared = SharedExpert(
+                build, f"{prefix}.shared_experts", config.hidden_size, config.n_shared_experts * width
+            )
         return FusedMoE(build, prefix, router, width, shared=shared)

@@ -7,8 +7,7 @@ import torch
 from enfilade.kernels.layouts import Router, Scoring
 from enfilade.runtime.config.model import MoEConfig, Size
 from enfilade.runtime.layers.base import Builder
-from enfilade.runtime.layers.mlp import GatedMLP
-from enfilade.runtime.layers.moe import FusedMoE
+from enfilade.runtime.layers.moe import FusedMoE, SharedExpert
 from enfilade.runtime.models.qwen3_5 import Qwen3_5, Qwen3_5Config
 
 
@@ -35,5 +34,5 @@ class Qwen3_5Moe(Qwen3_5):
         shared_gate = build.read_decoded(f"{prefix}.shared_expert_gate", 1, hidden_size)
         weight = torch.cat([gate, shared_gate])
         router = Router(weight, config.num_experts_per_tok, Scoring.SOFTMAX, normalise=True, gates_shared=True)
-        shared = GatedMLP(build, f"{prefix}.shared_expert", hidden_size, config.shared_expert_intermediate_size)
+        shared = SharedExpert(build, f"{prefix}.shared_expert", hidden_size, config.shared_expert_intermediate_size)
         return FusedMoE(build, prefix, router, config.moe_intermediate_size, shared=shared)

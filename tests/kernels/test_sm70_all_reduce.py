@@ -8,6 +8,7 @@ import torch
 
 from enfilade.kernels.cuda.all_reduce import BLOCK_BYTES, KINDS, LANE_BYTES, MAX_BYTES, MAX_RANKS, all_reduce
 from tests.kernels.scenes import DEVICE, randn
+from tests.trees import tree_sum
 
 pytestmark = pytest.mark.usefixtures("volta")
 SLOT_BYTES = 2 * MAX_RANKS * BLOCK_BYTES
@@ -32,15 +33,17 @@ class Inboxes:
 
 
 @pytest.mark.parametrize("dtype", KINDS)
-@pytest.mark.parametrize(("ranks", "rank", "size"), [(2, 0, 16), (4, 2, 2 * BLOCK_BYTES + 48), (8, 7, MAX_BYTES)])
-def test_it_sends_to_every_peer_and_sums_in_the_order_of_the_ranks(dtype, ranks, rank, size):
+@pytest.mark.parametrize(
+    ("ranks", "rank", "size"), [(2, 0, 16), (3, 1, 4096), (4, 2, 2 * BLOCK_BYTES + 48), (8, 7, MAX_BYTES)]
+)
+def test_it_sends_to_every_peer_and_sums_pairwise(dtype, ranks, rank, size):
     inboxes, peers = Inboxes(ranks, size), [peer for peer in range(ranks) if peer != rank]
     for turn in 1, 2, 3:
         parts = randn(ranks, size // dtype.itemsize, dtype=dtype)
         for peer in peers:
             inboxes.deliver(parts[peer], peer, rank, turn)
         all_reduce(x := parts[rank].clone(), inboxes.addresses, rank, inboxes.given_up, 10)
-        assert torch.equal(x, sum(parts.float()).to(dtype))
+        assert torch.equal(x, tree_sum(parts))
         for peer in peers:
             sent = inboxes.slots[peer, :, turn % 2, rank].flatten()
             assert torch.equal(sent[:size].view(dtype), parts[rank]) and not sent[size:].any()

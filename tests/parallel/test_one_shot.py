@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ from enfilade.kernels.cuda import all_reduce as kernel
 from enfilade.kernels.errors import KernelError
 from enfilade.parallel.collectives import connect, disconnect, sever
 from enfilade.parallel.topology import ParallelState
+from tests.trees import tree_sum
 
 pytestmark = pytest.mark.gpu
 # The last two are not for the kernel.
@@ -55,9 +57,24 @@ def replays_agree(mesh, replays):
             parts, taken = mesh.all_gather(x), mesh.one_shot.takes(x)
             torch.testing.assert_close(ours, theirs.to(x.dtype), **{} if taken else {"atol": 0.01, "rtol": 0.01})
             if taken:  # The same bits on every rank.
-                assert torch.equal(ours, sum(parts.float()).to(x.dtype))
+                assert torch.equal(ours, tree_sum(parts))
         assert (mesh.all_reduce(torch.ones(9, device="cuda")[1:]) == mesh.parallel.tp).all()
     mesh.one_shot.check()
+
+
+def invariant_replays_agree(mesh):
+    inputs = [torch.zeros(count, device="cuda") for count in (3, 4096, 2**16 + 4, 2**18 + 1, 2**22)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        outputs = [mesh.all_reduce(x.clone()) for x in inputs]
+    for _ in range(2):
+        for x in inputs:
+            x.normal_()
+        graph.replay()
+        for x, replayed in zip(inputs, outputs, strict=True):
+            wanted = tree_sum(mesh.all_gather(x))
+            assert torch.equal(replayed, wanted), f"{len(x)} values in a graph"
+            assert torch.equal(mesh.all_reduce(x.clone()), wanted), f"{len(x)} values"
 
 
 def a_lone_wait_ends(mesh, by_timeout):
@@ -98,6 +115,11 @@ def run_rank(rank, size, route, folder):
     assert not mesh.one_shot and "cannot map each other's memory (no peer access)" in mesh.no_one_shot
     assert (mesh.all_reduce(torch.ones(8, device="cuda")) == size).all()
     leave(mesh, "fallback")
+
+    for name, one_shot in ("invariant", True), ("invariant on NCCL alone", False):
+        mesh = connect(replace(place, invariant=True), device, str(folder / name), one_shot=one_shot)
+        invariant_replays_agree(mesh)
+        leave(mesh, name)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from enfilade.kernels import ops
 from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
 from enfilade.kernels.layouts import Compressor, Entries, Tokens
 from enfilade.kernels.reference.weights import dequantize
+from enfilade.parallel.leaves import halve
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
@@ -104,7 +105,8 @@ class SparseAttention(Layer):
 
         all_ranks, own_ranks = config.o_groups * config.o_lora_rank, scaled(own_groups, config.o_lora_rank)
         self.wo_a = Linear(build, f"{prefix}.wo_a", heads_per_group * head_size, all_ranks, part=own_ranks)
-        self.wo_b = RowParallelLinear(build, f"{prefix}.wo_b", all_ranks, hidden_size, own_ranks)
+        leaves = halve(config.o_groups, config.o_lora_rank)
+        self.wo_b = RowParallelLinear(build, f"{prefix}.wo_b", all_ranks, hidden_size, own_ranks, leaves=leaves)
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         config, ring, tokens, cos_sin = self.config, step.state[self.prefix], step.tokens, self.cos_sin_cache

@@ -9,8 +9,7 @@ from enfilade.kernels import ops
 from enfilade.kernels.layouts import Router, Scoring, Update
 from enfilade.runtime.config.engine import ModelInfo
 from enfilade.runtime.layers.base import Builder, Layer
-from enfilade.runtime.layers.mlp import GatedMLP
-from enfilade.runtime.layers.moe import FusedMoE
+from enfilade.runtime.layers.moe import FusedMoE, SharedExpert
 from enfilade.runtime.layers.state import Pass, Spec
 from enfilade.runtime.models.base import Taps
 from enfilade.runtime.models.decoder import Decoder
@@ -62,7 +61,7 @@ def _build_moe(config: DeepSeekV4Config, build: Builder, prefix: str, hashed: bo
         bias=None if hashed else weights.read_float32(f"{gate}.bias", (num_experts,)),
         table=weights.read_integers(f"{gate}.tid2eid", (config.vocab_size, top_k), num_experts) if hashed else None,
     )
-    shared = GatedMLP(build, f"{prefix}.shared_experts", config.hidden_size, width, names=_GATE_UP_DOWN)
+    shared = SharedExpert(build, f"{prefix}.shared_experts", config.hidden_size, width, names=_GATE_UP_DOWN)
     return FusedMoE(build, prefix, router, width, names=_GATE_UP_DOWN, limit=config.swiglu_limit, shared=shared)
 
 
