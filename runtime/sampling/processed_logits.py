@@ -6,6 +6,7 @@ The sampler's kernels never write them out. This follows the order of `ops.sampl
 import torch
 from torch import Tensor
 
+from enfilade.kernels.invariant.logprobs import whole_odds
 from enfilade.kernels.layouts import COUNT, GENERATED, HEADER, IN_PROMPT, IS_STOP, LENGTH, ROW, Sampling
 from enfilade.kernels.reference.sampling import UNMASKED
 
@@ -63,6 +64,9 @@ def _lowest_kept(scores: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) ->
     last_of_top_k = torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).long() - 1
     cut = torch.maximum(falling[:, :1] + min_p.log(), falling.gather(1, last_of_top_k))
 
-    mass = falling.masked_fill(falling < cut, -torch.inf).double().softmax(1).cumsum(1)
-    last_of_top_p = (mass < top_p).sum(1, keepdim=True).clamp(max=vocab_size - 1)
+    odds, _ = whole_odds(falling.masked_fill(falling < cut, -torch.inf).double().sub_(falling[:, :1]))
+    mass = odds.cumsum_(1)
+    last_of_top_p = (
+        (mass < (mass[:, -1:] * top_p.double()).ceil().long()).sum(1, keepdim=True).clamp(max=vocab_size - 1)
+    )
     return torch.where(top_p < 1, cut.maximum(falling.gather(1, last_of_top_p)), cut)

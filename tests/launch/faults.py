@@ -60,6 +60,31 @@ class Jitter(Worker):
         return description
 
 
+class OrderByRows(Worker):
+    """A right LM head, which adds its inputs up in two halves if it has several rows."""
+
+    def load(self):
+        description = super().load()
+        logits = self.stage.model.logits
+
+        def in_halves(hidden, out):
+            if len(hidden) == 1:
+                return logits(hidden, out)
+            first = hidden * (torch.arange(hidden.shape[1], device=hidden.device) < hidden.shape[1] // 2)
+            return logits(first, out).add_(logits(hidden - first, torch.empty_like(out)))
+
+        self.stage.model.logits = in_halves
+        return description
+
+
+class RoundedPromptScores(Worker):
+    """The hidden states from which prompts are scored are off by a last bit. Decoding is as it was."""
+
+    def _report(self, step, output):
+        hidden = output.hidden
+        super()._report(step, output._replace(hidden=None if hidden is None else hidden / 3 * 3))
+
+
 class NotANumber(Worker):
     def load(self):
         description = super().load()

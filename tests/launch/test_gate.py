@@ -120,6 +120,29 @@ def test_faults_that_no_limit_shows(tiny, golden, fault, expected):
     assert {verdict.name: verdict.faults for verdict in report.verdicts if verdict.faults} == expected
 
 
+@pytest.mark.parametrize(
+    ("fault", "failed"),
+    [
+        (None, []),
+        ("OrderByRows", [*PASSES[2:], "rescored"]),
+        pytest.param("RoundedPromptScores", ["rescored"], marks=pytest.mark.full),
+    ],
+)
+def test_batch_invariance_demands_the_same_bits_of_every_pass(tiny, golden, tmp_path, capsys, fault, failed):
+    cases = [case._replace(forced=case.forced[:5], tops=case.tops[:5]) for case in few(golden).cases]
+    write_golden(path := tmp_path / "golden.json", golden._replace(cases=cases))
+    planted = ["--worker-cls", f"tests.launch.faults:{fault}"] if fault else []
+    assert run(["gate", str(tiny), "--golden", str(path), "--batch-invariant", *planted]) == bool(failed)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line[:12].strip() for line in lines if line.endswith((" ok", " FAIL"))] == [*PASSES, "rescored"]
+    assert [line for line in lines if "failed:" in line] == [f"'{name}' failed: not bit-identical." for name in failed]
+
+
+@pytest.mark.full
+def test_without_batch_invariance_an_order_may_follow_the_rows(tiny, golden):
+    assert not judge(tiny, few(golden), "OrderByRows").failed
+
+
 def test_a_failure_sets_the_exit_code(tiny, golden, tmp_path, capsys):
     write_golden(path := tmp_path / "golden.json", few(golden))
     assert run(["gate", str(tiny), "--golden", str(path), "--worker-cls", "tests.launch.faults:NotANumber"]) == 1
@@ -232,6 +255,13 @@ def test_passes_on_sm70(tmp_path, family):
     report = judge(*write_moderate(tmp_path, family), kernels="sm70", **ON_A_CARD)
     assert "CUDA graphs" in report.setting and "sm70" in report.setting
     assert not report.failed and not any(verdict.note for verdict in report.verdicts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["triton", "sm70"])
+def test_every_pass_has_the_same_bits_in_graphs(moderate, kernels):
+    report = judge(*moderate, kernels=kernels, batch_invariant=True, **ON_A_CARD)
+    assert "CUDA graphs, batch-invariant" in report.setting and not report.failed
 
 
 @pytest.mark.gpu

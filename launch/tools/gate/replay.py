@@ -36,7 +36,9 @@ class _Pass(NamedTuple):
     padding: tuple[int, int] | None = None
     """The rows that each step should hold, and the size of their graph."""
     repeats: bool = False
-    """Whether it must give the same bits as the pass before."""
+    """Whether it must give the same bits as the first pass."""
+    rescores: bool = False
+    """Whether the forced ids are scored as a part of the prompt, and not in decode steps."""
 
 
 def gate_config(options: EngineOptions, as_served: bool = False) -> EngineConfig:
@@ -80,6 +82,9 @@ def replay(config: EngineConfig, golden: Golden) -> Report:
         _Pass("5 in 8", [5 * pp], padding=(5, 8)),
         _Pass("drafts", [1, 2, 3, 5, 9, 28], speculate=True),
     ]
+    if config.invariant:
+        passes.append(_Pass("rescored", [len(golden.cases)], rescores=True))
+        passes = [own._replace(repeats=True) for own in passes]
     with LLM(**vars(config.options)) as llm:
         _check_context(llm.engine.capacity.max_model_len)
         verdicts = list(_run(llm, passes, golden.cases, limits))
@@ -89,6 +94,8 @@ def replay(config: EngineConfig, golden: Golden) -> Report:
     if config.kernels:
         device += f", {config.kernels} kernels"
     setting = f"{config.options.model}: {config.dtype}, {layout}, {device}, {graphs}"
+    if config.invariant:
+        setting += ", batch-invariant"
     return Report(setting, golden.dtype, limits, reason, verdicts, _rounding(config))
 
 
@@ -109,11 +116,11 @@ def _check_context(max_model_len: int) -> None:
 
 
 def _run(llm: LLM, passes: Sequence[_Pass], cases: Sequence[Case], limits: Figures) -> Iterator[Verdict]:
-    before: list[Top] = []
+    first_bits: list[str] = []
     for own in passes:
         progress(llm.engine.config.options.show_progress, f"Replaying: {own.name}")
         first_step = llm.engine.stats().steps
-        pairs = [pair for group in _groups(cases, own.groups) for pair in _force(llm, group, own.speculate)]
+        pairs = [pair for group in _groups(cases, own.groups) for pair in _force(llm, group, own)]
         steps = llm.engine.stats().steps - first_step
         tops = [top for case, result in pairs for top in _tops(case, result)]
         found = distance([top for case, _ in pairs for top in case.tops], tops)
@@ -124,11 +131,12 @@ def _run(llm: LLM, passes: Sequence[_Pass], cases: Sequence[Case], limits: Figur
             faults.append("forced ids not emitted")
         elif own.speculate and not all(0 < result.accepted_tokens == result.draft_tokens for _, result in pairs):
             faults.append("drafts not all accepted")
-        if own.repeats and tops != before:
+        bits = [repr(result.logprobs) for _, result in pairs]  # Unlike equality, this sees the order of a top list.
+        first_bits = first_bits or bits
+        if own.repeats and any(found != wanted for found, wanted in zip(bits, cycle(first_bits))):
             faults.append("not bit-identical")
         note = _padding_note(llm, *own.padding, len(tops) / steps) if own.padding else None
         yield Verdict(own.name, len(tops), found, faults, note)
-        before = tops
 
 
 def _groups(cases: Sequence[Case], sizes: Sequence[int]) -> Iterator[list[Case]]:
@@ -141,17 +149,28 @@ def _groups(cases: Sequence[Case], sizes: Sequence[int]) -> Iterator[list[Case]]
             return
 
 
-def _force(llm: LLM, group: Sequence[Case], speculate: bool) -> list[tuple[Case, Result]]:
-    params = SamplingParams(temperature=0, ignore_eos=True, logprobs=ASKED, detokenize=False)
-    requests = [
-        Request(prompt, replace(params, max_tokens=len(forced)), speculate=speculate, script=forced, forced=True)
-        for prompt, forced, _ in group
-    ]
+def _force(llm: LLM, group: Sequence[Case], own: _Pass) -> list[tuple[Case, Result]]:
     try:
-        results = llm.run(requests)
+        results = llm.run([_request(case, own) for case in group])
     except GenerationError as error:
         results = error.results or []
-    return list(zip(group, results, strict=True))
+    pairs = zip(group, results, strict=True)
+    return [(case, _as_decoded(case, result) if own.rescores else result) for case, result in pairs]
+
+
+def _request(case: Case, own: _Pass) -> Request:
+    prompt, forced, _ = case
+    params = SamplingParams(temperature=0, ignore_eos=True, logprobs=ASKED, detokenize=False)
+    if own.rescores:
+        prompt, forced = prompt + forced[:-1], forced[-1:]
+        params = replace(params, prompt_logprobs=ASKED)
+    return Request(prompt, replace(params, max_tokens=len(forced)), speculate=own.speculate, script=forced, forced=True)
+
+
+def _as_decoded(case: Case, result: Result) -> Result:
+    """A rescored result, with the forced ids moved from its prompt to its answer."""
+    scored = (result.prompt_logprobs or [])[len(case.prompt) :] + (result.logprobs or [])
+    return replace(result, token_ids=[position.token_id for position in scored], logprobs=scored)
 
 
 def _tops(case: Case, result: Result) -> list[Top]:
