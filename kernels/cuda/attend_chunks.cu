@@ -4,10 +4,10 @@
 // with one block on each SM. A producer warpgroup loads the tiles: queries, keys 0, keys 1, values 0, keys 2, values 1
 // and so on. Two consumer warpgroups have 64 rows each, and take turns on the tensor cores, so that one's softmax
 // overlaps the other's matmuls. With FP8 the producer unpacks the cache's codes, so the consumers see the same tiles.
-#include "cuda/tile_ring.cuh"
+// With INVARIANT it gives the bits of `invariant/triton/attention.py`.
+#include "cuda/tile_softmax.cuh"
 
 constexpr int BOX = 16, BOX_BYTES = BOX * PIECES * 16;  // The TMA loads this many keys of a page at a time.
-constexpr float SLACK = 6;  // A running maximum may be this far behind, so that the sums are seldom rescaled.
 
 struct Task {
   int sequence, head, offset, first;
@@ -108,38 +108,6 @@ struct Pages {
   }
 };
 
-// A thread's part of an online softmax. It has two rows, and shares each with three other lanes.
-struct Softmax {
-  float scale;
-  int seen_by_all, last[2];  // Keys. `last` is the rows' positions, less the thread's first column.
-  float m_i[2] = {-1e30f, -1e30f}, l_i[2] = {}, alpha[2];
-
-  // Turn the scores of the keys from `start` on into weights.
-  DEVICE void weigh(float (&scores)[64], int start) {
-    if (start + TILE > seen_by_all) {
-#pragma unroll
-      for (int i = 0; i < 64; i++)
-        if (i / 4 * 8 + i % 2 > last[i / 2 % 2] - start) scores[i] = -INF;
-    }
-#pragma unroll
-    for (int j = 0; j < 2; j++) {
-      float most[] = {scores[2 * j], scores[2 * j + 1]};
-#pragma unroll
-      for (int i = 2; i < 32; i++) most[i % 2] = fmaxf(most[i % 2], scores[i / 2 * 4 + 2 * j + i % 2]);
-      float found = warp_max<4>(fmaxf(most[0], most[1])) * scale, next = found > m_i[j] + SLACK ? found : m_i[j];
-      alpha[j] = fast_exp2(m_i[j] - next), m_i[j] = next, l_i[j] *= alpha[j];
-    }
-#pragma unroll
-    for (int i = 0; i < 64; i++) l_i[i / 2 % 2] += scores[i] = fast_exp2(fmaf(scores[i], scale, -m_i[i / 2 % 2]));
-  }
-
-  DEVICE void rescale(float (&acc)[64]) const {
-    if (!ballot(alpha[0] != 1 || alpha[1] != 1)) return;
-#pragma unroll
-    for (int i = 0; i < 64; i++) acc[i] *= alpha[i / 2 % 2];
-  }
-};
-
 DEVICE void start_scores(float (&scores)[64], const unsigned (&queries)[32], unsigned keys) {
   int64 b = describe(keys, 16, 2 * ATOM);
   open_batch();
@@ -189,6 +157,7 @@ DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side
   auto position = [&](int q_row) { return task.first + q_row / chunks.group; };
   Softmax softmax{scale, position(task.q_row) + 1,
       {position(q_row) - lane % 4 * 2, position(q_row + 8) - lane % 4 * 2}};
+  Total total{ring.tile(SLOTS) + (threadIdx.x - 128) * 16};
   await_batch<0>(scores);
   ring.release(slot);  // No sooner: an arrival can overtake the loads of the queries, and so can the next copy.
   ring.release(keys);
@@ -204,19 +173,25 @@ DEVICE void compute(Ring& ring, const Chunks& chunks, const Task& task, int side
     give_turn(3 - side);
     await_batch<1>(scores);
     ring.release(keys);
+    if (is_cut(start)) total.end(softmax);
     softmax.weigh(scores, start);
     slot = ring.await_full();  // Here, its loop keeps the compiler from moving the next wait above the softmax.
     await_batch<0>(acc);
     ring.release(values);
     narrow(weights, scores);
-    softmax.rescale(acc);
+    if (is_cut(start)) total.add<false>(acc, start == 256);
+    else softmax.rescale(acc);
   }
   start_values(acc, weights, ring.tile(slot));
   float value_scale = FP8 ? __ldg(cache_scales + chunks.kv_heads + task.head) : 1;
-  float inverse_sums[] = {__fdividef(value_scale, warp_sum<4>(softmax.l_i[0])),
-                          __fdividef(value_scale, warp_sum<4>(softmax.l_i[1]))};
+  float inverse_sums[2];
+  if (INVARIANT) total.end(softmax);
+#pragma unroll
+  for (int j = 0; j < 2; j++)
+    inverse_sums[j] = INVARIANT ? quotient(1, total.l_i[j]) : __fdividef(value_scale, warp_sum<4>(softmax.l_i[j]));
   await_batch<0>(acc);
   ring.release(slot);
+  if (INVARIANT) total.add<true>(acc, task.end <= 256);
 #pragma unroll
   for (int j = 0; j < 2; j++, q_row += 8) {
     uint4* target = out + int64(chunks.row_of(task, q_row)) * PIECES;

@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
+from enfilade.kernels import backends
 from enfilade.kernels.cuda import driver
 from enfilade.kernels.cuda.kernel import HOPPER, Kernel
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
@@ -14,21 +15,25 @@ from enfilade.kernels.layouts import Batch
 
 SIZE, BOX = 128, 16
 _KINDS = {torch.float16: 1, torch.bfloat16: 2}
-ATTEND_CHUNKS = Kernel("cuda/attend_chunks.cu", target=HOPPER, KIND=_KINDS.values(), FP8=(0, 1))
+ATTEND_CHUNKS = Kernel(
+    "cuda/attend_chunks.cu", target=HOPPER, where=lambda KIND, FP8, INVARIANT: not (FP8 and INVARIANT),
+    KIND=_KINDS.values(), FP8=(0, 1), INVARIANT=(0, 1),
+)  # fmt: skip
 
 
 def takes(q: Tensor, pages: Tensor) -> bool:
     fits = q.shape[2] == SIZE and q.dtype in _KINDS and pages.shape[3] % BOX == 0
     aligned = (q.data_ptr() | pages.data_ptr() | pages.itemsize * pages.stride(0)) % 16 == 0
-    return fits and aligned and _serves(q.device, q.dtype, pages.dtype == torch.uint8)
+    return fits and aligned and _serves(q.device, q.dtype, pages.dtype == torch.uint8, backends.chosen.invariant)
 
 
 @cache
-def _serves(device: torch.device, dtype: torch.dtype, fp8: bool) -> bool:
+def _serves(device: torch.device, dtype: torch.dtype, fp8: bool, invariant: bool) -> bool:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0) or not find_nvrtc(HOPPER):
         return False
     try:
-        ATTEND_CHUNKS((0,), torch.empty(0, device=device), KIND=_KINDS[dtype], FP8=fp8)  # An empty grid only loads it.
+        # An empty grid only loads it.
+        ATTEND_CHUNKS((0,), torch.empty(0, device=device), KIND=_KINDS[dtype], FP8=fp8, INVARIANT=invariant)
     except KernelError as error:
         logging.getLogger("enfilade").warning("Prefills will use Triton's slower attention: %s", error)
         return False
@@ -60,5 +65,5 @@ def attend_chunks(
     ATTEND_CHUNKS(
         (num_sms,), q, pages, out, table, plan.rows, plan.offsets, batch.first, batch.counts, boxes, pages.stride(0),
         page_size.bit_length() - 1, table.stride(0), sequences.start, len(sequences), kv_heads, q.shape[1] // kv_heads,
-        scale, cache_scales, KIND=_KINDS[q.dtype], FP8=fp8,
+        scale, cache_scales, KIND=_KINDS[q.dtype], FP8=fp8, INVARIANT=backends.chosen.invariant,
     )  # fmt: skip

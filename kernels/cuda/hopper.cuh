@@ -51,6 +51,12 @@ DEVICE void store_shared(unsigned target, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                ::"r"(target), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }
+DEVICE uint4 load_shared(unsigned source) {
+  uint4 x;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(source) : "memory");
+  return x;
+}
 // Barriers alone do not order a thread's own accesses before those of the TMA and the tensor cores.
 DEVICE void fence_for_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -3,9 +3,10 @@
 #include "cuda/hopper.cuh"
 
 constexpr int TILE = 128, PIECES = 16;  // A tile's rows, and the 16-byte pieces of each.
-constexpr int TILE_BYTES = TILE * PIECES * 16, SLOTS = 7, ATOM = 1024;
+constexpr int TILE_BYTES = TILE * PIECES * 16, ATOM = 1024;
+constexpr int SLOTS = INVARIANT ? 5 : 7, SPARE_TILES = 7 - SLOTS;
 
-struct Shared { byte tiles[SLOTS][TILE_BYTES], barriers[SLOTS][16], for_alignment[ATOM]; };
+struct Shared { byte tiles[SLOTS + SPARE_TILES][TILE_BYTES], barriers[SLOTS][16], for_alignment[ATOM]; };
 SHARED_MEMORY(Shared)
 
 // Eight rows are two atoms, as `describe` has them.
@@ -24,7 +25,7 @@ struct Ring {
   }
   DEVICE unsigned tile(int i) const { return start + i * TILE_BYTES; }
   // Every filling thread arrives at the first, and every reading thread at the second.
-  DEVICE unsigned full(int i) const { return tile(SLOTS) + 16 * i; }
+  DEVICE unsigned full(int i) const { return tile(SLOTS + SPARE_TILES) + 16 * i; }
   DEVICE unsigned empty(int i) const { return full(i) + 8; }
 
   DEVICE int next() {

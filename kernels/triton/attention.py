@@ -20,6 +20,7 @@ from enfilade.kernels.cuda import attend_chunks
 from enfilade.kernels.layouts import Batch, Plan
 from enfilade.kernels.triton.fp8_cache import add_values, join_outputs, score_keys, split_queries
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two
+from enfilade.kernels.triton.sums import pairwise_sum
 
 # The running maximum starts finite, so that a row which has seen no key yet gives zeros and not NaN.
 LOWEST = tl.constexpr(-1e30)
@@ -75,51 +76,82 @@ def choose_tiles(q_rows: int, q: Tensor, split: bool, few: bool, fp8: bool = Fal
 
 
 @triton.jit
+def _order_free_sum(p: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Each row's sum of weights, with the same bits in any layout.
+
+    For a 16-bit model, adding 2 rounds a weight to a multiple of 2 ** -22, and those are added up as integers.
+    """
+    if dtype == tl.float32:
+        return pairwise_sum(p)
+    else:
+        units = tl.sum((p + 2.0).to(tl.uint32, bitcast=True), 1)  # The exponents' bits wrap round to zero.
+        return units.to(tl.float32) * 2.0**-22
+
+
+@triton.jit
+def attend_tile(
+    state: tl.tuple, queries: tl.tensor, earliest: tl.tensor, latest: tl.tensor, keys: tl.tensor, pages: tl.tensor,
+    start: tl.tensor, end: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr, first_value: tl.tensor = None,
+    oldest: tl.tensor = None, INVARIANT: tl.constexpr = False,
+) -> tl.tuple:  # fmt: skip
+    """Fold the tile of keys from `start` on into the online softmax. With no `pages`, they lie in a ring of one page.
+
+    A query row sees the positions from its `earliest`, if given, to its `latest`. Keys before `oldest`, if given, and
+    from `end` on are not read. With no `latest` nothing is masked. An FP8 cache comes as int16 pairs, which `HEAD_SIZE`
+    then counts, and the first arguments and the scale as from `start_softmax`. With a `first_value`, `acc` is for the
+    values' channels from there on.
+    """
+    FP8: tl.constexpr = keys.dtype.element_ty == tl.int16
+    dtype: tl.constexpr = queries[0].dtype if FP8 else queries.dtype
+    acc, m_i, l_i = state
+    dims = tl.arange(0, queries[0].shape[1] if FP8 else queries.shape[1])[None, :]
+    at = start + tl.arange(0, BLOCK_N)
+    stored = at < end if oldest is None else (at < end) & (at >= oldest)
+    if pages is None:
+        page = tl.zeros_like(at)
+    elif latest is None:
+        page = tl.load(pages + at // PAGE_SIZE)
+    else:
+        page = tl.load(pages + at // PAGE_SIZE, stored, 0)
+    written = dims < HEAD_SIZE if latest is None else stored[:, None] & (dims < HEAD_SIZE)
+    starts = (page.to(tl.int64) * PAGE_STRIDE + at % PAGE_SIZE * HEAD_SIZE)[:, None]
+    source = keys + starts + dims
+    k = tl.load(source, written, 0.0)
+    if first_value is not None:
+        own = first_value + tl.arange(0, acc[0].shape[1] if FP8 else acc.shape[1])[None, :]
+        written = own < HEAD_SIZE if latest is None else stored[:, None] & (own < HEAD_SIZE)
+        source = keys + starts + own
+    v = tl.load(source + KV_HEADS * PAGE_SIZE * HEAD_SIZE, written, 0.0)
+    scores = score_keys(queries, k) if FP8 else tl.dot(queries, tl.trans(k), input_precision="ieee")
+    if latest is not None:
+        scores = tl.where(at[None, :] <= latest[:, None], scores, -float("inf"))
+    if earliest is not None:
+        scores = tl.where(at[None, :] >= earliest[:, None], scores, -float("inf"))
+    m_new = tl.maximum(m_i, tl.max(scores, 1) * scale)
+    p, alpha = tl.exp2(tl.fma(scores, scale[:, None] if FP8 else scale, -m_new[:, None])), tl.exp2(m_i - m_new)
+    l_i = l_i * alpha + (_order_free_sum(p, dtype) if INVARIANT else tl.sum(p, 1))
+    if FP8:
+        acc = add_values(acc, alpha, p.to(dtype), v)
+    else:
+        acc = tl.dot(p.to(dtype), v, acc * alpha[:, None], input_precision="ieee")
+    return acc, m_new, l_i
+
+
+@triton.jit
 def attend_keys(
     state: tl.tuple, queries: tl.tensor, earliest: tl.tensor, latest: tl.tensor, keys: tl.tensor, pages: tl.tensor,
     begin: tl.tensor, end: tl.tensor, scale: tl.tensor, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_N: tl.constexpr, first_value: tl.tensor = None,
+    oldest: tl.tensor = None, INVARIANT: tl.constexpr = False,
 ) -> tl.tuple:  # fmt: skip
-    """Fold the keys in [begin, end) into the online softmax. With no `pages`, they lie in a ring of one page.
-
-    A query row sees the positions from its `earliest`, if given, to its `latest`. With no `latest` nothing is masked,
-    so the range must be whole tiles. An FP8 cache comes as int16 pairs, which `HEAD_SIZE` then counts, and the first
-    arguments and the scale as from `_start`. With a `first_value`, `acc` is for the values' channels from there on.
-    """
-    FP8: tl.constexpr = keys.dtype.element_ty == tl.int16
-    acc, m_i, l_i = state
-    dims = tl.arange(0, queries[0].shape[1] if FP8 else queries.shape[1])[None, :]
+    """`attend_tile` over the keys in [begin, end). With no `latest`, that must be whole tiles."""
     for start in range(begin, end, BLOCK_N):
-        at = start + tl.arange(0, BLOCK_N)
-        if pages is None:
-            page = tl.zeros_like(at)
-        elif latest is None:
-            page = tl.load(pages + at // PAGE_SIZE)
-        else:
-            page = tl.load(pages + at // PAGE_SIZE, at < end, 0)
-        written = dims < HEAD_SIZE if latest is None else (at < end)[:, None] & (dims < HEAD_SIZE)
-        starts = (page.to(tl.int64) * PAGE_STRIDE + at % PAGE_SIZE * HEAD_SIZE)[:, None]
-        source = keys + starts + dims
-        k = tl.load(source, written, 0.0)
-        if first_value is not None:
-            own = first_value + tl.arange(0, acc[0].shape[1] if FP8 else acc.shape[1])[None, :]
-            written = own < HEAD_SIZE if latest is None else (at < end)[:, None] & (own < HEAD_SIZE)
-            source = keys + starts + own
-        v = tl.load(source + KV_HEADS * PAGE_SIZE * HEAD_SIZE, written, 0.0)
-        scores = score_keys(queries, k) if FP8 else tl.dot(queries, tl.trans(k), input_precision="ieee")
-        if latest is not None:
-            scores = tl.where(at[None, :] <= latest[:, None], scores, -float("inf"))
-        if earliest is not None:
-            scores = tl.where(at[None, :] >= earliest[:, None], scores, -float("inf"))
-        m_new = tl.maximum(m_i, tl.max(scores, 1) * scale)
-        p, alpha = tl.exp2(scores * (scale[:, None] if FP8 else scale) - m_new[:, None]), tl.exp2(m_i - m_new)
-        l_i = l_i * alpha + tl.sum(p, 1)
-        if FP8:
-            acc = add_values(acc, alpha, p.to(queries[0].dtype), v)
-        else:
-            acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
-        m_i = m_new
-    return acc, m_i, l_i
+        state = attend_tile(
+            state, queries, earliest, latest, keys, pages, start, end, scale, KV_HEADS, HEAD_SIZE, PAGE_SIZE,
+            PAGE_STRIDE, BLOCK_N, first_value, oldest, INVARIANT,
+        )  # fmt: skip
+    return state
 
 
 @triton.jit
@@ -133,7 +165,7 @@ def empty_softmax(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _start(
+def start_softmax(
     queries: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, head: tl.tensor, OUTPUTS: tl.constexpr
 ) -> tl.tuple:
     """The state, the queries and the scale for `attend_keys`. Over an FP8 cache, `acc` and the queries are halved."""
@@ -146,7 +178,7 @@ def _start(
 
 
 @triton.jit
-def _finish(state: tl.tuple, cache_scales: tl.tensor, value_head: tl.tensor) -> tl.tuple:
+def finish_softmax(state: tl.tuple, cache_scales: tl.tensor, value_head: tl.tensor) -> tl.tuple:
     """The state with a whole `acc`, which includes the values' scale."""
     if cache_scales is None:
         return state
@@ -164,16 +196,16 @@ def row_offsets(
 
 
 @triton.jit
-def _normalised(state: tl.tuple, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+def normalised(state: tl.tuple, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
     """The output of a finished softmax. `heads` are the query rows' heads, whose sinks join the sum of weights."""
     acc, m_i, l_i = state
     if sinks is not None:
         l_i += tl.exp2(tl.minimum(tl.load(sinks + heads) * LOG2E - m_i, 100.0))
-    return acc / tl.maximum(l_i, 1e-30)[:, None]
+    return acc * (1 / tl.maximum(l_i, 1e-30))[:, None]
 
 
 @triton.jit
-def _window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+def window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
 
 
@@ -206,13 +238,13 @@ def _attend_whole(
         queries = tl.load(q + offs + dims, valid & (dims < HEAD_SIZE), 0.0)
         keys, positions = cache + head * PAGE_SIZE * KEY_SIZE, first + q_rows // GROUP
         end = first + tl.minimum(count, (first_row + BLOCK_M - 1) // GROUP + 1)
-        state, operand, row_scale = _start(queries, scale, cache_scales, head, OUTPUTS)
+        state, operand, row_scale = start_softmax(queries, scale, cache_scales, head, OUTPUTS)
         edge_end = 0
         if WINDOW:
-            edge_end = end if SHORT else tl.minimum(tl.cdiv(_window_start(end - 1, WINDOW), BLOCK_N) * BLOCK_N, end)
+            edge_end = end if SHORT else tl.minimum(tl.cdiv(window_start(end - 1, WINDOW), BLOCK_N) * BLOCK_N, end)
             state = attend_keys(
                 state, operand, positions - WINDOW + 1, tl.minimum(positions, edge_end - 1), keys, pages,
-                _window_start(first + first_row // GROUP, WINDOW), edge_end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
+                window_start(first + first_row // GROUP, WINDOW), edge_end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
                 PAGE_STRIDE, BLOCK_N, first_value,
             )  # fmt: skip
         if not SHORT:
@@ -225,7 +257,7 @@ def _attend_whole(
                 state, operand, None, positions, keys, pages, unmasked_end, end, row_scale, KV_HEADS, KEY_SIZE,
                 PAGE_SIZE, PAGE_STRIDE, BLOCK_N, first_value,
             )  # fmt: skip
-        result = _normalised(_finish(state, cache_scales, KV_HEADS + head), sinks, head * GROUP + q_rows % GROUP)
+        result = normalised(finish_softmax(state, cache_scales, KV_HEADS + head), sinks, head * GROUP + q_rows % GROUP)
         outputs = first_output + tl.arange(0, OUTPUTS)[None, :]
         inside = (q_rows < slots * GROUP)[:, None] & (outputs < HEAD_SIZE)
         tl.store(out + offs + outputs, tl.where(valid, result, 0.0), inside)
@@ -281,7 +313,7 @@ def _attend_split(
     await_inputs(PDL)
     every, inside = first_sequence + i, i < sequences
     all_firsts = tl.load(firsts + every, inside, 0)
-    key_tiles = tl.cdiv(all_firsts + tl.load(counts + every, inside, 0) - _window_start(all_firsts, WINDOW), BLOCK_N)
+    key_tiles = tl.cdiv(all_firsts + tl.load(counts + every, inside, 0) - window_start(all_firsts, WINDOW), BLOCK_N)
     found, num_splits, split = find_split(key_tiles, inside, target_splits, bounds)
     if num_splits != 0:
         sequence = first_sequence + found
@@ -290,17 +322,17 @@ def _attend_split(
         valid = q_rows < count * GROUP
         offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
         queries = tl.load(q + offs, valid[:, None] & (dims < HEAD_SIZE), 0.0)
-        first_key, positions = _window_start(first, WINDOW), first + q_rows // GROUP
+        first_key, positions = window_start(first, WINDOW), first + q_rows // GROUP
         length = tl.cdiv(first + count - first_key, BLOCK_N)
         begin = first_key + length * split // num_splits * BLOCK_N
         end = tl.minimum(first_key + length * (split + 1) // num_splits * BLOCK_N, first + count)
         end = tl.where(tile * BLOCK_M < count * GROUP, end, begin)
-        state, operand, row_scale = _start(queries, scale, cache_scales, head, BLOCK_D)
+        state, operand, row_scale = start_softmax(queries, scale, cache_scales, head, BLOCK_D)
         state = attend_keys(
             state, operand, positions - WINDOW + 1 if WINDOW else None, positions, cache + head * PAGE_SIZE * KEY_SIZE,
             pages, begin, end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE, PAGE_STRIDE, BLOCK_N,
         )  # fmt: skip
-        state = _finish(state, cache_scales, KV_HEADS + head)
+        state = finish_softmax(state, cache_scales, KV_HEADS + head)
         store_split(state, split_out, split_lse, q_rows, valid, max_rows, KV_HEADS, HEAD_SIZE)
 
 
@@ -335,7 +367,7 @@ def _combine(
         acc = acc * alpha[:, None] + tl.sum(p[:, :, None] * partial, 0)
         m_i = m_new
     offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
-    result = _normalised((acc, m_i, l_i), sinks, head * GROUP + q_rows % GROUP)
+    result = normalised((acc, m_i, l_i), sinks, head * GROUP + q_rows % GROUP)
     tl.store(out + offs, result, (q_rows < slots * GROUP)[:, None] & (dims < HEAD_SIZE))
 
 
@@ -383,6 +415,22 @@ def attention_passes(plan: Plan) -> Iterator[tuple[range, int, bool]]:
         yield chunks, plan.max_chunk, split
 
 
+def cache_operand(q: Tensor, cache: Tensor, fp8: bool) -> tuple[Tensor, tuple[int, ...]]:
+    """The cache as the kernels take it, and their constants from `KV_HEADS` to `BLOCK_D`."""
+    if fp8:
+        cache = cache.view(torch.int16)
+    _, _, kv_heads, page_size, key_size = cache.shape
+    _, heads, size = q.shape
+    dims = max(power_of_two(size), 32 if fp8 else 16)
+    return cache, (kv_heads, heads // kv_heads, size, key_size, page_size, cache.stride(0), dims)
+
+
+def sequence_operands(batch: Batch, sequences: range) -> tuple[Tensor | int, ...]:
+    """The kernels' arguments from `page_table` to `first_sequence`."""
+    table, plan = batch.page_table, batch.plan
+    return table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start
+
+
 def _attend(
     q: Tensor, cache: Tensor, cache_scales: Tensor | None, out: Tensor, batch: Batch, scale: float, sequences: range,
     longest: int, split: bool, window: int, sinks: Tensor | None,
@@ -391,20 +439,13 @@ def _attend(
         attend_chunks.attend_chunks(q, cache, cache_scales, out, batch, scale, sequences, gpu_info(q.device).num_sms)
         return
     fp8 = cache_scales is not None
-    if fp8:
-        cache = cache.view(torch.int16)
-    _, _, kv_heads, page_size, key_size = cache.shape
-    size = q.shape[2]
-    group = q.shape[1] // kv_heads
+    cache, sizes = cache_operand(q, cache, fp8)
+    kv_heads, group = sizes[:2]
     count = len(sequences)
-    dims = max(power_of_two(size), 32 if fp8 else 16)
-    table = batch.page_table
-    plan = batch.plan
     q_rows = longest * group
-    few = count <= FEW_SEQUENCES
-    tiles = choose_tiles(q_rows, q, split, few, fp8)
-    metadata = (table, plan.rows, plan.offsets, batch.first, batch.counts, table.stride(0), sequences.start)
-    shape = (kv_heads, group, size, key_size, page_size, cache.stride(0), dims, tiles.q_rows, tiles.keys)
+    tiles = choose_tiles(q_rows, q, split, count <= FEW_SEQUENCES, fp8)
+    metadata = sequence_operands(batch, sequences)
+    shape = (*sizes, tiles.q_rows, tiles.keys)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     short = 0 < window <= SHORT_WINDOW
     if short or not split:
@@ -421,7 +462,7 @@ def _attend(
         _attend_split, splits.grid, q, cache, *splits.scratch, *metadata, count, splits.target_splits, q_rows, scale,
         cache_scales, window, *shape, splits.padded_sequences, **options,
     )  # fmt: skip
-    splits.combine(out, plan.offsets, batch.counts, sequences.start, sinks)
+    splits.combine(out, batch.plan.offsets, batch.counts, sequences.start, sinks)
 
 
 def paged_attention(

@@ -34,7 +34,10 @@ def _gated_tiles(
     _: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor, row_tiles: tl.tensor, output_tiles: tl.tensor,
     columns: tl.tensor, ACTIVATION: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A persistent kernel, with one program for each SM. The descriptors pad reads and clip writes."""
+    """A persistent kernel, with one program for each SM. The descriptors pad reads and clip writes.
+
+    With no `ACTIVATION` both halves of the outputs are stored, and each must be whole tiles.
+    """
     await_inputs(PDL)
     for tile in tl.range(tl.program_id(0), row_tiles * output_tiles, tl.num_programs(0), flatten=True):
         row_tile, output_tile = tile_at(tile, row_tiles, output_tiles)
@@ -44,7 +47,11 @@ def _gated_tiles(
             both = weight.load([0, output, step * BLOCK_K]).reshape(2 * BLOCK_N, BLOCK_K)
             acc = tl.dot(x.load([row, step * BLOCK_K]), both.T, acc)
         gate, up = acc.reshape(BLOCK_M, 2, BLOCK_N).permute(0, 2, 1).split()
-        out.store([row, output], gate_times_up(gate, up, ACTIVATION).to(out.dtype))
+        if ACTIVATION:
+            out.store([row, output], gate_times_up(gate, up, ACTIVATION).to(out.dtype))
+        else:
+            out.store([row, output], gate.to(out.dtype))
+            out.store([row, output + output_tiles * BLOCK_N], up.to(out.dtype))
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
@@ -60,15 +67,18 @@ def on_hopper(device: torch.device) -> bool:
 def _suits(x: Tensor, weight: Tensor) -> bool:
     tiles = len(x) // BLOCK_M.value * (len(weight) // (2 * BLOCK_N.value))
     too_few_tiles = tiles < MIN_WAVES * gpu_info(x.device).num_sms
-    if len(x) < 1024 or x.shape[1] > MAX_COLUMNS or too_few_tiles or not on_hopper(x.device):
-        return False
+    return len(x) >= 1024 and x.shape[1] <= MAX_COLUMNS and not too_few_tiles and tma_reads(x, weight)
+
+
+def tma_reads(x: Tensor, weight: Tensor) -> bool:
+    """Whether Hopper's tensor memory accelerator can load the tiles of both operands."""
     aligned = weight.shape[1] % 16 == len(weight) % 16 == x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
-    return aligned and x.element_size() == 2 and x.is_contiguous() and weight.is_contiguous()
+    return on_hopper(x.device) and aligned and x.element_size() == 2 and x.is_contiguous() and weight.is_contiguous()
 
 
 def gated_tiles(x: Tensor, weight: Tensor, out: Tensor, activation: Activation) -> Tensor:
-    rows, outputs = out.shape
-    columns = weight.shape[1]
+    rows, columns = x.shape
+    outputs = len(weight) // 2
     descriptors = (
         TensorDescriptor.from_tensor(x, [BLOCK_M.value, BLOCK_K.value]),
         TensorDescriptor.from_tensor(weight.view(2, outputs, columns), [2, BLOCK_N.value, BLOCK_K.value]),

@@ -23,6 +23,7 @@ from enfilade.kernels.triton.fragments import (
 )
 from enfilade.kernels.triton.gating import activate, paired
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two
+from enfilade.kernels.triton.sums import row_sum
 from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, multiply_tiles, prefetch_tiles
 from enfilade.kernels.triton.unpacking import Weight, operand, row_factors
 
@@ -55,7 +56,7 @@ def _tile(x: Tensor, weight: Matrix) -> tuple[Tile, int]:
 
 
 @triton.jit
-def _channels(tile: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
+def tile_channels(tile: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr, ACTIVATION: tl.constexpr) -> tl.tensor:
     """A tile's channels within their group, clamped to the weight."""
     if ACTIVATION:
         outputs, side = paired(tile * (BLOCK_N // 2), BLOCK_N)
@@ -66,7 +67,7 @@ def _channels(tile: tl.tensor, OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr, ACT
 
 
 @triton.jit
-def _store(
+def store_tile(
     acc: tl.tensor,
     targets: tl.tensor,
     used: tl.tensor,
@@ -90,7 +91,7 @@ def _project_few(
     """`OUTPUTS` is one group's. With a norm, one tile covers the columns."""
     group, tile = tl.program_id(2), tl.program_id(1)
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, ACTIVATION)
+    channels = group * OUTPUTS + tile_channels(tile, OUTPUTS, BLOCK_N, ACTIVATION)
     if bias is not None:
         offsets = tl.load(bias + channels[:, None])
     if norm is None:
@@ -110,7 +111,7 @@ def _project_few(
     sums = tl.sum(acc, 0)
     if bias is not None:
         sums += offsets
-    _store(sums, out + rows * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, ACTIVATION)
+    store_tile(sums, out + rows * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, ACTIVATION)
 
 
 @kernel("x", "w", "out", "stride", "out_stride")
@@ -122,7 +123,7 @@ def _project_many(
     """With splits, `out` is float32 [splits, tokens, channels]."""
     group, split, tile = tl.program_id(2) // splits, tl.program_id(2) % splits, tl.program_id(1)
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    channels = group * OUTPUTS + _channels(tile, OUTPUTS, BLOCK_N, ACTIVATION)
+    channels = group * OUTPUTS + tile_channels(tile, OUTPUTS, BLOCK_N, ACTIVATION)
     if input_scales is not None:
         input_scales += rows * (tl.num_programs(2) // splits) + group
     if PDL:
@@ -134,19 +135,22 @@ def _project_many(
         gdc_launch_dependents()
     if bias is not None:
         acc += tl.load(bias + channels[:, None])
-    _store(acc, out + (split * tokens + rows) * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, ACTIVATION)
+    store_tile(
+        acc, out + (split * tokens + rows) * out_stride + group * OUTPUTS, rows < tokens, tile, OUTPUTS, ACTIVATION
+    )
 
 
 @kernel("x", "norm", "out", "stride")
 def _norm_rows(
     x: tl.tensor, norm: tl.tensor, out: tl.tensor, stride: tl.tensor, eps: tl.tensor, COLUMNS: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, k = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     gain = tl.load(norm + k, k < COLUMNS)
     await_inputs(PDL)
     values = tl.load(x + token * stride + k, k < COLUMNS, 0.0).to(tl.float32)
-    tl.store(out + token * COLUMNS + k, values * tl.rsqrt(tl.sum(values * values) / COLUMNS + eps) * gain, k < COLUMNS)
+    scale = tl.rsqrt(row_sum(values * values, INVARIANT) / COLUMNS + eps)
+    tl.store(out + token * COLUMNS + k, values * scale * gain, k < COLUMNS)
 
 
 def _are_few(x: Tensor) -> bool:
@@ -236,6 +240,16 @@ def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
         residual += _multiply(x, weight, None, torch.empty_like(residual))
 
 
+def norm_rows(x: Tensor, norm: Tensor, eps: float) -> Tensor:
+    """The RMS norm of each row, in x's type. A row's values are neighbours."""
+    tokens, columns = x.shape
+    normed = x.new_empty(tokens, columns)
+    block = power_of_two(columns)
+    warps = min(max(block // 512, 1), 16)
+    launch(_norm_rows, (tokens,), x, norm, normed, x.stride(0), eps, columns, block, num_warps=warps)
+    return normed
+
+
 def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
     tokens = len(x)
     channels, columns = weight.shape
@@ -243,8 +257,4 @@ def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
     out = x.new_empty(tokens, channels)
     if _are_few(x) and count_chunks(columns) <= _NORM_SHAPE.chunks:
         return _few(x, weight, None, out, _NORM_SHAPE.within(columns), norm=norm, eps=eps)
-    normed = x.new_empty(tokens, columns)
-    block = power_of_two(columns)
-    warps = min(max(block // 512, 1), 16)
-    launch(_norm_rows, (tokens,), x, norm, normed, x.stride(0), eps, columns, block, num_warps=warps)
-    return project(normed, weight, None, out, 1)
+    return project(norm_rows(x, norm, eps), weight, None, out, 1)

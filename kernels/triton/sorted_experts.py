@@ -18,7 +18,7 @@ from enfilade.kernels.triton.tiling import FLOAT32_TILE, Tile, multiply_tiles
 from enfilade.kernels.triton.unpacking import Weight
 
 
-def _tiles(routes_per_expert: float, layout: Layout, x: Tensor, in_fp8: bool) -> tuple[Tile, Tile]:
+def choose_tiles(routes_per_expert: float, layout: Layout, x: Tensor, in_fp8: bool) -> tuple[Tile, Tile]:
     """For W13 and W2, given an expert's mean number of routes. They have the same rows."""
     if x.dtype == torch.float32:
         return FLOAT32_TILE, FLOAT32_TILE
@@ -178,8 +178,8 @@ def _options(tile: Tile, x: Tensor, inputs: Inputs, routed: Stack, shared: Stack
     return options | {"BLOCK_K": inputs.step or tile.step}
 
 
-def sorted_moe(x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> Tensor:
-    """`fused_moe` of contiguous tensors. In bfloat16, an expert's output is rounded before it is weighted."""
+def route_outputs(x: Tensor, routes: Routes, experts: Experts, up: Tile, down: Tile) -> Tensor:
+    """Each local route's output, not yet weighted, as `_sorted_down` stores it. In bfloat16 it is rounded."""
     w13, w2 = expert_operands(experts)
     shared_w13, shared_w2 = experts.shared or (None, None)
     tokens, size = x.shape
@@ -187,7 +187,6 @@ def sorted_moe(x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> Tens
     width, shared_width = widths(experts)
     total = tokens * top_k
     count = experts.w13.shape[0]
-    up, down = _tiles(total / experts.total, layout_of(experts.w13), x, rounds_activations(experts.w13, tokens))
 
     order = routes.experts.new_empty(total)
     tiles = routes.experts.new_empty(total // up.rows + count, 3)
@@ -211,6 +210,16 @@ def sorted_moe(x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> Tens
         tiles, route_out, tokens, *w2, experts.w2_bias, size, shared_width, top_k,
         **_options(down, x, inputs, experts.w2, shared_w2),
     )  # fmt: skip
-    args = (route_out, *routes, out, experts.first, count, size, top_k, shared_width > 0, 1024)
+    return route_out
+
+
+def sorted_moe(x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> Tensor:
+    """`fused_moe` of contiguous tensors."""
+    tokens, size = x.shape
+    top_k = routes.experts.shape[1]
+    in_fp8 = rounds_activations(experts.w13, tokens)
+    tiles = choose_tiles(tokens * top_k / experts.total, layout_of(experts.w13), x, in_fp8)
+    route_out = route_outputs(x, routes, experts, *tiles)
+    args = (route_out, *routes, out, experts.first, experts.w13.shape[0], size, top_k, bool(experts.shared), 1024)
     launch(_add_routes, (tokens, cdiv(size, 1024)), *args)
     return out

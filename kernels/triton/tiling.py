@@ -65,7 +65,7 @@ def _load_inputs(rows: tl.tensor, used: tl.tensor, k: tl.tensor, COLUMNS: tl.con
 
 
 @triton.jit
-def _finished(acc: tl.tensor) -> tl.tensor:
+def finished(acc: tl.tensor) -> tl.tensor:
     """A use of the sums, which makes the loop wait for its dot.
 
     Otherwise, on Hopper, Triton 3.6 lets the next step decode into registers that the tensor cores are still reading.
@@ -123,5 +123,5 @@ def multiply_tiles(
                 tile = load_tile(w, channels, step, STEP, dtype)
             acc = tl.dot(tile, _load_inputs(rows, used, k, w.COLUMNS), acc, input_precision="ieee")
             if w.LAYOUT != PLAIN:
-                acc = _finished(acc)
+                acc = finished(acc)
     return acc * factors

@@ -1,5 +1,8 @@
 """Every op in Triton, batch-invariant."""
 
+from enfilade.kernels.invariant.triton.attention import paged_attention
+from enfilade.kernels.invariant.triton.experts import fused_moe, route
+from enfilade.kernels.invariant.triton.matmul import gated_linear, linear, norm_project, project, tree_linear
 from enfilade.kernels.triton import (
     add_norm,
     apply_commit,
@@ -9,20 +12,13 @@ from enfilade.kernels.triton import (
     convolve_block,
     embed,
     extend_ring,
-    fused_moe,
     gated_delta,
-    gated_linear,
     hyper_connection,
     indexer_topk,
-    linear,
     locate,
     ngram_draft,
-    norm_project,
-    paged_attention,
     prepare,
-    project,
     rope_store,
-    route,
     sample,
     sandwich_norm,
     sigmoid_gate,
@@ -68,6 +64,7 @@ __all__ = [
     "store_window",
     "sum_squares",
     "top_candidates",
+    "tree_linear",
     "verify",
     "walk_candidates",
 ]
