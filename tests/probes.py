@@ -64,6 +64,9 @@ class ProbeWorker(Worker):
     def pid(self):
         return os.getpid()
 
+    def graph_count(self):
+        return len(self.graphs)
+
     def imported(self, module):
         return module in sys.modules
 

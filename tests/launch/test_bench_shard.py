@@ -10,7 +10,9 @@ from enfilade.launch.tools.bench.shard import run as shard_run
 from enfilade.launch.tools.floor import rank_bytes
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
+from enfilade.runtime.rank.round import Round
 from tests.deepseek.tiny import tiny_config, write_config
+from tests.families.tiny import WINDOW, write_family
 
 
 @pytest.fixture
@@ -61,3 +63,18 @@ def test_a_first_stage_of_a_dense_model(shard, tiny_qwen3):
 def test_a_mistake_names_its_cause(launch, tiny_qwen3, line, cause):
     code, out, err = launch("bench", "shard", str(tiny_qwen3), *line.split())
     assert (code, out) == (2, "") and cause in err
+
+
+def test_sliding_layers_cycle_through_a_few_pages_and_read_only_their_window(shard, tmp_path, monkeypatch):
+    folder, rounds = write_family(tmp_path / "gemma", "gemma4"), []
+    monkeypatch.setattr(shard_run, "Round", lambda *args: rounds.append(Round(*args)) or rounds[-1])
+    flags = "--context-len", "300", "--batch-size", "2", "--max-num-batched-tokens", "64", "--device", "cpu"
+    report, _ = shard(folder, *flags)
+    (attention,) = (op for op in report["results"][0]["ops"] if op["op"] == "paged_attention")
+    sliding, full = 3 * WINDOW * 3 * 16, 2 * 300 * 1 * 32  # Layers, tokens, KV heads and their size.
+    assert attention["floor_us"] == pytest.approx(2 * (sliding + full) * 2 * 4, rel=0.03)
+
+    tables = rounds[0].table.page_tables[:, 1:, : 300 // 16].flatten(0, 1)
+    pages = [set(table.tolist()) for table in tables]
+    assert [len(each) for each in pages] == [18] * 2 + [7] * 6
+    assert len(set().union(*pages) - {0}) == sum(map(len, pages))

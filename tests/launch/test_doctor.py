@@ -10,7 +10,10 @@ from enfilade.launch.cli import run
 from enfilade.launch.tools.doctor import comparing, examination, machine
 from enfilade.launch.tools.doctor.machine import Gpu, Machine
 from enfilade.launch.tools.doctor.peers import try_collectives
+from enfilade.launch.tools.doctor.trial import model_trial
 from enfilade.runtime.config.hardware import unfit
+from enfilade.runtime.config.options import EngineOptions
+from tests.families.tiny import write_family
 
 CU126, CU130 = (
     ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"],
@@ -100,6 +103,20 @@ def test_a_wrong_result_and_a_wrong_store_are_found(monkeypatch):
     with backends.choosing(None):
         errors = comparing.compare_ops(torch.device("cpu"), "float16")
     assert errors["embed"] == 0 and min(errors["linear"], errors["add_norm"]) > comparing.TOLERANCES["float16"]
+
+
+def test_a_model_with_windows_is_tried_with_a_page_table_for_each_group(tmp_path, monkeypatch):
+    tables, prepare = set(), reference.prepare
+
+    def spy(rows, *args):
+        tables.add(rows.page_table.shape[:-2])
+        return prepare(rows, *args)
+
+    monkeypatch.setattr(reference, "prepare", spy)
+    trial = model_trial(EngineOptions(write_family(tmp_path, "gemma4")))
+    errors = comparing.compare_ops(torch.device("cpu"), "float32", trial)
+    assert tables == {(), (2,)}
+    assert errors["prepare"] == errors["paged_attention"] == 0
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import pytest
 
 from enfilade.launch.tools.floor import busiest_group
 from enfilade.launch.tools.shapes import SHAPES
+from tests.families.test_configs import published, write_config
 
 FLASH, GIB = str(SHAPES / "deepseek-v4-flash-0731"), 2**30
 
@@ -103,3 +104,19 @@ def test_the_busiest_expert_group():
     assert busiest_group(256, 1, 6, 1) == pytest.approx(6)
     assert busiest_group(256, 4, 6, 1) == pytest.approx(2.8, abs=0.05)
     assert busiest_group(256, 4, 6, 1000) == 64
+
+
+def test_a_long_request_of_gemma_4_takes_under_a_quarter_of_the_cache_of_full_attention(plan, tmp_path):
+    raw, tokens = published("gemma-4-31b-nvfp4"), 128 * 1024
+    text = raw["text_config"]
+    values = {
+        "sliding_attention": text["num_key_value_heads"] * text["head_dim"],
+        "full_attention": text["num_global_key_value_heads"] * text["global_head_dim"],
+    }
+    token_bytes = {kind: 2 * 2 * size * text["layer_types"].count(kind) for kind, size in values.items()}
+    least = token_bytes["full_attention"] * tokens + token_bytes["sliding_attention"] * text["sliding_window"]
+    for gpus, pp in ((1, 1), (2, 2)):
+        layouts, _ = plan(write_config(tmp_path, raw), f"--gpus {gpus} --pp {pp} --gpu h100-80gb --max-model-len 128K")
+        stages = layouts[pp, 1, 1]["stages"]
+        assert layouts[pp, 1, 1]["longest_context"] == tokens
+        assert least <= sum(stage["request_cache_bytes"] for stage in stages) <= sum(token_bytes.values()) * tokens / 4

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from enfilade.runtime.cache_groups import CacheGroups
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.capacity import fit
@@ -79,3 +80,10 @@ def test_with_no_room_for_a_snapshot_there_is_no_prefix_cache(fitted):
     assert without == fitted(STATEFUL, enable_prefix_caching=False)
     assert not without.prefix_caching and without.num_snapshots == 0
     assert without.num_pages > fitted(STATEFUL).num_pages
+
+
+@given(full=st.integers(0, 1), sliding=st.integers(1, 16), span=st.integers(1, 100), context=st.integers(1, 300))
+def test_the_longest_context_of_a_pool_is_the_inverse_of_the_pool_for_a_context(full, sliding, span, context):
+    groups = CacheGroups(full, sliding, 1, span)
+    needed = groups.pool_pages(context)
+    assert groups.context_pages(needed - 1) < context <= groups.context_pages(needed)

@@ -11,6 +11,7 @@ import torch
 
 from enfilade.kernels import backends, ops
 from enfilade.launch.tools.alone import Alone
+from enfilade.launch.tools.fixed_pages import fixed_pages
 from enfilade.launch.tools.shapes import SHAPES
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.hardware import has_fp8_cores
@@ -89,13 +90,15 @@ def _run_steps(config: EngineConfig, rank: int, device: torch.device) -> None:
     kind, mesh = getattr(torch, config.dtype), Alone(config.parallel_state(rank))
     weights = Survey(kind) if device.type == "meta" else Loader(None, device, kind, 0, lambda _: None)
     longest = config.max_model_len
-    pages, length = longest // config.options.block_size, max(longest - _ROOM, longest // 2)
-    runner = Round(config, mesh.parallel, Stage.build(config, mesh, weights), 1, pages, 0, device)
+    length = max(longest - _ROOM, longest // 2)
+    stage = Stage.build(config, mesh, weights)
+    pages = fixed_pages(config, mesh.parallel, stage, longest, length)
+    runner = Round(config, mesh.parallel, stage, 1, pages.per_row, 0, device, pages.sliding_groups)
     for tensor in runner.state.values():
         tensor.zero_()
     prompt = [i * i % 97 * 331 % config.model.vocab_size for i in range(length)]
     runner.table.admit([Admission(1, 1, prompt, (), 0, (), RowParams(length, longest, temperature=0.5))])
-    runner.table.add_pages([(1, i, pages - i) for i in range(pages)])
+    pages.assign(runner.table, 1)
 
     def run(rows: list[int], width: int, chunks: list[Chunk], sampled: int) -> None:
         inputs = prepare_inputs(rows, width, chunks, sampled, bool(rows), device)

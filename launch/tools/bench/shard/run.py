@@ -1,6 +1,5 @@
 """Runs one rank's real rounds without the other ranks: first without the drafter, then with it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from enfilade.launch.tools.bench.run import versions
 from enfilade.launch.tools.bench.shard.calls import Call, recording
 from enfilade.launch.tools.bench.shard.clock import REPEATS, measure, now
 from enfilade.launch.tools.device import device_name, release_memory
+from enfilade.launch.tools.fixed_pages import fixed_pages
 from enfilade.launch.tools.floor import copy_bandwidth
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
@@ -44,15 +44,14 @@ def resolve_alone(options: EngineOptions) -> EngineConfig:
 def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[int]) -> dict[str, Any]:
     """The report, as it is written to JSON."""
     config = resolve_alone(options)
-    if max(contexts) + _HEADROOM > config.max_model_len:
-        needed = max(contexts) + _HEADROOM
+    longest = max(contexts) + _HEADROOM
+    if longest > config.max_model_len:
         raise ConfigError(
-            f"--context-len {max(contexts)} needs a max_model_len of {needed}, not {config.max_model_len}"
+            f"--context-len {max(contexts)} needs a max_model_len of {longest}, not {config.max_model_len}"
         )
     device, dtype = torch.device(config.device), getattr(torch, config.dtype)
     mesh = Alone(config.parallel_state(rank))
-    pages = math.ceil((max(contexts) + _HEADROOM) / config.options.block_size)
-    _check_fit(config, mesh, batch, pages)
+    _check_fit(config, mesh, batch, longest)
     bandwidth = copy_bandwidth(config.device)
     release_memory(config.device)
     progress(options.show_progress, f"Making rank {rank}'s weights")
@@ -65,7 +64,7 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
         for run_config, run_stage in runs:
             progress(options.show_progress, f"Timing {run_config.max_drafts} drafts at {context} tokens")
             with config.choosing_backend():
-                results.append(_Shard(run_config, mesh, run_stage, batch, pages).time(context, bandwidth))
+                results.append(_Shard(run_config, mesh, run_stage, batch, longest).time(context, bandwidth))
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -81,10 +80,11 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
     }
 
 
-def _check_fit(config: EngineConfig, mesh: Mesh, batch: int, pages: int) -> None:
+def _check_fit(config: EngineConfig, mesh: Mesh, batch: int, longest: int) -> None:
     stage = Stage.build(config, mesh, Survey(getattr(torch, config.dtype)))
     sizes = budget(config, mesh.parallel, stage, spare_bytes(config, torch.device(config.device)), 0)
-    needed = tensor_bytes(stage) + batch * (sizes.row + pages * sizes.page)
+    pages = fixed_pages(config, mesh.parallel, stage, longest, config.max_num_batched_tokens)
+    needed = tensor_bytes(stage) + batch * (sizes.row + pages.per_row * pages.page_bytes)
     spare = sizes.spare * (config.num_ranks if config.device == "cpu" else 1)
     if needed > spare:
         raise ConfigError(f"this rank needs {needed / 2**30:.1f} GiB, and the device can spare {spare / 2**30:.1f}")
@@ -93,11 +93,15 @@ def _check_fit(config: EngineConfig, mesh: Mesh, batch: int, pages: int) -> None
 class _Shard:
     """Its rows commit one token in every round, as under `force_single_token_verify`."""
 
-    def __init__(self, config: EngineConfig, mesh: Mesh, stage: Stage, batch: int, pages: int) -> None:
+    def __init__(self, config: EngineConfig, mesh: Mesh, stage: Stage, batch: int, longest: int) -> None:
         self.config, self.parallel, self.device = config, mesh.parallel, torch.device(config.device)
         self.row_ids, self.generator = range(1, batch + 1), torch.Generator(self.device).manual_seed(0)
-        self.round = Round(config, mesh.parallel, stage, batch, batch * pages, 0, self.device)
-        self.round.table.add_pages([(row, i, (row - 1) * pages + i + 1) for row in self.row_ids for i in range(pages)])
+        pages = fixed_pages(config, mesh.parallel, stage, longest, config.max_num_batched_tokens)
+        self.round = Round(
+            config, mesh.parallel, stage, batch, batch * pages.per_row, 0, self.device, pages.sliding_groups
+        )
+        for row in self.row_ids:
+            pages.assign(self.round.table, row)
 
     def time(self, context: int, bandwidth: float) -> dict[str, Any]:
         config, rows, width = self.config, self.round.table.rows, self.config.max_drafts + 1
