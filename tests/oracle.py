@@ -8,9 +8,11 @@ import torch
 
 @cache
 def reference_model(model):
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    has_text_class = type(transformers.AutoConfig.from_pretrained(model)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto_class = transformers.AutoModelForCausalLM if has_text_class else transformers.AutoModelForImageTextToText
+    return auto_class.from_pretrained(model, dtype=torch.float32).eval()
 
 
 def greedy(model, prompt, count, **settings):

@@ -51,6 +51,8 @@ class Model(Stateful, ABC):
     config_class: ClassVar[type[ModelConfig]]
     head: VocabParallelEmbedding
     """On the last stage."""
+    embedding_scale = 1.0
+    """What multiplies the rows of its embedding table, for the model and for a drafter that borrows the table."""
     overflows_float16 = False
     """Whether its updates can pass float16's range. In float16 they are then made and summed in float32."""
     packs_cache = False

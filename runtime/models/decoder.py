@@ -98,8 +98,9 @@ class Decoder(Model, Layer, Generic[ConfigT]):
         return RMSNorm(build, prefix, self.config.hidden_size, self.config.rms_norm_eps)
 
     def embed(self, ids: Tensor) -> Tensor:
-        """In float32. A family that scales its embeddings overrides this."""
-        return self.embedding.embed(ids)
+        """In float32."""
+        embedded = self.embedding.embed(ids)
+        return embedded if self.embedding_scale == 1 else embedded.mul_(self.embedding_scale)
 
     def forward(self, step: Pass, taps: Taps) -> Tensor | None:
         if self.parallel.is_first:

@@ -138,9 +138,6 @@ class Gemma(Decoder[ConfigT]):
     def build_norm(self, build: Builder, prefix: str) -> _FinalNorm:
         return _FinalNorm(self.config, build, prefix)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        return self.embedding.embed(ids).mul_(self.embedding_scale)
-
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
         logits, cap = self.head.logits(hidden, out), self.config.final_logit_softcapping
         return ops.soft_cap(logits, cap) if cap else logits

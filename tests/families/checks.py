@@ -1,5 +1,6 @@
 """The comparison with transformers that the families' tests share."""
 
+import pytest
 import torch
 
 from enfilade import LLM
@@ -11,6 +12,11 @@ SMALL = {"device": "cpu", "show_progress": False, "max_model_len": 128, "max_num
 SMALL |= {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 128, "prefix_checkpoint_bytes": 2**21}
 PROMPTS = [random_ids(0, 4 * WINDOW + 5), random_ids(1, WINDOW - 3)]
 """One spans several windows and prefill chunks. The other's answer crosses the edge of the first window."""
+
+
+def by_default(names, default):
+    """Parameters, of which only those in `default` are not marked `full`."""
+    return [name if name in default else pytest.param(name, marks=pytest.mark.full) for name in names]
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import torch
 
 from enfilade import ConfigError
 from tests.checkpoints import edit_json, edit_weights
-from tests.families.checks import assert_matches
+from tests.families.checks import assert_matches, by_default
 from tests.families.tiny import (
     FAMILIES,
     FULL,
@@ -21,10 +21,6 @@ from tests.quantized.helpers import configure, surveyed
 
 WITH_EXPERTS = [name for name, family in FAMILIES.items() if family.has_experts]
 MULTIMODAL = [name for name, family in FAMILIES.items() if family.wrapper]
-
-
-def by_default(names, default):
-    return [name if name in default else pytest.param(name, marks=pytest.mark.full) for name in names]
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ONLY_MULTIMODAL])

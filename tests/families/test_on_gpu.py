@@ -17,7 +17,8 @@ SHARED |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
 WINDOWS = {"sliding_window": 100, "layer_types": [SLIDING, FULL]}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
 LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 128}
-GEMMA = WINDOWS | {"head_dim": 256, "final_logit_softcapping": 30.0}
+# With a tied head and scaled embeddings, a random model always picks its input token, so regret would show nothing.
+GEMMA = WINDOWS | {"head_dim": 256, "final_logit_softcapping": 30.0, "tie_word_embeddings": False}
 GEMMA4 = GEMMA | {
     "global_head_dim": 512,
     "rope_parameters": {

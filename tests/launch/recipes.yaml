@@ -191,3 +191,81 @@
         --num-gpu-blocks-override 600 --host 127.0.0.1 --port 8093
         --speculative-config '{"method":"dspark","num_speculative_tokens":5}'
         --compilation-config '{"cudagraph_capture_sizes":[6],"max_cudagraph_capture_size":6}'
+
+- source: vllm-project/recipes@f13e37b, models/Google/gemma-4-31B-it.yaml
+  gpu: --gpu h100-80gb
+  files:
+    # vLLM's own template is not copied here.
+    examples/tool_chat_template_gemma4.jinja: "{{ messages[0].content }}"
+  commands:
+    - run: google/gemma-4-31B-it --tensor-parallel-size 2 --max-model-len 32768 --gpu-memory-utilization 0.90
+    - run: >-
+        google/gemma-4-31B-it --tensor-parallel-size 2 --max-model-len 16384 --gpu-memory-utilization 0.90
+        --enable-auto-tool-choice --reasoning-parser gemma4 --tool-call-parser gemma4
+        --chat-template examples/tool_chat_template_gemma4.jinja --limit-mm-per-prompt '{"image": 4, "audio": 1}'
+        --async-scheduling --host 0.0.0.0 --port 8000
+    - run: google/gemma-4-26B-A4B-it --max-model-len 32768 --gpu-memory-utilization 0.90
+
+- source: vllm-project/recipes@f758852, models/Google/gemma-4-26B-A4B-it.yaml
+  gpu: --gpu h100-80gb
+  commands:
+    - run: >-
+        google/gemma-4-26B-A4B-it --max-model-len 16384 --gpu-memory-utilization 0.90 --enable-auto-tool-choice
+        --reasoning-parser gemma4 --tool-call-parser gemma4 --chat-template examples/tool_chat_template_gemma4.jinja
+        --limit-mm-per-prompt image=4 --async-scheduling --host 0.0.0.0 --port 8000
+    - run: >-
+        google/gemma-4-26B-A4B-it --mm-processor-kwargs '{"max_soft_tokens": 560}'
+
+- source: vllm-project/recipes@6e5dbcb, models/Qwen/Qwen3.5-35B-A3B.yaml
+  gpu: --gpu h200-141gb
+  commands:
+    - run: Qwen/Qwen3.5-35B-A3B-FP8 --max-model-len 262144 --reasoning-parser qwen3
+    - run: Qwen/Qwen3.5-35B-A3B --tensor-parallel-size 2 --max-model-len 262144 --reasoning-parser qwen3
+    - run: >-
+        Qwen/Qwen3.5-35B-A3B-FP8 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'
+        --reasoning-parser qwen3
+      refused: ^Qwen3_5\w+ has no draft head that is supported
+
+- source: vllm-project/recipes@50c7923, models/Qwen/Qwen3-VL-30B-A3B-Instruct.yaml
+  gpu: --gpu h200-141gb
+  commands:
+    - run: Qwen/Qwen3-VL-30B-A3B-Instruct
+
+- source: vllm-project/recipes@1bafcf0, models/openai/gpt-oss-20b.yaml
+  gpu: --gpu h100-80gb
+  commands:
+    - run: >-
+        openai/gpt-oss-20b --kv-cache-dtype fp8 --no-enable-prefix-caching --max-cudagraph-capture-size 2048
+        --max-num-batched-tokens 8192 --stream-interval 20
+    - run: openai/gpt-oss-20b --tool-call-parser openai --enable-auto-tool-choice
+
+- source: vllm-project/recipes@f9aebc8, models/mistralai/Ministral-3-14B-Instruct-2512.yaml
+  gpu: --gpu h200-141gb
+  commands:
+    - run: >-
+        mistralai/Ministral-3-14B-Instruct-2512 --tokenizer_mode mistral --config_format mistral --load_format mistral
+        --enable-auto-tool-choice --tool-call-parser mistral
+
+- source: vllm-project/recipes@70a3353, models/zai-org/GLM-4.5.yaml
+  gpu: --gpu h200-141gb
+  commands:
+    - run: >-
+        zai-org/GLM-4.5-FP8 --tensor-parallel-size 8 --tool-call-parser glm45 --reasoning-parser glm45
+        --enable-auto-tool-choice
+    - run: >-
+        zai-org/GLM-4.5-FP8 --tensor-parallel-size 4 --speculative-config.method mtp
+        --speculative-config.num_speculative_tokens 1 --tool-call-parser glm45 --reasoning-parser glm45
+        --enable-auto-tool-choice
+      refused: ^Glm4Moe\w+ has no draft head that is supported
+
+- source: vllm-project/recipes@5b3d25f, models/MiniMaxAI/MiniMax-M2.yaml
+  gpu: --gpu h200-141gb
+  commands:
+    - run: >-
+        MiniMaxAI/MiniMax-M2 --tensor-parallel-size 4 --tool-call-parser minimax_m2 --reasoning-parser minimax_m2
+        --compilation-config '{"mode":3,"pass_config":{"fuse_minimax_qk_norm":true}}' --enable-auto-tool-choice
+        --trust-remote-code
+    - run: >-
+        MiniMaxAI/MiniMax-M2 --tensor-parallel-size 4 --enable-expert-parallel --tool-call-parser minimax_m2
+        --reasoning-parser minimax_m2 --compilation-config '{"mode":3,"pass_config":{"fuse_minimax_qk_norm":true}}'
+        --enable-auto-tool-choice

@@ -42,6 +42,12 @@ def dense(family, layers, hidden, mlp, heads, vocabulary, positions):
     }
 
 
+def multimodal(family, model_type, text, **more):
+    architectures = [f"{family}ForConditionalGeneration"]
+    text = {key: value for key, value in text.items() if key != "architectures"}
+    return {"architectures": architectures, "model_type": model_type, "text_config": text, **more}
+
+
 def modelopt(algorithm, **more):
     return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"], **more}
 
@@ -77,6 +83,9 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "we
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 NVFP4 = modelopt("NVFP4", group_size=16)
 LLAMA_70B = dense("Llama", 80, 8192, 28672, 64, 128256, 131072)
+GLM = dense("Glm4Moe", 92, 5120, 12288, 96, 151552, 131072) | {"model_type": "glm4_moe", "first_k_dense_replace": 3}
+GLM |= {"n_routed_experts": 160, "moe_intermediate_size": 1536, "attention_bias": True, "use_qk_norm": True}
+MINIMAX = dense("MiniMaxM2", 62, 3072, 1536, 48, 200064, 196608) | {"model_type": "minimax_m2", "rotary_dim": 64}
 CONFIGS = {
     "deepseek-ai/DeepSeek-V4-Flash": shape("deepseek-v4-flash"),
     "DeepSeek-V4-Flash-nvfp4-DSpark": deepseek_with_nvfp4_experts(),
@@ -97,6 +106,24 @@ CONFIGS = {
     "meta-llama/Llama-3.1-8B-Instruct": dense("Llama", 32, 4096, 14336, 32, 128256, 131072),
     "nvidia/Llama-3.3-70B-Instruct-FP8": LLAMA_70B | {"quantization_config": modelopt("FP8")},
     "nvidia/Llama-3.3-70B-Instruct-FP4": LLAMA_70B | {"quantization_config": NVFP4},
+    "google/gemma-4-31B-it": shape("gemma-4-31b"),
+    "google/gemma-4-26B-A4B-it": shape("gemma-4-26b-a4b"),
+    "Qwen/Qwen3.5-35B-A3B": shape("qwen3.5-35b-a3b"),
+    "Qwen/Qwen3.5-35B-A3B-FP8": shape("qwen3.5-35b-a3b", quantization_config=FP8),
+    "Qwen/Qwen3-VL-30B-A3B-Instruct": multimodal(
+        "Qwen3VLMoe",
+        "qwen3_vl_moe",
+        shape("qwen3-30b-a3b", model_type="qwen3_vl_moe_text", max_position_embeddings=262144),
+    ),
+    "openai/gpt-oss-20b": shape("gpt-oss-20b"),
+    "mistralai/Ministral-3-14B-Instruct-2512": multimodal(
+        "Mistral3",
+        "mistral3",
+        dense("Ministral3", 40, 5120, 16384, 32, 131072, 262144),
+        quantization_config={"quant_method": "fp8", "activation_scheme": "static"},
+    ),
+    "zai-org/GLM-4.5-FP8": GLM | {"quantization_config": FP8},
+    "MiniMaxAI/MiniMax-M2": MINIMAX | {"num_local_experts": 256, "quantization_config": FP8},
 }
 """Each has the model's sizes and its kind of quantisation, but is not the published file."""
 
@@ -110,6 +137,7 @@ def models(tmp_path_factory):
         (root / name / "config.json").write_text(json.dumps(config))
     for page in PAGES:
         for name, text in page.get("files", {}).items():
+            (root / name).parent.mkdir(exist_ok=True)
             (root / name).write_text(text)
     return root
 

@@ -104,6 +104,8 @@ class BlockDrafter(Drafter):
             self.embedding = VocabParallelEmbedding(build, f"{prefix}.embed_tokens", vocab_size, hidden_size)
         else:
             self.embedding = target.input_embedding(build)
+        # Z Lab's drafters for Gemma read its scaled embeddings. speculators trains on a plain copy of the table.
+        self.embedding_scale = block.embedding_scale * (1 if block.own_tables else target.embedding_scale)
         self.head = target.head
         if block.draft_vocab_size < vocab_size or has_own("lm_head"):
             self.head = VocabParallelEmbedding(
@@ -136,8 +138,8 @@ class BlockDrafter(Drafter):
         ids = anchors.new_full((len(anchors), block.block_size), block.mask_id)
         ids[:, 0] = anchors
         residual = self.embedding.embed(ids.flatten())
-        if block.embedding_scale != 1:
-            residual *= block.embedding_scale
+        if self.embedding_scale != 1:
+            residual *= self.embedding_scale
         # A draft's penalties count the committed tokens only. The mask id stands in for the drafts before it.
         blocks = Blocks(rows._replace(drafts=torch.full_like(rows.drafts, block.mask_id)), row_ids, step.state)
         # Fewer drafts come from the whole block too: without causal attention a shorter one would change every row.

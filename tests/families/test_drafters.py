@@ -1,0 +1,44 @@
+"""Each family as the target of a block drafter and of n-gram drafts."""
+
+import pytest
+
+from enfilade import LLM
+from tests.families.checks import PROMPTS, SMALL, by_default
+from tests.families.tiny import FAMILIES, write_family
+from tests.oracle import greedy
+from tests.runtime.drafters.oracles import Oracle
+from tests.runtime.drafters.test_proposals import assert_plays
+from tests.runtime.drafters.tiny import DRAFTS, Traced, tiny_config
+from tests.runtime.helpers import greedy_params
+
+
+def assert_proposes_as_its_own_code(tmp_path, name, kind, **layout):
+    """The oracle calls the target's embedding module, so with Gemma its scale multiplies the drafter's own."""
+    target, drafter = write_family(tmp_path / "target", name), tmp_path / "drafter"
+    scales = {"input_embedding_scale": 1.5, "final_logit_softcapping": 2.5} if kind != "dspark" else {}
+    oracle = Oracle(tiny_config(kind, scales), target)
+    with Traced(target, oracle.save(drafter), tmp_path / "trace", DRAFTS[kind], **layout) as llm:
+        plays = [oracle.play(PROMPTS[0], 5)]
+        assert len({tuple(drafts) for _, drafts, _ in plays[0][1]}) > 3
+        assert_plays(llm, plays)
+
+
+@pytest.mark.parametrize("name", by_default(FAMILIES, ["gemma4_moe", "gpt_oss"]))
+def test_a_block_drafter_reads_whole_layer_outputs(tmp_path, name):
+    assert_proposes_as_its_own_code(tmp_path, name, "dflash2")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "layout"), [("dflash", {"pp": 2, "tp": 2}), ("dspark", {})], ids=str)
+def test_the_other_block_drafters_with_gemma(tmp_path, kind, layout):
+    assert_proposes_as_its_own_code(tmp_path, "gemma4_moe", kind, **layout)
+
+
+@pytest.mark.parametrize("name", by_default(FAMILIES, ["gemma4_moe"]))
+def test_ngram_drafts_change_nothing(tmp_path, name):
+    target, prompt = write_family(tmp_path, name), PROMPTS[1] * 3
+    ngram = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
+    with LLM(target, speculative_config=ngram, **SMALL) as llm:
+        (result,) = llm.generate([prompt], greedy_params(40))
+    assert result.token_ids == greedy(target, prompt, 40, eos_token_id=None)
+    assert result.accepted_tokens < result.draft_tokens
