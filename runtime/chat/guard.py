@@ -52,6 +52,8 @@ class Guard:
         calls = message.get("tool_calls")
         if isinstance(calls, list | tuple):
             message = {**message, "tool_calls": list(map(self._call, calls))}
+        if "tool_responses" in message:  # Gemma 4's template also takes the results here.
+            message = {**message, "tool_responses": self.tokens.hide(message["tool_responses"])}
         return self._hide_turns(message)
 
     def _call(self, call: Any) -> Any:

@@ -8,8 +8,9 @@ from typing import Any
 from enfilade.runtime.chat.call_format import CallFormat, quoted
 from enfilade.runtime.chat.conversation import Conversation
 from enfilade.runtime.chat.efforts import fit_effort, switches_by_effort
+from enfilade.runtime.chat.gemma import scans as gemma
 from enfilade.runtime.chat.instructions import fold_late, merge_opening, text_of
-from enfilade.runtime.chat.markers import MISTRAL_CALLS, MISTRAL_THINK
+from enfilade.runtime.chat.markers import GEMMA_CALL, MISTRAL_CALLS, MISTRAL_THINK
 from enfilade.runtime.chat.messages import (
     INSTRUCTING,
     Argument,
@@ -72,7 +73,7 @@ def write_prompt(
     try:
         return hf.apply_chat_template(
             list(messages),
-            chat_template=template,
+            chat_template=gemma.with_short_scans(template) if GEMMA_CALL in template else template,
             add_generation_prompt=conversation.opens_turn,
             continue_final_message=conversation.continue_final_message,
             tokenize=False,
@@ -117,7 +118,10 @@ def shape_messages(
     messages = _place_instructions(_in_call_order(messages), template, traits.in_place)
     if calls:
         messages = _spell_out(messages, conversation.tools, calls)
-    return as_parts(fit_sequence(messages, traits), template)
+    messages = fit_sequence(messages, traits)
+    if GEMMA_CALL in template:
+        messages = gemma.with_own_calls(messages)
+    return as_parts(messages, template)
 
 
 def _place_instructions(
@@ -143,9 +147,9 @@ def _in_call_order(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The APIs match results to calls by id, in any order. Most templates show no id, so the order must say it."""
     ordered: list[dict[str, Any]] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        calls = ordered[-1].get("tool_calls") if are_results and ordered else None
-        places = {str(call.get("id")): place for place, call in enumerate(calls or ())}
-        ordered += sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
     return ordered
 
 

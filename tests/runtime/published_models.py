@@ -65,6 +65,7 @@ PUBLISHED = {
     "mistral-nemo": Family(published("mistral-nemo"), _MISTRAL),
     "mistral-small3.2": Family(published("mistral-small3.2"), _NEWER_MISTRAL),
     "ministral3": Family(published("ministral3"), f"{_NEWER_MISTRAL} [THINK] [/THINK]", reasons=True),
+    "qwen3.5": Family(published("qwen3.5"), _QWEN, _TAGS, "<|im_end|>", reasons=True),
     "qwen3.6": Family(published("qwen3.6"), _QWEN, _TAGS, "<|im_end|>", reasons=True),
     "qwen3-vl": Family(published("qwen3-vl"), _QWEN, _TAGS, "<|im_end|>"),
 }

@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter
 from enfilade.runtime.chat.deepseek.calls import DeepSeekCalls
 from enfilade.runtime.chat.gemma.calls import GemmaCalls
 from enfilade.runtime.chat.glm_calls import Glm45Calls, Glm47Calls
-from enfilade.runtime.chat.json_calls import HermesCalls, LlamaCalls, PlainCalls
+from enfilade.runtime.chat.json_calls import FencedCalls, HermesCalls, LlamaCalls, PlainCalls
 from enfilade.runtime.chat.messages import read_message_call
 from enfilade.runtime.chat.minimax_calls import MiniMaxCalls
 from enfilade.runtime.chat.mistral.calls import MistralCalls, MistralListCalls
@@ -348,6 +348,7 @@ def scrambled(rng, calls):
     words = ["<think>", "</think>", "</s>", "STOP", "\\ud800", "1e999", "null", *calls.block, *calls.call]
     tags = TAGS.get(calls, THINK_TAGS)
     words += [tags.opening, tags.end, Q] if calls in TAGS else []
+    words += ["```json\n", "\n```"] * 3 if calls is FencedCalls else []
     words += [*'\n "\\{}[],<>é', "\n\n"]
     arguments = [OSLO, {}, {"town": "STOP\n", "x": [{"y": None}]}, {"arguments": OSLO}, {"days": "2"}]
     parts = [written(calls, rng.choice(arguments)) if rng.random() < 0.5 else rng.choice(words) for _ in range(4)]
@@ -359,7 +360,7 @@ def scrambled(rng, calls):
     return text
 
 
-@pytest.mark.parametrize("calls", FORMATS)
+@pytest.mark.parametrize("calls", [*FORMATS, FencedCalls])
 @pytest.mark.parametrize("rounds", [150, pytest.param(4000, marks=pytest.mark.full)])
 def test_scrambled_answers_never_raise_and_their_pieces_join_to_the_whole(calls, rounds):
     rng, outcomes = random.Random(rounds), set()

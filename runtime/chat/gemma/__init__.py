@@ -1,1 +1,1 @@
-"""Gemma 4's tool calls, whose arguments have a notation of their own. Start at `calls.GemmaCalls`."""
+"""Gemma 4's template, and its tool calls, whose arguments have a notation of their own. Start at `calls.GemmaCalls`."""
