@@ -125,6 +125,13 @@ def test_the_engine_goes_past_end_and_stops_at_call_and_return(llm):
     assert [(result.text, result.finish_reason) for result in results] == [(CALL, "stop"), (FINAL, "stop")]
 
 
+@pytest.mark.parametrize(("marker", "text"), [("<|call|>", ""), ("<|return|>", ""), ("<|end|>", "<|end|><|end|>")])
+def test_llm_chat_keeps_the_markers_and_stops_only_at_call_and_return(llm, marker, text):
+    (token,) = llm.engine.tokenizer.encode(marker)
+    (result,) = llm.chat(HI, SamplingParams(temperature=0, max_tokens=2, logit_bias={token: 100}), tools=[RAIN])
+    assert (result.text, result.finish_reason) == (text, "length" if text else "stop")
+
+
 def test_a_budget_ends_the_reasoning_before_a_forced_call_or_a_form(llm):
     tokenizer = llm.engine.tokenizer
     channel, letter, end, stop = tokenizer.encode("<|channel|>a<|end|><|call|>")
