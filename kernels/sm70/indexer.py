@@ -11,15 +11,18 @@ from enfilade.kernels.triton.launching import gpu_info
 SCORE_ENTRIES = Kernel("sm70/score_entries.cu", PACKED=(0, 1), TENSOR_CORES=(0, 1))
 
 
-def _score(slab: Slab, entries: Entries, count: int, tokens: Tokens) -> None:
+def score_entries(slab: Slab, entries: Entries, count: int, tokens: Tokens, *, tensor_cores: bool) -> None:
     cache, table, ratio = entries
-    several = len(slab.slots) > 1
     SCORE_ENTRIES(
-        ((3 if several else 2) * gpu_info(cache.device).num_sms,), slab.queries, slab.gates, cache, slab.trees, table,
-        tokens.rows, tokens.positions, cache.stride(0) * cache.itemsize, cache.shape[2] * cache.itemsize,
+        ((3 if tensor_cores else 2) * gpu_info(cache.device).num_sms,), slab.queries, slab.gates, cache, slab.trees,
+        table, tokens.rows, tokens.positions, cache.stride(0) * cache.itemsize, cache.shape[2] * cache.itemsize,
         cache.shape[1], table.stride(0), slab.slots.start, len(slab.slots), *slab.tree, count, ratio,
-        *slab.queries.shape[1:], PACKED=cache.dtype == torch.uint8, TENSOR_CORES=several,
+        *slab.queries.shape[1:], PACKED=cache.dtype == torch.uint8, TENSOR_CORES=tensor_cores,
     )  # fmt: skip
+
+
+def _score(slab: Slab, entries: Entries, count: int, tokens: Tokens) -> None:
+    score_entries(slab, entries, count, tokens, tensor_cores=len(slab.slots) > 1)
 
 
 def indexer_topk(

@@ -52,9 +52,9 @@ def store_window(
     return queries, keys
 
 
-def attend_sparse(
+def attend_in_splits(
     q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, cos_sin_cache: Tensor,
-    entries: Entries | None, chosen: Tensor | None, block: bool, *, floors: Tensor | None = None,
+    entries: Entries | None, chosen: Tensor | None, block: bool, floors: Tensor | None, max_splits: int,
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
     check_size(size)
@@ -73,11 +73,9 @@ def attend_sparse(
         count = table.shape[1] * page_size
     if chosen is not None:
         chosen, count = chosen.contiguous(), chosen.shape[1]
-    # Split the lists of keys until every SM has two blocks.
     groups = cdiv(heads, BLOCK_HEADS)
     out = q.new_empty(num_tokens, heads * size)
-    room = max(2 * gpu_info(q.device).num_sms // (num_tokens * groups), 1)
-    num_splits = min(room, MAX_SPLITS, cdiv(window + block + count, TILE))
+    num_splits = min(max_splits, cdiv(window + block + count, TILE))
     split_out = q.new_empty(num_tokens, num_splits, heads, size) if num_splits > 1 else out
     split_lse = q.new_empty(num_tokens, num_splits, heads, dtype=torch.float32) if num_splits > 1 else None
     ATTEND_SPARSE(
@@ -90,3 +88,13 @@ def attend_sparse(
     if split_lse is not None:
         merge_splits(split_out, split_lse, out)
     return out
+
+
+def attend_sparse(
+    q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, cos_sin_cache: Tensor,
+    entries: Entries | None, chosen: Tensor | None, block: bool, *, floors: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    # Split the lists of keys until every SM has two blocks.
+    room = max(2 * gpu_info(q.device).num_sms // (len(q) * cdiv(q.shape[1], BLOCK_HEADS)), 1)
+    seen = entries, chosen, block, floors
+    return attend_in_splits(q, keys, ring, window, sinks, tokens, cos_sin_cache, *seen, min(room, MAX_SPLITS))

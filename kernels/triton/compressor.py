@@ -8,6 +8,7 @@ from enfilade.kernels.layouts import Compressor, Entries, Tokens
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
 from enfilade.kernels.triton.packing import hadamard, pack_key, store_index_key, store_packed_key
 from enfilade.kernels.triton.scores import INF
+from enfilade.kernels.triton.sums import folded_sum
 from enfilade.kernels.triton.windows import SPARE_ROW, extend_ring, load_angles, make_key, ring_slot
 
 LOWEST = tl.constexpr(-3e38)
@@ -17,6 +18,7 @@ LOWEST = tl.constexpr(-3e38)
 def _pool(
     own: tl.tensor, stride: tl.tensor, tail: tl.tensor, ape: tl.tensor, position: tl.tensor, before: tl.tensor,
     RATIO: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, RING: tl.constexpr, STEP: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A running softmax over the tokens that end at `own`. Those of earlier steps are in the row's `tail`."""
     SLOTS: tl.constexpr = RATIO * WIDTH // SIZE
@@ -32,8 +34,8 @@ def _pool(
         scores = tl.load(sources + WIDTH, real, -INF) + tl.load(ape + slots % RATIO * WIDTH + channels, real, 0.0)
         m_new = tl.maximum(m_i, tl.max(scores, 0, keep_dims=True))
         p, alpha = tl.exp(scores - m_new), tl.exp(m_i - m_new)
-        l_i = l_i * alpha + tl.sum(p, 0, keep_dims=True)
-        pooled = pooled * alpha + tl.sum(p * values, 0, keep_dims=True)
+        l_i = l_i * alpha + folded_sum(p, 0, INVARIANT)[None, :]
+        pooled = pooled * alpha + folded_sum(p * values, 0, INVARIANT)[None, :]
         m_i = m_new
     return pooled / l_i
 
@@ -44,7 +46,8 @@ def _compress(
     page_table: tl.tensor, rows: tl.tensor, positions: tl.tensor, before: tl.tensor, after: tl.tensor,
     stride: tl.tensor, max_pages: tl.tensor, direct: tl.tensor, eps: tl.tensor, RATIO: tl.constexpr,
     WIDTH: tl.constexpr, SIZE: tl.constexpr, INDEXES: tl.constexpr, RING: tl.constexpr, RING_STRIDE: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEY: tl.constexpr, STEP: tl.constexpr, PDL: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEY: tl.constexpr, STEP: tl.constexpr, INVARIANT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     token, channels, columns = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)[None, :], tl.arange(0, 2 * WIDTH)
     own, gains = projected + token * stride, tl.load(norm + channels)
@@ -57,8 +60,9 @@ def _compress(
         entry = position // RATIO
         page = tl.load(page_table + row * max_pages + entry // PAGE).to(tl.int64)
         angles = load_angles(cos_sin_cache, entry * RATIO, 1, SIZE)
-        pooled = _pool(own, stride, tail + row * RING_STRIDE, ape, position, earlier, RATIO, WIDTH, SIZE, RING, STEP)
-        key = make_key(pooled.to(gains.dtype), gains, eps, angles)
+        own_tail = tail + row * RING_STRIDE
+        pooled = _pool(own, stride, own_tail, ape, position, earlier, RATIO, WIDTH, SIZE, RING, STEP, INVARIANT)
+        key = make_key(pooled.to(gains.dtype), gains, eps, angles, INVARIANT)
         target = cache + page * PAGE_STRIDE + entry % PAGE * KEY
         if cache.dtype.element_ty != tl.uint8:
             tl.store(target + channels, key)

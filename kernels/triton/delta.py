@@ -15,6 +15,7 @@ from torch import Tensor
 from enfilade.kernels.layouts import Batch, DeltaNet, DeltaState
 from enfilade.kernels.reference import delta
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.sums import folded_sum, row_sum
 
 L2_EPS = tl.constexpr(delta.L2_EPS)
 ROUND_TILE = 4
@@ -44,6 +45,22 @@ def find_sequence(
 
 
 @triton.jit
+def _advance(state: tl.tensor, key: tl.tensor, change: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    return tl.fma(key[:, None], change[None, :], state * decay)
+
+
+@triton.jit
+def run_token(
+    state: tl.tensor, query: tl.tensor, key: tl.tensor, value: tl.tensor, beta: tl.tensor, decay: tl.tensor,
+    INVARIANT: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """One step of the recurrence, for some columns of S. Returns them, the token's delta, and what its query reads."""
+    change = beta * (value - decay * folded_sum(state * key[:, None], 0, INVARIANT))
+    state = _advance(state, key, change, decay)
+    return state, change, folded_sum(state * query[:, None], 0, INVARIANT)
+
+
+@triton.jit
 def replay(
     state: tl.tensor, records: tl.tensor, count: tl.tensor, keys: tl.tensor, values: tl.tensor, K: tl.constexpr,
     V: tl.constexpr,
@@ -52,7 +69,7 @@ def replay(
     for t in range(count):
         record = records + t * (K + V + 1)
         key, change = tl.load(record + keys, keys < K, 0.0), tl.load(record + K + values, values < V, 0.0)
-        state = state * tl.load(record + K + V) + key[:, None] * change[None, :]
+        state = _advance(state, key, change, tl.load(record + K + V))
     return state
 
 
@@ -60,7 +77,7 @@ def replay(
 def _convolve(
     x: tl.tensor, ring: tl.tensor, taps: tl.tensor, qkv: tl.tensor, t: tl.tensor, first: tl.tensor, count: tl.tensor,
     start: tl.tensor, SIZE: tl.constexpr, UNIT: tl.constexpr, STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr,
+    TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr, INVARIANT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The convolution and SiLU of `SIZE` channels, for the tokens `t` of the sequence that starts at `x`."""
     dims = tl.broadcast_to(tl.arange(0, DIMS)[None, :], (t.shape[0], DIMS))  # The taps then need no other layout.
@@ -73,7 +90,7 @@ def _convolve(
         total += inputs * tl.load(taps + tap * CHANNELS + channels, dims < SIZE, 0.0).to(tl.float32)
     total *= tl.sigmoid(total)
     if UNIT:
-        total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + L2_EPS)
+        total *= tl.rsqrt(row_sum(total * total, INVARIANT)[:, None] + L2_EPS)
     tl.store(qkv + t.to(tl.int64) * CHANNELS + channels, total, real)
 
 
@@ -82,16 +99,16 @@ def _make_inputs(
     x: tl.tensor, ring: tl.tensor, taps: tl.tensor, rates: tl.tensor, step_bias: tl.tensor, qkv: tl.tensor,
     gates: tl.tensor, offset: tl.tensor, t: tl.tensor, first: tl.tensor, count: tl.tensor, head: tl.tensor,
     with_keys: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr,
+    TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr, INVARIANT: tl.constexpr,
 ) -> None:  # fmt: skip
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
     STRIDE: tl.constexpr = CHANNELS + HEADS * (V + 2)
     where = (x + offset * STRIDE, ring, taps, qkv + offset * CHANNELS, t[:, None], first, count)
     key_head = head // (HEADS // KEY_HEADS)
     if with_keys:
-        _convolve(*where, key_head * K, K, True, STRIDE, CHANNELS, TAPS, RING, DIMS)
-        _convolve(*where, (KEY_HEADS + key_head) * K, K, True, STRIDE, CHANNELS, TAPS, RING, DIMS)
-    _convolve(*where, 2 * KEY_HEADS * K + head * V, V, False, STRIDE, CHANNELS, TAPS, RING, DIMS)
+        _convolve(*where, key_head * K, K, True, STRIDE, CHANNELS, TAPS, RING, DIMS, INVARIANT)
+        _convolve(*where, (KEY_HEADS + key_head) * K, K, True, STRIDE, CHANNELS, TAPS, RING, DIMS, INVARIANT)
+    _convolve(*where, 2 * KEY_HEADS * K + head * V, V, False, STRIDE, CHANNELS, TAPS, RING, DIMS, INVARIANT)
     b = x + (offset + t) * STRIDE + CHANNELS + HEADS * V + head
     a = tl.load(b + HEADS, t < count, 0.0).to(tl.float32) + tl.load(step_bias + head)
     target = gates + ((offset + t) * HEADS + head) * 2
@@ -104,6 +121,7 @@ def _gate(
     x: tl.tensor, ring: tl.tensor, norm: tl.tensor, read: tl.tensor, out: tl.tensor, offset: tl.tensor, t: tl.tensor,
     first: tl.tensor, count: tl.tensor, slots: tl.tensor, head: tl.tensor, eps: tl.tensor, KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gated norm. Each head also writes the sequence's last values to the ring, and the first heads q and k."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
@@ -111,7 +129,7 @@ def _gate(
     source, offs = x + (offset + t) * (CHANNELS + HEADS * (V + 2)) + dims, ((offset + t) * HEADS + head) * V + dims
     y = tl.load(read + offs, (t < count) & (dims < V), 0.0) * K**-0.5
     z = tl.load(source + CHANNELS + head * V, (t < count) & (dims < V), 0.0).to(tl.float32)
-    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / V + eps) * tl.load(norm + dims, dims < V, 0.0)
+    y *= tl.rsqrt(row_sum(y * y, INVARIANT)[:, None] / V + eps) * tl.load(norm + dims, dims < V, 0.0)
     tl.store(out + offs, tl.where(t < count, y * z * tl.sigmoid(z), 0.0), (t < slots) & (dims < V))
 
     target, kept = ring + (first + t) % RING * CHANNELS + dims, (t < count) & (t >= count - RING)
@@ -128,7 +146,7 @@ def _delta_round(
     ring: tl.tensor, matrix_stride: tl.tensor, position_stride: tl.tensor, pending_stride: tl.tensor,
     ring_stride: tl.tensor, rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor, width: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A whole round, with S in registers. Phases exchange tokens through the scratch.
 
@@ -149,7 +167,7 @@ def _delta_round(
         for start in range(0, count, TILE):
             _make_inputs(
                 x, ring, taps, rates, step_bias, qkv, gates, offset, start + tile, first, count, head, True, KEY_HEADS,
-                HEADS, K, V, TAPS, RING, DIMS,
+                HEADS, K, V, TAPS, RING, DIMS, INVARIANT,
             )  # fmt: skip
         state = replay(state, records, accepted, dims, dims, K, V)
         tl.store(cells, state, inside)
@@ -162,9 +180,8 @@ def _delta_round(
             value = tl.load(token + 2 * KEY_HEADS * K + head * V + dims, dims < V, 0.0)
             at, record = (offset + t) * HEADS + head, records + t * (K + V + 1)
             beta, decay = tl.load(gates + 2 * at), tl.exp(tl.load(gates + 2 * at + 1))
-            change = beta * (value - decay * tl.sum(state * key[:, None], 0))
-            state = state * decay + key[:, None] * change[None, :]
-            tl.store(read + at * V + dims, tl.sum(state * query[:, None], 0), dims < V)
+            state, change, seen = run_token(state, query, key, value, beta, decay, INVARIANT)
+            tl.store(read + at * V + dims, seen, dims < V)
             tl.store(record + dims, key, dims < K)
             tl.store(record + K + dims, change, dims < V)
             tl.store(record + K + V, decay)
@@ -172,7 +189,7 @@ def _delta_round(
     for start in range(0, width, TILE):
         _gate(
             x, ring, norm, read, out, offset, start + tile, first, count, width, head, eps, KEY_HEADS, HEADS, K, V,
-            RING, DIMS,
+            RING, DIMS, INVARIANT,
         )  # fmt: skip
 
 
@@ -181,7 +198,7 @@ def _delta_mix(
     x: tl.tensor, qkv: tl.tensor, gates: tl.tensor, taps: tl.tensor, rates: tl.tensor, step_bias: tl.tensor,
     ring: tl.tensor, ring_stride: tl.tensor, rows: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     head, start = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * TILE
     await_inputs(PDL)
@@ -189,7 +206,7 @@ def _delta_mix(
     if start < count:
         _make_inputs(
             x, ring + row * ring_stride, taps, rates, step_bias, qkv, gates, offset, start + tl.arange(0, TILE), first,
-            count, head, head % (HEADS // KEY_HEADS) == 0, KEY_HEADS, HEADS, K, V, TAPS, RING, DIMS,
+            count, head, head % (HEADS // KEY_HEADS) == 0, KEY_HEADS, HEADS, K, V, TAPS, RING, DIMS, INVARIANT,
         )  # fmt: skip
 
 
@@ -198,7 +215,8 @@ def _delta_gate(
     x: tl.tensor, out: tl.tensor, read: tl.tensor, norm: tl.tensor, eps: tl.tensor, position: tl.tensor,
     ring: tl.tensor, position_stride: tl.tensor, ring_stride: tl.tensor, rows: tl.tensor, offsets: tl.tensor,
     firsts: tl.tensor, counts: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr,
-    V: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+    V: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr,
+    INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     head, start, sequence = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * TILE, tl.program_id(1)
     await_inputs(PDL)
@@ -207,7 +225,7 @@ def _delta_gate(
     if start < slots:
         _gate(
             x, ring + row * ring_stride, norm, read, out, offset, start + tl.arange(0, TILE), first, count, slots, head,
-            eps, KEY_HEADS, HEADS, K, V, RING, DIMS,
+            eps, KEY_HEADS, HEADS, K, V, RING, DIMS, INVARIANT,
         )  # fmt: skip
         tl.store(position + row * position_stride + head, first + count, (start == 0) & (count > 0))
 

@@ -24,6 +24,7 @@ from enfilade.kernels.triton.packing import (
     unpack_index_keys,
     widen,
 )
+from enfilade.kernels.triton.sums import folded_sum
 from enfilade.kernels.triton.top_entries import FAN, Tree, plan_tree, store_scores, top_entries
 from enfilade.kernels.triton.windows import load_angles, rotate
 
@@ -137,7 +138,8 @@ def _score_entries(
     positions: tl.tensor, before: tl.tensor, after: tl.tensor, max_pages: tl.tensor, first: tl.tensor,
     tokens: tl.tensor, bound: tl.tensor, base: tl.tensor, length: tl.tensor, count: tl.tensor, RATIO: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEY: tl.constexpr,
-    TOKENS: tl.constexpr, TILE: tl.constexpr, WARPS: tl.constexpr, PROGRAMS: tl.constexpr, PDL: tl.constexpr,
+    TOKENS: tl.constexpr, TILE: tl.constexpr, WARPS: tl.constexpr, PROGRAMS: tl.constexpr, INVARIANT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     slab, heads = (positions + first, before + first, after + first, tokens, bound, count), tl.arange(0, HEADS)
     await_inputs(PDL)
@@ -159,7 +161,8 @@ def _score_entries(
                 at = (slot + j) * HEADS + heads
                 weights = tl.load(gates + at)
                 query = widen(tl.load(queries + at[None, :] * SIZE + tl.arange(0, SIZE)[:, None]))
-                scores = tl.sum(tl.maximum(tl.dot(keys, query, input_precision="ieee"), 0.0) * weights[None, :], 1)
+                by_head = tl.maximum(tl.dot(keys, query, input_precision="ieee"), 0.0) * weights[None, :]
+                scores = folded_sum(by_head, 1, INVARIANT)
                 tree_ptr = trees + (slot + j).to(tl.int64) * (length // FAN) * FAN
                 store_scores(tree_ptr, base, tile * TILE, scores, tl.minimum((position + j + 1) // RATIO, seen))
         task = end

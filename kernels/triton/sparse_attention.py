@@ -15,6 +15,7 @@ from torch import Tensor
 from enfilade.kernels.formats import KEY_GROUP, ROTARY
 from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
 from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, cdiv, gpu_info, kernel, launch
+from enfilade.kernels.triton.sums import folded_sum
 
 assert KEY_GROUP == ROTARY
 GROUP = tl.constexpr(KEY_GROUP)
@@ -150,7 +151,7 @@ def _attend_sparse(
     afters: tl.tensor, first_valid_ptr: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, max_pages: tl.tensor,
     count: tl.tensor, window: tl.tensor, HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, WIDTH: tl.constexpr,
     RING: tl.constexpr, RING_STRIDE: tl.constexpr, RATIO: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr, PAIRED: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, PAIRED: tl.constexpr, BLOCK_N: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store one split's output and log-sum-exp. The first split includes the sink.
 
@@ -211,7 +212,7 @@ def _attend_sparse(
                 state, queries, _unpack(stored, GROUPS, q.dtype.element_ty), seen, LOG2_E * HEAD_SIZE**-0.5
             )
         acc, m_i, l_tile = state
-        l_i = tl.maximum(tl.sum(l_tile, 1) + tl.exp2(sink - m_i), 1e-30)
+        l_i = tl.maximum(folded_sum(l_tile, 1, INVARIANT) + tl.exp2(sink - m_i), 1e-30)
         if split_lse is not None:
             tl.store(split_lse + q_rows, m_i + tl.log2(l_i), valid)
         if PAIRED:
@@ -225,7 +226,8 @@ def _attend_sparse(
 @kernel("split_out", "out")
 def _merge(
     split_out: tl.tensor, split_lse: tl.tensor, out: tl.tensor, num_splits: tl.tensor, HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, INVARIANT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge the splits' outputs, weighted by their log-sum-exp. A split with no keys has written no output."""
     token, head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_SPLITS)[:, None]
@@ -237,7 +239,7 @@ def _merge(
     lse = tl.load(split_lse + q_rows, split < num_splits, -float("inf"))
     partial = tl.load(split_out + q_rows * HEAD_SIZE + dims, lse != -float("inf"), 0.0)
     p = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
-    result = tl.sum(p * partial, 0, keep_dims=True) / tl.sum(p, 0, keep_dims=True)
+    result = folded_sum(p * partial, 0, INVARIANT)[None, :] / folded_sum(p, 0, INVARIANT)[None, :]
     tl.store(out + (token * HEADS + head) * HEAD_SIZE + dims, result)
 
 
@@ -268,9 +270,9 @@ def _choose_tiles(q: Tensor, programs: int, growing: bool) -> tuple[int, int]:
     return keys, num_splits
 
 
-def attend_sparse(
+def attend_in_splits(
     q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, cos_sin_cache: Tensor,
-    entries: Entries | None, chosen: Tensor | None, block: bool, *, floors: Tensor | None = None,
+    entries: Entries | None, chosen: Tensor | None, block: bool, floors: Tensor | None, max_splits: int, tile: int,
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
     check_size(size)
@@ -289,7 +291,6 @@ def attend_sparse(
         count = table.shape[1] * page
     if chosen is not None:
         chosen, count = chosen.contiguous(), chosen.shape[1]
-    tile, max_splits = _choose_tiles(q, num_tokens * cdiv(heads, 16), growing=entries is not None and chosen is None)
     num_splits = min(max_splits, cdiv(window + block + count, tile))
     out = q.new_empty(num_tokens, heads * size)
     mostly_prefill = 2 * tokens.direct < num_tokens
@@ -305,3 +306,12 @@ def attend_sparse(
     if split_lse is not None:
         merge_splits(split_out, split_lse, out)
     return out
+
+
+def attend_sparse(
+    q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, cos_sin_cache: Tensor,
+    entries: Entries | None, chosen: Tensor | None, block: bool, *, floors: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    tile, max_splits = _choose_tiles(q, len(q) * cdiv(q.shape[1], 16), growing=entries is not None and chosen is None)
+    seen = entries, chosen, block, floors
+    return attend_in_splits(q, keys, ring, window, sinks, tokens, cos_sin_cache, *seen, max_splits, tile)

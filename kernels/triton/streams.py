@@ -13,6 +13,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import HyperConnection, Update
 from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, cdiv, kernel, launch, on_volta, power_of_two
+from enfilade.kernels.triton.sums import folded_sum, row_sum
 
 STREAMS = tl.constexpr(4)
 MAX_SLICES = 64
@@ -46,7 +47,7 @@ def _load_streams(source: tl.tensor, inside: tl.tensor, HIDDEN: tl.constexpr) ->
 def _weigh(total: tl.tensor, left: tl.tuple, right: tl.tuple, FIRST: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
     """Add the dot product of `left` and a row or column of `right` to `total`."""
     for i in tl.static_range(STREAMS):
-        total += left[i] * right[FIRST + i * STRIDE]
+        total = tl.fma(left[i], right[FIRST + i * STRIDE], total)
     return total
 
 
@@ -83,14 +84,14 @@ def _multiply(x: tl.tensor, weights: tl.tensor) -> tl.tensor:
 @triton.jit
 def _multiply_stored(
     source: tl.tensor, stride: tl.tensor, count: tl.tensor, inside: tl.tensor, weights: tl.tuple, HIDDEN: tl.constexpr,
-    TOKENS: tl.constexpr,
+    TOKENS: tl.constexpr, INVARIANT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The same for a few tokens that this program has stored. Reading them back puts each in the weights' layout."""
     total = tl.zeros((weights[0].shape[0], TOKENS), tl.float32)
     tl.debug_barrier()
     for t in tl.static_range(TOKENS):
         x = _load_streams(source + tl.minimum(t, count - 1) * stride, inside, HIDDEN)
-        dots = tl.sum(_weigh(tl.zeros_like(weights[0]), x, weights, 0, 1), 1, keep_dims=True)
+        dots = row_sum(_weigh(tl.zeros_like(weights[0]), x, weights, 0, 1), INVARIANT)[:, None]
         total = tl.where(tl.arange(0, TOKENS)[None, :] == t, dots, total)
     return tl.trans(total)
 
@@ -99,7 +100,7 @@ def _multiply_stored(
 def _spread(
     streams: tl.tensor, values: tl.tensor, gates: tl.tensor, fn: tl.tensor, partials: tl.tensor, stride: tl.tensor,
     count: tl.tensor, HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, TOKENS: tl.constexpr,
-    STEP: tl.constexpr, STEPS: tl.constexpr, PDL: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one slice of a tile of tokens. With no `values` it only sums, and with no `fn` only spreads."""
     SLICES: tl.constexpr = (HIDDEN + STEP * STEPS - 1) // (STEP * STEPS)
@@ -133,19 +134,20 @@ def _spread(
             for j in tl.static_range(STREAMS):
                 tl.store(pointers + j * HIDDEN, x[j], inside)
         if fn is not None:
+            squares = _weigh(squares, x, x, 0, 1)
             if TOKENS == 1:
                 dots = _weigh(tl.zeros_like(weights[0]), x, weights, 0, 1)
-                sums += tl.sum(tl.where(sum_ids[:, None] == MIXES, _weigh(squares, x, x, 0, 1), dots), 1)[None, :]
+                if STEPS == 1:  # One reduction serves both.
+                    dots = tl.where(sum_ids[:, None] == MIXES, squares, dots)
+                sums += row_sum(dots, INVARIANT)[None, :]
+            elif TOKENS < 16:
+                source, left = streams + start * stride + columns, count - start
+                sums += _multiply_stored(source, stride, left, columns < HIDDEN, weights, HIDDEN, TOKENS, INVARIANT)
             else:
-                squares = _weigh(squares, x, x, 0, 1)
-                if TOKENS < 16:
-                    source = streams + start * stride + columns
-                    sums += _multiply_stored(source, stride, count - start, columns < HIDDEN, weights, HIDDEN, TOKENS)
-                else:
-                    sums += _multiply(_interleave(x), _interleave(weights))
+                sums += _multiply(_interleave(x), _interleave(weights))
     if fn is not None:
-        if TOKENS > 1:
-            sums = tl.where(sum_ids[None, :] == MIXES, tl.sum(squares, 1)[:, None], sums)
+        if TOKENS > 1 or STEPS > 1:
+            sums = tl.where(sum_ids[None, :] == MIXES, row_sum(squares, INVARIANT)[:, None], sums)
         tl.store(partials + (token * SLICES + slice_id) * SUMS + sum_ids[None, :], sums, token < count)
 
 
@@ -176,11 +178,11 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _logits(
     partials: tl.tensor, token: tl.tensor, bases: tl.tuple, scales: tl.tuple, eps: tl.tensor, HIDDEN: tl.constexpr,
-    MIXES: tl.constexpr, SUMS: tl.constexpr, SLICES: tl.constexpr, PADDED: tl.constexpr,
+    MIXES: tl.constexpr, SUMS: tl.constexpr, SLICES: tl.constexpr, PADDED: tl.constexpr, INVARIANT: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     slice_ids, sum_ids = tl.arange(0, PADDED)[None, :, None], tl.arange(0, SUMS)[None, None, :]
     source = partials + (token[:, None, None] * SLICES + slice_ids) * SUMS + sum_ids
-    sums = _columns(tl.sum(tl.load(source, slice_ids < SLICES, 0.0), 1))
+    sums = _columns(folded_sum(tl.load(source, slice_ids < SLICES, 0.0), 1, INVARIANT))
     factor = tl.rsqrt(sums[MIXES] * (1 / (STREAMS * HIDDEN)) + eps)
     logits: tl.tuple = ()
     for i in tl.static_range(MIXES):
@@ -241,7 +243,7 @@ def _collapse(
     streams: tl.tensor, partials: tl.tensor, base: tl.tensor, scale: tl.tensor, norm: tl.tensor, normed: tl.tensor,
     extra: tl.tensor, stride: tl.tensor, count: tl.tensor, eps: tl.tensor, gate_eps: tl.tensor, iterations: tl.tensor,
     HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, SLICES: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, GATED: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs write the gates to `extra`. The others collapse a token each.
 
@@ -260,18 +262,20 @@ def _collapse(
         gain = tl.load(norm + columns, inside, 0.0)
         await_inputs(PDL)
         x = _load_streams(streams + token * stride + columns, inside, HIDDEN)
-        logits = _logits(partials, token + tl.arange(0, 1), bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED)
+        own = token + tl.arange(0, 1)
+        logits = _logits(partials, own, bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED, INVARIANT)
         collapsed = tl.zeros((BLOCK,), tl.float32)
         for i in tl.static_range(STREAMS):
             collapsed += tl.sum(_reciprocal(1 + _exp(-logits[i])) + gate_eps) * x[i]
         if MIXES == STREAMS:
             tl.store(extra + token * HIDDEN + columns, collapsed, inside)
-        factor = tl.rsqrt(tl.sum(collapsed * collapsed) * (1 / HIDDEN) + eps)
+        factor = tl.rsqrt(row_sum(collapsed * collapsed, INVARIANT) * (1 / HIDDEN) + eps)
         tl.store(normed + token * HIDDEN + columns, collapsed * factor * gain.to(tl.float32), inside)
     elif MIXES > STREAMS:
         tile = (tl.program_id(0) * GATED + tl.arange(0, GATED)).to(tl.int64)
         await_inputs(PDL)
-        every = _logits(partials, tl.minimum(tile, count - 1), bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED)
+        clamped = tl.minimum(tile, count - 1)
+        every = _logits(partials, clamped, bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED, INVARIANT)
         _store_gates(extra + tile * (STREAMS + 1) * STREAMS, tile < count, every, gate_eps, iterations)
 
 
@@ -297,10 +301,11 @@ def spread(streams: Tensor, update: Update) -> None:
     _launch_spread(streams, update, None, Tiles(1, 512))
 
 
-def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnection) -> tuple[Tensor, Tensor]:
+def hyper_connection_with(
+    tiles: Tiles, streams: Tensor, update: Update | None, hyper: HyperConnection
+) -> tuple[Tensor, Tensor]:
     count, n, hidden = streams.shape
     mixes = len(hyper.base)
-    tiles = _choose_tiles(streams)
     partials = _launch_spread(streams, update, hyper.fn, tiles)
     _, slices, sums = partials.shape
     normed = hyper.norm.new_empty(count, hidden)
@@ -311,3 +316,7 @@ def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnect
         hidden, mixes, sums, slices, power_of_two(slices), power_of_two(hidden), tiles.gated,
     )  # fmt: skip
     return normed, extra
+
+
+def hyper_connection(streams: Tensor, update: Update | None, hyper: HyperConnection) -> tuple[Tensor, Tensor]:
+    return hyper_connection_with(_choose_tiles(streams), streams, update, hyper)

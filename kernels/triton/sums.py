@@ -30,3 +30,24 @@ def row_sum(x: tl.tensor, INVARIANT: tl.constexpr) -> tl.tensor:
         return pairwise_sum(x)
     else:
         return tl.sum(x, -1)
+
+
+@triton.constexpr_function
+def _with_axis_as(shape: tuple[int, ...], axis: int, *parts: int) -> list[int]:
+    sizes = list(shape)
+    return [*sizes[:axis], *parts, *sizes[axis + 1 :]]
+
+
+@triton.jit
+def folded_sum(x: tl.tensor, AXIS: tl.constexpr, INVARIANT: tl.constexpr) -> tl.tensor:
+    """The sum over an axis. If `INVARIANT`, its second half is added to its first until one value is left.
+
+    That is the cheaper order where a thread holds values that lie far apart. Zeros at the axis' end change nothing.
+    """
+    if INVARIANT:
+        for _ in tl.static_range(_halvings(x.shape[AXIS])):
+            x = tl.sum(tl.reshape(x, _with_axis_as(x.shape, AXIS, 2, x.shape[AXIS] // 2)), AXIS)
+        # After a last `tl.sum`, whatever the result is broadcast into would get its layout: all of it in every thread.
+        return tl.reshape(x, _with_axis_as(x.shape, AXIS))
+    else:
+        return tl.sum(x, AXIS)

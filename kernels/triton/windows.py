@@ -8,6 +8,7 @@ from enfilade.kernels import layouts
 from enfilade.kernels.layouts import Batch, Tokens
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.packing import ROTARY, pack_key, store_packed_key
+from enfilade.kernels.triton.sums import row_sum
 
 SPARE_ROW = tl.constexpr(layouts.SPARE_ROW)
 BLOCK_HEADS = 4
@@ -52,14 +53,14 @@ def rotate(x: tl.tensor, angles: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _rms(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / x.shape[1] + eps)
+def _rms(x: tl.tensor, eps: tl.tensor, INVARIANT: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(row_sum(x * x, INVARIANT)[:, None] / x.shape[1] + eps)
 
 
 @triton.jit
-def make_key(x: tl.tensor, gains: tl.tensor, eps: tl.tensor, angles: tl.tuple) -> tl.tensor:
+def make_key(x: tl.tensor, gains: tl.tensor, eps: tl.tensor, angles: tl.tuple, INVARIANT: tl.constexpr) -> tl.tensor:
     """Norm and rotate [1, size], and round to the gains' type after each."""
-    normed = (_rms(x.to(tl.float32), eps) * gains.to(tl.float32)).to(gains.dtype)
+    normed = (_rms(x.to(tl.float32), eps, INVARIANT) * gains.to(tl.float32)).to(gains.dtype)
     return rotate(normed.to(tl.float32), angles).to(gains.dtype)
 
 
@@ -75,7 +76,8 @@ def _store_window(
     kv: tl.tensor, q: tl.tensor, keys: tl.tensor, queries: tl.tensor, ring: tl.tensor, norm: tl.tensor,
     cos_sin_cache: tl.tensor, rows: tl.tensor, positions: tl.tensor, after: tl.tensor, kv_stride: tl.tensor,
     q_stride: tl.tensor, direct: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, RING: tl.constexpr,
-    RING_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_HEADS: tl.constexpr, PDL: tl.constexpr,
+    RING_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_HEADS: tl.constexpr, INVARIANT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token's first program takes its key, and the others a few query heads each."""
     PARTS: tl.constexpr = 1 + (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
@@ -86,7 +88,7 @@ def _store_window(
     position = tl.load(positions + token)
     if part == 0:
         row, later, raw = tl.load(rows + token), tl.load(after + token), tl.load(kv + token * kv_stride + channels)
-        key = make_key(raw, gains, eps, load_angles(cos_sin_cache, position, 1, SIZE))
+        key = make_key(raw, gains, eps, load_angles(cos_sin_cache, position, 1, SIZE), INVARIANT)
         # Tokens that later ones would overwrite are left out, as programs run in no order.
         kept = (token < direct) & (row != SPARE_ROW) & (later < RING)
         entry = ring_slot(ring, row, position, RING, RING_STRIDE, WIDTH)
@@ -102,7 +104,8 @@ def _store_window(
         heads = (part - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         x = tl.load(q + token * q_stride + heads * SIZE + channels, heads < HEADS, 0.0).to(tl.float32)
         angles = load_angles(cos_sin_cache, position, BLOCK_HEADS, SIZE)
-        tl.store(queries + (token * HEADS + heads) * SIZE + channels, rotate(_rms(x, eps), angles), heads < HEADS)
+        rotated = rotate(_rms(x, eps, INVARIANT), angles)
+        tl.store(queries + (token * HEADS + heads) * SIZE + channels, rotated, heads < HEADS)
 
 
 def store_window(

@@ -1,19 +1,18 @@
 """Every op for Volta, batch-invariant."""
 
+from enfilade.kernels.invariant.sm70.sparse import attend_sparse, indexer_topk
+from enfilade.kernels.invariant.triton.delta import gated_delta
+from enfilade.kernels.invariant.triton.streams import hyper_connection
 from enfilade.kernels.sm70 import (
     add_norm,
     apply_commit,
     attend_block,
-    attend_sparse,
     compress,
     convolve_block,
     embed,
     extend_ring,
     fused_moe,
-    gated_delta,
     gated_linear,
-    hyper_connection,
-    indexer_topk,
     linear,
     locate,
     ngram_draft,

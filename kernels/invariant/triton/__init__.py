@@ -1,19 +1,19 @@
 """Every op in Triton, batch-invariant."""
 
 from enfilade.kernels.invariant.triton.attention import paged_attention
+from enfilade.kernels.invariant.triton.delta import gated_delta
 from enfilade.kernels.invariant.triton.experts import fused_moe, route
 from enfilade.kernels.invariant.triton.matmul import gated_linear, linear, norm_project, project, tree_linear
+from enfilade.kernels.invariant.triton.sparse import attend_sparse
+from enfilade.kernels.invariant.triton.streams import hyper_connection
 from enfilade.kernels.triton import (
     add_norm,
     apply_commit,
     attend_block,
-    attend_sparse,
     compress,
     convolve_block,
     embed,
     extend_ring,
-    gated_delta,
-    hyper_connection,
     indexer_topk,
     locate,
     ngram_draft,
