@@ -117,7 +117,7 @@ def split_scratch(q: Tensor, sequences: int, kv_heads: int, splits: int, q_rows:
 
 def _merge_tiles(sequences: int) -> tuple[int, int, int]:
     """The splits and the rows that a program loads at once, and its warps."""
-    return (24, 1, 4) if sequences <= FEW_SEQUENCES else (4, 4, 2)
+    return (24, 1, 4) if sequences <= FEW_SEQUENCES else (8, 4, 4)
 
 
 def merge_splits(

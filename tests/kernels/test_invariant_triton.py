@@ -136,13 +136,14 @@ _REAL_WEIGHTS += [(scheme, BF16) for scheme in ("fp8", "fp8-block", "int8-zeros"
 def test_rows_and_outputs_change_no_bit(scheme, dtype):
     x, weight = randn(1100, 2560, dtype=dtype), make_weight(scheme, 6144, 2560, dtype)
 
-    def project(rows, weight):
-        return invariant.project(x[:rows], weight, None, x.new_empty(rows, weight.shape[0]), 1)
+    def project(rows, weight, dtype=F32):
+        return invariant.project(x[:rows], weight, None, x.new_empty(rows, weight.shape[0], dtype=dtype), 1)
 
     whole = project(1100, weight)
-    assert_rows_close(whole, expected_product(x, weight))
+    assert_rows_close(whole, expected_product(x, weight), dtype)
     results = {rows: project(rows, weight) for rows in (1, 50, 300)}
     assert_same_bits(results | {"shard": project(1, cut(weight, slice(0, 768)))}, whole)
+    assert torch.equal(project(1100, weight, dtype), whole.to(dtype))
     assert_same_bits({1: invariant.gated_linear(x[:1], weight, None)}, invariant.gated_linear(x, weight, None))
 
 

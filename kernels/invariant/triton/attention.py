@@ -51,7 +51,9 @@ def _tiles(q_rows: int, q: Tensor, split: bool, few: bool, like_cuda: bool) -> T
     """
     size = q.shape[2]
     if like_cuda:
-        return Tiles(16, 128, 4, 3, 3) if q_rows <= 16 else Tiles(64, 128, 4, 3, 2, value_parts=2)
+        if q_rows > 16:
+            return Tiles(64, 128, 4, 3, 2, value_parts=2)
+        return Tiles(16, 128, 4, 5, 2) if few else Tiles(16, 128, 4, 3, 3)
     if q.dtype == torch.float32:
         return Tiles(16, 16, 4 if size <= 256 else 8, 2 if size <= 256 else 1, 2)
     if size > 256 and gpu_info(q.device).shared_bytes < WIDE_TILE_BYTES:

@@ -34,9 +34,13 @@ def choose_tiles(x: Tensor, layout: Layout, channels: int, leaves: int) -> Tiles
 
 
 def _for_one_leaf(rows: int, layout: Layout, channels_per_sm: float) -> Tiles:
-    """With no split-K, only narrow tiles let a short weight fill the GPU."""
+    """With no split-K, only narrow tiles let a short weight fill the GPU.
+
+    A packed weight never gets them. On Hopper they use the older tensor-core instruction, for which Triton would take
+    its decoded columns in another order.
+    """
     step = 128 if layout is Layout.PLAIN else 256
-    if channels_per_sm <= 24 and rows <= 32:
+    if channels_per_sm <= 24 and rows <= 32 and layout is Layout.PLAIN:
         return Tiles(16, rows, 2 * step, 2, 4)
     if channels_per_sm <= 64 or (channels_per_sm <= 128 and rows <= 64):
         return Tiles(64, min(rows, 64), step, 4, 5 if rows == 16 else 4)
@@ -49,9 +53,9 @@ def _for_leaves(rows: int, layout: Layout, waves: float, leaves: int) -> Tiles:
     """`waves` is how often tiles of 128 channels would fill the GPU. A program with more leaves has more sums."""
     step = 64 if layout is Layout.PLAIN else 128
     if rows <= 32:
-        return Tiles(64, rows, step, 4, 5 if layout is Layout.PLAIN else 4)
+        return Tiles(64, rows, step, 4, 3 if layout is Layout.PLAIN else 4)
     if rows == 64:
-        return Tiles(64, rows, step, 4, 4, in_turn=2)
+        return Tiles(64, rows, step, 4, 4)
     if waves < 2:
         return Tiles(128, rows, step, 8, 4, in_turn=2)
     return Tiles(128, 64, step, 8, 4, in_turn=leaves)
