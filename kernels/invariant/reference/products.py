@@ -35,7 +35,10 @@ def _rounded(x: Tensor, bounds: Tensor) -> Tensor:
 
 
 def _largest(x: Tensor) -> Tensor:
-    return x.abs().amax(-1, keepdim=True)
+    sizes = x.abs()
+    if x.itemsize == 2:  # Their bits are in the same order, and the CPU compares integers faster.
+        return sizes.view(torch.int16).amax(-1, keepdim=True).view(x.dtype)
+    return sizes.amax(-1, keepdim=True)
 
 
 def _split(x: Tensor) -> Tensor:
