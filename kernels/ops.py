@@ -142,6 +142,15 @@ def sum_squares(qkv: Tensor, q_size: int, k_size: int, factors: tuple[float, flo
     return _backend(qkv.device).sum_squares(qkv, q_size, k_size, factors)
 
 
+def tree_squares(qkv: Tensor, bounds: Tensor, widest: int, factors: tuple[float, float]) -> Tensor:
+    """`sum_squares` in an order that 1, 2, 4 or 8 shards share. Invariant backends have it instead.
+
+    `bounds` is int32 [2, leaves + 1]: the `Leaves` of the queries and of the keys, in qkv's columns. None is wider than
+    `widest`. Each leaf's sum is multiplied by its factor, and the leaves are then added pairwise.
+    """
+    return _backend(qkv.device).tree_squares(qkv, bounds, widest, factors)
+
+
 def rope_store(
     qkv: Tensor,
     cache: Tensor,

@@ -165,12 +165,12 @@ def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, 
             "%d of %d lines are bad and will not run; the first is %s", source.bad, source.count, source.first_fault
         )
     if not is_finished or (record and record.needs_identity):
-        from enfilade.launch.batch.identity import run_identity
+        from enfilade.launch.batch.identity import run_identity, unrecorded_parts
         from enfilade.runtime.config.resolve import resolve
 
         config = resolve(options)
         if record:
-            record.identify(run_identity(config, *flags))
+            record.identify(run_identity(config, *flags), unrecorded_parts())
     if earlier.total:
         _log.info("Resuming %s, which has %d of %d results", target.name, earlier.total, source.count)
     if is_finished:

@@ -54,6 +54,7 @@ def run_identity(
         "tokenizer": _tokenizer(config),
         "--quantization": quantization.to_fp8,
         "--no-fp8-activations": quantization.asks_for_fp8_activations and not options.fp8_activations,
+        "--batch-invariant": config.invariant,
         "--dtype": config.dtype,
         "--kv-cache-dtype": _cache_format(config),
         "--max-logprobs": options.max_logprobs,
@@ -63,6 +64,11 @@ def run_identity(
         "chat flags": {name: value for name, value in chat_flags.items() if value is not None},
     }
     return {name: _digest(part) for name, part in parts.items()}
+
+
+def unrecorded_parts() -> dict[str, str]:
+    """What a record from before a flag existed would have said of it."""
+    return {"--batch-invariant": _digest(False)}
 
 
 def version_1_settings(
@@ -77,6 +83,8 @@ def version_1_settings(
     chat_options += "".join(f", {name!r}: {value!r}" for name, value in thinking.items())
     if options.hf_overrides:  # No run of version 1 had any, so this matches none.
         chat_options += f", {options.hf_overrides!r}"
+    if options.batch_invariant:  # Nor had any this flag.
+        chat_options += ", batch_invariant"
     others = map(repr, (options.model, options.revision, options.tokenizer, with_limit, chat))
     return f"[{', '.join(others)}, {{{chat_options}}}]"
 

@@ -78,8 +78,13 @@ class Record:
             _log.warning("%s has no record, so nothing shows that these weights and flags made it", self._output)
         return self._scan(saved, is_known=run is not None)
 
-    def identify(self, parts: Mapping[str, str]) -> None:
-        """Add the hashes from `run_identity`, and refuse to resume a run whose hashes differ."""
+    def identify(self, parts: Mapping[str, str], unrecorded: Mapping[str, str]) -> None:
+        """Add the hashes from `run_identity`, and refuse to resume a run whose hashes differ.
+
+        `unrecorded` stand in for those that the earlier record lacks.
+        """
+        if self._earlier_run is not None:
+            self._earlier_run = {**unrecorded, **self._earlier_run}
         self._run |= parts
         self._compare()
 

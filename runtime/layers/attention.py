@@ -1,5 +1,7 @@
 """Grouped-query attention over the paged KV cache. The layer owns its cache."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -145,10 +147,21 @@ class CrossHeadNormAttention(Attention):
         self.k_norm = build.weights.read(f"{prefix}.k_norm.weight", (all_k,), scaled(own_kv_heads, head_size))
         # Ranks that copy one KV head must count it once in all. Each counts it by its share of that head's queries.
         key_share = (self.q_size / all_q) / (self.kv_size / all_k)
+        self.bounds = None
+        if leaves := build.parallel.own_leaves(halve_heads(config.num_attention_heads, config.num_kv_heads)):
+            # Shares would round. So a KV head counts wholly, in the leaf that has its first query head.
+            key_share, group = 1, config.num_attention_heads // config.num_kv_heads
+            queries = [(bound - own_heads.start) * head_size for bound in leaves]
+            keys = [self.q_size + (-(-bound // group) - own_kv_heads.start) * head_size for bound in leaves]
+            self.bounds = torch.tensor([queries, keys], dtype=torch.int32, device=build.weights.device)
+            self.widest_leaf = max(head_size, *(stop - start for start, stop in pairwise(queries)))
         self.mean_factors = 1 / all_q, key_share / all_k
 
     def _attend(self, qkv: Tensor, step: Pass, options: HeadOptions) -> Tensor:
-        mean_squares = ops.sum_squares(qkv, self.q_size, self.kv_size, self.mean_factors)
+        if self.bounds is None:
+            mean_squares = ops.sum_squares(qkv, self.q_size, self.kv_size, self.mean_factors)
+        else:
+            mean_squares = ops.tree_squares(qkv, self.bounds, self.widest_leaf, self.mean_factors)
         if self.mesh.parallel.tp > 1 and len(qkv) % 2:  # The one-shot all-reduce takes only whole runs of 16 bytes.
             mean_squares = F.pad(mean_squares, (0, 0, 0, 1))
         mean_squares = self.mesh.all_reduce(mean_squares)[: len(qkv)]

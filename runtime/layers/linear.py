@@ -11,7 +11,9 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.formats import Matrix, rounds_activations
+from enfilade.kernels.invariant.reference.arithmetic import INVARIANT
 from enfilade.kernels.layouts import Activation, Leaves
+from enfilade.kernels.reference.arithmetic import PYTORCH
 from enfilade.kernels.reference.dense import activate
 from enfilade.parallel.leaves import halve_columns
 from enfilade.runtime.errors import ConfigError
@@ -144,6 +146,7 @@ class ColumnParallelLinear(Linear):
         self, build: Builder, prefix: str, inputs: int, projections: Sequence[Projection], *, bias: bool = False
     ) -> None:
         self.prefix = prefix
+        self.arithmetic = INVARIANT if build.parallel.invariant else PYTORCH
         self._load(build, inputs, projections, bias)
 
     def gated(self, x: Tensor, activation: Activation = Activation.SILU) -> Tensor:
@@ -151,7 +154,7 @@ class ColumnParallelLinear(Linear):
         if len(self.matrices) == 1:
             return ops.gated_linear(self._padded(x), self.matrices[0], self.bias, activation)
         gate, up = self(x, float32=True).chunk(2, dim=1)
-        return activate(gate, up, activation).to(x.dtype)
+        return activate(gate, up, activation, self.arithmetic).to(x.dtype)
 
 
 class RowParallelLinear(Linear):

@@ -18,6 +18,8 @@ from enfilade.runtime.steps import Budget
 
 _UNTRACKED = 2**30
 """Kept free on a GPU for what PyTorch does not count: the context, NCCL's buffers, kernels and graphs."""
+_ATTENTION_SPLITS = 2**27
+"""The most scratch of batch-invariant attention. It needs many long rows, which the trial steps do not have."""
 _CPU_POOL = 4 * 2**30
 
 
@@ -44,7 +46,8 @@ def spare_bytes(config: EngineConfig, device: torch.device) -> int:
 
 
 def kept_free(config: EngineConfig) -> int:
-    return _UNTRACKED + 3 * logprobs.SLICE * config.model.vocab_size * 4  # Three copies of a slice's logits.
+    logits = 3 * logprobs.SLICE * config.model.vocab_size * 4  # Three copies of a slice's.
+    return _UNTRACKED + logits + (2 * _ATTENTION_SPLITS if config.invariant else 0)  # Graphs have their own pool.
 
 
 def budget(config: EngineConfig, parallel: ParallelState, stage: Stage, spare: int, row_activations: int) -> Budget:

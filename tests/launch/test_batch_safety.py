@@ -55,6 +55,7 @@ def contents(folder):
         (["--override-generation-config", '{"top_k": 1}'], None, "generation_config.json"),
         (["--hf-overrides.rope_theta", 7], None, "config.json"),
         (["--logprobs-mode", "raw_logits"], None, "--logprobs-mode"),
+        (["--batch-invariant"], None, "--batch-invariant"),
         (["--dtype", "bfloat16"], None, "--dtype"),
         ([], lambda model: write(model.parent / "out", [{"finish_reason": "stop"}] * 4), "first result"),
         (["--top-k", 2], None, "sampling flags"),
@@ -70,6 +71,15 @@ def test_another_runs_results_are_neither_carried_on_nor_replaced(generate, copy
         code, last_line = generate(*flags)
         assert code == 2 and f"differs in its {part}; give another output, or --no-resume" in last_line
     assert contents(tmp_path) == before
+
+
+def test_a_record_from_before_batch_invariance_is_of_a_run_without_it(generate, tmp_path):
+    generate(interrupted=True)
+    record = json.loads((tmp_path / "out.resume").read_text())
+    del record["run"]["--batch-invariant"]
+    (tmp_path / "out.resume").write_text(json.dumps(record))
+    assert "differs in its --batch-invariant;" in generate("--batch-invariant")[1]
+    assert generate()[0] == 0
 
 
 @pytest.mark.parametrize("model", ["copy/", "./copy", "moved"])

@@ -28,7 +28,10 @@ def stored(tmp_path, monkeypatch):
 def test_an_unfinished_batch_goes_on_under_resume(launch, stored):
     (stored / "cluster.json").unlink()
     model, before = write_fixed(stored / "fixed"), read(stored / "out.jsonl")
-    others = [(["--resume", *flag], "had another input or flags") for flag in (("--top-k", 5), OVERRIDE)]
+    others = [
+        (["--resume", *flag], "had another input or flags")
+        for flag in (("--top-k", 5), OVERRIDE, ["--batch-invariant"])
+    ]
     for flags, cause in (([], "give --resume if"), *others):
         code, _, err = launch(*COMMAND, *flags)
         assert code == 2 and cause in err and "--no-resume" in err and read(stored / "out.jsonl") == before

@@ -36,5 +36,11 @@ def test_the_oldest_gpu_decides_wherever_it_stands(chosen):
         chosen([A100, GTX], tp=2)
 
 
+def test_batch_invariance_needs_one_kind_of_gpu(chosen):
+    assert chosen([A100, A100], tp=2, batch_invariant=True) == chosen([A100, V100], batch_invariant=True)
+    with pytest.raises(ConfigError, match="one kind of GPU, but ranks could get V100 or A100"):
+        chosen([A100, A100, V100], tp=2, batch_invariant=True)
+
+
 def test_a_single_rank_takes_the_first_gpu_whatever_the_others_are(chosen):
     assert chosen([A100, V100, GTX]) == ("triton", "bfloat16")

@@ -4,7 +4,7 @@ from functools import partial
 
 from enfilade.kernels import reference
 from enfilade.kernels.invariant.reference.arithmetic import INVARIANT
-from enfilade.kernels.invariant.reference.matmuls import fused_moe, gated_linear, linear, tree_linear
+from enfilade.kernels.invariant.reference.matmuls import fused_moe, gated_linear, linear, tree_linear, tree_squares
 from enfilade.kernels.reference import (
     apply_commit,
     attend_block,
@@ -17,7 +17,6 @@ from enfilade.kernels.reference import (
     sample,
     soft_cap,
     store_context,
-    sum_squares,
     top_candidates,
     verify,
     walk_candidates,
@@ -69,9 +68,9 @@ __all__ = [
     "spread",
     "store_context",
     "store_window",
-    "sum_squares",
     "top_candidates",
     "tree_linear",
+    "tree_squares",
     "verify",
     "walk_candidates",
 ]

@@ -47,6 +47,15 @@ def tree_linear(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves) 
     return _add_pairwise(sums)
 
 
+def tree_squares(qkv: Tensor, bounds: Tensor, widest: int, factors: tuple[float, float]) -> Tensor:
+    squares = qkv.float().square()
+    sums = [
+        _add_pairwise(running_sum(_by_leaf(squares, leaves), -1) * factor)
+        for leaves, factor in zip(bounds.tolist(), factors, strict=True)
+    ]
+    return torch.stack(sums, dim=1)
+
+
 def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
     outputs = routed_outputs(x, routes, experts, INVARIANT)
     local = routes.experts[:, :, None] - experts.first

@@ -1,5 +1,6 @@
 """Every op for Volta, batch-invariant."""
 
+from enfilade.kernels.invariant.triton.squares import tree_squares
 from enfilade.kernels.invariant.sm70.sparse import attend_sparse, indexer_topk
 from enfilade.kernels.invariant.triton.delta import gated_delta
 from enfilade.kernels.invariant.triton.streams import hyper_connection
@@ -29,7 +30,6 @@ from enfilade.kernels.sm70 import (
     spread,
     store_context,
     store_window,
-    sum_squares,
     top_candidates,
     verify,
     walk_candidates,
@@ -65,7 +65,7 @@ __all__ = [
     "spread",
     "store_context",
     "store_window",
-    "sum_squares",
+    "tree_squares",
     "top_candidates",
     "verify",
     "walk_candidates",

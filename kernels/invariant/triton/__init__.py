@@ -1,5 +1,6 @@
 """Every op in Triton, batch-invariant."""
 
+from enfilade.kernels.invariant.triton.squares import tree_squares
 from enfilade.kernels.invariant.triton.attention import paged_attention
 from enfilade.kernels.invariant.triton.delta import gated_delta
 from enfilade.kernels.invariant.triton.experts import fused_moe, route
@@ -26,7 +27,6 @@ from enfilade.kernels.triton import (
     spread,
     store_context,
     store_window,
-    sum_squares,
     top_candidates,
     verify,
     walk_candidates,
@@ -62,7 +62,7 @@ __all__ = [
     "spread",
     "store_context",
     "store_window",
-    "sum_squares",
+    "tree_squares",
     "top_candidates",
     "tree_linear",
     "verify",

@@ -14,6 +14,7 @@ from enfilade.launch.tools.doctor.trial import Trial, run_trial
 from enfilade.launch.tools.intercept import OPS, intercepting
 
 TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2}
+_ONLY_INVARIANT = "tree_linear", "tree_squares"
 _FLIPS = 0.1
 """The weight of integer results that differ. A near tie may round to another FP8 code or select another entry."""
 
@@ -25,7 +26,7 @@ def compare_ops(device: torch.device, dtype: str, trial: Trial | None = None) ->
     def compare(name: str, given: dict[str, Any]) -> Any:
         before, twin = deepcopy(given), deepcopy(given)
         result = OPS[name](**given)
-        with backends.choosing("reference"):
+        with backends.choosing("reference", invariant=name in _ONLY_INVARIANT):
             expected = OPS[name](**twin)
         if name == "rope_store":  # Padding tokens race to write the spare page, so it is not compared.
             twin["cache"][SPARE_PAGE] = given["cache"][SPARE_PAGE]

@@ -17,7 +17,7 @@ from enfilade.runtime.errors import ConfigError
 _TARGET = 70
 
 
-def compile_backend(out: Path, trial: Trial | None = None) -> tuple[int, int]:
+def compile_backend(out: Path, trial: Trial | None = None, invariant: bool = False) -> tuple[int, int]:
     """Returns how many CUDA and Triton kernels it wrote. Triton's depend on the model, and are those of the trial."""
     if not find_nvrtc(_TARGET):
         raise ConfigError(f"no NVRTC here builds for sm_{_TARGET}; run: {INSTALL}")
@@ -27,7 +27,7 @@ def compile_backend(out: Path, trial: Trial | None = None) -> tuple[int, int]:
     except ModuleNotFoundError as error:
         raise ConfigError(f"compiling needs Triton ({error}); run: pip install triton") from None
     (out / "triton").mkdir(parents=True, exist_ok=True)
-    for declares_kernels in (backends.VOLTA, "cuda.all_reduce"):
+    for declares_kernels in (f"invariant.{backends.VOLTA}" if invariant else backends.VOLTA, "cuda.all_reduce"):
         import_module(f"enfilade.kernels.{declares_kernels}")
 
     def build(kernel: Kernel, variant: Variant) -> None:
@@ -39,7 +39,7 @@ def compile_backend(out: Path, trial: Trial | None = None) -> tuple[int, int]:
         kernels = [each for each in KERNELS if each.target == _TARGET]
         builds = [pool.submit(build, each, variant) for each in kernels for variant in each.variants]
         compiled = compile_only(_TARGET)
-        with backends.choosing(backends.VOLTA), torch.no_grad():
+        with backends.choosing(backends.VOLTA, invariant=invariant), torch.no_grad():
             run_trial(torch.device("meta"), "float16", trial)
         for each in builds:
             each.result()

@@ -30,7 +30,7 @@ class Finding(NamedTuple):
     fine: bool = True
 
 
-def examine(kernels: str, cache: str | None, given: Trial | None = None) -> Iterator[Finding]:
+def examine(kernels: str, cache: str | None, given: Trial | None = None, invariant: bool = False) -> Iterator[Finding]:
     machine = survey()
     findings = list(judge(machine, kernels))
     yield from findings
@@ -41,7 +41,7 @@ def examine(kernels: str, cache: str | None, given: Trial | None = None) -> Iter
         yield Finding("links", links(count))
         for text, fine in try_collectives(_visible(count), backend, cache):
             yield Finding("all-reduce", text, fine)
-    with backends.choosing(backend, cache):
+    with backends.choosing(backend, cache, invariant):
         yield _compiler(machine, backend)
         yield from _kernels(backend, given)
 

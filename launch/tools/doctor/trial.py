@@ -80,9 +80,12 @@ def run_trial(device: torch.device, dtype: str, given: Trial | None = None) -> N
     """Of a given model, or else of the built-in ones. On the meta device it takes no memory."""
     is_triton = device.type == "cuda" and ops.backend_name(device) == backends.TRITON
     fp8_activations = is_triton and has_fp8_cores(torch.cuda.get_device_capability(device))
+    invariant = backends.chosen.invariant
     for config, ranks in [given] if given else (Trial(config, [0]) for config in _configs(dtype)):
+        options = replace(config.options, batch_invariant=invariant)
+        config = replace(config, options=options, dtype=dtype, fp8_activations=fp8_activations and not invariant)
         for rank in ranks:
-            _run_steps(replace(config, dtype=dtype, fp8_activations=fp8_activations), rank, device)
+            _run_steps(config, rank, device)
 
 
 def _run_steps(config: EngineConfig, rank: int, device: torch.device) -> None:
@@ -134,7 +137,7 @@ def _configs(dtype: str) -> Iterator[EngineConfig]:
             (path / "config.json").write_text(json.dumps(raw | changes))
             return str(path)
 
-        qwen3 = EngineOptions(folder("qwen3-4b", num_hidden_layers=2), max_model_len=_SHORT)
+        qwen3 = EngineOptions(folder("qwen3-4b", num_hidden_layers=2), max_model_len=_SHORT, batch_invariant=False)
         block = {"num_hidden_layers": 1, "num_target_layers": 2, "block_size": 8, "dflash_config": _DFLASH2}
         dflash2 = folder("qwen3-4b-dflash", architectures=["DFlash2DraftModel"], **block)
         deepseek = replace(qwen3, model=folder("deepseek-v4-flash-0731", **_DEEPSEEK), tensor_parallel_size=4)

@@ -20,7 +20,8 @@ from enfilade.runtime.config.resolve import configure, gpu_backend, gpu_dtype, s
 from enfilade.runtime.driver.capacity import divide
 from enfilade.runtime.driver.grouping import group_layers
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.inventory import tensor_bytes
+from enfilade.runtime.inventory import contents, tensor_bytes
+from enfilade.runtime.layers.moe import FusedMoE
 from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.models import model_class
@@ -81,6 +82,8 @@ def _grids(gpus: int, has_experts: bool, options: EngineOptions, only: Only) -> 
     """Each (PP, TP, EP) that uses all the GPUs, and has the sizes that the user asked for."""
     _, _, asked_ep = only
     needs_ep_of_tp = options.enable_expert_parallel and not asked_ep
+    if options.batch_invariant and has_experts:  # The engine keeps each expert whole, whatever is asked for.
+        only, needs_ep_of_tp = (*only[:2], None), True
     for tp in _divisors(gpus)[::-1]:
         for ep in _divisors(tp) if has_experts else [1]:
             grid = gpus // tp, tp, ep
@@ -102,6 +105,8 @@ def _rank(config: EngineConfig, rank: int, spec: GpuSpec) -> _Rank:
     stage = Stage.build(config, Mesh(parallel), Survey(getattr(torch, config.dtype)))
     # Twice the peak, as the engine keeps: graphs have a pool of their own.
     per_token = 2 * max(owner.token_bytes for owner in (stage.model, stage.drafter) if owner)
+    if config.invariant:
+        per_token += 2 * _invariant_token_bytes(config, stage)
     weights = tensor_bytes(stage)
     working = per_token * config.max_num_batched_tokens + kept_free(config)
     spare = _allowed(config, spec) - weights - working
@@ -111,6 +116,18 @@ def _rank(config: EngineConfig, rank: int, spec: GpuSpec) -> _Rank:
         gathered = 2 * 4 * config.model.vocab_size * (parallel.tp + 1) // parallel.tp
     per_row = max(per_token, gathered) * (config.max_drafts + 1)
     return _Rank(weights, working, budget(config, parallel, stage, spare, per_row))
+
+
+def _invariant_token_bytes(config: EngineConfig, stage: Stage) -> int:
+    """What batch invariance adds to a model's `token_bytes`."""
+    shards, itemsize = config.options.tensor_parallel_size, getattr(torch, config.dtype).itemsize
+    _, hidden_size = stage.model.depth_and_width(config.model)
+    float32_update = (4 - itemsize) * hidden_size
+    # Beside the update, a pairwise all-reduce holds the pieces that it received, and their partial sums.
+    exchanged = 7 * hidden_size if shards > 2 else 0
+    widths = (layer.router.top_k * layer.experts.w2.shape[2] for layer in contents(stage, FusedMoE))
+    whole_experts = max(widths, default=0) * itemsize * (shards - 1) // shards
+    return float32_update + exchanged + whole_experts
 
 
 def _assess(config: EngineConfig, spec: GpuSpec) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
 from enfilade.launch.tools.intercept import OPS, intercepting
 from enfilade.runtime.inventory import contents
 
-_MATMULS = "linear", "gated_linear", "norm_linear"
+_MATMULS = "linear", "gated_linear", "norm_linear", "tree_linear"
 
 
 class Call(NamedTuple):

@@ -70,7 +70,7 @@ def run_shard(options: EngineOptions, rank: int, batch: int, contexts: Sequence[
         "version": VERSION,
         "device": device_name(config.device),
         "versions": versions(),
-        "options": vars(config.options) | {"dtype": config.dtype, "expert_parallel_size": options.expert_groups},
+        "options": vars(config.options) | {"dtype": config.dtype, "expert_parallel_size": config.options.expert_groups},
         "rank": rank,
         "batch_size": batch,
         "collectives": "left out",
