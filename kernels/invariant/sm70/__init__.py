@@ -1,8 +1,8 @@
 """Every op for Volta, batch-invariant."""
 
-from enfilade.kernels.invariant.triton.squares import tree_squares
 from enfilade.kernels.invariant.sm70.sparse import attend_sparse, indexer_topk
 from enfilade.kernels.invariant.triton.delta import gated_delta
+from enfilade.kernels.invariant.triton.squares import tree_squares
 from enfilade.kernels.invariant.triton.streams import hyper_connection
 from enfilade.kernels.sm70 import (
     add_norm,
@@ -65,8 +65,8 @@ __all__ = [
     "spread",
     "store_context",
     "store_window",
-    "tree_squares",
     "top_candidates",
+    "tree_squares",
     "verify",
     "walk_candidates",
 ]

@@ -1,11 +1,11 @@
 """Every op in Triton, batch-invariant."""
 
-from enfilade.kernels.invariant.triton.squares import tree_squares
 from enfilade.kernels.invariant.triton.attention import paged_attention
 from enfilade.kernels.invariant.triton.delta import gated_delta
 from enfilade.kernels.invariant.triton.experts import fused_moe, route
 from enfilade.kernels.invariant.triton.matmul import gated_linear, linear, norm_project, project, tree_linear
 from enfilade.kernels.invariant.triton.sparse import attend_sparse
+from enfilade.kernels.invariant.triton.squares import tree_squares
 from enfilade.kernels.invariant.triton.streams import hyper_connection
 from enfilade.kernels.triton import (
     add_norm,
@@ -62,9 +62,9 @@ __all__ = [
     "spread",
     "store_context",
     "store_window",
-    "tree_squares",
     "top_candidates",
     "tree_linear",
+    "tree_squares",
     "verify",
     "walk_candidates",
 ]
