@@ -202,7 +202,9 @@ def test_the_engine_ends_the_reasoning_at_its_budget_and_forces_a_call(tmp_path,
     folder = write_published(
         write_tiny(tmp_path, tokenizer=False, num_hidden_layers=1, max_position_embeddings=2048), name
     )
-    tool = function("f", {"on": {"type": "boolean"}, "unit": {"enum": ["C"]}}, ["on", "unit"])
+    tool = function(
+        "f", {"on": {"type": "boolean"}, "unit": {"enum": ["C"]}}, ["on", "unit"], additionalProperties=False
+    )
     with LLM(str(folder), max_model_len=2048) as llm:
         tokenizer = llm.engine.tokenizer
         turn = tokenizer.open_chat(HI, tools=[tool], tool_choice=tool, thinking=True)
