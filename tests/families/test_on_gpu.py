@@ -4,8 +4,8 @@ Families share their other sizes, so that they also share compiled kernels.
 """
 
 import pytest
-import torch
 
+from enfilade.launch.tools.gate import golden
 from enfilade.launch.tools.gate.reference import record_golden
 from enfilade.launch.tools.gate.replay import gate_config, replay
 from enfilade.launch.tools.gate.report import render
@@ -15,8 +15,10 @@ from tests.families.tiny import FULL, SLIDING, build_model, save_model, write_mx
 SHARED = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 SHARED |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
 WINDOWS = {"sliding_window": 100, "layer_types": [SLIDING, FULL]}
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
-LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 128}
+# Rounding can swap a token's last expert for the next, and one such swap would decide the gate's regret. So every token
+# takes all the experts. The kernels' own tests check the routers' choices.
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 128}
+LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 8, "intermediate_size": 128}
 # With a tied head and scaled embeddings, a random model always picks its input token, so regret would show nothing.
 GEMMA = WINDOWS | {"head_dim": 256, "final_logit_softcapping": 30.0, "tie_word_embeddings": False}
 GEMMA4 = GEMMA | {
@@ -31,12 +33,13 @@ MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True, "
 SETTINGS = {
     "gemma3": GEMMA | {"query_pre_attn_scalar": 256},
     "gemma4": GEMMA4,
-    "gemma4_moe": GEMMA4 | {"num_experts": 8, "top_k_experts": 4, "moe_intermediate_size": 128},
+    "gemma4_moe": GEMMA4 | {"num_experts": 8, "top_k_experts": 8, "moe_intermediate_size": 128},
     "glm4_moe": {"n_routed_experts": 8, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
     | {"moe_intermediate_size": 128, "n_shared_experts": 1, "first_k_dense_replace": 1},
     "gpt_oss": GPT_OSS,
     "gpt_oss-mxfp4": GPT_OSS,
-    "minimax_m2": LOCAL_EXPERTS | {"num_experts_per_tok": 8, "rotary_dim": 64},
+    "minimax_m2": LOCAL_EXPERTS
+    | {"rotary_dim": 64, "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}},
     "ministral3": {},
     "mistral": {"sliding_window": 100},
     "qwen3_5_moe": EXPERTS
@@ -49,19 +52,9 @@ SETTINGS = {
 ENGINE = {"max_model_len": 320, "max_num_seqs": 48, "max_num_batched_tokens": 512, "num_gpu_blocks_override": 2048}
 
 
-@torch.no_grad()
 def write_small(folder, case):
-    """Rounding can swap a token's last expert for the next, and one such swap would decide the gate's largest error.
-
-    So softmax routers are sharp, which leaves their last expert little weight. Sigmoid routers take every expert.
-    """
     name, _, quantization = case.partition("-")
     model = build_model(name, **SHARED | SETTINGS[case])
-    for key, tensor in model.state_dict().items():
-        if key.endswith(("mlp.gate.weight", "router.weight")):
-            tensor *= 3
-        elif key.endswith("router.scale"):
-            tensor *= 3 * len(tensor) ** 0.5
     return write_mxfp4(model, folder) if quantization else save_model(model, folder)
 
 
@@ -75,7 +68,9 @@ def run_gate(folder, **options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["triton", "sm70"])
 @pytest.mark.parametrize("case", SETTINGS)
-def test_passes_the_gate(tmp_path, case, kernels):
+def test_passes_the_gate(tmp_path, monkeypatch, case, kernels):
+    if kernels == "sm70":  # Float16 seldom swaps the top token, so the limit on regret needs more positions to settle.
+        monkeypatch.setattr(golden, "SEQUENCES", 4 * golden.SEQUENCES)
     report = run_gate(write_small(tmp_path, case), device="cuda", kernels=kernels)
     assert "CUDA graphs" in report.setting
     assert not report.failed
