@@ -19,7 +19,8 @@ template <class T> DEVICE void store(void* target, T value) { *static_cast<T*>(t
 // `Activation` in layouts.py. Each is the gate times a sigmoid: 0.5 * (1 + tanh(x)) is the sigmoid of 2x.
 constexpr int SILU = 1, GELU = 2, SWIGLU_OAI = 3;
 DEVICE float activate(float gate, float up, int activation) {
-  float slope = activation == GELU ? 1.5957691216f + 0.0713548163f * gate * gate : activation == SILU ? 1 : 1.702f;
+  float slope = activation == GELU ? fmaf(0.0713548163f * gate, gate, 1.5957691216f)
+                : activation == SILU ? 1 : 1.702f;
   return gate / (1 + fast_exp2(-LOG2E * slope * gate)) * (activation == SWIGLU_OAI ? up + 1 : up);
 }
 

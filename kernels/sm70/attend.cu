@@ -5,18 +5,7 @@
 // the batch's keys, and leaves `split_out`, `split_lse` and `bounds` to Triton's `_combine`. The next keys travel to
 // registers while the warps work on those in shared memory. With FP8 they travel as codes, and are unpacked as they
 // are stored there.
-#include "sm70/running_softmax.cuh"
-
-constexpr int THREADS = 32 * WARPS, BLOCK_M = TEAMS * WARP_ROWS;
-#if FP8
-using Cached = byte;
-#else
-using Cached = half;
-#endif
-// FETCHERS threads fetch a key and its value, with LOADS loads of 16 bytes for each. A thread helps to fetch HELD keys
-// of a tile.
-constexpr int FETCHERS = FP8 && DIMS <= 128 ? 4 : 8 * TEAM_WARPS;
-constexpr int LOADS = DIMS * sizeof(Cached) / 16 / FETCHERS, HELD = KEYS * FETCHERS / THREADS;
+#include "sm70/fetched_keys.cuh"
 
 union Shared { Tile tile; Outputs split_out[WARPS]; };
 SHARED_MEMORY(Shared)
@@ -37,45 +26,6 @@ template <class KeyTiles> DEVICE Split find_split(KeyTiles key_tiles, int sequen
     split -= shuffle(past, 31);
   }
   return {};
-}
-
-// With zeros past the head's `size`, which is even.
-DEVICE uint4 load_piece(const half* head, int piece, int size) {
-  if (ALIGNED) return 8 * piece < size ? load<uint4>(head + 8 * piece) : uint4{};
-  auto pair = [&](int i) { return 8 * piece + i < size ? load<half2>(head + 8 * piece + i) : 0; };
-  return {pair(0), pair(2), pair(4), pair(6)};
-}
-
-// Sixteen codes, which are two pieces. The head's `size` is a multiple of 16.
-DEVICE uint4 load_piece(const byte* head, int index, int size) {
-  return 16 * index < size ? load<uint4>(head + 16 * index) : uint4{};
-}
-
-// The top bit of each code or half is set if it is not finite.
-DEVICE unsigned carries(unsigned x) { return FP8 ? (x & 0x7F7F7F7F) + 0x01010101 : (x & 0x7C007C00) + 0x04000400; }
-
-DEVICE bool all_finite(uint4 x) {
-  return !((carries(x.x) | carries(x.y) | carries(x.z) | carries(x.w)) & (FP8 ? 0x80808080 : 0x80008000));
-}
-
-// Four codes as halves that are SHORTFALL times too small. NaN stays NaN: its carry is the top bit of the exponent.
-constexpr float SHORTFALL = 256;
-DEVICE uint2 unpack_codes(unsigned codes) {
-  unsigned sizes = (codes & 0x7F7F7F7F) | (carries(codes) & 0x80808080);
-  unsigned high = (sizes >> 1 & 0x7F7F7F7F) | (codes & 0x80808080), low = codes << 7 & 0x80808080;
-  return {__byte_perm(low, high, 0x5140), __byte_perm(low, high, 0x7362)};
-}
-
-// Put what `load_piece` gave in a tile's row.
-DEVICE void store_loaded(uint4* row, int index, uint4 loaded) {
-  if (!FP8) return void(row[index] = loaded);
-  // Half of the lanes begin with their second piece, so that a quarter of a warp writes to different banks.
-#pragma unroll
-  for (int turn = 0; turn < 2; turn++) {
-    int second = turn ^ (threadIdx.x / 4 % 2);
-    uint2 left = unpack_codes(second ? loaded.z : loaded.x), right = unpack_codes(second ? loaded.w : loaded.y);
-    row[2 * index + second] = {left.x, left.y, right.x, right.y};
-  }
 }
 
 // With no `page_table`, a row's keys are in a ring: the page of its own number. With `own`, the keys of the tokens
@@ -112,21 +62,17 @@ KERNEL(THREADS, 8 / WARPS) attend(
   if (tile_row >= real_rows) end = begin;
 
   // Nothing past the end is read: the last key stands in, and is masked.
-  uint4 keys[HELD][LOADS], values[HELD][LOADS];
+  FetchedKeys fetched;
   auto fetch = [&](int start) {
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-      unsigned at = min(start + (i * THREADS + int(threadIdx.x)) / FETCHERS, end - 1);
+      unsigned at = min(start + held_key(i), end - 1);
       bool is_own = !FP8 && own && at >= first;
       int page = page_table && !is_own ? page_table[int64(row) * max_pages + at / page_size] : row;
       int64 head_stride = int64(is_own ? count : page_size) * size;
       const Cached* key = is_own ? own + sequence * 2 * kv_heads * head_stride : cache + page * page_stride;
       key += head * head_stride + int64(is_own ? at - first : at % page_size) * size;
-#pragma unroll
-      for (int j = 0; j < LOADS; j++) {
-        keys[i][j] = load_piece(key, FETCHERS * j + threadIdx.x % FETCHERS, size);
-        values[i][j] = load_piece(key + kv_heads * head_stride, FETCHERS * j + threadIdx.x % FETCHERS, size);
-      }
+      fetched.fetch(i, key, key + kv_heads * head_stride, size);
     }
   };
   if (begin < end) fetch(begin);
@@ -141,22 +87,7 @@ KERNEL(THREADS, 8 / WARPS) attend(
 
   for (int start = begin; start < end; start += KEYS) {
     bool masked = start < last_token - behind || start + KEYS > first_token + 1;
-    if (masked) {
-      // Zero times an overflowed value is NaN. So zero the value and make its key NaN, which the mask does hide.
-#pragma unroll
-      for (int i = 0; i < HELD; i++)
-#pragma unroll
-        for (int j = 0; j < LOADS; j++)
-          if (!all_finite(values[i][j])) keys[i][j].x = ~0u, values[i][j] = {};
-    }
-#pragma unroll
-    for (int i = 0; i < HELD; i++)
-#pragma unroll
-      for (int j = 0; j < LOADS; j++) {
-        int key = (i * THREADS + threadIdx.x) / FETCHERS, index = FETCHERS * j + threadIdx.x % FETCHERS;
-        store_loaded(shared().tile.keys[key], index, keys[i][j]);
-        store_loaded(shared().tile.values[key], index, values[i][j]);
-      }
+    fetched.put(shared().tile, masked);
     __syncthreads();
     if (start + KEYS < end) fetch(start + KEYS);
     if (TEAM_WARPS > 1 || warp_row < real_rows)

@@ -43,7 +43,7 @@ class Sequences(NamedTuple):
     counts: Tensor
 
 
-def _choose_tiles(dims: int, q_rows: int, is_usual: bool) -> tuple[Tiles, int]:
+def choose_tiles(dims: int, q_rows: int, is_usual: bool) -> tuple[Tiles, int]:
     """A block's sizes, as `running_softmax.cuh` has them, and its number of teams."""
     team_warps = cdiv(dims, WARP_DIMS)
     team_rows = team_warps * WARP_VALUES // dims
@@ -56,6 +56,12 @@ def _choose_tiles(dims: int, q_rows: int, is_usual: bool) -> tuple[Tiles, int]:
     return Tiles(teams * team_rows, keys, warps, 1, per_sm), teams
 
 
+def are_aligned(q: Tensor, cache: Tensor) -> bool:
+    """Whether every head starts on 16 bytes."""
+    address_bits = cache.itemsize * (cache.shape[-1] | cache.stride(0)) | cache.data_ptr() | q.data_ptr()
+    return address_bits % 16 == 0
+
+
 def _attend(
     q: Tensor, cache: Tensor, out: Tensor, where: Sequences, sequences: range, longest: int, split: bool, scale: float,
     own: Tensor | None = None, behind: int = NO_WINDOW, ahead: int = 0, floors: Tensor | None = None,
@@ -66,9 +72,8 @@ def _attend(
     count = len(sequences)
     dims = max(power_of_two(size), 64)
     q_rows = longest * group
-    address_bits = cache.itemsize * (size | cache.stride(0)) | cache.data_ptr() | q.data_ptr()
-    aligned = address_bits % 16 == 0
-    tiles, teams = _choose_tiles(dims, q_rows, aligned and floors is None)
+    aligned = are_aligned(q, cache)
+    tiles, teams = choose_tiles(dims, q_rows, aligned and floors is None)
     max_splits = min(MAX_SPLITS, count * cdiv(behind + longest, tiles.keys))  # A window may have fewer tiles.
     splits = SplitKV(q, kv_heads, count, q_rows, tiles, max_splits=max_splits) if split else None
     grid = splits.grid if splits else (kv_heads, cdiv(q_rows, tiles.q_rows), count)

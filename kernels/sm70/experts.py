@@ -28,7 +28,7 @@ def _has_up(BATCH: int, SILU_ONLY: int, **_: int) -> bool:
     return BATCH > FEW or not SILU_ONLY
 
 
-_UP = Kernel("sm70/experts_up.cu", where=_has_up, BATCH=_CHANNELS, LAYOUT=Layout, SILU_ONLY=(0, 1))
+_UP = Kernel("sm70/experts_up.cu", where=_has_up, BATCH=_CHANNELS, LAYOUT=Layout, SILU_ONLY=(0, 1), INVARIANT=(0,))
 _DOWN = Kernel("sm70/experts_down.cu", BATCH=(1, FEW), LAYOUT=Layout)
 _SORT = Kernel("sm70/experts_sort.cu")
 _SORTED_DOWN = Kernel("sm70/experts_sorted_down.cu", BATCH=_CHANNELS, LAYOUT=Layout, WIDE=(0, 1))
@@ -43,17 +43,17 @@ class _Routing(NamedTuple):
     num_local: int
 
 
-class _MoeCall:
+class MoeCall:
     """One call's tensors, and the unsorted and the sorted path through them."""
 
     def __init__(self, x: Tensor, routes: Routes, experts: Experts, float32: bool) -> None:
-        self.x = x
+        self.x, experts = _padded_inputs(x), _padded_experts(experts)
         self.weights = routes.weights.contiguous(), _floats(routes.shared_weights)
         self.gate = float(experts.limit), int(experts.activation), _floats(experts.w13_bias)
         self.silu_only = experts.activation is Activation.SILU and experts.w13_bias is None
         self.w2_bias = _floats(experts.w2_bias)
         self.wide = float32
-        self.tokens, self.size = x.shape
+        self.tokens, self.size = self.x.shape
         top_k = routes.experts.shape[1]
         self.w13, self.w2 = experts.w13, experts.w2
         self.shared: tuple[Matrix | None, Matrix | None] = experts.shared or (None, None)
@@ -71,12 +71,23 @@ class _MoeCall:
     def _outputs(self, rows: int) -> Tensor:
         return self.x.new_empty(rows, self.size, dtype=torch.float32 if self.wide else self.x.dtype)
 
+    def _sort(self) -> tuple[Tensor, Tensor]:
+        """The slots by expert, and their tiles."""
+        order = self.routing.topk_ids.new_empty(self.slots)
+        tiles = order.new_empty(min(self.slots, self.slots // self.rows + self.routing.num_local + 1), 4)
+        _SORT((1,), order, tiles, self.slots, len(tiles), self.rows, *self.routing)
+        return order, tiles
+
     def _hidden(self, order: Tensor | None = None, tiles: Tensor | None = None) -> Tensor:
+        return self._up(_UP, _CHANNELS[self.rows][0], order, tiles, INVARIANT=0)
+
+    def _up(self, kernel: Kernel, channels: int, order: Tensor | None, tiles: Tensor | None, **macros: int) -> Tensor:
         hidden = self.x.new_empty(self.slots, max(self.widths))
-        grid = cdiv(2 * max(self.widths), _CHANNELS[self.rows][0]), self.slots if tiles is None else len(tiles)
+        grid = cdiv(2 * max(self.widths), channels), self.slots if tiles is None else len(tiles)
         w13 = self._layer(self.w13, self.shared[0])
         args = self.x, hidden, order, tiles, self.tokens, self.size, *self.gate, *w13, *self.routing
-        _UP(grid, *args, BATCH=self.rows, LAYOUT=layout_of(self.w13), SILU_ONLY=self.silu_only and self.rows > FEW)
+        silu_only = self.silu_only and self.rows > FEW
+        kernel(grid, *args, BATCH=self.rows, LAYOUT=layout_of(self.w13), SILU_ONLY=silu_only, **macros)
         return hidden
 
     def in_router_order(self) -> Tensor:
@@ -91,9 +102,7 @@ class _MoeCall:
         slots = self.slots
         size = self.size
         rows = self.rows
-        order = routing.topk_ids.new_empty(slots)
-        tiles = order.new_empty(min(slots, slots // rows + routing.num_local + 1), 4)
-        _SORT((1,), order, tiles, slots, len(tiles), rows, *routing)
+        order, tiles = self._sort()
         route_out = self._outputs(slots)
         out = self._outputs(self.tokens)
         w2 = self._layer(self.w2, self.shared[1])
@@ -152,7 +161,7 @@ def _stack_of_one(matrix: Matrix) -> Stack:
     return Packed._make(field[None] if isinstance(field, Tensor) else field for field in matrix)
 
 
-def _shared_as_routed(routes: Routes, experts: Experts) -> tuple[Routes, Experts]:
+def shared_as_routed(routes: Routes, experts: Experts) -> tuple[Routes, Experts]:
     """The shared expert, as the only one of a layer whose tokens all choose it."""
     assert experts.shared
     w13, w2 = map(_stack_of_one, experts.shared)
@@ -162,26 +171,37 @@ def _shared_as_routed(routes: Routes, experts: Experts) -> tuple[Routes, Experts
     return every_token, Experts(w13, w2, 0, 1, experts.limit, activation=experts.activation)
 
 
-def _run(path: Callable[[_MoeCall], Tensor], x: Tensor, routes: Routes, experts: Experts, float32: bool) -> Tensor:
+def shared_runs_apart(experts: Experts) -> bool:
+    return experts.shared is not None and not all(map(_fits_beside, (experts.w13, experts.w2), experts.shared))
+
+
+def check_inputs(x: Tensor, routes: Routes) -> None:
     if routes.experts.shape[1] > MAX_TOP_K:
         raise ValueError(f"a token may take at most {MAX_TOP_K} experts, not {routes.experts.shape[1]}")
     if x.dtype != torch.float16:
         raise ValueError(f"the sm70 kernels multiply float16, not {x.dtype}")
+
+
+def _padded_inputs(x: Tensor) -> Tensor:
+    if x.shape[1] % 8 or x.data_ptr() % 16:
+        x = F.pad(x, (0, -x.shape[1] % 8))
+    return x.contiguous()
+
+
+def _run(path: Callable[[MoeCall], Tensor], x: Tensor, routes: Routes, experts: Experts, float32: bool) -> Tensor:
+    check_inputs(x, routes)
     if not len(x):
         return torch.empty_like(x, dtype=torch.float32 if float32 else x.dtype)
-    if experts.shared and not all(map(_fits_beside, (experts.w13, experts.w2), experts.shared)):
-        shared = _run(path, x, *_shared_as_routed(routes, experts), float32)
+    if shared_runs_apart(experts):
+        shared = _run(path, x, *shared_as_routed(routes, experts), float32)
         return shared.add_(_run(path, x, routes, experts._replace(shared=None), float32))
-    size = x.shape[1]
-    if size % 8 or x.data_ptr() % 16:
-        x = F.pad(x, (0, -size % 8))
-    return path(_MoeCall(x.contiguous(), routes, _padded_experts(experts), float32))[:, :size].contiguous()
+    return path(MoeCall(x, routes, experts, float32))[:, : x.shape[1]].contiguous()
 
 
 def sorted_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
     """`fused_moe` by the sorted path, whatever the number of tokens. The bits are the same."""
-    return _run(_MoeCall.sorted, x, routes, experts, float32)
+    return _run(MoeCall.sorted, x, routes, experts, float32)
 
 
 def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = False) -> Tensor:
-    return _run(_MoeCall.in_router_order if len(x) <= FEW else _MoeCall.sorted, x, routes, experts, float32)
+    return _run(MoeCall.in_router_order if len(x) <= FEW else MoeCall.sorted, x, routes, experts, float32)

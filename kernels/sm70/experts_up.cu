@@ -6,11 +6,16 @@
 // there are blocks for each tile, and the rows of `hidden` follow `order`.
 //
 // A thread of a large tile makes up to 32 values, so SILU_ONLY spares it the biases and the choice of activation.
+// With INVARIANT, every BATCH adds in the one order of `chains.cuh`.
+#include "invariant/sm70/chains.cuh"
 #include "sm70/experts.cuh"
 
-constexpr int WARPS = BATCH == 1 ? 2 : 4;
+constexpr int WARPS = BATCH == 1 && !INVARIANT ? 2 : 4;
 
-#if BATCH == 1
+#if INVARIANT
+using Matmul = ChainTile<Routed, BATCH, WARPS>::Type;
+constexpr int BLOCK_N = Matmul::BLOCK_N;
+#elif BATCH == 1
 constexpr int BLOCK_N = 8;
 struct Matmul {
   float2 shares[WARPS][BLOCK_N / 2];
@@ -45,7 +50,7 @@ DEVICE void multiply_pairs(Matrix<Format> w13, int size, Inputs row, Put put) {
   int first = blockIdx.x * (BLOCK_N / 2), width = w13.width;
   if (first >= width) return;
   auto channel = [&](int i) {
-    int value = BATCH > 8 ? min(first + i / 2, width - 1) : first + i / 2;
+    int value = BLOCK_N > 16 ? min(first + i / 2, width - 1) : first + i / 2;
     return w13.channel(i % 2 * width + value, 2 * width, size);
   };
   shared().multiply(channel, row, size, [&](int t, int i, float2 acc) {
@@ -53,13 +58,13 @@ DEVICE void multiply_pairs(Matrix<Format> w13, int size, Inputs row, Put put) {
   });
 }
 
-KERNEL(32 * WARPS, (BATCH > 8 ? 8 : 16) / WARPS)
+KERNEL(32 * WARPS, INVARIANT ? BLOCKS_ON_SM<Matmul> : (BATCH > 8 ? 8 : 16) / WARPS)
 experts_up(const half* x, half* hidden, const int* order, const Tile* tiles, int tokens, int size, float limit,
            int activation, const float* biases, LAYER_PARAMETERS, const int* topk_ids, int top_k, int choices,
            int first, int count) {
   Layer w13 = LAYER;
   Routing routing{topk_ids, top_k, choices, first, count};
-  bool sorted = BATCH > 8 || tiles;
+  bool sorted = INVARIANT ? BATCH > 1 : BATCH > 8 || tiles;
   int slot = blockIdx.y;
   Tile tile = sorted ? tiles[blockIdx.y] : Tile{BATCH == 1 ? routing.expert(0, slot) : routing.expert(slot)};
   if (sorted ? !tile.size : BATCH == 1 ? tile.expert == NOT_LOCAL : !routing.leads(slot)) return;

@@ -18,9 +18,18 @@ template <class Input> DEVICE uint4 inputs_at(const Input& row, int k, int colum
   return k < columns ? x : uint4{};
 }
 
+// The compiler might fuse a product with the next addition in one kernel and not in another. INVARIANT forbids that.
+DEVICE float product(float a, float b) {
+#if INVARIANT
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
 // Completes the sums of the even channel i and of the next.
 template <class Channels> DEVICE float2 with_row_factors(float2 acc, Channels channel, int i) {
-  return {acc.x * channel(i).row_factor(), acc.y * channel(i + 1).row_factor()};
+  return {product(acc.x, channel(i).row_factor()), product(acc.y, channel(i + 1).row_factor())};
 }
 
 // Past the end it is the last run again, so that no load waits behind a branch.
@@ -172,17 +181,52 @@ template <int M, int N, int WARPS> struct FewTile {
 // Many tokens: a block of THREADS multiplies 128 channels by 32 or 64 tokens, 64 columns at a step. While one
 // step is multiplied from shared memory the next waits in registers, and its weights are decoded as they are put down.
 // A warp takes 32 channels and all the tokens, 16 x 16 to an `mma`. Calls `finish` as FewTile does.
-template <int TOKENS> struct ManyTile {
-  static constexpr int BLOCK_N = 128, STEP = 64, THREADS = 128, N = TOKENS / 16;
-  uint4 steps[2][BLOCK_N + TOKENS][8];
+// With CHAIN_RUNS, the `mma`s start from zero again after that many runs, and these chains are added in rising order.
+template <int TOKENS, int CHAIN_RUNS = 0> struct ManyTile {
+  static constexpr int BLOCK_N = 128, STEP = 64, THREADS = 128, N = TOKENS / 16, UNROLLED = CHAIN_RUNS ? 2 : 4;
+  union {
+    uint4 steps[2][BLOCK_N + TOKENS][8];
+    float2 results[TOKENS][BLOCK_N / 2 + 1];
+  };
 
   // The j-th eight halves of a channel, or of token `i - BLOCK_N`. Eight rows in a row have them in different banks.
   DEVICE uint4& at(int step, int i, int j) { return steps[step % 2][i][j ^ i % 8]; }
   // Which of 16 rows an index of `mma` has. Each quarter of a warp then reads within eight rows.
   static DEVICE int among16(int index, int side) { return index % 4 + 4 * side + index / 4 * 8; }
+  static DEVICE int channel_at(int m, int index) { return 32 * warp_id() + 16 * m + among16(index, mma_quad() % 2); }
+  static DEVICE int token_at(int n, int index) { return 16 * n + among16(index, mma_quad() / 2); }
+
+  using Sums = float[2 * N][8];
 
   template <class Channels, class Inputs, class Finish>
   DEVICE void multiply(Channels channel, Inputs row, int columns, Finish finish) {
+    Sums sums = {};
+    accumulate(sums, channel, row, 0, columns);
+    if constexpr (CHAIN_RUNS > 0) finish_in_a_loop(sums, finish);
+    else each_pair(sums, [&](int t, int i, float x, float y) { finish(t, i, float2{x, y}); });
+  }
+
+  // Through shared memory, so that `finish` is compiled once. A thread gets one pair of channels of many tokens.
+  template <class Finish> DEVICE void finish_in_a_loop(Sums& sums, Finish finish) {
+    constexpr int PAIRS = BLOCK_N / 2;
+    each_pair(sums, [&](int t, int i, float x, float y) { results[t][i / 2] = {x, y}; });
+    __syncthreads();
+#pragma unroll 2
+    for (int t = threadIdx.x / PAIRS, pair = threadIdx.x % PAIRS; t < TOKENS; t += THREADS / PAIRS)
+      finish(t, 2 * pair, results[t][pair]);
+  }
+
+  // Calls visit(token, even channel, its sum, the next channel's sum) for all that this thread holds.
+  template <class Visit> static DEVICE void each_pair(Sums& sums, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 16 * N; i += 2)
+      visit(token_at(i / 16, mma_row(i % 8)), channel_at(i / 8 % 2, mma_column(i % 8)), sums[i / 8][i % 8],
+            sums[i / 8][i % 8 + 1]);
+  }
+
+  // Adds the columns from `begin` to `end`, of which there are some.
+  template <class Channels, class Inputs>
+  DEVICE void accumulate(Sums& sums, Channels channel, Inputs row, int begin, int end) {
     using Format = decltype(channel(0));
     constexpr int RUN = Format::RUN, ACROSS = STEP / RUN, RUNS = BLOCK_N * ACROSS / THREADS,
         ROWS = TOKENS * 8 / THREADS;
@@ -200,9 +244,9 @@ template <int TOKENS> struct ManyTile {
     for (int i = 0; i < ROWS; i++) rows[i] = row(own_token(i));
     auto fetch = [&](int step) {
 #pragma unroll
-      for (int i = 0; i < RUNS; i++) runs[i] = run_at(channels[i], step * STEP + own_run * RUN, columns);
+      for (int i = 0; i < RUNS; i++) runs[i] = run_at(channels[i], begin + step * STEP + own_run * RUN, end);
 #pragma unroll
-      for (int i = 0; i < ROWS; i++) inputs[i] = rows[i](min(step * STEP + own_eight * 8, columns - 8));
+      for (int i = 0; i < ROWS; i++) inputs[i] = rows[i](min(begin + step * STEP + own_eight * 8, end - 8));
     };
     auto put = [&](int step) {
 #pragma unroll
@@ -210,21 +254,20 @@ template <int TOKENS> struct ManyTile {
 #pragma unroll
         for (int j = 0; j < RUN / 8; j++)
           at(step, own_channel(i), own_run * RUN / 8 + j) = channels[i].decode(runs[i], j);
-      bool inside = step * STEP + own_eight * 8 < columns;
+      bool inside = begin + step * STEP + own_eight * 8 < end;
 #pragma unroll
       for (int i = 0; i < ROWS; i++) at(step, BLOCK_N + own_token(i), own_eight) = inside ? inputs[i] : uint4{};
       fetch(step + 1);  // After the barrier, the compiler would put it off until its values are needed.
       __syncthreads();
     };
 
-    auto channel_at = [&](int m, int index) { return 32 * warp_id() + 16 * m + among16(index, mma_quad() % 2); };
-    auto token_at = [&](int n, int index) { return 16 * n + among16(index, mma_quad() / 2); };
-    float c[2 * N][8] = {};
+    Sums chain = {};
+    Sums& c = CHAIN_RUNS ? chain : sums;
     fetch(0);
     put(0);
 #pragma unroll 1
-    for (int step = 0; step * STEP < columns; step++) {
-#pragma unroll 4
+    for (int step = 0; begin + step * STEP < end; step++) {
+#pragma unroll UNROLLED
       for (int j = 0; j < 8; j++) {
         uint4 weights[2] = {at(step, channel_at(0, mma_index()), j), at(step, channel_at(1, mma_index()), j)};
 #pragma unroll
@@ -234,12 +277,13 @@ template <int TOKENS> struct ManyTile {
           mma8(c[2 * n + 1], x, weights[1]);
         }
       }
-      put(step + 1);
-    }
+      if constexpr (CHAIN_RUNS > 0) {
+        if ((step + 1) * STEP % (CHAIN_RUNS * RUN) == 0 || begin + (step + 1) * STEP >= end) {
 #pragma unroll
-    for (int i = 0; i < 16 * N; i += 2) {
-      float2 acc = {c[i / 8][i % 8], c[i / 8][i % 8 + 1]};
-      finish(token_at(i / 16, mma_row(i % 8)), channel_at(i / 8 % 2, mma_column(i % 8)), acc);
+          for (int i = 0; i < 16 * N; i++) sums[i / 8][i % 8] += chain[i / 8][i % 8], chain[i / 8][i % 8] = 0;
+        }
+      }
+      put(step + 1);
     }
   }
 };

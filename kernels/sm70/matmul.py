@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +39,7 @@ FEW = Kernel("sm70/project_few.cu", where=_has_few, LAYOUT=Layout, NORM=(0, 1), 
 MANY = Kernel("sm70/project_many.cu", LAYOUT=[layout for layout in Layout if layout is not Layout.PLAIN])
 
 
-def _aligned(x: Tensor, groups: int = 1) -> Tensor:
+def aligned(x: Tensor, groups: int = 1) -> Tensor:
     """Rows whose groups all start on 16 bytes. Anything else is copied, and each group filled up with zeros."""
     size = x.element_size()
     columns = x.shape[1] // groups
@@ -73,23 +74,31 @@ def _one_row_blocks(channels: int, columns: int, layout: Layout, num_sms: int) -
     return for_each_team * warps >> power, power
 
 
+def matmul_arguments(
+    x: Tensor, weight: Matrix, out: Tensor, groups: int, bias: Tensor | None, activation: Activation,
+    norm: Tensor | None, eps: float,
+) -> tuple[Any, ...]:  # fmt: skip
+    """What `MATMUL_PARAMETERS` in `projections.cuh` declares."""
+    for tensor in x, norm, bias, weight if isinstance(weight, Tensor) else None:
+        if tensor is not None and tensor.dtype != torch.float16:
+            raise ValueError(f"the sm70 kernels multiply float16, not {tensor.dtype}")
+    x = aligned(x, groups)
+    if isinstance(weight, Tensor):
+        weight = aligned(as_packed(weight).codes)
+    bias = None if bias is None else bias.contiguous()
+    wide = out.dtype == torch.float32
+    sizes = x.stride(0), out.stride(0), len(x), weight.shape[0] // groups, weight.shape[1]
+    return x, norm, *arguments(weight), bias, out, *sizes, int(activation), wide, eps
+
+
 def _multiply(
     x: Tensor, weight: Matrix, out: Tensor, *, groups: int = 1, bias: Tensor | None = None,
     activation: Activation = Activation.NONE, norm: Tensor | None = None, eps: float = 0.0,
 ) -> Tensor:  # fmt: skip
     """Run the kernel that suits the number of tokens, in one launch."""
-    for tensor in x, norm, bias, weight if isinstance(weight, Tensor) else None:
-        if tensor is not None and tensor.dtype != torch.float16:
-            raise ValueError(f"the sm70 kernels multiply float16, not {tensor.dtype}")
-    x = _aligned(x, groups)
-    if isinstance(weight, Tensor):
-        weight = _aligned(as_packed(weight).codes)
-    bias = None if bias is None else bias.contiguous()
+    args = matmul_arguments(x, weight, out, groups, bias, activation, norm, eps)
     tokens, layout = len(x), layout_of(weight)
     channels, columns = weight.shape[0] // groups, weight.shape[1]
-    wide = out.dtype == torch.float32
-    sizes = x.stride(0), out.stride(0), tokens, channels, columns
-    args = x, norm, *arguments(weight), bias, out, *sizes, int(activation), wide, eps
     kind = {"LAYOUT": layout, "NORM": norm is not None}
     num_sms = gpu_info(x.device).num_sms
     if tokens == 1:
@@ -158,7 +167,7 @@ def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
     out = x.new_empty(len(x), weight.shape[0])
     if x.shape[1] % 8 or layout_of(weight) not in _WITH_NORM or _for_cublas(x, weight) or _are_many(x, weight):
         return project(add_norm(x.float().contiguous(), None, norm, eps), weight, None, out, 1)
-    return _multiply(x, weight, out, norm=_aligned(norm[None]), eps=eps)
+    return _multiply(x, weight, out, norm=aligned(norm[None]), eps=eps)
 
 
 def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:

@@ -64,11 +64,18 @@ struct Matmul {
     else static_cast<half*>(out)[at] = to_half(value);
   }
 
-  // Takes the sums of the even channel i and of the next.
+  // These three take the sums of the even channel i and of the next.
   DEVICE void finish(int token, int i, float2 acc) const {
-    if (token >= tokens || i >= channels) return;
+    if (token < tokens && i < channels) write(token, i, completed(i, acc));
+  }
+
+  DEVICE float2 completed(int i, float2 acc, bool adds_bias = true) const {
     acc = with_row_factors(acc, [&](int j) { return channel(j); }, i);
-    if (bias) acc.x += to_float(bias[number(i)]), acc.y += to_float(bias[number(i + 1)]);
+    if (bias && adds_bias) acc.x += to_float(bias[number(i)]), acc.y += to_float(bias[number(i + 1)]);
+    return acc;
+  }
+
+  DEVICE void write(int token, int i, float2 acc) const {
     if (activation) return put(token * out_stride + i / 2, activate(acc.x, acc.y, activation));
     int64 at = token * out_stride + blockIdx.z * channels + i;
     put(at, acc.x);

@@ -18,6 +18,7 @@ DEVICE uint4 multiply(uint4 x, half2 y) { return each_word(x, [&](half2 pair) { 
 template <int BITS> struct Channel {
   static constexpr int RUN = 128 / BITS, EIGHTS = RUN / 8;
   static constexpr float LAST_FACTOR = 1;
+  static constexpr bool HAS_ZEROS = false;
   Stored stored;
   const byte* codes;
   int number;
@@ -93,6 +94,7 @@ struct Fp8 : FloatScales<8> {
 // With a code as the low bits of its mantissa, a half is 1024 + the code.
 template <int BITS> struct Integers : FloatScales<BITS> {
   using FloatScales<BITS>::FloatScales;
+  static constexpr bool HAS_ZEROS = true;
   struct Run { uint4 codes; unsigned scale, zero; };
 
   DEVICE Run fetch(int k) const {

@@ -23,9 +23,8 @@ FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse
 delta_gate delta_mix delta_round dequantize sigmoid_gate
 extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
 store_context top_candidates top_entries verify walk"""
-ON_TENSOR_CORES = (
-    "attend attend_sparse experts_down experts_sorted_down experts_up project_few project_many score_entries"
-)
+ON_TENSOR_CORES = """attend attend_sparse attend_splits chained_down experts_down experts_sorted_down experts_up
+project_few project_many score_entries tree_few tree_many"""
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +47,7 @@ def resources(cubin):
 
 def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, monkeypatch):
     route = import_module("enfilade.kernels.sm70")
+    import_module("enfilade.kernels.invariant.sm70")
     import_module("enfilade.kernels.cuda.all_reduce")
     monkeypatch.setattr(cuda, "find_nvrtc", lambda _: None)
     with backends.choosing(backends.VOLTA, str(out)):

@@ -1,5 +1,8 @@
 """Every op for Volta, batch-invariant."""
 
+from enfilade.kernels.invariant.sm70.attention import paged_attention
+from enfilade.kernels.invariant.sm70.experts import fused_moe
+from enfilade.kernels.invariant.sm70.matmul import gated_linear, linear, norm_project, project, route, tree_linear
 from enfilade.kernels.invariant.sm70.sparse import attend_sparse, indexer_topk
 from enfilade.kernels.invariant.triton.delta import gated_delta
 from enfilade.kernels.invariant.triton.squares import tree_squares
@@ -12,17 +15,10 @@ from enfilade.kernels.sm70 import (
     convolve_block,
     embed,
     extend_ring,
-    fused_moe,
-    gated_linear,
-    linear,
     locate,
     ngram_draft,
-    norm_project,
-    paged_attention,
     prepare,
-    project,
     rope_store,
-    route,
     sample,
     sandwich_norm,
     sigmoid_gate,
@@ -66,6 +62,7 @@ __all__ = [
     "store_context",
     "store_window",
     "top_candidates",
+    "tree_linear",
     "tree_squares",
     "verify",
     "walk_candidates",
