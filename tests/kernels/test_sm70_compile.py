@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import triton
@@ -23,15 +22,22 @@ FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse
 delta_gate delta_mix delta_round dequantize sigmoid_gate
 extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
 store_context top_candidates top_entries verify walk"""
-ON_TENSOR_CORES = """attend attend_sparse attend_splits chained_down experts_down experts_sorted_down experts_up
-project_few project_many score_entries tree_few tree_many"""
+ON_TENSOR_CORES = (
+    "attend attend_sparse experts_down experts_sorted_down experts_up project_few project_many score_entries"
+)
+INVARIANT_ON_TENSOR_CORES = "attend_splits chained_down tree_few tree_many"
+
+
+@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.full)])
+def invariant(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def out(tmp_path_factory):
+def out(tmp_path_factory, invariant):
     folder, hidden = tmp_path_factory.mktemp("sm70"), os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "enfilade.launch", "doctor", "--compile", "sm_70", "--out", folder]
-    subprocess.run(command, check=True, env=hidden)
+    subprocess.run(command + ["--batch-invariant"] * invariant, check=True, env=hidden)
     return folder
 
 
@@ -45,17 +51,26 @@ def resources(cubin):
     return map(int, re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", usage).groups())
 
 
-def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, monkeypatch):
-    route = import_module("enfilade.kernels.sm70")
+def is_invariant(source):
+    return source.is_relative_to(cuda.ROOT / "invariant")
+
+
+def only_for_invariance(kernel):
+    return is_invariant(kernel.source) or "-DINVARIANT=1" in kernel.defines(kernel.variants[0])
+
+
+def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, invariant, monkeypatch):
     import_module("enfilade.kernels.invariant.sm70")
     import_module("enfilade.kernels.cuda.all_reduce")
     monkeypatch.setattr(cuda, "find_nvrtc", lambda _: None)
     with backends.choosing(backends.VOLTA, str(out)):
         kernels = [kernel for kernel in cuda.KERNELS if kernel not in (ATTEND_CHUNKS, STREAM_WEIGHT)]
+        kernels = [kernel for kernel in kernels if invariant or not only_for_invariance(kernel)]
         assert all(kernel.build(variant, 70) for kernel in kernels for variant in kernel.variants)
-    sources = {path.stem for path in Path(route.__file__).parents[1].rglob("*.cu")}
+    sources = {path.stem for path in cuda.ROOT.rglob("*.cu") if invariant or not is_invariant(path)}
     assert set(map(name_of, out.glob("*.cubin"))) == sources - {ATTEND_CHUNKS.name, STREAM_WEIGHT.name}
-    assert set(map(name_of, out.glob("triton/*.cubin"))) == set(FROM_TRITON.split())
+    if not invariant:
+        assert set(map(name_of, out.glob("triton/*.cubin"))) == set(FROM_TRITON.split())
 
 
 def test_every_kernel_fits_a_v100_and_none_spills(out):
@@ -70,7 +85,7 @@ def test_every_kernel_fits_a_v100_and_none_spills(out):
         assert stack == 0, path.name
 
 
-def test_matmuls_and_attention_use_tensor_cores(out):
+def test_matmuls_and_attention_use_tensor_cores(out, invariant):
     assert {name_of(path) for path in out.rglob("*.ptx") if "mma.sync.aligned.m8n8k4" in path.read_text()} == set(
-        ON_TENSOR_CORES.split()
+        ON_TENSOR_CORES.split() + INVARIANT_ON_TENSOR_CORES.split() * invariant
     )
