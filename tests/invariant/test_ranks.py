@@ -9,16 +9,15 @@ pytestmark = pytest.mark.full
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_tp_2_and_4(tmp_path, kind):
-    """A model with experts also has EP 2 and 4."""
-    trial = Trial(kind, tmp_path)
-    assert_same(trial.on_ranks(tp=2))
-    assert_same(trial.on_ranks(tp=4))
+@pytest.mark.parametrize(("tp", "dtype"), [(4, "float32"), (2, "bfloat16")])
+def test_tp(tmp_path, kind, tp, dtype):
+    """A model with experts also has that EP size."""
+    assert_same(Trial(kind, tmp_path, dtype=dtype).on_ranks(tp=tp))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_pp_2_and_a_killed_rank(tmp_path, kind):
-    assert_same(Trial(kind, tmp_path, dtype="bfloat16").on_ranks(pp=2, kill=True))
+    assert_same(Trial(kind, tmp_path).on_ranks(pp=2, kill=True))
 
 
 def test_tp_8(tmp_path):
