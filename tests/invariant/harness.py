@@ -121,10 +121,10 @@ class Trial:
             return {"chunks": self.change(self._alone(llm)), "prefix hit": self._continuing(llm)}
 
     def with_another_drafter(self):
-        with self.engine(speculative_config={"method": self.kind.drafter, "num_speculative_tokens": 2}) as llm:
+        with self.engine(speculative_config=self.kind.drafter | {"num_speculative_tokens": 2}) as llm:
             results = llm.run(self.requests)
         assert any(result.draft_tokens for result in results)
-        return {self.kind.drafter: self.change(results)}
+        return {self.kind.drafter["method"]: self.change(results)}
 
     def on_ranks(self, kill=False, **layout):
         with self.engine(**GRAPHS, **ORACLE, **layout) as llm:

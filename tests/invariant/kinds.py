@@ -20,7 +20,7 @@ class Kind(NamedTuple):
     write: Callable[[Path, bool], Path]
     """Takes a folder, and whether the heads are to have their real sizes."""
     options: dict = {}  # noqa: RUF012
-    drafter: str = "ngram"
+    drafter: dict = {"method": "ngram", "prompt_lookup_min": 1}  # noqa: RUF012
     is_long: bool = False
     """Whether the CPU too gives it long prompts."""
 
@@ -94,8 +94,8 @@ KINDS = {
     "fp8 cache": Kind(_eight_heads, {"kv_cache_dtype": "fp8"}),
     "deltanet": Kind(_delta_net),
     "deltanet moe": Kind(_family("qwen3_5_moe", **DELTA)),
-    "deepseek": Kind(_deepseek(packed=True), drafter="mtp"),
-    "deepseek unquantised": Kind(_deepseek(packed=False), {"kv_cache_dtype": "unquantized"}, drafter="mtp"),
+    "deepseek": Kind(_deepseek(packed=True), drafter={"method": "mtp"}),
+    "deepseek unquantised": Kind(_deepseek(packed=False), {"kv_cache_dtype": "unquantized"}, drafter={"method": "mtp"}),
     "gemma4 moe": Kind(_family("gemma4_moe", **WINDOWS)),
     "gpt-oss": Kind(_gpt_oss),
     "minimax-m2": Kind(_family("minimax_m2", {"num_experts_per_tok": 3})),
