@@ -36,7 +36,8 @@ def test_the_other_block_drafters_with_gemma(tmp_path, kind, layout):
 
 @pytest.mark.parametrize("name", by_default(FAMILIES, ["gemma4_moe"]))
 def test_ngram_drafts_change_nothing(tmp_path, name):
-    target, prompt = write_family(tmp_path, name), PROMPTS[1] * 3
+    """With a tied head, a random Gemma may only repeat its input, and then no draft is rejected."""
+    target, prompt = write_family(tmp_path, name, tie_word_embeddings=False), PROMPTS[1] * 3
     ngram = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
     with LLM(target, speculative_config=ngram, **SMALL) as llm:
         (result,) = llm.generate([prompt], greedy_params(40))
