@@ -28,6 +28,14 @@ def test_dspark_proposes_as_the_equations(second_release, count):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("release", "method"), [("first_release", "mtp"), ("second_release", "dspark")])
+def test_the_heads_propose_as_the_equations_under_batch_invariance(request, release, method):
+    folder, speculative = request.getfixturevalue(release), {"method": method, "num_speculative_tokens": 3}
+    with LLM(folder, speculative_config=speculative, tp=2, batch_invariant=True, **EXACT) as llm:
+        assert assert_proposes_as_the_equations(llm, folder) == {3}
+
+
+@pytest.mark.full
 def test_dspark_stops_where_its_confidence_falls(second_release):
     with start(second_release, method="dspark", num_speculative_tokens=5, confidence_threshold=0.4) as llm:
         assert len(assert_proposes_as_the_equations(llm, second_release, threshold=0.4)) > 2

@@ -131,6 +131,16 @@ def test_variants(tiny_qwen3, check, name):
     check(Oracle(tiny_config(kind, nested, **top), tiny_qwen3), drafts)
 
 
+@pytest.mark.parametrize(
+    "case", [("dflash2", 1, 1), full("dflash2", 2, 2), full("dflash", 1, 4), full("dspark", 1, 2)], ids=str
+)
+def test_proposals_are_right_under_batch_invariance(tiny_qwen3, tmp_path, case):
+    kind, pp, tp = case
+    oracle, options = Oracle(tiny_config(kind), tiny_qwen3), {"pp": pp, "tp": tp, "batch_invariant": True}
+    with Traced(tiny_qwen3, oracle.save(tmp_path), tmp_path / "trace", DRAFTS[kind], **options) as llm:
+        assert_plays(llm, [oracle.play(PROMPT, 4)])
+
+
 def test_taps_see_the_products_that_add_themselves(tiny_qwen3, check, monkeypatch):
     monkeypatch.setattr("enfilade.runtime.layers.linear.FUSED_ADD_ROWS", 2)
     check(Oracle(tiny_config("dflash"), tiny_qwen3), DRAFTS["dflash"])
