@@ -119,12 +119,19 @@ def test_a_model_with_windows_is_tried_with_a_page_table_for_each_group(tmp_path
     assert errors["prepare"] == errors["paged_attention"] == 0
 
 
+ABSENT_OPS = {
+    "--no-batch-invariant": {"tree_linear", "tree_squares"},
+    "--batch-invariant": {"add_linear", "sum_squares"},
+}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["triton", "sm70"])
-def test_every_op_agrees_with_its_reference_on_this_card(kernels, capsys):
-    code, out = run(["doctor", "--kernels", kernels]), capsys.readouterr().out
+@pytest.mark.parametrize("policy", ABSENT_OPS)
+def test_every_op_agrees_with_its_reference_on_this_card(kernels, policy, capsys):
+    code, out = run(["doctor", "--kernels", kernels, policy]), capsys.readouterr().out
     print(out)
-    assert code == 0 and all(f" {name} " in out for name in comparing.OPS)
+    assert code == 0 and {name for name in comparing.OPS if f" {name} " not in out} == ABSENT_OPS[policy]
 
 
 @pytest.mark.gpu

@@ -35,6 +35,11 @@ _DEEPSEEK |= {"dspark_target_layer_ids": [1], "index_topk": 64}  # Few enough th
 _HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 32768}
 _MOE = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "hidden_size": 2048}
 _MOE |= {"num_experts": 16, "moe_intermediate_size": 768}
+_SMALL = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 768, "vocab_size": 4096}
+"""For the families that are tried only for their own norms and caps."""
+_GEMMA = {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text", "final_logit_softcapping": 30}
+_GEMMA |= {"sliding_window": 128, "sliding_window_pattern": 1}
+_MINIMAX = {"architectures": ["MiniMaxM2ForCausalLM"], "model_type": "minimax_m2", "num_local_experts": 16}
 _FP8 = {"type": "float", "num_bits": 8}
 _LAYOUTS = [
     _FP8,
@@ -151,6 +156,8 @@ def _configs(dtype: str) -> Iterator[EngineConfig]:
             (hybrid, {"method": "ngram"}, 7),
             (quantized, {"method": "ngram"}, 7),
             (quantized_moe, {"method": "ngram"}, 7),
+            (replace(qwen3, model=folder("qwen3-4b", **_SMALL, **_GEMMA)), {"method": "ngram"}, 7),
+            (replace(qwen3, model=folder("qwen3-4b", **_SMALL, **_MINIMAX)), {"method": "ngram"}, 7),
         ):
             options = replace(options, speculative_config=drafter | {"num_speculative_tokens": count})
             yield configure(options, read_model_info(options.model, None), "cuda", 1, dtype)
