@@ -33,9 +33,9 @@ def row_sum(x: tl.tensor, INVARIANT: tl.constexpr) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _with_axis_as(shape: tuple[int, ...], axis: int, *parts: int) -> list[int]:
+def _axis_as_twos(shape: tuple[int, ...], axis: int, count: int) -> list[int]:
     sizes = list(shape)
-    return [*sizes[:axis], *parts, *sizes[axis + 1 :]]
+    return [*sizes[:axis], *[2] * count, *sizes[axis + 1 :]]
 
 
 @triton.jit
@@ -45,9 +45,10 @@ def folded_sum(x: tl.tensor, AXIS: tl.constexpr, INVARIANT: tl.constexpr) -> tl.
     That is the cheaper order where a thread holds values that lie far apart. Zeros at the axis' end change nothing.
     """
     if INVARIANT:
-        for _ in tl.static_range(_halvings(x.shape[AXIS])):
-            x = tl.sum(tl.reshape(x, _with_axis_as(x.shape, AXIS, 2, x.shape[AXIS] // 2)), AXIS)
-        # After a last `tl.sum`, whatever the result is broadcast into would get its layout: all of it in every thread.
-        return tl.reshape(x, _with_axis_as(x.shape, AXIS))
+        folded = tl.reshape(x, _axis_as_twos(x.shape, AXIS, _halvings(x.shape[AXIS])))
+        for level in tl.static_range(_halvings(x.shape[AXIS])):
+            folded = tl.sum(folded, AXIS + level, keep_dims=True)
+        # Dropped one by one, the axes would leave a layout that makes every thread hold all rows of a broadcast.
+        return tl.reshape(folded, _axis_as_twos(x.shape, AXIS, 0))
     else:
         return tl.sum(x, AXIS)

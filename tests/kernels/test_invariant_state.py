@@ -5,6 +5,8 @@ from importlib import import_module
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from enfilade.kernels import backends, reference
 from enfilade.kernels.cuda.kernel import Kernel
@@ -12,6 +14,7 @@ from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
 from enfilade.kernels.invariant.triton import sparse
 from enfilade.kernels.layouts import Compressor, DeltaNet, Entries, Tokens, Update
 from enfilade.kernels.triton import indexer
+from enfilade.kernels.triton.sums import folded_sum
 from tests.kernels import emulator, test_delta, test_indexer, test_sparse_attention, test_streams
 from tests.kernels.scenes import DEVICE, assert_rows_close, ints, make_plan, make_rotation, make_rows, on_gpu, randn
 from tests.kernels.test_windows import assert_keys_close, full, poisoned, same_bits
@@ -39,6 +42,21 @@ def assert_same(actual, expected, what):
     assert actual.shape == expected.shape, what
     same = same_bits(actual, expected).flatten(1).all(1)
     assert same.all(), f"{what} changed rows {(~same).nonzero().flatten().tolist()[:8]} of {len(same)}"
+
+
+@triton.jit
+def _sum_rows(x, out, ROWS: tl.constexpr):
+    columns = tl.arange(0, 16)
+    tl.store(out + columns, folded_sum(tl.load(x + tl.arange(0, ROWS)[:, None] * 16 + columns[None, :]), 0, True))
+
+
+@pytest.mark.parametrize(("rows", "warps"), [(1, 1), (128, 1), on_gpu(128, 8)])
+def test_a_folded_sum_adds_halves(rows, warps):
+    x, out = randn(rows, 16), randn(1, 16)
+    _sum_rows[(1,)](x, out, rows, num_warps=warps)
+    while len(x) > 1:
+        x = torch.add(*x.chunk(2))
+    assert torch.equal(out, x)
 
 
 def steps(length, seed):
