@@ -96,7 +96,8 @@ def test_so_do_sinks_and_a_model_whose_layers_all_slide(tmp_path, family, pool):
     ("family", "pool", "settings"),
     [
         ("gemma4", 40, {"global_head_dim": 128}),
-        ("gpt_oss", 30, {"num_local_experts": 4, "num_experts_per_tok": 4}),  # No rounding can swap an expert.
+        # No rounding can swap an expert. transformers 5.17 knows only the published limit.
+        ("gpt_oss", 30, {"num_local_experts": 4, "num_experts_per_tok": 4, "swiglu_limit": 7.0}),
         ("mistral", 10, {}),
     ],
 )

@@ -56,7 +56,7 @@ def _multiply_leaves(
     x: tl.tensor, w: Weight, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, stride: tl.tensor,
     out_stride: tl.tensor, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, BOUNDS: tl.constexpr, UNIT: tl.constexpr,
     LEAVES: tl.constexpr, IN_TURN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    PDL: tl.constexpr,
+    PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program adds up a subtree of `IN_TURN` leaves. With several subtrees, `out` is [subtrees, tokens, channels].
 
@@ -68,7 +68,7 @@ def _multiply_leaves(
     channels = group * OUTPUTS + tile_channels(tile, OUTPUTS, BLOCK_N, ACTIVATION)
     starts, leaf = x + rows * stride + group * w.COLUMNS, subtree * IN_TURN
     if PDL:
-        words = bound_of(BOUNDS, LEAVES, leaf) * UNIT * w.BITS // 16 + tl.arange(0, 4)[None, :] * 64
+        words = bound_of(BOUNDS, LEAVES, leaf) * UNIT * w.BITS // 16 + tl.arange(0, PREFETCH)[None, :] * 64
         prefetch(word_pointers(w, channels[:, None]) + tl.minimum(words, w.COLUMNS * w.BITS // 16 - 1))
         gdc_wait()
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -102,14 +102,19 @@ def _multiply(
     launch(
         _multiply_leaves, grid, x, operand(weight), bias, out, len(x), x.stride(0), out.stride(-2),
         out.shape[-1] // groups, activation.value, tuple(bound // unit for bound in leaves), unit, count,
-        tiles.in_turn, tiles.channels, tiles.rows, tiles.step, num_warps=tiles.warps, num_stages=tiles.stages,
+        tiles.in_turn, tiles.channels, tiles.rows, tiles.step, tiles.prefetch, num_warps=tiles.warps,
+        num_stages=tiles.stages,
     )  # fmt: skip
 
 
 def _suits_persistent_tiles(x: Tensor, weight: Tensor, out: Tensor, activation: Activation) -> bool:
     tile_channels = 2 * gated_tiles.BLOCK_N.value
     tiles = len(x) // gated_tiles.BLOCK_M.value * (len(weight) // tile_channels)
-    if len(x) < 256 or tiles < gpu_info(x.device).num_sms or not (activation or len(weight) % tile_channels == 0):
+    if (
+        len(x) < 256
+        or 3 * tiles < 2 * gpu_info(x.device).num_sms
+        or not (activation or len(weight) % tile_channels == 0)
+    ):
         return False
     takes_out = out.dtype == x.dtype and out.stride(0) % 8 == out.data_ptr() % 16 == 0
     return takes_out and gated_tiles.tma_reads(x, weight)

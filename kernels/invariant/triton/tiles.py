@@ -8,6 +8,9 @@ from torch import Tensor
 from enfilade.kernels.formats import Layout
 from enfilade.kernels.triton.launching import cdiv, gpu_info, power_of_two
 
+PREFETCH_BYTES = 24 * 2**20
+"""About what the memory could deliver while the small kernels before a decode step's matmul run."""
+
 
 class Tiles(NamedTuple):
     channels: int
@@ -18,6 +21,8 @@ class Tiles(NamedTuple):
     stages: int
     in_turn: int = 1
     """The leaves that one program takes."""
+    prefetch: int = 4
+    """The cache lines of each channel that a program brings into L2 while it waits for its inputs."""
 
 
 def choose_tiles(x: Tensor, layout: Layout, channels: int, leaves: int) -> Tiles:
@@ -29,6 +34,9 @@ def choose_tiles(x: Tensor, layout: Layout, channels: int, leaves: int) -> Tiles
         tiles = _for_leaves(rows, layout, cdiv(channels, 128) * cdiv(len(x), rows) / num_sms, leaves)
     else:
         tiles = _for_one_leaf(rows, layout, channels * (cdiv(len(x), rows) if len(x) <= 512 else num_sms) / num_sms)
+    if rows <= 64:
+        lines = PREFETCH_BYTES // (128 * channels * leaves)
+        tiles = tiles._replace(prefetch=min(max(power_of_two(lines + 1) // 2, 4), 32))
     stage_bytes = tiles.step * (2 * tiles.rows + tiles.channels * (layout.bits + 1) // 8)
     return tiles._replace(stages=max(min(tiles.stages, shared_bytes // stage_bytes), 1))
 
@@ -42,11 +50,16 @@ def _for_one_leaf(rows: int, layout: Layout, channels_per_sm: float) -> Tiles:
     step = 128 if layout is Layout.PLAIN else 256
     if channels_per_sm <= 24 and rows <= 32 and layout is Layout.PLAIN:
         return Tiles(16, rows, 2 * step, 2, 4)
-    if channels_per_sm <= 64 or (channels_per_sm <= 128 and rows <= 64):
-        return Tiles(64, min(rows, 64), step, 4, 5 if rows == 16 else 4)
+    if rows == 128 and channels_per_sm <= 64:
+        return Tiles(64, 64, step, 4, 3)
+    if rows < 128 and channels_per_sm <= 128:
+        return Tiles(64, rows, step, 4, 5 if rows == 16 else 4)
     if rows == 16:
         return Tiles(64, rows, 128, 4, 3)
-    return Tiles(128, rows, step // 2, 4 if rows <= 64 and layout is Layout.PLAIN else 8, 4 if rows <= 64 else 3)
+    is_one_wave = channels_per_sm <= 128
+    return Tiles(
+        128, rows, step // 2, 4 if rows <= 64 and layout is Layout.PLAIN else 8, 4 if rows <= 64 or is_one_wave else 3
+    )
 
 
 def _for_leaves(rows: int, layout: Layout, waves: float, leaves: int) -> Tiles:
@@ -56,6 +69,8 @@ def _for_leaves(rows: int, layout: Layout, waves: float, leaves: int) -> Tiles:
         return Tiles(64, rows, step, 4, 3 if layout is Layout.PLAIN else 4)
     if rows == 64:
         return Tiles(64, rows, step, 4, 4)
+    if waves < 0.4 and layout is Layout.PLAIN:
+        return Tiles(64, 64, step, 4, 4, in_turn=min(2 if waves < 0.2 else 4, leaves))
     if waves < 2:
         return Tiles(128, rows, step, 8, 4, in_turn=2)
     return Tiles(128, 64, step, 8, 4, in_turn=leaves)
