@@ -8,8 +8,8 @@ A cut is given by its bounds: where each leaf starts, and then the end. A leaf m
 from collections.abc import Callable
 from itertools import pairwise
 
-from enfilade.kernels.layouts import Leaves
-
+Leaves = tuple[int, ...]
+"""As in `kernels.layouts`, which would bring PyTorch into `launch --help`."""
 LEAVES = 8
 _COLUMN_UNIT = 64
 """Matmul kernels take this many inputs at a time."""

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-from enfilade.kernels.layouts import Leaves
 from enfilade.parallel.errors import ConfigError
-from enfilade.parallel.leaves import LEAVES, halve, halve_columns, halve_heads
+from enfilade.parallel.leaves import LEAVES, Leaves, halve, halve_columns, halve_heads
 
 
 @dataclass(frozen=True)
