@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from enfilade.runtime.loader.folder import weight_files
-from enfilade.runtime.loader.model_info import read_config
 
 _WINDOWS, _WINDOW_BYTES = 8, 2048
 # The keys of config.json that cannot change a float32 logit. So can none that starts with an underscore.
@@ -29,6 +28,8 @@ def fingerprint(folder: Path, to_fp8: bool = False, hf_overrides: Any = None) ->
 
     With `to_fp8` it is of the weights that `--quantization fp8` makes of it. Overrides count as edits of the config.
     """
+    from enfilade.runtime.loader.model_info import read_config  # It imports PyTorch, which `launch --help` must not.
+
     raw = read_config(folder, hf_overrides)
     config = {key: value for key, value in raw.items() if key not in _IGNORED and not key.startswith("_")}
     tensors = {name: entry for path in weight_files(folder) for name, entry in _sample_tensors(path).items()}
