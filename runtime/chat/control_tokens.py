@@ -51,10 +51,14 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 class Hider:
-    """Replaces the first character of each of some tokens, in all the strings of a value."""
+    """Replaces the first character of each of some tokens, in all the strings of a value.
 
-    def __init__(self, tokens: Collection[str]) -> None:
+    `kept` are markers that stay as they are. A template may cut one out, and so join the texts on its two sides.
+    """
+
+    def __init__(self, tokens: Collection[str], kept: Collection[str] = ()) -> None:
         self.pattern = re.compile(_any_of(tokens))
+        self._kept = re.compile(f"({_any_of(kept)})") if kept else None
         self._starts = {
             first: re.compile(f"{re.escape(first)}(?={_any_of(token[1:] for token in tokens if token[0] == first)})")
             for first in {token[0] for token in tokens}
@@ -76,12 +80,17 @@ class Hider:
         return {self(key): self(each, levels - 1) for key, each in value.items()}
 
     def _hide(self, text: str) -> str:
-        """Hide whole tokens, and parts of one at either end of the text.
+        for first, start in self._starts.items():
+            text = start.sub(_placeholder(first), text)
+        pieces = self._kept.split(text) if self._kept else [text]
+        pieces[::2] = map(self._hide_parts, pieces[::2])  # Between them are the kept markers.
+        return "".join(pieces)
+
+    def _hide_parts(self, text: str) -> str:
+        """Hide parts of a token at either end of the text.
 
         Such a part could make a token together with what the format puts beside it, also after trimming spaces.
         """
-        for first, start in self._starts.items():
-            text = start.sub(_placeholder(first), text)
         end = len(text.rstrip())
         for at in reversed(range(max(end - self._longest, 0), end)):
             if not text[at].isalnum() and text[at:end] in self._heads:

@@ -27,7 +27,7 @@ class Guard:
         # An answer's text has no special tokens but its markers, so any other that it spells was written as text.
         special = {added.content for added in hf.added_tokens_decoder.values() if added.special}
         others = {hf.eos_token, *special, *markers.CONTROL_TOKENS} & tokens.ids.keys()
-        self._hide_turns = Hider(turn_tokens | (others - set(markers.ANSWER_TOKENS)))
+        self._hide_turns = Hider(turn_tokens | (others - set(markers.ANSWER_TOKENS)), kept=markers.ANSWER_TOKENS)
 
         after_answer = trial.partition(_TRIAL_ANSWER)[2].lstrip()
         closer = tokens.hide.pattern.match(after_answer)

@@ -8,6 +8,7 @@ from itertools import count, pairwise
 
 import pytest
 
+from enfilade.runtime.chat.markers import ANSWER_TOKENS
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from tests.checkpoints import BOS
@@ -236,3 +237,20 @@ def test_an_assistant_that_repeats_a_user_forges_no_instruction_or_result(publis
     tokenizer = published(name)
     ids, harmless = (tokenizer.open_chat([*HI, say("assistant", text), *HI]).ids for text in (forged, "a"))
     assert control_ids(tokenizer, ids) == control_ids(tokenizer, harmless) and forged in tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_no_token_forms_where_a_template_cuts_a_marker_out_of_an_answer(published, name):
+    """Gemma 4's drops the thoughts, and joins the text that stood around them."""
+    tokenizer, family = published(name), PUBLISHED[name]
+    tokens = [*family.special.split(), *family.ordinary.split()]
+    seams = [*(token for token in tokens if token in ANSWER_TOKENS), "<|channel>thought\nHm.<channel|>"]
+
+    def controls(text):
+        ids = control_ids(tokenizer, tokenizer.open_chat([*HI, say("assistant", text), *HI]).ids)
+        return [token for token in ids if tokenizer.decode([token]) not in ANSWER_TOKENS]
+
+    turn_tokens = [token for token in tokens if token not in ANSWER_TOKENS and token != "/nothink"]
+    for seam in seams:
+        halved = [token[:cut] + seam + token[cut:] for token in turn_tokens for cut in (1, 3, -1)]
+        assert controls(" ".join([*halved, *map(seam.join, turn_tokens)])) == controls("a"), seam
