@@ -1,13 +1,19 @@
 """What the simulated pipeline must respect, on a clock of its own."""
 
+from inspect import signature
 from itertools import pairwise
 
 import pytest
 
-from enfilade.launch.tools.bench.pipeline.fake import LINK, Timeline
+from enfilade.launch.tools.bench.pipeline import measure
+from enfilade.launch.tools.bench.pipeline.fake import LINK, TimedWorker, Timeline
 from enfilade.launch.tools.bench.pipeline.times import StageTimes
 from enfilade.parallel.topology import balance
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.rank.round import Round
+from enfilade.runtime.rank.worker import Worker
 from enfilade.runtime.steps import Chunk, Step
+from tests.families.tiny import write_family
 
 TIMES = StageTimes(
     layer={"1": [(1, 1), (5, 2), (9, 6)], "4": [(1, 2), (9, 10)]},
@@ -96,3 +102,20 @@ def test_the_last_stage_gives_up_layers_for_its_other_work(stages, tail):
     loads = [*layers[:-1], layers[-1] + tail]
     # No stage with a layer to spare could lighten the load by passing it on.
     assert all(load <= min(loads) + 1 for load, count in zip(loads, layers, strict=True) if count > 1)
+
+
+@pytest.mark.parametrize("method", ["measure", "start", "step"])
+def test_a_simulated_rank_takes_what_the_driver_sends_a_real_one(method):
+    simulated, real = (list(signature(getattr(each, method)).parameters) for each in (TimedWorker, Worker))
+    assert simulated == real
+
+
+def test_stages_are_measured_with_their_kv_cache_groups(tmp_path, monkeypatch):
+    rounds = []
+    monkeypatch.setattr(measure, "Round", lambda *args: rounds.append(Round(*args)) or rounds[-1])
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "pp_layer_partition": [3, 2]}
+    times = measure.measure_stages(EngineOptions(write_family(tmp_path, "gemma4"), device="cpu", **sizes), 100)
+    assert [size for size, _ in times.prefill] == [2, 4, 16]
+    for stage in rounds:
+        full, *sliding = (set(table.tolist()) for table in stage.table.page_tables[:, 1, :7])
+        assert len(full) == 7 and sliding and all(len(pages) == 4 for pages in sliding)

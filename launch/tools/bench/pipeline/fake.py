@@ -77,7 +77,7 @@ class TimedWorker:
     def measure(self) -> Budget:
         return Budget(spare=2**40, row=1, page=1, row_state=0, graph_tokens=graph_tokens(self._on_gpu))
 
-    def start(self, rows: int, pages: int, checkpoints: int) -> int:
+    def start(self, rows: int, pages: int, snapshots: int, sliding_groups: int) -> int:
         return 0
 
     def play(self, times: Sequence[Any], layers: Sequence[int]) -> None:

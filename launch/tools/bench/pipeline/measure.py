@@ -13,6 +13,7 @@ from enfilade.launch.tools.alone import Alone
 from enfilade.launch.tools.bench.pipeline.times import Curve, StageTimes, kind
 from enfilade.launch.tools.bench.shard.clock import REPEATS, measure, now
 from enfilade.launch.tools.bench.shard.run import resolve_alone
+from enfilade.launch.tools.fixed_pages import fixed_pages
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.loader.weights import Loader
@@ -52,9 +53,13 @@ class _Rank:
         self.parallel = config.parallel_state(rank)
         loader = Loader(None, self.device, getattr(torch, config.dtype), config.options.seed, lambda _: None)
         stage = Stage.build(config, Alone(self.parallel), loader)
-        pages = -(-(context + REPEATS + 2 * config.max_drafts + 4) // config.options.block_size)
-        self.round = Round(config, self.parallel, stage, rows, rows * pages, 0, self.device)
-        self.round.table.add_pages([(1 + i // pages, i % pages, 1 + i) for i in range(rows * pages)])
+        longest = context + REPEATS + 2 * config.max_drafts + 4
+        pages = fixed_pages(config, self.parallel, stage, longest, config.max_num_batched_tokens)
+        self.round = Round(
+            config, self.parallel, stage, rows, rows * pages.per_row, 0, self.device, pages.sliding_groups
+        )
+        for row in range(1, rows + 1):
+            pages.assign(self.round.table, row)
         for name in stage.paged_state:
             self.round.state[name].zero_()
 
