@@ -55,6 +55,10 @@ class ModelConfig(BaseModel):
         return Rope.from_config(dict(self), theta=self.default_theta)
 
     @property
+    def max_positions(self) -> int:
+        return self.rope.max_positions
+
+    @property
     def has_experts(self) -> bool:
         return False
 

@@ -93,7 +93,7 @@ class Model(Stateful, ABC):
     @classmethod
     def max_positions(cls, model: ModelInfo) -> int:
         """The longest sequence that the checkpoint allows."""
-        return cls.config_class.read(model.raw).rope.max_positions
+        return cls.config_class.read(model.raw).max_positions
 
     @classmethod
     def depth_and_width(cls, model: ModelInfo) -> tuple[int, int]:

@@ -48,13 +48,20 @@ class GemmaConfig(WindowedConfig):
 
     @property
     def rope(self) -> Rope:
-        """The sliding layers', which sets the longest context. `max_position_embeddings` counts the others' scaling."""
+        """The sliding layers'."""
         return self._rope("sliding_attention", self.rope_local_base_freq, {})
 
-    def rope_of(self, layer: int) -> Rope:
-        if self.slides(layer):
-            return self.rope
+    @property
+    def full_rope(self) -> Rope:
         return self._rope("full_attention", self.rope_theta, self.rope_scaling or {})
+
+    def rope_of(self, layer: int) -> Rope:
+        return self.rope if self.slides(layer) else self.full_rope
+
+    @property
+    def max_positions(self) -> int:
+        """`max_position_embeddings` already counts the full layers' linear scaling, so only YaRN adds to it."""
+        return self.full_rope.max_positions if self.full_rope.rope_type == "yarn" else self.max_position_embeddings
 
     def _rope(self, layer_type: LayerType, theta: float, scaling: dict[str, Any]) -> Rope:
         settings = ((self.rope_parameters or {}).get(layer_type) or {}) | scaling

@@ -14,6 +14,8 @@ from enfilade.runtime.loader.model_info import read_model_info
 from enfilade.runtime.loader.overrides import with_overrides
 from tests import oracle
 from tests.checkpoints import edit_json
+from tests.families.checks import assert_matches, by_default
+from tests.families.tiny import FAMILIES, build_model, save_model, write_family
 from tests.quantized.helpers import configure
 from tests.runtime.helpers import greedy_params
 
@@ -67,6 +69,24 @@ def test_yarn_in_either_spelling_keeps_the_checkpoints_base(copy, stored, spelli
 )
 def test_yarn_reaches_the_text_model_of_a_wrapper(hybrid, overrides, layout):
     assert_has_yarn(hybrid, json.dumps(overrides), **layout)
+
+
+@pytest.mark.parametrize("name", by_default([name for name in FAMILIES if "gemma4" not in name], ["gemma3"]))
+def test_yarn_lengthens_each_familys_context(tmp_path, name):
+    stored = build_model(name, multimodal=bool(FAMILIES[name].wrapper), max_position_embeddings=64)
+    config = AutoConfig.from_pretrained(save_model(stored, tmp_path))
+    rope = config.get_text_config().rope_parameters
+    rope.pop("truncate", None)
+    rope.get("full_attention", rope).update(YARN)
+    model = type(stored).from_pretrained(tmp_path, config=config, attn_implementation="eager")
+    assert_matches(tmp_path, model, hf_overrides={"rope_scaling": YARN})
+    assert configure(tmp_path, hf_overrides={"rope_scaling": YARN}).max_model_len == 1024
+
+
+def test_gemmas_own_scaling_is_in_its_context_and_gemma_4_takes_no_yarn(tmp_path):
+    assert configure(write_family(tmp_path / "3", "gemma3", max_position_embeddings=64)).max_model_len == 64
+    with pytest.raises(ConfigError, match="partial_rotary_factor is not supported"):
+        configure(write_family(tmp_path / "4", "gemma4"), hf_overrides={"rope_scaling": YARN})
 
 
 BY_TYPE = {"full_attention": {"rope_theta": 9, **LINEAR}, "sliding_attention": {"rope_theta": 5}}
