@@ -7,9 +7,9 @@ import signal
 import pytest
 import torch
 
-from enfilade import LLM, ConfigError, Request, SamplingParams
+from enfilade import LLM, ConfigError, GenerationError, Request, SamplingParams
 from tests import oracle as hf
-from tests.families.tiny import WINDOW, write_family
+from tests.families.tiny import WINDOW, build_model, save_model, write_family
 from tests.oracle import random_ids
 from tests.probes import CYCLE, ORACLE, PROBE
 from tests.runtime.drafters.tiny import DRAFTS, save_random, tiny_config
@@ -123,6 +123,31 @@ def test_sampling_penalties_and_stops_are_as_without_drafts(alone, cramped):
         for ours, theirs in zip(cramped.run(requests), wanted, strict=True):
             assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
             assert_same_logprobs(ours.prompt_logprobs[1:] + ours.logprobs, theirs.prompt_logprobs[1:] + theirs.logprobs)
+
+
+def test_several_answers_share_a_prompt_in_a_pool_that_cannot_hold_them_all(alone, cramped):
+    prompt, params = random_ids(4, 90), SamplingParams(n=6, seed=1, max_tokens=2 * WINDOW, logprobs=0, ignore_eos=True)
+    before = cramped.engine.stats().preemptions
+    (ours,), (theirs,) = (llm.generate([prompt], params) for llm in (cramped, alone))
+    assert cramped.engine.stats().preemptions > before
+    assert len({tuple(answer.token_ids) for answer in ours.outputs}) == 6
+    for found, wanted in zip(ours.outputs, theirs.outputs, strict=True):
+        assert found.token_ids == wanted.token_ids
+        assert_same_logprobs(found.logprobs, wanted.logprobs)
+
+
+def test_an_overflow_ends_its_own_request_and_the_pages_that_it_leaves_harm_no_other(tmp_path):
+    """Its NaNs fill pages that the other groups then take."""
+    model, poison = build_model("gpt_oss", num_experts_per_tok=7), 299
+    model.model.embed_tokens.weight.data[poison] = 1e6
+    options = SMALL | {"dtype": "float16", "num_gpu_blocks_override": 80}
+    good = [forced(random_ids(seed, 70), random_ids(9, 30)) for seed in range(3)]
+    bad = forced([*good[0].prompt[:30], poison, *random_ids(5, 150)], [1, 2])
+    with LLM(save_model(model, tmp_path), **options, **ORACLE) as llm:
+        assert llm.engine.capacity.groups.sliding
+        with pytest.raises(GenerationError, match="finite"):
+            llm.run([bad])
+        assert_as_transformers(tmp_path, llm.run(good), tolerance=0.1)
 
 
 def test_aborts_leak_nothing(gemma, cramped):
