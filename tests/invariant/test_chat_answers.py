@@ -25,7 +25,7 @@ TOPICS = ("the tides", "chess", "bread", "volcanoes", "the Roman Empire", "prime
 CHATS = [[{"role": "user", "content": task.format(topic)}] for task, topic in product(TASKS, TOPICS)]
 ENGINE = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 48, "max_num_batched_tokens": 512}
 ENGINE |= {"num_gpu_blocks_override": 2048, "generation_config": "vllm", "show_progress": False}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
+NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 4}
 
 
 def count_changes(chats, max_tokens, temperature, **options):

@@ -32,6 +32,8 @@ def test_no_axis_changes_a_bit(tmp_path, kind, dtype):
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_the_flag_every_axis_changes_every_kind(tmp_path, kind):
     changes = every_axis(Trial(kind, tmp_path, SHORT, batch_invariant=False))
+    if kind in ("fp8 cache", "deepseek"):  # A prefill's last bits reach the answer through a cache that rounds them.
+        del changes["chunks"], changes["prefix hit"]
     assert all(changes.values()), changes
 
 
