@@ -16,7 +16,7 @@ from enfilade.kernels.formats import Packed
 from enfilade.kernels.invariant import splits
 from enfilade.kernels.invariant import triton as invariant
 from enfilade.kernels.invariant.splits import is_cut, split_of, start_of
-from enfilade.kernels.invariant.triton import matmul, tree_tiles
+from enfilade.kernels.invariant.triton import matmul, tree_tiles, tree_warps
 from enfilade.kernels.invariant.triton.tiles import Tiles
 from enfilade.kernels.layouts import Activation, Routes
 from enfilade.kernels.random_weights import SCHEMES, random_weight
@@ -97,9 +97,11 @@ def test_one_leaf(scheme, dtype):
     assert_rows_close(invariant.norm_project(x, norm, 0.1, weight), reference.norm_project(x, norm, 0.1, weight))
 
 
-@pytest.mark.parametrize("scheme", ["plain", "int4-zeros"])
-@pytest.mark.parametrize("in_turn", [1, full(2), 8])
+@pytest.mark.parametrize(
+    ("scheme", "in_turn"), [("plain", None), ("plain", 8), ("int4-zeros", 1), full("plain", 1), full("int4-zeros", 2)]
+)
 def test_uneven_leaves(scheme, in_turn, monkeypatch):
+    monkeypatch.setattr(tree_warps, "suits", lambda *_: not in_turn)
     monkeypatch.setattr(matmul, "choose_tiles", lambda *_: Tiles(32, 16, 128, 4, 2, in_turn))
     x, weight, bias = randn(3, 288, dtype=F16), make_weight(scheme, 24, 288, F16), randn(24, dtype=F16)
     x[:, :8] = x[:, 280:] = 0
@@ -160,8 +162,9 @@ def test_rows_and_shards_change_no_bit_of_a_tree(scheme, dtype):
 
     whole = shard(2100, leaves)
     assert_rows_close(whole, expected_product(x, weight), dtype)
-    results = {rows: shard(rows, leaves) for rows in (1, 50, 300)}
+    results = {rows: shard(rows, leaves) for rows in (1, 12, 50, 200, 300)}
     results["TP 2"] = add_pairwise([shard(2100, leaves[:5]), shard(2100, leaves[4:])])
+    results["TP 2, few rows"] = add_pairwise([shard(5, leaves[:5]), shard(5, leaves[4:])])
     results["TP 8"] = add_pairwise([shard(1, own) for own in pairwise(leaves)])
     assert_same_bits(results, whole)
 

@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from enfilade.kernels.formats import Matrix, layout_of
 from enfilade.kernels.invariant.trees import add_leaves, bound_of
-from enfilade.kernels.invariant.triton import tree_tiles
+from enfilade.kernels.invariant.triton import tree_tiles, tree_warps
 from enfilade.kernels.invariant.triton.tiles import Tiles, choose_tiles
 from enfilade.kernels.layouts import Activation, Leaves
 from enfilade.kernels.triton import gated_tiles
@@ -56,7 +56,7 @@ def _multiply_leaves(
     x: tl.tensor, w: Weight, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, stride: tl.tensor,
     out_stride: tl.tensor, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, BOUNDS: tl.constexpr, UNIT: tl.constexpr,
     LEAVES: tl.constexpr, IN_TURN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program adds up a subtree of `IN_TURN` leaves. With several subtrees, `out` is [subtrees, tokens, channels].
 
@@ -68,7 +68,7 @@ def _multiply_leaves(
     channels = group * OUTPUTS + tile_channels(tile, OUTPUTS, BLOCK_N, ACTIVATION)
     starts, leaf = x + rows * stride + group * w.COLUMNS, subtree * IN_TURN
     if PDL:
-        words = bound_of(BOUNDS, LEAVES, leaf) * UNIT * w.BITS // 16 + tl.arange(0, PREFETCH)[None, :] * 64
+        words = bound_of(BOUNDS, LEAVES, leaf) * UNIT * w.BITS // 16 + tl.arange(0, 4)[None, :] * 64
         prefetch(word_pointers(w, channels[:, None]) + tl.minimum(words, w.COLUMNS * w.BITS // 16 - 1))
         gdc_wait()
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -102,8 +102,7 @@ def _multiply(
     launch(
         _multiply_leaves, grid, x, operand(weight), bias, out, len(x), x.stride(0), out.stride(-2),
         out.shape[-1] // groups, activation.value, tuple(bound // unit for bound in leaves), unit, count,
-        tiles.in_turn, tiles.channels, tiles.rows, tiles.step, tiles.prefetch, num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        tiles.in_turn, tiles.channels, tiles.rows, tiles.step, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
 
@@ -160,6 +159,8 @@ def tree_linear(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves) 
         return x.new_empty(0, channels, dtype=torch.float32)
     if isinstance(weight, Tensor) and bias is None and tree_tiles.suits(x, weight, leaves):
         return tree_tiles.tree_tiles(x, weight, leaves)
+    if isinstance(weight, Tensor) and tree_warps.suits(x, leaves):
+        return tree_warps.tree_warps(x, weight, bias, leaves)
     tiles = choose_tiles(x, layout_of(weight), channels, count)
     subtrees = x.new_empty(count // tiles.in_turn, len(x), channels, dtype=torch.float32)
     _multiply(x, weight, bias, subtrees, leaves, tiles)

@@ -8,9 +8,6 @@ from torch import Tensor
 from enfilade.kernels.formats import Layout
 from enfilade.kernels.triton.launching import cdiv, gpu_info, power_of_two
 
-PREFETCH_BYTES = 24 * 2**20
-"""About what the memory could deliver while the small kernels before a decode step's matmul run."""
-
 
 class Tiles(NamedTuple):
     channels: int
@@ -21,8 +18,6 @@ class Tiles(NamedTuple):
     stages: int
     in_turn: int = 1
     """The leaves that one program takes."""
-    prefetch: int = 4
-    """The cache lines of each channel that a program brings into L2 while it waits for its inputs."""
 
 
 def choose_tiles(x: Tensor, layout: Layout, channels: int, leaves: int) -> Tiles:
@@ -34,9 +29,6 @@ def choose_tiles(x: Tensor, layout: Layout, channels: int, leaves: int) -> Tiles
         tiles = _for_leaves(rows, layout, cdiv(channels, 128) * cdiv(len(x), rows) / num_sms, leaves)
     else:
         tiles = _for_one_leaf(rows, layout, channels * (cdiv(len(x), rows) if len(x) <= 512 else num_sms) / num_sms)
-    if rows <= 64:
-        lines = PREFETCH_BYTES // (128 * channels * leaves)
-        tiles = tiles._replace(prefetch=min(max(power_of_two(lines + 1) // 2, 4), 32))
     stage_bytes = tiles.step * (2 * tiles.rows + tiles.channels * (layout.bits + 1) // 8)
     return tiles._replace(stages=max(min(tiles.stages, shared_bytes // stage_bytes), 1))
 
