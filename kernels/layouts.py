@@ -126,6 +126,8 @@ class Batch(NamedTuple):
     """[tokens]. Padding is 0."""
     slots: Tensor
     """[tokens]: page * page size + offset in the page. Padding is the spare page's first slot."""
+    first_key: int = 0
+    """0 or 1. Attention reads no position before this one, and a token there gets zeros."""
 
 
 class HeadOptions(NamedTuple):

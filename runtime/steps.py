@@ -38,6 +38,8 @@ class Budget(NamedTuple):
     """The part that all the other caches take."""
     page_table: int = 0
     """What each further KV cache group adds to a row."""
+    lookahead: int = 0
+    """`Drafter.lookahead`"""
 
 
 class RowParams(NamedTuple):

@@ -85,9 +85,11 @@ def paged_attention(
     out = torch.zeros_like(q)
     columns = (batch.plan.rows, batch.plan.offsets[:-1], batch.first, batch.counts)
     for row, offset, first, count in zip(*(column.tolist() for column in columns), strict=True):
-        if count == 0:
+        keyless = max(batch.first_key - first, 0)
+        offset, first, count = offset + keyless, first + keyless, count - keyless
+        if count <= 0:
             continue
-        begin, end = max(first - window + 1, 0) if window else 0, first + count
+        begin, end = max(first - window + 1 if window else 0, batch.first_key), first + count
         pages = cache.index_select(0, batch.page_table[row, begin // page_size : -(-end // page_size)])
         if cache_scales is not None:
             pages = pages.view(torch.float8_e4m3fn).float() * cache_scales[:, :, None, None]

@@ -63,7 +63,9 @@ def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
     sequences = len(plan.rows)
     *tables, num_rows, max_pages = rows.page_table.shape
     slots = plan.rows.new_empty(*tables, plan.num_tokens)
-    outputs = (*plan.rows.new_empty(3, sequences), *plan.rows.new_empty(2, plan.num_tokens), slots)
+    first, counts, depth = plan.rows.new_empty(3, sequences)
+    ids, positions = plan.rows.new_empty(2, plan.num_tokens)
+    outputs = first, counts, depth, ids, positions, slots
     launch(
         _prepare, (sequences, *tables), rows.tokens, rows.page_table, rows.drafts, rows.length, rows.limit,
         rows.num_drafts, rows.finish, plan.rows, plan.offsets, plan.starts, *outputs, rows.tokens.shape[1], max_pages,

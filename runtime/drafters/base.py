@@ -43,6 +43,11 @@ class Drafter(Stateful, ABC):
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
         self.max_drafts = config.max_drafts
 
+    @property
+    def lookahead(self) -> int:
+        """For how many positions from the anchor on `propose` writes to pages. The scheduler reserves them."""
+        return 0
+
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
         """Called on whichever stage holds a tapped layer, to fold its output into `step.intermediates`."""
 

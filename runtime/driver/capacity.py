@@ -58,6 +58,7 @@ def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
         feature_span=max(budget.feature_span for budget in budgets),
         graph_tokens=budgets[0].graph_tokens,
         groups=groups,
+        lookahead=max(budget.lookahead for budget in budgets),
     )
 
 

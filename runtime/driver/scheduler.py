@@ -233,7 +233,8 @@ class Scheduler:
     def _reserve_round(self, seq: Seq, width: int, new_pages: list[PageTableEntry]) -> bool:
         """Give `seq` the pages for one more round."""
         longest = len(seq.tokens) + seq.max_tokens_in_flight + width
-        if longest - 1 <= len(seq.pages) * self.capacity.page_size:  # The last token needs no KV.
+        written = longest - 1 + self.capacity.lookahead  # The last token needs no KV.
+        if written <= len(seq.pages) * self.capacity.page_size:
             return True
         return self._reserve(seq, min(longest, seq.params.limit) - 1, new_pages)
 
@@ -245,7 +246,7 @@ class Scheduler:
 
     def _reserve(self, seq: Seq, tokens: int, new_pages: list[PageTableEntry]) -> bool:
         """Give `seq` the pages to write up to `tokens`, if need be by preempting younger or less urgent rows."""
-        missing = max(0, self._full_pages_for(tokens) - len(seq.pages))
+        missing = max(0, self._full_pages_for(seq, tokens) - len(seq.pages))
         if self.windows:
             missing += self.windows.missing(seq, tokens)
         while missing > self.pool.free:
@@ -336,7 +337,7 @@ class Scheduler:
                 return
 
     def _has_pages_for(self, seq: Seq, hit: Hit) -> bool:
-        needed = self._full_pages_for(len(seq.tokens)) - len(hit.pages) + self.pool.unheld(hit.pages)
+        needed = self._full_pages_for(seq, len(seq.tokens)) - len(hit.pages) + self.pool.unheld(hit.pages)
         if self.windows:
             needed += self.windows.admission_cost(seq, hit)
         return needed + self._headroom() <= self.pool.free
@@ -403,12 +404,14 @@ class Scheduler:
 
     def _allocate(self, seq: Seq, tokens: int, new_pages: list[PageTableEntry]) -> None:
         """Grow the sequence's page table in the full group to hold `tokens`."""
-        for index in range(len(seq.pages), self._full_pages_for(tokens)):
+        for index in range(len(seq.pages), self._full_pages_for(seq, tokens)):
             page = self.pool.allocate()
             seq.pages.append(page)
             new_pages.append((seq.row, index, page))
 
-    def _full_pages_for(self, tokens: int) -> int:
+    def _full_pages_for(self, seq: Seq, tokens: int) -> int:
+        """With room for the drafter's lookahead, which ends before the last token that `seq` may have."""
+        tokens = max(tokens, min(tokens + self.capacity.lookahead, seq.params.limit - 1))
         return -(-tokens // self.capacity.page_size) * self.capacity.groups.full
 
 

@@ -29,6 +29,8 @@ class Capacity(NamedTuple):
     graph_tokens: int = 0
     """The most tokens in a step that has a prefill and runs as a CUDA graph."""
     groups: CacheGroups = CacheGroups()
+    lookahead: int = 0
+    """The positions after a step's own that the drafter writes to, in the full group's pages."""
 
     def pages_for(self, tokens: int) -> int:
         """The pages that a sequence needs in order to cache this many tokens."""

@@ -97,6 +97,14 @@ class Attention(Layer):
         """Returns the update, as `RowParallelLinear.update` does."""
         return self.o_proj.update(self._attend(self.qkv_proj(x), step, self.options), residual)
 
+    def store(self, x: Tensor, step: Pass) -> None:
+        """Only write the keys and values. A drafter's last layer needs no more of its context."""
+        kv = self.qkv_proj.select_outputs(range(self.q_size, self.q_size + 2 * self.kv_size))(x)
+        kv_cache, batch = step.state[self.prefix], step.batch_for(self.prefix)
+        ops.rope_store(
+            kv, kv_cache, batch, self.cos_sin_cache, None, self.k_norm, self.eps, self.cache_scales, self.options
+        )
+
     def _attend(self, qkv: Tensor, step: Pass, options: HeadOptions) -> Tensor:
         kv_cache, batch = step.state[self.prefix], step.batch_for(self.prefix)
         q = ops.rope_store(

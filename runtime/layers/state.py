@@ -40,6 +40,10 @@ class Pass(NamedTuple):
     """Each token's row and position. A model whose kernels need them computes them once, for all its layers."""
     window_batches: Mapping[str, Batch] = {}
     """For each cache with a window: `batch`, with the page table and the slots of that cache's group."""
+    hidden: Tensor | None = None
+    """For a drafter's `absorb`: the target's output for every token, after its final norm."""
+    proposes: bool = False
+    """For a drafter's `absorb`: whether `propose` follows it in this step."""
 
     def batch_for(self, name: str) -> Batch:
         """The batch whose `page_table` and `slots` address the paged state `name`."""

@@ -98,6 +98,7 @@ class Round:
         hidden = self.stage.model.forward(step, self._taps)
         if hidden is None:
             return StepOutput(step.intermediates)
+        step = step._replace(hidden=hidden, proposes=bool(inputs.drafts and plan.num_sampled))
         if plan.num_sampled == 0:
             if drafter:
                 drafter.absorb(step)
@@ -111,7 +112,7 @@ class Round:
         ops.apply_commit(rows, commit)
         if drafter:
             drafter.absorb(step)
-        if drafter and inputs.drafts:
+        if drafter and step.proposes:
             row_ids = plan.rows[: plan.num_sampled]
             drafts, counts = drafter.propose(step, rows, self.table.sampling, row_ids)
             commit[:, -drafts.shape[1] :] = drafts

@@ -53,8 +53,10 @@ def assert_proposes_as_the_equations(llm, folder, threshold=0):
         assert len(seen) > 2 and all(each == seen for each in others)
         trunk = model.trunk(prompt + answer)
         for ids, drafts in seen:
-            assert drafts == getattr(model, method)(trunk, ids, count, pick, **extra)
-            lengths.add(len(drafts))
+            room = len(prompt + answer) - len(ids) if method == "mtp" else count
+            assert drafts == getattr(model, method)(trunk, ids, count, pick, **extra)[:room]
+            if room >= count:
+                lengths.add(len(drafts))
         return prompt + answer
 
     llm.engine.reset_prefix_cache()

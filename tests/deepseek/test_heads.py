@@ -73,7 +73,8 @@ def test_proposals_hold_with_the_most_drafts_through_preemption_and_up_to_the_la
         assert llm.engine.stats().preemptions > 0
     assert [len(result.token_ids) for result in results] == [50, 49, 1] and max(len(ids) for ids, _ in seen) > 140
     for ids, drafts in seen:
-        assert drafts == getattr(model, head)(model.trunk(ids), ids, count, lambda logits, _: int(logits.argmax()))
+        wanted = getattr(model, head)(model.trunk(ids), ids, count, lambda logits, _: int(logits.argmax()))
+        assert drafts == (wanted[: 150 - len(ids)] if head == "mtp" else wanted)
 
 
 def test_dspark_proposes_from_streams_past_float16s_range(tmp_path):

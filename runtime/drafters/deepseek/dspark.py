@@ -13,12 +13,12 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import Rows, Sampling
+from enfilade.kernels.layouts import LIVE, Rows, Sampling, Tokens
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
 from enfilade.runtime.config.model import Integer, Size
-from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting, with_tokens
+from enfilade.runtime.drafters.deepseek.base import DraftHead
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.linear import Linear
@@ -28,7 +28,7 @@ from enfilade.runtime.models.deepseek.config import DeepSeekV4Config
 from enfilade.runtime.models.deepseek.hyper_connection import HyperNorm
 from enfilade.runtime.models.deepseek.model import DeepSeekV4Layer
 
-_FEATURES = "drafter.features"
+_FEATURES, _LOGITS = "drafter.features", "drafter.logits"
 _HEADROOM = 64
 """The first token's streams pass float16's range in the last layers, so they are projected this much smaller."""
 _check = Checks(ConfigError)
@@ -51,6 +51,31 @@ class DSparkConfig(DeepSeekV4Config):
         if self.dspark_noise_token_id >= self.vocab_size:
             raise ValueError(f"config.json's dspark_noise_token_id must be below {self.vocab_size}")
         return self
+
+
+class _Blocks:
+    """The rows that draft in one step."""
+
+    def __init__(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor, drafts: int) -> None:
+        self._rows, self._sampling, self._ids = rows, sampling, row_ids
+        self._batch = step.batch._replace(depth=torch.ones_like(row_ids))
+        self._lengths = rows.length + torch.arange(drafts, dtype=torch.int32, device=row_ids.device)[:, None]
+        self.live = (rows.finish.index_select(0, row_ids) == LIVE).to(torch.int32)
+        self.anchor_positions = (rows.length.index_select(0, row_ids) - 1).clamp_(min=0)
+        self.anchors = rows.tokens[row_ids, self.anchor_positions]
+
+    def tokens(self, size: int) -> Tokens:
+        """`size` tokens for each row, from its anchor on. Finished rows are padding."""
+        first = self.anchor_positions
+        before = torch.arange(size, dtype=torch.int32, device=first.device)
+        fields = torch.broadcast_tensors(self._ids[:, None], first[:, None] + before, before, size - 1 - before)
+        rows, positions, before, after = (torch.stack(fields) * self.live[:, None]).flatten(1)
+        return Tokens(rows, positions, before, after, 0)
+
+    def draw(self, logits: Tensor, draft: int) -> Tensor:
+        """What the target's sampler would pick from `logits`, [sequences, vocabulary], at that draft's position."""
+        ahead = self._rows._replace(length=self._lengths[draft])
+        return ops.sample(logits[:, None], ahead, self._sampling, self._batch)[:, 0].clamp_(min=0)
 
 
 class DSparkHead(DraftHead):
@@ -101,7 +126,7 @@ class DSparkHead(DraftHead):
         self.markov_embedding = weights.read(f"{last}.markov_head.markov_w1.weight", (config.vocab_size, rank))
         self.markov_proj = Linear(build.unquantized(), f"{last}.markov_head.markov_w2", rank, config.vocab_size)
         self.confidence = build.read_decoded(f"{last}.confidence_head.proj", 1, config.hidden_size + rank)
-        self._declare_logits(self.max_drafts + 1)
+        self.scratch = {_LOGITS: Spec((self.max_drafts + 1, config.vocab_size), torch.float32)}
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
         if self.dtype == torch.float16:
@@ -119,11 +144,10 @@ class DSparkHead(DraftHead):
             layer.attention.store(context, step, tokens)
 
     def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
-        drafting, sequences = Drafting(step, rows, sampling, row_ids, self.max_drafts), len(row_ids)
+        drafting, sequences = _Blocks(step, rows, sampling, row_ids, self.max_drafts), len(row_ids)
         ids = drafting.anchors.new_full((sequences, self.size), self.noise_id)
         ids[:, 0] = drafting.anchors
-        tokens = drafting.tokens(drafting.anchor_positions, self.size, direct=False)
-        block = with_tokens(step, ids.flatten(), tokens)
+        block = step._replace(batch=step.batch._replace(ids=ids.flatten()), tokens=drafting.tokens(self.size))
         streams, update = self.embedding.embed(block.batch.ids)[:, None].repeat(1, self.config.hc_mult, 1), None
         for layer in self.layers:
             update = layer(streams, update, block)
@@ -131,8 +155,9 @@ class DSparkHead(DraftHead):
             x.view(sequences, self.size, -1)[:, : self.max_drafts] for x in self.norm.with_gates(streams, update)
         )
 
-        all_logits = self._logits(hidden.transpose(0, 1).flatten(0, 1).contiguous(), step)
-        bias = step.state["drafter.logits"].flatten(0, 1)[len(all_logits) :][:sequences]
+        by_draft, scratch = hidden.transpose(0, 1).flatten(0, 1).contiguous(), step.state[_LOGITS].flatten(0, 1)
+        all_logits = self.head.logits(by_draft, scratch[: len(by_draft)])
+        bias = scratch[len(by_draft) :][:sequences]
         chain, latents = [drafting.anchors], []
         for i, logits in enumerate(all_logits.split(sequences)):
             latents.append(self.markov_embedding.index_select(0, chain[-1]))

@@ -5,15 +5,14 @@ row's state then depends on the tokens so far alone, and a prefix hit may go on 
 without them makes one key from zeros, just before its first valid position, where nothing reads it.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import Rows, Sampling
-from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
-from enfilade.runtime.drafters.deepseek.base import DraftHead, Drafting, with_tokens
+from enfilade.kernels.layouts import Batch, Tokens
+from enfilade.runtime.drafters.autoregressive.base import AutoregressiveDrafter
+from enfilade.runtime.drafters.autoregressive.drafting import Drafting
+from enfilade.runtime.drafters.deepseek.base import DraftHead
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.linear import Linear
 from enfilade.runtime.layers.state import Pass, Spec
@@ -22,16 +21,9 @@ from enfilade.runtime.models.deepseek.hyper_connection import HyperNorm
 from enfilade.runtime.models.deepseek.model import DeepSeekV4Layer
 
 _KEPT = "mtp.streams"
-_LONGEST_AUTOMATIC = 3
-"""It was trained to draft one token, and each further one costs another pass."""
 
 
-class MtpHead(DraftHead):
-    @classmethod
-    def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
-        config = super().configure(config, target)
-        return replace(config, num_speculative_tokens=_LONGEST_AUTOMATIC) if config.automatic else config
-
+class MtpHead(DraftHead, AutoregressiveDrafter):
     def _build(self, build: Builder, prefix: str, target: Model) -> None:
         if not build.parallel.is_last:
             return
@@ -46,7 +38,7 @@ class MtpHead(DraftHead):
         self.norm = HyperNorm(config, build, f"{prefix}.hc_head", f"{prefix}.norm", is_head=True)
         _, window = self.layer.all_state()
         self.row_state = window | {_KEPT: Spec((config.hc_mult, hidden_size), build.dtype)}
-        self._declare_logits(1)
+        self.use_head(self.head)
 
     def _normed(self, streams: Tensor) -> Tensor:
         return self.h_norm(streams.flatten(0, 1)).view(streams.shape)
@@ -64,11 +56,7 @@ class MtpHead(DraftHead):
         earlier = normed.roll(1, 0)
         earlier[starts] = old
         x = self.layer.attention_norm(self._join(earlier, batch.ids), None)
-        tokens = ops.locate(batch)
-        tokens = tokens._replace(
-            rows=tokens.rows * (tokens.positions > 0), positions=(tokens.positions - 1).clamp_(min=0)
-        )
-        self.layer.attention.store(x, step, tokens)
+        self.layer.attention.store(x, step, _one_back(batch))
 
         # Keep the streams of the last position that was accepted.
         assert step.rows is not None
@@ -76,14 +64,16 @@ class MtpHead(DraftHead):
         last = normed[starts + (standing - 1).clamp_(min=0)]
         kept[plan.rows] = torch.where(standing[:, None, None] > 0, last, old)
 
-    def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
-        drafting = Drafting(step, rows, sampling, row_ids, self.max_drafts)
-        normed, ids = step.state[_KEPT][row_ids], [drafting.anchors]
-        for i in range(self.max_drafts):
-            streams = self._join(normed, ids[-1])
-            tokens = drafting.tokens(drafting.anchor_positions + (i - 1), 1, direct=True)
-            update = self.layer(streams, None, with_tokens(step, ids[-1], tokens))
-            hidden = self.norm(streams, update)
-            ids.append(drafting.draw(self._logits(hidden, step), i))
-            normed = self._normed(streams)
-        return torch.stack(ids[1:], dim=1), drafting.live * self.max_drafts
+    def first_pass(self, drafting: Drafting) -> tuple[Tensor, Tensor]:
+        return self.forward(drafting.pass_for(0, drafting.anchors), drafting.step.state[_KEPT][drafting.row_ids])
+
+    def forward(self, step: Pass, carried: Tensor) -> tuple[Tensor, Tensor]:
+        streams = self._join(carried, step.batch.ids)
+        update = self.layer(streams, None, step._replace(tokens=_one_back(step.batch)))
+        return self.norm(streams, update), self._normed(streams)
+
+
+def _one_back(batch: Batch) -> Tokens:
+    """Each token at the position before its own. The first of a sequence has none, and becomes padding."""
+    tokens = ops.locate(batch)
+    return tokens._replace(rows=tokens.rows * (tokens.positions > 0), positions=(tokens.positions - 1).clamp_(min=0))

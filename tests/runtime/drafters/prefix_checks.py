@@ -63,7 +63,10 @@ class Hits:
     def assert_starts_at(self, play, cached, floor):
         result, seen = play
         assert result.cached_tokens == cached and seen
-        assert [drafts for _, drafts in seen] == [self.oracle(ids, floor) for ids, _ in seen]
+        limit = len(seen[0][0]) - 1 + len(result.token_ids)
+        for ids, drafts in seen:
+            wanted = self.oracle(ids, floor)
+            assert drafts in (wanted, wanted[: limit - len(ids)])  # Some drafters stop at the request's limit.
 
     def assert_as_cold(self):
         cold, before = self.cold(), self.llm.engine.stats()
