@@ -17,6 +17,8 @@ from enfilade.kernels.triton.gating import gate_times_up
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two, prefetch
 
 MAX_ROWS = 64
+SLOW_ROW_COLUMNS = 5120
+"""With this many columns, a tall weight meets one row 5 to 10% sooner on an H200's tensor cores than in `_one_row`."""
 
 
 class Tiles(NamedTuple):
@@ -158,11 +160,12 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, activ
     x = x.contiguous()
     rows, outputs = out.shape
     channels, columns = weight.shape
-    block = 1 if rows == 1 else max(power_of_two(rows), 16)
+    is_slow_alone = columns == SLOW_ROW_COLUMNS and channels > 2 * columns and x.element_size() == 2
+    block = 1 if rows == 1 and not is_slow_alone else max(power_of_two(rows), 16)
     tiles = _tiles(block, weight)
     grid = (cdiv(channels, tiles.channels), tiles.splits)
     options = {"BLOCK_N": tiles.channels, "BLOCK_K": tiles.step, "num_warps": tiles.warps, "num_stages": tiles.stages}
-    if rows == 1:
+    if block == 1:
         launch(_one_row, grid, x, weight, bias, out, outputs, columns, activation.value, **options)
     elif tiles.splits == 1:
         launch(

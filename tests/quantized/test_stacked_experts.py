@@ -180,8 +180,9 @@ def test_gpt_oss_is_exact_in_float16_or_refused(tmp_path):
     options["router"] = router._replace(weight=router.weight.half())
     theirs.router.weight.data = router.weight.half().float().cpu()
     x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0)).half()
-    layer = FusedMoE(builder(files, MXFP4, dtype=torch.float16, device="cuda"), "mlp", **options)
-    torch.testing.assert_close(layer(x.cuda(), float32=True).cpu(), theirs(x.float()[None])[0][0], atol=0.02, rtol=0.01)
+    build = replace(builder(files, MXFP4, dtype=torch.float16, device="cuda"), float32_updates=True)
+    layer = FusedMoE(build, "mlp", **options)
+    torch.testing.assert_close(layer(x.cuda()).cpu(), theirs(x.float()[None])[0][0], atol=0.02, rtol=0.01)
     for byte in low - 1, high + 1:
         files = write_gpt_oss(tmp_path / str(byte), 64, 64, True, (byte, byte + 1))[0]
         with pytest.raises(ConfigError, match=r"^mlp\.experts\.0\.gate_proj has a scale that is out of range"):

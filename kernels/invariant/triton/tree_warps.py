@@ -15,7 +15,7 @@ from enfilade.kernels.triton.sums import pairwise_sum
 from enfilade.kernels.triton.tiling import finished
 
 BLOCK_M, BLOCK_N = tl.constexpr(8), tl.constexpr(16)
-STEP, STAGES, LINES = 64, 4, 4
+STEP, STAGES, LINES = 64, 3, 1
 """A leaf's columns at a time, the pipeline's depth, and the cache lines that each channel's leaf prefetches."""
 
 
