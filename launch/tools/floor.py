@@ -2,20 +2,13 @@
 
 import math
 import time
-from functools import cache
 from typing import NamedTuple
 
 import psutil
 import torch
 
-from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
-from enfilade.runtime.inventory import contents, tensor_bytes
-from enfilade.runtime.layers.moe import FusedMoE
-from enfilade.runtime.loader.weights import Survey
-from enfilade.runtime.rank.stage import Stage
-
-_TABLES = ("embed_tokens.weight", "embed.weight", "head.weight", "markov_w1.weight", "_codebook", "tid2eid", ".ape")
+from enfilade.runtime.rank.reads import weight_reads
 
 
 class StepBytes(NamedTuple):
@@ -39,32 +32,12 @@ def step_bytes(config: EngineConfig, batch: int, context: float) -> StepBytes:
 
 
 def rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> StepBytes:
-    mesh, dtype = Mesh(config.parallel_state(rank)), getattr(torch, config.dtype)
-    survey = Survey(dtype)
-    stage = Stage.build(config, mesh, survey)
-    # A step reads only a few rows of an embedding table, but all of an LM head. A drafter may read that head again.
-    owners = [owner for owner in (stage.model, stage.drafter) if owner]
-    heads = [owner.head for owner in owners if hasattr(owner, "head")]
-    weights = survey.bytes - sum(size for name, size in survey.sizes.items() if name.endswith(_TABLES))
-    weights += sum(head.own_bytes for head in heads)
-    tokens = math.ceil(rows) * (config.max_drafts + 1)
-    for layer in contents(stage, FusedMoE):
-        experts, own = layer.experts, len(mesh.parallel.experts(layer.experts.total))
-        chosen = busiest_group(experts.total, mesh.parallel.ep, layer.router.top_k, tokens)
-        routed = tensor_bytes((experts.w13, experts.w2, experts.w13_bias, experts.w2_bias))
-        weights -= round(routed * (1 - chosen / own))
-    return StepBytes(weights, round(rows * sum(o.cache_bytes(context, config.options.block_size) for o in owners)))
-
-
-@cache
-def busiest_group(experts: int, groups: int, top_k: int, tokens: int) -> float:
-    """How many experts of the busiest group some token chooses, on average, if all choices are as likely."""
-    if groups == 1:
-        return experts * (1 - (1 - top_k / experts) ** tokens)
-    trials = max(8192 // tokens, 4)
-    choices = torch.rand(trials, tokens, experts, generator=torch.Generator().manual_seed(0)).topk(top_k).indices
-    chosen = torch.zeros(trials, experts).scatter_(1, choices.flatten(1), 1)
-    return float(torch.stack([group.sum(1) for group in chosen.tensor_split(groups, dim=1)]).amax(0).mean())
+    stage, weights = weight_reads(config, rank, math.ceil(rows))
+    page_size, passes = config.options.block_size, config.drafter_passes
+    cache = stage.model.cache_bytes(context, page_size)
+    if stage.drafter:
+        cache += passes * stage.drafter.cache_bytes(context, page_size)
+    return StepBytes(weights.in_a_round(passes), round(rows * cache))
 
 
 def copy_bandwidth(device: str) -> float:

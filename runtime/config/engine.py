@@ -42,6 +42,8 @@ class SpeculativeConfig:
     """That checkpoint's config.json."""
     in_target: bool = False
     """Whether the drafter is a head inside the target's checkpoint, as DeepSeek's are."""
+    autoregressive: bool = False
+    """Whether each draft takes a pass of the drafter."""
 
     @property
     def has_weights(self) -> bool:
@@ -99,6 +101,21 @@ class EngineConfig:
     @property
     def max_drafts(self) -> int:
         return self.speculative.num_speculative_tokens if self.speculative else 0
+
+    @property
+    def drafter_passes(self) -> int:
+        """In a round of the longest length."""
+        return self.max_drafts if self.speculative and self.speculative.autoregressive else 1
+
+    def drafts_proposed(self, width: int, rounds: int) -> int:
+        """How many drafts a step proposes, if it drafts at all. It has `rounds` rounds, each of `width` tokens.
+
+        An autoregressive drafter pays for each, so under an automatic length it makes only as many as the step
+        verifies, and one in a probe. This follows from the step's shape, and so needs no more graphs.
+        """
+        if self.speculative and self.speculative.autoregressive and len(self.draft_lengths) > 1 and rounds:
+            return max(width - 1, 1)
+        return self.max_drafts
 
     @property
     def draft_lengths(self) -> tuple[int, ...]:

@@ -13,7 +13,6 @@ from enfilade.runtime.config.hardware import GpuInfo, find_hardware
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.loader.catalog import Catalog, read_catalog
 from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.formats.eight_bit import SCALE_SUFFIXES
@@ -22,6 +21,7 @@ from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.loader.tensor_files import TensorFiles
 from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.models import model_class
+from enfilade.runtime.rank.reads import weight_reads
 from enfilade.runtime.rank.stage import Stage
 
 
@@ -63,9 +63,10 @@ def _only_kind(gpu: GpuInfo) -> str:
 def _list_checkpoints(config: EngineConfig) -> dict[str, Catalog]:
     catalogs = {}
     for prefix, folder in config.folders.items():
-        download_weights(config.checkpoint_names[prefix], folder)
         is_target = prefix == ""
-        catalogs[prefix] = read_catalog(folder, model_class(config.model.architecture).rename if is_target else str)
+        download_weights(config.checkpoint_names[prefix], folder, pickled=not is_target)
+        rename = model_class(config.model.architecture).rename if is_target else str
+        catalogs[prefix] = read_catalog(folder, rename, pickled=not is_target)
     return catalogs
 
 
@@ -118,20 +119,15 @@ def with_fp8_activations(config: EngineConfig, has_fp8_cores: bool) -> EngineCon
 def with_tail(config: EngineConfig) -> EngineConfig:
     """Set `tail_layers`, so that the stage with the drafter gets fewer of the target's layers.
 
-    Time is taken to follow the bytes read: the drafter's layers, and the LM head once for the target and once for
-    the drafter.
+    Time is taken to follow the bytes read: the target's head, and the drafter's layers and head in each of its passes.
     """
     if config.options.pipeline_parallel_size == 1 or not (config.speculative and config.speculative.has_weights):
         return config
-    parallel = config.parallel_state(config.num_ranks - 1)
-    survey = Survey(getattr(torch, config.dtype))
-    stage = Stage.build(config, Mesh(parallel), survey)
+    last = config.num_ranks - 1
+    stage, reads = weight_reads(config, last, rows=None)
     depth, _ = stage.model.depth_and_width(config.model)
-    layers = {name: size for name, size in survey.sizes.items() if {"layers", "mtp"} & set(name.split("."))}
-    drafter = sum(size for name, size in layers.items() if name.startswith(("drafter.", "mtp.")))
-    heads = sum(tensor_bytes(owner.head) for owner in (stage.model, stage.drafter) if owner and hasattr(owner, "head"))
-    layer = (sum(layers.values()) - drafter) / len(parallel.layers(depth))
-    return replace(config, tail_layers=(drafter + heads) / layer)
+    layer = reads.layers / len(config.parallel_state(last).layers(depth))
+    return replace(config, tail_layers=(reads.head + config.drafter_passes * reads.drafter_pass) / layer)
 
 
 def stage_layers(config: EngineConfig) -> list[int]:

@@ -9,6 +9,7 @@ from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.block.drafter import BlockDrafter
+from enfilade.runtime.drafters.checkpoint import read_checkpoint, recognise
 from enfilade.runtime.drafters.deepseek.dspark import DSparkHead
 from enfilade.runtime.drafters.deepseek.mtp import MtpHead
 from enfilade.runtime.drafters.ngram import NgramDrafter
@@ -61,9 +62,13 @@ def parse_speculative_config(options: EngineOptions, target: ModelInfo) -> Specu
     own_method = model_class(target.architecture).draft_method(target)
     if settings.get("model") == options.model and own_method:
         del settings["model"]
-    method = settings.pop("method", "dflash" if "model" in settings else own_method)
+    if "method" in settings:
+        method = settings.pop("method")
+    else:
+        method = recognise(read_checkpoint(settings)[1]) if "model" in settings else own_method
     drafter = drafter_class(method, target, has_checkpoint="model" in settings)
     _check.known("speculative_config key", settings, ("num_speculative_tokens", *drafter.settings))
     automatic = "num_speculative_tokens" not in settings
     count = _check.integer("num_speculative_tokens", settings.pop("num_speculative_tokens", 7), 1, drafter.max_count)
-    return drafter.configure(SpeculativeConfig(method, count, automatic, settings), target)
+    config = SpeculativeConfig(method, count, automatic, settings, autoregressive=drafter.autoregressive)
+    return drafter.configure(config, target)

@@ -34,6 +34,10 @@ class Drafter(Stateful, ABC):
 
     max_count = 16
     """The most drafts in a round."""
+    autoregressive = False
+    """Whether each draft takes a pass. It must then propose only `EngineConfig.drafts_proposed` in a step."""
+    tap_weights: tuple[str, ...] = ()
+    """How the names of the tensors that `tap` reads begin. All others count as read in each pass."""
 
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:

@@ -34,8 +34,8 @@ class Acceptance:
         # Decaying counts of the drafts that were scored, and of those that were right, by position.
         self._tried = [0.0] * max_drafts
         self._right = [0.0] * max_drafts
-        self._scoring: dict[Seq, tuple[Sequence[int], int]] = {}
-        """The proposal that each sequence's next tokens are compared with, and how many of its drafts have matched."""
+        self._scoring: dict[Seq, tuple[Sequence[int], int, int]] = {}
+        """The proposal that each sequence's next tokens are compared with, the drafts asked for, and those matched."""
         self._first_drafts = 0
         self._first_drafts_right = 0
 
@@ -49,8 +49,8 @@ class Acceptance:
         chances_of_acceptance = accumulate(rates, mul)
         return list(accumulate(chances_of_acceptance, initial=1.0))
 
-    def record(self, progress: Sequence[Progress], proposed: bool) -> None:
-        """Take in one step. If it `proposed`, its sequences hold their new drafts."""
+    def record(self, progress: Sequence[Progress], proposed: int) -> None:
+        """Take in one step. It asked for `proposed` drafts, and its sequences hold those that they got."""
         if not self._tried:
             return
         self._tried = [count * _DECAY for count in self._tried]
@@ -65,7 +65,7 @@ class Acceptance:
             if finish:
                 self.forget(seq)
             elif proposed and seq.params.speculate and not seq.params.single and seq not in scoring:
-                scoring[seq] = seq.proposal, 0
+                scoring[seq] = seq.proposal, proposed, 0
         if time.monotonic() > self._logged_at + _LOG_SECONDS:
             self.log()
 
@@ -81,7 +81,7 @@ class Acceptance:
 
     def _score(self, seq: Seq, tokens: list[int]) -> None:
         """Compare new tokens with the proposal. It is done with at its first wrong draft, or at the last position."""
-        proposal, position = self._scoring.pop(seq)
+        proposal, asked, position = self._scoring.pop(seq)
         for token in tokens:
             right = position < len(proposal) and proposal[position] == token
             if proposal and position == 0:
@@ -89,9 +89,9 @@ class Acceptance:
             self._tried[position] += 1
             self._right[position] += right
             position += 1
-            if not right or position == len(self._tried):
+            if not right or position == asked:
                 return
-        self._scoring[seq] = proposal, position
+        self._scoring[seq] = proposal, asked, position
 
     def _count_first_draft(self, right: bool) -> None:
         """Warns after the first window in which nearly all are wrong. The count then runs on, so it warns only once."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from enfilade.runtime.driver.acceptance import Acceptance
-from enfilade.runtime.driver.round_times import RoundTimes
+from enfilade.runtime.driver.round_times import DrafterCost, RoundTimes
 from enfilade.runtime.driver.seqs import Progress, Seq
 from enfilade.runtime.steps import Step
 
@@ -18,24 +18,27 @@ _HOLD = 4
 _STICKINESS = 1.03
 """Another length must be faster by this factor to replace the present one."""
 _NEVER = -(2**31)
+_FREE = DrafterCost()
 
 
 class DraftLength:
-    """`lengths` are the choices, in rising order. `drafter_cost` is a first guess, as a share of a plain step."""
+    """`lengths` are the choices, in rising order. `proposed` is `EngineConfig.drafts_proposed`, if that varies."""
 
     def __init__(
         self,
         lengths: Sequence[int],
         acceptance: Acceptance,
         stages: int,
-        drafter_cost: float = 0.0,
+        drafter_cost: DrafterCost = _FREE,
         clock: Callable[[], float] = time.perf_counter,
+        proposed: Callable[[int, int], int] | None = None,
     ) -> None:
         self.lengths = lengths
         self.length = lengths[-1]
         self.acceptance = acceptance
         self._times = RoundTimes(lengths, stages, drafter_cost, clock)
         self._stages = stages
+        self._proposed = proposed or (lambda _width, _rounds: lengths[-1])
         self._load = 0
         self._chosen_at = _NEVER
         self._drafted_at = _NEVER
@@ -72,7 +75,7 @@ class DraftLength:
 
     def on_result(self, step: Step, progress: Sequence[Progress]) -> None:
         self._times.on_result(step.id)
-        self.acceptance.record(progress, step.drafts)
+        self.acceptance.record(progress, self._proposed(step.width, len(step.rounds)) if step.drafts else 0)
 
     def forget(self, seq: Seq) -> None:
         self.acceptance.forget(seq)

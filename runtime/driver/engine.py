@@ -17,10 +17,8 @@ from enfilade.runtime.chat.tokenizer import load_tokenizer, with_tokenizer_eos
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
-from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.blame import STRIKES, CrashBlame
-from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.guides import GATHERING, Guides
 from enfilade.runtime.driver.receipts import Receipts
 from enfilade.runtime.driver.recovery import Recovery
@@ -28,7 +26,7 @@ from enfilade.runtime.driver.requests import Request, check_types, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seeds import Seeds
 from enfilade.runtime.driver.seqs import Seq
-from enfilade.runtime.driver.startup import LoadingBar, bring_back, bring_up, make_ranks, rank_status
+from enfilade.runtime.driver.startup import LoadingBar, bring_back, bring_up, draft_length_for, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.driver.watching import RankStatus, Stats, Watcher, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
@@ -75,16 +73,13 @@ class Engine:
                 self.ranks.start(WorkerSpec(options.worker_cls, config))
             self.tokenizer = tokenizer.result()
             self.config = config = with_tokenizer_eos(config, self.tokenizer)
+            draft_length = draft_length_for(config)
             self.capacity, weights = bring_up(config, self.ranks, self._bar)
         except BaseException:
             self.ranks.close()
             self._trace.close()
             raise
-        stages, drafter = options.pipeline_parallel_size, config.speculative
-        acceptance = Acceptance(config.max_drafts, drafter.name if drafter else "")
-        drafter_cost = 0.2 if drafter and drafter.has_weights else 0.02
-        draft_length = DraftLength(config.draft_lengths, acceptance, stages, drafter_cost)
-        self._scheduler = Scheduler(self.capacity, stages, draft_length)
+        self._scheduler = Scheduler(self.capacity, options.pipeline_parallel_size, draft_length)
         self._blame = CrashBlame(self._scheduler)
         self.guides = Guides(config.model, self.tokenizer, self._scheduler.masks, self._inbox.put)
         ready_again = partial(bring_back, config, self.ranks, self.capacity, weights)

@@ -7,6 +7,7 @@ import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from enfilade.runtime.steps import Step
 
@@ -21,6 +22,15 @@ _FREE_TOKENS = 256
 """About how many tokens a step takes before arithmetic costs as much as reading the weights."""
 
 
+class DrafterCost(NamedTuple):
+    """A first guess, until rounds have been timed."""
+
+    share: float = 0.0
+    """What one pass of the drafter takes, as a share of a plain step."""
+    autoregressive: bool = False
+    """Whether each draft takes a pass. If not, one pass drafts the longest length."""
+
+
 @dataclass
 class _Timing:
     samples: deque[float] = field(default_factory=lambda: deque(maxlen=5))
@@ -31,9 +41,11 @@ class _Timing:
 
 
 class RoundTimes:
-    """`lengths` are the draft lengths, in rising order. `drafter_cost` is a guess, as a share of a plain step."""
+    """`lengths` are the draft lengths, in rising order."""
 
-    def __init__(self, lengths: Sequence[int], stages: int, drafter_cost: float, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, lengths: Sequence[int], stages: int, drafter_cost: DrafterCost, clock: Callable[[], float]
+    ) -> None:
         self._lengths = lengths
         self._stages = stages
         self._drafter_cost = drafter_cost
@@ -127,7 +139,9 @@ class RoundTimes:
     def _predicted_cost(self, load: int, length: int) -> float:
         """In units of the time that reading the weights takes."""
         rows = -(-load // self._stages)
-        drafting = self._drafter_cost * (1 + rows * self._lengths[-1] / _FREE_TOKENS) if length else 0
+        share, autoregressive = self._drafter_cost
+        passes, tokens_in_a_pass = (length, 1) if autoregressive else (min(length, 1), self._lengths[-1])
+        drafting = passes * share * (1 + rows * tokens_in_a_pass / _FREE_TOKENS)
         return 1 + rows * (length + 1) / _FREE_TOKENS + drafting
 
     def _bucket(self, load: int) -> int:

@@ -12,16 +12,22 @@ from enfilade.parallel.executor.actors import RayRanks
 from enfilade.parallel.executor.group import LocalRank, RankGroup
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.resolve import stage_layers
+from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.capacity import fit
+from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.round_times import DrafterCost
 from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus
 from enfilade.runtime.errors import ConfigError, RankFailure
 from enfilade.runtime.loader.formats.choice import Quantization
+from enfilade.runtime.rank.reads import drafter_share
 from enfilade.runtime.steps import Budget
 
 _log = logging.getLogger("enfilade")
 _PHASE_TIMEOUT = 3600
+_LOOKUP_SHARE = 0.02
+"""What a drafter with no weights takes, as a share of a plain step."""
 
 
 class LoadingBar:
@@ -50,6 +56,15 @@ def make_ranks(
         return LocalRank(on_event, on_failure)
     stages = config.options.pipeline_parallel_size
     return RayRanks(config.num_ranks, config.ranks_per_gpu, on_event, on_failure, stages, config.cluster)
+
+
+def draft_length_for(config: EngineConfig) -> DraftLength:
+    drafter, cost = config.speculative, DrafterCost(_LOOKUP_SHARE)
+    if drafter and drafter.has_weights and len(config.draft_lengths) > 1:
+        cost = DrafterCost(drafter_share(config), drafter.autoregressive)
+    acceptance = Acceptance(config.max_drafts, drafter.name if drafter else "")
+    stages = config.options.pipeline_parallel_size
+    return DraftLength(config.draft_lengths, acceptance, stages, cost, proposed=config.drafts_proposed)
 
 
 def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[Capacity, SameWeights]:

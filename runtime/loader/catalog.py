@@ -18,12 +18,14 @@ from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.loader.folder import (
     INDEX,
     MISTRAL_CONFIG,
+    PICKLED_FILE,
     SINGLE_FILE,
     refuse_mistral_format,
     shadowed_shards,
     weight_files,
     weight_map,
 )
+from enfilade.runtime.loader.pickled import PickledFile
 from enfilade.runtime.loader.stacked_experts import ExpertView, is_stack, unstack
 
 _WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -64,7 +66,7 @@ class Catalog:
     """Of each file, from before it was first read."""
 
 
-def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
+def read_catalog(folder: Path, rename: Callable[[str], str] = str, pickled: bool = False) -> Catalog:
     """`rename` gives the name under which the model reads a tensor, from any under which it may be stored."""
     # An adapter's weights are not fetched from the hub, and its config only if it has some.
     if (folder / "adapter_config.json").exists() and (
@@ -74,14 +76,15 @@ def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
             f"{folder} holds an adapter, and none can be applied; merge it into the weights, "
             "or if that has been done, remove adapter_config.json"
         )
-    if not (paths := weight_files(folder)):
+    if not (paths := weight_files(folder, pickled)):
         if (folder / MISTRAL_CONFIG).exists():
             refuse_mistral_format(folder, SINGLE_FILE)
         unsupported = ", and GGUF is not supported" if any(folder.glob("*.gguf")) else ""
-        raise ConfigError(f"{folder} has no .safetensors file{unsupported}; load_format dummy runs without weights")
+        wanted = f".safetensors file or {PICKLED_FILE}" if pickled else ".safetensors file"
+        raise ConfigError(f"{folder} has no {wanted}{unsupported}; load_format dummy runs without weights")
     _check_for_two_saves(folder)
     stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in paths}
-    opened = {file: open_safetensors(folder / file) for file in stamps}
+    opened = {file: open_weights(folder / file) for file in stamps}
     names = {file: set(content.keys()) for file, content in opened.items()}
     indexed = {name: str(Path(file)) for name, file in weight_map(folder).items()}
 
@@ -110,6 +113,10 @@ def read_catalog(folder: Path, rename: Callable[[str], str] = str) -> Catalog:
     for stack, name, view in unstack(shapes):
         add(tensors, rename(name), stacks[stack]._replace(view=view))
     return Catalog(tensors, stamps)
+
+
+def open_weights(path: Path) -> Any:
+    return PickledFile(path) if path.name == PICKLED_FILE else open_safetensors(path)
 
 
 def open_safetensors(path: Path) -> Any:

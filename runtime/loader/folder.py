@@ -9,6 +9,8 @@ from enfilade.runtime.errors import ConfigError
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PICKLED_FILE = "pytorch_model.bin"
+"""Only a drafter's is read, and only if it has no safetensors."""
 MISTRAL_CONFIG = "params.json"
 _MAX_JSON_BYTES = 64 * 2**20
 
@@ -27,11 +29,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, pickled: bool = False) -> list[Path]:
     """The files that hold the weights. Those that an index or the config names may be missing."""
     entry = _entry_point(folder)
     if entry is None:
         files = sorted(folder.glob("*.safetensors"))
+        if pickled and not files and (folder / PICKLED_FILE).exists():
+            return [folder / PICKLED_FILE]
         is_mistrals = (folder / MISTRAL_CONFIG).exists()  # Its second copy of the weights has other names and orders.
         return [path for path in files if not (is_mistrals and path.name.startswith("consolidated"))]
     return _shards(folder, entry) if entry.suffix == ".json" else [entry]

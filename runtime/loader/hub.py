@@ -14,7 +14,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 
 from enfilade.parallel.errors import first_line
 from enfilade.runtime.errors import CheckpointUnavailable, ConfigError
-from enfilade.runtime.loader.folder import INDEX, SINGLE_FILE, weight_files
+from enfilade.runtime.loader.folder import INDEX, PICKLED_FILE, SINGLE_FILE, weight_files
 
 _SMALL_FILE = re.compile(
     r"[^/]+\.(json|jinja|model)|additional_chat_templates/[^/]+\.jinja|merges\.txt|vocab\.txt|mask_embedding\.pt"
@@ -34,7 +34,7 @@ class _StaleCache(Exception):
     """The hub did not answer, and its client gave an older commit from the cache."""
 
 
-def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MARKERS) -> Path:
+def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MARKERS, pickled: bool = False) -> Path:
     """The folder with a model's small files, among which are `markers`.
 
     A model that is whole in the cache needs no network, unless `revision` is a branch or a tag, which may have moved.
@@ -52,7 +52,7 @@ def locate(name: str, revision: str | None = None, markers: Sequence[str] = _MAR
 
     cached = _cached_folder(name, revision, markers)
     may_have_moved = revision is not None and not _COMMIT.fullmatch(revision)
-    if cached and not may_have_moved and _has_weights(cached) and _knows_optional_files(name, cached):
+    if cached and not may_have_moved and _has_weights(cached, pickled) and _knows_optional_files(name, cached):
         return cached
     try:
         return _from_hub(name, lambda: _download_small_files(name, revision))
@@ -68,12 +68,14 @@ def _refuse_gguf(name: str, files: Iterable[str]) -> None:
         raise ConfigError(f"{name} is in GGUF, which is not supported; give a checkpoint in safetensors")
 
 
-def download_weights(name: str, folder: Path) -> None:
-    """Fetch the weights that a hub model's folder lacks."""
+def download_weights(name: str, folder: Path, pickled: bool = False) -> None:
+    """Fetch the weights that a hub model's folder lacks. With `pickled`, a pickle will do if there is nothing else."""
     if is_from_hub(name, folder):
-        wanted = weight_files(folder) or [folder / SINGLE_FILE]
+        wanted = weight_files(folder, pickled) or [folder / SINGLE_FILE]
         if missing := [str(path.relative_to(folder)) for path in wanted if not path.exists()]:
             download_files(name, folder.name, missing)
+        if pickled and not weight_files(folder, pickled):
+            download_files(name, folder.name, [PICKLED_FILE])
 
 
 def download_files(name: str, commit: str, files: list[str]) -> Path:
@@ -110,10 +112,12 @@ def _cached_folder(name: str, revision: str | None, markers: Sequence[str]) -> P
     return None
 
 
-def _has_weights(folder: Path) -> bool:
+def _has_weights(folder: Path, pickled: bool) -> bool:
     """Another program may have fetched only a part, such as the tokenizer."""
     is_listed = (folder / INDEX).exists() or (folder / SINGLE_FILE).exists()
-    return is_listed and all(path.exists() for path in weight_files(folder))
+    if not is_listed:
+        return pickled and (folder / PICKLED_FILE).exists()
+    return all(path.exists() for path in weight_files(folder))
 
 
 def _knows_optional_files(name: str, folder: Path) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.loader.catalog import Location, Stamp, open_safetensors
+from enfilade.runtime.loader.catalog import Location, Stamp, open_weights
 from enfilade.runtime.loader.hub import download_files, is_from_hub, on_this_machine
 
 REALS = ("BF16", "F16", "F32", "F64")
@@ -34,7 +34,7 @@ class FileRead(NamedTuple):
 class _File:
     def __init__(self, path: Path) -> None:
         self.path, self.stamp = path, Stamp.of(path)
-        self.content = open_safetensors(path)
+        self.content = open_weights(path)
         self.names = set(self.content.keys())
         self.hash = xxhash.xxh3_128()
 

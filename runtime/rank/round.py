@@ -115,7 +115,7 @@ class Round:
         if drafter and step.proposes:
             row_ids = plan.rows[: plan.num_sampled]
             drafts, counts = drafter.propose(step, rows, self.table.sampling, row_ids)
-            commit[:, -drafts.shape[1] :] = drafts
+            commit[:, -drafter.max_drafts :][:, : drafts.shape[1]] = drafts
             torch.mul(counts, self.table.speculate.index_select(0, row_ids), out=commit[:, NUM_DRAFTS])
             ops.apply_commit(rows, commit)
         return StepOutput({}, hidden, logits, commit)

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from enfilade.launch.tools.floor import busiest_group
 from enfilade.launch.tools.shapes import SHAPES
+from enfilade.runtime.rank.reads import busiest_group
 from tests.families.test_configs import published, write_config
 
 FLASH, GIB = str(SHAPES / "deepseek-v4-flash-0731"), 2**30

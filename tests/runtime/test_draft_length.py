@@ -7,6 +7,7 @@ import pytest
 
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.round_times import DrafterCost
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seqs import Capacity, Seq
 from enfilade.runtime.steps import Outcome, RowParams, StepResult
@@ -29,7 +30,7 @@ class Simulation:
     def __init__(self, cost, stages, rows, lengths=LENGTHS):
         self.cost, self.free_at, self.now, self.rng = cost, [0.0] * stages, 0.0, random.Random(0)
         acceptance = Acceptance(LENGTHS[-1])
-        length = DraftLength(lengths, acceptance, stages, 0.2, lambda: self.now)
+        length = DraftLength(lengths, acceptance, stages, DrafterCost(0.2), lambda: self.now)
         self.scheduler = Scheduler(Capacity(10**6, 256, 8192, 10**5, 64, False), stages, length)
         self.pending, self.drafts, self.done_at = deque(), {}, {}
         self.add(rows)

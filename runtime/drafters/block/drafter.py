@@ -19,15 +19,13 @@ from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.block.backbone import Backbone, Blocks
 from enfilade.runtime.drafters.block.config import BlockConfig, read_block_config
 from enfilade.runtime.drafters.block.pickers import Confidence, MarkovPicker, Picker, SelectorPicker
+from enfilade.runtime.drafters.checkpoint import read_checkpoint
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.embedding import VocabParallelEmbedding
 from enfilade.runtime.layers.linear import Linear
 from enfilade.runtime.layers.state import Pass, Spec
-from enfilade.runtime.loader.folder import read_json
 from enfilade.runtime.loader.formats.choice import Quantization, has_matrix
-from enfilade.runtime.loader.hub import locate
-from enfilade.runtime.loader.model_info import with_quantization
 from enfilade.runtime.loader.weights import Weights
 from enfilade.runtime.models import model_class
 from enfilade.runtime.models.base import Model
@@ -43,18 +41,11 @@ def _read(raw: Mapping[str, Any], target: ModelInfo) -> BlockConfig:
 
 class BlockDrafter(Drafter):
     settings = ("model", "revision", "confidence_threshold", "quantization")
+    tap_weights = (f"{_PREFIX}.fc.",)
 
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
-        name, revision = config.settings.get("model"), config.settings.get("revision")
-        if not (isinstance(name, str) and name):
-            _check.refuse("speculative_config's model", "the drafter's name or folder", name)
-        folder = locate(name, revision, markers=("config.json",))
-        raw = with_quantization(read_json(folder / "config.json"), folder)
-        try:
-            Quantization.read(raw, config.settings.get("quantization"))
-        except ConfigError as error:
-            raise ConfigError(f"the drafter's {error}") from None
+        folder, raw = read_checkpoint(config.settings)
         block = _read(raw, target)
         if (folder / "mask_embedding.pt").exists():
             raise ConfigError("the drafter has a mask_embedding.pt, which is not supported")
