@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.formats import Matrix, rounds_activations
+from enfilade.kernels.formats import Layout, Matrix, rounds_activations
 from enfilade.kernels.invariant.reference.arithmetic import INVARIANT
 from enfilade.kernels.layouts import Activation, Leaves
 from enfilade.kernels.reference.arithmetic import PYTORCH
@@ -22,6 +22,9 @@ from enfilade.runtime.loader.matrices import Shard, aligned, load_matrix, margin
 
 FUSED_ADD_ROWS = 2048
 """From this many rows on, a matmul adds itself to the residual. With fewer, that gains nothing on an H100."""
+_SHUFFLED_INPUTS = 64
+"""Before Hopper, Triton adds a packed weight's inputs out of order within each run of this many. So that every shard
+has the same runs, an invariant layout's shard starts with one."""
 
 
 class Projection(NamedTuple):
@@ -116,6 +119,8 @@ class Linear(Layer):
             shards += Shard(name, formats[name], (outputs, inputs), rows).padded(*padding)
         own = range(inputs) if columns is None else columns
         held = aligned(own, list(formats.values()))
+        if cuts and any(each.layout is not Layout.PLAIN for each in formats.values()):
+            held = range(held.start - held.start % _SHUFFLED_INPUTS, held.stop)
         runs = groupby(
             shards, key=lambda shard: (shard.format.layout, shard.format.group, shard.format.fp8_activations)
         )

@@ -34,6 +34,8 @@ from enfilade.runtime.steps import Budget, Chunk, Step
 _TRIAL_ROWS = 16
 _TRIAL_LENGTH = 4096
 _WARM_UP_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 320, 512, 1024, 2048, 4096)
+_INVARIANT_WARM_UP_SIZES = (192, 448, 576, 8192)
+"""A batch-invariant matmul has kernels for narrow ranges of rows, where the ordinary one leaves them to cuBLAS."""
 
 
 class Worker:
@@ -241,7 +243,7 @@ class Worker:
         most_tokens = self.config.max_num_batched_tokens
         widths = {1, *(length + 1 for length in self.config.draft_lengths)}
         shapes = set()
-        for size in _WARM_UP_SIZES:
+        for size in _WARM_UP_SIZES + (_INVARIANT_WARM_UP_SIZES if self.config.invariant else ()):
             shapes.add((0, 1, min(size, most_tokens)))
             for width in widths:
                 rounds = min(size, self.round.most_sampled - 1, most_tokens // width)

@@ -120,6 +120,11 @@ class Trial:
         with self.engine(max_num_batched_tokens=37, enable_prefix_caching=True) as llm:
             return {"chunks": self.change(self._alone(llm)), "prefix hit": self._continuing(llm)}
 
+    def with_other_sizes(self):
+        """The context sets the lengths of the RoPE table and the page table."""
+        with self.engine(max_model_len=1001, block_size=256) as llm:
+            return {"context and page": self.change(llm.run(self.requests))}
+
     def with_another_drafter(self):
         with self.engine(speculative_config=self.kind.drafter | {"num_speculative_tokens": 2}) as llm:
             results = llm.run(self.requests)

@@ -29,6 +29,12 @@ def test_no_axis_changes_a_bit(tmp_path, kind, dtype):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("kind", ["dense", "windows", "deltanet", "deepseek unquantised"])
+def test_the_longest_context_and_the_page_size_change_no_bit(tmp_path, kind):
+    assert_same(Trial(kind, tmp_path, SHORT).with_other_sizes())
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_the_flag_every_axis_changes_every_kind(tmp_path, kind):
     changes = every_axis(Trial(kind, tmp_path, SHORT, batch_invariant=False))

@@ -1,7 +1,8 @@
 """Compile every kernel for a GPU that need not be there: `python -m tests.kernels.compile_offline 90 bfloat16 128`.
 
-The arguments are the capability, the type, and the head size, `deepseek`, `hybrid` or `families`. Prints a line of JSON
-for each variant. It needs a process of its own, in which Triton is not the interpreter.
+The arguments are the capability, the type, and the head size, `deepseek`, `hybrid` or `families`; or for the
+batch-invariant kernels `plain`, `packed` or `attention`. Prints a line of JSON for each variant. It needs a process of
+its own, in which Triton is not the interpreter.
 """
 
 import json
@@ -15,7 +16,14 @@ from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.triton.launching import gpu_info
 from enfilade.kernels.triton.offline import compile_only
-from tests.kernels import variants_attention, variants_experts, variants_families, variants_hybrid, variants_keys
+from tests.kernels import (
+    variants_attention,
+    variants_experts,
+    variants_families,
+    variants_hybrid,
+    variants_invariant,
+    variants_keys,
+)
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling
 
 
@@ -63,6 +71,8 @@ def describe(kernel):
         "loads_first": bool(re.search(r"\bld\.global|\bcp\.async", before)),
         "stores_first": bool(re.search(r"\b(st|atom|red)\.global", before)),
         "tf32": ".tf32" in ptx,
+        "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
+        "older_mma": "mma.sync" in ptx,
     }
 
 
@@ -76,6 +86,10 @@ if __name__ == "__main__":
         variants_hybrid.call_every_op(getattr(torch, sys.argv[2]))
     elif sys.argv[3] == "families":
         variants_families.call_every_op(getattr(torch, sys.argv[2]))
+    elif sys.argv[3] in ("plain", "packed"):
+        variants_invariant.call_matmuls(getattr(torch, sys.argv[2]), packed=sys.argv[3] == "packed")
+    elif sys.argv[3] == "attention":
+        variants_invariant.call_attention(getattr(torch, sys.argv[2]))
     else:
         call_every_op(getattr(torch, sys.argv[2]), int(sys.argv[3]))
     for kernel in dict.fromkeys(kernels):

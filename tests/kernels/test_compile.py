@@ -18,6 +18,12 @@ MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts
 """In the variants that have such weights."""
 
 
+def compile_offline(capability, dtype, shapes, root):
+    command = [sys.executable, "-m", "tests.kernels.compile_offline", str(capability), dtype, str(shapes)]
+    output = subprocess.check_output(command, cwd=root, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    return [json.loads(line) for line in output.splitlines()]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("capability", "dtype", "shapes"),
@@ -37,10 +43,7 @@ MAY_READ_WEIGHTS_FIRST = {"_spread", "_choose_experts", "_experts_up", "_experts
     ],
 )
 def test_kernels_compile(capability, dtype, shapes, pytestconfig):
-    command = [sys.executable, "-m", "tests.kernels.compile_offline", str(capability), dtype, str(shapes)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    output = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment, text=True)
-    kernels = [json.loads(line) for line in output.splitlines()]
+    kernels = compile_offline(capability, dtype, shapes, pytestconfig.rootpath)
     names = {kernel["name"] for kernel in kernels}
     only_on_later_gpus = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
     assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24, "families": 15}.get(shapes, 22)
@@ -54,3 +57,15 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
             assert not kernel["stores_first"], kernel
             if kernel["name"] not in MAY_READ_WEIGHTS_FIRST:
                 assert kernel["loads_first"] == (kernel["name"] in READ_WEIGHTS_FIRST), kernel
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("capability", "shapes"), [(86, "plain"), (86, "packed"), (86, "attention"), (90, "packed")])
+def test_invariant_kernels_fit_and_take_their_columns_in_one_order(capability, shapes, pytestconfig):
+    """A dot's `kWidth` decides which columns share an instruction. At 2 they are in order, and at 8 within each 64."""
+    kernels = compile_offline(capability, "bfloat16", shapes, pytestconfig.rootpath)
+    for kernel in kernels:
+        assert kernel["shared"] <= GPUS[capability].shared_bytes, kernel
+        assert kernel["older_mma"] <= (capability < 90), kernel
+    orders = {tuple(kernel["k_widths"]) for kernel in kernels} - {()}
+    assert orders == {("8",) if (capability, shapes) == (86, "packed") else ("2",)}, kernels

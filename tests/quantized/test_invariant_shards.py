@@ -106,6 +106,7 @@ def test_heads_that_cut_through_groups_leave_every_factor_and_the_sum_as_they_ar
             assert rest == [whole_q[1][own.start : own.stop], whole_q[2]]
             if kind in ENCODINGS and build.format_of("o", hidden, inputs).group < inputs:
                 groups.add(o.weight.group)
+            assert kind == "plain" or (own.start - o.padding[0]) % 64 == 0  # Ampere's order follows these runs.
             assert_contract([o, q])
         sums.append(tree_sum(torch.stack(parts)))
     assert len(groups) <= 1
