@@ -123,6 +123,7 @@ def test_only_steps_with_every_row_decoding_are_timed():
         "first_token_ms": 5500,
         "decode_tokens_per_s": 2,
         "overall_tokens_per_s": 1,
+        "median_drafts": 0,
         "drafting_share": 0.5,
         "accepted_by_position": [2 / 3, 0],
     }

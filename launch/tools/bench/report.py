@@ -22,14 +22,21 @@ def render(report: Mapping[str, Any]) -> str:
     layout = layout_name(*(options.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "tensor", "expert")))
     weights = " with random weights" if options["load_format"] == "dummy" else ""
     ours = [[format(result[key], spec) for _, key, spec in _COLUMNS] for result in results]
+    lengths = f"Prompts of {report['context_len']} tokens, answers of {report['output_len']}"
+    if count := report.get("prompts"):
+        lengths = (
+            f"{count} prompts of {report['context_len']} tokens on average, answers of up to {report['output_len']}"
+        )
     parts = [
         f"{options['model']}{weights}: {options['dtype']}, {layout}, {report['device']}\n"
-        f"Prompts of {report['context_len']} tokens, answers of {report['output_len']}. "
-        f"Copy bandwidth: {report['copy_bytes_per_s'] / 1e9:.0f} GB/s, read plus written.",
+        f"{lengths}. Copy bandwidth: {report['copy_bytes_per_s'] / 1e9:.0f} GB/s, read plus written.",
         table([[title for title, _, _ in _COLUMNS], *ours]),
     ]
     if drafted := [_acceptance_line(result) for result in results if result["accepted_by_position"]]:
         parts.append(table([["batch", "steps with drafts", "accepted, by position"], *drafted]))
+    if compared := [_speed_up_line(result) for result in results if result.get("no_drafts")]:
+        titles = ["batch", "decode tok/s", "overall tok/s", "decode speed-up", "speed-up"]
+        parts.append(f"With no drafter, and the speed-up over that:\n{table([titles, *compared])}")
     if hits := [_hit_line(result) for result in results if result.get("hit")]:
         parts.append(table([["batch", "cached tokens", "first token on a hit, ms", "times sooner"], *hits]))
     if theirs := [_baseline_line(result) for result in results if result["transformers"]]:
@@ -45,6 +52,11 @@ def render(report: Mapping[str, Any]) -> str:
 def _acceptance_line(result: Mapping[str, Any]) -> list[str]:
     shares = " ".join(f"{share:.2f}" for share in result["accepted_by_position"])
     return [str(result["batch_size"]), f"{result['drafting_share']:.0%}", shares]
+
+
+def _speed_up_line(result: Mapping[str, Any]) -> list[str]:
+    speeds = [f"{result['no_drafts'][f'{kind}_tokens_per_s']:.0f}" for kind in ("decode", "overall")]
+    return [str(result["batch_size"]), *speeds, f"{result['decode_speed_up']:.2f}", f"{result['speed_up']:.2f}"]
 
 
 def _hit_line(result: Mapping[str, Any]) -> list[str]:

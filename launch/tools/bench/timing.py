@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
 from enfilade.runtime.driver.engine import Engine
@@ -39,6 +39,13 @@ class Timing(NamedTuple):
     drafting_share: float
     """Of the timed steps, those that verified drafts."""
     accepted_by_position: list[float]
+    median_drafts: int
+    """How many drafts the median step verified."""
+
+
+def arrival_of(piece: Output, earlier: Sequence[Arrival], start: float) -> Arrival:
+    tokens = (earlier[-1].tokens if earlier else 0) + len(piece.token_ids)
+    return Arrival(time.perf_counter() - start, tokens, piece.draft_tokens, piece.accepted_tokens, piece.cached_tokens)
 
 
 def run_batch(
@@ -61,9 +68,7 @@ def run_batch(
 
     def sink(piece: Output) -> None:
         row = rows[piece.request_id]
-        tokens = (row[-1].tokens if row else 0) + len(piece.token_ids)
-        counts = piece.draft_tokens, piece.accepted_tokens, piece.cached_tokens
-        row.append(Arrival(time.perf_counter() - start, tokens, *counts))
+        row.append(arrival_of(piece, row, start))
         if piece.finish_reason:
             ended.put(piece)
 
@@ -100,4 +105,5 @@ def summarise(rows: Sequence[Sequence[Arrival]], context: int) -> Timing:
         overall_tokens_per_s=sum(row[-1].tokens for row in rows) / max(row[-1].seconds for row in rows),
         drafting_share=fmean(b.drafts > 0 for _, b in steps),
         accepted_by_position=counts.shares(),
+        median_drafts=median_low(b.drafts for _, b in steps),
     )
