@@ -14,7 +14,8 @@ from tests.runtime.helpers import greedy_params
 
 def assert_proposes_as_its_own_code(tmp_path, name, kind, **layout):
     """The oracle calls the target's embedding module, so with Gemma its scale multiplies the drafter's own."""
-    target, drafter = write_family(tmp_path / "target", name), tmp_path / "drafter"
+    untied = {"tie_word_embeddings": False} if kind == "dflash" else {}  # Or it proposes only its mask token.
+    target, drafter = write_family(tmp_path / "target", name, **untied), tmp_path / "drafter"
     scales = {"input_embedding_scale": 1.5, "final_logit_softcapping": 2.5} if kind != "dspark" else {}
     oracle = Oracle(tiny_config(kind, scales), target)
     with Traced(target, oracle.save(drafter), tmp_path / "trace", DRAFTS[kind], **layout) as llm:
