@@ -190,7 +190,8 @@ def paged_attention(
     """Causal attention over the paged cache, as [tokens, heads * head size]. Padding tokens give zeros.
 
     Heads have up to 512 values. With a `window`, position p sees only the positions after p - `window`. `sinks` is
-    float32 [heads]: one more logit in each head's softmax, which is not scaled and has no value.
+    float32 [heads]: one more logit in each head's softmax, which is not scaled and has no value. No position before
+    `batch.first_key` is read.
 
     Cache slots past a sequence's end may hold anything, NaN included, and so may those before the window of its first
     token. The page table may name any page of the cache for them. An FP8 cache is as for `rope_store`.

@@ -30,16 +30,16 @@ template <class KeyTiles> DEVICE Split find_split(KeyTiles key_tiles, int sequen
 
 // With no `page_table`, a row's keys are in a ring: the page of its own number. With `own`, the keys of the tokens
 // themselves are there, in a page for each sequence. A token sees `behind` positions before its own and `ahead` after.
-// If `HAS_FIRST_VALID`, it sees none before its request's position in `first_valid`. Splits get no `sinks`,
-// since `_combine` adds those.
+// If `HAS_FIRST_VALID`, it sees none before its request's position in `first_valid`, and otherwise none before
+// `first_key`. Splits get no `sinks`, since `_combine` adds those.
 KERNEL(THREADS, 8 / WARPS) attend(
     const half* q, const Cached* cache, const Cached* own, half* out, float* split_out, float* split_lse, int* bounds,
     const int* page_table, const int* rows, const int* offsets, const int* firsts, const int* counts, int64 page_stride,
     int page_size, int max_pages, int first_sequence, int sequences, int target_splits, int max_rows, int group,
-    int size, int behind, int ahead, float scale, const int* first_valid, const float* cache_scales,
+    int size, int behind, int ahead, float scale, const int* first_valid, int first_key, const float* cache_scales,
     const float* sinks) {
   rows += first_sequence, offsets += first_sequence, firsts += first_sequence, counts += first_sequence;
-  auto first_valid_of = [&](int i) { return HAS_FIRST_VALID ? first_valid[rows[i]] : 0; };
+  auto first_valid_of = [&](int i) { return HAS_FIRST_VALID ? first_valid[rows[i]] : first_key; };
   auto key_tiles = [&](int i) {
     return counts[i] ? cdiv(min(firsts[i] - first_valid_of(i), behind) + counts[i], KEYS) : 0;
   };

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from enfilade.kernels.cuda.kernel import Kernel
 from enfilade.kernels.layouts import Batch, Rows
-from enfilade.kernels.triton.attention import SplitKV, Tiles, attention_passes
-from enfilade.kernels.triton.block_attention import NO_WINDOW
+from enfilade.kernels.triton.attention import NO_WINDOW, SplitKV, Tiles, attention_passes
 from enfilade.kernels.triton.launching import cdiv, power_of_two
 from enfilade.kernels.triton.rope import rotate_block
 
@@ -65,7 +64,7 @@ def are_aligned(q: Tensor, cache: Tensor) -> bool:
 def _attend(
     q: Tensor, cache: Tensor, out: Tensor, where: Sequences, sequences: range, longest: int, split: bool, scale: float,
     own: Tensor | None = None, behind: int = NO_WINDOW, ahead: int = 0, floors: Tensor | None = None,
-    cache_scales: Tensor | None = None, sinks: Tensor | None = None,
+    cache_scales: Tensor | None = None, sinks: Tensor | None = None, first_key: int = 0,
 ) -> None:  # fmt: skip
     _, _, kv_heads, page_size, size = cache.shape
     group = q.shape[1] // kv_heads
@@ -82,7 +81,7 @@ def _attend(
     max_pages = 0 if where.page_table is None else where.page_table.stride(0)
     ATTEND(
         grid, q, cache, own, out, *scratch, *where, cache.stride(0), page_size, max_pages, sequences.start, count,
-        target_splits, q_rows, group, size, behind, ahead, scale * math.log2(math.e), floors, cache_scales,
+        target_splits, q_rows, group, size, behind, ahead, scale * math.log2(math.e), floors, first_key, cache_scales,
         None if splits else sinks, DIMS=dims, TEAMS=teams, ALIGNED=aligned, HAS_FIRST_VALID=floors is not None,
         FP8=cache_scales is not None,
     )  # fmt: skip
@@ -102,18 +101,9 @@ def paged_attention(
     sinks = None if sinks is None else sinks.contiguous()
     for sequences, longest, split in attention_passes(plan):
         _attend(
-            q,
-            cache,
-            out,
-            where,
-            sequences,
-            longest,
-            split,
-            scale,
-            behind=behind,
-            cache_scales=cache_scales,
-            sinks=sinks,
-        )
+            q, cache, out, where, sequences, longest, split, scale, behind=behind, cache_scales=cache_scales,
+            sinks=sinks, first_key=batch.first_key,
+        )  # fmt: skip
     return out
 
 

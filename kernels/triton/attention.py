@@ -32,6 +32,7 @@ SHORT_WINDOW = 256
 """One program reads a window of up to this many keys sooner than several, whose outputs need merging."""
 WIDE_TILE_BYTES = 200 * 1024
 """The shared memory that the best tiles for the widest heads need."""
+NO_WINDOW = 2**30
 FEW_SEQUENCES = 4
 """Up to this many sequences get many splits each, and tiles that favour latency over memory traffic."""
 
@@ -205,18 +206,18 @@ def normalised(state: tl.tuple, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    return tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
+def window_start(position: tl.tensor, WINDOW: tl.constexpr, FIRST_KEY: tl.constexpr = 0) -> tl.tensor:
+    return tl.maximum(position - WINDOW + 1, FIRST_KEY) if WINDOW else 0
 
 
 @kernel("q", "cache", "out")
 def _attend_whole(
     q: tl.tensor, cache: tl.tensor, out: tl.tensor, page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor,
     firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor, first_sequence: tl.tensor, scale: tl.tensor,
-    cache_scales: tl.tensor, sinks: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, VALUE_PARTS: tl.constexpr, SHORT: tl.constexpr,
-    PDL: tl.constexpr,
+    cache_scales: tl.tensor, sinks: tl.tensor, WINDOW: tl.constexpr, FIRST_KEY: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    VALUE_PARTS: tl.constexpr, SHORT: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of query rows through all its keys. Later tiles see more keys, so they start first.
 
@@ -241,11 +242,12 @@ def _attend_whole(
         state, operand, row_scale = start_softmax(queries, scale, cache_scales, head, OUTPUTS)
         edge_end = 0
         if WINDOW:
-            edge_end = end if SHORT else tl.minimum(tl.cdiv(window_start(end - 1, WINDOW), BLOCK_N) * BLOCK_N, end)
+            last_start = window_start(end - 1, WINDOW, FIRST_KEY)
+            edge_end = end if SHORT else tl.minimum(tl.cdiv(last_start, BLOCK_N) * BLOCK_N, end)
             state = attend_keys(
                 state, operand, positions - WINDOW + 1, tl.minimum(positions, edge_end - 1), keys, pages,
-                window_start(first + first_row // GROUP, WINDOW), edge_end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
-                PAGE_STRIDE, BLOCK_N, first_value,
+                window_start(first + first_row // GROUP, WINDOW, FIRST_KEY), edge_end, row_scale, KV_HEADS, KEY_SIZE,
+                PAGE_SIZE, PAGE_STRIDE, BLOCK_N, first_value,
             )  # fmt: skip
         if not SHORT:
             unmasked_end = tl.maximum(tl.minimum(first + first_row // GROUP, end) // BLOCK_N * BLOCK_N, edge_end)
@@ -301,10 +303,10 @@ def _attend_split(
     q: tl.tensor, cache: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor,
     page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor,
     max_pages: tl.tensor, first_sequence: tl.tensor, sequences: tl.tensor, target_splits: tl.tensor,
-    max_rows: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+    max_rows: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, WINDOW: tl.constexpr, FIRST_KEY: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of query rows through one split of their keys."""
     head, tile = tl.program_id(0), tl.program_id(1)
@@ -313,7 +315,8 @@ def _attend_split(
     await_inputs(PDL)
     every, inside = first_sequence + i, i < sequences
     all_firsts = tl.load(firsts + every, inside, 0)
-    key_tiles = tl.cdiv(all_firsts + tl.load(counts + every, inside, 0) - window_start(all_firsts, WINDOW), BLOCK_N)
+    all_ends = all_firsts + tl.load(counts + every, inside, 0)
+    key_tiles = tl.cdiv(all_ends - window_start(all_firsts, WINDOW, FIRST_KEY), BLOCK_N)
     found, num_splits, split = find_split(key_tiles, inside, target_splits, bounds)
     if num_splits != 0:
         sequence = first_sequence + found
@@ -322,7 +325,7 @@ def _attend_split(
         valid = q_rows < count * GROUP
         offs = row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims
         queries = tl.load(q + offs, valid[:, None] & (dims < HEAD_SIZE), 0.0)
-        first_key, positions = window_start(first, WINDOW), first + q_rows // GROUP
+        first_key, positions = window_start(first, WINDOW, FIRST_KEY), first + q_rows // GROUP
         length = tl.cdiv(first + count - first_key, BLOCK_N)
         begin = first_key + length * split // num_splits * BLOCK_N
         end = tl.minimum(first_key + length * (split + 1) // num_splits * BLOCK_N, first + count)
@@ -425,6 +428,11 @@ def cache_operand(q: Tensor, cache: Tensor, fp8: bool) -> tuple[Tensor, tuple[in
     return cache, (kv_heads, heads // kv_heads, size, key_size, page_size, cache.stride(0), dims)
 
 
+def window_for(batch: Batch, window: int) -> int:
+    """The kernels skip the positions before `first_key` as they do those before a window."""
+    return window or (NO_WINDOW if batch.first_key else 0)
+
+
 def sequence_operands(batch: Batch, sequences: range) -> tuple[Tensor | int, ...]:
     """The kernels' arguments from `page_table` to `first_sequence`."""
     table, plan = batch.page_table, batch.plan
@@ -445,13 +453,13 @@ def _attend(
     q_rows = longest * group
     tiles = choose_tiles(q_rows, q, split, count <= FEW_SEQUENCES, fp8)
     metadata = sequence_operands(batch, sequences)
-    shape = (*sizes, tiles.q_rows, tiles.keys)
+    shape = (window, batch.first_key, *sizes, tiles.q_rows, tiles.keys)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     short = 0 < window <= SHORT_WINDOW
     if short or not split:
         grid = (kv_heads * tiles.value_parts, cdiv(q_rows, tiles.q_rows), count)
         launch(
-            _attend_whole, grid, q, cache, out, *metadata, scale, cache_scales, sinks, window, *shape,
+            _attend_whole, grid, q, cache, out, *metadata, scale, cache_scales, sinks, *shape,
             tiles.value_parts, short, **options,
         )  # fmt: skip
         return
@@ -460,7 +468,7 @@ def _attend(
     splits = SplitKV(q, kv_heads, count, q_rows, tiles, max_splits=max_splits)
     launch(
         _attend_split, splits.grid, q, cache, *splits.scratch, *metadata, count, splits.target_splits, q_rows, scale,
-        cache_scales, window, *shape, splits.padded_sequences, **options,
+        cache_scales, *shape, splits.padded_sequences, **options,
     )  # fmt: skip
     splits.combine(out, batch.plan.offsets, batch.counts, sequences.start, sinks)
 
@@ -469,7 +477,7 @@ def paged_attention(
     q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None, *, window: int = 0,
     sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    q = q.contiguous()
+    q, window = q.contiguous(), window_for(batch, window)
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
     for sequences, longest, split in attention_passes(batch.plan):
         _attend(q, cache, cache_scales, out, batch, scale * LOG2E.value, sequences, longest, split, window, sinks)

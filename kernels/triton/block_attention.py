@@ -12,6 +12,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import Rows
 from enfilade.kernels.triton.attention import (
+    NO_WINDOW,
     FEW_SEQUENCES,
     SplitKV,
     attend_keys,
@@ -24,7 +25,6 @@ from enfilade.kernels.triton.attention import (
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
 from enfilade.kernels.triton.rope import rotate_block
 
-NO_WINDOW = 2**30
 
 
 @triton.jit

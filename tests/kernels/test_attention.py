@@ -1,6 +1,7 @@
 """The tuned routes' RoPE, KV write and attention against the references."""
 
 import random
+from importlib import import_module
 
 import pytest
 import torch
@@ -106,7 +107,7 @@ def check_window(route, rows, batch, shape, dtype, window, has_sinks, fp8=False)
     else:
         cache, scales = make_cache(rows, batch, kv_heads, page_size, size, dtype), None
     for row, first in zip(batch.plan.rows.tolist(), batch.first.tolist(), strict=True):
-        at = torch.arange(max(first - window + 1, 0) if window else 0, device=cache.device)
+        at = torch.arange(max(first - window + 1 if window else 0, batch.first_key), device=cache.device)
         cache[rows.page_table[row, at // page_size], :, :, at % page_size] = 0x7F if fp8 else torch.nan
     q = randn(batch.plan.num_tokens, kv_heads * group, size, dtype=dtype, scale=2)
     options = {"window": window, "sinks": randn(kv_heads * group, scale=3) if has_sinks else None}
@@ -118,6 +119,38 @@ def check_window(route, rows, batch, shape, dtype, window, has_sinks, fp8=False)
 @pytest.mark.parametrize(("window", "has_sinks"), [(0, True), (1, False), (11, True), full(70, False)])
 def test_attend_with_a_window_and_sinks(route, dtype, window, has_sinks):
     check_window(route, *mixed_batch(4, 3, 65), (1, 3, 16, 4), dtype, window, has_sinks)
+
+
+@each_backend([("triton", torch.float16), ("sm70", torch.float16)])
+@pytest.mark.parametrize("invariant", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("chunk", "window", "fp8"), [(66, 0, False), full(3, 0, True), full(66, 11, False)])
+def test_attend_where_position_0_has_no_key(route, dtype, invariant, chunk, window, fp8):
+    route = import_module(route.__name__.replace("kernels.", "kernels.invariant.")) if invariant else route
+    rows = make_rows([70, 1, 1, 2, 80])
+    rows.num_drafts[2] = 0
+    batch = reference.prepare(rows, make_plan([1, 2, 3, 0], 2, [(4, 0, 1), (5, 0, chunk)]), 16)
+    check_window(route, rows, batch._replace(first_key=1), (1, 2, 16, 16), dtype, window, False, fp8)
+
+
+@pytest.mark.gpu
+@each_backend()
+@pytest.mark.parametrize("invariant", [False, True])
+def test_attend_with_no_first_key_at_a_draft_heads_shape(route, dtype, invariant):
+    route = import_module(route.__name__.replace("kernels.", "kernels.invariant.")) if invariant else route
+    rows = make_rows([3000, 2, 700])
+    batch = reference.prepare(rows, make_plan([1, 2, 0], 1, [(3, 0, 700)]), 16)
+    check_window(route, rows, batch._replace(first_key=1), (4, 6, 256, 16), dtype, 0, False)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_rope_store_with_no_queries(fp8):
+    rows, batch = mixed_batch(4, 2, 3)
+    kv = randn(batch.plan.num_tokens, 4 * 16, dtype=torch.float16)
+    pools = kv.new_zeros(2, rows.page_table.numel() + 1, 2, 2, 4, 16, dtype=torch.uint8 if fp8 else kv.dtype)
+    args = (batch, make_rotation(160, 8), None, randn(16), 0.1, randn(2, 2).abs() + 1 if fp8 else None)
+    tuned.rope_store(kv, pools[0], *args)
+    reference.rope_store(torch.cat([kv[:, :32], kv], 1), pools[1], *args)
+    assert_rows_close(*(pools.view(torch.float8_e4m3fn).half() if fp8 else pools)[:, SPARE_PAGE + 1 :])
 
 
 @each_backend([("triton", torch.float16), full("sm70", torch.float16)])

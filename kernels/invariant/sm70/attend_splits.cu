@@ -55,12 +55,12 @@ struct Walk {
   }
 };
 
-// A token sees `behind` positions before its own.
+// A token sees `behind` positions before its own, and none before `first_key`.
 KERNEL(THREADS, 8 / WARPS) attend_splits(
     const half* q, const Cached* cache, half* out, float* split_sums, float2* split_totals, const int* page_table,
     const int* rows, const int* offsets, const int* firsts, const int* counts, int64 page_stride, int page_size,
-    int max_pages, int first_sequence, int sharers, int max_rows, int group, int size, int behind, float scale,
-    const float* cache_scales, const float* sinks) {
+    int max_pages, int first_sequence, int sharers, int max_rows, int group, int size, int behind, int first_key,
+    float scale, const float* cache_scales, const float* sinks) {
   bool merges = TEAMS > 1 && !split_sums;
   int sequence = first_sequence + blockIdx.z / sharers, head = blockIdx.x, kv_heads = gridDim.x;
   int offset = offsets[sequence], first = firsts[sequence], count = counts[sequence];
@@ -71,7 +71,8 @@ KERNEL(THREADS, 8 / WARPS) attend_splits(
   int real_rows = count * group, q_rows = merges ? (offsets[sequence + 1] - offset) * group : real_rows;
   if (tile_row >= q_rows) return;
   int first_token = first + tile_row / group, last_token = first + (tile_row + BLOCK_M - 1) / group;
-  int begin = max(first_token - behind, 0), end = tile_row < real_rows ? min(first + count, last_token + 1) : begin;
+  int begin = max(first_token - behind, first_key);
+  int end = tile_row < real_rows ? min(first + count, last_token + 1) : begin;
   Walk walk{begin, end, sharers};
   walk.enter(blockIdx.z % sharers);
   if (walk.is_done() && !merges) return;
@@ -110,7 +111,7 @@ KERNEL(THREADS, 8 / WARPS) attend_splits(
 
   while (!walk.is_done()) {
     int start = walk.start, split = walk.split;
-    bool masked = start < last_token - behind || start + KEYS > first_token + 1;
+    bool masked = start < max(last_token - behind, first_key) || start + KEYS > first_token + 1;
     fetched.put(shared().tile, masked);
     __syncthreads();
     walk.advance();
@@ -118,8 +119,8 @@ KERNEL(THREADS, 8 / WARPS) attend_splits(
     if (TEAM_WARPS > 1 || warp_row < real_rows) {
 #pragma unroll 1
       for (int key = 0; key < KEYS; key += STEP) {
-        int latest = position - start - key;
-        softmax.attend_keys<STEP>(shared().tile, scale, masked, latest - behind, latest, key);
+        int earliest = max(position - behind, first_key) - start - key, latest = position - start - key;
+        softmax.attend_keys<STEP>(shared().tile, scale, masked, earliest, latest, key);
       }
       if (walk.split != split) {
         if (merges) merged.add(softmax);

@@ -8,8 +8,7 @@ from torch import Tensor
 from enfilade.kernels.cuda.kernel import Kernel
 from enfilade.kernels.layouts import Batch
 from enfilade.kernels.sm70.attention import are_aligned, choose_tiles
-from enfilade.kernels.triton.attention import attention_passes
-from enfilade.kernels.triton.block_attention import NO_WINDOW
+from enfilade.kernels.triton.attention import NO_WINDOW, attention_passes
 from enfilade.kernels.triton.launching import cdiv, gpu_info, power_of_two
 
 SPLITS = 64
@@ -53,7 +52,7 @@ def _attend(
         sums, totals = (q.new_empty(at_once, kv_heads, SPLITS, q_rows, n, dtype=torch.float32) for n in (size, 2))
     spans = batch.plan.offsets, batch.first, batch.counts
     pages = cache.stride(0), page_size, batch.page_table.stride(0)
-    rows = q_rows, group, size, behind
+    rows = q_rows, group, size, behind, batch.first_key
     for first in sequences[::at_once]:
         count = min(at_once, sequences.stop - first)
         ATTEND(

@@ -7,14 +7,14 @@ constexpr int THREADS = 64, IN_FLIGHT = 16;
 
 KERNEL(THREADS, 8) merge_splits(
     const float* split_sums, const float2* split_totals, half* out, const int* offsets, const int* firsts,
-    const int* counts, int first_sequence, int max_rows, int group, int size, int behind, const float* cache_scales,
-    const float* sinks) {
+    const int* counts, int first_sequence, int max_rows, int group, int size, int behind, int first_key,
+    const float* cache_scales, const float* sinks) {
   int sequence = first_sequence + blockIdx.z, head = blockIdx.y, kv_heads = gridDim.y;
   int value = 2 * (blockIdx.x * THREADS + threadIdx.x), row = value / size, dim = value % size, token = row / group;
   int offset = offsets[sequence], position = firsts[sequence] + token, q_head = head * group + row % group;
   if (row >= max_rows || offset + token >= offsets[sequence + 1]) return;
   half* target = out + (int64(offset + token) * kv_heads * group + q_head) * size + dim;
-  if (token >= counts[sequence]) return store(target, half2(0));
+  if (token >= counts[sequence] || position < first_key) return store(target, half2(0));
 
   Totals totals;
   float2 sums = {};

@@ -35,6 +35,7 @@ from enfilade.kernels.triton.attention import (
     row_offsets,
     sequence_operands,
     start_softmax,
+    window_for,
     window_start,
 )
 from enfilade.kernels.triton.gated_tiles import on_hopper
@@ -91,9 +92,10 @@ def _attend_in_turn(
 def _attend_all_splits(
     q: tl.tensor, cache: tl.tensor, out: tl.tensor, page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor,
     firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor, first_sequence: tl.tensor, scale: tl.tensor,
-    cache_scales: tl.tensor, sinks: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, VALUE_PARTS: tl.constexpr, PDL: tl.constexpr,
+    cache_scales: tl.tensor, sinks: tl.tensor, WINDOW: tl.constexpr, FIRST_KEY: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    VALUE_PARTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of query rows. Later tiles see more keys, so they start first."""
     OUTPUTS: tl.constexpr = BLOCK_D // VALUE_PARTS
@@ -119,8 +121,8 @@ def _attend_all_splits(
         fresh, operand, row_scale = start_softmax(queries, scale, cache_scales, head, OUTPUTS)
         total, state = empty_softmax(BLOCK_M, OUTPUTS), fresh
         if WINDOW:
-            oldest = window_start(lowest, WINDOW)
-            begin, earliest = oldest // BLOCK_N * BLOCK_N, positions - WINDOW + 1
+            oldest = window_start(lowest, WINDOW, FIRST_KEY)
+            begin, earliest = oldest // BLOCK_N * BLOCK_N, window_start(positions, WINDOW, FIRST_KEY)
         else:  # Every row sees the whole tiles before the first row, so those need no mask.
             oldest, earliest = None, None
             begin = tl.minimum(lowest, end) // BLOCK_N * BLOCK_N
@@ -144,9 +146,9 @@ def _attend_some_splits(
     q: tl.tensor, cache: tl.tensor, split_acc: tl.tensor, split_stats: tl.tensor, page_table: tl.tensor,
     row_ids: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor, max_pages: tl.tensor,
     first_sequence: tl.tensor, max_splits: tl.tensor, max_rows: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor,
-    WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, PDL: tl.constexpr,
+    WINDOW: tl.constexpr, FIRST_KEY: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    KEY_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of query rows has several lanes, which are programs that take its splits round robin."""
     head, first_row = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * BLOCK_M
@@ -161,12 +163,12 @@ def _attend_some_splits(
         inside = valid[:, None] & (dims < HEAD_SIZE)
         queries = tl.load(q + row_offsets(offset, head, q_rows, KV_HEADS, GROUP, HEAD_SIZE) + dims, inside, 0.0)
         fresh, operand, row_scale = start_softmax(queries, scale, cache_scales, head, BLOCK_D)
-        oldest = window_start(first, WINDOW)
+        oldest = window_start(first, WINDOW, FIRST_KEY)
         for i in range(lane, num_splits, lanes):
             begin = tl.maximum(start_of(first_split + i), oldest) // BLOCK_N * BLOCK_N
             end = tl.minimum(start_of(first_split + i + 1), first + count)
             state = attend_keys(
-                fresh, operand, positions - WINDOW + 1 if WINDOW else None, positions,
+                fresh, operand, window_start(positions, WINDOW, FIRST_KEY) if WINDOW else None, positions,
                 cache + head * PAGE_SIZE * KEY_SIZE, pages, begin, end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE,
                 PAGE_STRIDE, BLOCK_N, None, oldest if WINDOW else None, True,
             )  # fmt: skip
@@ -195,7 +197,7 @@ def _attend(
     scratch = split_scratch(q, count, kv_heads, max_splits, q_rows) if wants_splits else None
     tiles = _tiles(q_rows if split else 128, q, scratch is not None, count <= FEW_SEQUENCES, like_cuda)
     metadata = sequence_operands(batch, sequences)
-    shape = (window, *sizes, tiles.q_rows, tiles.keys)
+    shape = (window, batch.first_key, *sizes, tiles.q_rows, tiles.keys)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     row_tiles = cdiv(q_rows, tiles.q_rows)
     if scratch is None:
@@ -216,7 +218,7 @@ def paged_attention(
     q: Tensor, cache: Tensor, batch: Batch, scale: float, cache_scales: Tensor | None = None, *, window: int = 0,
     sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    q = q.contiguous()
+    q, window = q.contiguous(), window_for(batch, window)
     out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
     for sequences, longest, split in attention_passes(batch.plan):
         _attend(q, cache, cache_scales, out, batch, scale * LOG2E.value, sequences, longest, split, window, sinks)
