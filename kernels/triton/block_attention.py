@@ -12,8 +12,8 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import Rows
 from enfilade.kernels.triton.attention import (
-    NO_WINDOW,
     FEW_SEQUENCES,
+    NO_WINDOW,
     SplitKV,
     attend_keys,
     choose_tiles,
@@ -24,7 +24,6 @@ from enfilade.kernels.triton.attention import (
 )
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
 from enfilade.kernels.triton.rope import rotate_block
-
 
 
 @triton.jit

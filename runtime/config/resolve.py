@@ -14,9 +14,10 @@ from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.drafters import parse_speculative_config
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.loader.catalog import Catalog, read_catalog
+from enfilade.runtime.loader.folder import HEAD_FILES
 from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.formats.eight_bit import SCALE_SUFFIXES
-from enfilade.runtime.loader.hub import download_weights
+from enfilade.runtime.loader.hub import download_if_there, download_weights, is_from_hub
 from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.loader.tensor_files import TensorFiles
 from enfilade.runtime.loader.weights import Survey
@@ -67,7 +68,22 @@ def _list_checkpoints(config: EngineConfig) -> dict[str, Catalog]:
         download_weights(config.checkpoint_names[prefix], folder, pickled=not is_target)
         rename = model_class(config.model.architecture).rename if is_target else str
         catalogs[prefix] = read_catalog(folder, rename, pickled=not is_target)
+    if config.speculative and config.speculative.in_target:
+        catalogs[""] = _with_draft_head(catalogs[""], config)
     return catalogs
+
+
+def _with_draft_head(catalog: Catalog, config: EngineConfig) -> Catalog:
+    """A quantised checkpoint may keep its draft head in a file that transformers would not read."""
+    name, folder = config.options.model, config.model.folder
+    if any(tensor.startswith("mtp.") for tensor in catalog.tensors):
+        return catalog
+    for file in HEAD_FILES:
+        if is_from_hub(name, folder) and not (folder / file).exists():
+            download_if_there(name, folder.name, file)
+        if (folder / file).exists():
+            return read_catalog(folder, model_class(config.model.architecture).rename, extra=[folder / file])
+    return catalog
 
 
 def configure(options: EngineOptions, model: ModelInfo, device: str, ranks_per_gpu: int, dtype: str) -> EngineConfig:

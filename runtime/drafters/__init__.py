@@ -13,9 +13,11 @@ from enfilade.runtime.drafters.checkpoint import read_checkpoint, recognise
 from enfilade.runtime.drafters.deepseek.dspark import DSparkHead
 from enfilade.runtime.drafters.deepseek.mtp import MtpHead
 from enfilade.runtime.drafters.ngram import NgramDrafter
+from enfilade.runtime.drafters.qwen_mtp import QwenMtpHead
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.models import model_class
+from enfilade.runtime.models.qwen3_5 import Qwen3_5
 
 # Which block drafter it is, its checkpoint says.
 DRAFTERS: dict[str, type[Drafter]] = {
@@ -30,8 +32,11 @@ _check = Checks(ConfigError)
 
 
 def drafter_class(method: Any, target: ModelInfo, has_checkpoint: bool) -> type[Drafter]:
-    """With no checkpoint of its own, DSpark is the head inside the target's."""
-    if method == "dspark" and not has_checkpoint and model_class(target.architecture).draft_method(target):
+    """Each family has its own MTP head. With no checkpoint of its own, DSpark is the head inside the target's."""
+    family = model_class(target.architecture)
+    if method == "mtp" and issubclass(family, Qwen3_5):
+        return QwenMtpHead
+    if method == "dspark" and not has_checkpoint and family.draft_method(target):
         return DSparkHead
     if not (isinstance(method, str) and ":" in method):
         return DRAFTERS[_check.choice("speculative_config's method", method, DRAFTERS)]
@@ -57,7 +62,7 @@ def parse_speculative_config(options: EngineOptions, target: ModelInfo) -> Specu
     }
     if settings.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling.
         settings.setdefault("method", settings.pop("model").strip("[]"))
-    if settings.get("method") == "deepseek_mtp":  # Likewise.
+    if settings.get("method") in ("deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp"):  # Likewise.
         settings["method"] = "mtp"
     own_method = model_class(target.architecture).draft_method(target)
     if settings.get("model") == options.model and own_method:

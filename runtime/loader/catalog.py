@@ -5,7 +5,7 @@ The driver lists the checkpoint once. Ranks go by that list, and never by what t
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,8 +66,13 @@ class Catalog:
     """Of each file, from before it was first read."""
 
 
-def read_catalog(folder: Path, rename: Callable[[str], str] = str, pickled: bool = False) -> Catalog:
-    """`rename` gives the name under which the model reads a tensor, from any under which it may be stored."""
+def read_catalog(
+    folder: Path, rename: Callable[[str], str] = str, pickled: bool = False, extra: Sequence[Path] = ()
+) -> Catalog:
+    """`rename` gives the name under which the model reads a tensor, from any under which it may be stored.
+
+    The `extra` files are read beside those that transformers would read.
+    """
     # An adapter's weights are not fetched from the hub, and its config only if it has some.
     if (folder / "adapter_config.json").exists() and (
         any(folder.glob("adapter_model.*")) or "snapshots" in folder.parts
@@ -83,7 +88,7 @@ def read_catalog(folder: Path, rename: Callable[[str], str] = str, pickled: bool
         wanted = f".safetensors file or {PICKLED_FILE}" if pickled else ".safetensors file"
         raise ConfigError(f"{folder} has no {wanted}{unsupported}; load_format dummy runs without weights")
     _check_for_two_saves(folder)
-    stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in paths}
+    stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in (*paths, *extra)}
     opened = {file: open_weights(folder / file) for file in stamps}
     names = {file: set(content.keys()) for file, content in opened.items()}
     indexed = {name: str(Path(file)) for name, file in weight_map(folder).items()}

@@ -11,6 +11,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PICKLED_FILE = "pytorch_model.bin"
 """Only a drafter's is read, and only if it has no safetensors."""
+HEAD_FILES = "model_mtp.safetensors", "model_extra_tensors.safetensors"
+"""Where llm-compressor and AutoRound put an MTP head, which transformers drops as it loads the model for them."""
 MISTRAL_CONFIG = "params.json"
 _MAX_JSON_BYTES = 64 * 2**20
 
@@ -68,7 +70,8 @@ def shadowed_shards(folder: Path) -> list[Path]:
     if _entry_point(folder) == folder / SINGLE_FILE:
         with contextlib.suppress(ConfigError):
             shards = _shards(folder, folder / INDEX)
-            if all(path.exists() for path in shards):
+            is_one_save = folder / SINGLE_FILE in shards  # The others then hold a head or a vision tower.
+            if not is_one_save and all(path.exists() for path in shards):
                 return shards
     return []
 

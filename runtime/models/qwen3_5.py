@@ -3,10 +3,12 @@
 Norms multiply by 1 + weight, except DeltaNet's own. For text, the multimodal RoPE is the usual one, on part of a head.
 """
 
+import re
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from enfilade.runtime.config.engine import ModelInfo
 from enfilade.runtime.config.model import DecoderConfig, HeadSize, Integer, Size
 from enfilade.runtime.layers.attention import GatedAttention
 from enfilade.runtime.layers.base import Builder
@@ -16,6 +18,8 @@ from enfilade.runtime.layers.moe import FusedMoE
 from enfilade.runtime.layers.norm import RMSNorm
 from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.models.decoder import Decoder, DecoderLayer
+
+_MTP_TENSOR = re.compile(r"(?:model\.|language_model\.)*(mtp\..*)")
 
 
 class Qwen3_5Config(DecoderConfig):
@@ -75,6 +79,14 @@ class Qwen3_5(Decoder[Qwen3_5Config]):
 
     def build_norm(self, build: Builder, prefix: str) -> RMSNorm:
         return RMSNorm(build, prefix, self.config.hidden_size, self.config.rms_norm_eps, plus_one=True)
+
+    @classmethod
+    def rename(cls, stored_name: str) -> str:
+        return found[1] if (found := _MTP_TENSOR.fullmatch(stored_name)) else super().rename(stored_name)
+
+    @classmethod
+    def draft_method(cls, model: ModelInfo) -> str:
+        return "mtp"
 
     def _build_attention(self, build: Builder, prefix: str, index: int) -> GatedAttention | GatedDeltaNet:
         config = self.config

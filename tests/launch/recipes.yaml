@@ -50,14 +50,12 @@
     - run: >-
         Qwen/Qwen3.6-27B-FP8 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'
         --reasoning-parser qwen3
-      refused: ^Qwen3_5\w+ has no draft head that is supported
     - run: Qwen/Qwen3.6-27B-FP8 --language-model-only --reasoning-parser qwen3 --enable-prefix-caching
     - run: >-
         nvidia/Qwen3.6-27B-NVFP4 --trust-remote-code --kv-cache-dtype fp8 --gpu-memory-utilization 0.5
         --max-model-len 262144 --max-num-seqs 8 --max-num-batched-tokens 8192 --enable-chunked-prefill
         --async-scheduling --enable-prefix-caching --speculative-config '{"method":"mtp","num_speculative_tokens":3}'
         --load-format fastsafetensors --reasoning-parser qwen3 --tool-call-parser qwen3_coder --enable-auto-tool-choice
-      refused: ^Qwen3_5\w+ has no draft head that is supported
     - run: >-
         nvidia/Qwen3.6-27B-NVFP4 --host 0.0.0.0 --port 8000 --trust-remote-code --kv-cache-dtype fp8
         --attention-backend flashinfer --gpu-memory-utilization 0.5 --max-model-len 262144 --max-num-seqs 10
@@ -176,7 +174,6 @@
         --speculative-config '{"method":"mtp","num_speculative_tokens":3,"draft_sample_method":"greedy",
         "use_local_argmax_reduction":true,"attention_backend":"FLASH_ATTN"}'
         --compilation-config '{"cudagraph_capture_sizes":[1,2,4,8]}'
-      refused: ^Qwen3_5\w+ has no draft head that is supported
 
 - source: Peuqui/v100-skinny@85eb692, handover/2026-09-12/prod/DeepSeek-V4-Flash-nvfp4-DSpark-vllm.launch.sh
   # Its author mixes GPUs of two sizes, and a plan has one kind.
@@ -224,7 +221,6 @@
     - run: >-
         Qwen/Qwen3.5-35B-A3B-FP8 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'
         --reasoning-parser qwen3
-      refused: ^Qwen3_5\w+ has no draft head that is supported
 
 - source: vllm-project/recipes@50c7923, models/Qwen/Qwen3-VL-30B-A3B-Instruct.yaml
   gpu: --gpu h200-141gb
