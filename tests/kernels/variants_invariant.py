@@ -17,8 +17,8 @@ def call_matmuls(dtype, packed):
     def weight(*shape):
         if not packed:
             return empty(*shape, dtype=dtype)
-        codes, scales = (empty(*shape[:-1], shape[-1] // size, dtype=torch.uint8) for size in (2, 32))
-        return Packed(Layout.MXFP4, codes, scales, 32)
+        codes, scales = (empty(*shape[:-1], shape[-1] // size, dtype=torch.uint8) for size in (2, 16))
+        return Packed(Layout.NVFP4, codes, scales, 16)
 
     backends.choose(None, invariant=True)
     for rows in 1, 64, 300, 2048:

@@ -30,6 +30,8 @@ def choose_tiles(x: Tensor, layout: Layout, channels: int, leaves: int) -> Tiles
     else:
         tiles = _for_one_leaf(rows, layout, channels * (cdiv(len(x), rows) if len(x) <= 512 else num_sms) / num_sms)
     stage_bytes = tiles.step * (2 * tiles.rows + tiles.channels * (layout.bits + 1) // 8)
+    if layout is not Layout.PLAIN:  # Decoding needs shared memory of its own.
+        shared_bytes -= 16 * 1024
     return tiles._replace(stages=max(min(tiles.stages, shared_bytes // stage_bytes), 1))
 
 
