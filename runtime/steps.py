@@ -40,6 +40,8 @@ class Budget(NamedTuple):
     """What each further KV cache group adds to a row."""
     lookahead: int = 0
     """`Drafter.lookahead`"""
+    drafter_falls_behind: bool = False
+    """`Drafter.may_fall_behind`"""
 
 
 class RowParams(NamedTuple):
@@ -106,7 +108,7 @@ class Step(NamedTuple):
     width: int
     """Token slots in each round: the anchor, which is the row's last token, and the drafts."""
     drafts: bool
-    """Whether the step drafts for the next round. The drafter's context is written either way."""
+    """Whether the step drafts for the next round. Most drafters write their context either way."""
     rounds: list[int]
     """The rows that decode."""
     chunks: list[Chunk]
@@ -126,6 +128,8 @@ class Step(NamedTuple):
     """Rows that have lost their owner. Their features are cleared after the saves."""
     bundles: Sequence[BundleEntry] = ()
     """Like `pages`, for the sliding groups."""
+    backlog: Sequence[Sequence[Chunk]] = ()
+    """Passes of the drafter alone, before the step, over the tokens that it skipped while nothing was drafted."""
 
 
 CAPTURE, RESTORE, FEATURE_RESTORE = "capture", "restore", "restore of features"

@@ -193,9 +193,13 @@ def tokenizer_folder(config: EngineConfig) -> Path:
     return locate(name, markers=["tokenizer_config.json"]) if name else config.model.folder
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _VOCABULARIES)
+
+
 def load_tokenizer(config: EngineConfig) -> Tokenizer | None:
     """The model's tokenizer, or None if its folder has none."""
     folder = tokenizer_folder(config)
-    if config.options.tokenizer or any((folder / file).exists() for file in _VOCABULARIES):
+    if config.options.tokenizer or has_tokenizer(folder):
         return Tokenizer(folder, config.model)
     return None

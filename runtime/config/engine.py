@@ -40,6 +40,8 @@ class SpeculativeConfig:
     """The drafter's checkpoint, if it has one. Its tensors are read under the prefix `drafter.`."""
     raw: Mapping[str, Any] = field(default_factory=dict)
     """That checkpoint's config.json."""
+    draft_model: ModelInfo | None = None
+    """That checkpoint, if it is a language model of its own."""
     in_target: bool = False
     """Whether the drafter is a head inside the target's checkpoint, as DeepSeek's are."""
     autoregressive: bool = False

@@ -8,6 +8,7 @@ import torch
 
 from enfilade.kernels.backends import TRITON, VOLTA, named_cache
 from enfilade.parallel.collectives import Mesh
+from enfilade.runtime.chat.drafter_tokenizer import check_drafter_tokenizer
 from enfilade.runtime.config.engine import EngineConfig, ModelInfo
 from enfilade.runtime.config.hardware import GpuInfo, find_hardware
 from enfilade.runtime.config.options import EngineOptions
@@ -42,6 +43,7 @@ def resolve(options: EngineOptions) -> EngineConfig:
     if gpu and config.invariant:
         config = replace(config, gpu_name=_only_kind(gpu))
     stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
+    check_drafter_tokenizer(config)
     if options.load_format != "dummy":
         _check_fit(config, stage_bytes, gpu)
         config = replace(config, catalogs=_list_checkpoints(config))
@@ -66,7 +68,8 @@ def _list_checkpoints(config: EngineConfig) -> dict[str, Catalog]:
     for prefix, folder in config.folders.items():
         is_target = prefix == ""
         download_weights(config.checkpoint_names[prefix], folder, pickled=not is_target)
-        rename = model_class(config.model.architecture).rename if is_target else str
+        model = config.model if is_target else config.speculative and config.speculative.draft_model
+        rename = model_class(model.architecture).rename if model else str
         catalogs[prefix] = read_catalog(folder, rename, pickled=not is_target)
     if config.speculative and config.speculative.in_target:
         catalogs[""] = _with_draft_head(catalogs[""], config)

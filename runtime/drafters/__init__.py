@@ -7,6 +7,7 @@ from typing import Any
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import ModelInfo, SpeculativeConfig
 from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.drafters.autoregressive.draft_model import DraftModel
 from enfilade.runtime.drafters.base import Drafter
 from enfilade.runtime.drafters.block.drafter import BlockDrafter
 from enfilade.runtime.drafters.checkpoint import read_checkpoint, recognise
@@ -25,6 +26,7 @@ DRAFTERS: dict[str, type[Drafter]] = {
     "dflash": BlockDrafter,
     "dflash2": BlockDrafter,
     "dspark": BlockDrafter,
+    "draft_model": DraftModel,
     "mtp": MtpHead,
     "script": ScriptDrafter,
 }

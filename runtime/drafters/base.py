@@ -38,6 +38,9 @@ class Drafter(Stateful, ABC):
     """Whether each draft takes a pass. It must then propose only `EngineConfig.drafts_proposed` in a step."""
     tap_weights: tuple[str, ...] = ()
     """How the names of the tensors that `tap` reads begin. All others count as read in each pass."""
+    may_fall_behind = False
+    """Whether `absorb` skips the rounds of steps that do not draft. It later gets their tokens as a batch of chunks,
+    with no pass of the target."""
 
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:

@@ -59,6 +59,7 @@ def fit(config: EngineConfig, budgets: list[Budget]) -> Capacity:
         graph_tokens=budgets[0].graph_tokens,
         groups=groups,
         lookahead=max(budget.lookahead for budget in budgets),
+        drafter_falls_behind=budgets[-1].drafter_falls_behind,
     )
 
 

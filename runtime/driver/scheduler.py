@@ -11,6 +11,7 @@ from itertools import islice
 from operator import eq
 from typing import Any
 
+from enfilade.runtime.driver.backlog import Backlog
 from enfilade.runtime.driver.chunking import chunk_sizes, longest_admissible, prefill_budget
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.hits import Hit
@@ -38,6 +39,7 @@ class Scheduler:
         self.windows = WindowPages(capacity, self.pool) if capacity.groups.sliding else None
         self.cache = PrefixCache(capacity, self.pool, self.windows)
         self.masks = StepMasks(draft_length.lengths[-1] + 1)
+        self.backlog = Backlog(capacity) if capacity.drafter_falls_behind else None
         self.waiting: OrderedDict[Seq, None] = OrderedDict()
         self.running: dict[Seq, None] = {}
         """The oldest first."""
@@ -127,6 +129,7 @@ class Scheduler:
 
         seqs = rounds + list(chunks)
         sampled = [seq for seq in seqs if seq.prefilled == seq.prefill_end]
+        drafts = any(seq.params.speculate for seq in sampled) and self.draft_length.drafts(step_id)
         last_confirmed = self.last_step - len(self.in_flight)
         step = Step(
             id=step_id,
@@ -134,7 +137,7 @@ class Scheduler:
             admissions=admissions,
             pages=new_pages,
             width=width,
-            drafts=any(seq.params.speculate for seq in sampled) and self.draft_length.drafts(step_id),
+            drafts=drafts,
             rounds=[seq.row for seq in rounds],
             chunks=list(chunks.values()),
             num_sampled=len(sampled),
@@ -142,6 +145,7 @@ class Scheduler:
             prompt_logprobs=list(_prompt_logprobs(chunks, len(rounds))),
             masks=self.masks.for_step(sampled, len(rounds), width),
             bundles=self.windows.take_entries() if self.windows else (),
+            backlog=self.backlog.plan(rounds, chunks, drafts) if self.backlog else (),
             **copies,
         )
         for i, seq in enumerate(sampled):
@@ -161,6 +165,8 @@ class Scheduler:
         for failed_restore in reversed(self.cache.confirm(step.id, result.faults)):
             self.add_first(failed_restore)
         current = [seq if seq.generation == generation else None for seq, generation in seqs]
+        if self.backlog:
+            self.backlog.confirm(step, current)
         for (i, _, _), prompt_scores in zip(step.prompt_logprobs, result.prompt_logprobs, strict=True):
             if seq := current[i]:
                 seq.prompt_scores += prompt_scores
@@ -366,6 +372,8 @@ class Scheduler:
         seq.pages = hit.pages
         seq.published_pages = hit.position // self.capacity.page_size
         self.cache.admit(seq, hit)
+        if self.backlog:
+            self.backlog.admit(seq, hit)
         # All of the hit is shared first, so that no allocation evicts a part of it.
         self.pool.share(hit.pages)
         new_pages += [(seq.row, index, page) for index, page in enumerate(hit.pages)]
@@ -398,6 +406,8 @@ class Scheduler:
             self.windows.release(seq)
         self.pool.release(seq.pages)
         self.cache.retire(seq)
+        if self.backlog:
+            self.backlog.forget(seq)
         self._free_rows.append(seq.row)
         seq.pages = []
         seq.generation = 0
@@ -408,6 +418,8 @@ class Scheduler:
             page = self.pool.allocate()
             seq.pages.append(page)
             new_pages.append((seq.row, index, page))
+            if self.backlog:
+                self.backlog.on_new_page(page)
 
     def _full_pages_for(self, seq: Seq, tokens: int) -> int:
         """With room for the drafter's lookahead, which ends before the last token that `seq` may have."""

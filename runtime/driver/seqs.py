@@ -31,6 +31,8 @@ class Capacity(NamedTuple):
     groups: CacheGroups = CacheGroups()
     lookahead: int = 0
     """The positions after a step's own that the drafter writes to, in the full group's pages."""
+    drafter_falls_behind: bool = False
+    """Whether the drafter skips the rounds of steps that do not draft, and so has a `Backlog`."""
 
     def pages_for(self, tokens: int) -> int:
         """The pages that a sequence needs in order to cache this many tokens."""

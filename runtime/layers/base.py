@@ -36,10 +36,13 @@ class Builder:
     cos_sin_caches: dict[str, Tensor] = field(default_factory=dict)
     float32_updates: bool = False
     """Whether attention, MLPs and experts return float32, and not the activations' type."""
+    one_stage: bool = False
+    """Whether the whole model is built on this stage, as a draft model is."""
 
     @property
     def parallel(self) -> ParallelState:
-        return self.mesh.parallel
+        parallel = self.mesh.parallel
+        return replace(parallel, pp=1, rank=parallel.shard, partition=(), tail=0) if self.one_stage else parallel
 
     @property
     def dtype(self) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -67,9 +68,12 @@ class Model(Stateful, ABC):
     @classmethod
     def load(cls, engine: EngineConfig, mesh: Mesh, weights: Weights) -> Self:
         """The engine's target model."""
-        float32_updates = cls.overflows_float16 and weights.dtype == torch.float16
-        build = Builder(engine, mesh, weights, Quantization.of_target(engine), float32_updates=float32_updates)
-        return cls(cls.config_class.read(engine.model.raw), build)
+        return cls.build(engine.model, Builder(engine, mesh, weights, Quantization.of_target(engine)))
+
+    @classmethod
+    def build(cls, model: ModelInfo, build: Builder, prefix: str = "") -> Self:
+        float32_updates = cls.overflows_float16 and build.dtype == torch.float16
+        return cls(cls.config_class.read(model.raw), replace(build, float32_updates=float32_updates), prefix)
 
     @classmethod
     def complete_config(cls, raw: dict[str, Any]) -> dict[str, Any]:

@@ -68,6 +68,7 @@ def budget(config: EngineConfig, parallel: ParallelState, stage: Stage, spare: i
         features=features,
         feature_span=max(stage.drafter.feature_span, 1) if stage.drafter and stage.features else 0,
         lookahead=stage.drafter.lookahead if stage.drafter else 0,
+        drafter_falls_behind=bool(stage.drafter and stage.drafter.may_fall_behind),
         graph_tokens=graph_tokens(config),
         window=max((spec.window for spec in stage.paged_state.values()), default=0),
         sliding_layers=list(layer_bytes(stage.paged_state, sliding=True).values()),

@@ -1,5 +1,6 @@
 """The device's work in one step on one stage. Prefill, plain decoding and verification are all this one function."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,14 +12,14 @@ from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.layers.state import Pass
 from enfilade.runtime.models.base import FLOORS
-from enfilade.runtime.rank.inputs import StepInputs
+from enfilade.runtime.rank.inputs import StepInputs, prepare_inputs
 from enfilade.runtime.rank.kv_cache import KVCache
 from enfilade.runtime.rank.masks import Masks
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS
 from enfilade.runtime.rank.rows import RowTable
 from enfilade.runtime.rank.snapshots import SnapshotStore
 from enfilade.runtime.rank.stage import Stage
-from enfilade.runtime.steps import CAPTURE, Admission, Fault, RowParams, Step
+from enfilade.runtime.steps import CAPTURE, Admission, Chunk, Fault, RowParams, Step
 
 
 class StepOutput(NamedTuple):
@@ -119,6 +120,12 @@ class Round:
             torch.mul(counts, self.table.speculate.index_select(0, row_ids), out=commit[:, NUM_DRAFTS])
             ops.apply_commit(rows, commit)
         return StepOutput({}, hidden, logits, commit)
+
+    def run_drafter(self, chunks: Sequence[Chunk]) -> None:
+        """Have the drafter alone read tokens that it has skipped."""
+        assert self.stage.drafter
+        batch, _ = self._prepare(prepare_inputs([], 1, chunks, 0, False, self.device).plan)
+        self.stage.drafter.absorb(Pass(batch, {}, self.state, self.table.rows))
 
     def _prepare(self, plan: Plan) -> tuple[Batch, dict[str, Batch]]:
         """The full group's batch, and that of each cache in a sliding group. One kernel finds all their slots."""

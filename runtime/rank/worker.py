@@ -138,6 +138,8 @@ class Worker:
         self.update_rows(step)
 
         with self.stopwatch.step():
+            for chunks in step.backlog if self.parallel.is_last else ():
+                self.round.run_drafter([Chunk(*chunk) for chunk in chunks])
             if padded_rows:
                 output = self.graphs.run(padded_rows, step.width, step.drafts, intermediates)
             elif padded_step:
