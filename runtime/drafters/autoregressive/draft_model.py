@@ -63,7 +63,7 @@ class DraftModel(AutoregressiveDrafter):
         return self.model.ignores(name.removeprefix(_PREFIX))
 
     def absorb(self, step: Pass) -> None:
-        """Prefill. A round's tokens need no pass here: it read the drafts as it made them, and `first_pass` the rest."""
+        """Only prefill. Of a round's tokens, it read the drafts as it made them, and `first_pass` reads the rest."""
         if step.batch.plan.max_chunk:
             self._read(Pass(_only_chunks(step.batch), {}, step.state, step.rows))
 

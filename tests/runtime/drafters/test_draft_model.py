@@ -82,7 +82,9 @@ def assert_hits_lose_nothing(llm, drafter, results, prompts=PROMPTS):
     """The next turns go on from each answer's end, and with another token from its last whole page."""
     chats = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
     cached = [(len(chat) - 1) // 4 * 4 for chat in chats]
-    turns = [[*chat, 7, 8] if i % 2 else [*chat[:end], 9] for i, (chat, end) in enumerate(zip(chats, cached, strict=True))]
+    turns = [
+        [*chat, 7, 8] if i % 2 else [*chat[:end], 9] for i, (chat, end) in enumerate(zip(chats, cached, strict=True))
+    ]
     params = [SamplingParams(seed=1, temperature=i % 2, max_tokens=7, ignore_eos=True) for i in range(len(turns))]
     again, _ = check(llm, drafter, None, turns, params)
     assert [result.cached_tokens for result in again] == cached
