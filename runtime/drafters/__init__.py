@@ -13,6 +13,7 @@ from enfilade.runtime.drafters.block.drafter import BlockDrafter
 from enfilade.runtime.drafters.checkpoint import read_checkpoint, recognise
 from enfilade.runtime.drafters.deepseek.dspark import DSparkHead
 from enfilade.runtime.drafters.deepseek.mtp import MtpHead
+from enfilade.runtime.drafters.eagle.drafter import Eagle3
 from enfilade.runtime.drafters.ngram import NgramDrafter
 from enfilade.runtime.drafters.qwen_mtp import QwenMtpHead
 from enfilade.runtime.drafters.script import ScriptDrafter
@@ -28,6 +29,7 @@ DRAFTERS: dict[str, type[Drafter]] = {
     "dspark": BlockDrafter,
     "draft_model": DraftModel,
     "mtp": MtpHead,
+    "eagle3": Eagle3,
     "script": ScriptDrafter,
 }
 _check = Checks(ConfigError)

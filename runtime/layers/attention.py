@@ -29,6 +29,7 @@ class Attention(Layer):
     - With a `window`, a token sees only that many of the latest tokens, itself included.
     - With `sinks`, each head has a learned logit that takes part in its softmax, and has no value.
     - `head_size`, `num_kv_heads` and `rope` are for a layer whose own differ from the config's.
+    - `input_size` is for a layer that reads more than the hidden state.
     """
 
     outputs_per_query = 1
@@ -54,6 +55,7 @@ class Attention(Layer):
         rope: Rope | None = None,
         options: HeadOptions = _PLAIN_HEADS,
         extra_positions: int = 0,
+        input_size: int | None = None,
     ) -> None:
         super().__init__(prefix)
         hidden_size, num_heads = config.hidden_size, config.num_attention_heads
@@ -76,7 +78,7 @@ class Attention(Layer):
         if not options.keys_are_values:
             projections.append(Projection(f"{prefix}.v_proj", kv_size, own_kv))
         projections = self._in_kernel_order(projections, head_size)
-        self.qkv_proj = ColumnParallelLinear(build, f"{prefix}.qkv_proj", hidden_size, projections, bias=qkv_bias)
+        self.qkv_proj = ColumnParallelLinear(build, f"{prefix}.qkv_proj", input_size or hidden_size, projections, bias=qkv_bias)
         leaves = halve_heads(num_heads, num_kv_heads, head_size)
         self.o_proj = RowParallelLinear(
             build, f"{prefix}.o_proj", q_size, hidden_size, own_q, bias=output_bias, leaves=leaves

@@ -29,8 +29,9 @@ class AutoregressiveDrafter(Drafter, ABC):
     cache group, so their `Spec` has no window.
     """
 
+    autoregressive = True
     longest_automatic = 3
-    """The most drafts when the engine picks the length. Each costs another pass, whether or not it is verified."""
+    """The most drafts when the engine picks the length."""
     first_key = 0
     """The first position that has a key in its caches."""
     max_positions: int | None = None
@@ -45,6 +46,7 @@ class AutoregressiveDrafter(Drafter, ABC):
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
         super().__init__(config, mesh, weights, target)
         self.page_size, self.vocab_size = config.options.block_size, config.model.vocab_size
+        self._drafts_proposed = config.drafts_proposed
 
     @property
     def lookahead(self) -> int:
@@ -66,13 +68,14 @@ class AutoregressiveDrafter(Drafter, ABC):
         """Read one token of each sequence, `step.batch.ids`. Returns the head's input, and what to carry on."""
 
     def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
-        drafting = Drafting(step, rows, sampling, row_ids, self.page_size, self.first_key)
+        count = self._drafts_proposed(step.batch.plan.width, step.batch.plan.num_rounds)
+        drafting = Drafting(step, rows, sampling, row_ids, count, self.page_size, self.first_key)
         if self.target_ids is not None:
             step.state[_WIDENED][: len(row_ids)].fill_(-torch.inf)
 
         hidden, carried = self.first_pass(drafting)
         drafts = [self.pick(hidden, drafting, 0)]
-        for index in range(1, self.max_drafts):
+        for index in range(1, count):
             hidden, carried = self.forward(drafting.pass_for(index, drafts[-1]), carried)
             drafts.append(self.pick(hidden, drafting, index))
 

@@ -15,10 +15,10 @@ class Drafting:
     """
 
     def __init__(
-        self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor, page_size: int, first_key: int = 0
+        self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor, drafts: int, page_size: int, first_key: int = 0
     ) -> None:
         self.step, self.rows, self.sampling, self.row_ids = step, rows, sampling, row_ids
-        sequences, drafts = len(row_ids), rows.drafts.shape[1]
+        sequences = len(row_ids)
         numbers = torch.arange(max(sequences + 1, drafts), dtype=torch.int32, device=row_ids.device)
         offsets, passes = numbers[: sequences + 1], numbers[:drafts, None]
 

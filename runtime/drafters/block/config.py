@@ -8,6 +8,7 @@ from pydantic import AliasChoices, BaseModel, Field, StrictBool
 
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.model import DecoderConfig, Integer, Real, Size
+from enfilade.runtime.drafters.schema import BackboneConfig, as_object, read_backbone, read_taps, read_windows, require_same
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.validation import validated
 
@@ -42,15 +43,6 @@ _NESTED_KEYS = (
     *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
     *("confidence_head_alpha", "num_anchors", *_INERT),
 )
-
-
-class BackboneConfig(DecoderConfig):
-    """The drafter's own transformer."""
-
-    largest_head = 256
-
-    def check_masks(self) -> None:
-        """`BlockConfig` reads and checks its windows, and whether it is causal."""
 
 
 class BlockKeys(BaseModel):
@@ -119,7 +111,7 @@ class _Keys:
     """Looks a key up in `dflash_config`, and then at the top level."""
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
-        self.nested = _object("dflash_config", raw.get("dflash_config") or {})
+        self.nested = as_object("dflash_config", raw.get("dflash_config") or {})
         _check.known("key in the drafter's dflash_config,", self.nested, _NESTED_KEYS)
         self._values = {
             name: value for source in (raw, self.nested) for name, value in source.items() if value is not None
@@ -138,28 +130,23 @@ def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_si
     family, body = _family(raw), raw
     speculators = "speculators_model_type" in raw
     if speculators:
-        body = _object("transformer_layer_config", raw.get("transformer_layer_config"))
+        body = as_object("transformer_layer_config", raw.get("transformer_layer_config"))
         for name in _WINDOW_KEYS:
             if raw.get(name) is not None and raw[name] != body.get(name):
                 raise ConfigError(
                     f"the drafter's {name} is not the same at the top level and in transformer_layer_config"
                 )
     _refuse_other_networks(keys, body, family)
-    try:
-        backbone = BackboneConfig.read(body)
-        max_positions = backbone.rope.max_positions
-    except ConfigError as error:
-        raise ConfigError(f"the drafter's {error}") from None
+    backbone = read_backbone(body)
     for name, own, targets in (
         ("hidden_size", backbone.hidden_size, hidden),
         ("target_hidden_size", keys.get("target_hidden_size", hidden), hidden),
         ("vocab_size", backbone.vocab_size, vocab_size),
         ("num_target_layers", keys.get("num_target_layers", layers), layers),
     ):
-        if own != targets:
-            raise ConfigError(f"the drafter is for another target: its {name} is {own}, and the target's is {targets}")
+        require_same(name, own, targets)
 
-    block, windows = keys.read(BlockKeys), _windows(body, backbone.num_hidden_layers)
+    block, windows = keys.read(BlockKeys), read_windows(body, backbone.num_hidden_layers)
     selector = _selector(keys, hidden) if family == "dflash2" else None
     markov = _markov(keys) if family == "dspark" else None
     draft_vocab_size = _check.integer(
@@ -169,7 +156,7 @@ def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_si
         raise ConfigError("a DFlash2 drafter with a reduced draft_vocab_size is not supported")
     return BlockConfig(
         backbone=backbone,
-        max_positions=max_positions,
+        max_positions=backbone.max_positions,
         windows=windows,
         causal=tuple(_is_causal(block, family, speculators, window) for window in windows),
         block_size=block.block_size,
@@ -185,12 +172,6 @@ def read_block_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_si
         markov=markov,
         confidence_inputs=_confidence_inputs(keys, block, hidden, markov) if family == "dspark" else 0,
     )
-
-
-def _object(name: str, value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        _check.refuse(f"the drafter's {name}", "an object", value)
-    return value
 
 
 def _family(raw: Mapping[str, Any]) -> str:
@@ -215,25 +196,6 @@ def _refuse_other_networks(keys: _Keys, body: Mapping[str, Any], family: str) ->
         value = keys.get(name, body.get(name))
         if value is not None and value not in harmless:
             raise ConfigError(f"the drafter's {name} is {value!r}, which is not supported in a {family} drafter")
-
-
-def _windows(body: Mapping[str, Any], layers: int) -> tuple[int, ...]:
-    enabled = body.get("use_sliding_window", body.get("model_type") == "llama")
-    kinds = body.get("layer_types")
-    if kinds is None:
-        full = _check.integer("the drafter's max_window_layers", body.get("max_window_layers", 28), 0)
-        slides = enabled and body.get("sliding_window")
-        kinds = ["sliding_attention" if slides and i >= full else "full_attention" for i in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        _check.refuse("the drafter's layer_types", f"a list of {layers}", kinds)
-    for kind in kinds:
-        _check.choice("each of the drafter's layer_types", kind, ("full_attention", "sliding_attention"))
-    if "sliding_attention" not in kinds:
-        return (0,) * layers
-    if not enabled:
-        raise ConfigError("the drafter has sliding_attention layers, but its use_sliding_window is not true")
-    window = _check.integer("the drafter's sliding_window", body.get("sliding_window"), 1)
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
 def _is_causal(block: BlockKeys, family: str, speculators: bool, window: int) -> bool:
@@ -263,20 +225,12 @@ def _samples_from_anchor(keys: _Keys, block: BlockKeys, family: str, speculators
 
 
 def _taps(keys: _Keys, speculators: bool, target_layers: int, layers: int) -> tuple[int, ...]:
-    def read(name: str, ids: Any, shift: int) -> tuple[int, ...]:
-        if not isinstance(ids, list) or not 0 < len(ids) <= 64:
-            _check.refuse(f"the drafter's {name}", "a list of 1 to 64 layers", ids)
-        # Not the last layer: trainers disagree on whether its features have had the final norm.
-        label = f"each of the drafter's {name}, for a target of {target_layers} layers,"
-        return tuple(_check.integer(label, layer, shift - 1, target_layers - 2 + shift) - shift for layer in ids)
-
-    found = {name: read(name, keys.get(name), shift) for name, shift in _TAP_KEYS.items() if keys.get(name) is not None}
-    if len(set(found.values())) > 1:
-        raise ConfigError(f"the drafter's {' and '.join(found)} name different layers")
-    if found or speculators:
-        return next(iter(found.values()), ()) or read("aux_hidden_state_layer_ids", None, 1)
+    if taps := read_taps({name: (keys.get(name), shift) for name, shift in _TAP_KEYS.items()}, target_layers):
+        return taps
+    if speculators:
+        _check.refuse("the drafter's aux_hidden_state_layer_ids", "a list of 1 to 64 layers", None)
     spread = [round(1 + i * (target_layers - 4) / max(layers - 1, 1)) for i in range(layers)]
-    return read("default taps", [target_layers // 2] if layers == 1 else spread, 0)
+    return read_taps({"default taps": ([target_layers // 2] if layers == 1 else spread, 0)}, target_layers)
 
 
 def _selector(keys: _Keys, hidden: int) -> SelectorConfig:

@@ -1,8 +1,4 @@
-"""A block drafter across ranks.
-
-Its first layer, `fc`, is linear in the tapped features. So each stage applies the columns of the taps that it holds and
-passes on one float32 sum. Under TP that sum is partial on each shard, and the last stage reduces it once.
-"""
+"""A block drafter across ranks. Every stage adds to the feature sum, and the last one runs the rest."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,6 +16,7 @@ from enfilade.runtime.drafters.block.backbone import Backbone, Blocks
 from enfilade.runtime.drafters.block.config import BlockConfig, read_block_config
 from enfilade.runtime.drafters.block.pickers import Confidence, MarkovPicker, Picker, SelectorPicker
 from enfilade.runtime.drafters.checkpoint import read_checkpoint
+from enfilade.runtime.drafters.feature_sum import FeatureSum
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.embedding import VocabParallelEmbedding
@@ -63,26 +60,13 @@ class BlockDrafter(Drafter):
         super().__init__(config, mesh, weights, target)
         assert config.speculative is not None
         self.block = block = _read(config.speculative.raw, config.model)
-        self.mesh, self.dtype, self.taps = mesh, weights.dtype, block.taps
         self.threshold = config.speculative.settings.get("confidence_threshold", 0)
-        self.intermediates = {"drafter.features": Spec((block.backbone.hidden_size,), torch.float32)}
         raw, asked = config.speculative.raw, config.speculative.settings.get("quantization")
         build = Builder(config, mesh, weights, Quantization.read(raw, asked, config.fp8_activations, f"{_PREFIX}."))
-        self._build_fc(build, _PREFIX, target)
+        self.fc = FeatureSum(build, _PREFIX, target, block.taps, block.backbone.hidden_size)
+        self.taps, self.intermediates = block.taps, self.fc.intermediates
         if mesh.parallel.is_last:
             self._build_last_stage(build, _PREFIX, target)
-
-    def _build_fc(self, build: Builder, prefix: str, target: Model) -> None:
-        """This rank's columns of `fc`, for each tapped layer of this stage. A layer may be tapped twice."""
-        hidden_size = self.block.backbone.hidden_size
-        self.columns, inputs = build.parallel.columns(hidden_size), len(self.block.taps) * hidden_size
-        self.fc: dict[int, list[Linear]] = {}
-        for place, layer in enumerate(self.block.taps):
-            if target.holds(layer):
-                part = range(place * hidden_size + self.columns.start, place * hidden_size + self.columns.stop)
-                self.fc.setdefault(layer, []).append(
-                    Linear(build, f"{prefix}.fc", inputs, hidden_size, part=part, dim=1)
-                )
 
     def _build_last_stage(self, build: Builder, prefix: str, target: Model) -> None:
         block, hidden_size, vocab_size = self.block, self.block.backbone.hidden_size, self.block.backbone.vocab_size
@@ -115,13 +99,10 @@ class BlockDrafter(Drafter):
         return name == "drafter.t2d" or (name.startswith(copies) and name != "drafter.lm_head.bias")
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
-        features, own = step.intermediates["drafter.features"], residual[:, self.columns.start : self.columns.stop]
-        for projection in self.fc[layer]:
-            x = own.clamp(-65504, 65504) if self.dtype == torch.float16 else own
-            features += projection(x.to(self.dtype), out=torch.empty_like(features))
+        self.fc.add(step, layer, residual)
 
     def absorb(self, step: Pass) -> None:
-        self.backbone.store(self.mesh.all_reduce(step.intermediates["drafter.features"]), step)
+        self.backbone.store(self.fc.whole(step), step)
 
     def propose(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor) -> tuple[Tensor, Tensor]:
         block, length = self.block, rows.length.index_select(0, row_ids)
