@@ -13,6 +13,8 @@ from enfilade.runtime.steps import Step
 
 _PROBE_EVERY = 32
 """At length zero the drafter still runs once in this many steps, so that its acceptance stays known."""
+_PROBE_ROWS, _MOST_SPACING = 16, 4
+"""With more rows than this a probe tells more, and costs more. Probes are then up to this many times rarer."""
 _HOLD = 4
 """A choice is held for this many trips through the pipeline, so that it can be timed."""
 _STICKINESS = 1.03
@@ -59,7 +61,8 @@ class DraftLength:
 
     def drafts(self, step_id: int) -> bool:
         """Whether this step proposes drafts for the next."""
-        probe_is_due = self.lengths[-1] > 0 and step_id >= self._drafted_at + _PROBE_EVERY
+        spacing = min(max(self._load / _PROBE_ROWS, 1), _MOST_SPACING)
+        probe_is_due = self.lengths[-1] > 0 and step_id >= self._drafted_at + _PROBE_EVERY * spacing
         if self.length == 0 and not probe_is_due:
             return False
         self._drafted_at = step_id

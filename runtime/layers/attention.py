@@ -78,7 +78,9 @@ class Attention(Layer):
         if not options.keys_are_values:
             projections.append(Projection(f"{prefix}.v_proj", kv_size, own_kv))
         projections = self._in_kernel_order(projections, head_size)
-        self.qkv_proj = ColumnParallelLinear(build, f"{prefix}.qkv_proj", input_size or hidden_size, projections, bias=qkv_bias)
+        self.qkv_proj = ColumnParallelLinear(
+            build, f"{prefix}.qkv_proj", input_size or hidden_size, projections, bias=qkv_bias
+        )
         leaves = halve_heads(num_heads, num_kv_heads, head_size)
         self.o_proj = RowParallelLinear(
             build, f"{prefix}.o_proj", q_size, hidden_size, own_q, bias=output_bias, leaves=leaves

@@ -104,7 +104,6 @@
     - run: >-
         meta-llama/Llama-3.1-8B-Instruct --speculative-config
         '{"model":"RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3","method":"eagle3","num_speculative_tokens":3}'
-      refused: method must be one of .*, not 'eagle3'
 
 - source: vllm-project/recipes@07a4163, Llama/Llama3.3-70B.md
   gpu: --gpu h200-141gb

@@ -104,6 +104,11 @@ CONFIGS = {
     "Qwen/Qwen3-32B": dense("Qwen3", 64, 5120, 25600, 64, 151936, 40960),
     "Qwen/Qwen2.5-32B": dense("Qwen2", 64, 5120, 27648, 40, 152064, 131072),
     "meta-llama/Llama-3.1-8B-Instruct": dense("Llama", 32, 4096, 14336, 32, 128256, 131072),
+    "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3": {
+        "speculators_model_type": "eagle3",
+        "draft_vocab_size": 32000,
+        "transformer_layer_config": dense("Llama", 1, 4096, 14336, 32, 128256, 131072),
+    },
     "nvidia/Llama-3.3-70B-Instruct-FP8": LLAMA_70B | {"quantization_config": modelopt("FP8")},
     "nvidia/Llama-3.3-70B-Instruct-FP4": LLAMA_70B | {"quantization_config": NVFP4},
     "google/gemma-4-31B-it": shape("gemma-4-31b"),

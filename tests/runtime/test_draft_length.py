@@ -5,6 +5,8 @@ from collections import Counter, deque
 
 import pytest
 
+from enfilade.runtime.config.engine import EngineConfig, SpeculativeConfig
+from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.round_times import DrafterCost
@@ -24,13 +26,24 @@ def like_a_cpu(rows, width, drafts):
     return 20 + 4.0 * rows * width, (5 + 6.0 * rows if drafts else 1)
 
 
+def like_a_draft_model(rows, width, drafts):
+    """Each draft costs a third of a step."""
+    layers, _ = like_a_gpu(rows, width, drafts)
+    return layers, drafts * like_a_gpu(rows, 1, 0)[0] / 3
+
+
 class Simulation:
     """Every right token is 1, and each draft is right with the probability `rate`."""
 
-    def __init__(self, cost, stages, rows, lengths=LENGTHS):
+    def __init__(self, cost, stages, rows, lengths=LENGTHS, autoregressive=False):
         self.cost, self.free_at, self.now, self.rng = cost, [0.0] * stages, 0.0, random.Random(0)
-        acceptance = Acceptance(LENGTHS[-1])
-        length = DraftLength(lengths, acceptance, stages, DrafterCost(0.2), lambda: self.now)
+        acceptance, longest = Acceptance(LENGTHS[-1]), lengths[-1] if autoregressive else LENGTHS[-1]
+        speculative = SpeculativeConfig("simulated", longest, len(lengths) > 1, {}, autoregressive=autoregressive)
+        self.proposed = EngineConfig(
+            EngineOptions("m"), None, speculative, "cpu", 0, "float32", 9, 9, 9
+        ).drafts_proposed
+        guess = DrafterCost(0.2, autoregressive)
+        length = DraftLength(lengths, acceptance, stages, guess, lambda: self.now, self.proposed)
         self.scheduler = Scheduler(Capacity(10**6, 256, 8192, 10**5, 64, False), stages, length)
         self.pending, self.drafts, self.done_at = deque(), {}, {}
         self.add(rows)
@@ -55,7 +68,8 @@ class Simulation:
 
     def _execute(self, step, rate):
         rows, outcomes = step.rounds + [chunk.row for chunk in step.chunks], []
-        layers, drafter = self.cost(len(rows), step.width, step.drafts)
+        drafts = self.proposed(step.width, len(step.rounds)) if step.drafts else 0
+        layers, drafter = self.cost(len(rows), step.width, drafts)
         time = max(self.now, self.done_at.get(step.needs, 0))
         for stage, free_at in enumerate(self.free_at):
             own = layers / len(self.free_at) + (drafter if stage == len(self.free_at) - 1 else 0)
@@ -64,9 +78,7 @@ class Simulation:
         speculates = {seq.row: seq.params.speculate for seq in self.scheduler.running}
         for row in rows:
             verified = self.drafts[row][: step.width - 1] if row in step.rounds else []
-            self.drafts[row] = [
-                int(self.rng.random() < rate) for _ in range(LENGTHS[-1] * step.drafts * speculates[row])
-            ]
+            self.drafts[row] = [int(self.rng.random() < rate) for _ in range(drafts * speculates[row])]
             outcomes.append(Outcome([1] * ([*verified, 0].index(0) + 1), None, len(verified), self.drafts[row]))
         return time, StepResult(step.id, outcomes, [], [])
 
@@ -138,3 +150,25 @@ def test_one_drafting_row_does_not_widen_a_batch_of_plain_ones():
     simulation = Simulation(like_a_gpu, 1, 1)
     simulation.add(63, speculate=False)
     assert simulation.run(200, 0.9)[1] == 0
+
+
+@pytest.mark.parametrize(("rate", "best"), [(0.1, 0), (0.5, 1), (0.95, 5)])
+def test_a_drafter_that_pays_for_each_draft_finds_its_length_from_any_other(rate, best):
+    for earlier_rate in (0.0, 0.5, 1.0):
+        simulation = Simulation(like_a_draft_model, 1, 4, (0, 1, 3, 5), autoregressive=True)
+        simulation.run(200, earlier_rate)
+        simulation.run(400, rate)
+        assert simulation.run(100, rate)[1] == best
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_useless_drafter_costs_a_large_batch_little_from_the_start(stages):
+    """A draft model that has fallen behind may need three steps' time to catch up."""
+
+    def cost(rows, width, drafts):
+        layers, drafter = like_a_draft_model(rows, width, drafts)
+        return layers, drafter + (3 * layers if drafts and width == 1 else 0)
+
+    plain = Simulation(like_a_draft_model, stages, 64, (0,)).run(256 * stages, 0.0)[0]
+    useless = Simulation(cost, stages, 64, (0, 1, 3, 5), autoregressive=True)
+    assert useless.run(512 * stages, 0.0)[0] > 0.9 * plain

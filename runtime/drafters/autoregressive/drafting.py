@@ -15,7 +15,14 @@ class Drafting:
     """
 
     def __init__(
-        self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor, drafts: int, page_size: int, first_key: int = 0
+        self,
+        step: Pass,
+        rows: Rows,
+        sampling: Sampling,
+        row_ids: Tensor,
+        drafts: int,
+        page_size: int,
+        first_key: int = 0,
     ) -> None:
         self.step, self.rows, self.sampling, self.row_ids = step, rows, sampling, row_ids
         sequences = len(row_ids)

@@ -7,8 +7,15 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, Field, StrictBool
 
 from enfilade.runtime.checks import Checks
-from enfilade.runtime.config.model import DecoderConfig, Integer, Real, Size
-from enfilade.runtime.drafters.schema import BackboneConfig, as_object, read_backbone, read_taps, read_windows, require_same
+from enfilade.runtime.config.model import Integer, Real, Size
+from enfilade.runtime.drafters.schema import (
+    BackboneConfig,
+    as_object,
+    read_backbone,
+    read_taps,
+    read_windows,
+    require_same,
+)
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.validation import validated
 

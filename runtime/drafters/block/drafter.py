@@ -20,8 +20,7 @@ from enfilade.runtime.drafters.feature_sum import FeatureSum
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.embedding import VocabParallelEmbedding
-from enfilade.runtime.layers.linear import Linear
-from enfilade.runtime.layers.state import Pass, Spec
+from enfilade.runtime.layers.state import Pass
 from enfilade.runtime.loader.formats.choice import Quantization, has_matrix
 from enfilade.runtime.loader.weights import Weights
 from enfilade.runtime.models import model_class

@@ -100,7 +100,9 @@ def read_eagle_config(raw: Mapping[str, Any], layers: int, hidden: int, vocab_si
         raise ConfigError("the drafter has both norm_before_fc and fc_norm, which is not supported")
     taps = _taps(raw, nested, layers)
     if keys.num_aux_hidden_states not in (None, len(taps)):
-        raise ConfigError(f"the drafter's num_aux_hidden_states is {keys.num_aux_hidden_states}, but it taps {len(taps)}")
+        raise ConfigError(
+            f"the drafter's num_aux_hidden_states is {keys.num_aux_hidden_states}, but it taps {len(taps)}"
+        )
     draft_vocab_size = keys.draft_vocab_size or vocab_size
     return EagleConfig(
         backbone=backbone,
@@ -124,9 +126,9 @@ def _body(raw: Mapping[str, Any], speculators: bool) -> Mapping[str, Any]:
         return body
     names = raw.get("architectures")
     name = names[0] if isinstance(names, list) and names else names
-    if _check.choice("the drafter's architecture", name, _ARCHITECTURES) == "LlamaForCausalLM":
-        if "draft_vocab_size" not in raw and "eagle_config" not in raw:
-            raise ConfigError("the drafter has no draft_vocab_size, so it is not EAGLE-3; EAGLE 1 and 2 are not supported")
+    _check.choice("the drafter's architecture", name, _ARCHITECTURES)
+    if name == "LlamaForCausalLM" and "draft_vocab_size" not in raw and "eagle_config" not in raw:
+        raise ConfigError("the drafter has no draft_vocab_size, so it is not EAGLE-3; EAGLE 1 and 2 are not supported")
     return raw
 
 

@@ -88,7 +88,7 @@ class Eagle3(ShiftedHead):
             self.token_bytes += config.activation_bytes(build.parallel.tp, build.dtype)
 
     def _build_tables(self, build: Builder, target: Model) -> None:
-        """Until the files have been listed, as in `launch plan`, each table is taken to be where its trainer puts it."""
+        """With no files to look at, as in `launch plan`, a table is taken to be where its trainer puts it."""
         eagle, weights, hidden_size = self.eagle, build.weights, self.eagle.backbone.hidden_size
         can_borrow = hidden_size == target.depth_and_width(build.engine.model)[1]
 
@@ -137,4 +137,5 @@ class Eagle3(ShiftedHead):
         for layer in self.layers:
             update = layer(residual, update, step)
         normed = self.norm(residual, update)
-        return normed if self.norms_for_head else residual.to(normed.dtype), normed.float() if self.carries_norm else residual
+        for_head = normed if self.norms_for_head else residual.to(normed.dtype)
+        return for_head, normed.float() if self.carries_norm else residual

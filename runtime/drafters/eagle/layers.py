@@ -14,7 +14,13 @@ from enfilade.runtime.layers.state import Pass
 
 class EagleLayer(Layer):
     def __init__(
-        self, config: DecoderConfig, build: Builder, prefix: str, window: int, qk_norm: bool, input_size: int | None = None
+        self,
+        config: DecoderConfig,
+        build: Builder,
+        prefix: str,
+        window: int,
+        qk_norm: bool,
+        input_size: int | None = None,
     ) -> None:
         super().__init__(prefix)
         hidden_size, eps, bias = config.hidden_size, config.rms_norm_eps, config.attention_bias
