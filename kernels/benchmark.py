@@ -187,10 +187,12 @@ class Step:
         books = random(8, VOCABULARY, RANK)
         values, ids = (x.view(len(row_ids), block - 1, -1) for x in ops.top_candidates(logits, CANDIDATES))
         gates = random(len(row_ids), block - 1, RANK)
+        kept = random(len(self.caches[0]), HIDDEN)
         warm = self.sampling.temperature + 1
         sampling = self.sampling._replace(temperature=warm)
         for call in (
             partial(ops.convolve_block, random(tokens, HIDDEN), random(2, HIDDEN), random(tokens, 2, 160), block),
+            partial(ops.shift_hidden, random(tokens, HIDDEN), kept, batch, rows.length, PAGE),
             partial(ops.top_candidates, logits, CANDIDATES),
             partial(ops.walk_candidates, values, ids, gates, books[0], books[1], rows, sampling, row_ids),
         ):

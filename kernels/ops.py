@@ -253,6 +253,17 @@ def ngram_draft(rows: Rows, row_ids: Tensor, shortest: int, longest: int) -> tup
     return _backend(row_ids.device).ngram_draft(rows, row_ids, shortest, longest)
 
 
+def shift_hidden(hidden: Tensor | None, kept: Tensor, batch: Batch, lengths: Tensor, page_size: int) -> Tensor:
+    """The hidden state of the position before each token, as [tokens, width]. Position 0 and padding give zeros.
+
+    `kept` is [pages, width], with any stride between pages: the hidden state of each page's last accepted position. A
+    sequence's first token takes its own from there. `kept` is then brought up to date from `hidden`, of the same type.
+    The accepted positions are those before the anchor, by the rows' `lengths`. With no `hidden`, each sequence has one
+    token, and nothing is written.
+    """
+    return _backend(kept.device).shift_hidden(hidden, kept, batch, lengths, page_size)
+
+
 def store_context(
     kv: Tensor, cache: Tensor, batch: Batch, cos_sin_cache: Tensor, k_norm: Tensor, eps: float, window: int
 ) -> None:

@@ -17,6 +17,7 @@ from enfilade.kernels.reference.dense import (
 from enfilade.kernels.reference.drafting import (
     attend_block,
     convolve_block,
+    shift_hidden,
     store_context,
     top_candidates,
     walk_candidates,
@@ -53,6 +54,7 @@ __all__ = [
     "route",
     "sample",
     "sandwich_norm",
+    "shift_hidden",
     "sigmoid_gate",
     "soft_cap",
     "spread",

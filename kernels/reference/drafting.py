@@ -1,4 +1,4 @@
-"""The ops of block drafters: their context, their attention, and DFlash2's convolution and selector."""
+"""The ops of drafters: their context, a block's attention, and DFlash2's convolution and selector."""
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +7,23 @@ from torch import Tensor
 from enfilade.kernels.layouts import LIVE, Batch, Rows, Sampling
 from enfilade.kernels.reference.attention import rotate
 from enfilade.kernels.reference.sampling import gumbel_noise
+
+
+def shift_hidden(hidden: Tensor | None, kept: Tensor, batch: Batch, lengths: Tensor, page_size: int) -> Tensor:
+    earlier = kept.new_zeros(batch.plan.num_tokens, kept.shape[1])
+    columns = (batch.plan.rows, batch.plan.offsets[:-1], batch.first, batch.counts)
+    for row, offset, first, count in zip(*(column.tolist() for column in columns), strict=True):
+        pages = batch.page_table[row]
+        if count and first:
+            earlier[offset] = kept[pages[(first - 1) // page_size]]
+        if count and hidden is not None:
+            own = hidden[offset : offset + count]
+            earlier[offset + 1 : offset + count] = own[:-1]
+            accepted = range(first, min(first + count, int(lengths[row]) - 1))
+            for position in accepted:
+                if position == accepted[-1] or position % page_size == page_size - 1:
+                    kept[pages[position // page_size]] = own[position - first]
+    return earlier
 
 
 def _cache_indices(

@@ -110,7 +110,7 @@ def test_other_models_and_layouts(tmp_path, settings, options):
 
 def test_proposals_hold_through_preemption_and_up_to_the_last_position(dense, oracle):
     with start(dense, max_model_len=49, num_gpu_blocks_override=4) as llm:
-        play(llm, oracle, [random_ids(seed, 25 - seed) for seed in range(2)], 24)
+        play(llm, oracle, [random_ids(seed, 12 - seed) for seed in range(2)], 37)
         assert llm.engine.stats().preemptions > 0
 
 
@@ -125,7 +125,8 @@ SETTINGS = [
 @pytest.mark.parametrize(
     ("speculative", "options"),
     [
-        ({"method": "qwen3_next_mtp"}, {}),
+        (MTP | {"method": "qwen3_next_mtp"}, {}),
+        full({"method": "mtp"}, {}),
         full(MTP, {"force_single_token_verify": True}),
         full(MTP, {"kv_cache_dtype": "fp8"}),
         full({"method": "qwen3_5_mtp", "num_speculative_tokens": 1}, {"pp": 2}),
@@ -139,7 +140,8 @@ def test_its_own_drafts_change_no_answer(dense, speculative, options):
     with start(dense, speculative, **options) as llm:
         results = llm.generate(PROMPTS, params)
     assert ids_of(results) == wanted and any(result.draft_tokens for result in results)
-    assert any(result.accepted_tokens for result in results) != ("force_single_token_verify" in options)
+    if "num_speculative_tokens" in speculative:
+        assert any(result.accepted_tokens for result in results) != ("force_single_token_verify" in options)
 
 
 def first_drafts(llm, count=40):

@@ -56,6 +56,9 @@ def call_every_op(dtype, size):
         tuned.store_context(empty(plan.num_tokens, 16 * size), context, batch, cos_sin_cache, norm, 0.1, window)
         blocks = empty(6 * block, 48 * size), context, rows, plan.rows, cos_sin_cache, norm, norm, 0.1, window, False
         tuned.attend_block(*blocks, floors=rows.length if window else None)
+    for hidden in empty(plan.num_tokens, 2560), None:
+        tuned.shift_hidden(hidden, empty(9, 2560), batch, rows.length, 16)
+    tuned.paged_attention(empty(plan.num_tokens, 32, size), cache, batch._replace(first_key=1), 0.1)
     tuned.convolve_block(empty(8, 2560), empty(2, 2560), empty(8, 2, 160), 8)
     values, ids = (x.view(6, 7, 16) for x in tuned.top_candidates(empty(42, 151936, dtype=torch.float32), 16))
     tuned.walk_candidates(values, ids, empty(6, 7, 256), empty(9, 256), empty(9, 256), rows, sampling, plan.rows)

@@ -1,4 +1,4 @@
-"""The tuned routes' ops for block drafters against the references."""
+"""The tuned routes' ops for drafters against the references."""
 
 import random
 
@@ -150,6 +150,29 @@ def test_attend_block_long_and_skewed(route, dtype, sequences, longest, block, w
     lengths, shape = [longest, *(randint(longest // 4, sequences - 1) + 1).tolist()], (8, 4, 128, page_size)
     actual, args = check_attend_block(route, lengths, range(1, sequences + 1), shape, block, window, False, dtype)
     assert torch.equal(route.attend_block(*args, window, False), actual)
+
+
+@pytest.mark.parametrize(("page_size", "width"), [(1, 8), (4, 1100), on_gpu(16, 5120)])
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.usefixtures("either_build")
+def test_shift_hidden(page_size, width, seed):
+    """Rounds of which any part is accepted, padding, and chunks that start a prompt, go on with one, and end one."""
+    draw = random.Random(seed)
+    lengths = [*(draw.randint(2, 40) for _ in range(5)), 30, 30, 19]
+    rows = make_rows(lengths, 4, page_size)
+    rows.num_drafts[2], rows.finish[5] = 1, STOPPED
+    plan = make_plan([1, 2, 3, 0, 4, 5], 5, [(8, 14, 5), (6, 0, 9), (7, draw.randint(1, 20), 6)], sampled_chunks=1)
+    batch = reference.prepare(rows, plan, page_size)
+    for row, accepted in (1, 5), (2, 1), (3, draw.randint(1, 4)), (4, 0), (8, 1):
+        rows.length[row] += accepted
+    hidden = randn(plan.num_tokens, width, dtype=torch.float16)
+    pools = randn(rows.page_table.numel() + 1, 1, width, dtype=torch.float16).repeat(1, 2, 1)
+    anchors = reference.prepare(rows, make_plan([1, 2, 3, 0, 8]), page_size)
+    for given, tokens in (hidden, batch), (None, anchors):
+        actual = tuned.shift_hidden(given, pools[:, 0], tokens, rows.length, page_size)
+        assert torch.equal(actual, reference.shift_hidden(given, pools[:, 1], tokens, rows.length, page_size))
+        assert torch.equal(pools[:, 0], pools[:, 1])
+    assert torch.equal(actual[[0, 1, 4]], hidden[[4, 5, 34]])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -21,7 +21,7 @@ NEWER_THAN_VOLTA = r"\.bf16|\.e4m3|\.e5m2|\.tf32|cp\.async|ldmatrix|griddepcontr
 FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse combine compress convolve_block embed
 delta_gate delta_mix delta_round dequantize sigmoid_gate
 extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
-store_context top_candidates top_entries verify walk"""
+shift_hidden store_context top_candidates top_entries verify walk"""
 ON_TENSOR_CORES = (
     "attend attend_sparse experts_down experts_sorted_down experts_up project_few project_many score_entries"
 )

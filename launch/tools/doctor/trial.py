@@ -153,7 +153,7 @@ def _configs(dtype: str) -> Iterator[EngineConfig]:
             (replace(qwen3, max_model_len=_LONG), {"method": "ngram"}, 7),
             (replace(qwen3, kv_cache_dtype="fp8"), {"model": dflash2}, 7),
             (deepseek, {"method": "dspark"}, 5),
-            (hybrid, {"method": "ngram"}, 7),
+            (hybrid, {"method": "mtp"}, 7),
             (quantized, {"method": "ngram"}, 7),
             (quantized_moe, {"method": "ngram"}, 7),
             (replace(qwen3, model=folder("qwen3-4b", **_SMALL, **_GEMMA)), {"method": "ngram"}, 7),

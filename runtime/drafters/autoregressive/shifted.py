@@ -10,11 +10,9 @@ so a chunk, a round and a prefix hit all go on from the page in which they left 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import SPARE_PAGE, Batch
 from enfilade.runtime.drafters.autoregressive.base import AutoregressiveDrafter
 from enfilade.runtime.drafters.autoregressive.drafting import Drafting
 from enfilade.runtime.layers.state import Pass, Spec
@@ -40,27 +38,16 @@ class ShiftedHead(AutoregressiveDrafter, ABC):
         self.forward(step, earlier)
 
     def absorb(self, step: Pass) -> None:
-        batch, kept = step.batch, step.state[_KEPT]
-        hidden = self.hidden_states(step)
-        earlier = hidden.roll(1, 0)
-        earlier[batch.plan.offsets[:-1]] = self._kept_before(kept, batch)
-        self.store(step._replace(batch=batch._replace(first_key=self.first_key)), earlier)
-
-        assert step.rows is not None
-        tokens = ops.locate(batch)
-        last_accepted = step.rows.length[tokens.rows] - 2
-        ends_page = (batch.slots % self.page_size == self.page_size - 1) | (tokens.after == 0)
-        is_kept = (batch.positions == last_accepted) | (ends_page & (batch.positions < last_accepted))
-        kept[torch.where(is_kept, batch.slots // self.page_size, SPARE_PAGE)] = hidden
+        earlier = self._shifted(self.hidden_states(step), step)
+        self.store(step._replace(batch=step.batch._replace(first_key=self.first_key)), earlier)
 
     def first_pass(self, drafting: Drafting) -> tuple[Tensor, Tensor]:
         step = drafting.pass_for(0, drafting.anchors)
-        return self.forward(step, self._kept_before(step.state[_KEPT], step.batch))
+        return self.forward(step, self._shifted(None, step))
 
-    def _kept_before(self, kept: Tensor, batch: Batch) -> Tensor:
-        """The hidden state before each sequence's first token. There is none before position 0, so that gets zeros."""
-        pages = batch.page_table[batch.plan.rows, (batch.first - 1).clamp_(min=0) // self.page_size]
-        return torch.where(batch.first[:, None] > 0, kept[pages], 0)
+    def _shifted(self, hidden: Tensor | None, step: Pass) -> Tensor:
+        assert step.rows is not None
+        return ops.shift_hidden(hidden, step.state[_KEPT], step.batch, step.rows.length, self.page_size)
 
     def cache_bytes(self, context: float, page_size: int) -> float:
         """Of the kept hidden states, a step reads only the last."""
