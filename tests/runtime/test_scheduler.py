@@ -134,7 +134,15 @@ class FakeRanks:
         self.states[row], state["drafts"] = state["tokens"][:-1], []
         for _ in range(4 if step.drafts and state["params"].speculate else 0):
             state["drafts"].append(next_token(state["tokens"] + state["drafts"]) if self.rng.random() < 0.7 else 3)
+        if step.drafts and not state["finish"]:
+            self.write_ahead(row, len(state["tokens"]) - 1, state["params"].limit - 1)
         return Outcome(new, state["finish"], len(drafts), state["drafts"])
+
+    def write_ahead(self, row, anchor, end):
+        """As a drafter does that keeps its drafts' keys in the full group's pages."""
+        size = self.capacity.page_size
+        for position in range(anchor, min(anchor + self.capacity.lookahead, end)):
+            self.slots[self.tables[row][0, position // size], position % size] = "a draft"
 
 
 def check_books(scheduler):
@@ -165,6 +173,7 @@ def play(
     masked=0,
     priorities=False,
     windows=None,
+    lookahead=0,
 ):
     """`windows` is (full groups, sliding groups, window, the chunk that a prefill is assured of)."""
     rng, longest, groups = random.Random(seed), 40, CacheGroups()
@@ -173,7 +182,7 @@ def play(
         groups = CacheGroups(full, sliding, window, pages_touched(window - 1 + max(chunk, lengths[-1] + 1), page_size))
     pages = groups.pool_pages(-(-(longest - 1) // page_size)) + spare_pages
     sizes = longest, rows, budget + lengths[-1], pages, page_size
-    capacity = Capacity(*sizes, caching, snapshots * caching, groups=groups)
+    capacity = Capacity(*sizes, caching, snapshots * caching, groups=groups, lookahead=lookahead * groups.full)
     ticks = accumulate(iter(rng.random, None))
     scheduler, ranks = make_scheduler(capacity, stages, lengths, clock=ticks.__next__), FakeRanks(capacity, rng)
     blame = CrashBlame(scheduler)
@@ -252,6 +261,7 @@ def play(
     masked=st.sampled_from([0, 0, 0.5, 1]),
     priorities=st.booleans(),
     small_step=st.sampled_from([8, 512]),
+    lookahead=st.sampled_from([0, 0, 1, 4]),
 )
 def test_no_page_is_lost_or_wrongly_shared_and_every_request_ends(small_step, **case):
     with patch("enfilade.runtime.driver.chunking._SMALL_STEP", small_step):

@@ -34,6 +34,7 @@ def test_every_position_that_is_read_holds_its_own_kv_and_every_request_ends(exa
         masked=st.sampled_from([0, 0, 0.5, 1]),
         priorities=st.booleans(),
         small_step=st.sampled_from([8, 512]),
+        lookahead=st.sampled_from([0, 0, 1, 4]),
     )
     def check(small_step, **case):
         with patch("enfilade.runtime.driver.chunking._SMALL_STEP", small_step):
