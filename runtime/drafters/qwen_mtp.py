@@ -15,6 +15,7 @@ from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.attention import GatedAttention
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.linear import Linear
+from enfilade.runtime.layers.mlp import GatedMLP
 from enfilade.runtime.layers.state import Pass, Spec
 from enfilade.runtime.loader.formats.choice import Quantization, has_matrix
 from enfilade.runtime.loader.weights import Weights
@@ -58,6 +59,8 @@ class QwenMtpHead(ShiftedHead):
         self.fc = Linear(build, "mtp.fc", 2 * config.hidden_size, config.hidden_size)
         self.attention = GatedAttention(config, build, f"{prefix}.self_attn", bias=config.attention_bias)
         mlp = target.build_mlp(build, f"{prefix}.mlp")
+        if isinstance(mlp, GatedMLP):
+            mlp.saturates = build.dtype == torch.float16
         self.layer = DecoderLayer(config, build, prefix, self.attention, mlp, plus_one=True)
         self.norm = target.build_norm(build, "mtp.norm")
         self.use_head(target.head)

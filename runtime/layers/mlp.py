@@ -11,6 +11,9 @@ from enfilade.runtime.loader.matrices import aligned, margins
 class GatedMLP(Layer):
     """`down(silu(gate(x)) * up(x))`, or with another `activation`. Ranks divide the width."""
 
+    saturates = False
+    """Whether hidden values that overflow are clamped. That suits only a drafter, whose mistakes change no answer."""
+
     def __init__(
         self,
         build: Builder,
@@ -36,4 +39,5 @@ class GatedMLP(Layer):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """Returns the update, as `RowParallelLinear.update` does."""
-        return self.down_proj.update(self.gate_up_proj.gated(x, self.activation), residual)
+        x = self.gate_up_proj.gated(x, self.activation)
+        return self.down_proj.update(x.nan_to_num_() if self.saturates else x, residual)

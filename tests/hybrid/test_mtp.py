@@ -129,6 +129,7 @@ SETTINGS = [
         full({"method": "mtp"}, {}),
         full(MTP, {"force_single_token_verify": True}),
         full(MTP, {"kv_cache_dtype": "fp8"}),
+        full(MTP, {"batch_invariant": True}),
         full({"method": "qwen3_5_mtp", "num_speculative_tokens": 1}, {"pp": 2}),
     ],
     ids=str,
@@ -163,6 +164,14 @@ def test_rounding_changes_few_drafts_even_past_float16s_range(tmp_path, options)
     assert oracle.head.fc(torch.randn(9, 112)).abs().max() > torch.finfo(torch.float16).max
     with start(tmp_path, **options) as llm:
         assert sum([draft] == oracle.propose(ids, 1) for ids, draft in first_drafts(llm)) >= 32
+
+
+@pytest.mark.full
+def test_an_mlp_that_overflows_float16_still_drafts(tmp_path):
+    edit_weights(write_with_head(tmp_path), lambda tensors: tensors["mtp.layers.0.mlp.up_proj.weight"].mul_(2e4))
+    oracle = Oracle(tmp_path)
+    with start(tmp_path, dtype="float16") as llm:
+        assert sum([draft] == oracle.propose(ids, 1) for ids, draft in first_drafts(llm)) >= 34
 
 
 def move_head(folder, file, indexed):

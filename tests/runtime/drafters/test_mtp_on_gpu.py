@@ -24,7 +24,10 @@ def rounds_of(llm, trace, prompts, params):
     results = llm.generate(prompts, params)
     lines = [json.loads(line) for line in trace.read_text().splitlines()]
     return [
-        (result.token_ids, [(line["position"], line["drafts"]) for line in lines if line["request_id"] == result.request_id])
+        (
+            result.token_ids,
+            [(line["position"], line["drafts"]) for line in lines if line["request_id"] == result.request_id],
+        )
         for result in results
     ]
 
