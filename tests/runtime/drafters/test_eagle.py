@@ -90,15 +90,28 @@ VARIANTS = {
     "SpecForge with no norm before the head": specforge_config(norm_output=False, rope_parameters=LLAMA3_ROPE),
     "SpecForge with its own width": specforge_config(hidden_size=40, target_hidden_size=56),
 }
+SPREAD = list(VARIANTS)[:2]
+"""Their norms on the taps are spread over the stages."""
 
 
-@pytest.mark.parametrize("layout", [{}, full({"pp": 2, "tp": 2}), full({"tp": 2, "batch_invariant": True})], ids=str)
-@pytest.mark.parametrize("name", VARIANTS)
-def test_variants(tiny_qwen3, tmp_path, name, layout):
+@pytest.mark.parametrize(
+    "case",
+    [
+        *((name, {}) for name in SPREAD),
+        *(full(name, {}) for name in VARIANTS if name not in SPREAD),
+        *(full(name, {"pp": 2, "tp": 2}) for name in SPREAD),
+        full(SPREAD[0], {"tp": 2, "batch_invariant": True}),
+        full(SPREAD[1], {"batch_invariant": True, "block_size": 4}),
+    ],
+    ids=str,
+)
+def test_variants(tiny_qwen3, tmp_path, case):
+    name, layout = case
     oracle = SpeculatorsOracle if name.startswith("speculators") else SpecForgeOracle
     check(oracle(VARIANTS[name], tiny_qwen3, own_embedding=True), tiny_qwen3, tmp_path, **layout)
 
 
+@pytest.mark.full
 def test_the_authors_layout_has_default_taps_and_pickled_weights(tmp_path):
     target = write_tiny(tmp_path / "llama", "llama", num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=9)
     oracle = SpecForgeOracle(specforge_config((), architectures=["LlamaForCausalLM"]), target, layers=(1, 3, 5))
@@ -133,12 +146,13 @@ def test_targets_with_windows_experts_and_deltanet(tmp_path, family, layout):
         wanted = hits(plain, lambda llm, ids, rounds: llm.run([oracle.play(ids, rounds)[0]])[0])
     with traced(target, oracle.save(tmp_path / "drafter"), tmp_path, max_num_batched_tokens=CHUNK, **layout) as llm:
         assert hits(llm, lambda llm, ids, rounds: assert_plays(llm, [oracle.play(ids, rounds)])[0]) == wanted
-    assert min(wanted) >= 64
+    assert wanted[0] == (48 if family == "qwen3_5_moe" else 64)  # A hybrid goes back to its last snapshot.
+    assert wanted[1] > len(prompt)
 
 
-@pytest.mark.parametrize("keys", [{}, full({"norm_before_fc": True, "norm_before_residual": True})], ids=str)
-def test_float16_survives_features_and_updates_past_its_range(tiny_qwen3, tmp_path, keys):
-    oracle = SpeculatorsOracle(speculators_config(**keys), tiny_qwen3)
+@pytest.mark.parametrize("normed", [False, True])
+def test_float16_survives_features_and_updates_past_its_range(tiny_qwen3, tmp_path, normed):
+    oracle = SpeculatorsOracle(speculators_config(norm_before_fc=normed, norm_before_residual=normed), tiny_qwen3)
     layer = oracle.model.layers[0]
     for module in (oracle.model.fc, layer.mlp.down_proj, layer.self_attn.o_proj):
         module.weight.data *= 50_000 / module.weight.data.abs().max()
