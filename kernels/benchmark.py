@@ -151,7 +151,9 @@ class Step:
             "top-p": {"temperature": 1.0, "top_p": 0.9},
             "top-k and top-p": {"temperature": 1.0, "top_p": 0.9, "top_k": 20},
         }.items():
-            fields = {key: torch.full_like(getattr(sampling, key), value) for key, value in settings.items()}
+            fields: dict[str, Any] = {
+                key: torch.full_like(getattr(sampling, key), value) for key, value in settings.items()
+            }
             seeded = (sampling._replace(**fields, seed=sampling.seed + i) for i in range(20))
             yield f"sample, {name}", [partial(ops.sample, self.logits, rows, each, batch) for each in seeded], 0
         layer_bytes = sum(map(stored_bytes, self.layers[0].values())) + self.cache_bytes

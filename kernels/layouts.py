@@ -57,6 +57,17 @@ class Rows(NamedTuple):
     """Changes with each admission, so that a late commit cannot land on the row's next owner."""
 
 
+class Distributions(NamedTuple):
+    """What each row's drafts were drawn from, for the ratio test. A token's log probability is `score - log_mass`."""
+
+    scores: Tensor
+    """[rows, K, vocabulary]: the drafter's logits after bias, penalties and temperature."""
+    cut: Tensor
+    """[rows, K]: the filters dropped all lower scores."""
+    log_mass: Tensor
+    """[rows, K]. It is infinite where no draft could be drawn."""
+
+
 class Sampling(NamedTuple):
     """How each row picks its tokens. Only the last stage holds this."""
 
@@ -78,11 +89,14 @@ class Sampling(NamedTuple):
     min_length: Tensor
     """Stop ids cannot be picked at positions below this."""
     adjusted: Tensor
-    """Flags. 1: the row has a bias, penalty or `min_length`, so `marks` and `bias` apply. 2: it ignores the mask."""
+    """Flags. 1: the row has a bias, penalty or `min_length`, so `marks` and `bias` apply. 2: it ignores the mask.
+    4: its seed is random, so its drafts may take the ratio test."""
     forced: Tensor
     """Non-zero: while the script lasts, it replaces what the row would pick."""
     single: Tensor
     """Non-zero: the row rejects every draft."""
+    drafted: Distributions | None = None
+    """Without it, no row takes the ratio test."""
 
 
 class Plan(NamedTuple):

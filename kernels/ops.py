@@ -218,7 +218,14 @@ def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch) -> Te
     return _backend(x.device).gated_delta(x, net, state, batch)
 
 
-def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None = None) -> Tensor:
+def sample(
+    logits: Tensor,
+    rows: Rows,
+    sampling: Sampling,
+    batch: Batch,
+    allowed: Tensor | None = None,
+    first_draft: int | None = None,
+) -> Tensor:
     """Pick the target's token at each position, as if the drafts before it were accepted.
 
     `logits` is float32 [sampled, width, vocabulary], and is left as it is. `allowed` is an optional bit mask,
@@ -227,8 +234,13 @@ def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed
 
     The order is bias, penalties, masks, temperature, min-p, top-k, top-p; tokens tied at a cut all stay. The pick is
     the argmax after Gumbel noise keyed by (seed, position, token id), with ties to the lower id.
+
+    A drafter says in `first_draft` which of its drafts the first position is. For unseeded rows with a temperature,
+    their distributions q are then kept in `sampling.drafted`, if there is one. Where the target, with distribution p,
+    verifies such a draft, it picks the draft with probability min(1, p / q), and otherwise draws from max(p - q, 0).
+    That ratio test takes its noise from the seed's complement, so that it is independent of the draft's.
     """
-    return _backend(logits.device).sample(logits, rows, sampling, batch, allowed)
+    return _backend(logits.device).sample(logits, rows, sampling, batch, allowed, first_draft)
 
 
 def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tensor:

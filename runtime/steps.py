@@ -71,6 +71,8 @@ class RowParams(NamedTuple):
     """A grammar constrains the row, so each step that samples it brings its masks."""
     restricted: bool = False
     """It has no grammar, but reads masks too: those of `allowed_token_ids` or of a thinking budget."""
+    unseeded: bool = False
+    """Its seed is random. Nobody can ask for the same answer again, so its drafts may take the ratio test."""
 
 
 class Admission(NamedTuple):

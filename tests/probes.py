@@ -12,6 +12,7 @@ import torch
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import SPARE_ROW
+from enfilade.kernels.reference import sampling as reference_sampling
 from enfilade.runtime.drafters.script import ScriptDrafter
 from enfilade.runtime.inventory import tensor_bytes
 from enfilade.runtime.models.base import Spec
@@ -176,6 +177,29 @@ class LenientVerifier(Worker):
 
         with mock.patch.object(ops, "verify", lenient):
             super().step(message)
+
+
+class ForgetsTheRejection(Worker):
+    """A planted bias in the ratio test: after a rejection it draws from all of the target's distribution."""
+
+    def step(self, message):
+        ratio_test = reference_sampling._ratio_test
+
+        def forgetful(scores, cut, drafted, draft, seed, position):
+            is_accepted = ratio_test(scores, cut, drafted, draft, seed, position) == draft
+            return draft if is_accepted else reference_sampling._draw(scores, cut, seed, position)
+
+        with mock.patch.object(reference_sampling, "_ratio_test", forgetful):
+            super().step(message)
+
+
+class Stumbles(Worker):
+    """It raises in the engine's third step."""
+
+    def step(self, message):
+        if Step(*message).id == 3:
+            raise ZeroDivisionError("planted")
+        super().step(message)
 
 
 class Allergic(ProbeWorker):

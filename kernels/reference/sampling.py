@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from enfilade.kernels.layouts import GENERATED, IN_PROMPT, IS_STOP, Batch, Rows, Sampling
+from enfilade.kernels.layouts import GENERATED, IN_PROMPT, IS_STOP, Batch, Distributions, Rows, Sampling
 
-UNMASKED = 2
-"""A second flag in `Sampling.adjusted`: the row ignores `allowed`. So one graph serves rows with and without masks."""
+ADJUSTED, UNMASKED, UNSEEDED = 1, 2, 4
+"""The flags in `Sampling.adjusted`. An unmasked row ignores `allowed`, so one graph serves rows with and without."""
 
 # SplitMix64's constants, as signed integers.
 GAMMA = 0x9E3779B97F4A7C15 - 2**64
@@ -58,27 +58,64 @@ def _cut(scores: Tensor, min_p: Tensor, top_k: int, top_p: float) -> Tensor:
     return cut
 
 
-def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None) -> Tensor:
+def _draw(scores: Tensor, cut: Tensor | float, seed: Tensor, position: int) -> Tensor:
+    kept = (scores >= cut).nonzero()[:, 0]
+    return kept[(scores[kept] + gumbel_noise(seed, position, kept)).argmax()]
+
+
+def _log_mass(scores: Tensor, cut: Tensor) -> Tensor:
+    return scores[scores >= cut].logsumexp(0)
+
+
+def _ratio_test(
+    scores: Tensor, cut: Tensor, drafted: Distributions, draft: Tensor, seed: Tensor, position: int
+) -> Tensor:
+    """The draft, or a token from what the target has left over. `drafted` is that of this one draft."""
+    log_p = torch.where(scores >= cut, scores - _log_mass(scores, cut), -torch.inf)
+    log_q = torch.where(drafted.scores >= drafted.cut, drafted.scores - drafted.log_mass, -torch.inf)
+    log_uniform = -torch.exp(-gumbel_noise(seed, position, torch.full_like(seed, len(scores))))
+    if log_uniform + log_q[draft] < log_p[draft]:
+        return draft
+    left_over = torch.where(log_p > log_q, scores + torch.log(1 - torch.exp(log_q - log_p)), -torch.inf)
+    if left_over.max() == -torch.inf:  # The two differ only by rounding.
+        return _draw(scores, cut, seed, position)
+    return _draw(left_over, -torch.inf, seed, position)
+
+
+def sample(
+    logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None, first_draft: int | None = None
+) -> Tensor:
     picks = torch.full(logits.shape[:2], -1, dtype=torch.int32, device=logits.device)
     ids = torch.arange(logits.shape[2], device=logits.device)
     for i, row in enumerate(batch.plan.rows[: len(logits)].tolist()):
-        for j in range(int(batch.depth[i])):
+        depth, seed, temperature = int(batch.depth[i]), sampling.seed[row], sampling.temperature[row]
+        drafted = sampling.drafted if sampling.adjusted[row] & UNSEEDED and temperature > 0 else None
+        for j in range(depth):
             scores = logits[i, j]
             position = int(rows.length[row]) + j
+            if drafted and first_draft is not None:
+                drafted.log_mass[row, first_draft + j] = torch.inf
             if not scores.max() < torch.inf:
                 continue
-            if sampling.adjusted[row] & ~UNMASKED:
+            if sampling.adjusted[row] & ADJUSTED:
                 scores = _adjust(scores, sampling, row, position, rows.drafts[row, :j])
             if allowed is not None and not sampling.adjusted[row] & UNMASKED:
                 scores = scores.masked_fill((allowed[i, j, ids // 32] >> (ids % 32)) & 1 == 0, -torch.inf)
-            if sampling.temperature[row] > 0:
-                scores = scores / sampling.temperature[row]
+            if temperature > 0:
+                scores = scores / temperature
             if not scores.max().isfinite():
                 continue
-            if sampling.temperature[row] > 0:
-                cut = _cut(scores, sampling.min_p[row], int(sampling.top_k[row]), float(sampling.top_p[row]))
-                kept = ids[scores >= cut]
-                picks[i, j] = kept[(scores[kept] + gumbel_noise(sampling.seed[row], position, kept)).argmax()]
-            else:
+            if not temperature > 0:
                 picks[i, j] = scores.argmax()
+                continue
+
+            cut = _cut(scores, sampling.min_p[row], int(sampling.top_k[row]), float(sampling.top_p[row]))
+            if drafted and first_draft is not None:
+                for field, value in zip(drafted, (scores, cut, _log_mass(scores, cut)), strict=True):
+                    field[row, first_draft + j] = value
+            if drafted and first_draft is None and j < depth - 1 and drafted.log_mass[row, j] < torch.inf:
+                of_draft = Distributions(*(field[row, j] for field in drafted))
+                picks[i, j] = _ratio_test(scores, cut, of_draft, rows.drafts[row, j], ~seed, position)
+            else:
+                picks[i, j] = _draw(scores, cut, seed, position)
     return picks

@@ -3,6 +3,9 @@
 The first pass spreads the vocabulary over many programs, and finds the pick as if there were no filter. The second
 keeps that pick if the filters do; if not, it draws again among the higher scores. The noise is the same each time, so
 this ends at the argmax of what the filters keep. It reads only those groups of tokens whose maxima can matter.
+
+The ratio test runs in the same two passes. It needs whole distributions, so for its rows the second pass finds where
+top-p cuts, and the first keeps a drafter's scores.
 """
 
 import torch
@@ -20,7 +23,13 @@ BLOCK = tl.constexpr(2048)
 GROUP = tl.constexpr(128)
 SWEEP = tl.constexpr(32)
 """Groups that the second pass reads at a time."""
+ADJUSTED = tl.constexpr(reference.ADJUSTED)
 UNMASKED = tl.constexpr(reference.UNMASKED)
+UNSEEDED = tl.constexpr(reference.UNSEEDED)
+# A launch's part in the ratio test.
+NO_TEST = tl.constexpr(0)
+DRAFTER = tl.constexpr(1)
+TARGET = tl.constexpr(2)
 
 
 @triton.jit
@@ -113,14 +122,95 @@ def _score(token: tl.tensor, context: tl.tuple) -> tl.tensor:
     return tl.max(load_scores(ids, ids >= 0, context[1], context[2]))
 
 
-@kernel("logits", "by_block", "by_group", "marks", "bias")
+@triton.jit
+def _top_p_cut(
+    maxima: tl.tensor, cut: tl.tensor, top: tl.tensor, top_p: tl.tensor, mass: tl.tensor, scratch: tl.tensor,
+    context: tl.tuple, VOCABULARY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Raise `cut`, which leaves `mass`, as far as leaves the share `top_p` of that, by bisection.
+
+    Scores above `high` are counted once and then left out of `maxima`, so each probe reads fewer groups.
+    """
+    # All the scores below this together weigh less than top-p drops.
+    low = tl.maximum(cut, top + tl.log((1 - top_p) * mass / VOCABULARY) - 1)
+    high, mass_above = top, tl.zeros((), tl.float32)
+    while low < high:
+        probe = low + (high - low) / 2
+        probe = tl.where(probe > low, probe, high)
+        listed = _shortlist(maxima, probe, -INF, context[0])
+        weights, least = tl.zeros((SWEEP * GROUP,), tl.float32), tl.full((SWEEP * GROUP,), INF, tl.float32)
+        for start in range(0, listed, SWEEP):
+            scores = _listed(start, listed, context, VOCABULARY)[1]
+            between = (scores >= probe) & (scores <= high)
+            weights += tl.where(between, tl.exp(scores - top), 0.0)
+            least = tl.minimum(least, tl.where(between, scores, INF))
+            i = start + tl.arange(0, SWEEP)
+            maxima_below = tl.max(tl.where(scores < probe, scores, -INF).reshape(SWEEP, GROUP), 1)
+            tl.store(scratch + tl.load(context[0] + i, i < listed, 0), maxima_below, i < listed)
+        reached = mass_above + tl.sum(weights)
+        tl.debug_barrier()
+        if reached >= top_p * mass:
+            low = tl.min(least)
+        else:
+            maxima = tl.where(maxima >= probe, tl.load(scratch + tl.arange(0, maxima.shape[0])), maxima)
+            high, mass_above = tl.max(maxima), reached
+    return low
+
+
+@triton.jit
+def _log_probabilities(scores: tl.tensor, cut: tl.tensor, log_mass: tl.tensor) -> tl.tensor:
+    return tl.where(scores >= cut, scores - log_mass, -INF)
+
+
+@triton.jit
+def _draw_left_over(
+    token: tl.tensor, groups: tl.tuple, target: tl.tuple, drafted: tl.tuple, seed: tl.tensor, position: tl.tensor,
+    context: tl.tuple, VOCABULARY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The pick from max(p - q, 0), or `token` if the two differ only by rounding.
+
+    That is at most p, so no token can beat its group's noisy winner. A few of the best groups set a bar for the rest.
+    """
+    maxima, _, noisy_winners = groups
+    cut, log_mass = target
+    draft_scores, draft_cut, draft_log_mass = drafted
+    bounds = tl.where(maxima >= cut, noisy_winners, -INF)
+    bar = tl.min(tl.max(bounds.reshape(bounds.shape[0] // 8, 8), 0))
+    best, best_ids = tl.full((SWEEP * GROUP,), -INF, tl.float32), tl.zeros((SWEEP * GROUP,), tl.int32)
+    for _attempt in range(2):
+        listed = _shortlist(tl.where(bounds >= bar, bounds, -INF), -INF, -INF, context[0])
+        for start in range(0, listed, SWEEP):
+            ids, scores = _listed(start, listed, context, VOCABULARY)
+            log_p = _log_probabilities(scores, cut, log_mass)
+            log_q = _log_probabilities(tl.load(draft_scores + ids, log_p > -INF, -INF), draft_cut, draft_log_mass)
+            noisy = scores + gumbel_noise(seed, position, ids) + tl.log(1 - tl.exp(log_q - log_p))
+            noisy = tl.where(log_p > log_q, noisy, -INF)
+            best, best_ids = tl.maximum(best, noisy), tl.where(noisy > best, ids, best_ids)
+        bounds, bar = tl.where(bounds >= bar, -INF, bounds), tl.max(best)
+    return tl.where(bar > -INF, _argmax(best, best_ids)[1], token)
+
+
+@triton.jit
+def _accepts(
+    draft: tl.tensor, target: tl.tuple, drafted: tl.tuple, seed: tl.tensor, position: tl.tensor, context: tl.tuple,
+    VOCABULARY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """True with probability min(1, p / q). The noise is that of the first id past the vocabulary."""
+    log_p = _log_probabilities(_score(draft, context), target[0], target[1])
+    log_q = _log_probabilities(tl.load(drafted[0] + draft), drafted[1], drafted[2])
+    log_uniform = -tl.exp(-gumbel_noise(seed, position, tl.full((), VOCABULARY, tl.int32)))
+    return log_uniform + log_q < log_p
+
+
+@kernel("logits", "by_block", "by_group", "marks", "bias", "draft_scores")
 def _sample(
     logits: tl.tensor, allowed: tl.tensor, picks: tl.tensor, by_block: tl.tensor, by_group: tl.tensor,
     shortlists: tl.tensor, rows: tl.tensor, depths: tl.tensor, lengths: tl.tensor, drafts: tl.tensor, marks: tl.tensor,
     bias: tl.tensor, seeds: tl.tensor, temperatures: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor,
     repetition: tl.tensor, frequency: tl.tensor, presence: tl.tensor, top_ks: tl.tensor, min_lengths: tl.tensor,
-    adjusted: tl.tensor, masked: tl.tensor, width: tl.tensor, max_drafts: tl.tensor, VOCABULARY: tl.constexpr,
-    BLOCKS: tl.constexpr, FIRST_PASS: tl.constexpr, PDL: tl.constexpr,
+    adjusted: tl.tensor, draft_scores: tl.tensor, draft_cuts: tl.tensor, draft_log_masses: tl.tensor,
+    first_draft: tl.tensor, masked: tl.tensor, width: tl.tensor, max_drafts: tl.tensor, VOCABULARY: tl.constexpr,
+    BLOCKS: tl.constexpr, ROLE: tl.constexpr, FIRST_PASS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Both passes, in one kernel since they read the same settings.
 
@@ -131,26 +221,36 @@ def _sample(
     slot = tl.program_id(0).to(tl.int64)
     i, j = tl.program_id(0) // width, tl.program_id(0) % width
     by_block += slot * 4 * BLOCKS
-    by_group += slot * 3 * GROUPS
+    by_group += slot * 4 * GROUPS
     await_inputs(PDL)
-    row, sampled = tl.load(rows + i).to(tl.int64), j < tl.load(depths + i)
+    row, depth = tl.load(rows + i).to(tl.int64), tl.load(depths + i)
+    sampled = j < depth
     position, seed, temperature = tl.load(lengths + row) + j, tl.load(seeds + row), tl.load(temperatures + row)
     min_p, top_k, top_p = tl.load(min_ps + row), tl.load(top_ks + row), tl.load(top_ps + row)
     has_top_k = (top_k > 0) & (top_k < VOCABULARY)
     filtered = (temperature > 0) & ((min_p > 0) | has_top_k | (top_p < 1))
     flags = tl.load(adjusted + row)
-    is_adjusted, is_masked = (flags | UNMASKED) != UNMASKED, (masked != 0) & ((flags & UNMASKED) == 0)
+    is_adjusted, is_masked = (flags & ADJUSTED) != 0, (masked != 0) & ((flags & UNMASKED) == 0)
     source = (logits + slot * VOCABULARY, allowed + slot * WORDS, is_masked, is_adjusted, temperature)
     penalties = (
         marks + row * VOCABULARY, bias + row * VOCABULARY, drafts + row * max_drafts, j, tl.load(repetition + row),
         tl.load(frequency + row), tl.load(presence + row), position < tl.load(min_lengths + row),
     )  # fmt: skip
+    if ROLE != NO_TEST:
+        draft = row * max_drafts + first_draft + j
+        tested = sampled & (temperature > 0) & ((flags & UNSEEDED) != 0)
+        if ROLE == TARGET:
+            tested &= tl.load(draft_log_masses + draft, tested & (j < depth - 1), INF) < INF
+            seed = tl.where(tested, ~seed, seed)
+        filtered |= tested
 
     if FIRST_PASS:
         if sampled:
             block = tl.program_id(1)
             ids = block * BLOCK + tl.arange(0, BLOCK)
             scores = load_scores(ids, ids < VOCABULARY, source, penalties)
+            if ROLE == DRAFTER:
+                tl.store(draft_scores + draft * VOCABULARY + ids, scores, tested & (ids < VOCABULARY))
             noisy = scores
             if temperature > 0:
                 noisy += gumbel_noise(seed, position, ids)
@@ -175,6 +275,8 @@ def _sample(
         )
         if tl.abs(best) == INF:
             token = -1
+            if ROLE == DRAFTER:
+                tl.store(draft_log_masses + draft, INF, tested)
         elif filtered:
             context = (shortlists + slot * GROUPS, source, penalties)
             at, real = by_group + tl.arange(0, GROUPS), tl.arange(0, GROUPS) * GROUP < VOCABULARY
@@ -188,6 +290,13 @@ def _sample(
                 cut = _top_k_cut(maxima, cut, top, top_k, context, VOCABULARY)
             if (top_p < 1) & (cut > -INF):
                 mass = _mass(maxima, cut, -INF, top, context, VOCABULARY)
+            if ROLE != NO_TEST:  # noqa: SIM102
+                if tested:
+                    if top_p < 1:
+                        cut = _top_p_cut(maxima, cut, top, top_p, mass, by_group + 3 * GROUPS, context, VOCABULARY)
+                        top_p = tl.full((), 1, tl.float32)
+                    if cut > -INF:
+                        mass = _mass(maxima, cut, -INF, top, context, VOCABULARY)
             score = _score(token, context)
             while score < top:
                 kept = score >= cut
@@ -200,10 +309,24 @@ def _sample(
                     # Each draw is higher than the last. Should that ever fail, stop rather than spin.
                     higher = _score(token, context)
                     score = tl.where(higher > score, higher, top)
+            if ROLE == DRAFTER:
+                tl.store(draft_cuts + draft, cut, tested)
+                tl.store(draft_log_masses + draft, top + tl.log(mass), tested)
+            if ROLE == TARGET:  # noqa: SIM102
+                if tested:
+                    target, proposed = (cut, top + tl.log(mass)), tl.load(drafts + draft)
+                    own_scores = draft_scores + draft * VOCABULARY
+                    drafted = (own_scores, tl.load(draft_cuts + draft), tl.load(draft_log_masses + draft))
+                    if _accepts(proposed, target, drafted, seed, position, context, VOCABULARY):
+                        token = proposed
+                    else:
+                        token = _draw_left_over(token, groups, target, drafted, seed, position, context, VOCABULARY)
         tl.store(picks + slot, token)
 
 
-def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None) -> Tensor:
+def sample(
+    logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None, first_draft: int | None = None
+) -> Tensor:
     sampled, width, vocabulary = logits.shape
     slots = sampled * width
     blocks = cdiv(vocabulary, BLOCK.value)
@@ -212,14 +335,17 @@ def sample(logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed
     # For each block: its best noisy score and that token, then its highest score and its mass relative to that.
     by_block = logits.new_empty(slots, 4, padded)
     # For each group: its highest score, then the score of its winner after noise, without and with that noise.
-    by_group = logits.new_empty(slots, 3, padded * BLOCK.value // GROUP.value)
+    # The fourth is `_top_p_cut`'s scratch.
+    by_group = logits.new_empty(slots, 4, padded * BLOCK.value // GROUP.value)
     shortlists = picks.new_empty(slots, by_group.shape[2])
+    role = NO_TEST if sampling.drafted is None else TARGET if first_draft is None else DRAFTER
+    drafted = sampling.drafted or (by_block,) * 3
     args = (
         logits.contiguous(), picks if allowed is None else allowed.contiguous(), picks, by_block, by_group, shortlists,
         batch.plan.rows, batch.depth, rows.length, rows.drafts, sampling.marks, sampling.bias, sampling.seed,
         sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty, sampling.frequency_penalty,
-        sampling.presence_penalty, sampling.top_k, sampling.min_length, sampling.adjusted, int(allowed is not None),
-        width, rows.drafts.shape[1], vocabulary, padded,
+        sampling.presence_penalty, sampling.top_k, sampling.min_length, sampling.adjusted, *drafted, first_draft or 0,
+        int(allowed is not None), width, rows.drafts.shape[1], vocabulary, padded, role.value,
     )  # fmt: skip
     warps = 8 if on_volta(logits.device) else 16  # More would have too few registers each.
     # With no fused multiply-adds, a score has the same bits wherever it is computed.

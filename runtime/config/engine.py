@@ -46,6 +46,8 @@ class SpeculativeConfig:
     """Whether the drafter is a head inside the target's checkpoint, as DeepSeek's are."""
     autoregressive: bool = False
     """Whether each draft takes a pass of the drafter."""
+    has_distributions: bool = False
+    """Whether every draft is the pick of an `ops.sample` that was told its `first_draft`. The ratio test needs that."""
 
     @property
     def has_weights(self) -> bool:
@@ -103,6 +105,12 @@ class EngineConfig:
     @property
     def max_drafts(self) -> int:
         return self.speculative.num_speculative_tokens if self.speculative else 0
+
+    @property
+    def uses_ratio_test(self) -> bool:
+        """For requests with no seed. Under it the drafts change which answer comes, so a repeatable engine has none."""
+        is_repeatable = self.invariant or self.options.seed not in (None, -1)
+        return bool(self.speculative and self.speculative.has_distributions) and not is_repeatable
 
     @property
     def drafter_passes(self) -> int:

@@ -1,7 +1,8 @@
 """Measures how often drafts are accepted.
 
 A draft is accepted exactly when it equals the token that would have come anyway. So a proposal can be scored in full
-against the tokens that follow it, even if a round verified only part of it, or none.
+against the tokens that follow it, even if a round verified only part of it, or none. The ratio test would
+have accepted a few more of those that were not verified.
 """
 
 import logging

@@ -1,4 +1,4 @@
-"""Gives every answer a seed, so that a preemption or a recovery does not change it."""
+"""Gives every answer a seed, which keys its noise on every rank and after a preemption or a recovery."""
 
 import hashlib
 import secrets
@@ -30,7 +30,7 @@ class Seeds:
         first = self._draw(seqs[0].tokens, caller) if seed is None else seed
         for index, seq in enumerate(seqs):
             signed = (first + index + 2**63) % 2**64 - 2**63
-            seq.params = seq.params._replace(seed=signed)
+            seq.params = seq.params._replace(seed=signed, unseeded=seed is None and self._engine_seed is None)
 
     def _draw(self, prompt: list[int], caller: str) -> int:
         if self._engine_seed is None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from enfilade.kernels.layouts import AT_LIMIT, GENERATED, IN_PROMPT, IS_STOP, LIVE, Rows, Sampling
-from enfilade.kernels.reference.sampling import UNMASKED
+from enfilade.kernels.layouts import AT_LIMIT, GENERATED, IN_PROMPT, IS_STOP, LIVE, Distributions, Rows, Sampling
+from enfilade.kernels.reference.sampling import ADJUSTED, UNMASKED, UNSEEDED
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.rank.staging import scatter, staged
 from enfilade.runtime.steps import Admission, BundleEntry, PageTableEntry, RowParams
@@ -61,13 +61,17 @@ class RowTable:
             fields |= {name: fields[name].view(torch.float32) for name in _REALS}
             self.speculate = fields.pop("speculate")
             self.sampling = Sampling(marks, bias.view(torch.float32), self._seeds.view(torch.int64)[:, 0], **fields)
+        if samples and config.uses_ratio_test:
+            scores = torch.zeros(count, config.max_drafts, vocab_size, device=device)
+            drafted = Distributions(scores, *scores.new_zeros(2, count, config.max_drafts))
+            self.sampling = self.sampling._replace(drafted=drafted)
 
     @staticmethod
     def bytes_per_row(config: EngineConfig, samples: bool) -> int:
         table = RowTable(config, 0, samples, torch.device("meta"))
         tensors = [*table.rows, table.first_valid_positions]
         if samples:
-            tensors += table.sampling
+            tensors += [*table.sampling[:-1], *(table.sampling.drafted or ())]
         return sum(tensor.nbytes for tensor in tensors)
 
     def admit(self, admissions: Sequence[Admission], first_valid_positions: Sequence[tuple[int, int]] = ()) -> None:
@@ -109,7 +113,7 @@ class RowTable:
             marks.update(dict.fromkeys(tokens[: params.prompt_length], IN_PROMPT))
             marks.update({token: count * GENERATED for token, count in generated.items()})
             bias = dict(zip(params.bias_ids, _float_bits(params.bias_values), strict=True))
-        flags = int(adjusted)
+        flags = ADJUSTED * adjusted | UNSEEDED * params.unseeded
         if not (params.masked or params.restricted):
             flags |= UNMASKED
         reals = _float_bits([getattr(params, name) for name in _REALS])

@@ -14,6 +14,7 @@ import torch
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
+from enfilade.kernels.layouts import Distributions
 from enfilade.kernels.triton.launching import gpu_info
 from enfilade.kernels.triton.offline import compile_only
 from tests.kernels import (
@@ -47,6 +48,10 @@ def call_every_op(dtype, size):
         tuned.gated_linear(empty(4096, 2560), empty(19456, 2560), None)
     tuned.prepare(rows, plan, 16)
     tuned.add_norm(tuned.embed(batch.ids, empty(9, 2560), 0), empty(plan.num_tokens, 2560), empty(2560), 0.1)
+    drafted = Distributions(*(empty(*shape, dtype=torch.float32) for shape in [(1, 1, 151936), (1, 1), (1, 1)]))
+    for first_draft in 0, None:
+        logits = empty(3, 1, 151936, dtype=torch.float32)
+        tuned.sample(logits, rows, sampling._replace(drafted=drafted), batch, None, first_draft)
     picks = tuned.sample(empty(3, 1, 151936, dtype=torch.float32), rows, sampling, batch, None)
     tuned.apply_commit(rows, tuned.verify(picks, rows, sampling, batch))
     tuned.ngram_draft(rows, plan.rows, 2, 4)

@@ -44,7 +44,7 @@ def assert_fields_equal(actual, expected):
 
 
 def clone(fields):
-    return type(fields)(*(field.clone() for field in fields))
+    return type(fields)(*(None if field is None else field.clone() for field in fields))
 
 
 def make_rows(lengths, max_drafts=4, page_size=16, vocabulary=50, max_length=None):

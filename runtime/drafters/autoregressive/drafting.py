@@ -72,4 +72,4 @@ class Drafting:
         Padding gives -1, as do logits that are not finite. An embedding looks that up as zeros.
         """
         ahead = self.rows._replace(length=self._lengths[index])
-        return ops.sample(logits[:, None], ahead, self.sampling, self.batches[index])[:, 0]
+        return ops.sample(logits[:, None], ahead, self.sampling, self.batches[index], first_draft=index)[:, 0]

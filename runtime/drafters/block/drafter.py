@@ -53,7 +53,9 @@ class BlockDrafter(Drafter):
             count = min(block.max_drafts, cls.max_count)
         elif count > block.max_drafts:
             raise ConfigError(f"num_speculative_tokens is {count}, but the drafter's block gives {block.max_drafts}")
-        return replace(config, num_speculative_tokens=count, folder=folder, raw=raw)
+        return replace(
+            config, num_speculative_tokens=count, folder=folder, raw=raw, has_distributions=not block.selector
+        )
 
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:
         super().__init__(config, mesh, weights, target)

@@ -46,14 +46,14 @@ class Picker(Layer):
             logits.div_(cap).tanh_().mul_(cap)
         return logits
 
-    def _draw(self, logits: Tensor, step: Pass, blocks: Blocks, sampling: Sampling) -> Tensor:
+    def _draw(self, logits: Tensor, step: Pass, blocks: Blocks, sampling: Sampling, first_draft: int = 0) -> Tensor:
         """The target's sampler, with the row's own settings, at the positions from the row's length on."""
         count, width, _ = logits.shape
         if self.target_ids is not None:
             widened = blocks.state["drafter.widened"].flatten(0, 1)[: count * width].view(count, width, -1)
             logits = widened.fill_(-torch.inf).index_copy_(2, self.target_ids, logits)
         batch = step.batch._replace(depth=torch.full_like(blocks.row_ids, width))
-        return ops.sample(logits, blocks.rows, sampling, batch).clamp_(min=0)
+        return ops.sample(logits, blocks.rows, sampling, batch, first_draft=first_draft).clamp_(min=0)
 
 
 class SelectorPicker(Picker):
@@ -116,7 +116,7 @@ class MarkovPicker(Picker):
                 memory, latent = torch.lerp(candidate.tanh(), memory, gate.sigmoid()), output.tanh()
             logits += self.projection(latent, out=bias)
             ahead = blocks._replace(rows=blocks.rows._replace(length=length))
-            tokens.append(self._draw(logits[:, None], step, ahead, sampling)[:, 0])
+            tokens.append(self._draw(logits[:, None], step, ahead, sampling, len(tokens) - 1)[:, 0])
         return torch.stack(tokens[1:], dim=1)
 
 

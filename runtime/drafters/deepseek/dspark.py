@@ -75,7 +75,7 @@ class _Blocks:
     def draw(self, logits: Tensor, draft: int) -> Tensor:
         """What the target's sampler would pick from `logits`, [sequences, vocabulary], at that draft's position."""
         ahead = self._rows._replace(length=self._lengths[draft])
-        return ops.sample(logits[:, None], ahead, self._sampling, self._batch)[:, 0].clamp_(min=0)
+        return ops.sample(logits[:, None], ahead, self._sampling, self._batch, first_draft=draft)[:, 0].clamp_(min=0)
 
 
 class DSparkHead(DraftHead):
@@ -83,7 +83,7 @@ class DSparkHead(DraftHead):
 
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
-        config = super().configure(config, target)
+        config = replace(super().configure(config, target), has_distributions=True)
         block_size = DSparkConfig.read(target.raw).dspark_block_size
         _check.real("confidence_threshold", config.settings.get("confidence_threshold", 0), 0, 1)
         return replace(config, num_speculative_tokens=block_size) if config.automatic else config

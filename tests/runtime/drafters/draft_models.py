@@ -6,6 +6,7 @@ import torch
 
 from enfilade import SamplingParams
 from enfilade.kernels.reference.sampling import gumbel_noise
+from enfilade.runtime.driver.draft_length import DraftLength
 from tests.checkpoints import TINY, edit_json, edit_weights
 from tests.oracle import logprobs, random_ids
 from tests.runtime.drafters.tiny import Traced
@@ -32,6 +33,16 @@ def write_sibling(target, folder):
 
 def drafting(target, drafter, trace, drafts, settings=(), **options):
     return Traced(target, drafter, trace, drafts, {"method": "draft_model", **dict(settings)}, **SMALL | options)
+
+
+def set_lengths(monkeypatch, pick):
+    """The engine's own choice depends on the clock."""
+
+    def choose(self, step_id, decoding):
+        self.length = min(pick(step_id), self.lengths[-1])
+        return self.length
+
+    monkeypatch.setattr(DraftLength, "choose", choose)
 
 
 def assert_proposes_as_transformers(llm, drafter, prompts, params, results):

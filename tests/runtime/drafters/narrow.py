@@ -13,9 +13,9 @@ SETTINGS = [
 ]
 
 
-def write_narrow_target(folder):
+def write_narrow_target(folder, **changes):
     config = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "bos_token_id": None, "eos_token_id": None}
-    return write_tiny(folder, tokenizer=False, **config)
+    return write_tiny(folder, tokenizer=False, **config | changes)
 
 
 def write_narrow_drafter(target, kind, folder):

@@ -25,6 +25,7 @@ from tests.runtime.drafters.draft_models import (
     SMALL,
     assert_proposes_as_transformers,
     drafting,
+    set_lengths,
     write_sibling,
 )
 from tests.runtime.drafters.narrow import PENALTIES
@@ -61,16 +62,6 @@ def check(llm, drafter, plain=None, prompts=PROMPTS, params=PARAMS):
     if plain:
         assert ids_of(results) == ids_of(plain.generate(prompts, params))
     return results, assert_proposes_as_transformers(llm, drafter, prompts, params, results)
-
-
-def set_lengths(monkeypatch, pick):
-    """The engine's own choice depends on the clock."""
-
-    def choose(self, step_id, decoding):
-        self.length = min(pick(step_id), self.lengths[-1])
-        return self.length
-
-    monkeypatch.setattr(DraftLength, "choose", choose)
 
 
 def start_afresh(llm):

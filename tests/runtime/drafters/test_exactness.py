@@ -1,4 +1,4 @@
-"""Block drafters change neither a seeded token nor the distribution of unseeded ones."""
+"""Drafters change neither a seeded token nor the distribution of unseeded ones."""
 
 import itertools
 import logging
@@ -6,11 +6,15 @@ import random
 from collections import Counter
 
 import pytest
-from scipy.stats import chi2_contingency, false_discovery_control
+import torch
+from scipy.stats import chi2_contingency, chisquare, false_discovery_control
 
 from enfilade import LLM, SamplingParams
 from enfilade.runtime.driver.round_times import RoundTimes
-from tests.oracle import random_ids
+from tests.families.checks import by_default
+from tests.hybrid.mtp import write_with_head
+from tests.oracle import random_ids, reference_model
+from tests.runtime.drafters.eagle import write_narrow_eagle
 from tests.runtime.drafters.narrow import SETTINGS, VOCABULARY, write_narrow_drafter, write_narrow_target
 from tests.runtime.drafters.tiny import DRAFTS, Traced, save_random, tiny_config
 from tests.runtime.helpers import greedy_params, ids_of
@@ -77,21 +81,77 @@ def discoveries(ones, others):
     return int((false_discovery_control(p_values) < 0.05).sum())
 
 
-@pytest.mark.parametrize(
-    "kind", ["dflash2", *(pytest.param(kind, marks=pytest.mark.full) for kind in ("dflash", "dspark"))]
-)
-def test_sampled_output_has_plains_distribution(target, alone, tmp_path, monkeypatch, kind):
+def write_pair(kind, target, folder):
+    """A target, and a speculative config for it. An MTP head needs a target of its own."""
+    if kind == "mtp":
+        ends = {"bos_token_id": None, "eos_token_id": None}
+        return write_with_head(folder, vocab_size=VOCABULARY, tokenizer=False, **ends), {"method": "mtp"}
+    if kind == "eagle3":
+        return target, {"model": write_narrow_eagle(target, folder, VOCABULARY)}
+    if kind == "draft_model":
+        return target, {"model": write_narrow_target(folder, seed=1, num_hidden_layers=1)}
+    return target, {"model": write_narrow_drafter(target, kind, folder)}
+
+
+@pytest.mark.parametrize("kind", by_default([*DRAFTS, "draft_model", "eagle3", "mtp"], ["dflash2"]))
+def test_sampled_output_has_plains_distribution(target, tmp_path, monkeypatch, kind):
+    """Seeded requests match noise. The others take the ratio test, except with DFlash2."""
     monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
-    count, speculative = 200, {"model": write_narrow_drafter(target, kind, tmp_path), "num_speculative_tokens": 2}
-    plain = samples(alone, 0, count)
-    assert discoveries(plain, samples(alone, 10**6, count)) == 0
-    with LLM(target, speculative_config=speculative, show_progress=False) as llm:
+    count, (target, speculative) = 200, write_pair(kind, target, tmp_path)
+    options = {"speculative_config": speculative | {"num_speculative_tokens": 2}, "show_progress": False}
+    with LLM(target, enable_prefix_caching=False, show_progress=False) as alone:
+        plain = samples(alone, 0, count)
+        if kind == "dflash2":
+            assert discoveries(plain, samples(alone, 10**6, count)) == 0
+    with LLM(target, **options) as llm:
+        assert llm.engine.config.uses_ratio_test == (kind != "dflash2")
         assert discoveries(plain, samples(llm, 2 * 10**6, count)) == 0
         assert llm.engine.stats().accepted_tokens > count
-    with LLM(
-        target, speculative_config=speculative, worker_cls="tests.probes:LenientVerifier", show_progress=False
-    ) as llm:
+    with LLM(target, worker_cls="tests.probes:LenientVerifier", **options) as llm:
         assert discoveries(plain, samples(llm, 2 * 10**6, count)) > 0
+
+
+@torch.no_grad()
+def exact_marginals(target, prompt, temperature):
+    """The distributions of an answer's second and third token, by transformers."""
+    pairs = torch.cartesian_prod(*[torch.arange(VOCABULARY)] * 2)
+    logits = reference_model(target)(torch.cat([torch.tensor(prompt).expand(len(pairs), -1), pairs], 1)).logits
+    first, second, third = (logits[:, -3:].double() / temperature).softmax(-1).unbind(1)
+    weights = first.gather(1, pairs[:, :1]) * second.gather(1, pairs[:, 1:])
+    return weights.view(VOCABULARY, -1).sum(0), (weights * third).sum(0)
+
+
+@pytest.mark.full
+def test_the_ratio_test_is_exact_through_a_recovery(target, tmp_path, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
+    count, prompt, (_, speculative) = 1000, [1, 5], write_pair("draft_model", target, tmp_path)
+    options = {"speculative_config": speculative | {"num_speculative_tokens": 2}, "show_progress": False}
+    options |= {"max_num_seqs": count, "max_num_batched_tokens": 4096, "max_model_len": 16}
+
+    def p_value(llm):
+        answers = torch.tensor(ids_of(llm.generate([prompt] * count, SamplingParams(temperature=3, max_tokens=4))))
+        wanted = exact_marginals(target, prompt, 3)
+        seen = [answers[:, position].bincount(minlength=VOCABULARY) for position in (1, 2)]
+        return min(chisquare(one, count * other).pvalue for one, other in zip(seen, wanted, strict=True))
+
+    with LLM(target, worker_cls="tests.probes:Stumbles", **options) as llm:
+        assert p_value(llm) > 0.01
+        assert llm.engine.restarts == 1
+    with LLM(target, worker_cls="tests.probes:ForgetsTheRejection", **options) as llm:
+        assert p_value(llm) < 1e-3
+
+
+@pytest.mark.parametrize("options", [{"seed": 3}, pytest.param({"batch_invariant": True}, marks=pytest.mark.full), {}])
+def test_the_ratio_test_is_only_for_answers_that_nobody_can_repeat(target, tmp_path, monkeypatch, options):
+    """Here the random seeds are the same in both engines, so only the ratio test can make their answers differ."""
+    answers = []
+    for speculative in None, write_pair("draft_model", target, tmp_path)[1] | {"num_speculative_tokens": 2}:
+        monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
+        with LLM(target, speculative_config=speculative, show_progress=False, **options) as llm:
+            params = [SamplingParams(temperature=3, max_tokens=16, seed=seed) for seed in (None, 7)]
+            answers.append(ids_of(llm.generate([[1], [2]], params)))
+    (unseeded, seeded), (unseeded_with_drafts, seeded_with_drafts) = answers
+    assert seeded == seeded_with_drafts and (unseeded == unseeded_with_drafts) == bool(options)
 
 
 def test_a_useless_drafter_is_named_once_and_acceptance_is_logged_by_position(tiny_qwen3, tmp_path, caplog):

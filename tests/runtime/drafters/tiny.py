@@ -116,6 +116,10 @@ class Traced(LLM):
         self.trace = trace
 
     def rounds(self, result):
-        """(anchor's position, drafts, accepted) for each of a request's rounds."""
-        lines = map(json.loads, self.trace.read_text().splitlines())
-        return [(r["position"], r["drafts"], r["accepted"]) for r in lines if r["request_id"] == result.request_id]
+        return read_rounds(self.trace, result)
+
+
+def read_rounds(trace: Path, result):
+    """(anchor's position, drafts, accepted) for each of a request's rounds."""
+    lines = map(json.loads, trace.read_text().splitlines())
+    return [(r["position"], r["drafts"], r["accepted"]) for r in lines if r["request_id"] == result.request_id]
