@@ -238,11 +238,11 @@ class Scheduler:
 
     def _reserve_round(self, seq: Seq, width: int, new_pages: list[PageTableEntry]) -> bool:
         """Give `seq` the pages for one more round."""
-        longest = len(seq.tokens) + seq.max_tokens_in_flight + width
-        written = longest - 1 + self.capacity.lookahead  # The last token needs no KV.
-        if written <= len(seq.pages) * self.capacity.page_size:
+        written = len(seq.tokens) + seq.max_tokens_in_flight + width - 1  # The last token needs no KV.
+        has_full_pages = written + self.capacity.lookahead <= len(seq.pages) * self.capacity.page_size
+        if has_full_pages and (not self.windows or written <= self.windows.end(seq)):
             return True
-        return self._reserve(seq, min(longest, seq.params.limit) - 1, new_pages)
+        return self._reserve(seq, min(written, seq.params.limit - 1), new_pages)
 
     def _renew_prefill_windows(self, windows: WindowPages, new_pages: list[PageTableEntry]) -> None:
         """Prefills replace the sliding pages that they have released. One preempts only if it could not go on."""

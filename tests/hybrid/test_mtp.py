@@ -140,8 +140,9 @@ def test_its_own_drafts_change_no_answer(dense, speculative, options):
         wanted = ids_of(plain.generate(PROMPTS, params))
     with start(dense, speculative, **options) as llm:
         results = llm.generate(PROMPTS, params)
-    assert ids_of(results) == wanted and any(result.draft_tokens for result in results)
-    if "num_speculative_tokens" in speculative:
+    assert ids_of(results) == wanted
+    if "num_speculative_tokens" in speculative:  # An automatic length depends on the clock.
+        assert any(result.draft_tokens for result in results)
         assert any(result.accepted_tokens for result in results) != ("force_single_token_verify" in options)
 
 
