@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from enfilade import LLM, Request
 from enfilade.kernels.formats import Layout, Packed
 from enfilade.launch.cli import run
-from enfilade.runtime.drafters.deepseek.base import Drafting
+from enfilade.runtime.drafters.deepseek.dspark import _Blocks
 from enfilade.runtime.errors import EnfiladeError, GenerationError
 from enfilade.runtime.loader.limits import inexact_in_float16
 from tests.deepseek.checks import EXACT, scores_of
@@ -61,14 +61,14 @@ def test_eight_ranks_with_dspark_agree_with_one(tmp_path, caplog):
     """They may differ by twice what float16 costs the reference route."""
     shapes = {"moe_intermediate_size": 512, "num_attention_heads": 16, "index_topk": 24}
     folder, trace = write_deepseek(tmp_path / "model", "dspark", packed=True, **shapes), tmp_path / "trace"
-    prompt, answer, logits, draw = random_ids(0, 118), random_ids(1, 20), {}, Drafting.draw
+    prompt, answer, logits, draw = random_ids(0, 118), random_ids(1, 20), {}, _Blocks.draw
 
     def watch(self, values, draft):
         logits[int(self.anchor_positions[0]), draft] = values[0].cpu()
         return draw(self, values, draft)
 
     options = HALF | ON_SM70 | {"speculative_config": DSPARK, "trace_rounds": trace}
-    with LLM(folder, enforce_eager=True, **options) as llm, mock.patch.object(Drafting, "draw", watch):
+    with LLM(folder, enforce_eager=True, **options) as llm, mock.patch.object(_Blocks, "draw", watch):
         forced(llm, prompt, answer)
         answer[1:4] = drafts_in(trace)[len(prompt)][:3]  # So that some are accepted.
         one, wanted = scores_of(forced(llm, prompt, answer)), drafts_in(trace)
