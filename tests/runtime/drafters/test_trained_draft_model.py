@@ -42,4 +42,5 @@ def test_ids_equal_those_without_drafts_and_rounds_equal_a_plain_loop(tmp_path):
         assert ids_of(results) == ids_of(plain.generate(prompts, greedy_params(LENGTH)))
     for prompt, result in zip(prompts, results, strict=True):
         assert (result.token_ids, read_rounds(tmp_path / "trace", result)) == plain_loop(prompt)
-        assert result.draft_tokens / 4 < result.accepted_tokens < result.draft_tokens
+    drafted, accepted = sum(each.draft_tokens for each in results), sum(each.accepted_tokens for each in results)
+    assert drafted / 2 < accepted < drafted
