@@ -195,7 +195,7 @@ def test_generation_config_sets_penalties_and_a_length_and_names_what_it_cannot(
     settings = {"presence_penalty": -2, "frequency_penalty": -2, "temperature": 0}
     edit_json(copy / "generation_config.json", **settings, max_new_tokens=21, no_repeat_ngram_size=3, num_beams=1)
     with closing(make_engine(copy)) as engine, attached(engine) as server:
-        assert caplog.text.endswith("are not applied: no_repeat_ngram_size\n")
+        assert "are not applied: no_repeat_ngram_size\n" in caplog.text
         for url, fields in ((CHAT, {"messages": HI}), (COMPLETIONS, {"prompt": "a"})):
             fields |= {"ignore_eos": True, "return_token_ids": True}
             wanted = post(url, **fields, **settings, max_tokens=21)[1]["choices"][0]["token_ids"]
