@@ -50,10 +50,12 @@ def _shortlist(maxima: tl.tensor, cut: tl.tensor, above: tl.tensor, shortlist: t
 
 
 @triton.jit
-def _listed(start: tl.tensor, listed: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr) -> tl.tuple:
-    """The ids and scores of some of the listed groups."""
+def _listed(
+    start: tl.tensor, listed: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr, COUNT: tl.constexpr = SWEEP
+) -> tl.tuple:
+    """The ids and scores of `COUNT` of the listed groups."""
     shortlist, source, penalties = context
-    lanes = tl.arange(0, SWEEP * GROUP)
+    lanes = tl.arange(0, COUNT * GROUP)
     i = start + lanes // GROUP
     ids = tl.load(shortlist + i, i < listed, 0) * GROUP + lanes % GROUP
     return ids, load_scores(ids, (i < listed) & (ids < VOCABULARY), source, penalties)
@@ -123,6 +125,34 @@ def _score(token: tl.tensor, context: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _load_groups(by_group: tl.tensor, GROUPS: tl.constexpr, VOCABULARY: tl.constexpr) -> tl.tuple:
+    """What the first pass found in each group. Each step loads it afresh, since Volta has no registers to keep it."""
+    at, real = by_group + tl.arange(0, GROUPS), tl.arange(0, GROUPS) * GROUP < VOCABULARY
+    return tl.load(at, real, -INF), tl.load(at + GROUPS, real, -INF), tl.load(at + 2 * GROUPS, real, -INF)
+
+
+@triton.jit
+def _filtered_pick(
+    token: tl.tensor, groups: tl.tuple, cut: tl.tensor, top: tl.tensor, top_p: tl.tensor, mass: tl.tensor,
+    seed: tl.tensor, position: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Keep `token` if the filters do, and otherwise draw again among the higher scores."""
+    score = _score(token, context)
+    while score < top:
+        kept = score >= cut
+        if kept & (top_p < 1):
+            kept = _mass(groups[0], cut, score, top, context, VOCABULARY) < top_p * mass
+        if kept:
+            score = top
+        else:
+            token = _draw(groups, cut, score, seed, position, context, VOCABULARY)
+            # Each draw is higher than the last. Should that ever fail, stop rather than spin.
+            higher = _score(token, context)
+            score = tl.where(higher > score, higher, top)
+    return token
+
+
+@triton.jit
 def _top_p_cut(
     maxima: tl.tensor, cut: tl.tensor, top: tl.tensor, top_p: tl.tensor, mass: tl.tensor, scratch: tl.tensor,
     context: tl.tuple, VOCABULARY: tl.constexpr,
@@ -164,10 +194,10 @@ def _log_probabilities(scores: tl.tensor, cut: tl.tensor, log_mass: tl.tensor) -
 
 @triton.jit
 def _draw_left_over(
-    token: tl.tensor, groups: tl.tuple, target: tl.tuple, drafted: tl.tuple, seed: tl.tensor, position: tl.tensor,
+    groups: tl.tuple, target: tl.tuple, drafted: tl.tuple, seed: tl.tensor, position: tl.tensor,
     context: tl.tuple, VOCABULARY: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The pick from max(p - q, 0), or `token` if the two differ only by rounding.
+    """The pick from max(p - q, 0), or -1 if the two differ only by rounding.
 
     That is at most p, so no token can beat its group's noisy winner. A few of the best groups set a bar for the rest.
     """
@@ -176,18 +206,18 @@ def _draw_left_over(
     draft_scores, draft_cut, draft_log_mass = drafted
     bounds = tl.where(maxima >= cut, noisy_winners, -INF)
     bar = tl.min(tl.max(bounds.reshape(bounds.shape[0] // 8, 8), 0))
-    best, best_ids = tl.full((SWEEP * GROUP,), -INF, tl.float32), tl.zeros((SWEEP * GROUP,), tl.int32)
+    best, token = tl.full((), -INF, tl.float32), -1
     for _attempt in range(2):
         listed = _shortlist(tl.where(bounds >= bar, bounds, -INF), -INF, -INF, context[0])
-        for start in range(0, listed, SWEEP):
-            ids, scores = _listed(start, listed, context, VOCABULARY)
+        for start in range(0, listed, SWEEP // 2):  # A whole sweep would spill registers on Volta.
+            ids, scores = _listed(start, listed, context, VOCABULARY, SWEEP // 2)
             log_p = _log_probabilities(scores, cut, log_mass)
             log_q = _log_probabilities(tl.load(draft_scores + ids, log_p > -INF, -INF), draft_cut, draft_log_mass)
             noisy = scores + gumbel_noise(seed, position, ids) + tl.log(1 - tl.exp(log_q - log_p))
-            noisy = tl.where(log_p > log_q, noisy, -INF)
-            best, best_ids = tl.maximum(best, noisy), tl.where(noisy > best, ids, best_ids)
-        bounds, bar = tl.where(bounds >= bar, -INF, bounds), tl.max(best)
-    return tl.where(bar > -INF, _argmax(best, best_ids)[1], token)
+            highest, winner = _argmax(tl.where(log_p > log_q, noisy, -INF), ids)
+            best, token = tl.maximum(best, highest), tl.where(highest > best, winner, token)
+        bounds, bar = tl.where(bounds >= bar, -INF, bounds), best
+    return token
 
 
 @triton.jit
@@ -279,9 +309,7 @@ def _sample(
                 tl.store(draft_log_masses + draft, INF, tested)
         elif filtered:
             context = (shortlists + slot * GROUPS, source, penalties)
-            at, real = by_group + tl.arange(0, GROUPS), tl.arange(0, GROUPS) * GROUP < VOCABULARY
-            maxima = tl.load(at, real, -INF)
-            groups = (maxima, tl.load(at + GROUPS, real, -INF), tl.load(at + 2 * GROUPS, real, -INF))
+            maxima = _load_groups(by_group, GROUPS, VOCABULARY)[0]
             tops = tl.load(by_block + 2 * BLOCKS + blocks, used, -INF)
             top = tl.max(tops)
             mass = tl.sum(tl.load(by_block + 3 * BLOCKS + blocks, used, 0.0) * tl.exp(tops - top))
@@ -297,30 +325,23 @@ def _sample(
                         top_p = tl.full((), 1, tl.float32)
                     if cut > -INF:
                         mass = _mass(maxima, cut, -INF, top, context, VOCABULARY)
-            score = _score(token, context)
-            while score < top:
-                kept = score >= cut
-                if kept & (top_p < 1):
-                    kept = _mass(maxima, cut, score, top, context, VOCABULARY) < top_p * mass
-                if kept:
-                    score = top
-                else:
-                    token = _draw(groups, cut, score, seed, position, context, VOCABULARY)
-                    # Each draw is higher than the last. Should that ever fail, stop rather than spin.
-                    higher = _score(token, context)
-                    score = tl.where(higher > score, higher, top)
             if ROLE == DRAFTER:
                 tl.store(draft_cuts + draft, cut, tested)
                 tl.store(draft_log_masses + draft, top + tl.log(mass), tested)
+            verdict = -1
             if ROLE == TARGET:  # noqa: SIM102
                 if tested:
-                    target, proposed = (cut, top + tl.log(mass)), tl.load(drafts + draft)
+                    target, verdict = (cut, top + tl.log(mass)), tl.load(drafts + draft)
                     own_scores = draft_scores + draft * VOCABULARY
                     drafted = (own_scores, tl.load(draft_cuts + draft), tl.load(draft_log_masses + draft))
-                    if _accepts(proposed, target, drafted, seed, position, context, VOCABULARY):
-                        token = proposed
-                    else:
-                        token = _draw_left_over(token, groups, target, drafted, seed, position, context, VOCABULARY)
+                    if not _accepts(verdict, target, drafted, seed, position, context, VOCABULARY):
+                        groups = _load_groups(by_group, GROUPS, VOCABULARY)
+                        verdict = _draw_left_over(groups, target, drafted, seed, position, context, VOCABULARY)
+            if verdict < 0:
+                groups = _load_groups(by_group, GROUPS, VOCABULARY)
+                token = _filtered_pick(token, groups, cut, top, top_p, mass, seed, position, context, VOCABULARY)
+            else:
+                token = verdict
         tl.store(picks + slot, token)
 
 

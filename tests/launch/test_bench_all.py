@@ -1,6 +1,7 @@
 """`launch bench all`, on tiny models. No test here depends on how fast the machine is."""
 
 from functools import partial
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -102,7 +103,7 @@ def test_overlapping_kernels_count_once():
 
 def test_the_stand_in_tokenizer_has_a_text_for_every_id(sizes):
     with stand_in_tokenizer(sizes.dense) as folder:
-        tokenizer = Tokenizer(folder)
+        tokenizer = Tokenizer(Path(folder))
     assert all(tokenizer.decode([token]) for token in range(301)) and len(tokenizer.hf) == 301
     assert tokenizer.decode(ids := tokenizer.encode("ab é")) == "ab é" and len(ids) == 4
 

@@ -109,7 +109,7 @@ def test_a_resumed_run_must_have_the_same_rounding(tiny_qwen3):
 
 
 def test_the_doctors_trial_has_every_layout_dense_and_in_experts():
-    *_, dense, moe = trial._configs("float16")
+    dense, moe = list(trial._configs("float16"))[4:6]
     layouts = set(Layout) - {Layout.PLAIN}
     assert {layer.mlp.down_proj.weight.layout for layer in surveyed(dense).model.layers.values()} == layouts
     assert {layer.mlp.experts.w2.layout for layer in surveyed(moe).model.layers.values()} == layouts

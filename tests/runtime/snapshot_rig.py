@@ -36,7 +36,9 @@ def digest(tokens):
 def make_stage(last, recurrent):
     state = {"matrix": Spec((2,), torch.int64), "tail": Spec((3 + last,), torch.int64)} if recurrent else {}
     features = FEATURES if last else {}
-    drafter = SimpleNamespace(features=tuple(features), feature_span=SPAN, taps=(), tap=None)
+    drafter = SimpleNamespace(
+        features=tuple(features), feature_span=SPAN, taps=(), tap=None, lookahead=0, may_fall_behind=False
+    )
     return Stage(None, drafter, {}, {"kv": Spec((PAGE,), torch.int64)}, state | features, {})
 
 

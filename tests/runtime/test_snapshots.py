@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
@@ -115,9 +115,13 @@ class Machine(RuleBasedStateMachine):
 def test_nothing_stale_is_read_and_every_byte_is_counted(tiny_qwen3, examples):
     reached = Counter()
     how = settings(max_examples=examples, stateful_step_count=40, suppress_health_check=list(HealthCheck))
-    run_state_machine_as_test(lambda: Machine(tiny_qwen3, reached), settings=how)
     events = "hits_with_features", "hits_without_features", "failed_captures", "failed_restores", "upgrades"
-    assert all(reached[event] for event in (*events, "evictions", "preemptions", "aborts", "page copies")), reached
+    events += "evictions", "preemptions", "aborts", "page copies"
+    for attempt in range(6):  # What Hypothesis draws depends on the modules that are loaded, and upgrades are rare.
+        run_state_machine_as_test(seed(attempt)(lambda: Machine(tiny_qwen3, reached)), settings=how)
+        if all(reached[event] for event in events):
+            return
+    pytest.fail(f"some events never happened: {reached}")
 
 
 def replace_state(rig, rank, name, change):

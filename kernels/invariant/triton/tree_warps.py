@@ -15,15 +15,15 @@ from enfilade.kernels.triton.sums import pairwise_sum
 from enfilade.kernels.triton.tiling import finished
 
 BLOCK_M, BLOCK_N = tl.constexpr(8), tl.constexpr(16)
-STEP, STAGES, LINES = 64, 3, 1
-"""A leaf's columns at a time, the pipeline's depth, and the cache lines that each channel's leaf prefetches."""
+STEP, STAGES = 64, 4
+"""A leaf's columns at a time, and the pipeline's depth."""
 
 
 @kernel("x", "weight", "stride")
 def _tree_warps(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: tl.tensor, stride: tl.tensor,
     OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, BOUNDS: tl.constexpr, UNIT: tl.constexpr, LEAVES: tl.constexpr,
-    LONGEST: tl.constexpr, BLOCK_K: tl.constexpr, LINES: tl.constexpr, PDL: tl.constexpr,
+    LONGEST: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tensors are [leaves, channels or rows, columns]. `BOUNDS` count `UNIT` columns."""
     leaves, rows = tl.arange(0, LEAVES)[:, None, None], tl.arange(0, BLOCK_M)
@@ -32,16 +32,17 @@ def _tree_warps(
     channels = tl.minimum(outputs, OUTPUTS - 1)[None, :, None]
     starts = weight + channels.to(tl.int64) * COLUMNS
     if PDL:
-        prefetch(starts + tl.minimum(begin + tl.arange(0, LINES)[None, None, :] * 64, COLUMNS - 1))
+        prefetch(starts + tl.minimum(begin, COLUMNS - 1))
         gdc_wait()
     acc = tl.zeros((LEAVES, BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, LONGEST, BLOCK_K):
         k = begin + start + tl.arange(0, BLOCK_K)[None, None, :]
         tile = tl.load(starts + k, k < end, 0.0)
         inputs = tl.load(x + rows[None, :, None] * stride + k, (rows[None, :, None] < tokens) & (k < end), 0.0)
+        if PDL:  # noqa: SIM102
+            if start + 2 * BLOCK_K >= LONGEST:  # The next kernel's start then overlaps the last steps.
+                gdc_launch_dependents()
         acc = tl.dot(tile, tl.permute(inputs, (0, 2, 1)), acc)
-    if PDL:
-        gdc_launch_dependents()
     acc = finished(acc)
     if bias is not None:
         acc += tl.where(leaves == 0, tl.load(bias + channels), 0.0)
@@ -61,6 +62,6 @@ def tree_warps(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: Leaves) -
     longest = max(end - begin for begin, end in pairwise(leaves))
     launch(
         _tree_warps, (cdiv(len(weight), BLOCK_N.value),), x, weight, bias, out, len(x), x.stride(0), *weight.shape,
-        tuple(bound // unit for bound in leaves), unit, count, longest, STEP, LINES, num_warps=count, num_stages=STAGES,
+        tuple(bound // unit for bound in leaves), unit, count, longest, STEP, num_warps=count, num_stages=STAGES,
     )  # fmt: skip
     return out
