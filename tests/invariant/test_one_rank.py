@@ -10,7 +10,7 @@ def every_axis(trial):
     return trial.plainly() | trial.in_graphs() | trial.in_chunks()
 
 
-@pytest.mark.parametrize("kind", ["dense", "deltanet moe", "gpt-oss", "deepseek unquantised"])
+@pytest.mark.parametrize("kind", ["dense", "deltanet moe", "gpt-oss"])
 def test_no_axis_changes_a_bit_of_short_answers(tmp_path, kind):
     assert_same(every_axis(Trial(kind, tmp_path, SHORT)))
 

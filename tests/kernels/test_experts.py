@@ -139,7 +139,8 @@ def check_family(fused_moe, dtype, family, model, tokens):
 @each_backend
 @pytest.mark.parametrize("tokens", [2, 10])
 @pytest.mark.parametrize(
-    ("family", "model"), [("gpt-oss", (64, 32, "mxfp4", 0, None, 2, 3, 2)), ("gemma", AWKWARD), ("qwen", PLAIN_SHARED)]
+    ("family", "model"),
+    [("gpt-oss", (64, 32, "mxfp4", 0, None, 2, 3, 2)), ("gemma", AWKWARD), full("qwen", PLAIN_SHARED)],
 )
 def test_experts_with_a_familys_options(fused_moe, family, model, tokens):
     check_family(fused_moe, torch.float16, family, model, tokens)

@@ -42,6 +42,7 @@ def test_open_calls_hear_the_cause_and_the_process_ends(copy, tmp_path, monkeypa
         assert cause in last_words(child)
 
 
+@pytest.mark.full
 def test_the_end_of_the_raylet_is_reported_in_our_own_line(tiny_qwen3, tmp_path):
     with serving(tiny_qwen3, tmp_path, "--pp", 2) as (child, _):
         (raylet,) = [process for process in child.descendants() if process.name() == "raylet"]

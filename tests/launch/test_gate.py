@@ -97,6 +97,7 @@ def test_a_decode_position_off_by_one_fails_every_pass(tiny, golden):
     assert judge(tiny, golden, "LateRope").failed == PASSES
 
 
+@pytest.mark.full
 def test_padding_that_writes_to_a_live_page_fails_the_padded_passes(tiny, golden):
     assert_only_padded_passes_fail(judge(tiny, golden, "LivePadding"))
 

@@ -32,7 +32,11 @@ def alone(target):
 
 
 @pytest.mark.parametrize(
-    ("kind", "pp"), [*((kind, 1) for kind in DRAFTS), pytest.param("dflash2", 2, marks=pytest.mark.full)]
+    ("kind", "pp"),
+    [
+        ("dflash2", 1),
+        *(pytest.param(*case, marks=pytest.mark.full) for case in (("dflash", 1), ("dspark", 1), ("dflash2", 2))),
+    ],
 )
 def test_ids_are_the_same_with_drafts_off_on_forced_and_automatic(target, alone, tmp_path, monkeypatch, kind, pp):
     drafter, trace = write_narrow_drafter(target, kind, tmp_path), tmp_path / "trace"
