@@ -36,6 +36,7 @@ FILES = {
     "alpaca.json": json.dumps([{"instruction": text, "input": "", "output": "x"} for text in ASKED], indent=2),
     "sharegpt.json": json.dumps([shared(ASKED[0]), {"conversations": []}, shared(ASKED[1])], indent=1),
     "sheet.csv": 'id,Prompt\n1,"Say ""hi"", s\'il te plaît"\n,\n2,[1] 你好\u2028吗\n',
+    "gaps.csv": '\nid;text\n1;"Say ""hi"", s\'il te plaît"\n \n2;[1] 你好\u2028吗\n',
     "europe.CSV": 'id;text\n1;"Say ""hi"", s\'il te plaît"\n2;[1] 你好\u2028吗\n',
 }
 

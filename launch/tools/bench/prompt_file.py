@@ -79,13 +79,15 @@ def _parsed(text: str) -> Any:
 
 
 def _table_rows(path: Path, text: str, separators: str) -> Iterator[tuple[str, Any]]:
-    separator = max(separators, key=text.partition("\n")[0].count)  # Excel writes semicolons in much of Europe.
+    heading = text.lstrip().partition("\n")[0]
+    separator = max(separators, key=heading.count)  # Excel writes semicolons in much of Europe.
     rows = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+    filled = (row for row in rows if any(map(str.strip, row)))
     try:
-        names = [name.strip().lower() for name in next(rows, [])]
+        names = [name.strip().lower() for name in next(filled, [])]
         if names and set(names).isdisjoint(_TEXT_FIELDS):
             raise ConfigError(f"{path}'s first line must name a column as one of: {', '.join(_TEXT_FIELDS)}")
-        for row in filter(any, rows):
+        for row in filled:
             if len(row) > len(names):
                 raise csv.Error(f"it has {len(row)} columns, not {len(names)}; put quotes around the prompt")
             yield f"line {rows.line_num}", dict(zip(names, row, strict=False))
