@@ -63,7 +63,8 @@ class RowTable:
             self.sampling = Sampling(marks, bias.view(torch.float32), self._seeds.view(torch.int64)[:, 0], **fields)
         if samples and config.uses_ratio_test:
             scores = torch.zeros(count, config.max_drafts, vocab_size, device=device)
-            drafted = Distributions(scores, *scores.new_zeros(2, count, config.max_drafts))
+            cut = scores.new_zeros(count, config.max_drafts)
+            drafted = Distributions(scores, cut, log_mass=torch.full_like(cut, torch.inf))  # None is drawn yet.
             self.sampling = self.sampling._replace(drafted=drafted)
 
     @staticmethod

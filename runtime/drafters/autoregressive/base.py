@@ -41,7 +41,8 @@ class AutoregressiveDrafter(Drafter, ABC):
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
         drawing = config.settings.get("draft_sample_method", "greedy")
         _check.choice("draft_sample_method", drawing, ("greedy", "probabilistic"))
-        config = replace(config, has_distributions=True)
+        drafts_are_ours = cls.propose is AutoregressiveDrafter.propose and cls.pick is AutoregressiveDrafter.pick
+        config = replace(config, has_distributions=drafts_are_ours)
         return replace(config, num_speculative_tokens=cls.longest_automatic) if config.automatic else config
 
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:

@@ -53,8 +53,9 @@ class BlockDrafter(Drafter):
             count = min(block.max_drafts, cls.max_count)
         elif count > block.max_drafts:
             raise ConfigError(f"num_speculative_tokens is {count}, but the drafter's block gives {block.max_drafts}")
+        has_distributions = not block.selector and cls.propose is BlockDrafter.propose
         return replace(
-            config, num_speculative_tokens=count, folder=folder, raw=raw, has_distributions=not block.selector
+            config, num_speculative_tokens=count, folder=folder, raw=raw, has_distributions=has_distributions
         )
 
     def __init__(self, config: EngineConfig, mesh: Mesh, weights: Weights, target: Model) -> None:

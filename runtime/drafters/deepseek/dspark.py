@@ -83,7 +83,7 @@ class DSparkHead(DraftHead):
 
     @classmethod
     def configure(cls, config: SpeculativeConfig, target: ModelInfo) -> SpeculativeConfig:
-        config = replace(super().configure(config, target), has_distributions=True)
+        config = replace(super().configure(config, target), has_distributions=cls.propose is DSparkHead.propose)
         block_size = DSparkConfig.read(target.raw).dspark_block_size
         _check.real("confidence_threshold", config.settings.get("confidence_threshold", 0), 0, 1)
         return replace(config, num_speculative_tokens=block_size) if config.automatic else config

@@ -4,16 +4,20 @@ import itertools
 import logging
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from scipy.stats import chi2_contingency, chisquare, false_discovery_control
 
 from enfilade import LLM, SamplingParams
+from enfilade.runtime.drafters.autoregressive.draft_model import DraftModel
+from enfilade.runtime.drafters.block.drafter import BlockDrafter
 from enfilade.runtime.driver.round_times import RoundTimes
 from tests.families.checks import by_default
 from tests.hybrid.mtp import write_with_head
-from tests.oracle import random_ids, reference_model
+from tests.oracle import logprobs, random_ids, reference_model
+from tests.runtime.drafters.draft_models import set_lengths
 from tests.runtime.drafters.eagle import write_narrow_eagle
 from tests.runtime.drafters.narrow import SETTINGS, VOCABULARY, write_narrow_drafter, write_narrow_target
 from tests.runtime.drafters.tiny import DRAFTS, Traced, save_random, tiny_config
@@ -156,6 +160,64 @@ def test_the_ratio_test_is_only_for_answers_that_nobody_can_repeat(target, tmp_p
             answers.append(ids_of(llm.generate([[1], [2]], params)))
     (unseeded, seeded), (unseeded_with_drafts, seeded_with_drafts) = answers
     assert seeded == seeded_with_drafts and (unseeded == unseeded_with_drafts) == bool(options)
+
+
+class PicksTheLikeliest(DraftModel):
+    """It claims distributions, but keeps none."""
+
+    @classmethod
+    def configure(cls, config, target):
+        return replace(super().configure(config, target), has_distributions=True)
+
+    def pick(self, hidden, drafting, index):
+        return self.logits(hidden, hidden.new_empty(len(hidden), VOCABULARY)).argmax(1).int()
+
+
+class HalvesItsDrafts:
+    def propose(self, step, rows, sampling, row_ids):
+        drafts, counts = super().propose(step, rows, sampling, row_ids)
+        return drafts // 2, counts
+
+
+class HalvingModel(HalvesItsDrafts, DraftModel):
+    pass
+
+
+class HalvingBlock(HalvesItsDrafts, BlockDrafter):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("draft_model", "PicksTheLikeliest"), ("draft_model", "HalvingModel"), ("dflash", "HalvingBlock")],
+)
+def test_a_subclass_that_picks_its_own_drafts_changes_no_answer(target, alone, tmp_path, monkeypatch, kind, name):
+    """The ratio test would weigh these drafts by a distribution that they did not come from."""
+    speculative = write_pair(kind, target, tmp_path)[1] | {"method": f"{__name__}:{name}"}
+    answers = []
+    with LLM(target, speculative_config=speculative | {"num_speculative_tokens": 2}, show_progress=False) as llm:
+        for each in alone, llm:
+            monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
+            answers.append(ids_of(each.generate([[1], [2]], SamplingParams(temperature=3, max_tokens=16))))
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.full
+def test_shards_agree_on_the_ratio_test_through_preemption_and_changes_of_length(target, tmp_path, monkeypatch):
+    """A shard that kept another token would spoil the log probabilities of all that follow."""
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
+    set_lengths(monkeypatch, lambda step_id: (3, 0, 1, 5)[step_id // 7 % 4])
+    prompts = [random_ids(seed, 1 + 3 * seed, VOCABULARY) for seed in range(6)]
+    params = [SamplingParams(max_tokens=48 - len(prompts[i]), logprobs=0, **SETTINGS[2 + i % 2]) for i in range(6)]
+    options = {"max_model_len": 48, "max_num_seqs": 4, "block_size": 4, "num_gpu_blocks_override": 24}
+    speculative = write_pair("draft_model", target, tmp_path)[1]
+    with LLM(target, pp=2, tp=2, speculative_config=speculative, show_progress=False, **options) as llm:
+        results, stats = llm.generate(prompts, params), llm.engine.stats()
+    assert stats.preemptions and 0 < stats.accepted_tokens < stats.draft_tokens
+    for prompt, result in zip(prompts, results, strict=True):
+        wanted = logprobs(target, prompt + result.token_ids)[len(prompt) - 1 : -1]
+        for token, scores, line in zip(result.token_ids, result.logprobs, wanted, strict=True):
+            assert scores.logprob == pytest.approx(float(line[token]), abs=1e-4)
 
 
 def test_a_useless_drafter_is_named_once_and_acceptance_is_logged_by_position(tiny_qwen3, tmp_path, caplog):
