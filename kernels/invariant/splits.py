@@ -1,7 +1,7 @@
 """Where attention cuts its keys, and how the splits are merged, for both GPU backends.
 
 Cuts are at fixed positions: every 256 up to 8,192, and from there 16 for each doubling of the context. A split is an
-online softmax from a fresh state, with `acc`, `m_i` and `l_i` as in `triton/attention.py`. Splits are merged one after
+online softmax from a fresh state, with `acc`, `m_i` and `l_i` as in `online_softmax.py`. Splits are merged one after
 another, from the first. One in which a row sees no key changes none of its bits.
 """
 
@@ -11,15 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Batch
-from enfilade.kernels.triton.attention import (
-    FEW_SEQUENCES,
-    LOWEST,
-    empty_softmax,
-    normalised,
-    row_offsets,
-    window_start,
-)
+from enfilade.kernels.triton.attention import FEW_SEQUENCES
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.online_softmax import LOWEST, empty_softmax, normalised, row_offsets, window_start
 
 MIN_BITS, DOUBLING_BITS = tl.constexpr(8), tl.constexpr(4)
 """The logarithms of the shortest split's keys, and of the splits in each doubling."""

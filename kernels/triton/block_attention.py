@@ -11,18 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Rows
-from enfilade.kernels.triton.attention import (
-    FEW_SEQUENCES,
-    NO_WINDOW,
-    SplitKV,
-    attend_keys,
-    choose_tiles,
-    empty_softmax,
-    find_split,
-    row_offsets,
-    store_split,
-)
+from enfilade.kernels.triton.attention import FEW_SEQUENCES, NO_WINDOW, SplitKV, choose_tiles, find_split, store_split
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
+from enfilade.kernels.triton.online_softmax import attend_keys, empty_softmax, row_offsets
 from enfilade.kernels.triton.rope import rotate_block
 
 

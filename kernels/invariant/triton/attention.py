@@ -21,25 +21,27 @@ from enfilade.kernels.invariant.splits import (
 from enfilade.kernels.layouts import Batch
 from enfilade.kernels.triton.attention import (
     FEW_SEQUENCES,
-    LOG2E,
     SHORT_WINDOW,
     WIDE_TILE_BYTES,
     Tiles,
-    attend_keys,
-    attend_tile,
     attention_passes,
     cache_operand,
+    sequence_operands,
+    window_for,
+)
+from enfilade.kernels.triton.gated_tiles import on_hopper
+from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch
+from enfilade.kernels.triton.online_softmax import (
+    LOG2E,
+    attend_keys,
+    attend_tile,
     empty_softmax,
     finish_softmax,
     normalised,
     row_offsets,
-    sequence_operands,
     start_softmax,
-    window_for,
     window_start,
 )
-from enfilade.kernels.triton.gated_tiles import on_hopper
-from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch
 
 MIN_LANES = 4
 """The fewest programs that share a sequence's splits, so that one long sequence does not hold up a large batch."""
