@@ -10,8 +10,9 @@ TORCH ?= torch==2.13.0
 ORACLES := dflash==0.1.0 specforge==0.2.0 compressed-tensors==0.21.0 loguru==0.8.0
 # The compiler that PyTorch's build for V100s brings, so that the tests see the kernels that their owners get.
 NVRTC := nvidia-cuda-nvrtc-cu12==12.6.77
-# Most tests are one busy thread, so two files run at a time.
-ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n 2 --dist loadfile
+# Most tests are one busy thread, so two files run at a time. Many start processes, which share cached bytecode.
+ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-full test-gpu lint bench
 

@@ -36,6 +36,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that neither worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_sm70_compile.py", "test_manual.py"))
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # Or Triton reports its own types as leaked.
 

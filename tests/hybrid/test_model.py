@@ -30,7 +30,7 @@ def answers(hybrid):
 # At PP 5 a stage has only one kind of layer. At TP 4 two shards share a key head.
 @pytest.fixture(
     scope="module",
-    params=[(1, 1), (2, 2), *(pytest.param(layout, marks=pytest.mark.full) for layout in ((5, 1), (1, 4)))],
+    params=[(1, 1), *(pytest.param(layout, marks=pytest.mark.full) for layout in ((2, 2), (5, 1), (1, 4)))],
     ids=lambda layout: "pp{}-tp{}".format(*layout),
 )
 def llm(request, hybrid):

@@ -81,7 +81,7 @@ def check_step(route, x, net, state, batch):
     assert torch.equal(state.ring.nan_to_num(9), wanted.ring.nan_to_num(9))
 
 
-@each_backend([BACKENDS[0], full(*BACKENDS[1]), *BACKENDS[2:]])
+@each_backend([BACKENDS[0], full(*BACKENDS[1]), BACKENDS[2], full(*BACKENDS[3])])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_steps_of_every_kind(route, dtype, shape):
     net, state, rows = make_net(shape, dtype), make_state(6, shape, 10, dtype), make_rows([1] * 5, 9, max_length=192)

@@ -41,8 +41,8 @@ def cases(model):
     [
         ("qwen3", 1, 1, False),
         ("qwen3", 1, 1, True),
-        ("smol", 2, 1, True),
-        pytest.param("qwen3", 2, 1, True, marks=pytest.mark.full),
+        ("qwen3", 2, 1, True),
+        pytest.param("smol", 2, 1, True, marks=pytest.mark.full),
         *(pytest.param("smol", 1, 1, drafts, marks=pytest.mark.full) for drafts in (False, True)),
         *(
             pytest.param(family, *layout, marks=pytest.mark.full)

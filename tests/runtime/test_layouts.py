@@ -106,6 +106,7 @@ def test_a_checkpoint_is_cut_at_one_position_on_every_stage(tiny_qwen3):
             assert llm.engine.ranks.call("ledger") == [[total] * 3 + [0], [0, 0, 0, total]]
 
 
+@pytest.mark.full
 def test_shards_share_one_kv_head_and_a_hung_one_is_named(tmp_path):
     """With biases, which only one shard may add."""
     config = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": True}

@@ -202,6 +202,7 @@ def test_a_broken_checkpoint_is_refused_in_one_line_before_ranks_load(copy, caus
     assert "\n" not in str(raised.value)
 
 
+@pytest.mark.full
 def test_qwen2_across_stages_and_shards(tmp_path):
     assert_matches_transformers(write_tiny(tmp_path, tokenizer=False, **VARIANTS["qwen2"]), pp=2, tp=2)
 

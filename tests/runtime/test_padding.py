@@ -106,7 +106,7 @@ def run_both(folder, options, requests, trace):
     ("family", "layout"),
     [
         *((name, {"device": "cpu"}) for name in ("dense", "hybrid", "mtp", "dspark")),
-        ("hybrid", {"device": "cpu", "pp": 2}),
+        pytest.param("hybrid", {"device": "cpu", "pp": 2}, marks=pytest.mark.full),
         pytest.param("dense", {"device": "cpu", "pp": 2, "tp": 2}, marks=pytest.mark.full),
         *(pytest.param(name, {}, marks=ON_GPU) for name in ("dense", "hybrid", "mtp", "dspark")),
         pytest.param("dense", {"pp": 2, "tp": 2, "share_gpus": True}, marks=ON_GPU),

@@ -172,6 +172,7 @@ def test_a_fault_that_hits_every_step_ends_the_engine_and_blames_no_request(copy
         assert llm.engine.restarts == 6
 
 
+@pytest.mark.full
 def test_a_recovery_spares_other_threads_sockets_and_no_timeout_is_special(tiny_qwen3, monkeypatch, caplog):
     from enfilade.parallel.executor.handles import START_TIMEOUT, WorkerHandles
 
