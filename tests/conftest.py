@@ -37,7 +37,7 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that neither worker is left alone with one at the end."""
+    """The longest files start first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in ("test_sm70_compile.py", "test_manual.py"))
 
 

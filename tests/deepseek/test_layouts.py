@@ -28,7 +28,7 @@ def start(folder, layout, **options):
     return LLM(folder, **dict(zip(("pp", "tp", "ep"), layout, strict=True)), **OPTIONS, **options)
 
 
-@layouts([(2, 2, 2)], [*EIGHT_RANKS, (1, 4, 2)])
+@layouts([], [(2, 2, 2), *EIGHT_RANKS, (1, 4, 2)])
 def test_deepseek_as_published(tmp_path, layout):
     tp = layout[1]  # The shared expert is cut between its blocks of 128.
     sizes = {"moe_intermediate_size": 128 * tp, "o_groups": max(tp, 4), "n_routed_experts": 8}

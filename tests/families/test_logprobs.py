@@ -48,7 +48,8 @@ def test_separate_experts_where_stacks_are_published(tmp_path, name):
     assert_matches(tmp_path, model)
 
 
-@pytest.mark.parametrize("name", by_default(FAMILIES, ["gemma4_moe"]))
+@pytest.mark.full
+@pytest.mark.parametrize("name", FAMILIES)
 def test_two_stages_of_two_shards(tmp_path, name):
     """Experts are in two groups."""
     model = build_model(name, multimodal=name in MULTIMODAL)

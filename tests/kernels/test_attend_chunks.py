@@ -53,6 +53,7 @@ def check(actual, q, *rest):
 
 @pytest.mark.skipif(not find_nvrtc(HOPPER), reason="needs NVRTC")
 @pytest.mark.parametrize("variant", attend_chunks.ATTEND_CHUNKS.variants)
+@pytest.mark.full
 def test_it_compiles_with_no_spills_and_with_its_products_left_to_overlap(variant, tmp_path):
     with backends.choosing(None, str(tmp_path)):
         pack, threads, shared_bytes = read_entry(attend_chunks.ATTEND_CHUNKS.build(variant, HOPPER).ptx)

@@ -28,7 +28,7 @@ ON_TENSOR_CORES = (
 INVARIANT_ON_TENSOR_CORES = "attend_splits chained_down tree_few tree_many"
 
 
-@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.fixture(scope="module", params=[pytest.param(each, marks=pytest.mark.full) for each in (False, True)])
 def invariant(request):
     return request.param
 

@@ -103,6 +103,7 @@ def test_in_a_chat_stop_strings_apply_to_the_content(recite, answer, stop, reaso
 
 @settings(max_examples=60)
 @given(st.text("ab\n", max_size=8), st.text("ab\n", max_size=12), st.text("ab\n", min_size=1, max_size=3))
+@pytest.mark.full
 def test_the_content_is_cut_at_its_first_stop_whatever_the_reasoning_holds(recite, reasoning, content, stop):
     message = recite(f"<think>{reasoning}.</think>\n\n.{content}", stop=stop, tools=[function("f")])["message"]
     assert (message["reasoning"], message["content"]) == (f"{reasoning}.".lstrip("\n"), f".{content}".split(stop)[0])

@@ -68,6 +68,7 @@ def test_a_shape_reads_what_its_published_config_does(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", FLOORS)
+@pytest.mark.full
 def test_bench_shard_counts_that_floor(launch, tmp_path, monkeypatch, name):
     """Narrow, and with one layer of each kind. The context is several windows."""
     monkeypatch.setattr(shard_run, "copy_bandwidth", lambda device: 1e6)

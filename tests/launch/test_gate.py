@@ -93,6 +93,7 @@ def test_a_recorded_golden_replays_with_no_reference(tiny, tmp_path, monkeypatch
     assert f"{2 * golden.own_errors['bfloat16'].mean:.6f}" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_a_decode_position_off_by_one_fails_every_pass(tiny, golden):
     assert judge(tiny, golden, "LateRope").failed == PASSES
 
@@ -102,6 +103,7 @@ def test_padding_that_writes_to_a_live_page_fails_the_padded_passes(tiny, golden
     assert_only_padded_passes_fail(judge(tiny, golden, "LivePadding"))
 
 
+@pytest.mark.full
 def test_a_missing_all_reduce_fails_every_pass(tiny, golden):
     report = judge(tiny, few(golden), "MissingAllReduce", tp=2)
     assert report.failed == PASSES

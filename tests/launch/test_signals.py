@@ -20,7 +20,8 @@ from tests.waiting import eventually
 INT, TERM = signal.SIGINT, signal.SIGTERM
 
 
-@pytest.mark.parametrize("number", [TERM, pytest.param(INT, marks=pytest.mark.full)])
+@pytest.mark.parametrize("number", [TERM, INT])
+@pytest.mark.full
 def test_while_serving(roomy_qwen3, tmp_path, number):
     flags = "--grpc-port", 0, "--pp", 2, "--max-num-seqs", 1, "--served-model-name", "tiny", "--drain-timeout", 0.5
     with closing(Child(tmp_path, "serve", roomy_qwen3, *flags)) as child:

@@ -90,6 +90,7 @@ def test_a_lost_rank_is_named_and_nothing_hangs(ranks):
     eventually(lambda: not any(process.is_running() for process in processes), 30)
 
 
+@pytest.mark.full
 def test_a_rank_that_dies_while_loading_is_named_with_its_last_words(tiny_qwen3, caplog):
     with pytest.raises(RankFailure, match="rank 1 died"):
         LLM(tiny_qwen3, pp=2, worker_cls="tests.probes:DiesLoading", show_progress=False)

@@ -32,7 +32,7 @@ def errors(folder, **options):
 
 @pytest.mark.parametrize(
     ("config", "layout"),
-    [({"attention_bias": True}, {}), ({}, {"pp": 2}), pytest.param({}, {"tp": 2}, marks=pytest.mark.full)],
+    [({"attention_bias": True}, {}), *(pytest.param({}, {kind: 2}, marks=pytest.mark.full) for kind in ("pp", "tp"))],
 )
 def test_float32_is_right(tmp_path, config, layout):
     assert errors(write(tmp_path, **config), device="cpu", **layout).max() < 1e-3

@@ -105,7 +105,8 @@ def run_both(folder, options, requests, trace):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        *((name, {"device": "cpu"}) for name in ("dense", "hybrid", "mtp", "dspark")),
+        *((name, {"device": "cpu"}) for name in ("dense", "hybrid")),
+        *(pytest.param(name, {"device": "cpu"}, marks=pytest.mark.full) for name in ("mtp", "dspark")),
         pytest.param("hybrid", {"device": "cpu", "pp": 2}, marks=pytest.mark.full),
         pytest.param("dense", {"device": "cpu", "pp": 2, "tp": 2}, marks=pytest.mark.full),
         *(pytest.param(name, {}, marks=ON_GPU) for name in ("dense", "hybrid", "mtp", "dspark")),

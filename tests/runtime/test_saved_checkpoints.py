@@ -168,6 +168,7 @@ def test_what_transformers_reads_is_served(originals, tmp_path, way, family):
 
 
 @pytest.mark.parametrize(("family", "layout"), [("moe", {"tp": 2}), ("tied", {"pp": 2})])
+@pytest.mark.full
 def test_stacked_experts_and_a_lone_head_are_sharded(originals, tmp_path, family, layout):
     by_safetensors(AutoModelForCausalLM.from_pretrained(originals[family]), tmp_path)
     assert_serves(tmp_path, originals[family], **layout)

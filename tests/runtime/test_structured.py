@@ -86,6 +86,7 @@ def assert_same(results, wanted, tolerance=1e-4):
     assert 0 < sum(r.accepted_tokens for r in results) < sum(r.draft_tokens for r in results)
 
 
+@pytest.mark.full
 def test_a_hundred_sampled_answers_are_valid_and_drafts_change_no_id(alone, ranks):
     """The first ten requests are greedy."""
     requests = [ask(COMPACT[i % 10], random_ids(i, 3), seed=i, temperature=min(i // 10, 1)) for i in range(110)]

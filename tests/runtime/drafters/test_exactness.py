@@ -14,7 +14,6 @@ from enfilade import LLM, SamplingParams
 from enfilade.runtime.drafters.autoregressive.draft_model import DraftModel
 from enfilade.runtime.drafters.block.drafter import BlockDrafter
 from enfilade.runtime.driver.round_times import RoundTimes
-from tests.families.checks import by_default
 from tests.hybrid.mtp import write_with_head
 from tests.oracle import logprobs, random_ids, reference_model
 from tests.runtime.drafters.draft_models import set_lengths
@@ -101,7 +100,8 @@ def write_pair(kind, target, folder):
     return target, {"model": write_narrow_drafter(target, kind, folder)}
 
 
-@pytest.mark.parametrize("kind", by_default([*DRAFTS, "draft_model", "eagle3", "mtp"], ["dflash2"]))
+@pytest.mark.parametrize("kind", [*DRAFTS, "draft_model", "eagle3", "mtp"])
+@pytest.mark.full
 def test_sampled_output_has_plains_distribution(target, tmp_path, monkeypatch, kind):
     """Seeded requests match noise. The others take the ratio test, except with DFlash2."""
     monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
