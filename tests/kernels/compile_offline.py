@@ -1,8 +1,8 @@
 """Compile every kernel for a GPU that need not be there: `python -m tests.kernels.compile_offline 90 bfloat16 128`.
 
 The arguments are the capability, the type, and the head size, `deepseek`, `hybrid` or `families`; or for the
-batch-invariant kernels `plain`, `packed` or `attention`. Prints a line of JSON for each variant. It needs a process of
-its own, in which Triton is not the interpreter.
+batch-invariant kernels a weight's layout or `attention`. Prints a line of JSON for each variant. It needs a
+process of its own, in which Triton is not the interpreter.
 """
 
 import json
@@ -14,6 +14,7 @@ import torch
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
+from enfilade.kernels.formats import Layout
 from enfilade.kernels.layouts import Distributions
 from enfilade.kernels.triton.launching import gpu_info
 from enfilade.kernels.triton.offline import compile_only
@@ -94,8 +95,8 @@ if __name__ == "__main__":
         variants_hybrid.call_every_op(getattr(torch, sys.argv[2]))
     elif sys.argv[3] == "families":
         variants_families.call_every_op(getattr(torch, sys.argv[2]))
-    elif sys.argv[3] in ("plain", "packed"):
-        variants_invariant.call_matmuls(getattr(torch, sys.argv[2]), packed=sys.argv[3] == "packed")
+    elif sys.argv[3] in ("plain", "mxfp4", "nvfp4"):
+        variants_invariant.call_matmuls(getattr(torch, sys.argv[2]), Layout[sys.argv[3].upper()])
     elif sys.argv[3] == "attention":
         variants_invariant.call_attention(getattr(torch, sys.argv[2]))
     else:

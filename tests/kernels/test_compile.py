@@ -46,7 +46,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     kernels = compile_offline(capability, dtype, shapes, pytestconfig.rootpath)
     names = {kernel["name"] for kernel in kernels}
     only_on_later_gpus = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
-    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24, "families": 15}.get(shapes, 22)
+    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24, "families": 15}.get(shapes, 23)
     assert ("_fp8_tiles" in names) == ((capability, shapes) == (90, "deepseek"))
     assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:
@@ -60,7 +60,9 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("capability", "shapes"), [(86, "plain"), (86, "packed"), (86, "attention"), (90, "packed")])
+@pytest.mark.parametrize(
+    ("capability", "shapes"), [(86, "plain"), (86, "mxfp4"), (86, "nvfp4"), (86, "attention"), (90, "mxfp4")]
+)
 def test_invariant_kernels_fit_and_take_their_columns_in_one_order(capability, shapes, pytestconfig):
     """A dot's `kWidth` decides which columns share an instruction. At 2 they are in order, and at 8 within each 64."""
     kernels = compile_offline(capability, "bfloat16", shapes, pytestconfig.rootpath)
@@ -68,4 +70,4 @@ def test_invariant_kernels_fit_and_take_their_columns_in_one_order(capability, s
         assert kernel["shared"] <= GPUS[capability].shared_bytes, kernel
         assert kernel["older_mma"] <= (capability < 90), kernel
     orders = {tuple(kernel["k_widths"]) for kernel in kernels} - {()}
-    assert orders == {("8",) if (capability, shapes) == (86, "packed") else ("2",)}, kernels
+    assert orders == {("8",) if (capability, shapes) == (86, "mxfp4") else ("2",)}, kernels

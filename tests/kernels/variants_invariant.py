@@ -13,12 +13,14 @@ def empty(*shape, dtype):
     return torch.empty(*shape, dtype=dtype, device=DEVICE)
 
 
-def call_matmuls(dtype, packed):
+def call_matmuls(dtype, layout):
+    group = 16 if layout is Layout.NVFP4 else 32
+
     def weight(*shape):
-        if not packed:
+        if layout is Layout.PLAIN:
             return empty(*shape, dtype=dtype)
-        codes, scales = (empty(*shape[:-1], shape[-1] // size, dtype=torch.uint8) for size in (2, 16))
-        return Packed(Layout.NVFP4, codes, scales, 16)
+        codes, scales = (empty(*shape[:-1], shape[-1] // size, dtype=torch.uint8) for size in (2, group))
+        return Packed(layout, codes, scales, group)
 
     backends.choose(None, invariant=True)
     for rows in 1, 64, 300, 2048:
