@@ -50,10 +50,10 @@ def _for_one_leaf(rows: int, layout: Layout, channels_per_sm: float) -> Tiles:
         return Tiles(64, rows, step, 4, 5 if rows == 16 else 4)
     if rows == 16:
         return Tiles(64, rows, 128, 4, 3)
+    warps = 4 if rows <= 64 and layout is Layout.PLAIN else 8
     is_one_wave = channels_per_sm <= 128
-    return Tiles(
-        128, rows, step // 2, 4 if rows <= 64 and layout is Layout.PLAIN else 8, 4 if rows <= 64 or is_one_wave else 3
-    )
+    stages = 4 if rows <= 64 or is_one_wave else 3
+    return Tiles(128, rows, step // 2, warps, stages)
 
 
 def _for_leaves(rows: int, layout: Layout, waves: float, leaves: int) -> Tiles:
