@@ -3,6 +3,7 @@
 import atexit
 import hashlib
 import logging
+import os
 import queue
 import threading
 import time
@@ -28,7 +29,7 @@ from enfilade.runtime.driver.seeds import Seeds
 from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.driver.startup import LoadingBar, bring_back, bring_up, draft_length_for, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
-from enfilade.runtime.driver.watching import RankStatus, Stats, Watcher, read_stats
+from enfilade.runtime.driver.watching import RankStatus, ReplicaStatus, Stats, Watcher, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
 from enfilade.runtime.results import Output
 from enfilade.runtime.steps import StepResult
@@ -99,6 +100,13 @@ class Engine:
 
     def rank_status(self) -> list[RankStatus]:
         return rank_status(self.config, self.ranks)
+
+    def replica_status(self) -> list[ReplicaStatus]:
+        trouble = self.trouble
+        status = ReplicaStatus(0, os.getpid(), "serving", "", 0, self.restarts, self.stats(), self.rank_status())
+        if trouble:
+            status = status._replace(state="failed" if self.failure else "recovering", trouble=str(trouble))
+        return [status]
 
     def submit(self, requests: Sequence[Request], sink: Sink, *, bounded: bool = True) -> list[list[int]]:
         """Queue all the requests, or raise and queue none. Returns their prompts' ids.

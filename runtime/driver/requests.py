@@ -40,6 +40,8 @@ class Request:
     """A server names each API key. Callers share neither cached prefixes nor request ids."""
     priority: int = 0
     """Lower goes first, among one caller's requests, and needs the `scheduling_policy` "priority"."""
+    data_parallel_rank: int | None = None
+    """The replica to run on, as long as it serves. None leaves the choice to the router."""
 
 
 def check_types(request: Request) -> None:

@@ -1,6 +1,6 @@
 """What the engine shows of itself to a status page or to metrics."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.results import Output
@@ -85,6 +85,21 @@ class RankStatus(NamedTuple):
     """The time that those steps took on its device."""
 
 
+class ReplicaStatus(NamedTuple):
+    number: int
+    pid: int
+    """Its engine's process, on the server's machine, or 0 while it has none."""
+    state: Literal["starting", "serving", "recovering", "failed"]
+    """While it is "recovering", its ranks are being rebuilt. One that has "failed" is not started again."""
+    trouble: str
+    engine_restarts: int
+    restarts: int
+    """How often its ranks have been rebuilt."""
+    stats: Stats
+    """The counts go on across restarts."""
+    ranks: list[RankStatus]
+
+
 class Times(NamedTuple):
     """The times of one answer, by `time.monotonic`. What has not happened is None."""
 
@@ -100,6 +115,7 @@ class Times(NamedTuple):
     """This and the next two are its request's."""
     max_tokens: int | None = None
     caller: str = ""
+    replica: int = 0
 
 
 class Watcher(Protocol):
