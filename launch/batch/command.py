@@ -27,7 +27,7 @@ from enfilade.runtime.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from enfilade.launch.batch.prompter import Prompter
-    from enfilade.runtime.driver.engine import Engine
+    from enfilade.runtime.replicas.client import EngineClient
 
 _log = logging.getLogger("enfilade")
 
@@ -38,7 +38,7 @@ class _Flags(NamedTuple):
     settings: ChatSettings
     thinking: dict[str, Any]
 
-    def prompter(self, engine: "Engine") -> "Prompter":
+    def prompter(self, engine: "EngineClient") -> "Prompter":
         from enfilade.launch.batch.prompter import Prompter
 
         return Prompter(engine, self.sampling, self.chat, settings=self.settings, **self.thinking)
@@ -133,10 +133,10 @@ def _check_thinking(thinking: bool | None, has_chat: bool) -> None:
 
 
 def _answer_prompt(options: EngineOptions, prompt: str, flags: _Flags) -> None:
-    from enfilade.runtime.driver.engine import Engine
+    from enfilade.runtime.replicas.start import start_engines
 
     pieces: queue.SimpleQueue[Output] = queue.SimpleQueue()
-    with closing(Engine(options)) as engine:
+    with closing(start_engines(options)) as engine:
         prompter = flags.prompter(engine)
         start = time.monotonic()
         request = prompter.request(prompt)
@@ -178,9 +178,9 @@ def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, 
         target.finish()
     else:
         from enfilade.launch.batch.runner import Batch
-        from enfilade.runtime.driver.engine import Engine
+        from enfilade.runtime.replicas.start import start_engines
 
-        with closing(Engine(config)) as engine:
+        with closing(start_engines(config)) as engine:
             if record:
                 record.identify_context(engine.capacity.max_model_len)
             prompter = flags.prompter(engine)
@@ -191,7 +191,7 @@ def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, 
         raise GenerationError(f"{failed} of {source.count} requests failed, and have an error in place of a result")
 
 
-def _summarise(engine: "Engine", start: float) -> None:
+def _summarise(engine: "EngineClient", start: float) -> None:
     stats = engine.stats()
     seconds = time.monotonic() - start
     summary = f"{stats.generated_tokens} tokens in {seconds:.2f} s: {stats.generated_tokens / seconds:.1f} tokens/s"

@@ -14,9 +14,9 @@ from enfilade.launch.server.openai.sampling import constraint
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.token_limit import TokenLimit
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request, check_prompt_size
 from enfilade.runtime.errors import ConfigError, InvalidRequest
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -41,7 +41,7 @@ class Prompter:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineClient,
         sampling: Mapping[str, Any],
         chat: bool,
         *,

@@ -22,6 +22,7 @@ from enfilade.runtime.config.vllm_options import in_one_message, log_no_effect, 
 from enfilade.runtime.errors import ConfigError
 
 _SHORT = {
+    "data_parallel_size": ("--dp", "-dp"),
     "pipeline_parallel_size": ("--pp", "-pp"),
     "tensor_parallel_size": ("--tp", "-tp"),
     "expert_parallel_size": ("--ep",),

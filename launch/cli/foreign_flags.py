@@ -7,12 +7,12 @@ from collections.abc import Collection
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.validation import did_you_mean
 
-_GATEWAY = "start one server for each replica, behind a gateway"
 # Each piece of advice, and the flags that get it. `use --flag` is said only by commands that have that flag.
 _ADVICE = {
     "use --model, or give the model first": "--model-path",
     "use --tokenizer": "--tokenizer-path",
     "use --max-model-len": "--context-length",
+    "use --dp": "--dp-size",
     "use --tp": "--tp-size",
     "use --pp": "--pp-size",
     "use --ep": "--ep-size",
@@ -43,7 +43,16 @@ _ADVICE = {
     ),
     "use --backend openai-chat for chats, and --base-url for any prefix": "--endpoint",
     "use --json FILE": "--save-result --result-filename --result-dir --output-file",
-    _GATEWAY: "--dp --dp-size --data-parallel-size -dp --data-parallel-size-local --enable-dp-attention",
+    "use --dp alone: one command starts the replicas on every node, behind one port": (
+        "--data-parallel-size-local -dpl --data-parallel-start-rank -dpr --data-parallel-address -dpa "
+        "--data-parallel-rpc-port -dpp"
+    ),
+    "for a balancer of your own, start separate servers with no data-parallel flags": (
+        "--data-parallel-rank -dpn --data-parallel-external-lb -dpe --data-parallel-hybrid-lb -dph "
+        "--data-parallel-multi-port-external-lb -dpm"
+    ),
+    "use --tp and --ep for one model over all the GPUs": "--enable-dp-attention --attn-dp-size --enable-elastic-ep",
+    "leave it out: requests are routed by cached prefix and load": "--load-balance-method",
     "leave it out: drafts are a chain, not a tree": "--speculative-eagle-topk",
     "leave it out: /metrics is always served": "--enable-metrics",
     "leave it out: usage always has the cached tokens": "--enable-cache-report",

@@ -10,7 +10,7 @@ _SHORT = {
     "-asc": "api_server_count",
     "-cc": "compilation_config",
     "-dcp": "decode_context_parallel_size",
-    "-dp": "data_parallel_size",
+    "-dpb": "data_parallel_backend",
     "-O": "optimization_level",
     "-pcp": "prefill_context_parallel_size",
 }

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from enfilade.launch.server.limits import Limits
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.streams import Backlog, Stream, size_of, stream_request
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, QueueFull, RankFailure
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output
 
 _LOADING = "the model is loading"
@@ -36,7 +36,7 @@ class Frontend:
 
     def __init__(self, limits: Limits | None = None) -> None:
         self.limits = limits or Limits()
-        self.engine: Engine | None = None
+        self.engine: EngineClient | None = None
         self.model_name = ""
         self.aliases: Sequence[str] = ()
         """Other names that a request may give the model."""
@@ -49,7 +49,7 @@ class Frontend:
         self._draining = False
         self._counting = threading.Lock()
 
-    def attach(self, engine: Engine, served_model_name: str | None = None) -> None:
+    def attach(self, engine: EngineClient, served_model_name: str | None = None) -> None:
         self.model_name = served_model_name or engine.config.options.model
         self.engine = engine
 
@@ -80,7 +80,7 @@ class Frontend:
             return False, f"rank {trouble.rank} failed"
         return not trouble, state
 
-    def loaded(self) -> Engine:
+    def loaded(self) -> EngineClient:
         """The engine. It raises `EngineClosed` while the model loads, and once the server drains."""
         if self._draining or self.engine is None:
             raise EngineClosed(_DRAINING if self._draining else _LOADING)
@@ -114,7 +114,7 @@ class Frontend:
             time.sleep(0.05)
         return left
 
-    def _check_room(self, engine: Engine, peer: str) -> None:
+    def _check_room(self, engine: EngineClient, peer: str) -> None:
         """Refuse a new call if too many are open or stalled.
 
         A stalled call is one whose client has stopped reading. The transport keeps it until the client reads or leaves,
@@ -137,7 +137,7 @@ class Frontend:
 class Call:
     """One client's request, from its admission until its response has been sent."""
 
-    def __init__(self, frontend: Frontend, engine: Engine, peer: str, request_bytes: int, caller: str) -> None:
+    def __init__(self, frontend: Frontend, engine: EngineClient, peer: str, request_bytes: int, caller: str) -> None:
         self.engine = engine
         self.peer = peer
         self.caller = caller

@@ -7,7 +7,7 @@ from typing import Any
 from enfilade.launch.console import one_line
 from enfilade.launch.remote import protocol
 from enfilade.launch.server.frontend import Frontend
-from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.replicas.client import EngineClient
 
 _version = cache(version)
 
@@ -24,8 +24,9 @@ def status(frontend: Frontend) -> Any:
     )
 
 
-def _of_engine(engine: Engine) -> dict[str, Any]:
+def _of_engine(engine: EngineClient) -> dict[str, Any]:
     stats = engine.stats()
+    replicas = engine.replica_status()
     capacity = engine.capacity
     drafter = engine.config.speculative
 
@@ -42,8 +43,8 @@ def _of_engine(engine: Engine) -> dict[str, Any]:
     acceptance = counts("draft_length", "draft_tokens", "accepted_tokens", "drafts_by_position", "accepted_by_position")
     rank_fields = protocol.message_class("Rank").DESCRIPTOR.fields_by_name
     return {
-        "restarts": engine.restarts,
-        "ranks": [{name: getattr(rank, name) for name in rank_fields} for rank in engine.rank_status()],
+        "restarts": sum(replica.restarts for replica in replicas),
+        "ranks": [{name: getattr(rank, name) for name in rank_fields} for each in replicas for rank in each.ranks],
         "load": load,
         "acceptance": acceptance | {"drafter": drafter.name if drafter else ""},
         "max_model_len": capacity.max_model_len,

@@ -36,7 +36,8 @@ class Hardware(NamedTuple):
 
 def find_hardware(options: EngineOptions) -> Hardware:
     cluster = find_cluster(options.ray_address)
-    pp, tp = options.pipeline_parallel_size, options.tensor_parallel_size
+    dp, pp, tp = options.data_parallel_size, options.pipeline_parallel_size, options.tensor_parallel_size
+    ranks = dp * pp * tp
     if options.device == "cpu":
         return Hardware(cluster, 0, None)
     if cluster:
@@ -48,14 +49,15 @@ def find_hardware(options: EngineOptions) -> Hardware:
         if options.device == "cuda":
             raise ConfigError(f"device is cuda, but {'the cluster has' if cluster else 'PyTorch finds'} no CUDA GPU")
         return Hardware(cluster, 0, None)
-    if pp * tp > count and not options.share_gpus:
+    if ranks > count and not options.share_gpus:
+        layout = f"DP {dp} x PP {pp} x TP {tp}" if dp > 1 else f"PP {pp} x TP {tp}"
         raise ConfigError(
-            f"PP {pp} x TP {tp} needs {pp * tp} GPUs, and {'the cluster' if cluster else 'this machine'} has {count}; "
+            f"{layout} needs {ranks} GPUs, and {'the cluster' if cluster else 'this machine'} has {count}; "
             "share_gpus lets ranks share them, slowly"
         )
     # A single rank takes the first GPU. Ray may give its actors any.
-    gpu = _cluster_gpus(ray) if cluster else _local_gpus(1 if pp * tp == 1 else count)
-    return Hardware(cluster, math.ceil(pp * tp / count), gpu)
+    gpu = _cluster_gpus(ray) if cluster else _local_gpus(1 if ranks == 1 else count)
+    return Hardware(cluster, math.ceil(ranks / count), gpu)
 
 
 def unfit(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> str | None:

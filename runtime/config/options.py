@@ -16,7 +16,12 @@ from enfilade.runtime.config import vllm_options
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.validation import raises, unknown_name
 
-ALIASES = {"pp": "pipeline_parallel_size", "tp": "tensor_parallel_size", "ep": "expert_parallel_size"}
+ALIASES = {
+    "dp": "data_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "tp": "tensor_parallel_size",
+    "ep": "expert_parallel_size",
+}
 _FOREIGN = vllm_options.TUNING | vllm_options.HARMLESS.keys()
 _DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
 _MAX_INT, _MAX_FLOAT = 2**31 - 1, 1e38
@@ -135,6 +140,8 @@ class EngineOptions:
     override_generation_config: Annotated[Mapping[str, Any] | str | None, PlainValidator(_parse_object)] = None
     """Sampling defaults that replace those, as JSON: {"temperature": 0.6}."""
 
+    data_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Replicas of the model, each with PP x TP ranks of its own. The other sizes and limits are those of each."""
     pipeline_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
     """Pipeline stages."""
     pp_layer_partition: Annotated[Sequence[int] | str | None, PlainValidator(_parse_partition)] = None
@@ -266,6 +273,18 @@ class EngineOptions:
     def __post_init__(self) -> None:
         self._default_invariance()
         self._default_partition()
+        self._refuse_data_parallel_attention()
+
+    def _refuse_data_parallel_attention(self) -> None:
+        """To vLLM this pair means one model whose experts are spread over all the GPUs, and not replicas."""
+        replicas, shards = self.data_parallel_size, self.tensor_parallel_size
+        if replicas > 1 and self.enable_expert_parallel:
+            gpus = replicas * shards
+            raise ConfigError(
+                f"--data-parallel-size {replicas} with --enable-expert-parallel is vLLM's data-parallel attention, "
+                f"which is not supported; use --tp {gpus} --ep {gpus} for one model over the same GPUs, "
+                f"or --dp {replicas} --tp {shards} --ep {shards} for {replicas} whole replicas"
+            )
 
     def _default_invariance(self) -> None:
         switch = os.environ.get("VLLM_BATCH_INVARIANT")

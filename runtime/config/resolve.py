@@ -222,7 +222,8 @@ def _check_fit(config: EngineConfig, stage_bytes: list[int], gpu: GpuInfo | None
         present = gpu.memory * config.options.gpu_memory_utilization
         advice = "raise tensor_parallel_size, pipeline_parallel_size or gpu_memory_utilization"
     else:
-        needed, where = sum(stage_bytes) * config.options.tensor_parallel_size, "of memory"
+        copies = config.options.tensor_parallel_size * config.options.data_parallel_size
+        needed, where = sum(stage_bytes) * copies, "of memory"
         present, advice = psutil.virtual_memory().total, "use a smaller dtype or model"
     if needed > present:
         if not (config.options.quantization or config.model.raw.get("quantization_config")):

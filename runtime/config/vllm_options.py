@@ -16,7 +16,7 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
     "config_format": ("auto", "hf", "mistral"),  # Mistral publishes each file in both formats.
     "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
+    "data_parallel_backend": ("mp", "ray"),
     "decode_context_parallel_size": (1,),
     "disable_fastapi_docs": (True,),
     "disable_log_requests": (True, False),

@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Self
 
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.waking import Waker
 from enfilade.runtime.errors import QueueFull
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output
 
 _TRIM_EVERY = 0.05
@@ -69,7 +69,7 @@ class Stream:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineClient,
         requests: Sequence[Request],
         backlog: Backlog | None = None,
         executor: Executor | None = None,
@@ -177,7 +177,7 @@ class Stream:
 
 
 async def stream_request(
-    engine: Engine, request: Request, backlog: Backlog | None = None, *, executor: Executor | None = None
+    engine: EngineClient, request: Request, backlog: Backlog | None = None, *, executor: Executor | None = None
 ) -> AsyncGenerator[Output, None]:
     """Yield the pieces of all `n` answers as they come, and raise the first error. Leaving early aborts the request."""
     async with Stream(engine, [request], backlog, executor) as stream:

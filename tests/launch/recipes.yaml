@@ -24,7 +24,7 @@
         --max-model-len auto --max-num-batched-tokens 16384 --max-num-seqs 8 --enforce-eager
         --no-disable-hybrid-kv-cache-manager --disable-uvicorn-access-log
         --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
-      refused: ^2 options .*--data-parallel-size 4 is not supported.*--kv-transfer-config is not supported
+      refused: ^--kv-transfer-config is not supported
 
 - source: vllm-project/recipes@015a26c, models/Qwen/Qwen3.8-27B.yaml
   gpu: --gpu h100-80gb

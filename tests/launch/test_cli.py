@@ -52,7 +52,7 @@ def test_help_and_version_import_nothing_heavy():
         ("serve ./absent --grpc-port 0 --drain-timeout nan", "--drain-timeout must be"),
         ("status --address nowhere", "the address must be HOST:PORT"),
         ("chat --temperature -1", "temperature must be"),
-        ("serve ./absent --grpc-port 0 -dp 2", "-dp 2 is not supported"),
+        ("serve ./absent --grpc-port 0 -dpl 2", "-dpl is not supported; use --dp alone"),
         ("serve ./absent --grpc-port 0 --no-enable-chunked-prefill", "--no-enable-chunked-prefill is not supported"),
         ("generate ./absent", "either --prompt"),
         ("generate ./absent --prompt a --input b", "either --prompt"),
@@ -89,7 +89,7 @@ def test_a_port_in_use_is_found_before_the_model(launch):
 def test_vllm_spellings_are_translated_and_values_are_left_alone():
     flags = {"--max-model-len": True, "--prompt": True, "--enforce-eager": False, "--grpc-port": True, "-tp": True}
     line = "my_model --max_model_len=9 --prompt --not_a_flag --enable-chunked-prefill --enforce_eager -tp 2"
-    line += " --distributed-executor-backend ray --data_parallel_size=1 --port 7 --grpc -- -odd_name"
+    line += " --distributed-executor-backend ray --data_parallel_backend=ray --port 7 --grpc -- -odd_name"
     expected = "my_model --max-model-len 9 --prompt --not_a_flag --enforce-eager -tp 2 --grpc-port 7 -- -odd_name"
     assert translate(line.split(), CommandFlags(flags, {}, ())) == expected.split()
 

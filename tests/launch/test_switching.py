@@ -113,7 +113,7 @@ def test_the_speculative_config_can_come_in_parts(line):
         ("""m -sc '{"method": "mtp"}' --spec-method ngram""", "--spec-method sets .* another value"),
         ("m -sc [] --spec-tokens 2", "must be a JSON object"),
         ("m --rope-scaling.factor 3", "--rope-scaling.factor is not supported; use --hf-overrides"),
-        ("m -dp 2", "one server for each replica"),
+        ("m -dp 2 --data-parallel-external-lb", "start separate servers"),
         ("m --config serve.yaml --config serve.yaml", "once"),
         ("m --config absent.yaml", "cannot read --config absent.yaml: No such file"),
         (f"--api-key a {SECRET} m", "give the model first$"),

@@ -77,10 +77,10 @@ def test_one_line_lists_what_has_no_effect(launch):
 
 def test_all_refusals_are_one_message_with_no_secret_in_it(launch):
     Path("c.yaml").write_text(f"apikey: {SECRET}\nenable-sleep-mode: true\n")
-    line = f"serve m --config c.yaml --enable-lora --hf-token -{SECRET} -dp 2 -O3 --kv-cache-dtype fp8_e5m2 --tp 0"
+    line = f"serve m --config c.yaml --enable-lora --hf-token -{SECRET} -dcp 2 -O3 --kv-cache-dtype fp8_e5m2 --tp 0"
     code, _, err = launch(*line.split())
     assert code == 2 and err.startswith("error: 7 options are refused: ") and err.count("\n") == 1
-    causes = "--enable-lora", "--hf-token", "-dp 2", "line 1: --apikey", "line 2: --enable-sleep-mode"
+    causes = "--enable-lora", "--hf-token", "-dcp 2", "line 1: --apikey", "line 2: --enable-sleep-mode"
     assert all(cause in err for cause in (*causes, "kv_cache_dtype", "tensor_parallel_size"))
     assert SECRET not in err and "-O3" not in err
     assert launch("serve", "m", "--dtype", "int3", "--pp", 0)[2].startswith("error: 2 options are refused: ")

@@ -93,6 +93,14 @@ def test_more_ranks_than_cards_says_how_many_of_each(tiny_qwen3, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     with pytest.raises(ConfigError, match="needs 6 GPUs, and this machine has 4"):
         LLM(tiny_qwen3, pp=3, tp=2)
+    with pytest.raises(ConfigError, match="DP 3 x PP 1 x TP 2 needs 6 GPUs, and this machine has 4"):
+        LLM(tiny_qwen3, dp=3, tp=2)
+
+
+def test_vllms_data_parallel_attention_is_refused_with_both_layouts_that_it_might_mean():
+    with pytest.raises(ConfigError, match=r"use --tp 8 --ep 8 .*, or --dp 4 --tp 2 --ep 2 "):
+        EngineOptions.from_keywords("model", dp=4, tp=2, enable_expert_parallel=True)
+    assert EngineOptions.from_keywords("model", dp=4, tp=2, ep=2).data_parallel_size == 4
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import Any
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import common_pb2
 
-from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.replicas.client import EngineClient
 
 _PIECE_BYTES = 2**16
 _MODEL_FILES = "config.json", "generation_config.json"
@@ -31,7 +31,7 @@ _TOKENIZER_FILES = (
 )
 
 
-def model_info(engine: Engine, served_model_name: str | None) -> Any:
+def model_info(engine: EngineClient, served_model_name: str | None) -> Any:
     model = engine.config.model
     name = engine.config.options.model
     tokenizer = engine.tokenizer
@@ -58,7 +58,7 @@ def model_info(engine: Engine, served_model_name: str | None) -> Any:
     )
 
 
-def server_info(engine: Engine, uptime: float, last_request: float) -> Any:
+def server_info(engine: EngineClient, uptime: float, last_request: float) -> Any:
     stats = engine.stats()
     return pb.GetServerInfoResponse(
         server_type="enfilade-grpc",
@@ -77,7 +77,7 @@ def server_info(engine: Engine, uptime: float, last_request: float) -> Any:
 class LoadMeter:
     """Answers `GetLoads`. Its throughput is the mean since an earlier reading that is at least a second old."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self._version = version("enfilade")
         self._since = time.monotonic()

@@ -21,8 +21,8 @@ from enfilade.launch.server.grpc.health import HealthService
 from enfilade.launch.server.grpc.service import SERVICE_NAME, EngineService
 from enfilade.launch.server.grpc.text.service import TextService
 from enfilade.launch.server.limits import MAX_REQUEST_BYTES
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.replicas.client import EngineClient
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second server would share the port, and take some of the calls.
@@ -61,7 +61,7 @@ class GrpcServer:
         _log.info("Listening for gRPC on %s", self.address)
         self._access.warn_if_exposed(ip)
 
-    def attach(self, engine: Engine, served_model_name: str | None = None) -> None:
+    def attach(self, engine: EngineClient, served_model_name: str | None = None) -> None:
         """Start to serve requests."""
         self._service.attach(engine, served_model_name)
         _log.info("Serving %s on %s", self.frontend.model_name, self.address)

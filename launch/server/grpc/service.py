@@ -17,7 +17,7 @@ from enfilade.launch.server.grpc.generation import to_chunk, to_complete, to_req
 from enfilade.launch.server.grpc.guard import authorization, caller_of
 from enfilade.launch.server.grpc.info import LoadMeter, model_info, server_info, tokenizer_chunks
 from enfilade.launch.server.grpc.refusals import refuse, refusing
-from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output, PositionCounts
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["VllmEngine"].full_name
@@ -37,7 +37,7 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         self._tokenizer_chunks: list[Any] = []
         self._zipping = asyncio.Lock()
 
-    def attach(self, engine: Engine, served_model_name: str | None) -> None:
+    def attach(self, engine: EngineClient, served_model_name: str | None) -> None:
         self._model_info = model_info(engine, served_model_name)
         self._meter = LoadMeter(engine)
         self._frontend.attach(engine, served_model_name)
@@ -126,12 +126,12 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
 
     Embed = StartProfile = StopProfile = SubscribeKvEvents = _unimplemented
 
-    async def _loaded(self, context: Any) -> Engine:
+    async def _loaded(self, context: Any) -> EngineClient:
         async with refusing(context):
             return self._frontend.loaded()
 
 
-def _in_flight(engine: Engine) -> int:
+def _in_flight(engine: EngineClient) -> int:
     stats = engine.stats()
     return stats.running + stats.waiting
 

@@ -18,8 +18,8 @@ from enfilade.launch.server.http.app import make_app
 from enfilade.launch.server.http.connection import Connection
 from enfilade.launch.server.http.guard import Guard
 from enfilade.launch.server.metrics.collector import Metrics
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.replicas.client import EngineClient
 
 _IDLE = 120
 """Seconds of keep-alive. Clients and proxies give up sooner, so no connection closes just as they send on it."""
@@ -96,7 +96,7 @@ class HttpServer(Listener):
         _log.info("Listening for HTTP on %s", self.url)
         access.warn_if_exposed(ip)
 
-    def attach(self, engine: Engine, served_model_name: str | None = None) -> None:
+    def attach(self, engine: EngineClient, served_model_name: str | None = None) -> None:
         """Start to serve requests."""
         self.metrics.watch(engine)
         self.frontend.attach(engine, served_model_name)

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Metric
 
 from enfilade.launch.server.frontend import Frontend
 from enfilade.launch.server.metrics.recorder import Recorder
-from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.replicas.client import EngineClient
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -22,7 +22,7 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.registry.register(self)
 
-    def watch(self, engine: Engine) -> None:
+    def watch(self, engine: EngineClient) -> None:
         """Call it before the frontend has the engine, so that no request is missed."""
         if self.recorder not in engine.watchers:
             engine.watchers.append(self.recorder)
@@ -61,7 +61,7 @@ def _of_server(frontend: Frontend) -> Iterator[_Family]:
     yield _counter("enfilade:slow_readers", "Streams that were ended for being read slowly.", frontend.backlog.dropped)
 
 
-def _of_engine(engine: Engine) -> Iterator[_Family]:
+def _of_engine(engine: EngineClient) -> Iterator[_Family]:
     stats, capacity, options = engine.stats(), engine.capacity, engine.config.options
     yield _gauge("vllm:num_requests_running", "Requests that are running.", stats.running)
     yield _gauge("vllm:num_requests_waiting", "Requests that wait to run.", stats.waiting)
@@ -86,7 +86,7 @@ def _of_engine(engine: Engine) -> Iterator[_Family]:
     yield "vllm:spec_decode_num_accepted_tokens_per_pos", "counter", "Drafts accepted at each position.", samples
 
 
-def _of_snapshots(engine: Engine) -> Iterator[_Family]:
+def _of_snapshots(engine: EngineClient) -> Iterator[_Family]:
     stats, room = engine.stats(), engine.capacity.num_snapshots * engine.capacity.snapshot_bytes
 
     def by(label: str, **counts: int) -> list[_Sample]:
@@ -114,13 +114,16 @@ def _of_requests(recorder: Recorder) -> Iterator[_Family]:
         yield f"vllm:{name}", "histogram", histogram.meaning, samples
 
 
-def _of_ranks(engine: Engine) -> Iterator[_Family]:
-    ranks = engine.rank_status()
+def _of_ranks(engine: EngineClient) -> Iterator[_Family]:
+    replicas = engine.replica_status()
+    ranks = [rank for replica in replicas for rank in replica.ranks]
 
     def each(field: str, suffix: str = "") -> list[_Sample]:
         return [(suffix, {"rank": rank.rank, "stage": rank.stage}, getattr(rank, field)) for rank in ranks]
 
-    yield _counter("enfilade:restarts", "Times that the ranks were rebuilt.", engine.restarts)
+    yield _counter(
+        "enfilade:restarts", "Times that the ranks were rebuilt.", sum(replica.restarts for replica in replicas)
+    )
     yield "enfilade:rank_healthy", "gauge", "1 while the rank is alive and answers.", each("healthy")
     yield "enfilade:rank_memory_bytes", "gauge", "A rank's GPU memory, or its RSS on the CPU.", each("memory_bytes")
     times = each("timed_steps", "_count") + each("step_seconds", "_sum")

@@ -3,7 +3,7 @@
 import logging
 
 from enfilade.launch.server.metrics.recorder import Recorder
-from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.replicas.client import EngineClient
 
 INTERVAL = 10.0
 _log = logging.getLogger("enfilade")
@@ -12,7 +12,7 @@ _log = logging.getLogger("enfilade")
 class StatsLog:
     """Each line covers the time since the last, and an idle server logs none. `recorder` must watch `engine`."""
 
-    def __init__(self, engine: Engine, recorder: Recorder, now: float) -> None:
+    def __init__(self, engine: EngineClient, recorder: Recorder, now: float) -> None:
         self._engine = engine
         self._recorder = recorder
         self._since = now

@@ -11,8 +11,8 @@ from enfilade.launch.server.openai.logprobs import Columns
 from enfilade.launch.server.openai.protocol import CompletionBody
 from enfilade.launch.server.openai.sampling import sampling_params
 from enfilade.launch.server.openai.served_model import ServedModel
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import check_logprob_count
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -73,7 +73,7 @@ def _params(body: CompletionBody, served: ServedModel, only_echo: bool) -> Sampl
     return sampling_params(body, served, default_max_tokens=16, **overrides)
 
 
-def _prompts(prompt: Any, n: int, engine: Engine) -> list[Any]:
+def _prompts(prompt: Any, n: int, engine: EngineClient) -> list[Any]:
     """The prompts in a body's `prompt`, which is a string, a list of ids, or a list of either."""
     if not isinstance(prompt, str | list):
         check.refuse("prompt", "a string, a list of token ids, or a list of either", prompt)

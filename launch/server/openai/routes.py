@@ -16,7 +16,7 @@ from enfilade.launch.server.openai.protocol import (
 )
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.replicas.client import EngineClient
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -24,7 +24,7 @@ URLS = (COMPLETIONS, CHAT)
 
 
 def open_exchange(
-    url: str, value: Any, engine: Engine, *, names: Sequence[str] = (), settings: ChatSettings | None = None
+    url: str, value: Any, engine: EngineClient, *, names: Sequence[str] = (), settings: ChatSettings | None = None
 ) -> Exchange:
     """The requests that a body's parsed JSON means, or an `InvalidRequest`. With no `names`, it may name any model.
 

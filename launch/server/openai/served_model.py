@@ -10,15 +10,15 @@ from enfilade.launch.server.openai.json_limits import weigh
 from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.checks import longest_text
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.errors import InvalidRequest, PromptTooLong
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.sampling.params import SamplingParams
 
 
 class ServedModel:
     """An engine, and the names that a body may call it by. With no `names`, any name will do."""
 
-    def __init__(self, engine: Engine, names: Sequence[str] = ()) -> None:
+    def __init__(self, engine: EngineClient, names: Sequence[str] = ()) -> None:
         self.engine = engine
         self.names = names
         self.max_model_len = engine.capacity.max_model_len

@@ -15,9 +15,9 @@ from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.checks import longest_text
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import InvalidRequest
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output, TokenLogprobs
 from enfilade.runtime.sampling.params import MAX_STOP_IDS, MAX_STOPS, SamplingParams
 
@@ -25,14 +25,16 @@ MakeParser = Callable[[], ReplyParser]
 """Makes the parser that splits one answer into reasoning, content and tool calls."""
 
 
-def text_request(message: Any, engine: Engine) -> tuple[Request, MakeParser]:
+def text_request(message: Any, engine: EngineClient) -> tuple[Request, MakeParser]:
     """The request that a `GenerateRequest` means. Its parser knows no markup, so all of an answer is content."""
     _tokenizer(engine)
     request = Request(message.prompt, _params(message, engine), _id(message), priority=message.priority)
     return request, lambda: ReplyParser(thinking=False, syntax=Syntax())
 
 
-def chat_request(message: Any, engine: Engine, *, settings: ChatSettings | None = None) -> tuple[Request, MakeParser]:
+def chat_request(
+    message: Any, engine: EngineClient, *, settings: ChatSettings | None = None
+) -> tuple[Request, MakeParser]:
     """The request that a `ChatRequest` means, and what makes the parser of each answer."""
     tokenizer = _tokenizer(engine)
     params = _params(message, engine)
@@ -81,7 +83,7 @@ def _tool_choice(message: Any) -> str | dict[str, Any] | None:
     return message.tool_mode if message.HasField("tool_mode") else None
 
 
-def _tokenizer(engine: Engine) -> Tokenizer:
+def _tokenizer(engine: EngineClient) -> Tokenizer:
     if engine.tokenizer is None:
         raise InvalidRequest("the model has no tokenizer, so only VllmEngine can serve it, with token ids")
     return engine.tokenizer
@@ -91,7 +93,7 @@ def _id(message: Any) -> str:
     return message.request_id or uuid.uuid4().hex
 
 
-def _params(message: Any, engine: Engine) -> SamplingParams:
+def _params(message: Any, engine: EngineClient) -> SamplingParams:
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if message.ByteSize() != size:

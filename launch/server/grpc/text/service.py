@@ -16,8 +16,8 @@ from enfilade.launch.server.grpc.refusals import refusing
 from enfilade.launch.server.grpc.text.messages import MakeParser, chat_request, text_request, to_piece
 from enfilade.launch.server.status import status
 from enfilade.runtime.chat.parser import ReplyParser
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
+from enfilade.runtime.replicas.client import EngineClient
 
 
 class TextService:
@@ -47,7 +47,7 @@ class TextService:
         return status(self._frontend)
 
     async def _answer(
-        self, read: Callable[[Any, Engine], tuple[Request, MakeParser]], message: Any, context: Any
+        self, read: Callable[[Any, EngineClient], tuple[Request, MakeParser]], message: Any, context: Any
     ) -> None:
         async with refusing(context):
             with self._frontend.call(context.peer(), message.ByteSize(), caller_of(self._access, context)) as call:
