@@ -1,6 +1,7 @@
 """The communicators of a rank: one across its stage's shards, and one to each stage that it talks to."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,10 +11,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from enfilade.parallel.custom_all_reduce import OneShot, Unavailable
+from enfilade.parallel.custom_all_reduce import CustomAllReduce, Unavailable
 from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
 from enfilade.parallel.topology import ParallelState
-from enfilade.parallel.torch_compat import abort_all_groups, reset_group_names
+from enfilade.parallel.torch_compat import abort_all_groups, all_gather_into_tensor, reset_group_names
 
 # The driver detects dead and stalled ranks and names them, so this timeout must never come first.
 _TIMEOUT = timedelta(hours=2)
@@ -42,37 +43,48 @@ class Mesh:
     """On the last stage, a link to each other stage. Elsewhere, the link from the last."""
     sockets: set[Socket] = field(default_factory=set)
     """Gloo's connections to other ranks, which `sever` shuts down."""
-    one_shot: OneShot | None = None
-    no_one_shot: str = ""
+    custom: CustomAllReduce | None = None
+    no_custom: str = ""
     """Why the custom all-reduce is not in use, if it was tried."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum over the stage's shards, in place."""
-        if self.one_shot and self.one_shot.takes(x):
-            self.one_shot(x)
-        elif self.parallel.invariant and self.parallel.tp > 2:  # A sum of two has only one order.
-            self._add_pairwise(x)
+        if self.custom and self.custom.takes(x):
+            self.custom(x)
         elif self.parallel.tp > 1:
-            dist.all_reduce(x, group=self.shards)
+            self._add_by_backend(x)
         return x
+
+    def all_reduce_forms(self, x: Tensor) -> dict[str, Callable[[Tensor], None]]:
+        """Every way to sum `x` in place, by name: "NCCL" or "Gloo", "one-shot" and "two-shot"."""
+        forms: dict[str, Callable[[Tensor], None]] = {"NCCL" if x.is_cuda else "Gloo": self._add_by_backend}
+        if self.custom and self.custom.takes(x):
+            forms["one-shot"] = self.custom
+        return forms
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every shard's `x`, stacked."""
         out = x.new_empty(self.parallel.tp, *x.shape)
-        dist.all_gather(list(out.unbind()), x, group=self.shards)
+        all_gather_into_tensor(out.view(-1), x.contiguous().view(-1), group=self.shards)
         return out
+
+    def _add_by_backend(self, x: Tensor) -> None:
+        if self.parallel.invariant and self.parallel.tp > 2:  # A sum of two has only one order.
+            self._add_pairwise(x)
+        else:
+            dist.all_reduce(x, group=self.shards)
 
     def _add_pairwise(self, x: Tensor) -> None:
         """The one-shot all-reduce's order, at any size. NCCL's and Gloo's own depend on the size and on the links."""
         if x.nbytes <= _LARGEST_GATHERED:
-            x.copy_(_pairwise_sum(self.all_gather(x.contiguous())))
+            x.copy_(_pairwise_sum(self.all_gather(x)))
             return
         # Each shard adds up one piece of every shard's x, and then all get all the pieces.
         shards, count = self.parallel.tp, x.numel()
         pieces = (F.pad(x.flatten(), (0, -count % shards)) if count % shards else x.contiguous()).view(shards, -1)
         received = torch.empty_like(pieces)
         dist.all_to_all_single(received, pieces, group=self.shards)
-        dist.all_gather(list(pieces.unbind()), _pairwise_sum(received), group=self.shards)
+        all_gather_into_tensor(pieces.view(-1), _pairwise_sum(received), group=self.shards)
         if pieces.data_ptr() != x.data_ptr():
             x.copy_(pieces.flatten()[:count].view(x.shape))
 
@@ -86,7 +98,7 @@ def _pairwise_sum(parts: Tensor) -> Tensor:
 
 
 def connect(
-    parallel: ParallelState, device: torch.device, rendezvous: str | dist.Store, *, one_shot: bool = True
+    parallel: ParallelState, device: torch.device, rendezvous: str | dist.Store, *, custom: bool = True
 ) -> Mesh:
     """Join the other ranks through a store or a file, and use each communicator once so that it is open."""
     mesh = Mesh(parallel)
@@ -127,11 +139,11 @@ def connect(
         same_shard_on_last_stage = size - parallel.tp + rank % parallel.tp
         if back := link(same_shard_on_last_stage, rank):
             mesh.feedback.append(back)
-    if mesh.shards and one_shot and backend == "nccl":
+    if mesh.shards and custom and backend == "nccl":
         try:
-            mesh.one_shot = OneShot(mesh.shards, device)
+            mesh.custom = CustomAllReduce(mesh.shards, device)
         except Unavailable as reason:
-            mesh.no_one_shot = str(reason)
+            mesh.no_custom = str(reason)
     if backend == "gloo":
         mesh.sockets = find_peer_sockets(store, parallel.rank, size)
     return mesh
@@ -140,8 +152,8 @@ def connect(
 def sever(mesh: Mesh) -> None:
     """Unblock everything that waits on the communicators, from any thread. Aborted NCCL kernels leave garbage."""
     with _severing:
-        if one_shot := mesh.one_shot:
-            one_shot.give_up()
+        if custom := mesh.custom:
+            custom.give_up()
         if dist.is_initialized() and dist.get_backend() == "nccl":
             # Abort in parallel: each abort waits for the device, where another group's kernel may be stuck.
             links = filter(None, (mesh.upstream, mesh.downstream, *mesh.feedback))
@@ -156,8 +168,8 @@ def sever(mesh: Mesh) -> None:
 def disconnect(mesh: Mesh) -> None:
     """Destroy the communicators, so that the process can `connect` again."""
     sever(mesh)
-    if mesh.one_shot:
-        mesh.one_shot.close()
+    if mesh.custom:
+        mesh.custom.close()
     # Layers keep a reference to the mesh, so it is reset in place.
     unconnected = Mesh(mesh.parallel)
     vars(mesh).update(vars(unconnected))

@@ -21,7 +21,7 @@ class Unavailable(Exception):
     """A group cannot use the custom all-reduce. Either every rank of the group raises this, or none does."""
 
 
-class OneShot:
+class CustomAllReduce:
     """A custom one-shot all-reduce, in which each rank writes straight to its peers' memory.
 
     All ranks of `group` must construct it together, and call it in the same order, on one stream at a time.

@@ -2,6 +2,9 @@
 
 import torch.distributed as dist
 
+all_gather_into_tensor = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+"""PyTorch 2.13 warns of the old name, and 2.11 lacks the new one."""
+
 
 def abort_all_groups() -> None:
     """Abort every process group, without waiting for its peers."""

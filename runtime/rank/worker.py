@@ -71,8 +71,8 @@ class Worker:
         self._files_read = files.finish() if files else []
         self._checksum = checksum(self.stage) if config.num_ranks > 1 and config.options.max_restarts else []
         parts = [name, f"{ops.backend_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
-        if self.mesh.one_shot or self.mesh.no_one_shot:
-            parts.append("one-shot all-reduce" if self.mesh.one_shot else f"NCCL alone, as {self.mesh.no_one_shot}")
+        if self.mesh.custom or self.mesh.no_custom:
+            parts.append("one-shot all-reduce" if self.mesh.custom else f"NCCL alone, as {self.mesh.no_custom}")
         return ", ".join(parts)
 
     def load_if_new(self) -> str | None:
@@ -120,8 +120,8 @@ class Worker:
 
     def step(self, message: Sequence[Any]) -> None:
         """Queue one step on the device."""
-        if self.mesh.one_shot:
-            self.mesh.one_shot.check()
+        if self.mesh.custom:
+            self.mesh.custom.check()
         step = Step(*message)
         step = step._replace(chunks=[Chunk(*chunk) for chunk in step.chunks])
         # A step runs as a graph if it can be padded to one: as a whole if it has chunks, and else by its rounds.
@@ -170,8 +170,8 @@ class Worker:
 
     def interrupt(self) -> None:
         """On another thread: free a rank that waits for a peer that is gone."""
-        if one_shot := self.mesh.one_shot:
-            one_shot.give_up()  # First, since freeing a graph may wait for the all-reduce's kernel to end.
+        if custom := self.mesh.custom:
+            custom.give_up()  # First, since freeing a graph may wait for the all-reduce's kernel to end.
         if hasattr(self, "graphs"):
             self.graphs.forget()
         sever(self.mesh)
@@ -218,9 +218,7 @@ class Worker:
         config.choose_backend()
 
     def _connect(self, rendezvous: Any) -> Mesh:
-        return connect(
-            self.parallel, self.device, rendezvous, one_shot=not self.config.options.disable_custom_all_reduce
-        )
+        return connect(self.parallel, self.device, rendezvous, custom=not self.config.options.disable_custom_all_reduce)
 
     def _send_to_next_stage(self, step: Step, output: StepOutput, sampled: int) -> None:
         # Copies, because the next step may overwrite a graph's buffers before the transfer has read them.

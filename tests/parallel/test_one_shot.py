@@ -41,7 +41,7 @@ def test_it_agrees_with_nccl_in_graphs_and_its_waits_end(size, route, tmp_path, 
 
 def replays_agree(mesh, replays):
     inputs = [torch.zeros(count, dtype=dtype, device="cuda") for count, dtype in MESSAGES]
-    assert [mesh.one_shot.takes(x) for x in inputs] == [True] * 4 + [False] * 2
+    assert [mesh.custom.takes(x) for x in inputs] == [True] * 4 + [False] * 2
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         outputs = [mesh.all_reduce(x.clone()) for x in inputs[:4]]
@@ -54,12 +54,12 @@ def replays_agree(mesh, replays):
         # Calls outside the graph share its turns.
         for x, ours in zip(inputs, [*outputs, *(mesh.all_reduce(x.clone()) for x in inputs[4:])], strict=True):
             dist.all_reduce(theirs := x.float().clone(), group=mesh.shards)
-            parts, taken = mesh.all_gather(x), mesh.one_shot.takes(x)
+            parts, taken = mesh.all_gather(x), mesh.custom.takes(x)
             torch.testing.assert_close(ours, theirs.to(x.dtype), **{} if taken else {"atol": 0.01, "rtol": 0.01})
             if taken:  # The same bits on every rank.
                 assert torch.equal(ours, tree_sum(parts))
         assert (mesh.all_reduce(torch.ones(9, device="cuda")[1:]) == mesh.parallel.tp).all()
-    mesh.one_shot.check()
+    mesh.custom.check()
 
 
 def invariant_replays_agree(mesh):
@@ -79,14 +79,14 @@ def invariant_replays_agree(mesh):
 
 def a_lone_wait_ends(mesh, by_timeout):
     if mesh.parallel.shard == 0:
-        mesh.one_shot.timeout = 0.3 if by_timeout else 100
+        mesh.custom.timeout = 0.3 if by_timeout else 100
         first, second = (mesh.all_reduce(torch.ones(4096, device="cuda")) for _ in range(2))
         assert not torch.cuda.current_stream().query()
         if not by_timeout:
-            threading.Timer(0.3, mesh.one_shot.give_up).start()
+            threading.Timer(0.3, mesh.custom.give_up).start()
         assert first.isnan().all() and second.isnan().all()
         with pytest.raises(TimeoutError, match="gave up"):
-            mesh.one_shot.check()
+            mesh.custom.check()
 
 
 def run_rank(rank, size, route, folder):
@@ -104,7 +104,7 @@ def run_rank(rank, size, route, folder):
     # The second time is as after a rebuild.
     for name, replays in ("timeout", 12), ("halt", 2):
         mesh = connect(place, device, str(folder / name))
-        assert mesh.one_shot, mesh.no_one_shot
+        assert mesh.custom, mesh.no_custom
         replays_agree(mesh, replays)
         a_lone_wait_ends(mesh, name == "timeout")
         leave(mesh, name)
@@ -112,12 +112,12 @@ def run_rank(rank, size, route, folder):
     unmappable = mock.Mock(side_effect=KernelError("no peer access")) if rank == 1 else kernel.open_inbox
     with mock.patch.object(kernel, "open_inbox", unmappable):
         mesh = connect(place, device, str(folder / "fallback"))
-    assert not mesh.one_shot and "cannot map each other's memory (no peer access)" in mesh.no_one_shot
+    assert not mesh.custom and "cannot map each other's memory (no peer access)" in mesh.no_custom
     assert (mesh.all_reduce(torch.ones(8, device="cuda")) == size).all()
     leave(mesh, "fallback")
 
-    for name, one_shot in ("invariant", True), ("invariant on NCCL alone", False):
-        mesh = connect(replace(place, invariant=True), device, str(folder / name), one_shot=one_shot)
+    for name, custom in ("invariant", True), ("invariant on NCCL alone", False):
+        mesh = connect(replace(place, invariant=True), device, str(folder / name), custom=custom)
         invariant_replays_agree(mesh)
         leave(mesh, name)
 

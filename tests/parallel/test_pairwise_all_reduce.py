@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from enfilade.parallel.all_reduce_times import time_all_reduces
 from enfilade.parallel.collectives import connect, disconnect, sever
 from enfilade.parallel.topology import ParallelState
 from tests.trees import tree_sum
@@ -34,6 +35,12 @@ def run_rank(rank, size, folder):
         assert mesh.all_reduce(x) is x and torch.equal(x, wanted), shape
         assert torch.equal(mesh.all_reduce(parts[rank].clone().t()), wanted.t()), shape
     assert size == 2 or not torch.equal(wanted, sum(parts))  # Another order would have shown.
+    assert torch.equal(mesh.all_gather(parts[rank].t()), parts.transpose(1, 2))
+
+    times = time_all_reduces(mesh, torch.device("cpu"), [64, 2**18], calls=1, repeats=1)
+    assert list(times) == ["Gloo"] and list(times["Gloo"]) == [64, 2**18]
+    every = mesh.all_gather(torch.tensor(list(times["Gloo"].values())))
+    assert (every == every[0]).all() and (every > 0).all()
 
     meeting = dist.FileStore(f"{folder}/meeting-{size}", size)
     meeting.set(f"summed {rank}", "")

@@ -77,7 +77,7 @@ def test_a_rank_dies_during_nccl_traffic(tiny_qwen3):
 def test_a_rank_keeps_its_weights_although_its_all_reduce_loses_its_buffers(tiny_qwen3):
     worker = Worker(resolve(EngineOptions(tiny_qwen3, device="cpu")), 0, "", lambda *_: None)
     worker.config = replace(worker.config, options=replace(worker.config.options, pipeline_parallel_size=2))
-    worker.mesh.one_shot = SimpleNamespace(inboxes=torch.arange(2), give_up=lambda: None, close=lambda: None)
+    worker.mesh.custom = SimpleNamespace(inboxes=torch.arange(2), give_up=lambda: None, close=lambda: None)
     worker.load()
     worker.interrupt()
     assert worker.release()

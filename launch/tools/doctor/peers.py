@@ -68,7 +68,7 @@ def _peer(rank: int, size: int, folder: str) -> None:
             if (x != parallel.tp * (parallel.tp + 1) // 2).any():
                 sys.exit(f"an all-reduce of {2 * count} bytes gave a wrong sum")
         if parallel.shard == 0:
-            ways = "NCCL and the one-shot kernel work" if mesh.one_shot else f"NCCL alone, as {mesh.no_one_shot}"
+            ways = "NCCL and the one-shot kernel work" if mesh.custom else f"NCCL alone, as {mesh.no_custom}"
             print(f"{_FINDING}GPUs {rank} to {rank + parallel.tp - 1}: {ways}", flush=True)
         torch.distributed.barrier(device_ids=[0])
         disconnect(mesh)
