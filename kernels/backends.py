@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +13,7 @@ class _Choice(threading.local):
     name: str | None = None
     cache: str | None = None
     invariant: bool = False
+    on_compiled: Callable[[], None] | None = None
 
 
 chosen = _Choice()
@@ -34,6 +35,21 @@ def choosing(name: str | None, cache: str | None = None, invariant: bool = False
         yield
     finally:
         choose(*before)
+
+
+@contextmanager
+def watching_compiles(on_compiled: Callable[[], None]) -> Iterator[None]:
+    """Call `on_compiled` after each kernel that this thread compiles."""
+    before, chosen.on_compiled = chosen.on_compiled, on_compiled
+    try:
+        yield
+    finally:
+        chosen.on_compiled = before
+
+
+def note_compiled() -> None:
+    if chosen.on_compiled:
+        chosen.on_compiled()
 
 
 def default_backend(capability: tuple[int, int]) -> str:

@@ -98,6 +98,7 @@ class Kernel:
         architecture = f"sm_{target}a" if self.target == HOPPER else f"sm_{target}"
         options = *_OPTIONS, f"--gpu-architecture={architecture}", f"--include-path={ROOT}", *self.defines(variant)
         built = compiler.compile(self.source, options)
+        backends.note_compiled()
         with suppress(OSError):
             save(built, folder, stem)
         return built

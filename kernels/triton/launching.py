@@ -59,6 +59,7 @@ def _compile(source: Any, target: GPUTarget, options: dict[str, Any]) -> Any:
     """Triton's `arch` option alone would leave the last stages to build for the GPU that is present."""
     asked = int(options["arch"].removeprefix("sm"))
     compiled = triton.compile(source, GPUTarget("cuda", asked, 32), options)
+    backends.note_compiled()
     # Turing runs Volta's machine code. Triton's PTX would need a newer driver than the rest does.
     if asked // 10 != int(target.arch) // 10:
         compiled.kernel = compiled.asm["ptx"].encode()  # The driver compiles it as it loads.

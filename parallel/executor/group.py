@@ -7,13 +7,13 @@ import os
 import pkgutil
 import queue
 import threading
-import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from enfilade.parallel.errors import EnfiladeError, RankFailure, first_line
+from enfilade.parallel.executor.stalls import PROGRESS, TICK, StallClock
 
 Emit = Callable[[str, Any], None]
 """How a worker tells the driver of an event: its kind, and its data."""
@@ -79,6 +79,7 @@ class RankGroup(ABC):
         self.failure: RankFailure | None = None
         self._on_event, self._on_failure = on_event, on_failure
         self._replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._stall_clock = StallClock()
         self._calling = threading.Lock()
         self._failing = threading.Lock()
         self._closed = threading.Event()
@@ -110,21 +111,27 @@ class RankGroup(ABC):
         self._broadcast((method, arguments, False))
 
     def call(self, method: str, *arguments: Any, timeout: float = float("inf")) -> list[Any]:
-        """Run a worker method on every rank, and return the replies in rank order."""
+        """Run a worker method on every rank, and return the replies in rank order.
+
+        The group fails once no rank has replied or reported `PROGRESS` for `timeout` seconds.
+        """
         with self._calling:
+            clock = self._stall_clock
+            clock.idle_seconds = 0.0
             self._broadcast((method, arguments, True))
             replies: dict[int, Any] = {}
-            deadline = time.monotonic() + timeout
             while missing := [rank for rank in range(self.size) if rank not in replies]:
-                if time.monotonic() > deadline:
-                    self.fail(RankFailure(missing[0], f"did not finish `{method}` in {timeout:g} s"))
+                if clock.idle_seconds > timeout:
+                    self.fail(clock.failure(method, missing, timeout))
                 if self.failure or self._closed.is_set():
                     raise self.failure or RankFailure(missing[0], "was shut down")
                 try:
-                    rank, reply = self._replies.get(timeout=0.1)
+                    rank, reply = self._replies.get(timeout=TICK)
                 except queue.Empty:
+                    clock.tick()
                     continue
                 replies[rank] = reply
+                clock.note_reply(rank)
             return [replies[rank] for rank in range(self.size)]
 
     def slowest(self) -> int:
@@ -142,12 +149,15 @@ class RankGroup(ABC):
     def _begin_again(self) -> None:
         self.failure = None
         self._replies = queue.SimpleQueue()
+        self._stall_clock = StallClock()
 
     def _deliver(self, rank: int, kind: str, data: Any) -> None:
         if self.failure:  # Ranks whose collectives were aborted compute garbage.
             return
         if kind == "reply":
             self._replies.put((rank, data))
+        elif kind == PROGRESS:
+            self._stall_clock.note_progress(rank, data)
         else:
             self._on_event(rank, kind, data)
 

@@ -206,6 +206,8 @@ class EngineOptions:
     ] = "auto"
     """auto is the model's own cache format. fp8 halves a 16-bit cache. unquantized turns DeepSeek-V4's rounding off."""
 
+    start_timeout: Annotated[float, Field(gt=0, le=_MAX_FLOAT)] = 600.0
+    """Seconds in which no rank downloads, loads, compiles or captures anything, after which a start fails."""
     rank_timeout: Annotated[float, Field(ge=1, le=_MAX_FLOAT)] = 8.0
     """Seconds without a heartbeat after which a rank counts as dead."""
     step_timeout: Annotated[float, Field(gt=0, le=_MAX_FLOAT)] = 300.0

@@ -21,13 +21,14 @@ from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.blame import STRIKES, CrashBlame
 from enfilade.runtime.driver.guides import GATHERING, Guides
+from enfilade.runtime.driver.loading_bar import LoadingBar
 from enfilade.runtime.driver.receipts import Receipts
 from enfilade.runtime.driver.recovery import Recovery
 from enfilade.runtime.driver.requests import Request, check_types, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seeds import Seeds
 from enfilade.runtime.driver.seqs import Seq
-from enfilade.runtime.driver.startup import LoadingBar, bring_back, bring_up, draft_length_for, make_ranks, rank_status
+from enfilade.runtime.driver.startup import bring_back, bring_up, draft_length_for, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.driver.watching import RankStatus, ReplicaStatus, Stats, Watcher, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure

@@ -1,12 +1,8 @@
 """Brings ranks from nothing to ready: load, measure memory, settle the sizes, capture."""
 
 import logging
-import threading
 from collections.abc import Callable
 from typing import Any
-
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeElapsedColumn
 
 from enfilade.parallel.executor.actors import RayRanks
 from enfilade.parallel.executor.group import LocalRank, RankGroup
@@ -15,6 +11,7 @@ from enfilade.runtime.config.resolve import stage_layers
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.capacity import fit
 from enfilade.runtime.driver.draft_length import DraftLength
+from enfilade.runtime.driver.loading_bar import LoadingBar
 from enfilade.runtime.driver.round_times import DrafterCost
 from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
@@ -25,28 +22,8 @@ from enfilade.runtime.rank.reads import drafter_share
 from enfilade.runtime.steps import Budget
 
 _log = logging.getLogger("enfilade")
-_PHASE_TIMEOUT = 3600
 _LOOKUP_SHARE = 0.02
 """What a drafter with no weights takes, as a share of a plain step."""
-
-
-class LoadingBar:
-    """One bar for each rank, on standard error. With no terminal, only the full bars are printed."""
-
-    def __init__(self, shown: bool) -> None:
-        columns = TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TimeElapsedColumn()
-        self.progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=not shown)
-        self._tasks: dict[int, Any] = {}
-        self._lock = threading.Lock()
-
-    def on_event(self, rank: int, kind: str, size: int) -> None:
-        with self._lock:
-            if kind == "to load" and rank in self._tasks:
-                self.progress.reset(self._tasks[rank])
-            elif kind == "to load":
-                self._tasks[rank] = self.progress.add_task(f"Loading rank {rank}", total=size)
-            else:
-                self.progress.advance(self._tasks[rank], size)
 
 
 def make_ranks(
@@ -71,11 +48,11 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[C
     if config.options.show_progress:
         bar.progress.start()
     try:
-        descriptions = ranks.call("load", timeout=_PHASE_TIMEOUT)
+        descriptions = ranks.call("load", timeout=config.options.start_timeout)
     finally:
         if config.options.show_progress:
             bar.progress.stop()
-    weights = SameWeights(config, ranks, _PHASE_TIMEOUT)
+    weights = SameWeights(config, ranks, config.options.start_timeout)
     for status, description in zip(rank_status(config, ranks), descriptions, strict=True):
         where = f"stage {status.stage}, shard {status.shard}, on {status.node} {status.device}"
         _log.info("Rank %d is %s: %s, %s", status.rank, where, description, config.dtype)
@@ -84,8 +61,8 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[C
     if config.invariant:
         _log_invariance(config)
     if config.num_ranks > 1:
-        _log_link_speeds(ranks)
-    budgets = [Budget(*budget) for budget in ranks.call("measure", timeout=_PHASE_TIMEOUT)]
+        _log_link_speeds(config, ranks)
+    budgets = [Budget(*budget) for budget in ranks.call("measure", timeout=config.options.start_timeout)]
     capacity = fit(config, budgets)
     _start_ranks(config, ranks, capacity)
     return capacity, weights
@@ -100,15 +77,15 @@ def _log_invariance(config: EngineConfig) -> None:
     _log.info("; ".join(facts))
 
 
-def _log_link_speeds(ranks: RankGroup) -> None:
-    for rank, speeds in enumerate(ranks.call("link_speeds", timeout=_PHASE_TIMEOUT)):
+def _log_link_speeds(config: EngineConfig, ranks: RankGroup) -> None:
+    for rank, speeds in enumerate(ranks.call("link_speeds", timeout=config.options.start_timeout)):
         if speeds:
             _log.info("Links of rank %d: %s", rank, ", ".join(f"{link} {gbs:.1f} GB/s" for link, gbs in speeds.items()))
 
 
 def bring_back(config: EngineConfig, ranks: RankGroup, capacity: Capacity, weights: SameWeights) -> None:
     """Make the ranks ready again after a restart. Only new ranks load, and none measures its memory."""
-    for problem in ranks.call("load_if_new", timeout=_PHASE_TIMEOUT):
+    for problem in ranks.call("load_if_new", timeout=config.options.start_timeout):
         if problem:
             raise ConfigError(problem)
     weights.check_rebuilt()
@@ -117,7 +94,7 @@ def bring_back(config: EngineConfig, ranks: RankGroup, capacity: Capacity, weigh
 
 def _start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> None:
     sizes = capacity.max_num_seqs, capacity.num_pages, capacity.num_snapshots, capacity.groups.sliding
-    graphs = ranks.call("start", *sizes, timeout=_PHASE_TIMEOUT)
+    graphs = ranks.call("start", *sizes, timeout=config.options.start_timeout)
     tokens = capacity.tokens_in(capacity.num_pages)
     if capacity.groups.sliding:
         _log.info(

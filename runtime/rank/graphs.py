@@ -1,6 +1,7 @@
 """Steps as CUDA graphs: one for each batch size and kind of round, alone or beside a small prefill."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -62,12 +63,13 @@ class Graphs:
             return None
         return rounds + [SPARE_ROW] * (sizes[index] - len(rounds))
 
-    def capture(self) -> None:
+    def capture(self, on_progress: Callable[[], None]) -> None:
         """Largest first, so that the smaller graphs fit in the memory that it leaves in their common pool."""
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for shape in self._inputs:
+                on_progress()
                 if not self._captured:
                     self._run(shape)  # cuBLAS makes this stream's workspace, which must not be in the pool.
                     stream.synchronize()

@@ -10,10 +10,11 @@ from typing import Any
 import psutil
 import torch
 
-from enfilade.kernels import ops
+from enfilade.kernels import backends, ops
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.executor.group import Emit, Vitals, describe
+from enfilade.parallel.executor.stalls import PROGRESS
 from enfilade.parallel.link_speed import measure_links
 from enfilade.parallel.pipeline import Pipeline
 from enfilade.runtime.config.engine import EngineConfig
@@ -62,11 +63,12 @@ class Worker:
         name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
         if config.gpu_name not in (None, name):  # A node may have joined the cluster since the engine started.
             raise ConfigError(f"batch_invariant needs one kind of GPU, but a rank got {name}, not {config.gpu_name}")
+        self.emit(PROGRESS, "loading weights")
         files = None if config.options.load_format == "dummy" else TensorFiles(config)
         survey = Survey(dtype, files)
         Stage.build(config, Mesh(self.parallel), survey)
         self.emit("to load", survey.bytes)
-        loader = Loader(files, self.device, dtype, config.options.seed, lambda size: self.emit("loaded", size))
+        loader = Loader(files, self.device, dtype, config.options.seed, self._note_loaded)
         self.stage = Stage.build(config, self.mesh, loader)
         self._files_read = files.finish() if files else []
         self._checksum = checksum(self.stage) if config.num_ranks > 1 and config.options.max_restarts else []
@@ -90,10 +92,12 @@ class Worker:
         return self._files_read
 
     def link_speeds(self) -> dict[str, float]:
+        self.emit(PROGRESS, "timing its links")
         return measure_links(self.mesh, self.device)
 
     def measure(self) -> Budget:
         """Profile two dummy steps: most activations grow with the tokens, but a drafter's and the logits with rows."""
+        self.emit(PROGRESS, "measuring its memory")
         config, width = self.config, self.config.max_drafts + 1
         trial = Round(config, self.parallel, self.stage, _TRIAL_ROWS, 0, 0, self.device)
         for_tokens = working_bytes(self.device, partial(self._dummy_run, trial, 0, 1, config.max_num_batched_tokens))
@@ -107,12 +111,13 @@ class Worker:
 
     def start(self, rows: int, pages: int, snapshots: int, sliding_groups: int = 0) -> int:
         """Allocate the state, compile and capture, and return the number of graphs."""
+        self.emit(PROGRESS, "allocating its KV cache")
         self.round = Round(self.config, self.parallel, self.stage, rows, pages, snapshots, self.device, sliding_groups)
         self.graphs = Graphs(self.config, self.round, rows, self.parallel)
         self.pipeline = Pipeline(self.mesh, self.device)
         if self.device.type == "cuda":
             self._warm_up()
-            self.graphs.capture()
+            self.graphs.capture(partial(self.emit, PROGRESS, "capturing CUDA graphs"))
         if self.parallel.is_last and self.parallel.shard == 0:
             emit = self.emit
             self.reporter = Reporter(emit, self.device, lambda error: emit("error", describe(error)))
@@ -207,6 +212,10 @@ class Worker:
         if on_gpu:
             torch.cuda.empty_cache()
 
+    def _note_loaded(self, size: int) -> None:
+        self.emit("loaded", size)
+        self.emit(PROGRESS, "loading weights")
+
     def _set_up_thread(self) -> None:
         config = self.config
         if config.device == "cuda":
@@ -218,6 +227,7 @@ class Worker:
         config.choose_backend()
 
     def _connect(self, rendezvous: Any) -> Mesh:
+        self.emit(PROGRESS, "connecting to the other ranks")
         return connect(self.parallel, self.device, rendezvous, custom=not self.config.options.disable_custom_all_reduce)
 
     def _send_to_next_stage(self, step: Step, output: StepOutput, sampled: int) -> None:
@@ -257,4 +267,7 @@ class Worker:
             [SPARE_ROW] * rounds, width, [Chunk(SPARE_ROW, 0, chunk)], rounds + 1, True, self.device
         )
         specs = {} if self.parallel.is_first else self.stage.intermediates
-        runner.run(inputs, {name: spec.zeros(inputs.plan.num_tokens, self.device) for name, spec in specs.items()})
+        advance = partial(self.emit, PROGRESS, "compiling kernels and warming up")
+        advance()
+        with backends.watching_compiles(advance):
+            runner.run(inputs, {name: spec.zeros(inputs.plan.num_tokens, self.device) for name, spec in specs.items()})
