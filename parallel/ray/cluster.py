@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from enfilade.parallel.errors import ConfigError
+from enfilade.parallel.ray.handover import parent_ray
 from enfilade.parallel.ray.records import known_clusters
 
 REAL_HOME_VARIABLE = "ENFILADE_REAL_HOME"
@@ -17,7 +18,7 @@ def find_cluster(address: str | None) -> str | None:
     """The HOST:PORT of the cluster to use, or None for the program's own Ray or the private one.
 
     An address wins, and `local` means none. Then come the cluster of the Ray job that this process runs in, and the
-    one from `launch cluster up`, unless the program has already connected to some other Ray.
+    one from `launch cluster up`, unless the program or its parent has already connected to some other Ray.
     """
     if address is not None:
         return None if address == "local" else "{}:{}".format(*split_address(address))
@@ -25,7 +26,8 @@ def find_cluster(address: str | None) -> str | None:
         found = os.environ["RAY_ADDRESS"]
     else:
         found = next((record["address"] for record, _ in known_clusters()), "")
-    connected = connected_address()
+    parent = parent_ray()
+    connected = parent.address if parent else connected_address()
     return found if found and (connected is None or same_address(found, connected)) else None
 
 

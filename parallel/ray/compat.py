@@ -20,6 +20,17 @@ def reload_settings(ray: Any, multi_node: bool) -> None:
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
+def is_multi_node(ray: Any) -> bool:
+    """What `reload_settings` set, or else what Ray read from the environment."""
+    return ray._private.ray_constants.ENABLE_RAY_CLUSTER
+
+
+def placement_group_by_id(ray: Any, hex_id: str) -> Any:
+    from ray.util.placement_group import PlacementGroup
+
+    return PlacementGroup(ray.PlacementGroupID.from_hex(hex_id))
+
+
 def redirect_messages(ray: Any, show: Callable[[list[str]], None]) -> None:
     """Pass the lines that Ray would print on the program's standard output to `show`."""
     ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: show(data["lines"])

@@ -19,6 +19,7 @@ from enfilade.parallel.errors import ConfigError, EnfiladeError, first_line, las
 from enfilade.parallel.ray import compat
 from enfilade.parallel.ray.cluster import connected_address, recorded_token, resolve, same_address, split_address
 from enfilade.parallel.ray.gcs import check_joinable
+from enfilade.parallel.ray.handover import ParentRay, parent_ray
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -43,13 +44,16 @@ _lock = threading.Lock()
 def connect_ray(address: str | None = None) -> Any:
     """The `ray` module, connected to the cluster at HOST:PORT.
 
-    With no address it is connected to the program's own Ray if it has one, or else to a new private one.
+    With no address it is connected to the program's own Ray, or the one that its parent process handed over, or else
+    to a new private one.
     """
     with _lock:
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             if address is not None and not same_address(address, connected := connected_address() or ""):
                 raise ConfigError(f"this process already uses the Ray at {connected}, so it cannot join {address}")
             return sys.modules["ray"]
+        if (parent := parent_ray()) and (address is None or same_address(address, parent.address)):
+            return _join_parent(parent)
         if address is not None:
             return _join_cluster(address)
         home = _make_home()
@@ -118,13 +122,22 @@ def _join_cluster(address: str) -> Any:
     return ray
 
 
-def _join(ray: Any, address: str, node_ip: str | None = None) -> None:
+def _join_parent(parent: ParentRay) -> Any:
+    os.environ.update(_SETTINGS | {_CLUSTER_VARIABLE: str(int(parent.multi_node))})
+    import ray
+
+    _join(ray, parent.address, parent.node_ip, runtime_env=parent.runtime_env)
+    return ray
+
+
+def _join(ray: Any, address: str, node_ip: str | None = None, **options: Any) -> None:
     """Connect, without letting Ray take over the program's standard output or its SIGTERM handler."""
     compat.reload_settings(ray, multi_node=os.environ[_CLUSTER_VARIABLE] == "1")
     compat.redirect_messages(ray, lambda lines: _log.debug("Ray says: %s", lines))
+    options |= compat.node_options(node_ip)
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **compat.node_options(node_ip))
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **options)
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
