@@ -14,6 +14,8 @@ class _Choice(threading.local):
     cache: str | None = None
     invariant: bool = False
     on_compiled: Callable[[], None] | None = None
+    reserved_sms: int = 0
+    """See `cuda/reserved_sms.py`."""
 
 
 chosen = _Choice()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from enfilade.parallel.custom_all_reduce import CustomAllReduce, Unavailable
 from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
+from enfilade.parallel.link_sms import COMMIT_SMS, FORWARD_SMS
 from enfilade.parallel.topology import ParallelState
 from enfilade.parallel.torch_compat import abort_all_groups, all_gather_into_tensor, reset_group_names
 
@@ -112,8 +113,9 @@ def connect(
     probe = torch.zeros(1, device=device)
 
     # Every rank makes every group, in one order, whether or not it is a member.
-    def link(source: int, target: int) -> Link | None:
-        group = dist.new_group([source, target], timeout=_TIMEOUT)
+    def link(source: int, target: int, sms: int) -> Link | None:
+        options = _nccl_options(sms) if backend == "nccl" else None
+        group = dist.new_group([source, target], timeout=_TIMEOUT, pg_options=options)
         if parallel.rank == source:
             dist.send(probe, target, group)
             return Link(target, group)
@@ -131,13 +133,13 @@ def connect(
                 if parallel.invariant:  # An all-to-all has connections of its own.
                     mesh.all_reduce(probe.new_zeros(_LARGEST_GATHERED))
     for rank in range(size - parallel.tp):
-        if forward := link(rank, rank + parallel.tp):
+        if forward := link(rank, rank + parallel.tp, FORWARD_SMS):
             if rank == parallel.rank:
                 mesh.downstream = forward
             else:
                 mesh.upstream = forward
         same_shard_on_last_stage = size - parallel.tp + rank % parallel.tp
-        if back := link(same_shard_on_last_stage, rank):
+        if back := link(same_shard_on_last_stage, rank, COMMIT_SMS):
             mesh.feedback.append(back)
     if mesh.shards and custom and backend == "nccl":
         try:
@@ -147,6 +149,13 @@ def connect(
     if backend == "gloo":
         mesh.sockets = find_peer_sockets(store, parallel.rank, size)
     return mesh
+
+
+def _nccl_options(sms: int) -> "dist.ProcessGroupNCCL.Options":
+    """For a communicator whose kernels take at most `sms` SMs."""
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.min_ctas, options.config.max_ctas = 1, sms
+    return options
 
 
 def sever(mesh: Mesh) -> None:

@@ -5,7 +5,7 @@ ends without this rank's help, and a call that synchronises the device, such as 
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,59 +13,92 @@ import torch.distributed as dist
 from torch import Tensor
 
 from enfilade.parallel.collectives import Link, Mesh
+from enfilade.parallel.stage_message import MessageLayout
+from enfilade.parallel.topology import ParallelState
+
+_SLOTS = 2
+"""In each ring of buffers: one for the step that runs, and one for the transfer beside it."""
 
 
-class _Transfer(NamedTuple):
+def ring_bytes(parallel: ParallelState, layout: MessageLayout, max_tokens: int) -> int:
+    """The memory of a rank's buffers. It has a ring for each neighbouring stage."""
+    neighbours = (not parallel.is_first) + (not parallel.is_last)
+    return neighbours * _SLOTS * layout.largest_slice(max_tokens)
+
+
+class _CommitTransfer(NamedTuple):
     step: int
     work: dist.Work
-    tensor: Tensor
-    incoming: bool
+    commit: Tensor
 
 
 class Pipeline:
-    """Non-blocking sends and receives, in step order. A tensor handed to it must not be written again."""
+    """Sends and receives in step order. On a GPU the streams wait for them, and the host does not."""
 
-    def __init__(self, mesh: Mesh, device: torch.device) -> None:
-        self._mesh, self._device = mesh, device
+    def __init__(self, mesh: Mesh, device: torch.device, layout: MessageLayout, max_tokens: int) -> None:
+        self._mesh, self._layout = mesh, layout
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._open: deque[_Transfer] = deque()
 
-    def receive(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The next tensor from the stage before. On a GPU the stream waits for it, and the host does not."""
+        def ring(link: Link | None) -> deque[Tensor]:
+            size = layout.largest_slice(max_tokens)
+            return deque(torch.empty(size, dtype=torch.uint8, device=device) for _ in range(_SLOTS if link else 0))
+
+        self._incoming, self._outgoing = ring(mesh.upstream), ring(mesh.downstream)
+        self._sends: deque[dist.Work] = deque()
+        self._commits: deque[_CommitTransfer] = deque()
+
+    def receive(self, tokens: int) -> dict[str, Tensor]:
+        """The next tensors from the stage before. They are valid until the next call."""
         assert self._mesh.upstream is not None
+        self._incoming.rotate()
+        message = self._incoming[0][: self._layout.slice_bytes(tokens)]
         # From a side stream the transfer can overlap the previous step's layers.
         with torch.cuda.stream(self._side) if self._side else torch.no_grad():
-            tensor = torch.empty(shape, dtype=dtype, device=self._device)
-            work = self._post(tensor, self._mesh.upstream, incoming=True)
+            work = _post(message, self._mesh.upstream, incoming=True)
+        if self._side:  # The next transfer overwrites the previous step's slot, so it waits for that step.
+            self._side.wait_stream(torch.cuda.current_stream())
         work.wait()
-        if self._side:
-            tensor.record_stream(torch.cuda.current_stream())
-        return tensor
+        if not self._layout.is_sliced(tokens):
+            return self._layout.unpack(message, tokens)
+        tensors = self._layout.unpack(self._mesh.all_gather(message).flatten(), tokens)
+        if self._mesh.parallel.shard > 0:  # Partial sums were completed for slicing, and must count once.
+            for name in self._layout.partial_sums:
+                tensors[name].zero_()
+        return tensors
 
-    def send(self, step: int, tensors: Iterable[Tensor]) -> None:
-        """Pass tensors to the next stage."""
+    def send(self, tensors: Mapping[str, Tensor], tokens: int) -> int:
+        """Pass tensors to the next stage, and return the bytes that this rank sends. Partial sums are overwritten."""
         assert self._mesh.downstream is not None
-        for tensor in tensors:
-            self._track(step, tensor, self._mesh.downstream, incoming=False)
+        if self._layout.is_sliced(tokens):
+            sums = {name: self._mesh.all_reduce(tensors[name]) for name in self._layout.partial_sums}
+            tensors = {**tensors, **sums}
+        if len(self._sends) == _SLOTS:
+            self._sends.popleft().wait()
+        self._outgoing.rotate()
+        message = self._outgoing[0][: self._layout.slice_bytes(tokens)]
+        self._layout.pack(tensors, tokens, self._mesh.parallel.shard, message)
+        self._sends.append(_post(message, self._mesh.downstream, incoming=False))
+        return len(message)
 
     def share_commit(self, step: int, commit: Tensor) -> None:
-        """On the last stage, send `commit` to the others. On those, start to receive into it."""
+        """On the last stage, send `commit` to the others. On those, start to receive into it.
+
+        The receive is posted now, and not when a step needs it: until then the last stage's send could not end.
+        """
         for link in self._mesh.feedback:
-            self._track(step, commit, link, incoming=not self._mesh.parallel.is_last)
+            work = _post(commit, link, incoming=not self._mesh.parallel.is_last)
+            self._commits.append(_CommitTransfer(step, work, commit))
 
     def settle(self, step: int) -> Iterator[Tensor]:
-        """Wait for the transfers of all steps up to `step`, and yield the commits that were received."""
-        while self._open and self._open[0].step <= step:
-            transfer = self._open.popleft()
+        """Wait for the commits of all steps up to `step`, and yield those that were received."""
+        while self._commits and self._commits[0].step <= step:
+            transfer = self._commits.popleft()
             transfer.work.wait()
-            if transfer.incoming:
-                yield transfer.tensor
+            if not self._mesh.parallel.is_last:
+                yield transfer.commit
 
-    def _track(self, step: int, tensor: Tensor, link: Link, incoming: bool) -> None:
-        self._open.append(_Transfer(step, self._post(tensor, link, incoming), tensor, incoming))
 
-    @staticmethod
-    def _post(tensor: Tensor, link: Link, incoming: bool) -> dist.Work:
-        work = (dist.irecv if incoming else dist.isend)(tensor, link.peer, link.group)
-        assert work is not None
-        return work
+def _post(tensor: Tensor, link: Link, incoming: bool) -> dist.Work:
+    work = (dist.irecv if incoming else dist.isend)(tensor, link.peer, link.group)
+    assert work is not None
+    return work

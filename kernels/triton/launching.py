@@ -33,7 +33,7 @@ def on_volta(device: torch.device) -> bool:
 
 
 def gpu_info(device: torch.device) -> GpuInfo:
-    return _gpu_info(device, on_volta(device))
+    return _gpu_info(device, on_volta(device), backends.chosen.reserved_sms)
 
 
 @cache
@@ -44,11 +44,11 @@ def _default_backend(device: torch.device) -> str:
 
 
 @cache
-def _gpu_info(device: torch.device, volta: bool) -> GpuInfo:
+def _gpu_info(device: torch.device, volta: bool, reserved_sms: int) -> GpuInfo:
     if device.type != "cuda":  # Triton's interpreter
         return GpuInfo(num_sms=8, shared_bytes=2**16, pdl=False)
     properties: Any = torch.cuda.get_device_properties(device)
-    num_sms = properties.multi_processor_count
+    num_sms = properties.multi_processor_count - reserved_sms
     shared_bytes = properties.shared_memory_per_block_optin
     if volta:
         return GpuInfo(num_sms, min(shared_bytes, 96 * 1024), pdl=False)

@@ -31,6 +31,7 @@ def _commands() -> Any:
     from enfilade.launch.tools.bench.command import bench
     from enfilade.launch.tools.bench.frontend.command import frontend
     from enfilade.launch.tools.bench.limits.command import limits
+    from enfilade.launch.tools.bench.links.command import links
     from enfilade.launch.tools.bench.serve.command import bench_serve
     from enfilade.launch.tools.bench.shard.command import shard
     from enfilade.launch.tools.bench.suite.command import bench_all
@@ -63,6 +64,7 @@ def _commands() -> Any:
     app.command("bench shard", cls=Command)(shard)
     app.command("bench frontend", cls=Command)(frontend)
     app.command("bench limits", cls=Command)(limits)
+    app.command("bench links", cls=Command)(links)
     group = typer.main.get_command(app)
     show_whole_summaries(group)
     return group

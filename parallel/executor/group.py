@@ -39,6 +39,7 @@ class Vitals(NamedTuple):
     memory_bytes: int = 0
     timed_steps: int = 0
     step_seconds: float = 0.0
+    sent_bytes: int = 0
 
 
 class Member(NamedTuple):

@@ -16,7 +16,7 @@ from enfilade.runtime.models.base import Model, Stateful
 class Drafter(Stateful, ABC):
     """Every rank builds one. Its methods run inside the round's graph, so they must never wait for the device.
 
-    Its `intermediates` tensors start as zeros on the first stage.
+    Its `intermediates` tensors start as zeros on the first stage. Each is the same on all shards, or a `partial_sum`.
     """
 
     settings: Collection[str] = ()

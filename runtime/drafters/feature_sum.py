@@ -38,7 +38,7 @@ class FeatureSum(Layer):
         _, width = target.depth_and_width(build.engine.model)
         self.mesh, self.dtype, self.taps, self.norm, self.eps = build.mesh, build.dtype, taps, norm, eps
         self.columns, inputs = build.parallel.columns(width), len(taps) * width
-        self.intermediates = {_SUM: Spec((outputs,), torch.float32)}
+        self.intermediates = {_SUM: Spec((outputs,), torch.float32, partial_sum=True)}
         if norm == "joined":
             self.intermediates[_MEAN_SQUARE] = Spec((1,), torch.float32)
 

@@ -83,6 +83,8 @@ class RankStatus(NamedTuple):
     """How many of its steps have been timed since its process started. On a GPU they are a sample."""
     step_seconds: float
     """The time that those steps took on its device."""
+    sent_bytes: int
+    """Of the tensors that it has sent to the next stage, since its process started."""
 
 
 class ReplicaStatus(NamedTuple):

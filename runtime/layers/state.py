@@ -17,6 +17,8 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     window: int = 0
     """For paged state: a token reads only this many of the latest tokens, itself included. With 0 it reads them all."""
+    partial_sum: bool = False
+    """For a tensor that passes between stages: its value is the sum over the shards. Otherwise all hold the same."""
 
     @property
     def bytes(self) -> int:

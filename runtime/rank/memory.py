@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import psutil
 import torch
 
+from enfilade.parallel.pipeline import ring_bytes
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.models.base import Spec
@@ -48,6 +49,11 @@ def spare_bytes(config: EngineConfig, device: torch.device) -> int:
 def kept_free(config: EngineConfig) -> int:
     logits = 3 * logprobs.SLICE * config.model.vocab_size * 4  # Three copies of a slice's.
     return _UNTRACKED + logits + (2 * _ATTENTION_SPLITS if config.invariant else 0)  # Graphs have their own pool.
+
+
+def pipeline_bytes(config: EngineConfig, parallel: ParallelState, stage: Stage) -> int:
+    """The buffers for tensors on their way between stages."""
+    return ring_bytes(parallel, stage.message_layout(parallel.tp), config.max_num_batched_tokens)
 
 
 def budget(config: EngineConfig, parallel: ParallelState, stage: Stage, spare: int, row_activations: int) -> Budget:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.stage_message import MessageLayout
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.drafters import drafter_class
 from enfilade.runtime.drafters.base import Drafter
@@ -42,6 +43,9 @@ class Stage:
     @property
     def features(self) -> Collection[str]:
         return self.drafter.features if self.drafter else ()
+
+    def message_layout(self, shards: int) -> MessageLayout:
+        return MessageLayout(self.intermediates, shards)
 
     def snapshot_state(self, features: bool) -> dict[str, Spec]:
         """The per-row state that a prefix snapshot has room for."""

@@ -15,6 +15,8 @@ from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.executor.group import Emit, Vitals, describe
 from enfilade.parallel.executor.stalls import PROGRESS
+from enfilade.kernels.cuda.reserved_sms import reserve_sms
+from enfilade.parallel.link_sms import link_sms
 from enfilade.parallel.link_speed import measure_links
 from enfilade.parallel.pipeline import Pipeline
 from enfilade.runtime.config.engine import EngineConfig
@@ -24,7 +26,7 @@ from enfilade.runtime.loader.tensor_files import FileRead, TensorFiles
 from enfilade.runtime.loader.weights import Loader, Survey
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.inputs import prepare_inputs
-from enfilade.runtime.rank.memory import budget, spare_bytes, working_bytes
+from enfilade.runtime.rank.memory import budget, pipeline_bytes, spare_bytes, working_bytes
 from enfilade.runtime.rank.reports import Reporter
 from enfilade.runtime.rank.round import Round, StepOutput
 from enfilade.runtime.rank.scoring import score_commits, score_prompts
@@ -52,6 +54,7 @@ class Worker:
         self.device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
         self.reporter: Reporter | None = None
         self.stopwatch = Stopwatch(self.device)
+        self.sent_bytes = 0
         self._checksum: list[int] | None = None
         self._files_read: list[FileRead] = []
         self._set_up_thread()
@@ -106,7 +109,7 @@ class Worker:
         trial = Round(short, self.parallel, self.stage, _TRIAL_ROWS, 0, 0, self.device)
         for_rows = working_bytes(self.device, partial(self._dummy_run, trial, _TRIAL_ROWS - 1, width, 1))
         del trial
-        spare = spare_bytes(config, self.device) - for_tokens
+        spare = spare_bytes(config, self.device) - for_tokens - pipeline_bytes(config, self.parallel, self.stage)
         return budget(config, self.parallel, self.stage, spare, for_rows // _TRIAL_ROWS)
 
     def start(self, rows: int, pages: int, snapshots: int, sliding_groups: int = 0) -> int:
@@ -114,7 +117,8 @@ class Worker:
         self.emit(PROGRESS, "allocating its KV cache")
         self.round = Round(self.config, self.parallel, self.stage, rows, pages, snapshots, self.device, sliding_groups)
         self.graphs = Graphs(self.config, self.round, rows, self.parallel)
-        self.pipeline = Pipeline(self.mesh, self.device)
+        layout = self.stage.message_layout(self.parallel.tp)
+        self.pipeline = Pipeline(self.mesh, self.device, layout, self.config.max_num_batched_tokens)
         if self.device.type == "cuda":
             self._warm_up()
             self.graphs.capture(partial(self.emit, PROGRESS, "capturing CUDA graphs"))
@@ -134,11 +138,8 @@ class Worker:
         step = padded_step or step
         padded_rows = None if step.chunks else self.graphs.padded(step.rounds, step.width)
 
-        intermediates = {}
-        if not self.parallel.is_first:
-            tokens = len(padded_rows or step.rounds) * step.width + sum(chunk.size for chunk in step.chunks)
-            for name, spec in self.stage.intermediates.items():
-                intermediates[name] = self.pipeline.receive((tokens, *spec.shape), spec.dtype)
+        tokens = len(padded_rows or step.rounds) * step.width + sum(chunk.size for chunk in step.chunks)
+        intermediates = {} if self.parallel.is_first else self.pipeline.receive(tokens)
         self.settle(step.needs)
         self.update_rows(step)
 
@@ -157,7 +158,8 @@ class Worker:
         if self.parallel.is_last:
             self._report(step, output)
         else:
-            self._send_to_next_stage(step, output, len(padded_rows) if padded_rows else step.num_sampled)
+            self.sent_bytes += self.pipeline.send(output.intermediates, tokens)
+            self._expect_commit(step.id, len(padded_rows) if padded_rows else step.num_sampled)
 
     def update_rows(self, step: Step) -> None:
         if (faults := self.round.update(step)) is not None:
@@ -171,7 +173,7 @@ class Worker:
     def vitals(self) -> Vitals:
         """It is called on another thread."""
         memory = torch.cuda.memory_reserved(0) if self.device.type == "cuda" else psutil.Process().memory_info().rss
-        return Vitals(memory, self.stopwatch.steps, self.stopwatch.seconds)
+        return Vitals(memory, self.stopwatch.steps, self.stopwatch.seconds, self.sent_bytes)
 
     def interrupt(self) -> None:
         """On another thread: free a rank that waits for a peer that is gone."""
@@ -225,17 +227,16 @@ class Worker:
             torch.set_num_threads(max(1, cores // config.num_ranks))
         torch.set_grad_enabled(False)
         config.choose_backend()
+        reserve_sms(self.device, link_sms(self.parallel))
 
     def _connect(self, rendezvous: Any) -> Mesh:
         self.emit(PROGRESS, "connecting to the other ranks")
         return connect(self.parallel, self.device, rendezvous, custom=not self.config.options.disable_custom_all_reduce)
 
-    def _send_to_next_stage(self, step: Step, output: StepOutput, sampled: int) -> None:
-        # Copies, because the next step may overwrite a graph's buffers before the transfer has read them.
-        self.pipeline.send(step.id, (output.intermediates[name].clone() for name in self.stage.intermediates))
+    def _expect_commit(self, step: int, sampled: int) -> None:
         if sampled:
             width = commit_width(self.round.table.rows.drafts.shape[1])
-            self.pipeline.share_commit(step.id, torch.empty(sampled, width, dtype=torch.int32, device=self.device))
+            self.pipeline.share_commit(step, torch.empty(sampled, width, dtype=torch.int32, device=self.device))
 
     def _report(self, step: Step, output: StepOutput) -> None:
         if output.commit is not None and self.parallel.pp > 1:

@@ -12,6 +12,7 @@ import triton
 from enfilade.kernels import backends
 from enfilade.kernels.cuda import kernel as cuda
 from enfilade.kernels.cuda.attend_chunks import ATTEND_CHUNKS
+from enfilade.kernels.cuda.hold_sms import HOLD_SMS
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
 from enfilade.kernels.cuda.stream_weight import STREAM_WEIGHT
 
@@ -64,11 +65,11 @@ def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, invariant, mo
     import_module("enfilade.kernels.cuda.all_reduce")
     monkeypatch.setattr(cuda, "find_nvrtc", lambda _: None)
     with backends.choosing(backends.VOLTA, str(out)):
-        kernels = [kernel for kernel in cuda.KERNELS if kernel not in (ATTEND_CHUNKS, STREAM_WEIGHT)]
+        kernels = [kernel for kernel in cuda.KERNELS if kernel not in (ATTEND_CHUNKS, STREAM_WEIGHT, HOLD_SMS)]
         kernels = [kernel for kernel in kernels if invariant or not only_for_invariance(kernel)]
         assert all(kernel.build(variant, 70) for kernel in kernels for variant in kernel.variants)
     sources = {path.stem for path in cuda.ROOT.rglob("*.cu") if invariant or not is_invariant(path)}
-    assert set(map(name_of, out.glob("*.cubin"))) == sources - {ATTEND_CHUNKS.name, STREAM_WEIGHT.name}
+    assert set(map(name_of, out.glob("*.cubin"))) == sources - {ATTEND_CHUNKS.name, STREAM_WEIGHT.name, HOLD_SMS.name}
     if not invariant:
         assert set(map(name_of, out.glob("triton/*.cubin"))) == set(FROM_TRITON.split())
 

@@ -128,3 +128,5 @@ def _of_ranks(engine: EngineClient) -> Iterator[_Family]:
     yield "enfilade:rank_memory_bytes", "gauge", "A rank's GPU memory, or its RSS on the CPU.", each("memory_bytes")
     times = each("timed_steps", "_count") + each("step_seconds", "_sum")
     yield "enfilade:stage_step_seconds", "summary", "What a sample of steps took on each rank of a stage.", times
+    sent = each("sent_bytes", "_total")
+    yield "enfilade:stage_sent_bytes", "counter", "Bytes of tensors that a rank sent to the next stage.", sent

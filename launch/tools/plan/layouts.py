@@ -25,7 +25,7 @@ from enfilade.runtime.layers.moe import FusedMoE
 from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.models import model_class
-from enfilade.runtime.rank.memory import budget, kept_free
+from enfilade.runtime.rank.memory import budget, kept_free, pipeline_bytes
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Budget
 
@@ -108,7 +108,7 @@ def _rank(config: EngineConfig, rank: int, spec: GpuSpec) -> _Rank:
     if config.invariant:
         per_token += 2 * _invariant_token_bytes(config, stage)
     weights = tensor_bytes(stage)
-    working = per_token * config.max_num_batched_tokens + kept_free(config)
+    working = per_token * config.max_num_batched_tokens + kept_free(config) + pipeline_bytes(config, parallel, stage)
     spare = _allowed(config, spec) - weights - working
     gathered = 0
     if parallel.is_last and parallel.tp > 1:

@@ -1,0 +1,1 @@
+"""`launch bench links`: what the links between stages cost a rank's prefill."""
