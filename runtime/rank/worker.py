@@ -11,11 +11,11 @@ import psutil
 import torch
 
 from enfilade.kernels import backends, ops
+from enfilade.kernels.cuda.reserved_sms import reserve_sms
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
 from enfilade.parallel.executor.group import Emit, Vitals, describe
 from enfilade.parallel.executor.stalls import PROGRESS
-from enfilade.kernels.cuda.reserved_sms import reserve_sms
 from enfilade.parallel.link_sms import link_sms
 from enfilade.parallel.link_speed import measure_links
 from enfilade.parallel.pipeline import Pipeline
