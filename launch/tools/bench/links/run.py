@@ -36,7 +36,7 @@ def run_links(options: EngineOptions, stage: int, tokens: int) -> str:
     device, parallel = torch.device("cuda", 0), config.parallel_state(stage * options.tensor_parallel_size)
     sms = link_sms(parallel)
     # The cases take turns, since a GPU's clock drifts as it warms.
-    times: dict[tuple[int, int], list[float]] = {case: [] for case in product((0, sms), repeat=2)}
+    times: dict[tuple[int, ...], list[float]] = {case: [] for case in product((0, sms), repeat=2)}
     with config.choosing_backend():
         prefill = _prefill(config, parallel, tokens, device)
         for _, (reserved, held) in product(range(_REPEATS), times):
