@@ -8,7 +8,7 @@ import threading
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import xxhash
 
@@ -18,7 +18,8 @@ _SMALLEST_BLOCK = 32
 _MAX_BLOCKS = 2**16
 """For each replica. A larger cache is followed in larger blocks."""
 _LOAD_RATIO, _MAX_EXTRA_LOAD = 1.5, 8
-"""A replica is overloaded beyond this ratio to the least load, plus a request for each block that it saves, up to 8."""
+"""A conversation leaves its replica only if that has more than this ratio to the others' load, plus these requests."""
+_ABOUT_EQUAL = 1.25
 _COMMON_BRANCHES = 4
 """A prefix is common, as a system prompt is, once this many prompts have gone their own ways after it."""
 _MAX_LEAD = 0.125
@@ -74,20 +75,24 @@ class Router:
         with self._lock:
             caches = {replica: self._cache(replica) for replica in loads}
             matches = {replica: cache.match(keys) for replica, cache in caches.items()}
-            idlest = min(loads, key=lambda replica: (loads[replica], caches[replica].written))
+            written = {replica: cache.written for replica, cache in caches.items()}
+            fallback = _least_used(loads, loads, written)
 
-            def is_overloaded(replica: int) -> bool:
-                saved = matches[replica] - matches[idlest]
+            def is_worth_it(replica: int) -> bool:
+                saved = matches[replica] - matches[fallback]
                 if saved <= 0:
-                    return replica != idlest
-                if loads[replica] > _LOAD_RATIO * loads[idlest] + min(saved, self._max_extra_load):
-                    return True
-                # Or else, under a light load, one system prompt would draw every conversation into one cache.
+                    return False
                 is_common = caches[replica].branches[keys[matches[replica] - 1]] >= _COMMON_BRANCHES
-                return is_common and caches[replica].written - caches[idlest].written > _MAX_LEAD * self._size + saved
+                if not is_common:
+                    others_mean = (sum(loads.values()) - loads[replica]) / (len(loads) - 1)
+                    return loads[replica] <= _LOAD_RATIO * others_mean + self._max_extra_load
+                # Under a light load, one system prompt would otherwise draw every conversation into one cache.
+                is_ahead = written[replica] - written[fallback] > _MAX_LEAD * self._size + saved
+                return not is_ahead and loads[replica] <= loads[fallback] + min(saved, self._max_extra_load)
 
-            fit = [replica for replica in loads if not is_overloaded(replica)]
-            chosen = min(fit, key=lambda replica: (-matches[replica], loads[replica], caches[replica].written))
+            holders = list(filter(is_worth_it, loads)) or [fallback]
+            longest = max(matches[replica] for replica in holders)
+            chosen = _least_used([replica for replica in holders if matches[replica] == longest], loads, written)
             if matches[chosen]:
                 caches[chosen].branches[keys[matches[chosen] - 1]] += 1
             caches[chosen].add(keys)
@@ -121,3 +126,9 @@ class Router:
             running.update(ids[end - self._block : end])
             keys.append(running.intdigest())
         return keys
+
+
+def _least_used(replicas: Collection[int], loads: Mapping[int, int], written: Mapping[int, int]) -> int:
+    """Of those with about the least load, the one whose cache has taken in least, and so holds the oldest pages."""
+    least = min(loads[replica] for replica in replicas)
+    return min((replica for replica in replicas if loads[replica] <= _ABOUT_EQUAL * least), key=written.__getitem__)

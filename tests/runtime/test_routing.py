@@ -41,7 +41,7 @@ def run_step(scheduler):
 def hit_rate(capacity, replicas, clients, seed, round_robin=False):
     schedulers = [make_scheduler(capacity, 1) for _ in range(replicas)]
     router, turn, rng = Router(capacity), cycle(range(replicas)), random.Random(seed)
-    workload = Conversations(seed, count=120, open_at_once=48)
+    workload = Conversations(seed, count=400, open_at_once=192)
     loads = dict.fromkeys(range(replicas), 0)
     while True:
         while sum(loads.values()) < clients and (prompt := workload.next_prompt()):
@@ -59,19 +59,18 @@ def hit_rate(capacity, replicas, clients, seed, round_robin=False):
                 workload.answered(seq.tokens[: seq.params.prompt_length], seq.tokens[seq.params.prompt_length :])
 
 
-@pytest.mark.parametrize("snapshots", [0, 32], ids=["pages", "snapshots"])
 @pytest.mark.parametrize(
-    ("clients", "seed"),
-    [(24, 0), *(pytest.param(*case, marks=pytest.mark.full) for case in product((1, 8, 24), (1, 2)))],
+    ("snapshots", "clients", "seed"),
+    [(0, 24, 0), *(pytest.param(*case, marks=pytest.mark.full) for case in product((0, 128), (1, 24, 96), (1,)))],
 )
 def test_four_replicas_hit_about_as_often_as_one_engine_with_all_their_cache(snapshots, clients, seed):
-    pages = 144
-    one = hit_rate(capacity_of(4 * pages, 4 * snapshots), 1, clients, seed)
-    ample = hit_rate(capacity_of(64 * pages, 64 * snapshots), 1, clients, seed)
+    pages = 512
+    one = hit_rate(capacity_of(4 * pages, 4 * snapshots, rows=128), 1, clients, seed)
+    ample = hit_rate(capacity_of(64 * pages, 64 * snapshots, rows=128), 1, clients, seed)
     routed = hit_rate(capacity_of(pages, snapshots), 4, clients, seed)
     round_robin = hit_rate(capacity_of(pages, snapshots), 4, clients, seed, round_robin=True)
     print(f"ample cache {ample:.1%}, one engine {one:.1%}, routed {routed:.1%}, round-robin {round_robin:.1%}")
-    assert one < 0.97 * ample, "the cache is under no pressure"
+    assert one < 0.95 * ample, "the cache is under no pressure"
     assert round_robin < 0.95 * one <= routed
 
 
