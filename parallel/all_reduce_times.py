@@ -22,19 +22,24 @@ def time_all_reduces(
     call takes a time slice, so ask for few.
     """
     dtype = torch.float32 if mesh.parallel.invariant or device.type == "cpu" else torch.float16
-    time_calls = _time_in_graph if device.type == "cuda" else _time_on_host
     own: dict[tuple[str, int], float] = {}
     for size in sizes:
         message = torch.zeros(size // dtype.itemsize, dtype=dtype, device=device)
         for form, all_reduce in mesh.all_reduce_forms(message).items():
-            all_reduce(message)  # It may open connections, which a capture cannot.
-            own[form, size] = min(time_calls(partial(all_reduce, message), calls, repeats)) / calls
+            own[form, size] = time_call(partial(all_reduce, message), device, calls=calls, repeats=repeats)
     slowest = torch.tensor(list(own.values()), device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX, mesh.shards)
     times: Times = {}
     for (form, size), seconds in zip(own, slowest.tolist(), strict=True):
         times.setdefault(form, {})[size] = seconds
     return times
+
+
+def time_call(call: Callable[[], object], device: torch.device, *, calls: int = 8, repeats: int = 3) -> float:
+    """The seconds of one call on this rank, at best."""
+    call()  # It may open connections, which a capture cannot.
+    time_calls = _time_in_graph if device.type == "cuda" else _time_on_host
+    return min(time_calls(call, calls, repeats)) / calls
 
 
 def _time_in_graph(call: Callable[[], object], calls: int, repeats: int) -> list[float]:

@@ -8,7 +8,8 @@ import psutil
 import torch
 
 from enfilade.runtime.config.engine import EngineConfig
-from enfilade.runtime.rank.reads import weight_reads
+from enfilade.runtime.rank.reads import WeightReads, weight_reads
+from enfilade.runtime.rank.stage import Stage
 
 
 class StepBytes(NamedTuple):
@@ -32,7 +33,10 @@ def step_bytes(config: EngineConfig, batch: int, context: float) -> StepBytes:
 
 
 def rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> StepBytes:
-    stage, weights = weight_reads(config, rank, math.ceil(rows))
+    return stage_bytes(config, *weight_reads(config, rank, math.ceil(rows)), rows, context)
+
+
+def stage_bytes(config: EngineConfig, stage: Stage, weights: WeightReads, rows: float, context: float) -> StepBytes:
     page_size, passes = config.options.block_size, config.drafter_passes
     cache = stage.model.cache_bytes(context, page_size)
     if stage.drafter:
@@ -40,12 +44,12 @@ def rank_bytes(config: EngineConfig, rank: int, rows: float, context: float) -> 
     return StepBytes(weights.in_a_round(passes), round(rows * cache))
 
 
-def copy_bandwidth(device: str) -> float:
+def copy_bandwidth(device: str, most_bytes: int = 2**31) -> float:
     """Bytes read plus bytes written in a second, at best, by copies far larger than any cache."""
     on_gpu = device == "cuda"
     free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
     size, copies = (2**31, 10) if on_gpu else (2**29, 1)
-    source = torch.arange(min(size, free // 4) // 4, dtype=torch.int32, device=device)
+    source = torch.arange(min(size, most_bytes, free // 4) // 4, dtype=torch.int32, device=device)
     target = source.clone()
 
     def now() -> float:

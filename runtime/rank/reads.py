@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.inventory import contents, tensor_bytes
 from enfilade.runtime.layers.moe import FusedMoE
@@ -35,6 +36,13 @@ def weight_reads(config: EngineConfig, rank: int, rows: int | None) -> tuple[Sta
     """For a round of `rows` requests, and with the stage that was surveyed. With None, every expert is read."""
     parallel, survey = config.parallel_state(rank), Survey(getattr(torch, config.dtype))
     stage = Stage.build(config, Mesh(parallel), survey)
+    return stage, surveyed_reads(config, parallel, stage, survey, rows)
+
+
+def surveyed_reads(
+    config: EngineConfig, parallel: ParallelState, stage: Stage, survey: Survey, rows: int | None
+) -> WeightReads:
+    """The same, for a stage that was built from `survey`."""
     drafter = stage.drafter
 
     def kind_of(name: str) -> str:
@@ -56,7 +64,7 @@ def weight_reads(config: EngineConfig, rank: int, rows: int | None) -> tuple[Sta
             chosen = busiest_group(experts.total, parallel.ep, layer.router.top_k, rows * width)
             routed = tensor_bytes((experts.w13, experts.w2, experts.w13_bias, experts.w2_bias))
             sizes[kind] -= round(routed * (1 - chosen / len(parallel.experts(experts.total))))
-    return stage, WeightReads(*(sizes[kind] for kind in WeightReads._fields))
+    return WeightReads(*(sizes[kind] for kind in WeightReads._fields))
 
 
 def drafter_share(config: EngineConfig) -> float:

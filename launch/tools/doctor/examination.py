@@ -1,9 +1,7 @@
 """The doctor's checks, in an order in which each needs the ones before it."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
@@ -11,7 +9,8 @@ from enfilade.kernels import backends
 from enfilade.kernels.cuda.nvrtc import INSTALL, find_nvrtc
 from enfilade.launch.tools.doctor.comparing import TOLERANCES, compare_ops
 from enfilade.launch.tools.doctor.machine import Machine, links, survey
-from enfilade.launch.tools.doctor.peers import try_collectives
+from enfilade.launch.tools.doctor.rank_checks import RankChecks
+from enfilade.launch.tools.doctor.report import Finding
 from enfilade.launch.tools.doctor.trial import Trial
 from enfilade.parallel.executor.group import describe
 from enfilade.runtime.config.hardware import install_torch, unfit
@@ -24,26 +23,23 @@ _DRIVER = "install NVIDIA's driver 580, which serves every GPU from Volta on; a 
 _GPUS, _BACKEND = "cards", "route"
 
 
-class Finding(NamedTuple):
-    subject: str
-    text: str
-    fine: bool = True
-
-
-def examine(kernels: str, cache: str | None, given: Trial | None = None, invariant: bool = False) -> Iterator[Finding]:
+def examine(options: EngineOptions, ranks: RankChecks, given: Trial | None = None) -> Iterator[Finding]:
     machine = survey()
-    findings = list(judge(machine, kernels))
+    findings = list(judge(machine, options.kernels))
     yield from findings
-    if not (machine.usable and all(finding.fine for finding in findings)):
+    if not all(finding.fine for finding in findings):
         return
-    backend = _backend(machine, kernels)
-    if (count := len(machine.gpus)) > 1:  # First, since a GPU may allow only one process at a time.
-        yield Finding("links", links(count))
-        for text, fine in try_collectives(_visible(count), backend, cache):
-            yield Finding("all-reduce", text, fine)
-    with backends.choosing(backend, cache, invariant):
-        yield _compiler(machine, backend)
-        yield from _kernels(backend, given)
+    has_gpus = machine.usable and options.device != "cpu"
+    if has_gpus and len(machine.gpus) > 1:
+        yield Finding("links", links(len(machine.gpus)))
+    yield from ranks.run_layout()  # Before this process takes a GPU, which may allow only one at a time.
+    if has_gpus:
+        backend = _backend(machine, options.kernels)
+        with backends.choosing(backend, options.kernel_cache, bool(options.batch_invariant)):
+            yield _compiler(machine, backend)
+            yield from _kernels(backend, given)
+        torch.cuda.empty_cache()
+    yield from ranks.compare_small_model()
 
 
 def judge(machine: Machine, kernels: str) -> Iterator[Finding]:
@@ -140,8 +136,3 @@ def _kernels(backend: str, given: Trial | None) -> Iterator[Finding]:
         return
     for name, worst in sorted(errors.items()):
         yield Finding("kernel", f"{name:17}{worst:.1e} from its reference", worst <= TOLERANCES[dtype])
-
-
-def _visible(count: int) -> list[str]:
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else [str(gpu) for gpu in range(count)]
