@@ -50,6 +50,14 @@ def layout_name(pp: int, tp: int, ep: int) -> str:
     return f"PP {pp} x TP {tp}" + (f" x EP {ep}" if ep > 1 else "")
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+
+
+def rate(bytes_per_s: float) -> str:
+    return f"{bytes_per_s / 1e6:,.1f} MB/s" if bytes_per_s < 1e9 else f"{bytes_per_s / 1e9:,.1f} GB/s"
+
+
 def progress(shown: bool, text: str) -> None:
     if shown:
         print(text, file=sys.stderr, flush=True)

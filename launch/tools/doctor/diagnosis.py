@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from enfilade.launch.output import layout_name, table
+from enfilade.launch.output import duration, layout_name, rate, table
 from enfilade.launch.tools.doctor import nccl_log
 from enfilade.launch.tools.doctor.report import CollectiveTimes, Finding, LinkTimes, Measurements
 
@@ -19,10 +19,10 @@ def diagnose(measured: Measurements) -> Iterator[Finding]:
         text = "ranks take turns on a GPU, and talk over TCP, so these times say nothing of real links"
         yield Finding("layout", text, warns=True)
     for number, rank in enumerate(measured.ranks):
-        speeds = f"copies {_rate(rank.bytes_per_s)}, multiplies at {rank.flops / 1e12:.3g} TFLOP/s"
+        speeds = f"copies {rate(rank.bytes_per_s)}, multiplies at {rank.flops / 1e12:.3g} TFLOP/s"
         yield Finding("rank", f"{number} is {rank.device} on {rank.node}: {speeds}")
     for link in measured.links:
-        speeds = f"{_time(link.latency_s)}, {_rate(link.bytes_per_s)}"
+        speeds = f"{duration(link.latency_s)}, {rate(link.bytes_per_s)}"
         yield Finding("link", f"{link.source} to {link.target}, {_KINDS[link.kind]}: {speeds}, by {link.transport}")
     for _, of_a_stage in groupby(measured.collectives, lambda collective: collective.ranks):
         yield Finding("collectives", _collectives(list(of_a_stage)))
@@ -35,7 +35,7 @@ def _collectives(timed: Sequence[CollectiveTimes]) -> str:
     sizes = sorted({size for collective in timed for size in collective.sizes})
     lines = [["", *(f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB" for size in sizes)]]
     for collective in timed:
-        times = dict(zip(collective.sizes, map(_time, collective.seconds), strict=True))
+        times = dict(zip(collective.sizes, map(duration, collective.seconds), strict=True))
         lines.append([f"{collective.name}, {collective.form}", *(times.get(size, "") for size in sizes)])
     first = timed[0]
     return f"ranks {first.ranks[0]} to {first.ranks[-1]}, by {first.transport}\n{table(lines)}"
@@ -83,12 +83,4 @@ def _unused_infiniband(measured: Measurements) -> Iterator[Finding]:
 
 def _describe(measured: Measurements, link: LinkTimes) -> str:
     source, target = (f"rank {rank} on {measured.ranks[rank].node}" for rank in (link.source, link.target))
-    return f"{_time(link.latency_s)} and {_rate(link.bytes_per_s)} from {source} to {target}"
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds * 1e6:.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
-
-
-def _rate(bytes_per_s: float) -> str:
-    return f"{bytes_per_s / 1e6:,.1f} MB/s" if bytes_per_s < 1e9 else f"{bytes_per_s / 1e9:,.1f} GB/s"
+    return f"{duration(link.latency_s)} and {rate(link.bytes_per_s)} from {source} to {target}"

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from enfilade.kernels.backends import TRITON
-from enfilade.launch.tools.floor import rank_bytes
+from enfilade.launch.tools.plan.fabric import Fabric, usual_fabric
+from enfilade.launch.tools.plan.prediction import CONTEXT, Predictor, StageCost
+from enfilade.launch.tools.plan.ranking import rank_layouts
 from enfilade.launch.tools.plan.gpus import GpuSpec
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
-from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.options import ALIASES, EngineOptions
 from enfilade.runtime.config.resolve import configure, gpu_backend, gpu_dtype, stage_layers, with_tail
 from enfilade.runtime.driver.capacity import divide
 from enfilade.runtime.driver.grouping import group_layers
@@ -30,12 +32,11 @@ from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Budget
 
 FORMAT, VERSION = "enfilade-plan", 1
-FLOOR_CONTEXT = 4096
 _SHORTEST_CONTEXT = 4096
 """Unless a length is asked for, a layout fits if it holds one request of this many tokens."""
 _SMALL_STEP, _SMALL_CONTEXT = 2048, 2048
 """The least --max-num-batched-tokens and --max-model-len that a plan suggests."""
-_SHORT_FLAGS = {"pipeline_parallel_size": "pp", "tensor_parallel_size": "tp", "expert_parallel_size": "ep"}
+_SHORT_FLAGS = {name: alias for alias, name in ALIASES.items()}
 
 Only = tuple[int | None, int | None, int | None]
 """The PP, TP and EP that the user asked for. None is any."""
@@ -47,35 +48,68 @@ class _Rank(NamedTuple):
     weights: int
     working: int
     budget: Budget
+    stage: Stage
+    survey: Survey
 
 
 def make_plan(
-    options: EngineOptions, gpus: int, name: str, spec: GpuSpec, only: Only, server_flags: str = ""
+    options: EngineOptions,
+    gpus: int,
+    name: str,
+    spec: GpuSpec,
+    only: Only,
+    server_flags: str = "",
+    *,
+    fabric: Fabric | None = None,
+    rank_by: str = "latency",
+    compare_replicas: bool = False,
 ) -> dict[str, Any]:
     """The report, as it is written to JSON. `server_flags` end each layout's command."""
+    fabric = fabric or usual_fabric(spec, gpus, only[1])
     model = model_info_for(options)
-    dtype = gpu_dtype(options.dtype, model, gpu_backend(options, name, spec.has_bf16) == TRITON)
-    base = configure(replace(options, expert_parallel_size=None), model, "cuda", 1, dtype)
+    if spec.device == "cpu":
+        dtype = "float32" if options.dtype == "auto" else options.dtype
+    else:
+        dtype = gpu_dtype(options.dtype, model, gpu_backend(options, name, spec.has_bf16) == TRITON)
+    base = configure(replace(options, expert_parallel_size=None), model, spec.device, int(spec.device != "cpu"), dtype)
+    has_experts = model_class(model.architecture).has_experts(model)
     layouts = []
-    for pp, tp, ep in _grids(gpus, model_class(model.architecture).has_experts(model), options, only):
-        own = replace(
-            options, pipeline_parallel_size=pp, tensor_parallel_size=tp, expert_parallel_size=ep if ep > 1 else None
-        )
-        try:
-            config = replace(base, options=replace(own, block_size=base.options.block_size), tail_layers=0)
-            found = _assess(with_tail(config), spec)
-            if "short_by_bytes" in found:
-                found["fits_with"] = _remedies(config, spec)
-        except ConfigError as error:
-            found = {"refused": str(error)}
-        if "longest_context" in found:
-            found["command"] = f"{_command(own)} {server_flags}".rstrip()
-        layouts.append({"pp": pp, "tp": tp, "ep": ep, **found})
+    for dp in (dp for dp in _divisors(gpus) if compare_replicas or dp == options.data_parallel_size):
+        for pp, tp, ep in _grids(gpus // dp, has_experts, options, only):
+            sizes: dict[str, Any] = {ALIASES["dp"]: dp, ALIASES["pp"]: pp, ALIASES["tp"]: tp}
+            try:
+                own = replace(options, **sizes, expert_parallel_size=ep if ep > 1 else None)
+                config = replace(base, options=replace(own, block_size=base.options.block_size), tail_layers=0)
+                found = _assess(config, spec, fabric)
+            except ConfigError as error:
+                found = {"refused": str(error)}
+            if "longest_context" in found:
+                found["command"] = f"{_command(own)} {server_flags}".rstrip()
+            layouts.append({"dp": dp, "pp": pp, "tp": tp, "ep": ep, **found})
     if not layouts:
-        raise ConfigError(f"no layout of {gpus} GPUs has the sizes that --pp, --tp and --ep ask for")
+        raise ConfigError(f"no layout of {gpus} GPUs has the sizes that --dp, --pp, --tp and --ep ask for")
+    rank_layouts(layouts, rank_by)
     about = {"model": options.model, "dtype": base.dtype, "gpus": gpus, "gpu": name, "supported": True}
     limits = {"allowed_bytes": _allowed(base, spec), "bytes_per_s": spec.gigabytes_per_s * 1e9}
-    return {"format": FORMAT, "version": VERSION, **about, **limits, "layouts": layouts}
+    links = {"nodes": list(fabric.nodes), "gpu_link": fabric.inside._asdict(), "network": fabric.across._asdict()}
+    work = {"context": min(CONTEXT, base.max_model_len), "ranked_by": rank_by}
+    return {"format": FORMAT, "version": VERSION, **about, **limits, **links, **work, "layouts": layouts}
+
+
+def _assess(config: EngineConfig, spec: GpuSpec, fabric: Fabric) -> dict[str, Any]:
+    """A layout's memory, and then its speed, or what would make it fit."""
+    options, balanced = config.options, with_tail(config)
+    ranks, shards = _first_shards(balanced, spec), options.tensor_parallel_size
+    placed = fabric.place(options.data_parallel_size, options.pipeline_parallel_size, shards)
+    found = _divide_memory(balanced, ranks)
+    if "short_by_bytes" in found:
+        return found | {"fits_with": _remedies(config, spec)}
+    costs = [StageCost(balanced, i * shards, rank.stage, rank.survey) for i, rank in enumerate(ranks)]
+    read = sum(sum(cost.reads(1, min(CONTEXT, config.max_model_len), 1)) for cost in costs)
+    most_spread = max(placed, key=lambda nodes: len(set(nodes)))
+    predictor = Predictor(balanced, costs, most_spread, spec, fabric)
+    predicted = predictor.predict(found["max_num_seqs"], found["cache_tokens"])
+    return found | {"step_bytes": read, "floor_ms": read / spec.gigabytes_per_s / 1e6, "predicted": predicted}
 
 
 def _grids(gpus: int, has_experts: bool, options: EngineOptions, only: Only) -> Iterator[tuple[int, int, int]]:
@@ -102,7 +136,8 @@ def _allowed(config: EngineConfig, spec: GpuSpec) -> int:
 
 def _rank(config: EngineConfig, rank: int, spec: GpuSpec) -> _Rank:
     parallel = config.parallel_state(rank)
-    stage = Stage.build(config, Mesh(parallel), Survey(getattr(torch, config.dtype)))
+    survey = Survey(getattr(torch, config.dtype))
+    stage = Stage.build(config, Mesh(parallel), survey)
     # Twice the peak, as the engine keeps: graphs have a pool of their own.
     per_token = 2 * max(owner.token_bytes for owner in (stage.model, stage.drafter) if owner)
     if config.invariant:
@@ -115,7 +150,7 @@ def _rank(config: EngineConfig, rank: int, spec: GpuSpec) -> _Rank:
         # A token's float32 logits: this shard's, and all the shards' once gathered. They count twice too.
         gathered = 2 * 4 * config.model.vocab_size * (parallel.tp + 1) // parallel.tp
     per_row = max(per_token, gathered) * (config.max_drafts + 1)
-    return _Rank(weights, working, budget(config, parallel, stage, spare, per_row))
+    return _Rank(weights, working, budget(config, parallel, stage, spare, per_row), stage, survey)
 
 
 def _invariant_token_bytes(config: EngineConfig, stage: Stage) -> int:
@@ -130,10 +165,12 @@ def _invariant_token_bytes(config: EngineConfig, stage: Stage) -> int:
     return float32_update + exchanged + whole_experts
 
 
-def _assess(config: EngineConfig, spec: GpuSpec) -> dict[str, Any]:
+def _first_shards(config: EngineConfig, spec: GpuSpec) -> list[_Rank]:
+    return [_rank(config, rank, spec) for rank in range(0, config.num_ranks, config.options.tensor_parallel_size)]
+
+
+def _divide_memory(config: EngineConfig, ranks: list[_Rank]) -> dict[str, Any]:
     options, page_size = config.options, config.options.block_size
-    first_shards = range(0, config.num_ranks, options.tensor_parallel_size)
-    ranks = [_rank(config, rank, spec) for rank in first_shards]
     groups, budgets = group_layers(config, [rank.budget for rank in ranks])
     rows, snapshots, pages = divide(config, budgets, groups)
     cached_tokens = groups.context_pages(pages) * page_size  # Of one request.
@@ -158,15 +195,12 @@ def _assess(config: EngineConfig, spec: GpuSpec) -> dict[str, Any]:
         stage["request_cache_bytes"] = groups.pool_pages(math.ceil((longest - 1) / page_size)) * memory.page
         stage["row_bytes"], stage["cache_bytes"] = taken(memory, rows, snapshots, pages)
         stage["checkpoint_bytes"], stage["feature_bytes"] = snapshots * memory.row_state, snapshots * memory.features
-    read = sum(sum(rank_bytes(config, rank, 1, min(FLOOR_CONTEXT, config.max_model_len))) for rank in first_shards)
     return {
         "stages": stages,
         "max_num_seqs": rows,
         "checkpoints": snapshots,
         "cache_tokens": groups.tokens_in(pages, page_size, longest),
         "longest_context": longest,
-        "step_bytes": read,
-        "floor_ms": read / spec.gigabytes_per_s / 1e6,
     }
 
 
@@ -186,7 +220,8 @@ def _remedies(config: EngineConfig, spec: GpuSpec) -> list[str]:
     def assess(changed: dict[str, Any]) -> dict[str, Any]:
         sizes = {name: value for name, value in changed.items() if name.startswith("max_")}
         try:
-            return _assess(with_tail(replace(config, options=replace(options, **changed), **sizes)), spec)
+            smaller = with_tail(replace(config, options=replace(options, **changed), **sizes))
+            return _divide_memory(smaller, _first_shards(smaller, spec))
         except ConfigError as error:
             return {"refused": str(error)}
 
