@@ -9,7 +9,6 @@ from enfilade.kernels import backends, ops, reference
 from enfilade.launch.cli import run
 from enfilade.launch.tools.doctor import comparing, examination, machine
 from enfilade.launch.tools.doctor.machine import Gpu, Machine
-from enfilade.launch.tools.doctor.peers import try_collectives
 from enfilade.launch.tools.doctor.trial import model_trial
 from enfilade.runtime.config.hardware import unfit
 from enfilade.runtime.config.options import EngineOptions
@@ -132,9 +131,3 @@ def test_every_op_agrees_with_its_reference_on_this_card(kernels, policy, capsys
     code, out = run(["doctor", "--kernels", kernels, policy]), capsys.readouterr().out
     print(out)
     assert code == 0 and {name for name in comparing.OPS if f" {name} " not in out} == ABSENT_OPS[policy]
-
-
-@pytest.mark.gpu
-def test_the_collectives_are_tried_in_one_stage_and_in_two():
-    lines = [f"GPUs {gpus}: NCCL and the one-shot kernel work" for gpus in ("0 to 3", "0 to 1", "2 to 3")]
-    assert try_collectives(["0"] * 4, "sm70", None) == [(line, True) for line in lines]

@@ -103,7 +103,7 @@ def _run(ranks: RankGroup, pp: int, tp: int, shared_gpus: bool) -> Outcome:
     for shards in [tp, *(size for size in range(tp - 1, 1, -1) if tp % size == 0)]:
         reasons.update(filter(None, ranks.call("connect", shards, timeout=_TIMEOUT)))
         if shards == tp:
-            links = [_time_link(ranks, *pair) for pair in _pairs(pp, tp)]
+            links = [_time_link(ranks, *pair) for pair in pairs(pp, tp)]
         if shards > 1:
             collectives += _time_collectives(ranks, shards)
         ranks.call("disconnect", timeout=_TIMEOUT)
@@ -114,7 +114,7 @@ def _run(ranks: RankGroup, pp: int, tp: int, shared_gpus: bool) -> Outcome:
     return Outcome(measurements, notes)
 
 
-def _pairs(pp: int, tp: int) -> Iterator[tuple[int, int, str]]:
+def pairs(pp: int, tp: int) -> Iterator[tuple[int, int, str]]:
     """The ranks that talk to each other. With two stages, commits go back on the links that were timed forward."""
     for first in range(0, pp * tp, tp):
         for source, target in combinations(range(first, first + tp), 2):

@@ -11,7 +11,16 @@ import typer
 from enfilade.launch.cli.flags import with_engine_options
 from enfilade.launch.output import check_writable, write_atomically
 from enfilade.launch.tools.doctor.report import read_measurements
-from enfilade.launch.tools.plan.fabric import (LINK_KINDS, NETWORK_GIGABITS, fill_nodes, gpu_link, measured_gpu, network_link, usual_fabric, with_measurements)
+from enfilade.launch.tools.plan.fabric import (
+    LINK_KINDS,
+    NETWORK_GIGABITS,
+    fill_nodes,
+    gpu_link,
+    measured_gpu,
+    network_link,
+    usual_fabric,
+    with_measurements,
+)
 from enfilade.launch.tools.plan.gpus import GPU_SPECS
 from enfilade.launch.tools.plan.ranking import SCORES
 from enfilade.launch.tools.plan.server_flags import server_flags, with_server_flags
@@ -28,7 +37,9 @@ _ONLY = "Plan only the layouts with this many"
 _PP = typer.Option("--pipeline-parallel-size", "--pp", "-pp", help=f"{_ONLY} stages.")
 _TP = typer.Option("--tensor-parallel-size", "--tp", "-tp", help=f"{_ONLY} shards in a stage.")
 _PER_NODE = typer.Option(help="The GPUs of each node. Default: equal nodes of up to 8.", show_default=False)
-_LINK = typer.Option(metavar="KIND", help="Between a node's GPUs: nvlink or pcie. Default: what such GPUs usually have.")
+_LINK = typer.Option(
+    metavar="KIND", help="Between a node's GPUs: nvlink or pcie. Default: what such GPUs usually have."
+)
 _NETWORK = typer.Option(metavar="GBIT", help=f"The speed between nodes, in Gbit/s. Default: {NETWORK_GIGABITS}.")
 _REPORT = typer.Option(
     "--doctor-report", metavar="FILE", help="Take the GPUs, nodes and links from `launch doctor --json`. Flags win."
@@ -101,7 +112,9 @@ def plan(
     from enfilade.launch.tools.plan.report import render
 
     only = pipeline_parallel_size, tensor_parallel_size, options.expert_parallel_size
-    report = make_plan(options, gpus, name, spec, only, for_server, fabric=fabric, rank_by=rank_by, compare_replicas=compare_replicas)
+    report = make_plan(
+        options, gpus, name, spec, only, for_server, fabric=fabric, rank_by=rank_by, compare_replicas=compare_replicas
+    )
     print(render(report))
     if json_file:
         write_atomically(json_file, json.dumps(report, indent=2) + "\n")

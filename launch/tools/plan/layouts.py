@@ -12,9 +12,9 @@ import torch
 
 from enfilade.kernels.backends import TRITON
 from enfilade.launch.tools.plan.fabric import Fabric, usual_fabric
+from enfilade.launch.tools.plan.gpus import GpuSpec
 from enfilade.launch.tools.plan.prediction import CONTEXT, Predictor, StageCost
 from enfilade.launch.tools.plan.ranking import rank_layouts
-from enfilade.launch.tools.plan.gpus import GpuSpec
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import ALIASES, EngineOptions

@@ -11,6 +11,7 @@ import torch
 from enfilade.launch.tools.floor import StepBytes, stage_bytes
 from enfilade.launch.tools.plan.fabric import Fabric
 from enfilade.launch.tools.plan.gpus import GpuSpec
+from enfilade.parallel.stage_message import SMALLEST_SLICED
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.driver.chunking import prefill_budget
 from enfilade.runtime.driver.seqs import Capacity
@@ -28,7 +29,6 @@ _MATMUL_SHARE = 0.55
 """Of the peak rate, attention and norms included. Qwen3-4B's prefill reaches it on an H100."""
 _LAYER_SECONDS = 10e-6
 """What a layer's kernels take beyond their bytes, in that model's decode step. More shards do not shorten it."""
-_SLICED_BYTES = 2**16
 _CANDIDATE_BYTES = 10_000
 """What the shards exchange to sample one position."""
 _ALL_EXPERTS = 512
@@ -149,7 +149,7 @@ class Predictor:
     def _collectives(self, stage: StageCost, work: _Work) -> float:
         fabric, shards = self._fabric, self._shards
         seconds = stage.all_reduces * fabric.all_reduce(shards, work.tokens * stage.update_bytes)
-        if not stage.parallel.is_first and (message := work.tokens * stage.stream_bytes) >= _SLICED_BYTES:
+        if not stage.parallel.is_first and (message := work.tokens * stage.stream_bytes) >= SMALLEST_SLICED:
             seconds += fabric.all_gather(shards, message)
         if stage.parallel.is_last:
             seconds += fabric.all_gather(shards, (work.tokens if work.decodes else 1) * _CANDIDATE_BYTES)
@@ -161,7 +161,7 @@ class Predictor:
 
     def _hop(self, message: float, crosses_nodes: bool) -> _Leg:
         """Each shard sends its slice of a large message, and all of a small one."""
-        own = message / self._shards if message >= _SLICED_BYTES else message
+        own = message / self._shards if message >= SMALLEST_SLICED else message
         link, size = (self._fabric.across, own * self._shards) if crosses_nodes else (self._fabric.inside, own)
         return _Leg(size / link.bytes_per_s, link.latency_s)
 
