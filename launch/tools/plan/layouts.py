@@ -67,6 +67,7 @@ def make_plan(
     """The report, as it is written to JSON. `server_flags` end each layout's command."""
     fabric = fabric or usual_fabric(spec, gpus, only[1])
     model = model_info_for(options)
+    dtype: str
     if spec.device == "cpu":
         dtype = "float32" if options.dtype == "auto" else options.dtype
     else:
