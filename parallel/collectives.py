@@ -5,13 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from enfilade.parallel.custom_all_reduce import CustomAllReduce, Unavailable
+from enfilade.parallel.custom_all_reduce import SHOTS, CustomAllReduce, Unavailable
 from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
 from enfilade.parallel.link_sms import COMMIT_SMS, FORWARD_SMS
 from enfilade.parallel.topology import ParallelState
@@ -50,8 +51,8 @@ class Mesh:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum over the stage's shards, in place."""
-        if self.custom and self.custom.takes(x):
-            self.custom(x)
+        if self.custom and (shots := self.custom.shots_for(x)):
+            self.custom.all_reduce(x, shots)
         elif self.parallel.tp > 1:
             self._add_by_backend(x)
         return x
@@ -59,8 +60,9 @@ class Mesh:
     def all_reduce_forms(self, x: Tensor) -> dict[str, Callable[[Tensor], None]]:
         """Every way to sum `x` in place, by name: "NCCL" or "Gloo", "one-shot" and "two-shot"."""
         forms: dict[str, Callable[[Tensor], None]] = {"NCCL" if x.is_cuda else "Gloo": self._add_by_backend}
-        if self.custom and self.custom.takes(x):
-            forms["one-shot"] = self.custom
+        for name, shots in SHOTS.items():
+            if self.custom and self.custom.takes(x, shots):
+                forms[name] = partial(self.custom.all_reduce, shots=shots)
         return forms
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -76,7 +78,7 @@ class Mesh:
             dist.all_reduce(x, group=self.shards)
 
     def _add_pairwise(self, x: Tensor) -> None:
-        """The one-shot all-reduce's order, at any size. NCCL's and Gloo's own depend on the size and on the links."""
+        """The custom all-reduce's order, at any size. NCCL's and Gloo's own depend on the size and on the links."""
         if x.nbytes <= _LARGEST_GATHERED:
             x.copy_(_pairwise_sum(self.all_gather(x)))
             return

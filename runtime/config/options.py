@@ -187,7 +187,7 @@ class EngineOptions:
     kernel_cache: Name | None = None
     """The folder of compiled CUDA kernels. Default: $ENFILADE_KERNEL_CACHE, or one in ~/.cache."""
     disable_custom_all_reduce: bool = False
-    """Use NCCL for small all-reduces too."""
+    """Use NCCL for every all-reduce."""
 
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The fraction of each GPU's memory that the engine may fill."""

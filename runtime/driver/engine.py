@@ -76,7 +76,7 @@ class Engine:
             self.tokenizer = tokenizer.result()
             self.config = config = with_tokenizer_eos(config, self.tokenizer)
             draft_length = draft_length_for(config)
-            self.capacity, weights = bring_up(config, self.ranks, self._bar)
+            self.capacity, weights, sums = bring_up(config, self.ranks, self._bar)
         except BaseException:
             self.ranks.close()
             self._trace.close()
@@ -84,7 +84,7 @@ class Engine:
         self._scheduler = Scheduler(self.capacity, options.pipeline_parallel_size, draft_length)
         self._blame = CrashBlame(self._scheduler)
         self.guides = Guides(config.model, self.tokenizer, self._scheduler.masks, self._inbox.put)
-        ready_again = partial(bring_back, config, self.ranks, self.capacity, weights)
+        ready_again = partial(bring_back, config, self.ranks, self.capacity, weights, sums)
         self._recovery = Recovery(config, self.ranks, ready_again, self._on_rebuilt)
         self._thread = threading.Thread(target=self._serve, name="enfilade-engine", daemon=True)
         self._thread.start()

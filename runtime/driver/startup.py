@@ -13,6 +13,7 @@ from enfilade.runtime.driver.capacity import fit
 from enfilade.runtime.driver.draft_length import DraftLength
 from enfilade.runtime.driver.loading_bar import LoadingBar
 from enfilade.runtime.driver.round_times import DrafterCost
+from enfilade.runtime.driver.same_sums import SameSums
 from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus
@@ -44,7 +45,7 @@ def draft_length_for(config: EngineConfig) -> DraftLength:
     return DraftLength(config.draft_lengths, acceptance, stages, cost, proposed=config.drafts_proposed)
 
 
-def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[Capacity, SameWeights]:
+def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[Capacity, SameWeights, SameSums]:
     if config.options.show_progress:
         bar.progress.start()
     try:
@@ -62,10 +63,11 @@ def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[C
         _log_invariance(config)
     if config.num_ranks > 1:
         _log_link_speeds(config, ranks)
+    sums = SameSums(ranks, config.options.tensor_parallel_size, config.options.start_timeout)
     budgets = [Budget(*budget) for budget in ranks.call("measure", timeout=config.options.start_timeout)]
     capacity = fit(config, budgets)
     _start_ranks(config, ranks, capacity)
-    return capacity, weights
+    return capacity, weights, sums
 
 
 def _log_invariance(config: EngineConfig) -> None:
@@ -83,12 +85,15 @@ def _log_link_speeds(config: EngineConfig, ranks: RankGroup) -> None:
             _log.info("Links of rank %d: %s", rank, ", ".join(f"{link} {gbs:.1f} GB/s" for link, gbs in speeds.items()))
 
 
-def bring_back(config: EngineConfig, ranks: RankGroup, capacity: Capacity, weights: SameWeights) -> None:
+def bring_back(
+    config: EngineConfig, ranks: RankGroup, capacity: Capacity, weights: SameWeights, sums: SameSums
+) -> None:
     """Make the ranks ready again after a restart. Only new ranks load, and none measures its memory."""
     for problem in ranks.call("load_if_new", timeout=config.options.start_timeout):
         if problem:
             raise ConfigError(problem)
     weights.check_rebuilt()
+    sums.restore()
     _start_ranks(config, ranks, capacity)
 
 

@@ -15,6 +15,7 @@ from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from enfilade.runtime.layers.norm import read_gain
+from enfilade.runtime.layers.partial_sum import PartialSum
 from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.layers.state import Pass, Spec
 from enfilade.runtime.loader.cache_scales import read_cache_scales
@@ -97,7 +98,7 @@ class Attention(Layer):
             cache_dtype = torch.uint8
         self.paged_state = {prefix: Spec((2, len(own_kv_heads), build.page_size, head_size), cache_dtype, window)}
 
-    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor | None:
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> PartialSum | None:
         """Returns the update, as `RowParallelLinear.update` does."""
         return self.o_proj.update(self._attend(self.qkv_proj(x), step, self.options), residual)
 
@@ -142,9 +143,9 @@ class GatedAttention(Attention):
         heads = [interleaved._replace(part=range(row, row + head_size)) for row in interleaved.part[::head_size]]
         return [*heads[0::2], *keys_and_values, *heads[1::2]]
 
-    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> PartialSum:
         qkv, gates = self.qkv_proj(x).split([self.q_size + 2 * self.kv_size, self.q_size], dim=1)
-        return self.o_proj(ops.sigmoid_gate(self._attend(qkv, step, self.options), gates))
+        return self.o_proj.partial(ops.sigmoid_gate(self._attend(qkv, step, self.options), gates))
 
 
 class CrossHeadNormAttention(Attention):
@@ -174,7 +175,7 @@ class CrossHeadNormAttention(Attention):
             mean_squares = ops.sum_squares(qkv, self.q_size, self.kv_size, self.mean_factors)
         else:
             mean_squares = ops.tree_squares(qkv, self.bounds, self.widest_leaf, self.mean_factors)
-        if self.mesh.parallel.tp > 1 and len(qkv) % 2:  # The one-shot all-reduce takes only whole runs of 16 bytes.
+        if self.mesh.parallel.tp > 1 and len(qkv) % 2:  # The custom all-reduce takes only whole runs of 16 bytes.
             mean_squares = F.pad(mean_squares, (0, 0, 0, 1))
         mean_squares = self.mesh.all_reduce(mean_squares)[: len(qkv)]
         return super()._attend(qkv, step, options._replace(mean_squares=mean_squares))

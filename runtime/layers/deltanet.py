@@ -13,6 +13,7 @@ from enfilade.parallel.topology import scaled
 from enfilade.runtime.config.model import ModelConfig
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from enfilade.runtime.layers.partial_sum import PartialSum
 from enfilade.runtime.layers.state import Pass, Spec
 
 
@@ -66,9 +67,9 @@ class GatedDeltaNet(Layer):
         specs = _state_specs(build, sizes, count, len(own_heads), len(conv))
         self.row_state = {f"delta.{name}": spec for name, spec in zip(DeltaState._fields, specs, strict=True)}
 
-    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, step: Pass, residual: Tensor | None = None) -> PartialSum:
         state = DeltaState(*(step.state[name][:, self.index] for name in self.row_state))
-        return self.out_proj(ops.gated_delta(self.in_proj(x), self.net, state, step.batch))
+        return self.out_proj.partial(ops.gated_delta(self.in_proj(x), self.net, state, step.batch))
 
     def state_bytes_read(self, context: float, page_size: int) -> float:
         """A step reads the recurrent state, and the inputs that the convolution reaches back to."""

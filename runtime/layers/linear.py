@@ -18,6 +18,7 @@ from enfilade.kernels.reference.dense import activate
 from enfilade.parallel.leaves import halve_columns
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.partial_sum import PartialSum
 from enfilade.runtime.loader.matrices import Shard, aligned, load_matrix, margins, select_rows
 
 FUSED_ADD_ROWS = 2048
@@ -189,23 +190,27 @@ class RowParallelLinear(Linear):
         self.leaves = build.parallel.own_leaves(cuts, part.start - self.padding[0])
 
     def __call__(self, x: Tensor, out: Tensor | None = None, *, groups: int = 1, float32: bool = False) -> Tensor:
-        if self.leaves:
-            return self.mesh.all_reduce(self._sum_of_leaves(x))
-        return self.mesh.all_reduce(super().__call__(x, out, groups=groups, float32=float32))
+        return self.partial(x, out, groups=groups, float32=float32).total()
 
-    def update(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
+    def partial(self, x: Tensor, out: Tensor | None = None, *, groups: int = 1, float32: bool = False) -> PartialSum:
+        """The result before its all-reduce."""
+        if self.leaves:
+            return PartialSum(self.mesh, self._sum_of_leaves(x))
+        return PartialSum(self.mesh, super().__call__(x, out, groups=groups, float32=float32))
+
+    def update(self, x: Tensor, residual: Tensor | None) -> PartialSum | None:
         """The update for the float32 `residual`. In a long prefill the matmul adds it there, and this returns None.
 
         With no `residual`, the update is always returned.
         """
         if self.leaves:
-            return self(x)
+            return self.partial(x)
         is_whole_sum = self.mesh.parallel.tp == 1 and self.bias is None
         can_fuse = len(x) >= FUSED_ADD_ROWS and not rounds_activations(self.weight, len(x))
         if residual is not None and is_whole_sum and can_fuse:
             ops.add_linear(residual, self._padded(x), self.weight)
             return None
-        return self(x, x.new_empty(len(x), self.outputs, dtype=torch.float32) if self.float32_updates else None)
+        return self.partial(x, x.new_empty(len(x), self.outputs, dtype=torch.float32) if self.float32_updates else None)
 
     def _sum_of_leaves(self, x: Tensor) -> Tensor:
         if self.leaves[0] == self.leaves[-1]:

@@ -5,6 +5,7 @@ from torch import Tensor
 from enfilade.kernels.layouts import Activation
 from enfilade.runtime.layers.base import Builder, Layer, mlp_leaves
 from enfilade.runtime.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from enfilade.runtime.layers.partial_sum import PartialSum
 from enfilade.runtime.loader.matrices import aligned, margins
 
 
@@ -37,7 +38,7 @@ class GatedMLP(Layer):
         leaves = mlp_leaves(width, down_format)
         self.down_proj = RowParallelLinear(build, down, width, hidden_size, held, bias=bias, leaves=leaves)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> PartialSum | None:
         """Returns the update, as `RowParallelLinear.update` does."""
         x = self.gate_up_proj.gated(x, self.activation)
         return self.down_proj.update(x.nan_to_num_() if self.saturates else x, residual)

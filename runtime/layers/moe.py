@@ -22,6 +22,7 @@ from enfilade.parallel.leaves import halve
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.mlp import GatedMLP
+from enfilade.runtime.layers.partial_sum import PartialSum
 from enfilade.runtime.loader.formats.choice import has_matrix
 from enfilade.runtime.loader.matrices import Shard, aligned, load_stack, margins
 from enfilade.runtime.loader.weights import Weights
@@ -121,18 +122,18 @@ class FusedMoE(Layer):
         *,
         ids: Tensor | None = None,
         router_input: Tensor | None = None,
-    ) -> Tensor:
+    ) -> PartialSum:
         """The update for `residual`.
 
         The router reads `router_input`, or else x. Only one that looks its experts up by token needs the `ids`.
         """
         if (leaves := self.experts.leaves) and leaves[0] == leaves[-1]:  # There are more shards than experts.
-            return self.mesh.all_reduce(torch.zeros_like(x, dtype=torch.float32))
+            return PartialSum(self.mesh, torch.zeros_like(x, dtype=torch.float32))
         routes = ops.route(x if router_input is None else router_input, self.router, ids)
         if not self.padding:
-            return self.mesh.all_reduce(ops.fused_moe(x, routes, self.experts, float32=self.float32_updates))
+            return PartialSum(self.mesh, ops.fused_moe(x, routes, self.experts, float32=self.float32_updates))
         padded = ops.fused_moe(F.pad(x, (0, self.padding)), routes, self.experts, float32=self.float32_updates)
-        return self.mesh.all_reduce(padded[:, : -self.padding].contiguous())
+        return PartialSum(self.mesh, padded[:, : -self.padding].contiguous())
 
 
 def _read_biases(weights: Weights, experts: Sequence[Sequence[Shard]]) -> Tensor:

@@ -1,4 +1,4 @@
-"""RMS norm, fused with the residual add before it."""
+"""RMS norm, fused with the all-reduce and the residual add before it."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import NormedUpdate
 from enfilade.runtime.layers.base import Builder, Layer
+from enfilade.runtime.layers.partial_sum import PartialSum, PendingUpdate
 
 
 class RMSNorm(Layer):
@@ -18,8 +19,10 @@ class RMSNorm(Layer):
         self.weight = build.weights.read(f"{prefix}.weight", (size,))
         self.eps, self.plus_one = eps, plus_one
 
-    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
+    def __call__(self, residual: Tensor, update: PendingUpdate = None) -> Tensor:
         """Add `update` to the float32 `residual` in place, and return the norm of the sum in the activations' type."""
+        if isinstance(update, PartialSum):
+            return update.add_norm(residual, self.weight, self.eps, plus_one=self.plus_one)
         return ops.add_norm(residual, update, self.weight, self.eps, plus_one=self.plus_one)
 
 

@@ -1,7 +1,7 @@
 """The one decoder. A family says how to build a layer, and this does the rest: embedding, pipeline stages and head.
 
 The residual is float32. Attention and the MLP each return an update, which the next norm adds as it reads the residual.
-A sublayer that has added its own update returns None.
+The update is a `PartialSum`, so that the norm can do its all-reduce too. One that has been added already is None.
 """
 
 import re
@@ -16,6 +16,7 @@ from enfilade.runtime.config.model import ModelConfig
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.embedding import VocabParallelEmbedding
 from enfilade.runtime.layers.norm import RMSNorm
+from enfilade.runtime.layers.partial_sum import PendingUpdate, summed
 from enfilade.runtime.layers.state import Pass, Spec
 from enfilade.runtime.loader.formats.choice import has_matrix
 from enfilade.runtime.models.base import Model, Taps
@@ -33,8 +34,8 @@ class DecoderLayer(Layer):
         config: ModelConfig,
         build: Builder,
         prefix: str,
-        attention: Callable[[Tensor, Pass, Tensor], Tensor | None],
-        mlp: Callable[[Tensor, Tensor], Tensor | None],
+        attention: Callable[[Tensor, Pass, Tensor], PendingUpdate],
+        mlp: Callable[[Tensor, Tensor], PendingUpdate],
         *,
         plus_one: bool = False,
     ) -> None:
@@ -46,7 +47,7 @@ class DecoderLayer(Layer):
         self.attention_norm, self.attention = norm("input_layernorm"), attention
         self.mlp_norm, self.mlp = norm("post_attention_layernorm"), mlp
 
-    def __call__(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor | None:
+    def __call__(self, residual: Tensor, update: PendingUpdate, step: Pass) -> PendingUpdate:
         update = self.attention(self.attention_norm(residual, update), step, residual)
         return self.mlp(self.mlp_norm(residual, update), residual)
 
@@ -130,11 +131,11 @@ class Decoder(Model, Layer, Generic[ConfigT]):
 
     def add_update(self, residual: Tensor, update: Any) -> None:
         """Only for the last update of a stage, before the residual is sent on. Layers add theirs in their norms."""
-        residual += update
+        residual += summed(update)
 
     def hidden_states(self, residual: Tensor, update: Any) -> tuple[Tensor, Any]:
         """A layer's output, for a drafter, and the update that is still pending afterwards."""
-        return residual.clone() if update is None else residual + update, update
+        return residual.clone() if update is None else residual + summed(update), update
 
     def holds(self, layer: int) -> bool:
         return self.parallel.is_first if layer == -1 else layer in self.layers

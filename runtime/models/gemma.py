@@ -13,6 +13,7 @@ from enfilade.runtime.layers.attention import Attention
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.mlp import GatedMLP
 from enfilade.runtime.layers.norm import SandwichNorm, read_gain
+from enfilade.runtime.layers.partial_sum import summed
 from enfilade.runtime.layers.rope import Rope
 from enfilade.runtime.layers.state import Pass
 from enfilade.runtime.models.decoder import Decoder
@@ -101,14 +102,12 @@ class GemmaLayer(Layer):
 
     def __call__(self, residual: Tensor, update: NormedUpdate | None, step: Pass) -> NormedUpdate:
         (x,) = self.attention_norm(residual, update)
-        attended = self.attention(x, step)
-        assert attended is not None
+        attended = summed(self.attention(x, step))
         return self.feed_forward(*self.mlp_norm(residual, NormedUpdate((attended,), self.attention_gain)))
 
     def feed_forward(self, *inputs: Tensor) -> NormedUpdate:
         """It gets the result of each of `mlp_norm`'s gains."""
-        dense = self.mlp(*inputs)
-        assert dense is not None
+        dense = summed(self.mlp(*inputs))
         return NormedUpdate((dense,), self.mlp_gain, scale=self.scale)
 
 

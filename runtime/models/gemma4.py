@@ -12,6 +12,7 @@ from enfilade.runtime.layers.attention import Attention
 from enfilade.runtime.layers.base import Builder
 from enfilade.runtime.layers.moe import FusedMoE
 from enfilade.runtime.layers.norm import read_gain
+from enfilade.runtime.layers.partial_sum import summed
 from enfilade.runtime.models.gemma import Gemma, GemmaConfig, GemmaLayer
 
 _DEFAULT_ROPE = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
@@ -107,8 +108,7 @@ class Gemma4MoELayer(GemmaLayer):
 
     def feed_forward(self, *inputs: Tensor) -> NormedUpdate:
         for_mlp, for_experts, for_router = inputs
-        dense, routed = self.mlp(for_mlp), self.moe(for_experts, router_input=for_router)
-        assert dense is not None
+        dense, routed = summed(self.mlp(for_mlp)), summed(self.moe(for_experts, router_input=for_router))
         return NormedUpdate((dense, routed), self.mlp_gain, self.branch_gains, self.scale)
 
 

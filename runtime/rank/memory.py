@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import psutil
 import torch
 
+from enfilade.kernels.cuda.all_reduce import INBOX_BYTES
 from enfilade.parallel.pipeline import ring_bytes
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
@@ -48,7 +49,10 @@ def spare_bytes(config: EngineConfig, device: torch.device) -> int:
 
 def kept_free(config: EngineConfig) -> int:
     logits = 3 * logprobs.SLICE * config.model.vocab_size * 4  # Three copies of a slice's.
-    return _UNTRACKED + logits + (2 * _ATTENTION_SPLITS if config.invariant else 0)  # Graphs have their own pool.
+    options = config.options
+    inbox = INBOX_BYTES if options.tensor_parallel_size > 1 and not options.disable_custom_all_reduce else 0
+    splits = 2 * _ATTENTION_SPLITS if config.invariant else 0  # Graphs have their own pool.
+    return _UNTRACKED + inbox + logits + splits
 
 
 def pipeline_bytes(config: EngineConfig, parallel: ParallelState, stage: Stage) -> int:

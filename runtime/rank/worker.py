@@ -13,7 +13,9 @@ import torch
 from enfilade.kernels import backends, ops
 from enfilade.kernels.cuda.reserved_sms import reserve_sms
 from enfilade.kernels.layouts import SPARE_ROW, commit_width
+from enfilade.parallel.all_reduce_limits import choose_limits
 from enfilade.parallel.collectives import Mesh, connect, disconnect, sever
+from enfilade.parallel.custom_all_reduce import Limits
 from enfilade.parallel.executor.group import Emit, Vitals, describe
 from enfilade.parallel.executor.stalls import PROGRESS
 from enfilade.parallel.link_sms import link_sms
@@ -77,7 +79,7 @@ class Worker:
         self._checksum = checksum(self.stage) if config.num_ranks > 1 and config.options.max_restarts else []
         parts = [name, f"{ops.backend_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
         if self.mesh.custom or self.mesh.no_custom:
-            parts.append("one-shot all-reduce" if self.mesh.custom else f"NCCL alone, as {self.mesh.no_custom}")
+            parts.append("custom all-reduce" if self.mesh.custom else f"NCCL alone, as {self.mesh.no_custom}")
         return ", ".join(parts)
 
     def load_if_new(self) -> str | None:
@@ -97,6 +99,20 @@ class Worker:
     def link_speeds(self) -> dict[str, float]:
         self.emit(PROGRESS, "timing its links")
         return measure_links(self.mesh, self.device)
+
+    def choose_all_reduce(self) -> tuple[Limits, str]:
+        """Settle which messages the custom all-reduce takes. Returns its limits, and where they come from."""
+        if not (custom := self.mesh.custom):
+            return Limits(), ""
+        custom.limits, origin = choose_limits(self.mesh, self.device, self.config.ranks_per_gpu > 1)
+        return custom.limits, origin
+
+    def limit_all_reduce(self, stages: Sequence[Sequence[int]]) -> str:
+        """After a rebuild, take the limits that this stage had. Returns why it cannot, if so."""
+        limits = Limits(*stages[self.parallel.stage])
+        if self.mesh.custom:
+            self.mesh.custom.limits = limits
+        return self.mesh.no_custom if any(limits) else ""
 
     def measure(self) -> Budget:
         """Profile two dummy steps: most activations grow with the tokens, but a drafter's and the logits with rows."""

@@ -77,7 +77,7 @@ def test_eight_ranks_with_dspark_agree_with_one(tmp_path, caplog):
         LLM(folder, pp=2, tp=4, ep=4, share_gpus=True, rank_timeout=120, **options) as llm,
     ):
         result, found = forced(llm, prompt, answer), drafts_in(trace)
-    assert caplog.text.count("sm70 kernels") == caplog.text.count("one-shot all-reduce") == 8
+    assert caplog.text.count("sm70 kernels") == caplog.text.count("custom all-reduce") == 8
     references = []
     for settings in (SMALL, HALF):
         with LLM(folder, device="cpu", **settings) as llm:

@@ -120,7 +120,9 @@ def test_an_mlp_of_any_width_has_the_same_bits(tmp_path, kind):
         hidden, width = size(draw, unit, 150), size(draw, unit, most)
         make_builder, values = checkpoint(tmp_path / str(most), kind, mlp_shapes("mlp", hidden, width))
         x = randn(3, hidden)
-        parts = ([GatedMLP(build, "mlp", hidden, width)(x) for build in builds] for builds in layouts(make_builder))
+        parts = (
+            [GatedMLP(build, "mlp", hidden, width)(x).total() for build in builds] for builds in layouts(make_builder)
+        )
         assert_same_sums([tree_sum(torch.stack(each)) for each in parts], mlp(x, values, "mlp"))
 
 
@@ -138,7 +140,7 @@ def test_whole_experts_and_a_shared_one_have_the_same_bits_even_on_more_shards_t
     def layer(build):
         return FusedMoE(build, "mlp", router, width, shared=SharedExpert(build, "shared", hidden, width))
 
-    sums = [tree_sum(torch.stack([layer(build)(x) for build in builds])) for builds in layouts(make_builder)]
+    sums = [tree_sum(torch.stack([layer(build)(x).total() for build in builds])) for builds in layouts(make_builder)]
     assert_same_sums(sums, wanted)
 
 
@@ -151,7 +153,7 @@ def test_a_gate_and_an_up_projection_of_two_formats_have_the_same_bits(tmp_path)
     for builds in layouts(partial(builder, store(tmp_path, modules), fp8.config)):
         layers = [GatedMLP(build, "mlp", hidden, width) for build in builds]
         assert len(layers[0].gate_up_proj.matrices) == 2
-        sums.append(tree_sum(torch.stack([layer(x) for layer in layers])))
+        sums.append(tree_sum(torch.stack([layer(x).total() for layer in layers])))
     assert_same_sums(sums, mlp(x, values, "mlp"))
 
 

@@ -100,10 +100,10 @@ def test_the_shards_of_an_mlp_and_of_experts_add_up_at_any_tp(tmp_path, kind):
 
         builds = [builder(files, config, ParallelState(1, tp, rank)) for rank in range(tp)]
         mlps = [GatedMLP(build, "mlp.experts.0", hidden, width) for build in builds]
-        torch.testing.assert_close(sum(mlp(x) for mlp in mlps), wanted[0])
+        torch.testing.assert_close(sum(mlp(x).total() for mlp in mlps), wanted[0])
         even = Router(torch.zeros(2, hidden), 2, scoring=Scoring.SOFTMAX, normalise=True)
         experts = [FusedMoE(build, "mlp", even, width) for build in builds]
-        torch.testing.assert_close(sum(layer(x) for layer in experts), sum(wanted) / 2)
+        torch.testing.assert_close(sum(layer(x).total() for layer in experts), sum(wanted) / 2)
         assert_contract([mlps, experts])
 
 

@@ -73,7 +73,7 @@ def test_the_shards_of_stacks_add_up(tmp_path, kind, transposed):
         files, (gate_up, down) = write_stacks(folder, kind, hidden, width, draw.choice("._"), transposed)
         x = torch.randn(3, hidden, generator=torch.Generator().manual_seed(0))
         layers = shards(files, config, *draw.choice(LAYOUTS), even_router(hidden), width, names=("w1", "w3", "w2"))
-        torch.testing.assert_close(sum(layer(x) for layer in layers), mean_of_experts(x, gate_up, down))
+        torch.testing.assert_close(sum(layer(x).total() for layer in layers), mean_of_experts(x, gate_up, down))
         wanted = {"mlp.experts.gate_up_proj": gate_up, "mlp.experts.down_proj": down}
         torch.testing.assert_close(by_the_gate(folder, config), wanted, rtol=3e-7, atol=0)
 
@@ -84,7 +84,7 @@ def test_quantization_fp8_rounds_each_output_of_a_stack(tmp_path, transposed):
     rounded = [torch.stack([KINDS["fp8 modelopt channel"].encode(each)[1] for each in stack]) for stack in stacks]
     x = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
     layers = shards(files, None, 4, 2, even_router(64), 96, asked="fp8")
-    torch.testing.assert_close(sum(layer(x) for layer in layers), mean_of_experts(x, *rounded))
+    torch.testing.assert_close(sum(layer(x).total() for layer in layers), mean_of_experts(x, *rounded))
     torch.testing.assert_close(list(by_the_gate(tmp_path, None, to_fp8=True).values()), rounded)
 
 
@@ -135,7 +135,7 @@ def test_gpt_oss_gives_what_transformers_does_in_every_layout(tmp_path, packed, 
     wanted, config = theirs(x[None])[0][0], MXFP4 if packed else None
     for tp, ep in LAYOUTS:
         layers = shards(files, config, tp, ep, **options)
-        torch.testing.assert_close(sum(layer(x) for layer in layers), wanted, atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(sum(layer(x).total() for layer in layers), wanted, atol=1e-4, rtol=1e-5)
         assert sum(layer.experts.w2_bias is not None for layer in layers) == ep
     torch.testing.assert_close(by_the_gate(tmp_path, config), theirs.experts.state_dict(prefix="mlp.experts."))
 
@@ -169,7 +169,9 @@ def test_dummy_experts_differ_are_drawn_in_batches_and_are_the_same_in_any_layou
     assert len(draws) == 3 * 3 * (2 if config else 1)
     assert len(next(contents(whole.experts.w2, torch.Tensor)).unique(dim=0)) == 70
     x = torch.randn(20, 64, generator=torch.Generator().manual_seed(1))
-    torch.testing.assert_close(sum(layer(x) for layer in shards(None, config, 6, 3, router, 64)), whole(x))
+    torch.testing.assert_close(
+        sum(layer(x).total() for layer in shards(None, config, 6, 3, router, 64)), whole(x).total()
+    )
 
 
 @pytest.mark.gpu
@@ -182,7 +184,7 @@ def test_gpt_oss_is_exact_in_float16_or_refused(tmp_path):
     x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0)).half()
     build = replace(builder(files, MXFP4, dtype=torch.float16, device="cuda"), float32_updates=True)
     layer = FusedMoE(build, "mlp", **options)
-    torch.testing.assert_close(layer(x.cuda()).cpu(), theirs(x.float()[None])[0][0], atol=0.02, rtol=0.01)
+    torch.testing.assert_close(layer(x.cuda()).total().cpu(), theirs(x.float()[None])[0][0], atol=0.02, rtol=0.01)
     for byte in low - 1, high + 1:
         files = write_gpt_oss(tmp_path / str(byte), 64, 64, True, (byte, byte + 1))[0]
         with pytest.raises(ConfigError, match=r"^mlp\.experts\.0\.gate_proj has a scale that is out of range"):

@@ -43,7 +43,7 @@ def test_one_linear_layer_serves_every_format(build, quantised):
     mlp = GatedMLP(build, "mlp", 256, 128, bias=True)
     gate, up = F.linear(x, dequantize(mlp.gate_up_proj.weight), mlp.gate_up_proj.bias).chunk(2, 1)
     wanted = F.linear(F.silu(gate) * up, dequantize(mlp.down_proj.weight), mlp.down_proj.bias)
-    torch.testing.assert_close(mlp(x, torch.zeros(3, 256)), wanted)
+    torch.testing.assert_close(mlp(x, torch.zeros(3, 256)).total(), wanted)
 
 
 def test_a_model_is_built_under_a_prefix_and_its_layers_name_all_that_it_read(build):

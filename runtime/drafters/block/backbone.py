@@ -19,6 +19,7 @@ from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.linear import Linear, RowParallelLinear
 from enfilade.runtime.layers.mlp import GatedMLP
 from enfilade.runtime.layers.norm import RMSNorm
+from enfilade.runtime.layers.partial_sum import PartialSum, PendingUpdate
 from enfilade.runtime.layers.state import Pass, Spec
 from enfilade.runtime.models.base import FLOORS
 
@@ -42,9 +43,9 @@ class DynamicConv(Layer):
         self.base_kernel = build.weights.read(f"{prefix}.base_kernel", (2, taps, hidden_size))
         self.kernel_projection = Linear(build, f"{prefix}.kernel_projection", hidden_size, 2 * taps * groups)
 
-    def around(self, sublayer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def around(self, sublayer: Callable[[Tensor], PartialSum], x: Tensor) -> Tensor:
         deltas = self.kernel_projection(x).view(len(x), *self.delta_shape)
-        x = sublayer(ops.convolve_block(x, self.base_kernel[0], deltas[:, 0], self.block_size))
+        x = sublayer(ops.convolve_block(x, self.base_kernel[0], deltas[:, 0], self.block_size)).total()
         return ops.convolve_block(x, self.base_kernel[1], deltas[:, 1], self.block_size)
 
 
@@ -70,7 +71,7 @@ class BlockAttention(Attention):
         kv, cache = self.kv_proj(context), step.state[self.prefix]
         ops.store_context(kv, cache, step.batch, self.cos_sin_cache, self.k_norm, self.eps, self.window)
 
-    def attend_block(self, x: Tensor, blocks: Blocks) -> Tensor:
+    def attend_block(self, x: Tensor, blocks: Blocks) -> PartialSum:
         assert self.q_norm is not None and self.k_norm is not None
         first_valid = blocks.state.get(FLOORS) if self.window else None  # Pages come whole with every prefix hit.
         attended = ops.attend_block(
@@ -103,24 +104,24 @@ class DraftLayer(Layer):
             self.attention_conv = DynamicConv(block, block.selector, build, f"{prefix}.attention_conv")
             self.mlp_conv = DynamicConv(block, block.selector, build, f"{prefix}.mlp_conv")
 
-    def __call__(self, residual: Tensor, update: Tensor | None, blocks: Blocks) -> Tensor:
+    def __call__(self, residual: Tensor, update: PendingUpdate, blocks: Blocks) -> PendingUpdate:
         attention = partial(self.attention.attend_block, blocks=blocks)
         x = self.attention_norm(residual, update)
         update = self.attention_conv.around(attention, x) if self.attention_conv else attention(x)
         x = self.mlp_norm(residual, update)
         return self.mlp_conv.around(self._feed_forward, x) if self.mlp_conv else self._feed_forward(x)
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
+    def _feed_forward(self, x: Tensor) -> PartialSum:
         x = self.mlp.gate_up_proj.gated(x)
         if x.dtype == torch.float16:
             x.nan_to_num_()
         return _update(self.mlp.down_proj, x)
 
 
-def _update(projection: RowParallelLinear, x: Tensor) -> Tensor:
+def _update(projection: RowParallelLinear, x: Tensor) -> PartialSum:
     """Drafters are trained in bfloat16, and their updates can pass float16's range. So there they are float32."""
     out = x.new_empty(len(x), projection.outputs, dtype=torch.float32) if x.dtype == torch.float16 else None
-    return projection(x, out)
+    return projection.partial(x, out)
 
 
 class Backbone(Layer):

@@ -9,6 +9,7 @@ from enfilade.runtime.layers.attention import Attention
 from enfilade.runtime.layers.base import Builder, Layer
 from enfilade.runtime.layers.mlp import GatedMLP
 from enfilade.runtime.layers.norm import RMSNorm
+from enfilade.runtime.layers.partial_sum import PendingUpdate
 from enfilade.runtime.layers.state import Pass
 
 
@@ -38,10 +39,10 @@ class EagleLayer(Layer):
         self.mlp_norm = RMSNorm(build, f"{prefix}.post_attention_layernorm", hidden_size, eps)
         self.mlp = GatedMLP(build, f"{prefix}.mlp", hidden_size, config.intermediate_size, bias=config.mlp_bias)
 
-    def __call__(self, residual: Tensor, update: Tensor | None, step: Pass) -> Tensor | None:
+    def __call__(self, residual: Tensor, update: PendingUpdate, step: Pass) -> PendingUpdate:
         return self._attend_and_feed_forward(self.input_norm(residual, update), residual, step)
 
-    def _attend_and_feed_forward(self, x: Tensor, residual: Tensor, step: Pass) -> Tensor | None:
+    def _attend_and_feed_forward(self, x: Tensor, residual: Tensor, step: Pass) -> PendingUpdate:
         x = self.mlp.gate_up_proj.gated(self.mlp_norm(residual, self.attention(x, step)))
         if x.dtype == torch.float16:
             x.nan_to_num_()
@@ -57,7 +58,7 @@ class FirstLayer(EagleLayer):
         self.hidden_norm = RMSNorm(build, f"{prefix}.hidden_norm", config.hidden_size, config.rms_norm_eps)
         self.norm_before_residual = eagle.norm_before_residual
 
-    def join(self, embedded: Tensor, features: Tensor, step: Pass) -> tuple[Tensor, Tensor | None]:
+    def join(self, embedded: Tensor, features: Tensor, step: Pass) -> tuple[Tensor, PendingUpdate]:
         """Run the layer. Returns the residual, which may be `features` changed in place, and its pending update."""
         normed = self.hidden_norm(features)
         residual = normed.to(torch.float32, copy=True) if self.norm_before_residual else features

@@ -46,7 +46,7 @@ class DeepSeekV4Layer(Layer):
         x, gates = self.attention_norm.with_gates(streams, update)
         update = Update(self.attention(x, step), gates)
         x, gates = self.mlp_norm.with_gates(streams, update)
-        return Update(self.mlp(x, ids=step.batch.ids), gates)
+        return Update(self.mlp(x, ids=step.batch.ids).total(), gates)
 
 
 def _build_moe(config: DeepSeekV4Config, build: Builder, prefix: str, hashed: bool) -> FusedMoE:
