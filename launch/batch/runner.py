@@ -16,6 +16,7 @@ from enfilade.launch.batch.progress import progress
 from enfilade.launch.batch.prompter import Prompter
 from enfilade.launch.batch.results import failure_line, unfinished_line
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, InvalidRequest, RankFailure
+from enfilade.runtime.replicas.client import max_running
 from enfilade.runtime.results import Output
 
 MAX_HELD_BYTES = 2**28
@@ -67,7 +68,7 @@ class Batch:
         return self._engine.stats().generated_tokens
 
     def _work(self) -> None:
-        limit = 2 * self._engine.capacity.max_num_seqs  # A full batch runs, and another is ready to take its rows.
+        limit = 2 * max_running(self._engine)  # A full batch runs, and another is ready to take its rows.
         try:
             for index, (number, request) in islice(enumerate(self._source), self._written, None):
                 line = _Line(number, request)

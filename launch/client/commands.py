@@ -62,7 +62,7 @@ def status(
     ssl_certfile: _Certificate = None,
     ssl_keyfile: _PrivateKey = None,
 ) -> None:
-    """Show a server's ranks, memory, load and acceptance."""
+    """Show a server's replicas, ranks, memory, load and acceptance."""
     from enfilade.launch.client.connect import connect
     from enfilade.launch.client.report import report
     from enfilade.launch.console import write_text

@@ -1,4 +1,4 @@
-"""What the HTTP and gRPC servers share in front of one engine: its state, the open calls, and draining."""
+"""What the HTTP and gRPC servers share in front of the engines: their state, the open calls, and draining."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.streams import Backlog, Stream, size_of, stream_request
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, QueueFull, RankFailure
-from enfilade.runtime.replicas.client import EngineClient
+from enfilade.runtime.replicas.client import EngineClient, max_running
 from enfilade.runtime.results import Output
 
 _LOADING = "the model is loading"
@@ -71,14 +71,22 @@ class Frontend:
         trouble = self.engine.trouble
         return "recovering" if trouble else "serving", trouble
 
-    def health(self, trusted: bool) -> tuple[bool, str]:
-        """Whether the server is healthy, and why. A cause may name paths and hosts: only `trusted` clients get it."""
+    def health(self, trusted: bool, replica: int | None = None) -> tuple[bool, str]:
+        """Whether the server is healthy, and why. It is while any replica serves, unless one `replica` is asked about.
+
+        A cause may name paths and hosts: only `trusted` clients get it.
+        """
         state, trouble = self.condition()
         if trusted and trouble:
             return False, str(trouble)
         if isinstance(trouble, RankFailure):
             return False, f"rank {trouble.rank} failed"
-        return not trouble, state
+        if trouble or not self.engine:
+            return False, state
+        down = {each.number: each for each in self.engine.replica_status() if each.state != "serving"}
+        if replica is not None and replica in down:
+            return False, (trusted and down[replica].trouble) or down[replica].state
+        return True, ", ".join([state, *(f"replica {number}: {each.state}" for number, each in down.items())])
 
     def loaded(self) -> EngineClient:
         """The engine. It raises `EngineClosed` while the model loads, and once the server drains."""
@@ -128,7 +136,7 @@ class Frontend:
             raise QueueFull("this connection has too many streams that it does not read: read or cancel them")
         if sum(stalled.values()) > limits.stalled_bytes:
             raise QueueFull("the server holds too many streams that their clients do not read")
-        running = engine.capacity.max_num_seqs
+        running = max_running(engine)
         waiting = engine.config.options.max_queued_requests
         if self.open_calls - len(stalled) > running + waiting + limits.spare_calls:
             raise QueueFull(f"the queue is full: {running} requests may run, and {waiting} wait")

@@ -141,7 +141,7 @@ class EngineOptions:
     """Sampling defaults that replace those, as JSON: {"temperature": 0.6}."""
 
     data_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Replicas of the model, each with PP x TP ranks of its own. The other sizes and limits are those of each."""
+    """Replicas of the model, each with PP x TP ranks of its own. Sizes of memory and batches are those of each."""
     pipeline_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
     """Pipeline stages."""
     pp_layer_partition: Annotated[Sequence[int] | str | None, PlainValidator(_parse_partition)] = None
@@ -165,7 +165,7 @@ class EngineOptions:
     max_num_batched_tokens: Annotated[int | None, Field(ge=1, le=2**20), _SIZE] = None
     """Tokens in one step. Default: 8192, or 2048 on the CPU."""
     max_queued_requests: Annotated[int, Field(ge=0, le=_MAX_INT)] = 4096
-    """Requests that may wait to run. More are refused."""
+    """Requests that may wait to run, on all replicas together. More are refused."""
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     """fcfs runs requests in order of arrival. priority runs those with a lower priority value first."""
     logprobs_mode: Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"] = "raw_logprobs"

@@ -62,6 +62,8 @@ def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokeni
     priority = _check.integer("priority", request.priority, -(2**63), 2**63 - 1)
     if priority and config.options.scheduling_policy != "priority":
         raise InvalidRequest("priority must be 0, unless the engine is started with --scheduling-policy priority")
+    if request.data_parallel_rank is not None:
+        _check.integer("data_parallel_rank", request.data_parallel_rank, 0, config.options.data_parallel_size - 1)
     prompt = _prompt_ids(request, max_model_len, vocab_size, tokenizer)
     room = _room(params, len(prompt), config, max_model_len)
     if params.min_tokens > room == config.model.max_new_tokens:

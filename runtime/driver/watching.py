@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple, Protocol
 
 from enfilade.runtime.driver.scheduler import Scheduler
+from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.results import Output
 
 
@@ -67,6 +68,11 @@ def read_stats(scheduler: Scheduler, open_answers: int, generated_tokens: int) -
     )
 
 
+def cache_usage(stats: Stats, capacity: Capacity) -> float:
+    """The share of one replica's pages that are in use. `capacity` may be that of a smaller replica."""
+    return min(stats.used_pages / capacity.num_pages, 1.0)
+
+
 class RankStatus(NamedTuple):
     rank: int
     stage: int
@@ -123,7 +129,7 @@ class Times(NamedTuple):
 class Watcher(Protocol):
     """It is called on the engine's thread, and must be quick."""
 
-    def on_step(self, tokens: int) -> None:
-        """A step was sent to the ranks, with this many token slots."""
+    def on_step(self, tokens: int, replica: int = 0) -> None:
+        """A step was sent to a replica's ranks, with this many token slots."""
 
     def on_piece(self, piece: Output, times: Times) -> None: ...

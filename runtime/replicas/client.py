@@ -42,3 +42,8 @@ class EngineClient(Protocol):
     def close(self) -> None: ...
 
     def close_soon(self) -> None: ...
+
+
+def max_running(engine: EngineClient) -> int:
+    """The requests that may run at once, on all replicas."""
+    return engine.config.options.data_parallel_size * engine.capacity.max_num_seqs

@@ -106,7 +106,7 @@ def test_an_answer_that_is_cut_short_counts_only_what_happened():
     recorder = Recorder()
     recorder.on_piece(Output("queued", 0, 9, finish_reason="abort"), Times(0, None, None, None, 5, 0))
     recorder.on_piece(Output("running", 0, 9, finish_reason="abort"), Times(0, 1, 3, 7, 20, 3))
-    totals = {name: histogram.total for name, histogram in recorder.histograms.items() if "_time_" in name}
+    totals = {name: histogram.total for name, histogram in recorder.of(0).histograms.items() if "_time_" in name}
     assert totals == {
         "request_queue_time_seconds": 1,
         "request_prefill_time_seconds": 2,

@@ -13,7 +13,7 @@ from enfilade.runtime.sampling.params import MAX_STOP_IDS, MAX_STOPS, SamplingPa
 from enfilade.runtime.sampling.structured import StructuredOutputs
 
 # The protocol gains fields often. Listing what is understood makes a new one an error, not a silent no-op.
-_REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
+_REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
 _SAME_MEANING = {
     "temperature",
     "top_p",
@@ -54,7 +54,9 @@ def to_request(message: Any, max_model_len: int) -> Request:
         raise InvalidRequest("the request has no prompt: set tokenized or text")
     check_prompt_size(message.tokenized.input_ids, max_model_len)
     prompt = message.text if message.HasField("text") else list(message.tokenized.input_ids)
-    return Request(prompt, _to_params(message.sampling_params), message.request_id or uuid.uuid4().hex)
+    replica = message.data_parallel_rank if message.HasField("data_parallel_rank") else None
+    request_id = message.request_id or uuid.uuid4().hex
+    return Request(prompt, _to_params(message.sampling_params), request_id, data_parallel_rank=replica)
 
 
 def _to_params(message: Any) -> SamplingParams:
@@ -86,7 +88,7 @@ def _to_structure(message: Any) -> StructuredOutputs | None:
 
 
 def _refuse_others(message: Any, understood: Collection[str]) -> None:
-    """A field that is present but empty, such as data_parallel_rank 0, asks for nothing."""
+    """A field that is present but empty, such as mm_inputs with nothing in it, asks for nothing."""
     for field, value in message.ListFields():
         if field.name in understood:
             continue

@@ -13,6 +13,7 @@ from typing import Any
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import common_pb2
 
+from enfilade.runtime.driver.watching import ReplicaStatus, cache_usage
 from enfilade.runtime.replicas.client import EngineClient
 
 _PIECE_BYTES = 2**16
@@ -65,7 +66,7 @@ def server_info(engine: EngineClient, uptime: float, last_request: float) -> Any
         active_requests=stats.running + stats.waiting,
         uptime_seconds=uptime,
         last_receive_timestamp=last_request,
-        data_parallel_size=1,
+        data_parallel_size=engine.config.options.data_parallel_size,
         max_num_seqs=engine.capacity.max_num_seqs,
         block_size=engine.capacity.page_size,
         model_dtype=f"torch.{engine.config.dtype}",
@@ -81,19 +82,26 @@ class LoadMeter:
         self._engine = engine
         self._version = version("enfilade")
         self._since = time.monotonic()
-        self._tokens = engine.stats().generated_tokens
-        self._throughput = 0.0
+        self._tokens = [replica.stats.generated_tokens for replica in engine.replica_status()]
+        self._throughputs = [0.0] * len(self._tokens)
 
-    def read(self) -> Any:
-        stats = self._engine.stats()
-        capacity = self._engine.capacity
+    def read(self, only: int | None) -> Any:
+        """The load of each replica, or of `only` one."""
+        replicas = self._engine.replica_status()
         now = time.monotonic()
-        if now - self._since >= 1:
-            self._throughput = (stats.generated_tokens - self._tokens) / (now - self._since)
-            self._since = now
-            self._tokens = stats.generated_tokens
-        usage = stats.used_pages / capacity.num_pages
-        load = pb.SchedulerLoad(
+        if (seconds := now - self._since) >= 1:
+            tokens = [replica.stats.generated_tokens for replica in replicas]
+            self._throughputs = [(new - old) / seconds for new, old in zip(tokens, self._tokens, strict=True)]
+            self._since, self._tokens = now, tokens
+        loads = [self._load(replica) for replica in replicas if only in (None, replica.number)]
+        timestamp = datetime.now(UTC).isoformat()
+        return pb.GetLoadsResponse(timestamp=timestamp, version=self._version, dp_rank_count=len(loads), loads=loads)
+
+    def _load(self, replica: ReplicaStatus) -> Any:
+        stats, capacity = replica.stats, self._engine.capacity
+        usage = cache_usage(stats, capacity)
+        return pb.SchedulerLoad(
+            dp_rank=replica.number,
             num_running_reqs=stats.running,
             num_waiting_reqs=stats.waiting,
             num_total_reqs=stats.running + stats.waiting,
@@ -101,12 +109,10 @@ class LoadMeter:
             max_total_num_tokens=capacity.tokens_in(capacity.num_pages),
             token_usage=usage,
             utilization=usage,
-            gen_throughput=self._throughput,
+            gen_throughput=self._throughputs[replica.number],
             cache_hit_rate=stats.prefix_cache_hits / max(stats.prefix_cache_queries, 1),
             max_running_requests=capacity.max_num_seqs,
         )
-        timestamp = datetime.now(UTC).isoformat()
-        return pb.GetLoadsResponse(timestamp=timestamp, version=self._version, dp_rank_count=1, loads=[load])
 
 
 def tokenizer_chunks(tokenizer_folder: Path, model_folder: Path) -> list[Any]:

@@ -90,10 +90,10 @@ class EngineService(vllm_engine_pb2_grpc.VllmEngineServicer):
         return server_info(await self._loaded(context), self._frontend.uptime(), self._last_request)
 
     async def GetLoads(self, request: Any, context: Any) -> Any:
-        await self._loaded(context)
-        if request.dp_rank:
-            await refuse(context, StatusCode.INVALID_ARGUMENT, f"dp_rank is {request.dp_rank}, and there is only 0")
-        return self._meter.read()
+        last = (await self._loaded(context)).config.options.data_parallel_size - 1
+        if not 0 <= request.dp_rank <= last:
+            await refuse(context, StatusCode.INVALID_ARGUMENT, f"dp_rank must be 0 to {last}, not {request.dp_rank}")
+        return self._meter.read(request.dp_rank if request.HasField("dp_rank") else None)
 
     async def GetTokenizer(self, request: Any, context: Any) -> None:
         engine = await self._loaded(context)

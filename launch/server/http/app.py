@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from enfilade.launch.remote.protocol import to_plain
 from enfilade.launch.server.agents.routes import AGENT_URLS
 from enfilade.launch.server.frontend import Frontend
-from enfilade.launch.server.http.calls import CallRoute
+from enfilade.launch.server.http.calls import CallRoute, pinned_replica
 from enfilade.launch.server.http.guard import CALLER, HEALTH
 from enfilade.launch.server.http.wire import json_response, refusal
 from enfilade.launch.server.metrics.collector import CONTENT_TYPE
@@ -31,7 +31,8 @@ def make_app(frontend: Frontend, registry: CollectorRegistry) -> FastAPI:
         app.router.add_route(url, CallRoute(frontend, url), ["POST"])  # type: ignore[arg-type]
 
     async def health(request: Request) -> Response:
-        healthy, cause = frontend.health(trusted=request.scope[CALLER] is not None)
+        replica = pinned_replica(request.scope, frontend.engine) if frontend.engine else None
+        healthy, cause = frontend.health(request.scope[CALLER] is not None, replica)
         if not healthy:
             raise EngineClosed(cause)
         return Response()

@@ -29,6 +29,7 @@ from enfilade.launch.server.openai.routes import URLS, detokenize, open_exchange
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.driver.streams import Stream
 from enfilade.runtime.errors import EnfiladeError
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output
 
 _WRITE = 2**16
@@ -36,6 +37,7 @@ _WRITE = 2**16
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _PRIORITY = "X-Vllm-Priority"
+_REPLICA = "X-data-parallel-rank"
 _TOKENIZER_ROUTES = ("/tokenize", "/detokenize", COUNT_TOKENS)
 _log = logging.getLogger("enfilade")
 
@@ -77,7 +79,7 @@ class CallRoute:
                 if self._url in _TOKENIZER_ROUTES:
                     await writer.whole(partial(self._ask_tokenizer, data, call))
                 else:
-                    await self._generate(data, _priority(scope), writer)
+                    await self._generate(data, _from_headers(scope, call.engine), writer)
 
         try:
             data = await read_body(scope, receive)
@@ -104,7 +106,7 @@ class CallRoute:
             return open_exchange(self._url, value, call.engine, names=names, settings=settings)
         return open_agent_exchange(self._url, value, ServedModel(call.engine, names), settings)
 
-    async def _generate(self, data: bytes, priority: int | None, writer: Writer) -> None:
+    async def _generate(self, data: bytes, from_headers: dict[str, Any], writer: Writer) -> None:
         call = writer.call
         record = writer.record
         try:
@@ -115,8 +117,8 @@ class CallRoute:
             return await writer.write(error.events, last=True)
         record.request_id = record.request_id or exchange.id
         requests = exchange.requests
-        if priority is not None:
-            requests = [replace(request, priority=priority) for request in requests]
+        if from_headers:
+            requests = [replace(request, **from_headers) for request in requests]
         async with call.stream(requests) as stream:
             record.prompt_tokens = sum(len(request.prompt) for request in requests)
             if exchange.stream:
@@ -133,12 +135,22 @@ def _parsed(data: bytes, call: Call) -> Any:
     return parse_json(data, call.engine.capacity.max_model_len)
 
 
-def _priority(scope: Scope) -> int | None:
-    """From the header, which wins over the body's field."""
-    given = Headers(scope=scope).get(_PRIORITY)
+def pinned_replica(scope: Scope, engine: EngineClient) -> int | None:
+    return _integer_header(scope, _REPLICA, 0, engine.config.options.data_parallel_size - 1)
+
+
+def _from_headers(scope: Scope, engine: EngineClient) -> dict[str, Any]:
+    """The fields of `Request` that headers set. They win over the body's."""
+    priority = _integer_header(scope, _PRIORITY, -(2**31), 2**31 - 1)
+    given = {"priority": priority, "data_parallel_rank": pinned_replica(scope, engine)}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _integer_header(scope: Scope, name: str, lowest: int, highest: int) -> int | None:
+    given = Headers(scope=scope).get(name)
     if given is None:
         return None
-    return check.integer(_PRIORITY, int(given) if re.fullmatch(r"[-+]?[0-9]{1,10}", given) else given, -(2**31))
+    return check.integer(name, int(given) if re.fullmatch(r"[-+]?[0-9]{1,10}", given) else given, lowest, highest)
 
 
 async def _take(stream: Stream, record: Record) -> list[Output]:

@@ -1,11 +1,13 @@
 """A server's metrics as a Prometheus registry. All but the histograms are read from the engine at each scrape."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from prometheus_client import CollectorRegistry, Metric
 
 from enfilade.launch.server.frontend import Frontend
-from enfilade.launch.server.metrics.recorder import Recorder
+from enfilade.launch.server.metrics.recorder import Record, Recorder
+from enfilade.runtime.driver.watching import ReplicaStatus, Stats, cache_usage
 from enfilade.runtime.replicas.client import EngineClient
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -28,21 +30,31 @@ class Metrics:
             engine.watchers.append(self.recorder)
 
     def collect(self) -> Iterator[Metric]:
-        engine = self._frontend.engine
-        families = [*_of_server(self._frontend)]
-        if engine:
-            families += [
-                *_of_engine(engine),
-                *_of_snapshots(engine),
-                *_of_requests(self.recorder),
-                *_of_ranks(engine),
-            ]
-        shared = {"model_name": self._frontend.model_name, "engine": "0"}
-        for name, kind, meaning, samples in families:
-            metric = Metric(name, meaning, kind)
+        metrics: dict[str, Metric] = {}
+        for replica, (name, kind, meaning, samples) in self._families():
+            metric = metrics.setdefault(name, Metric(name, meaning, kind))
+            shared = {"model_name": self._frontend.model_name, "engine": str(replica)}
             for suffix, labels, value in samples:
                 metric.add_sample(name + suffix, shared | {key: str(each) for key, each in labels.items()}, value)
-            yield metric
+        yield from metrics.values()
+
+    def _families(self) -> Iterator[tuple[int, _Family]]:
+        """Each with its replica's number. What belongs to no replica goes under the first, so that sums are right."""
+        yield from ((0, family) for family in _of_server(self._frontend))
+        if not (engine := self._frontend.engine):
+            return
+        replicas = engine.replica_status()
+        if engine.trouble:  # Requests wait for whichever replica comes back first.
+            waiting = engine.stats().waiting - sum(replica.stats.waiting for replica in replicas[1:])
+            replicas[0] = replicas[0]._replace(stats=replicas[0].stats._replace(waiting=max(waiting, 0)))
+        for replica in replicas:
+            families = chain(
+                _of_engine(engine, replica.stats),
+                _of_snapshots(engine, replica.stats),
+                _of_requests(self.recorder.of(replica.number)),
+                _of_processes(replica),
+            )
+            yield from ((replica.number, family) for family in families)
 
 
 def _gauge(name: str, meaning: str, value: float) -> _Family:
@@ -61,11 +73,11 @@ def _of_server(frontend: Frontend) -> Iterator[_Family]:
     yield _counter("enfilade:slow_readers", "Streams that were ended for being read slowly.", frontend.backlog.dropped)
 
 
-def _of_engine(engine: EngineClient) -> Iterator[_Family]:
-    stats, capacity, options = engine.stats(), engine.capacity, engine.config.options
+def _of_engine(engine: EngineClient, stats: Stats) -> Iterator[_Family]:
+    capacity, options = engine.capacity, engine.config.options
     yield _gauge("vllm:num_requests_running", "Requests that are running.", stats.running)
     yield _gauge("vllm:num_requests_waiting", "Requests that wait to run.", stats.waiting)
-    yield _gauge("vllm:kv_cache_usage_perc", "Pages in use, from 0 to 1.", stats.used_pages / capacity.num_pages)
+    yield _gauge("vllm:kv_cache_usage_perc", "Pages in use, from 0 to 1.", cache_usage(stats, capacity))
     cache: dict[str, object] = {
         "block_size": capacity.page_size,
         "num_gpu_blocks": capacity.num_pages,
@@ -86,8 +98,8 @@ def _of_engine(engine: EngineClient) -> Iterator[_Family]:
     yield "vllm:spec_decode_num_accepted_tokens_per_pos", "counter", "Drafts accepted at each position.", samples
 
 
-def _of_snapshots(engine: EngineClient) -> Iterator[_Family]:
-    stats, room = engine.stats(), engine.capacity.num_snapshots * engine.capacity.snapshot_bytes
+def _of_snapshots(engine: EngineClient, stats: Stats) -> Iterator[_Family]:
+    room = engine.capacity.num_snapshots * engine.capacity.snapshot_bytes
 
     def by(label: str, **counts: int) -> list[_Sample]:
         return [("_total", {label: value}, count) for value, count in counts.items()]
@@ -102,28 +114,25 @@ def _of_snapshots(engine: EngineClient) -> Iterator[_Family]:
     yield "enfilade:checkpoint_failures", "counter", "Copies into or out of a snapshot that failed.", failures
 
 
-def _of_requests(recorder: Recorder) -> Iterator[_Family]:
-    yield _counter("vllm:prompt_tokens", "Tokens of prompts, cached or not.", recorder.prompt_tokens)
-    yield _counter("vllm:prompt_tokens_cached", "Those of them that the prefix cache held.", recorder.cached_tokens)
-    ends: list[_Sample] = [("_total", {"finished_reason": why}, count) for why, count in recorder.finished.items()]
+def _of_requests(record: Record) -> Iterator[_Family]:
+    yield _counter("vllm:prompt_tokens", "Tokens of prompts, cached or not.", record.prompt_tokens)
+    yield _counter("vllm:prompt_tokens_cached", "Those of them that the prefix cache held.", record.cached_tokens)
+    ends: list[_Sample] = [("_total", {"finished_reason": why}, count) for why, count in record.finished.items()]
     yield "vllm:request_success", "counter", "Requests that ended, by their reason.", ends
-    for name, histogram in recorder.histograms.items():
+    for name, histogram in record.histograms.items():
         buckets = histogram.buckets()
         samples: list[_Sample] = [("_bucket", {"le": bound}, count) for bound, count in buckets]
         samples += [("_count", {}, buckets[-1][1]), ("_sum", {}, histogram.total)]
         yield f"vllm:{name}", "histogram", histogram.meaning, samples
 
 
-def _of_ranks(engine: EngineClient) -> Iterator[_Family]:
-    replicas = engine.replica_status()
-    ranks = [rank for replica in replicas for rank in replica.ranks]
-
+def _of_processes(replica: ReplicaStatus) -> Iterator[_Family]:
     def each(field: str, suffix: str = "") -> list[_Sample]:
-        return [(suffix, {"rank": rank.rank, "stage": rank.stage}, getattr(rank, field)) for rank in ranks]
+        return [(suffix, {"rank": rank.rank, "stage": rank.stage}, getattr(rank, field)) for rank in replica.ranks]
 
-    yield _counter(
-        "enfilade:restarts", "Times that the ranks were rebuilt.", sum(replica.restarts for replica in replicas)
-    )
+    yield _gauge("enfilade:replica_healthy", "1 while the replica serves.", replica.state == "serving")
+    yield _counter("enfilade:engine_restarts", "Times that its engine was started again.", replica.engine_restarts)
+    yield _counter("enfilade:restarts", "Times that the ranks were rebuilt.", replica.restarts)
     yield "enfilade:rank_healthy", "gauge", "1 while the rank is alive and answers.", each("healthy")
     yield "enfilade:rank_memory_bytes", "gauge", "A rank's GPU memory, or its RSS on the CPU.", each("memory_bytes")
     times = each("timed_steps", "_count") + each("step_seconds", "_sum")

@@ -28,14 +28,12 @@ class Histogram:
         return list(zip(names, accumulate(self._counts.copy()), strict=True))
 
 
-class Recorder:
-    """A `Watcher`. Each of a request's `n` answers counts as a request."""
+class Record:
+    """What one replica has done. Each of a request's `n` answers counts as a request."""
 
     def __init__(self) -> None:
         self.prompt_tokens = 0
         self.cached_tokens = 0
-        self._ended_answers: dict[tuple[str, str], list[int]] = {}
-        """By caller and request, the lengths of the answers that ended while others go on."""
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.histograms: dict[str, Histogram] = {}
 
@@ -59,10 +57,10 @@ class Recorder:
         self._longest = histogram("request_max_num_generation_tokens", "Tokens in the longest of its n answers.")
         self._step = histogram("iteration_tokens_total", "Tokens in a step, drafts included.")
 
-    def on_step(self, tokens: int) -> None:
+    def add_step(self, tokens: int) -> None:
         self._step.add(tokens)
 
-    def on_piece(self, piece: Output, times: Times) -> None:
+    def add_piece(self, piece: Output, times: Times) -> None:
         if piece.token_ids:
             if times.previous_token is None:
                 self._first.add(times.now - times.arrived)
@@ -72,18 +70,12 @@ class Recorder:
                 self._gap.add(times.now - times.previous_token)
         if piece.finish_reason:
             self._end(piece, times)
-            self._end_request(piece, times)
             self.finished[piece.finish_reason] += 1
 
-    def _end_request(self, piece: Output, times: Times) -> None:
-        """Count what belongs to a whole request, once the last of its answers has ended."""
-        key = times.caller, piece.request_id
-        lengths = self._ended_answers.setdefault(key, [])
-        lengths.append(times.tokens)
-        if len(lengths) >= times.n:
-            del self._ended_answers[key]
-            self._n.add(times.n)
-            self._longest.add(max(lengths))
+    def add_request(self, lengths: Sequence[int]) -> None:
+        """Count what belongs to a whole request, from the lengths of all its answers."""
+        self._n.add(len(lengths))
+        self._longest.add(max(lengths))
 
     def _end(self, piece: Output, times: Times) -> None:
         self._whole.add(times.now - times.arrived)
@@ -103,3 +95,29 @@ class Recorder:
         self._computed.add(piece.prompt_tokens - piece.cached_tokens)
         if times.tokens > 1:
             self._per_token.add((last_token - times.first_token) / (times.tokens - 1))
+
+
+class Recorder:
+    """A `Watcher`. What happens to a request that moves is counted for the replica that has it at the time."""
+
+    def __init__(self) -> None:
+        self._records: dict[int, Record] = {}
+        self._ended_answers: dict[tuple[str, str], list[int]] = {}
+        """By caller and request, the lengths of the answers that ended while others go on."""
+
+    def of(self, replica: int) -> Record:
+        """Safe on any thread."""
+        return self._records.get(replica) or self._records.setdefault(replica, Record())
+
+    def on_step(self, tokens: int, replica: int = 0) -> None:
+        self.of(replica).add_step(tokens)
+
+    def on_piece(self, piece: Output, times: Times) -> None:
+        record = self.of(times.replica)
+        record.add_piece(piece, times)
+        if piece.finish_reason:
+            key = times.caller, piece.request_id
+            lengths = self._ended_answers.setdefault(key, [])
+            lengths.append(times.tokens)
+            if len(lengths) >= times.n:
+                record.add_request(self._ended_answers.pop(key))

@@ -3,6 +3,7 @@
 import logging
 
 from enfilade.launch.server.metrics.recorder import Recorder
+from enfilade.runtime.driver.watching import ReplicaStatus, Stats, cache_usage
 from enfilade.runtime.replicas.client import EngineClient
 
 INTERVAL = 10.0
@@ -10,34 +11,37 @@ _log = logging.getLogger("enfilade")
 
 
 class StatsLog:
-    """Each line covers the time since the last, and an idle server logs none. `recorder` must watch `engine`."""
+    """Each line covers one replica since the last, and an idle one logs none. `recorder` must watch `engine`."""
 
     def __init__(self, engine: EngineClient, recorder: Recorder, now: float) -> None:
         self._engine = engine
         self._recorder = recorder
         self._since = now
-        self._before = self._totals()
+        self._before = list(map(self._totals, engine.replica_status()))
 
     def tick(self, now: float) -> None:
-        """Log a line if one is due."""
+        """Log the lines if they are due."""
         seconds = now - self._since
         if seconds < INTERVAL:
             return
-        totals = self._totals()
-        added = {name: total - self._before[name] for name, total in totals.items()}
         self._since = now
-        self._before = totals
-        stats = self._engine.stats()
-        if not (stats.running or stats.waiting or any(added.values())):
-            return
+        replicas = self._engine.replica_status()
+        for replica in replicas:
+            totals = self._totals(replica)
+            added = {name: total - self._before[replica.number][name] for name, total in totals.items()}
+            self._before[replica.number] = totals
+            if replica.stats.running or replica.stats.waiting or any(added.values()):
+                label = f"Replica {replica.number}: " if len(replicas) > 1 else ""
+                _log.info("%s%s", label, self._line(replica.stats, added, seconds))
 
+    def _line(self, stats: Stats, added: dict[str, int], seconds: float) -> str:
         computed = added["prompt"] - added["cached"]
         parts = [
             f"Prefill {computed / seconds:.1f} tokens/s",
             f"generation {added['generated'] / seconds:.1f} tokens/s",
             f"{stats.running} running",
             f"{stats.waiting} waiting",
-            f"KV cache {stats.used_pages / self._engine.capacity.num_pages:.1%} full",
+            f"KV cache {cache_usage(stats, self._engine.capacity):.1%} full",
         ]
         if added["prompt"]:
             parts.append(f"prefix cache hits {added['cached'] / added['prompt']:.1%}")
@@ -45,13 +49,13 @@ class StatsLog:
             parts.append(f"drafts accepted {added['accepted'] / added['drafts']:.1%}")
         if added["preemptions"]:
             parts.append(f"{added['preemptions']} preempted")
-        _log.info("%s", ", ".join(parts))
+        return ", ".join(parts)
 
-    def _totals(self) -> dict[str, int]:
-        stats = self._engine.stats()
+    def _totals(self, replica: ReplicaStatus) -> dict[str, int]:
+        stats, record = replica.stats, self._recorder.of(replica.number)
         return {
-            "cached": self._recorder.cached_tokens,  # Read before `prompt`, which the engine's thread adds to first.
-            "prompt": self._recorder.prompt_tokens,
+            "cached": record.cached_tokens,  # Read before `prompt`, which the engine's thread adds to first.
+            "prompt": record.prompt_tokens,
             "generated": stats.generated_tokens,
             "drafts": stats.draft_tokens,
             "accepted": stats.accepted_tokens,

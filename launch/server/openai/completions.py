@@ -12,7 +12,7 @@ from enfilade.launch.server.openai.protocol import CompletionBody
 from enfilade.launch.server.openai.sampling import sampling_params
 from enfilade.launch.server.openai.served_model import ServedModel
 from enfilade.runtime.driver.requests import check_logprob_count
-from enfilade.runtime.replicas.client import EngineClient
+from enfilade.runtime.replicas.client import EngineClient, max_running
 from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -80,7 +80,7 @@ def _prompts(prompt: Any, n: int, engine: EngineClient) -> list[Any]:
     is_batch = isinstance(prompt, list) and len(prompt) > 0 and isinstance(prompt[0], str | list)
     prompts: Any = prompt if is_batch else [prompt]
     count = len(prompts) * n
-    most = engine.capacity.max_num_seqs + engine.config.options.max_queued_requests
+    most = max_running(engine) + engine.config.options.max_queued_requests
     if count > most:
         raise Refusal(f"{count} answers are asked for, and the engine never holds more than {most}", param="prompt")
     return prompts

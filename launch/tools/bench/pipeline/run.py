@@ -31,7 +31,7 @@ class _Load(Watcher):
     def __init__(self, waiting: int) -> None:
         self.waiting, self.ends, self.tokens, self.rounds = waiting, list[float](), 0, 0
 
-    def on_step(self, tokens: int) -> None:
+    def on_step(self, tokens: int, replica: int = 0) -> None:
         pass
 
     def on_piece(self, piece: Output, times: Times) -> None:
