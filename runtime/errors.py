@@ -5,6 +5,7 @@ from typing import Any
 from enfilade.parallel.errors import ConfigError, EnfiladeError, RankFailure
 
 __all__ = [
+    "CheckpointChanged",
     "CheckpointUnavailable",
     "ConfigError",
     "EnfiladeError",
@@ -15,6 +16,10 @@ __all__ = [
     "QueueFull",
     "RankFailure",
 ]
+
+
+class CheckpointChanged(ConfigError):
+    """The files are no longer those that the server started with, so no further attempt would serve them."""
 
 
 class CheckpointUnavailable(ConfigError):

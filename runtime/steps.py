@@ -133,6 +133,11 @@ class Step(NamedTuple):
     backlog: Sequence[Sequence[Chunk]] = ()
     """Passes of the drafter alone, before the step, over the tokens that it skipped while nothing was drafted."""
 
+    @property
+    def size(self) -> int:
+        """Its token slots."""
+        return len(self.rounds) * self.width + sum(chunk.size for chunk in self.chunks)
+
 
 CAPTURE, RESTORE, FEATURE_RESTORE = "capture", "restore", "restore of features"
 

@@ -12,25 +12,13 @@ import xxhash
 
 from enfilade.runtime.chat.deepseek.texts import ENCODER_FILE
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.chat.tokenizer import tokenizer_folder
+from enfilade.runtime.chat.tokenizer import tokenizer_digests, tokenizer_folder
+from enfilade.runtime.loader.folder import hash_file
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.models import model_class
 
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tekken.json",
-    "tokenizer_config.json",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
 _THREADS = 8
 
 
@@ -51,7 +39,7 @@ def run_identity(
         "config.json": stored,
         "generation_config.json": [model.default_sampling, model.eos_token_ids],
         "limit of max_new_tokens": model.max_new_tokens,
-        "tokenizer": _tokenizer(config),
+        "tokenizer": tokenizer_digests(tokenizer_folder(config), model.folder),
         "--quantization": quantization.to_fp8,
         "--no-fp8-activations": quantization.asks_for_fp8_activations and not options.fp8_activations,
         "--batch-invariant": config.invariant,
@@ -104,22 +92,10 @@ def _weights(config: EngineConfig) -> object:
         return sorted(pool.map(_content_hash, (config.model.folder / file for file in config.catalogs[""].stamps)))
 
 
-def _tokenizer(config: EngineConfig) -> object:
-    folder = tokenizer_folder(config)
-    paths = [path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern))]
-    encoders = [path for path in (config.model.folder / ENCODER_FILE, folder / ENCODER_FILE) if path.is_file()]
-    return {path.name: _hash_file(path) for path in paths + encoders[:1]}
-
-
 def _content_hash(path: Path) -> str:
     """The hub's cache names a file after its hash, so only a folder of the user's own has to be read."""
     is_in_cache = path.is_symlink() and "snapshots" in path.parts and path.readlink().parent.name == "blobs"
-    return path.readlink().name if is_in_cache else _hash_file(path)
-
-
-def _hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    return path.readlink().name if is_in_cache else hash_file(path)
 
 
 def _digest(part: object) -> str:

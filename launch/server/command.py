@@ -22,6 +22,7 @@ from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.replicas.start import EarlyStart
 
 _USUAL_PORT = 8000
 _DESCRIPTORS = 2**16
@@ -97,16 +98,17 @@ def serve(
         port = _USUAL_PORT
     _allow_many_connections()
 
-    from enfilade.launch.server.frontend import Frontend
-    from enfilade.launch.server.metrics.collector import Metrics
-    from enfilade.launch.server.metrics.server import MetricsServer
-    from enfilade.launch.server.metrics.stats_log import StatsLog
-    from enfilade.runtime.driver.engine import Engine
-
-    frontend = Frontend()
-    frontend.model_name, frontend.aliases, frontend.chat_settings = name, aliases, settings
-    metrics = Metrics(frontend)
     with ExitStack() as opened:
+        early = opened.enter_context(EarlyStart(options))  # The engines' imports overlap those below.
+
+        from enfilade.launch.server.frontend import Frontend
+        from enfilade.launch.server.metrics.collector import Metrics
+        from enfilade.launch.server.metrics.server import MetricsServer
+        from enfilade.launch.server.metrics.stats_log import StatsLog
+
+        frontend = Frontend()
+        frontend.model_name, frontend.aliases, frontend.chat_settings = name, aliases, settings
+        metrics = Metrics(frontend)
         servers: list[Any] = []
         if grpc_port is not None:
             from enfilade.launch.server.grpc.server import GrpcServer
@@ -128,7 +130,7 @@ def serve(
         if metrics_port is not None:
             opened.enter_context(MetricsServer(metrics.registry, host, metrics_port, access=access))
         # The engine closes first, so that calls in progress end with a status that says why.
-        engine = opened.enter_context(closing(Engine(options)))
+        engine = opened.enter_context(closing(early.start(options)))
         metrics.watch(engine)
         stats_log = None if disable_log_stats else StatsLog(engine, metrics.recorder, time.monotonic())
         gc.freeze()  # Otherwise each full collection would pause every stream while it walks the imported modules.

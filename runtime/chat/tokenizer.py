@@ -19,10 +19,24 @@ from enfilade.runtime.chat.turn import Turn
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
-from enfilade.runtime.loader.folder import read_json
+from enfilade.runtime.loader.folder import hash_file, read_json
+from enfilade.runtime.chat.deepseek.texts import ENCODER_FILE
 from enfilade.runtime.loader.hub import locate
 
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"
+_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tekken.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
 _check = Checks(InvalidRequest)
 
 
@@ -191,6 +205,13 @@ def with_tokenizer_eos(config: EngineConfig, tokenizer: Tokenizer | None) -> Eng
 def tokenizer_folder(config: EngineConfig) -> Path:
     name = config.options.tokenizer
     return locate(name, markers=["tokenizer_config.json"]) if name else config.model.folder
+
+
+def tokenizer_digests(folder: Path, model_folder: Path) -> dict[str, str]:
+    """By their names, of the files that decide how text and chats become ids."""
+    paths = [path for pattern in _FILES for path in sorted(folder.glob(pattern))]
+    encoders = [path for path in (model_folder / ENCODER_FILE, folder / ENCODER_FILE) if path.is_file()]
+    return {path.name: hash_file(path) for path in paths + encoders[:1]}
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -37,10 +37,11 @@ class Answer:
         self.seq = seq
         self.sink = sink
         self.guide = guide
-        self._index = index
+        self.index = index
         self._params = request.params
         self._num_tokens = 0
         self.caller = request.caller
+        self.replica = 0
         self._tokenizer = tokenizer
         self._stops = Stops(request.params)
         self._arrived = time.monotonic()
@@ -51,6 +52,19 @@ class Answer:
             special = tokenizer.unparsed_ids if request.params.keep_markers else tokenizer.special_ids
             skipped = special if request.params.skip_special_tokens else ()
             self._detokenizer = Detokenizer(tokenizer, () if request.params.starts_text else seq.tokens, skipped)
+
+    def resume(self, tokens: list[int]) -> None:
+        """Go on after tokens that another engine has delivered, and hold back the text that it was holding back."""
+        seq = self.seq
+        if self._detokenizer:
+            self._add_text(Output(self.request_id, self.index, 0, token_ids=tokens), self._detokenizer)
+        self._num_tokens = len(tokens)
+        seq.tokens = seq.tokens + tokens  # A new list, since the request's answers share their prompt.
+        seq.page_keys = []
+        seq.prompt_logprobs = None
+        if seq.budget:
+            for token in tokens:
+                seq.budget.advance(token)
 
     def advance(self, progress: Progress) -> Output:
         """The piece for one round. Tokens after a stop string are dropped, with their logprobs."""
@@ -81,19 +95,19 @@ class Answer:
             piece.accepted_tokens = min(len(piece.token_ids), progress.accepted)
         return piece
 
-    def times(self, piece: Output) -> Times:
+    def times(self, piece: Output, now: float) -> Times:
         """The answer's times as of this piece. Call it once for each, since it notes when tokens came."""
-        now, previous = time.monotonic(), self._last_token
+        previous = self._last_token
         if piece.token_ids:
             self._first_token = self._first_token or now
             self._last_token = now
-        request = self._params.n, self._params.max_tokens, self.caller
+        request = self._params.n, self._params.max_tokens, self.caller, self.replica
         return Times(self._arrived, self.seq.scheduled_at, self._first_token, previous, now, self._num_tokens, *request)
 
     def trace(self, progress: Progress, trace: RoundTrace) -> None:
         if progress.drafts is not None:
             anchor = len(self.seq.tokens) - len(progress.tokens) - 1
-            index = self._index if self._params.n > 1 else None
+            index = self.index if self._params.n > 1 else None
             trace.write(self.request_id, index, anchor, progress.drafts, progress.accepted)
 
     def end(self, error: EnfiladeError | None) -> Output:
@@ -106,7 +120,7 @@ class Answer:
         return piece
 
     def _piece(self) -> Output:
-        return Output(self.request_id, self._index, self.seq.params.prompt_length, self.seq.cached_tokens or 0)
+        return Output(self.request_id, self.index, self.seq.params.prompt_length, self.seq.cached_tokens or 0)
 
     def _add_text(self, piece: Output, detokenizer: Detokenizer) -> None:
         """Detokenise the piece's tokens, and end it at the first stop string."""

@@ -14,52 +14,43 @@ from functools import partial
 from typing import Any
 
 from enfilade.parallel.executor.group import WorkerSpec
-from enfilade.runtime.chat.tokenizer import load_tokenizer, with_tokenizer_eos
+from enfilade.runtime.chat.tokenizer import Tokenizer, load_tokenizer, with_tokenizer_eos
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.blame import STRIKES, CrashBlame
 from enfilade.runtime.driver.guides import GATHERING, Guides
-from enfilade.runtime.driver.loading_bar import LoadingBar
+from enfilade.runtime.driver.loading_bar import Bar, LoadingBar
 from enfilade.runtime.driver.receipts import Receipts
 from enfilade.runtime.driver.recovery import Recovery
 from enfilade.runtime.driver.requests import Request, check_types, make_seqs
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seeds import Seeds
-from enfilade.runtime.driver.seqs import Seq
+from enfilade.runtime.driver.seqs import Capacity, Seq
+from enfilade.runtime.driver.intake import Intake
+from enfilade.runtime.driver.same_sums import SameSums
+from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.startup import bring_back, bring_up, draft_length_for, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.driver.watching import RankStatus, ReplicaStatus, Stats, Watcher, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
 from enfilade.runtime.results import Output
-from enfilade.runtime.steps import StepResult
+from enfilade.runtime.steps import Step, StepResult
 
 _log = logging.getLogger("enfilade")
 _TICK = 0.25
 """The most seconds for which the engine's thread sleeps."""
 
 
-class Engine:
+class Engine(Intake[Answer]):
     """Starts its ranks when it is made, and holds them until `close`. Every method is safe on any thread."""
 
     def __init__(self, settings: EngineOptions | EngineConfig) -> None:
         self.config = config = settings if isinstance(settings, EngineConfig) else resolve(settings)
         options = config.options
-        self.failure: EnfiladeError | None = None
-        """Why the engine serves no more, once it does not."""
-        self.watchers: list[Watcher] = []
+        super().__init__(options)
         self._rebuilding: RankFailure | None = None
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        """Work for the engine's thread. Other threads reach the scheduler only through this."""
-
-        # Shared with the callers' threads, under the lock.
-        self._lock = threading.Lock()
-        self._open: dict[tuple[str, str], list[Answer]] = {}
-        """The unfinished answers, by caller and request id."""
-        self._open_count = 0
-        self._seeds = Seeds(options.seed)
-        self._cache_resets: Counter[str] = Counter()
 
         # Only for the engine's thread.
         self._answers: dict[Seq, Answer] = {}
@@ -67,16 +58,16 @@ class Engine:
         self._receipts = Receipts(config.num_ranks)
         self._trace = RoundTrace(options.trace_rounds)
 
-        self._bar = LoadingBar(options.show_progress)
+        self._bar = self._make_bar()
         self.ranks = make_ranks(config, self._on_event, lambda _: self._wake())
         try:
             with ThreadPoolExecutor(1) as pool:
-                tokenizer = pool.submit(load_tokenizer, config)  # Its imports take as long as Ray's start.
+                tokenizer = pool.submit(self._load_tokenizer)  # Its imports take as long as Ray's start.
                 self.ranks.start(WorkerSpec(options.worker_cls, config))
             self.tokenizer = tokenizer.result()
             self.config = config = with_tokenizer_eos(config, self.tokenizer)
             draft_length = draft_length_for(config)
-            self.capacity, weights, sums = bring_up(config, self.ranks, self._bar)
+            self.capacity, self.weights, sums = self._bring_up()
         except BaseException:
             self.ranks.close()
             self._trace.close()
@@ -84,7 +75,7 @@ class Engine:
         self._scheduler = Scheduler(self.capacity, options.pipeline_parallel_size, draft_length)
         self._blame = CrashBlame(self._scheduler)
         self.guides = Guides(config.model, self.tokenizer, self._scheduler.masks, self._inbox.put)
-        ready_again = partial(bring_back, config, self.ranks, self.capacity, weights, sums)
+        ready_again = partial(bring_back, config, self.ranks, self.capacity, self.weights, sums)
         self._recovery = Recovery(config, self.ranks, ready_again, self._on_rebuilt)
         self._thread = threading.Thread(target=self._serve, name="enfilade-engine", daemon=True)
         self._thread.start()
@@ -109,95 +100,24 @@ class Engine:
             status = status._replace(state="failed" if self.failure else "recovering", trouble=str(trouble))
         return [status]
 
-    def submit(self, requests: Sequence[Request], sink: Sink, *, bounded: bool = True) -> list[list[int]]:
-        """Queue all the requests, or raise and queue none. Returns their prompts' ids.
-
-        `sink` gets each answer's pieces in order, and the last has a `finish_reason`, whatever happens to the engine.
-        With `bounded`, a queue that would pass `max_queued_requests` raises `QueueFull`. A new grammar is
-        compiled before this returns, which may take seconds.
-        """
-        for request in requests:
-            check_types(request)
-        self._check_room(requests, bounded)  # Before any work on them, and again when they are ready.
-        groups: dict[tuple[str, str], list[Answer]] = {}
-        for number, request in enumerate(requests):
-            try:
-                seqs = make_seqs(request, self.config, self.capacity.max_model_len, self.tokenizer)
-                guides = self.guides.prepare(request.params, seqs)
-            except InvalidRequest as error:
-                if self.failure:  # The compile was cut short.
-                    raise self.failure.with_traceback(None) from None
-                raise InvalidRequest(f"prompt {number}: {error}" if len(requests) > 1 else str(error)) from None
-            if (request.caller, request.request_id) in groups:
-                raise InvalidRequest(f"the request id {request.request_id!r} is used twice")
-            groups[request.caller, request.request_id] = [
-                Answer(request, i, seq, self.tokenizer, sink, guide=guides[i]) for i, seq in enumerate(seqs)
-            ]
-        answers = [answer for group in groups.values() for answer in group]
-        prompts = [list(group[0].seq.tokens) for group in groups.values()]
-        with self._lock:
-            self._check_room(requests, bounded)
-            for request, group in zip(requests, groups.values(), strict=True):
-                self._accept(request, [answer.seq for answer in group])
-            self._open |= groups
-            self._open_count += len(answers)
-            self._inbox.put(partial(self._add, answers))
-        return prompts
-
-    def abort(self, request_id: str, sink: Sink | None = None, *, caller: str = "") -> None:
-        """End the answers of a caller's request with the reason "abort". An unknown id is ignored.
-
-        With `sink`, only if the request was submitted with it: the id may have ended and been used again.
-        """
-        with self._lock:
-            answers = self._open.get((caller, request_id))
-            if answers and sink in (None, answers[0].sink):
-                self._inbox.put(partial(self._end, list(answers), None))
-
-    def reset_prefix_cache(self, caller: str = "") -> None:
-        """Requests submitted after this find nothing that was cached before it. With `caller`, only its requests."""
-        if caller:
-            with self._lock:
-                self._cache_resets[caller] += 1  # Its salts change, and what was cached under the old ones ages out.
-        else:
-            self._inbox.put(self._scheduler.cache.clear)
-
     def stats(self) -> Stats:
         return read_stats(self._scheduler, self._open_count, self._generated)
 
-    def close(self) -> None:
-        """Fail what is still running, and end the ranks."""
-        self._stop(EngineClosed("the engine is shut down"))
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+    def _make_bar(self) -> Bar:
+        return LoadingBar(self.config.options.show_progress)
 
-    def close_soon(self) -> None:
-        """Like `close`, but it takes no lock and does not wait, so a finalizer or a signal handler may call it."""
-        self._inbox.put(self.close)
+    def _load_tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.config)
 
-    def _check_room(self, requests: Sequence[Request], bounded: bool) -> None:
-        if self.failure:
-            raise self.failure.with_traceback(None)
-        if taken := [each.request_id for each in requests if (each.caller, each.request_id) in self._open]:
-            raise InvalidRequest(f"the request id {taken[0]!r} is in use")
-        if not bounded:
-            return
-        answers = sum(request.params.n for request in requests)
-        running = self.capacity.max_num_seqs
-        waiting = self.config.options.max_queued_requests
-        most = running + waiting
-        if answers > most:
-            raise InvalidRequest(f"{answers} answers are asked for, and the engine never holds more than {most}")
-        if self._open_count + answers > most:
-            raise QueueFull(f"the queue is full: {running} requests may run, and {waiting} wait")
+    def _bring_up(self) -> tuple[Capacity, SameWeights, SameSums]:
+        return bring_up(self.config, self.ranks, self._bar)
 
-    def _accept(self, request: Request, seqs: list[Seq]) -> None:
-        """Give the sequences their seeds, and the salt that keeps callers from sharing cached prefixes."""
-        self._seeds.assign(seqs, request.params.seed, request.caller)
-        owner = request.caller, self._cache_resets[request.caller], request.params.cache_salt
-        salt = hashlib.sha256(ascii(owner).encode()).digest()
-        for seq in seqs:
-            seq.salt = salt
+    def _make_answers(self, request: Request, seqs: list[Seq], sink: Sink) -> list[Answer]:
+        guides = self.guides.prepare(request.params, seqs)
+        return [Answer(request, i, seq, self.tokenizer, sink, guide=guides[i]) for i, seq in enumerate(seqs)]
+
+    def _clear_cache(self) -> None:
+        self._scheduler.cache.clear()
 
     def _on_event(self, rank: int, kind: str, data: Any) -> None:
         if kind == "result":
@@ -236,14 +156,6 @@ class Engine:
         self._blame.add_canary()
         self._rebuilding = None
 
-    def _stop(self, cause: EnfiladeError) -> None:
-        with self._lock:
-            self.failure = self.failure or cause
-        self._wake()
-
-    def _wake(self) -> None:
-        self._inbox.put(lambda: None)
-
     def _serve(self) -> None:
         try:
             self._loop()
@@ -253,8 +165,8 @@ class Engine:
         if isinstance(self.failure, RankFailure):
             _log.error("The engine has stopped: %s", self.failure)
             _log.debug("The rank's error", exc_info=self.failure.__cause__)
-        with self._lock:
-            answers = [answer for group in self._open.values() for answer in group]
+        self._before_closing()
+        answers = self._open_answers()
         self._answers = {answer.seq: answer for answer in answers}
         self._end(answers, self.failure)
         self.guides.client.close()
@@ -269,6 +181,7 @@ class Engine:
         waited = 0.0  # For the result of the oldest step in flight.
         gathering_masks = False
         while not self.failure:
+            self._before_waiting()
             oldest = self._oldest_step()
             began = time.monotonic()
             self._run_inbox(GATHERING if gathering_masks else _TICK)
@@ -286,14 +199,23 @@ class Engine:
             if self._rebuilding or gathering_masks:
                 continue
             while step := scheduler.schedule():
-                self._receipts.expect(step)
-                self.ranks.cast("step", step)
-                for watcher in self.watchers:
-                    watcher.on_step(len(step.rounds) * step.width + sum(chunk.size for chunk in step.chunks))
+                self._send(step)
             # Earlier stages apply a commit at their next step. When there is none, tell them to do it now.
             if not scheduler.in_flight and settled_step < scheduler.last_step:
                 settled_step = scheduler.last_step
                 self.ranks.cast("settle", settled_step)
+
+    def _before_waiting(self) -> None:
+        """The thread has done all that there was to do."""
+
+    def _before_closing(self) -> None:
+        """The engine has failed, and has yet to end its answers and its ranks."""
+
+    def _send(self, step: Step) -> None:
+        self._receipts.expect(step)
+        self.ranks.cast("step", step)
+        for watcher in self.watchers:
+            watcher.on_step(step.size)
 
     def _run_inbox(self, timeout: float) -> None:
         """Wait for work, and do all that has come."""
@@ -313,8 +235,10 @@ class Engine:
         for answer in answers:
             self._answers[answer.seq] = answer
             self._scheduler.add(answer.seq)
-            if answer.guide:
+            if answer.guide and answer.guide.first_masks:
                 self._scheduler.masks.put(answer.seq, answer.guide.first_masks)
+            elif answer.guide:
+                self.guides.ask([(answer.guide, answer.seq, partial(self._end, [answer]))])
 
     def _on_report(self, take: Callable[..., None], *message: Any) -> None:
         """Hand a result or a receipt to `take`, and confirm the steps that are then complete."""
@@ -349,27 +273,10 @@ class Engine:
                 self._recovery.excuse(self._blame.strikes(answer.seq))
                 self._deliver(answer, answer.end(error))
 
-    def _deliver(self, answer: Answer, piece: Output) -> None:
-        if piece.finish_reason:
-            self._forget(answer)
-        times = answer.times(piece)
-        for watcher in self.watchers:
-            watcher.on_piece(piece, times)
-        try:
-            answer.sink(piece)
-        except Exception:
-            _log.debug("A sink raised, so its request is aborted", exc_info=True)
-            self.abort(answer.request_id, answer.sink, caller=answer.caller)
-
     def _forget(self, answer: Answer) -> None:
         self._scheduler.remove(answer.seq)
         self._blame.forget(answer.seq)
         del self._answers[answer.seq]
         if answer.guide:
             self.guides.forget(answer.guide)
-        with self._lock:
-            self._open_count -= 1
-            key = answer.caller, answer.request_id
-            self._open[key].remove(answer)
-            if not self._open[key]:
-                del self._open[key]
+        super()._forget(answer)

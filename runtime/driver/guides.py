@@ -29,14 +29,15 @@ class Guide:
     key: int
     """Names the answer to the mask process."""
     rules: Rules
-    first_masks: Sequence[bytes]
+    first_masks: Sequence[bytes] = ()
+    """With none, they are asked for when the answer is queued."""
     failure: GenerationError | None = None
     """Why the grammar failed, at the next position or after one of the drafts."""
     ended: bool = False
 
 
 class Guides:
-    """`prepare` is for any thread, and the rest for the engine's thread. `post` runs a function on that thread."""
+    """Guides are made and compiled on any thread. The rest is for the engine's, on which `post` runs a function."""
 
     def __init__(
         self,
@@ -57,14 +58,22 @@ class Guides:
 
     def prepare(self, params: SamplingParams, seqs: Sequence[Seq]) -> list[Guide | None]:
         """Compile a request's grammar, and compute its first mask. This may take seconds."""
-        if not isinstance(structure := params.structured_outputs, StructuredOutputs):
+        if params.structured_outputs is None:
             return [None] * len(seqs)
+        rules = rules_of(params, seqs[0].params.stop_ids)
+        masks = self.compile(rules)
+        return [Guide(next(self._keys), rules, masks) for _ in seqs]
+
+    def guide(self, rules: Rules) -> Guide:
+        """For an answer whose grammar is known to compile, and which may have tokens already."""
+        return Guide(next(self._keys), rules)
+
+    def compile(self, rules: Rules) -> Sequence[bytes]:
+        """Returns the grammar's first mask, or raises `InvalidRequest`."""
         if self._backend is None:
             raise InvalidRequest("structured output needs a tokenizer with a tokenizer.json, and the model has none")
         if not self._model.eos_token_ids:
             raise InvalidRequest("structured output needs an eos_token_id, and the model's config has none")
-        stop_ids = seqs[0].params.stop_ids
-        rules = Rules(*_source(structure), structure.after, stop_ids, params.min_tokens, structure.prefix)
         replies: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         key = next(self._keys)
         self.client.ask(key, Job(rules, [], 0, (), lambda *reply: replies.put(reply)))
@@ -72,7 +81,7 @@ class Guides:
         self.client.forget(key)
         if not masks:
             raise InvalidRequest(f"the {'schema' if rules.kind == 'json' else rules.kind} cannot be used: {failure}")
-        return [Guide(next(self._keys), rules, masks) for _ in seqs]
+        return masks
 
     def ask(self, guided: Sequence[tuple[Guide, Seq, Callable[[GenerationError], object]]]) -> None:
         """Ask for the masks of sequences that have just grown. Each comes with what to call if its grammar fails."""
@@ -104,6 +113,13 @@ class Guides:
                 fail(guide.failure)
 
         self._post(take)
+
+
+def rules_of(params: SamplingParams, stop_ids: Sequence[int]) -> Rules:
+    """Those of a request that has `structured_outputs`."""
+    structure = params.structured_outputs
+    assert isinstance(structure, StructuredOutputs)
+    return Rules(*_source(structure), structure.after, stop_ids, params.min_tokens, structure.prefix)
 
 
 def _source(structure: StructuredOutputs) -> tuple[str, str]:

@@ -3,13 +3,23 @@
 import logging
 import threading
 import time
-from typing import Any
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 _LOG_SECONDS = 30
 _log = logging.getLogger("enfilade")
+
+
+class Bar(Protocol):
+    """It is entered while the ranks load, and hears their events on any thread."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def on_event(self, rank: int, kind: str, data: Any) -> None: ...
 
 
 class LoadingBar:
@@ -23,7 +33,15 @@ class LoadingBar:
         self._tasks: dict[str, TaskID] = {}
         self._lock = threading.Lock()
 
-    def on_event(self, rank: int, kind: str, data: Any) -> None:
+    def __enter__(self) -> None:
+        if not self.progress.disable:
+            self.progress.start()
+
+    def __exit__(self, *_: object) -> None:
+        if not self.progress.disable:
+            self.progress.stop()
+
+    def on_event(self, rank: int | str, kind: str, data: Any) -> None:
         with self._lock:
             if kind == "downloaded":
                 done, total = data

@@ -7,6 +7,7 @@ that the driver listed, or copies of them. After a rebuild, it must have read th
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.executor.group import RankGroup
 from enfilade.runtime.config.engine import EngineConfig
-from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.errors import CheckpointChanged
 from enfilade.runtime.loader.catalog import Stamp
 from enfilade.runtime.loader.hub import is_from_hub
 from enfilade.runtime.loader.tensor_files import FileRead, TensorFiles
@@ -25,58 +26,88 @@ _THREADS = 8
 _log = logging.getLogger("enfilade")
 
 
-class SameWeights:
-    """Make it once the ranks have loaded. It raises a `ConfigError` that names the file that differs."""
+Reads = list[list[FileRead]]
+"""What each rank has read."""
 
-    def __init__(self, config: EngineConfig, ranks: RankGroup, timeout: float) -> None:
+
+class SameWeights:
+    """`reads` are those that an earlier engine's ranks have set, if there was one."""
+
+    def __init__(self, config: EngineConfig, ranks: RankGroup, timeout: float, reads: Reads | None = None) -> None:
+        self.reads = reads
         self._config = config
         self._ranks = ranks
         self._timeout = timeout
-        self._reads_at_start = self._files_read()
-        self._check_own_files()
-        elsewhere = [rank for rank, reads in enumerate(self._reads_at_start) if any(map(self._is_other_copy, reads))]
+
+    def check(self) -> None:
+        """Call it whenever ranks have loaded. It raises a `CheckpointChanged` that names the file that differs."""
+        found = self._files_read()
+        if self.reads is None:
+            self._check_first(found)
+        else:
+            for rank, reads in enumerate(found):
+                self._compare(rank, reads, self.reads[rank], "has changed since the engine started")
+        self.reads = found
+
+    def _check_first(self, found: Reads) -> None:
+        _check_own_files(self._config)
+        elsewhere = [rank for rank, reads in enumerate(found) if any(map(self._is_other_copy, reads))]
         if elsewhere:
             _log.info("Comparing the copies of the weights that ranks %s read with this machine's", elsewhere)
-            with ThreadPoolExecutor(_THREADS) as pool:
-                wanted = list(pool.map(self._read_own_copy, elsewhere))
-            self._check_own_files()
-            for rank, reads in zip(elsewhere, wanted, strict=True):
-                self._compare(rank, self._reads_at_start[rank], reads, "differs from the driver's copy")
+            for rank, reads in zip(elsewhere, _read_own_copies(self._config, elsewhere), strict=True):
+                self._compare(rank, found[rank], reads, "differs from the driver's copy")
 
-    def check_rebuilt(self) -> None:
-        for rank, reads in enumerate(self._files_read()):
-            self._compare(rank, reads, self._reads_at_start[rank], "has changed since the engine started")
-
-    def _files_read(self) -> list[list[FileRead]]:
+    def _files_read(self) -> Reads:
         replies: list[Any] = self._ranks.call("files_read", timeout=self._timeout)
         return [
             [FileRead(prefix, file, Stamp(*stamp), digest) for prefix, file, stamp, digest in reply]
             for reply in replies
         ]
 
-    def _check_own_files(self) -> None:
-        for prefix, catalog in self._config.catalogs.items():
-            for file, stamp in catalog.stamps.items():
-                if Stamp.of(path := self._config.folders[prefix] / file) != stamp:
-                    raise ConfigError(f"{path} changed while the engine was starting")
-
     def _is_other_copy(self, read: FileRead) -> bool:
-        """A shared file system shows every node the same stamp, and a hub model's commit stands for its content."""
+        """A shared file system shows every node the same stamp."""
         config = self._config
-        if is_from_hub(config.checkpoint_names[read.prefix], config.folders[read.prefix]):
-            return False
-        return read.stamp != config.catalogs[read.prefix].stamps[read.file]
-
-    def _read_own_copy(self, rank: int) -> list[FileRead]:
-        """Hash the slices that a rank loads, and keep none."""
-        config, files = self._config, TensorFiles(self._config)
-        loader = Loader(files, torch.device("meta"), getattr(torch, config.dtype), 0, lambda _: None)
-        Stage.build(config, Mesh(config.parallel_state(rank)), loader)
-        return files.finish()
+        return not _is_named_by_commit(config, read.prefix) and read.stamp != config.catalogs[read.prefix].stamps[read.file]
 
     def _compare(self, rank: int, found: Sequence[FileRead], wanted: Sequence[FileRead], problem: str) -> None:
         digests = {(read.prefix, read.file): read.digest for read in wanted}
         for read in found:
-            if read.digest != digests.get((read.prefix, read.file)):
+            digest = digests.get((read.prefix, read.file))
+            if read.digest != digest and (digest or not _is_named_by_commit(self._config, read.prefix)):
                 path, node = self._config.folders[read.prefix] / read.file, self._ranks.members()[rank].node
-                raise ConfigError(f"{path} on {node} {problem}")
+                raise CheckpointChanged(f"{path} on {node} {problem}")
+
+
+def expected_reads(config: EngineConfig) -> Reads:
+    """What the ranks will have to read, found without any. Checkpoints from the hub are not read."""
+    ranks = range(config.num_ranks)
+    if all(_is_named_by_commit(config, prefix) for prefix in config.catalogs):
+        return [[] for _ in ranks]
+    return _read_own_copies(config, ranks)
+
+
+def _is_named_by_commit(config: EngineConfig, prefix: str) -> bool:
+    """A hub model's commit stands for its content."""
+    return is_from_hub(config.checkpoint_names[prefix], config.folders[prefix])
+
+
+def _check_own_files(config: EngineConfig) -> None:
+    for prefix, catalog in config.catalogs.items():
+        for file, stamp in catalog.stamps.items():
+            if Stamp.of(path := config.folders[prefix] / file) != stamp:
+                raise CheckpointChanged(f"{path} changed while the engine was starting")
+
+
+def _read_own_copies(config: EngineConfig, ranks: Sequence[int]) -> Reads:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        reads = list(pool.map(partial(_read_own_copy, config), ranks))
+    _check_own_files(config)
+    return reads
+
+
+def _read_own_copy(config: EngineConfig, rank: int) -> list[FileRead]:
+    """Hash the slices that a rank loads, and keep none."""
+    files = TensorFiles(config)
+    loader = Loader(files, torch.device("meta"), getattr(torch, config.dtype), 0, lambda _: None)
+    Stage.build(config, Mesh(config.parallel_state(rank)), loader)
+    return files.finish()

@@ -11,13 +11,13 @@ from enfilade.runtime.config.resolve import stage_layers
 from enfilade.runtime.driver.acceptance import Acceptance
 from enfilade.runtime.driver.capacity import fit
 from enfilade.runtime.driver.draft_length import DraftLength
-from enfilade.runtime.driver.loading_bar import LoadingBar
+from enfilade.runtime.driver.loading_bar import Bar
 from enfilade.runtime.driver.round_times import DrafterCost
 from enfilade.runtime.driver.same_sums import SameSums
-from enfilade.runtime.driver.same_weights import SameWeights
+from enfilade.runtime.driver.same_weights import Reads, SameWeights
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus
-from enfilade.runtime.errors import ConfigError, RankFailure
+from enfilade.runtime.errors import CheckpointChanged, RankFailure
 from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.rank.reads import drafter_share
 from enfilade.runtime.steps import Budget
@@ -45,15 +45,14 @@ def draft_length_for(config: EngineConfig) -> DraftLength:
     return DraftLength(config.draft_lengths, acceptance, stages, cost, proposed=config.drafts_proposed)
 
 
-def bring_up(config: EngineConfig, ranks: RankGroup, bar: LoadingBar) -> tuple[Capacity, SameWeights, SameSums]:
-    if config.options.show_progress:
-        bar.progress.start()
-    try:
+def bring_up(
+    config: EngineConfig, ranks: RankGroup, bar: Bar, reads: Reads | None = None
+) -> tuple[Capacity, SameWeights, SameSums]:
+    """With `reads`, the ranks must load just what those of an earlier engine did."""
+    with bar:
         descriptions = ranks.call("load", timeout=config.options.start_timeout)
-    finally:
-        if config.options.show_progress:
-            bar.progress.stop()
-    weights = SameWeights(config, ranks, config.options.start_timeout)
+    weights = SameWeights(config, ranks, config.options.start_timeout, reads)
+    weights.check()
     for status, description in zip(rank_status(config, ranks), descriptions, strict=True):
         where = f"stage {status.stage}, shard {status.shard}, on {status.node} {status.device}"
         _log.info("Rank %d is %s: %s, %s", status.rank, where, description, config.dtype)
@@ -89,12 +88,27 @@ def bring_back(
     config: EngineConfig, ranks: RankGroup, capacity: Capacity, weights: SameWeights, sums: SameSums
 ) -> None:
     """Make the ranks ready again after a restart. Only new ranks load, and none measures its memory."""
-    for problem in ranks.call("load_if_new", timeout=config.options.start_timeout):
-        if problem:
-            raise ConfigError(problem)
-    weights.check_rebuilt()
+    _load_again(config, ranks, weights)
     sums.restore()
     _start_ranks(config, ranks, capacity)
+
+
+def bring_up_again(
+    config: EngineConfig, ranks: RankGroup, capacity: Capacity, reads: Reads | None
+) -> tuple[Capacity, SameWeights, SameSums]:
+    """For an engine that takes another's place. It keeps that one's sizes, so that every open request still fits."""
+    weights = SameWeights(config, ranks, config.options.start_timeout, reads)
+    _load_again(config, ranks, weights)
+    sums = SameSums(ranks, config.options.tensor_parallel_size, config.options.start_timeout)
+    _start_ranks(config, ranks, capacity)
+    return capacity, weights, sums
+
+
+def _load_again(config: EngineConfig, ranks: RankGroup, weights: SameWeights) -> None:
+    for problem in ranks.call("load_if_new", timeout=config.options.start_timeout):
+        if problem:
+            raise CheckpointChanged(problem)
+    weights.check()
 
 
 def _start_ranks(config: EngineConfig, ranks: RankGroup, capacity: Capacity) -> None:

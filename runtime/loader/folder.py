@@ -1,9 +1,12 @@
 """The files of a checkpoint's folder: its JSON, and which of its safetensors files hold the weights."""
 
 import contextlib
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, NoReturn
+
+import xxhash
 
 from enfilade.runtime.errors import ConfigError
 
@@ -91,3 +94,8 @@ def _inside(file: Any, source: str) -> str:
     if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
         raise ConfigError(f"{source} must name a file in its own folder")
     return file
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -238,9 +238,9 @@ class Worker:
         config = self.config
         if config.device == "cuda":
             torch.cuda.set_device(self.device)
-        elif config.num_ranks > 1:
+        elif (ranks := config.num_ranks * config.options.data_parallel_size) > 1:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            torch.set_num_threads(max(1, cores // config.num_ranks))
+            torch.set_num_threads(max(1, cores // ranks))
         torch.set_grad_enabled(False)
         config.choose_backend()
         reserve_sms(self.device, link_sms(self.parallel))

@@ -13,7 +13,10 @@ from enfilade.runtime.errors import EnfiladeError
 
 
 class EngineClient(Protocol):
-    """`Engine` is one, in the caller's process, and documents the methods. Every method is safe on any thread."""
+    """`Replicas` is one, and so is an `Engine` in the caller's process. `Intake` documents the methods.
+
+    Every method is safe on any thread.
+    """
 
     config: EngineConfig
     capacity: Capacity

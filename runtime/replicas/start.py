@@ -1,11 +1,44 @@
-"""Starts the engines that the options ask for."""
+"""Starts the engines that the options ask for. Its imports wait, so that they overlap those of the engines."""
 
-from enfilade.runtime.config.engine import EngineConfig
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
 from enfilade.runtime.config.options import EngineOptions
-from enfilade.runtime.driver.engine import Engine
-from enfilade.runtime.replicas.client import EngineClient
+from enfilade.runtime.replicas.process import EngineProcess
+
+if TYPE_CHECKING:
+    from enfilade.runtime.config.engine import EngineConfig
+    from enfilade.runtime.replicas.identity import Identity
+    from enfilade.runtime.replicas.replicas import Replicas
 
 
-def start_engines(settings: EngineOptions | EngineConfig) -> EngineClient:
-    """Returns once they serve."""
-    return Engine(settings)
+class EarlyStart(AbstractContextManager["EarlyStart"]):
+    """The engines' processes, for a caller that has slow work of its own to do before it can `start` them."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._processes: list[EngineProcess] = []
+        try:
+            for replica in range(options.data_parallel_size):
+                self._processes.append(EngineProcess(replica))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def start(self, settings: "EngineOptions | EngineConfig | Identity") -> "Replicas":
+        """Returns once they serve. From then on the processes end with the client's `close`."""
+        from enfilade.runtime.replicas.identity import Identity
+        from enfilade.runtime.replicas.replicas import Replicas
+
+        replicas = Replicas(settings if isinstance(settings, Identity) else Identity.of(settings), self._processes)
+        self._processes = []
+        return replicas
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.kill(wait=1.0)
+
+
+def start_engines(settings: "EngineOptions | EngineConfig | Identity") -> "Replicas":
+    """Returns once they serve. With an `Identity`, they serve just that checkpoint, or raise `CheckpointChanged`."""
+    with EarlyStart(settings if isinstance(settings, EngineOptions) else settings.options) as early:
+        return early.start(settings)
