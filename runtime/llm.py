@@ -17,13 +17,11 @@ from enfilade.runtime.chat.token_limit import TokenLimit
 from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.options import EngineOptions
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.streams import stream_request
 from enfilade.runtime.errors import GenerationError, InvalidRequest
 from enfilade.runtime.prompts import Messages, Prompt, conversation_batch, one_each, prompt_batch, to_request
-from enfilade.runtime.replicas.client import EngineClient
-from enfilade.runtime.replicas.start import start_engines
+from enfilade.runtime.replicas.start import start_engines_here
 from enfilade.runtime.results import Output, Result
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -49,8 +47,7 @@ class LLM:
         template = None if chat_template is None else os.fspath(chat_template)
         self._chat_settings = ChatSettings(template, reasoning_parser=reasoning_parser or None)
         self._users_tokenizer: Any = None
-        settings = EngineOptions.from_keywords(model, **options)
-        self.engine: EngineClient = start_engines(settings) if settings.data_parallel_size > 1 else Engine(settings)
+        self.engine = start_engines_here(EngineOptions.from_keywords(model, **options))
         weakref.finalize(self, self.engine.close_soon)
 
     def generate(

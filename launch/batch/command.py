@@ -3,7 +3,7 @@
 import logging
 import queue
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
@@ -22,6 +22,7 @@ from enfilade.launch.console import notes_held_back, write_now
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.errors import ConfigError, GenerationError
+from enfilade.runtime.replicas.start import EarlyStart, start_engines_here
 from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -133,10 +134,8 @@ def _check_thinking(thinking: bool | None, has_chat: bool) -> None:
 
 
 def _answer_prompt(options: EngineOptions, prompt: str, flags: _Flags) -> None:
-    from enfilade.runtime.replicas.start import start_engines
-
     pieces: queue.SimpleQueue[Output] = queue.SimpleQueue()
-    with closing(start_engines(options)) as engine:
+    with closing(start_engines_here(options)) as engine:
         prompter = flags.prompter(engine)
         start = time.monotonic()
         request = prompter.request(prompt)
@@ -164,29 +163,29 @@ def _answer_file(options: EngineOptions, source: InputFile, target: OutputFile, 
         _log.warning(
             "%d of %d lines are bad and will not run; the first is %s", source.bad, source.count, source.first_fault
         )
-    if not is_finished or (record and record.needs_identity):
-        from enfilade.launch.batch.identity import run_identity, unrecorded_parts
-        from enfilade.runtime.config.resolve import resolve
+    with nullcontext() if is_finished else EarlyStart(options) as early:
+        if not is_finished or (record and record.needs_identity):
+            from enfilade.launch.batch.identity import run_identity, unrecorded_parts
+            from enfilade.runtime.config.resolve import resolve
 
-        config = resolve(options)
-        if record:
-            record.identify(run_identity(config, *flags), unrecorded_parts())
-    if earlier.total:
-        _log.info("Resuming %s, which has %d of %d results", target.name, earlier.total, source.count)
-    if is_finished:
-        failed = earlier.failed
-        target.finish()
-    else:
-        from enfilade.launch.batch.runner import Batch
-        from enfilade.runtime.replicas.start import start_engines
-
-        with closing(start_engines(config)) as engine:
+            config = resolve(options)
             if record:
-                record.identify_context(engine.capacity.max_model_len)
-            prompter = flags.prompter(engine)
-            start = time.monotonic()
-            failed = Batch(prompter, source, target).run()
-            _summarise(engine, start)
+                record.identify(run_identity(config, *flags), unrecorded_parts())
+        if earlier.total:
+            _log.info("Resuming %s, which has %d of %d results", target.name, earlier.total, source.count)
+        if early is None:
+            failed = earlier.failed
+            target.finish()
+        else:
+            from enfilade.launch.batch.runner import Batch
+
+            with closing(early.start(config)) as engine:
+                if record:
+                    record.identify_context(engine.capacity.max_model_len)
+                prompter = flags.prompter(engine)
+                start = time.monotonic()
+                failed = Batch(prompter, source, target).run()
+                _summarise(engine, start)
     if failed:
         raise GenerationError(f"{failed} of {source.count} requests failed, and have an error in place of a result")
 

@@ -8,14 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from enfilade.runtime.chat.deepseek.texts import ENCODER_FILE
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.tokenizer import tokenizer_digests, tokenizer_folder
-from enfilade.runtime.loader.folder import hash_file
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.loader.folder import hash_file
 from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.models import model_class
 

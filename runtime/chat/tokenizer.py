@@ -8,6 +8,7 @@ from typing import Any
 
 from enfilade.parallel.errors import first_line
 from enfilade.runtime.chat.conversation import Conversation
+from enfilade.runtime.chat.deepseek.texts import ENCODER_FILE
 from enfilade.runtime.chat.formats import ChatFormat
 from enfilade.runtime.chat.parser import ReplyParser
 from enfilade.runtime.chat.reply import Reply
@@ -20,7 +21,6 @@ from enfilade.runtime.checks import Checks
 from enfilade.runtime.config.engine import EngineConfig, ModelInfo
 from enfilade.runtime.errors import ConfigError, InvalidRequest
 from enfilade.runtime.loader.folder import hash_file, read_json
-from enfilade.runtime.chat.deepseek.texts import ENCODER_FILE
 from enfilade.runtime.loader.hub import locate
 
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"

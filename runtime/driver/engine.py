@@ -1,14 +1,12 @@
 """The engine: one thread that owns the scheduler, between callers on any thread and the ranks."""
 
 import atexit
-import hashlib
 import logging
 import os
 import queue
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -21,21 +19,19 @@ from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.blame import STRIKES, CrashBlame
 from enfilade.runtime.driver.guides import GATHERING, Guides
+from enfilade.runtime.driver.intake import Intake
 from enfilade.runtime.driver.loading_bar import Bar, LoadingBar
 from enfilade.runtime.driver.receipts import Receipts
 from enfilade.runtime.driver.recovery import Recovery
-from enfilade.runtime.driver.requests import Request, check_types, make_seqs
-from enfilade.runtime.driver.scheduler import Scheduler
-from enfilade.runtime.driver.seeds import Seeds
-from enfilade.runtime.driver.seqs import Capacity, Seq
-from enfilade.runtime.driver.intake import Intake
+from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.same_sums import SameSums
 from enfilade.runtime.driver.same_weights import SameWeights
+from enfilade.runtime.driver.scheduler import Scheduler
+from enfilade.runtime.driver.seqs import Capacity, Seq
 from enfilade.runtime.driver.startup import bring_back, bring_up, draft_length_for, make_ranks, rank_status
 from enfilade.runtime.driver.trace import RoundTrace
-from enfilade.runtime.driver.watching import RankStatus, ReplicaStatus, Stats, Watcher, read_stats
-from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, InvalidRequest, QueueFull, RankFailure
-from enfilade.runtime.results import Output
+from enfilade.runtime.driver.watching import RankStatus, ReplicaStatus, Stats, read_stats
+from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, RankFailure
 from enfilade.runtime.steps import Step, StepResult
 
 _log = logging.getLogger("enfilade")

@@ -58,7 +58,7 @@ class Intake(ABC, Generic[_A]):
         compiled before this returns, which may take seconds.
         """
         for request in requests:
-            check_types(request, self._replica_count)
+            check_types(request)
         self._check_room(requests, bounded)  # Before any work on them, and again when they are ready.
         groups: dict[tuple[str, str], list[_A]] = {}
         for number, request in enumerate(requests):

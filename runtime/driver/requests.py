@@ -44,13 +44,11 @@ class Request:
     """The replica to run on, as long as it serves. None leaves the choice to the router."""
 
 
-def check_types(request: Request, replicas: int = 1) -> None:
+def check_types(request: Request) -> None:
     if not isinstance(request.params, SamplingParams):
         _check.refuse("params", "SamplingParams", request.params)
     if not isinstance(request.request_id, str) or not 0 < len(request.request_id) <= MAX_ID_LENGTH:
         _check.refuse("request_id", f"a string of 1 to {MAX_ID_LENGTH} characters", request.request_id)
-    if request.data_parallel_rank is not None:
-        _check.integer("data_parallel_rank", request.data_parallel_rank, 0, replicas - 1)
 
 
 def make_seqs(request: Request, config: EngineConfig, max_model_len: int, tokenizer: Tokenizer | None) -> list[Seq]:

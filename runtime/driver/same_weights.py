@@ -67,7 +67,10 @@ class SameWeights:
     def _is_other_copy(self, read: FileRead) -> bool:
         """A shared file system shows every node the same stamp."""
         config = self._config
-        return not _is_named_by_commit(config, read.prefix) and read.stamp != config.catalogs[read.prefix].stamps[read.file]
+        return (
+            not _is_named_by_commit(config, read.prefix)
+            and read.stamp != config.catalogs[read.prefix].stamps[read.file]
+        )
 
     def _compare(self, rank: int, found: Sequence[FileRead], wanted: Sequence[FileRead], problem: str) -> None:
         digests = {(read.prefix, read.file): read.digest for read in wanted}

@@ -1,6 +1,6 @@
 """What the server keeps of an open request: all that another engine needs to go on with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 

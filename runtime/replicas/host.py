@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from enfilade.parallel.ray.local_ray import connect_ray
 from enfilade.runtime.driver.mask_client import Rules
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, InvalidRequest
 from enfilade.runtime.replicas import wire

@@ -10,11 +10,12 @@ from enfilade.runtime.chat.tokenizer import Tokenizer
 from enfilade.runtime.driver.answers import Answer
 from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.guides import rules_of
+from enfilade.runtime.driver.loading_bar import Bar
 from enfilade.runtime.driver.requests import make_seqs
+from enfilade.runtime.driver.same_sums import SameSums
 from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
-from enfilade.runtime.driver.startup import bring_back, bring_up
-from enfilade.runtime.driver.loading_bar import Bar
+from enfilade.runtime.driver.startup import bring_up, bring_up_again
 from enfilade.runtime.driver.watching import Stats
 from enfilade.runtime.errors import GenerationError, RankFailure
 from enfilade.runtime.replicas import wire
@@ -86,7 +87,10 @@ class HostedEngine(Engine):
                 answers |= self._answers_of(job)
             except Exception as cause:
                 error = GenerationError(f"the engine could not take the request: {cause}")
-                ends = [wire.write_piece(key, Output("", 0, 0, finish_reason="error", error=error)) for key, *_ in job.answers]
+                ends = [
+                    wire.write_piece(key, Output("", 0, 0, finish_reason="error", error=error))
+                    for key, *_ in job.answers
+                ]
                 self._post(partial(self._report_ends, ends))
         self._post(partial(self._take, answers))
 
@@ -107,13 +111,11 @@ class HostedEngine(Engine):
     def _load_tokenizer(self) -> Tokenizer | None:
         return self._brief.identity.load_tokenizer()
 
-    def _bring_up(self) -> tuple[Capacity, SameWeights]:
+    def _bring_up(self) -> tuple[Capacity, SameWeights, SameSums]:
         reads, capacity = self._brief.identity.reads, self._brief.capacity
         if capacity is None:
             return bring_up(self.config, self.ranks, self._bar, reads)
-        weights = SameWeights(self.config, self.ranks, self.config.options.start_timeout, reads)
-        bring_back(self.config, self.ranks, capacity, weights)
-        return capacity, weights
+        return bring_up_again(self.config, self.ranks, capacity, reads)
 
     def _answers_of(self, job: Job) -> dict[int, Answer]:
         request = unpack_request(job.request)

@@ -38,7 +38,7 @@ class EngineProcess:
         self.pid = self._child.pid
 
     def brief(self, brief: object) -> None:
-        """Say what to serve. A configuration has classes of many kinds, so this one value is pickled, onto its input."""
+        """Say what to serve. A config has classes of many kinds, so this one value is pickled, onto its input."""
         self._brief.put(pickle.dumps(brief))
 
     def send(self, *message: Any) -> None:

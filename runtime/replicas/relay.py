@@ -25,7 +25,9 @@ class Relay:
     def log(self, replica: int, level: int, text: str, traceback: str | None = None) -> None:
         if not _log.isEnabledFor(level):
             return
-        record = _log.makeRecord(_log.name, level, __file__, 0, f"Replica {replica}: {text}" if self._count > 1 else text, (), None)
+        record = _log.makeRecord(
+            _log.name, level, __file__, 0, f"Replica {replica}: {text}" if self._count > 1 else text, (), None
+        )
         record.exc_text = traceback
         if self._is_shown and replica in self._loaded:
             self._held.append(record)

@@ -1,6 +1,5 @@
 """One replica as its server sees it: its engine's process, its state, and its counts across restarts."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -67,7 +66,9 @@ class Replica:
     def status(self) -> ReplicaStatus:
         pid = 0 if self.state == "failed" else self.process.pid
         trouble, rebuilds = str(self.trouble or ""), sum(self._rebuilds)
-        return ReplicaStatus(self.number, pid, self.state, trouble, self.engine_restarts, rebuilds, self.stats(), self._ranks)
+        return ReplicaStatus(
+            self.number, pid, self.state, trouble, self.engine_restarts, rebuilds, self.stats(), self._ranks
+        )
 
     def stats(self) -> Stats:
         earlier, sent = self._stats
@@ -120,7 +121,8 @@ class Replica:
         """Its engine has ended, which counts as a restart."""
         self._failed_starts += self.state == "starting"
         self.state, self.trouble = "starting", cause
-        self._stats = self.stats()._replace(**dict.fromkeys(_GAUGES, 0)), _NOTHING
+        zeros: dict[str, Any] = dict.fromkeys(_GAUGES, 0)
+        self._stats = self.stats()._replace(**zeros), _NOTHING
         self._rebuilds = sum(self._rebuilds), 0
         self._ranks = [rank._replace(healthy=False, memory_bytes=0) for rank in self._ranks]
         now = time.monotonic()

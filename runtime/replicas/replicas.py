@@ -2,12 +2,10 @@
 
 import atexit
 import logging
-import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from itertools import count
 from typing import Any
 
 from enfilade.runtime.chat.tokenizer import with_tokenizer_eos
@@ -145,7 +143,7 @@ class Replicas(Intake[RemoteAnswer]):
                 answer.seq.scheduled_at = answer.seq.scheduled_at or now
         for size in steps if replica.state != "starting" else ():
             for watcher in self.watchers:
-                watcher.on_step(size)
+                watcher.on_step(size, replica.number)
 
     def _on_trouble(self, replica: Replica, error: Sequence[Any] | None, rebuild: int) -> None:
         if replica.state == "starting":  # Its first request has failed, so it is about to give up.

@@ -8,6 +8,7 @@ from enfilade.runtime.replicas.process import EngineProcess
 
 if TYPE_CHECKING:
     from enfilade.runtime.config.engine import EngineConfig
+    from enfilade.runtime.replicas.client import EngineClient
     from enfilade.runtime.replicas.identity import Identity
     from enfilade.runtime.replicas.replicas import Replicas
 
@@ -42,3 +43,13 @@ def start_engines(settings: "EngineOptions | EngineConfig | Identity") -> "Repli
     """Returns once they serve. With an `Identity`, they serve just that checkpoint, or raise `CheckpointChanged`."""
     with EarlyStart(settings if isinstance(settings, EngineOptions) else settings.options) as early:
         return early.start(settings)
+
+
+def start_engines_here(options: EngineOptions) -> "EngineClient":
+    """For a caller that serves no connections: with one replica, its engine is a thread of this process."""
+    if options.data_parallel_size > 1:
+        return start_engines(options)
+
+    from enfilade.runtime.driver.engine import Engine
+
+    return Engine(options)

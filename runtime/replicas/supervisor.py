@@ -140,10 +140,14 @@ class Supervisor:
     def _on_ready(self, replica: Replica, sizes: Sequence[Any], reads: Sequence[Sequence[Any]]) -> None:
         capacity = Capacity(*sizes)
         replica.note_ready(capacity._replace(groups=CacheGroups(*capacity.groups)))
-        files = [[FileRead(prefix, file, Stamp(*stamp), digest) for prefix, file, stamp, digest in own] for own in reads]
+        files = [
+            [FileRead(prefix, file, Stamp(*stamp), digest) for prefix, file, stamp, digest in own] for own in reads
+        ]
         self.identity = replace(self.identity, reads=files)
         if (lost_at := self._lost_at.pop(replica, None)) is not None:
-            self._relay.log(replica.number, logging.WARNING, f"The engine serves again, after {time.monotonic() - lost_at:.1f} s")
+            self._relay.log(
+                replica.number, logging.WARNING, f"The engine serves again, after {time.monotonic() - lost_at:.1f} s"
+            )
         self._listener.on_ready(replica)
 
     def _lose(self, replica: Replica, cause: EnfiladeError) -> None:

@@ -31,7 +31,9 @@ def pack_request(request: Request, seq: Seq) -> bytes:
     if tags := params.get("reasoning_tags"):
         params["reasoning_tags"] = vars(tags)
     if isinstance(structure := params.get("structured_outputs"), StructuredOutputs):
-        params["structured_outputs"] = vars(structure) | {"json": structure.json is not None and structure.schema_text() or None}
+        params["structured_outputs"] = vars(structure) | {
+            "json": (structure.json is not None and structure.schema_text()) or None
+        }
     if (make_parser := params.pop("reply_parser", None)) and request.params.stop:  # Only stop strings need it.
         params["reply_parser"] = _write_parser(make_parser)
     switches = bool(request.speculate), bool(request.forced), bool(request.single_token)
@@ -44,7 +46,9 @@ def unpack_request(data: bytes) -> Request:
         params["reasoning_tags"] = ReasoningTags(**tags)
     if parser := params.get("reply_parser"):
         params["reply_parser"] = _read_parser(parser)
-    return Request(prompt, SamplingParams(**params), request_id, speculate, script, forced, single_token, caller, priority)
+    return Request(
+        prompt, SamplingParams(**params), request_id, speculate, script, forced, single_token, caller, priority
+    )
 
 
 def _write_parser(make_parser: Callable[[], Any]) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from enfilade.launch.access import KEY_VARIABLES
 from enfilade.launch.console import log_to_stderr
 from enfilade.launch.server.metrics.collector import Metrics
 from enfilade.launch.server.metrics.server import MetricsServer
+from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.replicas.start import EarlyStart
 from tests.checkpoints import write_tiny
 from tests.launch.certificates import write_certificates
 from tests.launch.clients import NGRAM, attached, make_engine
@@ -60,7 +62,22 @@ def no_key_from_the_environment(monkeypatch):
 
 @pytest.fixture
 def launch(capfd, monkeypatch):
-    """Runs a command line in this process. Returns its exit code, standard output and standard error."""
+    """Runs a command line in this process. Returns its exit code, standard output and standard error.
+
+    A single engine runs here too, since a process of its own would take seconds to import PyTorch each time.
+    """
+    in_processes = EarlyStart.__init__, EarlyStart.start
+
+    def prepare(early, options):
+        early._processes = []
+        if options.data_parallel_size > 1:
+            in_processes[0](early, options)
+
+    def start(early, settings):
+        return in_processes[1](early, settings) if early._processes else Engine(settings)
+
+    monkeypatch.setattr(EarlyStart, "__init__", prepare)
+    monkeypatch.setattr(EarlyStart, "start", start)
     log = logging.getLogger("enfilade")
     level = log.level
     monkeypatch.setattr(log, "handlers", [])

@@ -14,6 +14,7 @@ from enfilade.launch.cli.signals import StopSignals
 from enfilade.launch.console import log_to_stderr
 from enfilade.launch.server.metrics import stats_log
 from enfilade.launch.server.metrics.recorder import Recorder
+from enfilade.runtime.replicas.start import EarlyStart
 from tests.launch.clients import attached
 from tests.launch.parsing import commands
 from tests.waiting import eventually
@@ -65,7 +66,7 @@ def test_serve_logs_the_line_unless_it_is_turned_off(launch, engine, monkeypatch
     ticks = []
     monkeypatch.setattr(engine, "watchers", [])
     monkeypatch.setattr(engine, "close", lambda: None)
-    monkeypatch.setattr("enfilade.runtime.driver.engine.Engine", lambda _: engine)
+    monkeypatch.setattr(EarlyStart, "start", lambda *_: engine)
     monkeypatch.setattr(StopSignals, "installed", type("Signals", (), {"defer_sigterm": lambda _: SoonStopped()}))
     monkeypatch.setattr(stats_log.StatsLog, "tick", lambda _, now: ticks.append(now))
     assert launch("serve", "m", "--port", 0, *flags)[0] == 0

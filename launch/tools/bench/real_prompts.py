@@ -10,9 +10,9 @@ from enfilade.launch.tools.bench.prompt_file import Prompt
 from enfilade.launch.tools.bench.timing import Arrival, Timing, arrival_of
 from enfilade.runtime.chat.tokenizer import Tokenizer, load_tokenizer
 from enfilade.runtime.config.engine import EngineConfig
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import ConfigError, InvalidRequest
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output, PositionCounts
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -49,13 +49,13 @@ def _encode(prompt: Prompt, tokenizer: Tokenizer | None) -> list[int]:
     return tokenizer.open_chat(prompt.messages or [{"role": "user", "content": prompt.text}]).ids
 
 
-def time_prompts(engine: Engine, prompts: Sequence[list[int]], batch: int, output_len: int) -> Timing:
+def time_prompts(engine: EngineClient, prompts: Sequence[list[int]], batch: int, output_len: int) -> Timing:
     _serve(engine, prompts[:batch], batch, min(output_len, _WARM_UP_TOKENS))
     return summarise_requests(*_serve(engine, prompts, batch, output_len), [len(prompt) for prompt in prompts])
 
 
 def _serve(
-    engine: Engine, prompts: Sequence[list[int]], batch: int, max_tokens: int
+    engine: EngineClient, prompts: Sequence[list[int]], batch: int, max_tokens: int
 ) -> tuple[list[float], list[list[Arrival]]]:
     """When each request was sent, and what arrived for it and when."""
     requests = [Request(prompt, SamplingParams(temperature=0, max_tokens=max_tokens)) for prompt in prompts]

@@ -22,10 +22,10 @@ from enfilade.launch.tools.floor import copy_bandwidth, step_bytes
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.llm import LLM
+from enfilade.runtime.replicas.client import EngineClient
 
 FORMAT, VERSION = "enfilade-bench", 1
 _WARM_UP_TOKENS, _HIT_REPEATS = 16, 3
@@ -135,7 +135,13 @@ def caveats(config: EngineConfig, real_prompts: bool = False) -> list[str]:
 
 
 def time_batch(
-    engine: Engine, batch: int, context: int, output_len: int, bandwidth: float, hits: bool = False, **sampling: Any
+    engine: EngineClient,
+    batch: int,
+    context: int,
+    output_len: int,
+    bandwidth: float,
+    hits: bool = False,
+    **sampling: Any,
 ) -> dict[str, Any]:
     """One entry of the report's results."""
     progress(engine.config.options.show_progress, f"Timing a batch of {batch}")
@@ -159,7 +165,7 @@ def _result(config: EngineConfig, batch: int, timing: Timing, bandwidth: float) 
     return {"batch_size": batch, **timing._asdict(), **floor, "ratio": ratio, "hit": None, "transformers": None}
 
 
-def _time_hit(engine: Engine, batch: int, context: int, generator: random.Random) -> dict[str, float]:
+def _time_hit(engine: EngineClient, batch: int, context: int, generator: random.Random) -> dict[str, float]:
     """Send the last batch's prompts again. The figures are the median row's of a few times."""
     runs = [run_batch(engine, batch, context, 1, copy(generator), cached=True) for _ in range(_HIT_REPEATS)]
     firsts = [row[0] for rows in runs for row in rows]

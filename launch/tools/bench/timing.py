@@ -8,9 +8,9 @@ from itertools import pairwise
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import ConfigError
+from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output, PositionCounts
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -49,7 +49,7 @@ def arrival_of(piece: Output, earlier: Sequence[Arrival], start: float) -> Arriv
 
 
 def run_batch(
-    engine: Engine,
+    engine: EngineClient,
     batch: int,
     context: int,
     max_tokens: int,

@@ -9,6 +9,7 @@ from enfilade.launch.tools.bench.workload import Job
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import stage_layers
+from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.watching import Times, Watcher
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.llm import LLM
@@ -43,6 +44,7 @@ class _Load(Watcher):
 
 def _run(llm: LLM, times: StageTimes, layers: list[int], jobs: Sequence[Job]) -> dict[str, Any]:
     engine, load = llm.engine, _Load(len(jobs) - llm.engine.capacity.max_num_seqs)
+    assert isinstance(engine, Engine)
     engine.ranks.call("play", times, layers)
     engine.reset_prefix_cache()
     engine.watchers = [load]
