@@ -169,7 +169,8 @@ def sever(mesh: Mesh) -> None:
             # Abort in parallel: each abort waits for the device, where another group's kernel may be stuck.
             links = filter(None, (mesh.upstream, mesh.downstream, *mesh.feedback))
             groups = [*filter(None, [mesh.shards]), *(link.group for link in links)]
-            with ThreadPoolExecutor(len(groups) + 1) as pool:
+            device = torch.cuda.current_device()
+            with ThreadPoolExecutor(len(groups) + 1, initializer=torch.cuda.set_device, initargs=(device,)) as pool:
                 list(pool.map(dist.ProcessGroup.abort, groups))
             abort_all_groups()
         shut_down(mesh.sockets)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from enfilade.runtime.driver import startup
 from tests.checkpoints import write_tiny
 from tests.hybrid.tiny import write_hybrid
 
@@ -48,6 +49,18 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spare_warm_up():
+    """Engines have no spare processes, each of which takes seconds of imports, unless a test asks for `spares`."""
+    warm_up, startup._SPARE_WARM_UP = startup._SPARE_WARM_UP, None
+    return warm_up
+
+
+@pytest.fixture
+def spares(spare_warm_up, monkeypatch):
+    monkeypatch.setattr(startup, "_SPARE_WARM_UP", spare_warm_up)
 
 
 @pytest.fixture(scope="session")

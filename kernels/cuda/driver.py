@@ -38,6 +38,14 @@ def version() -> tuple[int, int]:
     return number.value // 1000, number.value % 1000 // 10
 
 
+def pci_address(index: int) -> str:
+    """A device's place on the bus. This makes no context, so it takes none of the GPU's memory."""
+    call("cuInit", 0)
+    call("cuDeviceGet", ctypes.byref(device := ctypes.c_int()), index)
+    call("cuDeviceGetPCIBusId", text := ctypes.create_string_buffer(32), len(text), device)
+    return text.value.decode().lower()
+
+
 def use_device(index: int) -> None:
     """Make the device's primary context current. PyTorch does so on a thread only when it first needs to."""
     device = ctypes.c_int()

@@ -1,7 +1,6 @@
 """Ranks as Ray actors. Ray places them and reports their deaths; commands go over the step channel."""
 
 import atexit
-import logging
 import os
 import shutil
 import sys
@@ -14,17 +13,17 @@ from typing import Any
 from enfilade.parallel.errors import RankFailure
 from enfilade.parallel.executor.channel import DriverEnd
 from enfilade.parallel.executor.group import Member, RankGroup, Vitals, WorkerSpec
-from enfilade.parallel.executor.handles import START_TIMEOUT, WorkerHandle, WorkerHandles
-from enfilade.parallel.executor.rank_actor import ALL_CONNECTED, HALT, HEARTBEAT_SECONDS, JoinInfo
+from enfilade.parallel.executor.handles import WorkerHandle, WorkerHandles
+from enfilade.parallel.executor.rank_actor import ALL_CONNECTED, HALT, HEARTBEAT_SECONDS, JoinInfo, Setup
 from enfilade.parallel.executor.rank_logs import RankLog
 from enfilade.parallel.ray.local_ray import connect_ray
-from enfilade.parallel.ray.placement import shared_gpu_env
+from enfilade.parallel.ray.placement import Node, shared_gpu_env
+from enfilade.parallel.ray.pools import START_TIMEOUT
 
 _GPU_TIMEOUT = 20
 """Seconds to wait for GPUs, since those of an engine that has just closed take a moment to come free."""
 # Ray's processes may be older than the engine, so ranks are given these afresh.
 _FORWARDED = ("NCCL_", "GLOO_", "HF_", "TRITON_", "TORCH_", "PYTORCH_")
-_log = logging.getLogger("enfilade")
 
 
 class RayRanks(RankGroup):
@@ -47,6 +46,7 @@ class RayRanks(RankGroup):
         self.max_silence: float = START_TIMEOUT
         """The seconds after which a rank with no heartbeat counts as stalled. Imports can starve it at first."""
         self._serving = False
+        self._rebuilding = False
         self._ranks_per_gpu = ranks_per_gpu
         self._stages = stages
         self._cluster = cluster
@@ -71,25 +71,28 @@ class RayRanks(RankGroup):
         self._workers = WorkerHandles(
             self._ray, self._stages, self.size // self._stages, self._ranks_per_gpu, self._closed
         )
-        self._workers.fill(_GPU_TIMEOUT, may_grow=False)
+        self._workers.fill(_GPU_TIMEOUT)
         self._open(self._workers)
 
     def begin_serving(self, max_silence: float) -> None:
-        self._serving, self.max_silence = True, max_silence
+        self._serving, self._rebuilding, self.max_silence = True, False, max_silence
+
+    def spare_pids(self) -> list[int]:
+        return self._workers.spares.pids() if self._workers else []
 
     def restart(self, timeout: float) -> None:
         assert self.failure and self._workers
         self._halt()
         self._workers.check_own_node()
         # A rank that fails again before it serves may have a broken GPU, or a node that only seems alive.
-        self._workers.clear(self.failure.rank, avoid_node=not self._serving)
-        _log.info("%d of the %d ranks keep their weights", len(self._workers.handles), self.size)
-        self._serving, self.max_silence = False, START_TIMEOUT
+        avoid_node = not self._serving
+        self._serving, self._rebuilding = False, True
         try:
-            self._workers.fill(timeout, may_grow=True)
+            self._workers.refill(self.failure.rank, avoid_node, timeout)
         except RankFailure as failure:
             self.failure = failure
             raise
+        self.max_silence = START_TIMEOUT
         self._open(self._workers)
 
     def members(self) -> list[Member]:
@@ -97,7 +100,8 @@ class RayRanks(RankGroup):
         members = []
         for rank, (handle, silence, vitals) in enumerate(zip(self._handles, self._silence, self._vitals, strict=False)):
             healthy = rank != lost and silence <= self.max_silence / 2
-            members.append(Member(handle.node.address, handle.gpu, handle.pid, healthy, vitals))
+            gpu = handle.gpu.name if handle.gpu else None
+            members.append(Member(handle.node.address, gpu, handle.process.pid, healthy, vitals))
         return members
 
     def slowest(self) -> int:
@@ -166,21 +170,27 @@ class RayRanks(RankGroup):
             while self._threads:
                 self._threads.pop().join()
 
-    def _join_info(self, rank: int, workers: WorkerHandles) -> JoinInfo:
-        node = self._handles[rank].node
+    def _setup(self, node: Node) -> Setup:
+        assert self._workers
         env = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-        on_driver_node = node.id == workers.here.id
+        on_driver_node = node.id == self._workers.here.id
         if on_driver_node:
             if "HOME" in os.environ:  # Ray's processes have a private one.
                 env["HOME"] = os.environ["HOME"]
         else:
             env = {name: value for name, value in env.items() if not name.endswith("_SOCKET_IFNAME")}
+        address = node.address if self._workers.multi_node else "127.0.0.1"
+        return Setup(self._spec, address, on_driver_node, env, sys.path)
+
+    def _join_info(self, rank: int, workers: WorkerHandles) -> JoinInfo:
+        handle = self._handles[rank]
+        setup = self._setup(handle.node)
         if self._ranks_per_gpu > 1:
-            env |= shared_gpu_env(rank)
+            setup.env.update(shared_gpu_env(rank))
         steps, control = (channel.ticket for channel in self._channels)
-        address = node.address if workers.multi_node else "127.0.0.1"
-        log = self._logs[rank].path if on_driver_node else None
-        return JoinInfo(self._spec, rank, steps, control, address, log, env, sys.path)
+        log = self._logs[rank].path if setup.on_driver_node else None
+        predecessors = [ended.process for ended in workers.ended if ended.node.id == handle.node.id]
+        return JoinInfo(setup, rank, handle.gpu, steps, control, log, predecessors)
 
     def _listen(self, channel: DriverEnd) -> None:
         while not self._halted.is_set():
@@ -205,6 +215,8 @@ class RayRanks(RankGroup):
                 self.fail(RankFailure(0, "died: Ray was shut down"))
             elif self._ray.wait(runs, timeout=0)[0] and not self._halted.is_set():
                 self._report_failure(runs)
+            elif self._workers and self._spec.warm_up and not self._rebuilding:  # They would slow a rebuild down.
+                self._workers.spares.keep((handle.node for handle in self._handles), self._setup)
             # Silence is counted in ticks, not by the clock, so that a driver that was suspended blames nobody.
             for rank in range(self.size):
                 self._silence[rank] += HEARTBEAT_SECONDS
@@ -230,7 +242,7 @@ class RayRanks(RankGroup):
     def _fail(self, rank: int, cause: str, error: Exception | None = None) -> None:
         handle = self._handles[rank]
         if self._workers and handle.node.id != self._workers.here.id:
-            cause += f" (on {handle.node.address}, where it prints to {handle.log})"
+            cause += f" (on {handle.node.address}, where it prints to {handle.process.log})"
         failure = RankFailure(rank, cause)
         failure.__cause__ = error
         self.fail(failure)

@@ -22,7 +22,7 @@ _END_TIMEOUT = 10
 
 
 class WorkerSpec(NamedTuple):
-    """Each rank builds `import_path(config, rank, rendezvous, emit)`.
+    """Each rank builds `import_path(config, rank, rendezvous, emit)`, with its GPU as the thread's current device.
 
     When its group fails, a worker gets `interrupt()` on another thread, then `release()`. If that returns True, it gets
     `rejoin(rendezvous, emit)` in place of being built again, on a new thread that then runs its commands.
@@ -30,6 +30,8 @@ class WorkerSpec(NamedTuple):
 
     import_path: str
     config: Any
+    warm_up: str | None = None
+    """The function that a spare process calls with `config`, as module:name. Without one there are no spares."""
 
     def build(self, rank: int, rendezvous: Any, emit: Emit) -> Any:
         return pkgutil.resolve_name(self.import_path)(self.config, rank, rendezvous, emit)

@@ -1,28 +1,28 @@
-"""Starts and ends the ranks' Ray actors, so that each rank has one on a node where it fits."""
+"""Starts and ends the ranks' Ray actors, so that each rank has one, on a slot that is reserved for it."""
 
-import math
+import logging
 import threading
-import time
-from collections import Counter
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from enfilade.parallel.errors import ConfigError, EnfiladeError, RankFailure
-from enfilade.parallel.executor.rank_actor import RankActor
-from enfilade.parallel.ray.placement import Node, choose_nodes, list_nodes, reachable, shortage
+from enfilade.parallel.errors import EnfiladeError, RankFailure, last_line
+from enfilade.parallel.executor.group import describe
+from enfilade.parallel.executor.rank_actor import Process, RankActor
+from enfilade.parallel.executor.spares import Spares
+from enfilade.parallel.ray.gpus import Gpu
+from enfilade.parallel.ray.placement import Node, choose_nodes, list_nodes, reachable
+from enfilade.parallel.ray.pools import START_TIMEOUT, Reservation, find_pool, is_multi_node, wait_for
+from enfilade.parallel.ray.reserving import claim_all, reserve
 
-START_TIMEOUT = 300
 _RELEASE_TIMEOUT = 10
+_log = logging.getLogger("enfilade")
 
 
 class WorkerHandle(NamedTuple):
     actor: Any
     node: Node
-    pid: int = 0
-    gpu: int | str | None = None
-    log: Path | None = None
-    """The file that the worker prints to, on its own node."""
+    process: Process = Process()
+    gpu: Gpu | None = None
 
 
 class WorkerHandles:
@@ -32,51 +32,42 @@ class WorkerHandles:
         self._ray = ray
         self._shards = shards
         self._closed = closed
-        self._resource = "GPU" if ranks_per_gpu else "CPU"
-        self._share = math.floor(1000 / max(ranks_per_gpu, 1)) / 1000
-        self.here, *others = list_nodes(ray, self._resource)
-        self.multi_node = bool(others)
-        """Whether ranks may be on other machines. If not, they meet on loopback, and CPU ranks take no slots."""
+        self.here = list_nodes(ray, "CPU")[0]
+        self.multi_node = is_multi_node(ray)
+        """Whether ranks may be on other machines. If not, they meet on loopback."""
+        self._pool = find_pool(ray, shards, ranks_per_gpu, closed, self.multi_node)
+        self._actors = ray.remote(num_cpus=0)(RankActor)
+        self.spares = Spares(ray, self._actors)
         self.handles: dict[int, WorkerHandle] = {}
-        self._nodes: list[Node | None] = [None] * stages
+        self.ended: list[WorkerHandle] = []
+        """The latest ranks to be ended. A frozen one lingers, with its GPU memory."""
+        self._ranks = range(stages * shards)
+        self._reservations: list[Reservation | None] = [None] * stages
         self._lock = threading.Lock()
 
-    def fill(self, timeout: float, may_grow: bool) -> None:
-        """Start an actor for every rank that has none.
+    def fill(self, timeout: float) -> None:
+        """Reserve the slots, waiting `timeout` seconds for busy ones, and start every rank's actor."""
+        self._reserve_vacant(timeout, self._pool.nodes(), recovering=False)
+        self._start_missing()
 
-        It waits for busy slots, and with `may_grow` for new nodes too.
+    def refill(self, lost: int, avoid_node: bool, timeout: float) -> None:
+        """After a halt, replace the rank `lost`, any rank that cannot leave its group, and those that must move.
+
+        A node's stages move if it is gone. With `avoid_node`, those of the lost rank's also move if others have room.
         """
-        deadline = time.monotonic() + timeout
-        vacant = [i for i, node in enumerate(self._nodes) if node is None]
-        while vacant:
-            nodes = self._unclaimed(self._usable())
-            sizes = (len(vacant), self._shards, self._share)
-            if chosen := choose_nodes(nodes, *sizes):
-                for stage, node in zip(vacant, chosen, strict=True):
-                    self._nodes[stage] = node
-                break
-            possible = may_grow or choose_nodes([node._replace(free=node.total) for node in nodes], *sizes)
-            if not possible or time.monotonic() > deadline or self._closed.wait(0.2):
-                raise ConfigError(shortage(nodes, *sizes, "GPUs" if self._resource == "GPU" else "CPU slots"))
-        self._start([rank for rank in range(len(self._nodes) * self._shards) if rank not in self.handles])
-
-    def clear(self, lost: int, avoid_node: bool) -> None:
-        """After a halt, end the rank `lost`, any rank that cannot leave its group, and those whose stage must move.
-
-        A stage moves if its node is gone. With `avoid_node`, the lost rank's stage also moves if another node has room.
-        """
-        nodes = self._usable()
-        blamed = self._nodes[lost // self._shards]
-        others = [node for node in self._unclaimed(nodes) if blamed and node.id != blamed.id]
-        for stage, node in enumerate(self._nodes):
-            moves = avoid_node and stage == lost // self._shards and choose_nodes(others, 1, self._shards, self._share)
-            if moves or not (node and any(node.id == each.id for each in nodes)):
-                self._nodes[stage] = moves[0] if moves else None
-                self._end(range(stage * self._shards, (stage + 1) * self._shards))
         self._end([lost])
         answers = {rank: handle.actor.release.remote() for rank, handle in list(self.handles.items())}
-        self._wait(list(answers.values()), _RELEASE_TIMEOUT)
-        self._end([rank for rank, answer in answers.items() if not self._result(answer)])
+        nodes = self._pool.nodes()
+        living = {node.id for node in nodes}
+        for reservation in self._reservations:
+            if reservation and reservation.node.id not in living:
+                self._give_up(reservation)
+        if avoid_node and (suspect := self._reservations[lost // self._shards]):
+            self._move(suspect, [node for node in nodes if node.id != suspect.node.id])
+        self._end_unfit({rank: answer for rank, answer in answers.items() if rank in self.handles})
+        _log.info("%d of the %d ranks keep their weights", len(self.handles), len(self._ranks))
+        self._reserve_vacant(timeout, nodes, recovering=True)
+        self._start_missing()
 
     def check_own_node(self) -> None:
         """Fail at once if this node's raylet is gone.
@@ -87,64 +78,94 @@ class WorkerHandles:
             raise EnfiladeError("Ray has ended on the driver's node")
 
     def close(self) -> None:
-        """End every actor. Set `closed` first, so that no more are started."""
-        self._end(range(len(self._nodes) * self._shards))
+        """End every actor, and give the slots back. Set `closed` first, so that no more are started."""
+        self.spares.close()
+        for reservation in self._reservations:
+            if reservation:
+                self._give_up(reservation)
 
-    def _usable(self) -> list[Node]:
-        nodes = list_nodes(self._ray, self._resource)
-        if self.multi_node:
-            return reachable(nodes)
-        return nodes[:1] if self._resource == "GPU" else [nodes[0]._replace(total=2**20, free=2**20)]
+    def _stages_of(self, reservation: Reservation) -> list[int]:
+        return [stage for stage, each in enumerate(self._reservations) if each is reservation]
 
-    def _unclaimed(self, nodes: list[Node]) -> list[Node]:
-        """The nodes, less the slots reserved for ranks that have a node but no actor yet."""
-        unstarted = (rank for rank in range(len(self._nodes) * self._shards) if rank not in self.handles)
-        claims = Counter(node.id for rank in unstarted if (node := self._nodes[rank // self._shards]))
-        return [node._replace(free=max(node.free - claims[node.id] * self._share, 0)) for node in nodes]
+    def _ranks_of(self, reservation: Reservation) -> list[int]:
+        return [rank for rank in self._ranks if self._reservations[rank // self._shards] is reservation]
 
-    def _start(self, ranks: list[int]) -> None:
-        ray = self._ray
-        cpus = int(self.multi_node and self._resource == "CPU")
-        actors = ray.remote(num_cpus=cpus, num_gpus=self._share if self._resource == "GPU" else 0)(RankActor)
+    def _reserve_vacant(self, timeout: float, nodes: list[Node], recovering: bool) -> None:
+        if vacant := [stage for stage, reservation in enumerate(self._reservations) if reservation is None]:
+            self._assign(vacant, reserve(self._pool, len(vacant), timeout, recovering, nodes))
+
+    def _assign(self, stages: list[int], reservations: list[Reservation]) -> None:
+        for stage, reservation in zip(stages, reservations, strict=True):
+            self._reservations[stage] = reservation
+        if self._closed.is_set():  # `close` may have come too early to see them.
+            self.close()
+            raise RankFailure(0, "was shut down")
+
+    def _move(self, reservation: Reservation, others: list[Node]) -> None:
+        stages = self._stages_of(reservation)
+        chosen = choose_nodes(others, len(stages), self._shards, self._pool.share)
+        if chosen and (reservations := claim_all(self._pool, chosen)):
+            self._give_up(reservation)
+            self._assign(stages, reservations)
+
+    def _give_up(self, reservation: Reservation) -> None:
+        self._end(self._ranks_of(reservation))
+        for stage in self._stages_of(reservation):
+            self._reservations[stage] = None
+        reservation.release()
+
+    def _end_unfit(self, releases: dict[int, Any]) -> None:
+        wait_for(self._ray, list(releases.values()), _RELEASE_TIMEOUT, self._closed)
+        for rank, answer in releases.items():
+            try:
+                problem = "" if self._ray.get(answer, timeout=0.05) else "it has no intact weights"
+            except TimeoutError:
+                problem = f"it did not leave its collectives in {_RELEASE_TIMEOUT} s"
+            except self._ray.exceptions.RayActorError:
+                problem = "its process ended"
+            except self._ray.exceptions.RayTaskError as error:
+                problem = f"it {describe(error.cause)}"
+            except self._ray.exceptions.RayError as error:
+                problem = last_line(str(error))
+            if problem and not self._closed.is_set():
+                _log.warning("Rank %d gets a new process too, because %s", rank, problem)
+                self._end([rank])
+
+    def _start_missing(self) -> None:
+        new = {}
+        for rank in self._ranks:
+            if rank not in self.handles and (reservation := self._reservations[rank // self._shards]):
+                new[rank] = reservation, self._start(rank, reservation).identify.remote()
+        answers = {each for reservation, answer in new.values() for each in (answer, *reservation.answers)}
+        wait_for(self._ray, list(answers), START_TIMEOUT, self._closed)
+        for rank, (reservation, answer) in new.items():
+            if self._closed.is_set():
+                raise RankFailure(0, "was shut down")
+            try:
+                process = self._ray.get(answer, timeout=0.05)
+            except (self._ray.exceptions.RayError, TimeoutError):
+                self._end(new)
+                cause = f"did not start on {reservation.node.address}; is Enfilade installed there?"
+                raise RankFailure(rank, cause) from None
+            # A node's GPUs go to its ranks in order, so that the shards of a stage are on neighbouring ones.
+            gpu = dict(zip(self._ranks_of(reservation), reservation.gpus(), strict=False)).get(rank)
+            with self._lock:
+                if rank in self.handles:
+                    self.handles[rank] = self.handles[rank]._replace(process=process, gpu=gpu)
+
+    def _start(self, rank: int, reservation: Reservation) -> Any:
+        actor = self.spares.take(reservation.node)
         with self._lock:
             if self._closed.is_set():
                 raise RankFailure(0, "was shut down")
-            for rank in ranks:
-                node = self._nodes[rank // self._shards]
-                assert node is not None
-                there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, soft=False)
-                self.handles[rank] = WorkerHandle(actors.options(scheduling_strategy=there).remote(), node)
-            new = {rank: (self.handles[rank], self.handles[rank].actor.identify.remote()) for rank in ranks}
-        self._wait([answer for _, answer in new.values()], START_TIMEOUT)
-        for rank, (handle, answer) in new.items():
-            if not self._result(answer):
-                self._end(ranks)
-                raise RankFailure(rank, f"did not start on {handle.node.address}; is Enfilade installed there?")
-        # Ray hands out GPUs in no order, and the shards of a stage should be on neighbouring ones.
-        handles = [WorkerHandle(handle.actor, handle.node, *self._result(answer)) for handle, answer in new.values()]
-        handles.sort(key=lambda handle: str(handle.gpu).zfill(8))
-        with self._lock:
-            if self._closed.is_set():
-                return
-            for rank in ranks:
-                node_id = new[rank][0].node.id
-                first = next(i for i, handle in enumerate(handles) if handle.node.id == node_id)
-                self.handles[rank] = handles.pop(first)
+            if actor is None:
+                actor = self._actors.options(scheduling_strategy=reservation.strategy).remote()
+            self.handles[rank] = WorkerHandle(actor, reservation.node)
+        return actor
 
     def _end(self, ranks: Collection[int]) -> None:
         with self._lock:
             for rank in ranks:
                 if (handle := self.handles.pop(rank, None)) and self._ray.is_initialized():
                     self._ray.kill(handle.actor)
-
-    def _wait(self, answers: list[Any], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while answers and time.monotonic() < deadline and not self._closed.is_set():
-            answers = self._ray.wait(answers, num_returns=len(answers), timeout=0.2)[1]
-
-    def _result(self, answer: Any) -> Any:
-        """The result of an actor's call, or None if it failed or has not finished."""
-        try:
-            return self._ray.get(answer, timeout=0.05)
-        except (self._ray.exceptions.RayError, TimeoutError):
-            return None
+                    self.ended = [*self.ended[-2 * len(self._ranks) :], handle]

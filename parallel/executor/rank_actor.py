@@ -1,8 +1,11 @@
 """The process of one rank. It may outlive a group that fails, and join the next one with its weights."""
 
+import contextlib
 import os
+import pkgutil
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +17,7 @@ from enfilade.parallel.executor.group import WorkerSpec, describe, run_command, 
 from enfilade.parallel.executor.rank_logs import LogFile, print_to
 from enfilade.parallel.ray.cluster import is_loopback, restore_home
 from enfilade.parallel.ray.compat import logs_folder
+from enfilade.parallel.ray.gpus import Gpu, show_node_gpus, use_gpu
 
 HEARTBEAT_SECONDS = 0.25
 HALT = "halt"
@@ -30,22 +34,41 @@ TORCH_DEFAULTS = {
     "TORCH_DIST_USE_NCCL2": "0",
 }
 """Default variables of every process that joins other ranks. PyTorch reads some of them when it is imported."""
+_EXIT_TIMEOUT = 30
+
+
+class Process(NamedTuple):
+    pid: int = 0
+    created: float = 0.0
+    """With the id, it tells this process from any later one."""
+    log: Path | None = None
+    """The file that it prints to on its own node, unless the driver names one."""
+
+
+class Setup(NamedTuple):
+    """What a process needs before it imports PyTorch."""
+
+    spec: WorkerSpec
+    address: str
+    """The address of the rank's machine on which the other ranks reach it."""
+    on_driver_node: bool
+    env: dict[str, str]
+    path: list[str]
 
 
 class JoinInfo(NamedTuple):
     """What a rank needs to join one group."""
 
-    spec: WorkerSpec
+    setup: Setup
     rank: int
+    gpu: Gpu | None
     steps: Ticket
     control: Ticket
     """For heartbeats, the store and `HALT`, which must get through while the rank is stuck in a step."""
-    address: str
-    """The address of the rank's machine on which the other ranks reach it."""
     log: Path | None
     """A file that the driver follows. On another machine there is none, and the rank sends what it prints."""
-    env: dict[str, str]
-    path: list[str]
+    predecessors: list[Process]
+    """Ranks on this machine that were given up, and whose memory this one may need."""
 
 
 class RankActor:
@@ -55,11 +78,17 @@ class RankActor:
         self._ends: list[RankEnd] = []
         self._control: threading.Thread | None = None
 
-    def identify(self) -> tuple[int, int | str | None, Path]:
-        """The process id, the GPU, and the file that the rank prints to unless the driver names one."""
-        import ray
+    def identify(self) -> Process:
+        return Process(os.getpid(), psutil.Process().create_time(), _own_log())
 
-        return os.getpid(), next(iter(ray.get_gpu_ids()), None), _own_log()
+    def warm_up(self, setup: Setup) -> Process:
+        """As a spare: do the slow part of a start that is the same for every rank."""
+        assert setup.spec.warm_up
+        print_to(_own_log())
+        _set_up_process(setup)
+        pkgutil.resolve_name(setup.spec.import_path)
+        pkgutil.resolve_name(setup.spec.warm_up)(setup.spec.config)
+        return self.identify()
 
     def serve(self, info: JoinInfo) -> tuple[str, str] | None:
         """Run the group's commands until it is halted. An error comes back as one line and its traceback."""
@@ -80,10 +109,12 @@ class RankActor:
         return None
 
     def _serve(self, info: JoinInfo) -> None:
-        spec = info.spec
+        spec = info.setup.spec
         rank = info.rank
         if self._worker is None:
-            self._set_up_process(info)
+            print_to(info.log or _own_log())
+            self._log = None if info.log else LogFile(_own_log())
+            _set_up_process(info.setup)
         steps, control = self._ends = [RankEnd(info.steps), RankEnd(info.control)]
         # Imported late, because PyTorch reads the environment when it is imported.
         from enfilade.parallel.executor.store import RelayedStore
@@ -99,6 +130,10 @@ class RankActor:
         self._control.start()
         self._store.wait([ALL_CONNECTED])
         if self._worker is None:
+            for process in info.predecessors:
+                _end_process(process)
+            if info.gpu:
+                use_gpu(info.gpu)
             self._worker = spec.build(rank, self._store, emit)
         else:
             self._worker.rejoin(self._store, emit)
@@ -117,21 +152,6 @@ class RankActor:
             end.close()
         return self._worker is not None and self._worker.release()
 
-    def _set_up_process(self, info: JoinInfo) -> None:
-        print_to(info.log or _own_log())
-        self._log = None if info.log else LogFile(_own_log())
-        restore_home()
-        if info.log:
-            os.environ.update(info.env)
-        else:  # On another machine than the driver's, the node's own variables win.
-            os.environ.update(info.env | dict(os.environ))
-        if interface := _interface(info.address):
-            for name, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
-                os.environ.setdefault(name, value)
-        for name, value in TORCH_DEFAULTS.items():
-            os.environ.setdefault(name, value)
-        sys.path += [entry for entry in info.path if entry not in sys.path]
-
     def _control_loop(self, rank: int, control: RankEnd, halted: threading.Event) -> None:
         """Send heartbeats and output, and receive the store's entries. At `HALT`, interrupt the worker."""
         while (message := control.receive(HEARTBEAT_SECONDS)) != HALT:
@@ -145,6 +165,31 @@ class RankActor:
         self._store.close()
         if self._worker is not None:
             self._worker.interrupt()
+
+
+def _set_up_process(setup: Setup) -> None:
+    restore_home()
+    show_node_gpus()
+    if setup.on_driver_node:
+        os.environ.update(setup.env)
+    else:  # On another machine than the driver's, the node's own variables win.
+        os.environ.update(setup.env | dict(os.environ))
+    if interface := _interface(setup.address):
+        for name, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
+            os.environ.setdefault(name, value)
+    for name, value in TORCH_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    sys.path += [entry for entry in setup.path if entry not in sys.path]
+
+
+def _end_process(process: Process) -> None:
+    """Kill it, and wait until its last thread has let go of the GPU. Ray gives a frozen one seconds of grace."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT
+    with contextlib.suppress(psutil.Error):
+        if (found := psutil.Process(process.pid)).create_time() == process.created:
+            found.kill()
+            while (found.status() != psutil.STATUS_ZOMBIE or found.num_threads() > 1) and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 def _own_log() -> Path:

@@ -5,7 +5,7 @@ Nothing here imports Ray until it is called, since Ray reads its settings from t
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 CLI_MODULE = "ray.scripts.scripts"
 """`python -m` of this is the `ray` command, for the interpreter in use."""
@@ -44,6 +44,46 @@ def node_options(node_ip: str | None) -> dict[str, str]:
 def free_resources(ray: Any) -> dict[str, dict[str, float]]:
     """What each node has free, by its id."""
     return ray._private.state.available_resources_per_node()
+
+
+class Bundle(NamedTuple):
+    number: int
+    node_id: str
+    total: float
+    free: float
+
+
+def bundles(ray: Any, group: Any, resource: str) -> list[Bundle]:
+    """What a placement group's bundles have of a resource. A node keeps each bundle's under a name of its own."""
+    entry, free = ray.util.placement_group_table(group), free_resources(ray)
+    found = []
+    for number, node_id in sorted(entry["bundles_to_node_id"].items()):
+        name = f"{resource}_group_{number}_{group.id.hex()}"
+        total = entry["bundles"][number].get(resource, 0)
+        found.append(Bundle(number, node_id, total, free.get(node_id, {}).get(name, 0)))
+    return found
+
+
+def autoscaler_report(ray: Any, group: Any) -> tuple[int, bool]:
+    """The number of the autoscaler's last report, and whether no nodes that it may add would hold a pending group."""
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    reply = ray._private.worker.global_worker.gcs_client.get_cluster_status(timeout_s=_CALL_TIMEOUT)
+    state = GetClusterStatusReply.FromString(reply).autoscaling_state
+    refused = any(group.id.hex() in request.details for request in state.infeasible_gang_resource_requests)
+    return state.last_seen_cluster_resource_state_version, refused
+
+
+def is_driver(ray: Any) -> bool:
+    """Whether this process is a job's own program, and not an actor or a task."""
+    return ray._private.worker.global_worker.mode == ray.SCRIPT_MODE
+
+
+def node_gpu_names() -> list[str] | None:
+    """In a Ray worker: the entries of CUDA_VISIBLE_DEVICES before Ray changed it, or None if it was not set."""
+    import ray
+
+    return ray._private.worker.global_worker.original_visible_accelerator_ids["GPU"]
 
 
 def logs_folder() -> Path:

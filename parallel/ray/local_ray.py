@@ -87,7 +87,6 @@ def node_environment(home: Path, ip: str) -> dict[str, str]:
     env = os.environ | {"HOME": str(home), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     env |= ray_settings(ip, home / "token")
     env |= {"RAY_memory_monitor_refresh_ms": "0"}  # Ray would end ranks when the machine's memory is nearly full.
-    env.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)  # A rank must see its own GPU only.
     return {name: value for name, value in env.items() if name not in ("RAY_ADDRESS", "RAY_AUTH_TOKEN")}
 
 

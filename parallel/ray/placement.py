@@ -58,6 +58,12 @@ def slots(amount: float, share: float) -> int:
     return whole * int(1 / share + 1e-6) + int((amount - whole) / share + 1e-3)
 
 
+def amount_for(ranks: int, share: float) -> float:
+    """The least amount of the resource that has this many `slots`."""
+    whole, rest = divmod(ranks, slots(1, share))
+    return whole + rest * share
+
+
 def choose_nodes(nodes: Sequence[Node], stages: int, shards: int, share: float) -> list[Node] | None:
     """A node for each stage, on as few nodes as will do, or None if they have too little room."""
     room = {node: slots(node.free, share) // shards for node in nodes}
@@ -67,12 +73,12 @@ def choose_nodes(nodes: Sequence[Node], stages: int, shards: int, share: float) 
     return chosen[:stages] if len(chosen) >= stages else None
 
 
-def shortage(nodes: Sequence[Node], stages: int, shards: int, share: float, unit: str) -> str:
+def shortage(nodes: Sequence[Node], stages: int, shards: int, share: float, unit: str, pool: str = "Ray") -> str:
     """Why `choose_nodes` found no room."""
     wanted = stages * shards * share
     free = sum(n.free for n in nodes)
     total = sum(n.total for n in nodes)
-    text = f"the ranks need {wanted:g} {unit}, and Ray has {free:g} free of {total:g}"
+    text = f"the ranks need {wanted:g} {unit}, and {pool} has {free:g} free of {total:g}"
     if len(nodes) > 1:
         text += f" ({', '.join(f'{node.free:g} on {node.address}' for node in nodes[:16])})"
     if free >= wanted:

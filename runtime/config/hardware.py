@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from enfilade.parallel.ray.cluster import find_cluster
+from enfilade.parallel.ray.autoscaler import GROW_TIMEOUT, Demand, is_autoscaled
+from enfilade.parallel.ray.cluster import connected_address, find_cluster
+from enfilade.parallel.ray.compat import Bundle, bundles
+from enfilade.parallel.ray.gpus import show_node_gpus
+from enfilade.parallel.ray.handover import current_group, parent_ray
 from enfilade.parallel.ray.local_ray import connect_ray
-from enfilade.parallel.ray.placement import list_nodes, reachable
+from enfilade.parallel.ray.placement import Node, list_nodes, reachable
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.errors import ConfigError
 
@@ -40,8 +44,19 @@ def find_hardware(options: EngineOptions) -> Hardware:
     ranks = dp * pp * tp
     if options.device == "cpu":
         return Hardware(cluster, 0, None)
-    if cluster:
+    if given := _given_gpus():
+        if ranks == 1 and connect_ray().get_gpu_ids():  # The actor or task that runs the engine has the GPU itself.
+            cluster, given = None, []
+        else:
+            cluster = cluster or connected_address()
+    may_grow = False
+    if given:
         ray = connect_ray(cluster)
+        count = math.ceil(sum(bundle.total for bundle in given))
+    elif cluster:
+        ray = connect_ray(cluster)
+        if (may_grow := is_autoscaled(ray)) and options.device == "cuda":
+            _await_gpu_node(ray, [{"GPU": tp}] * pp)
         count = int(sum(node.total for node in list_nodes(ray, "GPU")))
     else:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -49,15 +64,19 @@ def find_hardware(options: EngineOptions) -> Hardware:
         if options.device == "cuda":
             raise ConfigError(f"device is cuda, but {'the cluster has' if cluster else 'PyTorch finds'} no CUDA GPU")
         return Hardware(cluster, 0, None)
-    if ranks > count and not options.share_gpus:
+    if ranks > count and not (options.share_gpus or may_grow):
+        owner = "the placement group that the engine runs in" if given else "the cluster" if cluster else "this machine"
         layout = f"DP {dp} x PP {pp} x TP {tp}" if dp > 1 else f"PP {pp} x TP {tp}"
         raise ConfigError(
-            f"{layout} needs {ranks} GPUs, and {'the cluster' if cluster else 'this machine'} has {count}; "
-            "share_gpus lets ranks share them, slowly"
+            f"{layout} needs {ranks} GPUs, and {owner} has {count}; share_gpus lets ranks share them, slowly"
         )
     # A single rank takes the first GPU. Ray may give its actors any.
-    gpu = _cluster_gpus(ray) if cluster else _local_gpus(1 if ranks == 1 else count)
-    return Hardware(cluster, math.ceil(ranks / count), gpu)
+    gpu = (
+        _cluster_gpus(ray, _nodes_to_probe(ray, given, may_grow))
+        if cluster
+        else _local_gpus(1 if ranks == 1 else count)
+    )
+    return Hardware(cluster, math.ceil(ranks / count) if options.share_gpus else 1, gpu)
 
 
 def unfit(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
@@ -108,14 +127,48 @@ def _in_common(found: Sequence[GpuInfo]) -> GpuInfo:
     )
 
 
-def _cluster_gpus(ray: Any) -> GpuInfo:
+def _given_gpus() -> list[Bundle]:
+    """The bundles with GPUs, if this process runs in a placement group."""
+    parent = parent_ray()
+    if not (connected_address() or (parent and parent.placement_group)):
+        return []
+    group = current_group(ray := connect_ray())
+    return [bundle for bundle in bundles(ray, group, "GPU") if bundle.total] if group else []
+
+
+def _await_gpu_node(ray: Any, stages: list[dict[str, float]]) -> None:
+    """A cluster that has scaled down to its head has no GPU to look at yet."""
+    demand = Demand(ray, stages)
+    deadline = time.monotonic() + GROW_TIMEOUT
+    try:
+        while not any(node.total for node in list_nodes(ray, "GPU")) and time.monotonic() < deadline and demand.press():
+            time.sleep(0.2)
+    finally:
+        demand.withdraw()
+
+
+def _nodes_to_probe(ray: Any, given: list[Bundle], may_grow: bool) -> list[Node]:
+    """The nodes that ranks may get. New nodes are taken to be like the ones that are there."""
+    if given:
+        return [node for node in list_nodes(ray, "GPU") if any(bundle.node_id == node.id for bundle in given)]
     deadline = time.monotonic() + _FREE_TIMEOUT
-    while not (nodes := [node for node in reachable(list_nodes(ray, "GPU")) if node.free > 0]):
+    while not (
+        nodes := [node for node in reachable(list_nodes(ray, "GPU")) if (node.total if may_grow else node.free) > 0]
+    ):
         if time.monotonic() > deadline:
             raise ConfigError("all of the cluster's GPUs are in use")
         time.sleep(0.2)
-    # Ray shows a task that asks for no GPU all of its node's, and hands out the first `total` of them.
-    probe = ray.remote(num_cpus=0, max_calls=1)(_local_gpus)
+    return nodes
+
+
+def _node_gpus(count: int) -> GpuInfo:
+    """In a task on a node: Ray hands out the first `count` of its GPUs."""
+    show_node_gpus()
+    return _local_gpus(count)
+
+
+def _cluster_gpus(ray: Any, nodes: list[Node]) -> GpuInfo:
+    probe = ray.remote(num_cpus=0, max_calls=1)(_node_gpus)
     asked = []
     for node in nodes:
         on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False)

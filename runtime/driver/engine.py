@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from enfilade.parallel.executor.group import WorkerSpec
 from enfilade.runtime.chat.tokenizer import Tokenizer, load_tokenizer, with_tokenizer_eos
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
@@ -28,7 +27,7 @@ from enfilade.runtime.driver.same_sums import SameSums
 from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seqs import Capacity, Seq
-from enfilade.runtime.driver.startup import bring_back, bring_up, draft_length_for, make_ranks, rank_status
+from enfilade.runtime.driver.startup import bring_back, bring_up, draft_length_for, make_ranks, rank_status, worker_spec
 from enfilade.runtime.driver.trace import RoundTrace
 from enfilade.runtime.driver.watching import RankStatus, ReplicaStatus, Stats, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, RankFailure
@@ -59,7 +58,7 @@ class Engine(Intake[Answer]):
         try:
             with ThreadPoolExecutor(1) as pool:
                 tokenizer = pool.submit(self._load_tokenizer)  # Its imports take as long as Ray's start.
-                self.ranks.start(WorkerSpec(options.worker_cls, config))
+                self.ranks.start(worker_spec(config))
             self.tokenizer = tokenizer.result()
             self.config = config = with_tokenizer_eos(config, self.tokenizer)
             draft_length = draft_length_for(config)

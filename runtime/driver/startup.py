@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from enfilade.parallel.executor.actors import RayRanks
-from enfilade.parallel.executor.group import LocalRank, RankGroup
+from enfilade.parallel.executor.group import LocalRank, RankGroup, WorkerSpec
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.resolve import stage_layers
 from enfilade.runtime.driver.acceptance import Acceptance
@@ -23,6 +23,7 @@ from enfilade.runtime.rank.reads import drafter_share
 from enfilade.runtime.steps import Budget
 
 _log = logging.getLogger("enfilade")
+_SPARE_WARM_UP = "enfilade.runtime.rank.spare:warm_up"
 _LOOKUP_SHARE = 0.02
 """What a drafter with no weights takes, as a share of a plain step."""
 
@@ -34,6 +35,11 @@ def make_ranks(
         return LocalRank(on_event, on_failure)
     stages = config.options.pipeline_parallel_size
     return RayRanks(config.num_ranks, config.ranks_per_gpu, on_event, on_failure, stages, config.cluster)
+
+
+def worker_spec(config: EngineConfig) -> WorkerSpec:
+    options = config.options
+    return WorkerSpec(options.worker_cls, config, _SPARE_WARM_UP if options.max_restarts else None)
 
 
 def draft_length_for(config: EngineConfig) -> DraftLength:

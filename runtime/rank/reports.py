@@ -72,6 +72,8 @@ class Reporter:
 
     def _serve(self) -> None:
         try:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
             while pending := self._queue.get():
                 if pending.ready:
                     pending.ready.synchronize()

@@ -53,7 +53,7 @@ class Worker:
         self.config = config
         self.parallel = config.parallel_state(rank)
         self.emit = emit
-        self.device = torch.device("cuda", 0) if config.device == "cuda" else torch.device("cpu")
+        self.device = torch.device(config.device, torch.cuda.current_device() if config.device == "cuda" else None)
         self.reporter: Reporter | None = None
         self.stopwatch = Stopwatch(self.device)
         self.sent_bytes = 0
@@ -188,11 +188,14 @@ class Worker:
 
     def vitals(self) -> Vitals:
         """It is called on another thread."""
-        memory = torch.cuda.memory_reserved(0) if self.device.type == "cuda" else psutil.Process().memory_info().rss
+        on_gpu = self.device.type == "cuda"
+        memory = torch.cuda.memory_reserved(self.device) if on_gpu else psutil.Process().memory_info().rss
         return Vitals(memory, self.stopwatch.steps, self.stopwatch.seconds, self.sent_bytes)
 
     def interrupt(self) -> None:
         """On another thread: free a rank that waits for a peer that is gone."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
         if custom := self.mesh.custom:
             custom.give_up()  # First, since freeing a graph may wait for the all-reduce's kernel to end.
         if hasattr(self, "graphs"):

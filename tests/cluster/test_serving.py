@@ -104,7 +104,7 @@ def test_streams_outlive_dead_frozen_and_cut_off_ranks_and_ranks_end_with_their_
     finally:
         lost[0].reconnect()
     assert lost[0].address in trouble and replaced == [2, 3]
-    eventually(lambda: len(rank_processes(hosts)) == 4)
+    eventually(lambda: len(rank_processes(hosts)) == 4 + 2)  # Each of the two nodes has a spare.
 
     driver.kill()
     eventually(lambda: not rank_processes(hosts))

@@ -1,13 +1,10 @@
-import threading
 from collections import Counter
 from itertools import pairwise
-from unittest.mock import Mock
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enfilade.parallel.executor import handles as module
-from enfilade.parallel.ray.placement import Node, choose_nodes, shortage, slots
+from enfilade.parallel.ray.placement import Node, amount_for, choose_nodes, shortage, slots
 
 
 def nodes_with(*free):
@@ -42,22 +39,7 @@ def test_a_shortage_says_what_was_wanted_and_found():
     assert shortage(nodes_with(3, 3), 1, 4, 1, "GPUs").endswith("the 4 shards of a stage must be on one node")
 
 
-def test_a_stage_that_must_move_does_not_take_the_slots_of_one_that_stays(monkeypatch):
-    slots_of, started = {"head": 0, "a": 1, "b": 1, "spare": 1}, {}
-
-    def nodes(*_):
-        used = Counter(handle.node.id for handle in started.values())
-        return [Node(name, name, 0, total, total - used[name]) for name, total in slots_of.items()]
-
-    monkeypatch.setattr(module, "list_nodes", nodes)
-    monkeypatch.setattr(module, "reachable", list)
-    handles = module.WorkerHandles(Mock(), 2, 1, 0, threading.Event())
-    handles.handles, handles._start = (
-        started,
-        lambda ranks: started.update({r: module.WorkerHandle(Mock(), handles._nodes[r]) for r in ranks}),
-    )
-    handles.fill(0, may_grow=False)
-    del slots_of["b"]
-    handles.clear(0, avoid_node=False)
-    handles.fill(0, may_grow=True)
-    assert [started[rank].node.id for rank in (0, 1)] == ["a", "spare"]
+@given(st.integers(0, 200), st.integers(1, 16))
+def test_an_amount_holds_just_its_ranks(ranks, ranks_per_gpu):
+    share = 1000 // ranks_per_gpu / 1000
+    assert slots(amount_for(ranks, share), share) == ranks

@@ -45,9 +45,11 @@ def wanted(plain):
     return plain.run(eight_requests(120))
 
 
-def test_streams_outlive_a_dead_rank_and_its_peer_keeps_its_weights(tiny_qwen3, wanted):
+def test_streams_outlive_a_dead_rank_and_its_peer_keeps_its_weights(tiny_qwen3, wanted, spares):
     with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
-        assert survive(llm, wanted, 1, signal.SIGKILL) == [1]
+        eventually(llm.engine.ranks.spare_pids, 120)
+        (spare,) = llm.engine.ranks.spare_pids()
+        assert survive(llm, wanted, 1, signal.SIGKILL) == [1] and pids(llm)[1] == spare
         assert all(status.memory_bytes and status.step_seconds for status in llm.engine.rank_status())
 
 
@@ -174,11 +176,14 @@ def test_a_fault_that_hits_every_step_ends_the_engine_and_blames_no_request(copy
 
 @pytest.mark.full
 def test_a_recovery_spares_other_threads_sockets_and_no_timeout_is_special(tiny_qwen3, monkeypatch, caplog):
-    from enfilade.parallel.executor.handles import START_TIMEOUT, WorkerHandles
+    from enfilade.parallel.executor.handles import WorkerHandles
+    from enfilade.parallel.ray.pools import START_TIMEOUT
 
-    moves, clear = [], WorkerHandles.clear
+    moves, refill = [], WorkerHandles.refill
     monkeypatch.setattr(
-        WorkerHandles, "clear", lambda self, lost, avoid_node: moves.append(avoid_node) or clear(self, lost, avoid_node)
+        WorkerHandles,
+        "refill",
+        lambda self, lost, avoid, *rest: moves.append(avoid) or refill(self, lost, avoid, *rest),
     )
     caplog.set_level("INFO", "enfilade")
     options = ALLERGIC | {"worker_cls": "tests.probes:Sociable", "rank_timeout": START_TIMEOUT}
