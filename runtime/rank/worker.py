@@ -53,7 +53,7 @@ class Worker:
         self.config = config
         self.parallel = config.parallel_state(rank)
         self.emit = emit
-        self.device = torch.device(config.device, torch.cuda.current_device() if config.device == "cuda" else None)
+        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if config.device == "cuda" else "cpu")
         self.reporter: Reporter | None = None
         self.stopwatch = Stopwatch(self.device)
         self.sent_bytes = 0

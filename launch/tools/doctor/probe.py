@@ -49,7 +49,7 @@ class Probe:
         self.config, self.rank, self.store, self.emit = config, rank, rendezvous, emit
         self.log = LogFile(logs_folder() / f"enfilade-nccl-{os.getpid()}.log")
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,ENV", NCCL_DEBUG_FILE=str(self.log.path))
-        self.device = torch.device("cuda", 0) if config.ranks_per_gpu else torch.device("cpu")
+        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if config.ranks_per_gpu else "cpu")
         if config.ranks_per_gpu:
             torch.cuda.set_device(self.device)
         else:
