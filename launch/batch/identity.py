@@ -12,6 +12,8 @@ from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.chat.tokenizer import tokenizer_digests, tokenizer_folder
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.loader import hub
+from enfilade.runtime.loader.catalog import ON_THE_HUB
 from enfilade.runtime.loader.folder import hash_file
 from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.models import model_class
@@ -85,8 +87,14 @@ def _cache_format(config: EngineConfig) -> object:
 def _weights(config: EngineConfig) -> object:
     if config.options.load_format == "dummy":  # The same seed gives other weights on another kind of device.
         return ["dummy", config.options.seed or 0, config.device]
+    folder, stamps = config.model.folder, config.catalogs[""].stamps
+
+    def hash_of(file: str) -> str:
+        is_here = stamps[file] != ON_THE_HUB
+        return _content_hash(folder / file) if is_here else hub.content_hash(config.options.model, folder, file)
+
     with ThreadPoolExecutor(_THREADS) as pool:
-        return sorted(pool.map(_content_hash, (config.model.folder / file for file in config.catalogs[""].stamps)))
+        return sorted(pool.map(hash_of, stamps))
 
 
 def _content_hash(path: Path) -> str:

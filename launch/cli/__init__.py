@@ -32,6 +32,7 @@ def _commands() -> Any:
     from enfilade.launch.tools.bench.frontend.command import frontend
     from enfilade.launch.tools.bench.limits.command import limits
     from enfilade.launch.tools.bench.links.command import links
+    from enfilade.launch.tools.bench.load.command import bench_load
     from enfilade.launch.tools.bench.serve.command import bench_serve
     from enfilade.launch.tools.bench.shard.command import shard
     from enfilade.launch.tools.bench.suite.command import bench_all
@@ -62,6 +63,7 @@ def _commands() -> Any:
     app.command("bench all", cls=Command)(bench_all)
     app.command("bench serve", cls=Command)(bench_serve)
     app.command("bench shard", cls=Command)(shard)
+    app.command("bench load", cls=Command)(bench_load)
     app.command("bench frontend", cls=Command)(frontend)
     app.command("bench limits", cls=Command)(limits)
     app.command("bench links", cls=Command)(links)

@@ -16,6 +16,7 @@ from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.loader.formats.choice import Quantization
+from enfilade.runtime.loader.hub import download_weights
 from enfilade.runtime.loader.model_info import read_config
 from enfilade.runtime.loader.weights import Survey
 from enfilade.runtime.models import model_class
@@ -52,6 +53,7 @@ def load_transformers(config: EngineConfig, dtype: str, device: str, **settings:
         with torch.device(device):
             return auto_class.from_config(shapes, trust_remote_code=False, **settings).eval()
 
+    download_weights(config.options.model, config.model.folder)  # A cluster's driver has only the headers.
     own_shapes = shapes if isinstance(shapes, family.config_class) else shapes.get_text_config()
     settings |= {"config": own_shapes, "output_loading_info": True}
     quantization = Quantization.of_target(config)

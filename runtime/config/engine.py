@@ -1,6 +1,6 @@
 """The engine's resolved, frozen configuration. The driver makes it once, and every rank gets a copy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -86,6 +86,8 @@ class EngineConfig:
     """The last stage's other work (the drafter and the LM head), in units of one of the target's layers."""
     catalogs: Mapping[str, Catalog] = field(default_factory=dict)
     """The tensors of each of `folders`. With dummy weights there are none."""
+    stage_files: Mapping[int, Sequence[tuple[str, str]]] = field(default_factory=dict)
+    """The files that each stage reads, each with the prefix of its checkpoint."""
 
     @property
     def num_ranks(self) -> int:

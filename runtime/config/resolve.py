@@ -19,6 +19,7 @@ from enfilade.runtime.loader.folder import HEAD_FILES
 from enfilade.runtime.loader.formats.choice import Quantization
 from enfilade.runtime.loader.formats.eight_bit import SCALE_SUFFIXES
 from enfilade.runtime.loader.hub import download_if_there, download_weights, is_from_hub
+from enfilade.runtime.loader.hub_file import HubFile, open_missing
 from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.loader.tensor_files import TensorFiles
 from enfilade.runtime.loader.weights import Survey
@@ -42,13 +43,14 @@ def resolve(options: EngineOptions) -> EngineConfig:
     config = with_fp8_activations(config, bool(gpu and gpu.has_fp8))
     if gpu and config.invariant:
         config = replace(config, gpu_name=_only_kind(gpu))
-    stage_bytes = _rehearse(config, None)  # The layout is checked before a long download.
+    stage_bytes, _ = _rehearse(config, None)  # The layout is checked before a long download.
     check_drafter_tokenizer(config)
     if options.load_format != "dummy":
         _check_fit(config, stage_bytes, gpu)
         config = replace(config, catalogs=_list_checkpoints(config))
         _refuse_stale_config(config)
-        stored_bytes = _rehearse(config, TensorFiles(config))
+        stored_bytes, stage_files = _rehearse(config, TensorFiles(config, may_download=False))
+        config = replace(config, stage_files=stage_files)
         _check_fit(config, stored_bytes, gpu)  # The tensors may be less quantised than the config says.
     return config
 
@@ -67,16 +69,20 @@ def _list_checkpoints(config: EngineConfig) -> dict[str, Catalog]:
     catalogs = {}
     for prefix, folder in config.folders.items():
         is_target = prefix == ""
-        download_weights(config.checkpoint_names[prefix], folder, pickled=not is_target)
+        name, on_the_hub = config.checkpoint_names[prefix], {}
+        if config.cluster:  # Each node downloads what its own stages need.
+            on_the_hub = open_missing(name, folder, pickled=not is_target)
+        else:
+            download_weights(name, folder, pickled=not is_target)
         model = config.model if is_target else config.speculative and config.speculative.draft_model
         rename = model_class(model.architecture).rename if model else str
-        catalogs[prefix] = read_catalog(folder, rename, pickled=not is_target)
-    if config.speculative and config.speculative.in_target:
-        catalogs[""] = _with_draft_head(catalogs[""], config)
+        catalogs[prefix] = read_catalog(folder, rename, pickled=not is_target, on_the_hub=on_the_hub)
+        if is_target and config.speculative and config.speculative.in_target:
+            catalogs[prefix] = _with_draft_head(catalogs[prefix], config, on_the_hub)
     return catalogs
 
 
-def _with_draft_head(catalog: Catalog, config: EngineConfig) -> Catalog:
+def _with_draft_head(catalog: Catalog, config: EngineConfig, on_the_hub: dict[str, HubFile]) -> Catalog:
     """A quantised checkpoint may keep its draft head in a file that transformers would not read."""
     name, folder = config.options.model, config.model.folder
     if any(tensor.startswith("mtp.") for tensor in catalog.tensors):
@@ -85,7 +91,8 @@ def _with_draft_head(catalog: Catalog, config: EngineConfig) -> Catalog:
         if is_from_hub(name, folder) and not (folder / file).exists():
             download_if_there(name, folder.name, file)
         if (folder / file).exists():
-            return read_catalog(folder, model_class(config.model.architecture).rename, extra=[folder / file])
+            rename = model_class(config.model.architecture).rename
+            return read_catalog(folder, rename, extra=[folder / file], on_the_hub=on_the_hub)
     return catalog
 
 
@@ -176,12 +183,13 @@ def gpu_dtype(asked: str, model: ModelInfo, has_bf16: bool) -> str:
     return "bfloat16" if has_bf16 and stored != "float16" else "float16"
 
 
-def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
+def _rehearse(config: EngineConfig, files: TensorFiles | None) -> tuple[list[int], dict[int, list[tuple[str, str]]]]:
     """Build each stage from tensors with no data, which checks the layout and every name and shape.
 
-    Returns the bytes of each stage's largest shard.
+    Returns the bytes of each stage's largest shard, and the files that each stage reads.
     """
     read: set[str] = set()
+    stage_files: dict[int, list[tuple[str, str]]] = {}
     sizes = [0] * config.options.pipeline_parallel_size
     # Within an expert group the first shard is the largest, and the others read the same names.
     shards_per_group = config.parallel_state(0).in_group.tp
@@ -191,9 +199,12 @@ def _rehearse(config: EngineConfig, files: TensorFiles | None) -> list[int]:
         stage = Stage.build(config, Mesh(parallel), survey)
         read.update(survey.used)
         sizes[parallel.stage] = max(sizes[parallel.stage], survey.bytes)
+        if files:
+            stage_files[parallel.stage] = sorted(files.touched.union(stage_files.get(parallel.stage, ())))
+            files.touched.clear()
     if files:
         _refuse_unread(files, read, stage)
-    return sizes
+    return sizes, stage_files
 
 
 def _refuse_unread(files: TensorFiles, read: set[str], stage: Stage) -> None:

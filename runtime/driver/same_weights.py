@@ -16,10 +16,10 @@ from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.executor.group import RankGroup
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import CheckpointChanged
-from enfilade.runtime.loader.catalog import Stamp
+from enfilade.runtime.loader.catalog import ON_THE_HUB, Stamp
 from enfilade.runtime.loader.hub import is_from_hub
 from enfilade.runtime.loader.tensor_files import FileRead, TensorFiles
-from enfilade.runtime.loader.weights import Loader
+from enfilade.runtime.loader.weights import Loader, Survey
 from enfilade.runtime.rank.stage import Stage
 
 _THREADS = 8
@@ -97,7 +97,7 @@ def _is_named_by_commit(config: EngineConfig, prefix: str) -> bool:
 def _check_own_files(config: EngineConfig) -> None:
     for prefix, catalog in config.catalogs.items():
         for file, stamp in catalog.stamps.items():
-            if Stamp.of(path := config.folders[prefix] / file) != stamp:
+            if stamp != ON_THE_HUB and Stamp.of(path := config.folders[prefix] / file) != stamp:
                 raise CheckpointChanged(f"{path} changed while the engine was starting")
 
 
@@ -110,7 +110,9 @@ def _read_own_copies(config: EngineConfig, ranks: Sequence[int]) -> Reads:
 
 def _read_own_copy(config: EngineConfig, rank: int) -> list[FileRead]:
     """Hash the slices that a rank loads, and keep none."""
-    files = TensorFiles(config)
-    loader = Loader(files, torch.device("meta"), getattr(torch, config.dtype), 0, lambda _: None)
-    Stage.build(config, Mesh(config.parallel_state(rank)), loader)
+    files, dtype, mesh = TensorFiles(config), getattr(torch, config.dtype), Mesh(config.parallel_state(rank))
+    survey = Survey(dtype, files)
+    Stage.build(config, mesh, survey)
+    with files.reading_ahead(survey.used):
+        Stage.build(config, mesh, Loader(files, torch.device("meta"), dtype, 0, lambda _: None))
     return files.finish()

@@ -5,7 +5,7 @@ The driver lists the checkpoint once. Ranks go by that list, and never by what t
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from enfilade.runtime.loader.folder import (
     weight_files,
     weight_map,
 )
+from enfilade.runtime.loader.hub_file import HubFile
 from enfilade.runtime.loader.pickled import PickledFile
 from enfilade.runtime.loader.stacked_experts import ExpertView, is_stack, unstack
 
@@ -51,6 +52,10 @@ class Stamp(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+ON_THE_HUB = Stamp(-1, 0, 0)
+"""The stamp of a file that this machine has not downloaded. The commit stands for its content."""
+
+
 class Location(NamedTuple):
     file: str
     """Relative to the checkpoint's folder."""
@@ -67,11 +72,15 @@ class Catalog:
 
 
 def read_catalog(
-    folder: Path, rename: Callable[[str], str] = str, pickled: bool = False, extra: Sequence[Path] = ()
+    folder: Path,
+    rename: Callable[[str], str] = str,
+    pickled: bool = False,
+    extra: Sequence[Path] = (),
+    on_the_hub: Mapping[str, HubFile] = {},
 ) -> Catalog:
     """`rename` gives the name under which the model reads a tensor, from any under which it may be stored.
 
-    The `extra` files are read beside those that transformers would read.
+    The `extra` files are read beside those that transformers would read. Those `on_the_hub` are not in the folder.
     """
     # An adapter's weights are not fetched from the hub, and its config only if it has some.
     if (folder / "adapter_config.json").exists() and (
@@ -81,15 +90,16 @@ def read_catalog(
             f"{folder} holds an adapter, and none can be applied; merge it into the weights, "
             "or if that has been done, remove adapter_config.json"
         )
-    if not (paths := weight_files(folder, pickled)):
+    if not (paths := weight_files(folder, pickled) or [folder / file for file in on_the_hub]):
         if (folder / MISTRAL_CONFIG).exists():
             refuse_mistral_format(folder, SINGLE_FILE)
         unsupported = ", and GGUF is not supported" if any(folder.glob("*.gguf")) else ""
         wanted = f".safetensors file or {PICKLED_FILE}" if pickled else ".safetensors file"
         raise ConfigError(f"{folder} has no {wanted}{unsupported}; load_format dummy runs without weights")
     _check_for_two_saves(folder)
-    stamps = {str(path.relative_to(folder)): Stamp.of(path) for path in (*paths, *extra)}
-    opened = {file: open_weights(folder / file) for file in stamps}
+    files = [str(path.relative_to(folder)) for path in (*paths, *extra)]
+    stamps = {file: ON_THE_HUB if file in on_the_hub else Stamp.of(folder / file) for file in files}
+    opened = {file: on_the_hub.get(file) or open_weights(folder / file) for file in files}
     names = {file: set(content.keys()) for file, content in opened.items()}
     indexed = {name: str(Path(file)) for name, file in weight_map(folder).items()}
 

@@ -4,16 +4,21 @@ import contextlib
 import logging
 import os
 import re
+import secrets
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from enfilade.parallel.errors import first_line
 from enfilade.runtime.errors import CheckpointUnavailable, ConfigError
+from enfilade.runtime.loader.download_progress import OnDownload, reporting_bars
 from enfilade.runtime.loader.folder import INDEX, PICKLED_FILE, SINGLE_FILE, weight_files
 
 _SMALL_FILE = re.compile(
@@ -28,6 +33,10 @@ _PAUSES = (1, 2, 4, 8)
 _TIMEOUT = 20
 _T = TypeVar("_T")
 _log = logging.getLogger("enfilade")
+
+
+class NoSuchFile(CheckpointUnavailable):
+    """The commit has no file of that name."""
 
 
 class _StaleCache(Exception):
@@ -71,16 +80,77 @@ def _refuse_gguf(name: str, files: Iterable[str]) -> None:
 def download_weights(name: str, folder: Path, pickled: bool = False) -> None:
     """Fetch the weights that a hub model's folder lacks. With `pickled`, a pickle will do if there is nothing else."""
     if is_from_hub(name, folder):
-        wanted = weight_files(folder, pickled) or [folder / SINGLE_FILE]
-        if missing := [str(path.relative_to(folder)) for path in wanted if not path.exists()]:
+        if missing := missing_weights(folder, pickled):
             download_files(name, folder.name, missing)
         if pickled and not weight_files(folder, pickled):
             download_files(name, folder.name, [PICKLED_FILE])
 
 
-def download_files(name: str, commit: str, files: list[str]) -> Path:
-    """Returns the commit's folder in this machine's cache."""
-    return Path(_from_hub(name, lambda: huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=files)))
+def missing_weights(folder: Path, pickled: bool = False) -> list[str]:
+    wanted = weight_files(folder, pickled) or [folder / SINGLE_FILE]
+    return [str(path.relative_to(folder)) for path in wanted if not path.exists()]
+
+
+def download_files(name: str, commit: str, files: list[str], on_download: OnDownload | None = None) -> Path:
+    """Fetch several files at a time. Returns the commit's folder in this machine's cache."""
+
+    def request() -> str:
+        bars = reporting_bars(on_download) if on_download else None
+        return huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=files, tqdm_class=bars)
+
+    return Path(_from_hub(name, request))
+
+
+def read_range(name: str, folder: Path, file: str, start: int, stop: int) -> bytes:
+    """Some bytes of a file, without the rest. `folder` is its commit's."""
+    url = huggingface_hub.hf_hub_url(name, file, revision=folder.name)
+    return _ask_once(name, _notes(folder, file) / f"{start}-{stop}", lambda: _get_range(url, start, stop))
+
+
+def content_hash(name: str, folder: Path, file: str) -> str:
+    """The name that a file would have among the cache's blobs."""
+    url = huggingface_hub.hf_hub_url(name, file, revision=folder.name)
+    note = _notes(folder, file) / "etag"
+    return _ask_once(name, note, lambda: str(huggingface_hub.get_hf_file_metadata(url).etag).encode()).decode()
+
+
+def forget_answers(folder: Path, file: str) -> None:
+    shutil.rmtree(_notes(folder, file), ignore_errors=True)
+
+
+def _notes(folder: Path, file: str) -> Path:
+    """The folder for what the hub has said of a file that was not downloaded. It goes when the model's cache does."""
+    return folder.parents[1] / ".enfilade" / folder.name / quote(file, safe="")
+
+
+def _ask_once(name: str, note: Path, request: Callable[[], bytes]) -> bytes:
+    with contextlib.suppress(OSError):
+        if kept := note.read_bytes():
+            return kept
+    answer = _from_hub(name, request)
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        draft = note.with_name(secrets.token_hex(8))
+        draft.write_bytes(answer)
+        draft.replace(note)
+    return answer
+
+
+def _get_range(url: str, start: int, stop: int) -> bytes:
+    if start == stop:
+        return b""
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    session = huggingface_hub.get_session()
+    with session.stream("GET", url, headers=headers, timeout=_TIMEOUT, follow_redirects=True) as response:
+        hf_raise_for_status(response)
+        at = start if response.status_code == 206 else 0  # A mirror may ignore the range, and send the whole file.
+        wanted = bytearray()
+        for chunk in response.iter_bytes():
+            wanted += chunk[max(start - at, 0) : stop - at]
+            at += len(chunk)
+            if at >= stop:
+                return bytes(wanted)
+    raise EOFError(f"{url} ends before byte {stop}")
 
 
 def download_if_there(name: str, commit: str, file: str) -> None:
@@ -113,11 +183,11 @@ def _cached_folder(name: str, revision: str | None, markers: Sequence[str]) -> P
 
 
 def _has_weights(folder: Path, pickled: bool) -> bool:
-    """Another program may have fetched only a part, such as the tokenizer."""
-    is_listed = (folder / INDEX).exists() or (folder / SINGLE_FILE).exists()
+    """Another program may have fetched only a part, such as the tokenizer. A cluster's driver has only headers."""
+    is_listed = (folder / INDEX).exists() or (folder / SINGLE_FILE).exists() or _notes(folder, SINGLE_FILE).exists()
     if not is_listed:
         return pickled and (folder / PICKLED_FILE).exists()
-    return all(path.exists() for path in weight_files(folder))
+    return all(_notes(folder, file).exists() for file in missing_weights(folder))
 
 
 def _knows_optional_files(name: str, folder: Path) -> bool:
@@ -188,4 +258,5 @@ def _explained(name: str, error: Exception) -> ConfigError:
         if isinstance(cause, RepositoryNotFoundError):
             return ConfigError(f"{name} is not a folder, and the hub has no such model; if it is private, {login}")
     cause_text = first_line(error) or type(error).__name__
-    return CheckpointUnavailable(f"{name} is not a folder, and the hub did not supply it: {cause_text}")
+    kind = NoSuchFile if isinstance(error, EntryNotFoundError) else CheckpointUnavailable
+    return kind(f"{name} is not a folder, and the hub did not supply it: {cause_text}")

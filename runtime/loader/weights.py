@@ -77,7 +77,8 @@ class Survey(Weights):
         super().__init__(dtype, files)
         self.sizes: Counter[str] = Counter()
         """The bytes held of each tensor. All of a quantised matrix counts as its `.weight`."""
-        self.used: set[str] = set()
+        self.used: dict[str, None] = {}
+        """The tensors' names, in the order in which a `Loader` comes to them."""
 
     @property
     def bytes(self) -> int:
@@ -90,12 +91,12 @@ class Survey(Weights):
             if below is not None and ((stored < 0) | (stored >= below)).any():
                 raise ConfigError(f"{name} holds a number that is not from 0 to {below - 1}")
         table = torch.empty(shape, dtype=torch.int64, device=self.device)
-        self.used.add(name)
+        self.note_used([name])
         self.sizes[name] = table.nbytes
         return table
 
     def note_used(self, names: Iterable[str]) -> None:
-        self.used.update(names)
+        self.used.update(dict.fromkeys(names))
 
     def note_loaded(self, names: Sequence[str], size: int) -> None:
         for name in names:

@@ -24,15 +24,14 @@ from enfilade.parallel.pipeline import Pipeline
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import CheckpointUnavailable, ConfigError
 from enfilade.runtime.inventory import checksum
-from enfilade.runtime.loader.tensor_files import FileRead, TensorFiles
-from enfilade.runtime.loader.weights import Loader, Survey
+from enfilade.runtime.loader.tensor_files import FileRead
 from enfilade.runtime.rank.graphs import Graphs
 from enfilade.runtime.rank.inputs import prepare_inputs
+from enfilade.runtime.rank.loading import load_stage
 from enfilade.runtime.rank.memory import budget, pipeline_bytes, spare_bytes, working_bytes
 from enfilade.runtime.rank.reports import Reporter
 from enfilade.runtime.rank.round import Round, StepOutput
 from enfilade.runtime.rank.scoring import score_commits, score_prompts
-from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.rank.stopwatch import Stopwatch
 from enfilade.runtime.steps import Budget, Chunk, Step
 
@@ -64,20 +63,13 @@ class Worker:
 
     def load(self) -> str:
         """Read this rank's weights, and describe the rank."""
-        config, dtype = self.config, getattr(torch, self.config.dtype)
+        config = self.config
         name = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
         if config.gpu_name not in (None, name):  # A node may have joined the cluster since the engine started.
             raise ConfigError(f"batch_invariant needs one kind of GPU, but a rank got {name}, not {config.gpu_name}")
-        self.emit(PROGRESS, "loading weights")
-        files = None if config.options.load_format == "dummy" else TensorFiles(config)
-        survey = Survey(dtype, files)
-        Stage.build(config, Mesh(self.parallel), survey)
-        self.emit("to load", survey.bytes)
-        loader = Loader(files, self.device, dtype, config.options.seed, self._note_loaded)
-        self.stage = Stage.build(config, self.mesh, loader)
-        self._files_read = files.finish() if files else []
+        self.stage, held, self._files_read = load_stage(config, self.mesh, self.device, self.emit)
         self._checksum = checksum(self.stage) if config.num_ranks > 1 and config.options.max_restarts else []
-        parts = [name, f"{ops.backend_name(self.device)} kernels", f"{survey.bytes / 2**30:.2f} GiB of weights"]
+        parts = [name, f"{ops.backend_name(self.device)} kernels", f"{held / 2**30:.2f} GiB of weights"]
         if self.mesh.custom or self.mesh.no_custom:
             parts.append("custom all-reduce" if self.mesh.custom else f"NCCL alone, as {self.mesh.no_custom}")
         return ", ".join(parts)
@@ -232,10 +224,6 @@ class Worker:
         gc.collect()
         if on_gpu:
             torch.cuda.empty_cache()
-
-    def _note_loaded(self, size: int) -> None:
-        self.emit("loaded", size)
-        self.emit(PROGRESS, "loading weights")
 
     def _set_up_thread(self) -> None:
         config = self.config

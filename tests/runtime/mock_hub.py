@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -19,6 +19,9 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.main, self.requests, self.gated = {}, "", [], False
         self.outage = set()
         """The numbers of the requests, from 1, that get a 503."""
+        self.downloads = []
+        """The files that were asked for whole."""
+        self.serves_ranges = True
 
     def push(self, folder):
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -49,7 +52,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if file not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{_oid(files[file])}"'}, files[file])
+        about = {"X-Repo-Commit": commit, "ETag": f'"{_oid(files[file])}"'}
+        if (part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))) and hub.serves_ranges:
+            return self.answer(206, about, files[file][int(part[1]) : int(part[2]) + 1])
+        if self.command == "GET" and not part:
+            hub.downloads.append(file)
+        return self.answer(200, about, files[file])
 
     do_HEAD = do_GET
 
@@ -59,7 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # The client may have wanted only the start.
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -1,14 +1,23 @@
 """Models by their hub name, through the real client."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
 import pytest
+import torch
 
 from enfilade import LLM, ConfigError
+from enfilade.launch.batch.identity import _weights
+from enfilade.parallel.collectives import Mesh
+from enfilade.runtime.config.hardware import Hardware
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
+from enfilade.runtime.driver.engine import Engine
+from enfilade.runtime.rank.loading import load_stage
+from tests.checkpoints import edit_weights
 from tests.deepseek.tiny import write_deepseek
 from tests.runtime.mock_hub import NAME, mock_hub
 
@@ -95,3 +104,76 @@ def test_another_node_fetches_only_its_stages_files_and_the_driver_the_encoder(h
     drivers = replace(config.model, folder=Path("/elsewhere", *config.model.folder.parts[-3:]))
     TensorFiles(replace(config, model=drivers)).check("layers.1.attn_norm.weight", (128,))
     assert [path.name for path in (tmp_path / "node").rglob("*.safetensors")] == ["model-layers-1.safetensors"]
+
+
+@pytest.fixture
+def on_cluster(monkeypatch):
+    """Resolves options as the driver of a cluster does."""
+
+    def configure(**options):
+        with monkeypatch.context() as patch:
+            patch.setattr("enfilade.runtime.config.resolve.find_hardware", lambda _: Hardware("127.0.0.1:1", 0, None))
+            return resolve(EngineOptions.from_keywords(NAME, device="cpu", **options))
+
+    return configure
+
+
+def weights_fetched(hub):
+    return sorted(file for file in hub.downloads if file.endswith(".safetensors"))
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_clusters_driver_lists_the_same_tensors_with_no_download(hub, on_cluster, tmp_path, serves_ranges):
+    hub.serves_ranges = serves_ranges
+    published = write_deepseek(tmp_path / "deepseek", num_hidden_layers=2)
+    (published / "encoding").mkdir()
+    (published / "encoding/encoding_dsv4.py").write_text("")
+    (published / "tokenizer_config.json").write_text("{}")
+    hub.push(published)
+    config = on_cluster(pp=2)
+    identity = _weights(config)
+    assert weights_fetched(hub) == []
+    hub.requests.clear()
+    assert on_cluster(pp=2).catalogs == config.catalogs and _weights(config) == identity and hub.requests == []
+    whole = resolve(EngineOptions(NAME, device="cpu", pipeline_parallel_size=2))
+    assert whole.catalogs[""].tensors == config.catalogs[""].tensors and whole.stage_files == config.stage_files
+    assert _weights(whole) == identity
+
+
+def test_a_stages_files_come_in_one_call_and_once_for_all_its_shards(hub, on_cluster, tmp_path, monkeypatch):
+    hub.push(published := write_deepseek(tmp_path / "deepseek", num_hidden_layers=2))
+    config, calls, events, download = on_cluster(pp=2, tp=2), [], [], huggingface_hub.snapshot_download
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: calls.append(a) or download(*a, **k))
+
+    def load(rank):
+        return load_stage(config, Mesh(config.parallel_state(rank)), torch.device("cpu"), lambda *e: events.append(e))
+
+    with ThreadPoolExecutor(2) as pool:
+        read = sorted({read.file for loaded in pool.map(load, (2, 3)) for read in loaded.files_read})
+    assert weights_fetched(hub) == read and len(read) > 1 and "model-layers-0.safetensors" not in read
+    assert len(calls) <= 2 and ("progress", "downloading weights") in events
+    sizes = [data for kind, data in events if kind == "downloaded"]
+    assert 0 < max(sizes)[0] <= sum((published / file).stat().st_size for file in read)
+
+
+def test_an_engine_starts_though_its_driver_read_only_headers(hub, on_cluster):
+    with closing(Engine(replace(on_cluster(show_progress=False), cluster=None))):
+        assert weights_fetched(hub) == ["model.safetensors"]
+
+
+def test_a_clusters_driver_refuses_a_bad_checkpoint_before_any_download(hub, on_cluster, copy, tiny_qwen3):
+    edit_weights(copy, lambda tensors: tensors.update({"lm_head.bias": torch.ones(301)}))
+    hub.push(copy)
+    with pytest.raises(ConfigError, match=r"lm_head\.bias that its config\.json has no use for"):
+        on_cluster(revision="main")
+    (copy / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    hub.push(copy)
+    with pytest.raises(ConfigError, match="it has no valid safetensors header"):
+        on_cluster(revision="main")
+    hub.commits[hub.main]["model.safetensors"] = (tiny_qwen3 / "model.safetensors").read_bytes()
+    assert on_cluster().catalogs  # A bad answer, as from a proxy, is not kept.
+    (copy / "model.safetensors").unlink()
+    hub.push(copy)
+    with pytest.raises(ConfigError, match=r"has no \.safetensors file"):
+        on_cluster(revision="main")
+    assert weights_fetched(hub) == []

@@ -19,6 +19,7 @@ from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.errors import ConfigError, GenerationError
 from enfilade.runtime.llm import LLM
 from enfilade.runtime.loader.formats.choice import Quantization
+from enfilade.runtime.loader.hub import download_weights
 from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.models import model_class
 from enfilade.runtime.rank.padding import graph_sizes
@@ -67,6 +68,7 @@ def gate_config(options: EngineOptions, as_served: bool = False) -> EngineConfig
 
 
 def replay(config: EngineConfig, golden: Golden) -> Report:
+    download_weights(config.options.model, config.model.folder)  # A cluster's driver has only the headers.
     found = fingerprint(config.model.folder, Quantization.of_target(config).to_fp8, config.options.hf_overrides)
     if differing := [
         part for part in {**found, **golden.fingerprint} if found.get(part) != golden.fingerprint.get(part)

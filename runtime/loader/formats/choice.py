@@ -152,12 +152,14 @@ class Quantization:
 
 def _check_group_order(files: TensorFiles, name: str, inputs: int, group: int) -> None:
     files.check(name, (inputs,), ("I32", "I64"))
-    if not files.peek(name).long().equal(torch.arange(inputs) // group):
+    if files.is_here(name) and not files.peek(name).long().equal(torch.arange(inputs) // group):
         raise ConfigError(f"{name} reorders the groups (desc_act, or actorder group); that is not supported")
 
 
 def _repeats_one_of(files: TensorFiles, name: str, candidates: tuple[int, ...]) -> bool:
     """Whether all of a tensor's bytes are the same, and among the candidates."""
+    if not files.is_here(name):  # The driver takes the smaller size, and the rank that downloads it looks.
+        return bool(candidates)
     stored = files.peek(name).flatten().view(torch.uint8)
     first = int(stored[0])
     return first in candidates and bool((stored == first).all())
