@@ -11,6 +11,7 @@ import torch
 from enfilade import LLM, Request, SamplingParams
 from enfilade.parallel.ray.records import state_folder
 from tests.invariant.harness import GPU_BACKENDS, on_gpu
+from tests.invariant.kinds import KINDS
 from tests.oracle import random_ids, reference_model
 from tests.waiting import eventually
 
@@ -23,6 +24,11 @@ ON_GPUS = [
 ]
 
 
+@pytest.fixture
+def model(tmp_path, options):
+    return KINDS["dense"].write(tmp_path, options["device"] == "cuda")
+
+
 def logits(llm):
     """Of a prompt's last position, and of two decode steps, whose tokens are given."""
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=-1)
@@ -31,24 +37,24 @@ def logits(llm):
 
 
 @pytest.mark.parametrize("options", [ON_CPU, *ON_GPUS])
-def test_both_fused_forms_run_and_give_transformers_logits(tiny_qwen3, options):
-    with LLM(tiny_qwen3, tp=2, worker_cls="tests.parallel.workers:BothForms", **SMALL, **options) as llm:
+def test_both_fused_forms_run_and_give_transformers_logits(model, options):
+    with LLM(model, tp=2, worker_cls="tests.parallel.workers:BothForms", **SMALL, **options) as llm:
         found, forms = logits(llm), llm.engine.ranks.call("forms_launched")
     assert forms == [["1 fused", "1 plain", "2 fused", "2 plain"]] * 2  # The embedding's sum is plain.
     with torch.no_grad():
-        wanted = reference_model(tiny_qwen3)(torch.tensor([random_ids(0, 20) + random_ids(1, 3)[:2]])).logits[0, -3:]
+        wanted = reference_model(model)(torch.tensor([random_ids(0, 20) + random_ids(1, 3)[:2]])).logits[0, -3:]
     errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)
     print(errors)
     assert errors.max() < LOGIT_ERROR[options["dtype"]]
 
 
 @pytest.mark.parametrize("options", [ON_CPU, ON_GPUS[0]])
-def test_a_recovery_keeps_the_limits_although_their_file_is_lost(tiny_qwen3, options, caplog):
+def test_a_recovery_keeps_the_limits_although_their_file_is_lost(model, options, caplog):
     for file in state_folder().glob("all-reduce/*.json"):
         file.unlink()
     with (
         caplog.at_level(logging.INFO, "enfilade"),
-        LLM(tiny_qwen3, tp=2, worker_cls="tests.parallel.workers:Counting", **SMALL, **options) as llm,
+        LLM(model, tp=2, worker_cls="tests.parallel.workers:Counting", **SMALL, **options) as llm,
     ):
         wanted, limits = logits(llm), llm.engine.ranks.call("all_reduce_limits")
         (file,) = state_folder().glob("all-reduce/*.json")

@@ -45,7 +45,7 @@ class Counting(PaddingWorker):
 class BothForms(Counting):
     """A few tokens of a tiny model take one shot, and more take two."""
 
-    forced = Limits(512, 2**23)
+    forced = Limits(4096, 2**23)
 
     def choose_all_reduce(self):
         self.mesh.custom.limits = self.forced
