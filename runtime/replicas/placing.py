@@ -1,7 +1,7 @@
 """Keeps every open request on a replica that serves, and finds a request that keeps ending engines.
 
 A request that is running when its replica fails gets a strike, and loses its strikes once it has got past the tokens
-that were in flight. With one strike left it is a suspect, and is tried on a replica that starts nothing else meanwhile.
+that were in flight. With one strike left it is a suspect, and is tried on a replica that holds nothing else meanwhile.
 If that fails too, the request is given up. An engine does the same for its ranks, in `driver/blame.py`.
 """
 
@@ -115,6 +115,7 @@ class Placer:
         if not self._on_trial:
             self._court = (self._court or self._open_court()) if self._suspects else None
             if self._court:
+                self._recall(self._court, self._flights_on(self._court))
                 self._on_trial = next(iter(self._suspects))
                 del self._suspects[self._on_trial]
                 jobs[self._court].append(self._assign(self._on_trial, self._court))
@@ -169,14 +170,12 @@ class Placer:
                 self._waiting[flight] = None
 
     def _open_court(self) -> Replica | None:
-        """The least loaded replica, emptied. The last one that serves is spared if another is on its way."""
+        """The least loaded replica. The last one that serves is spared if another is on its way."""
         serving = self._open_replicas().values()
         is_one_coming = any(replica.state in ("starting", "recovering") for replica in self._replicas)
         if len(serving) < 1 + is_one_coming:
             return None
-        court = min(serving, key=lambda replica: replica.load)
-        self._recall(court, self._flights_on(court))
-        return court
+        return min(serving, key=lambda replica: replica.load)
 
     def _give_up(self, culprit: Flight, cause: EnfiladeError) -> None:
         error = GenerationError(f"engines failed {STRIKES} times while they ran this request; at last {cause}")

@@ -18,7 +18,7 @@ _GAUGES = ("running", "waiting", "used_pages", "draft_length", "checkpoints", "c
 _NOTHING = Stats(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, (), (), 0)
 _START_SILENCE = 300.0
 """Imports can keep a process that starts from sending heartbeats."""
-_BUSY_SHARE = 0.2
+_BUSY_SHARE = 0.02
 """A silent process that uses this share of a core is busy, and not frozen."""
 
 

@@ -21,7 +21,7 @@ def options_for(model, **options):
 
 
 def varied_requests(tokenizer, length):
-    """Most are `length` tokens long, and the rest end later than half of that."""
+    """Most answers are about `length` tokens long."""
 
     def params(**settings):
         return SamplingParams(**{"max_tokens": length, "ignore_eos": True, "seed": 5, "temperature": 0.9} | settings)
@@ -39,7 +39,7 @@ def varied_requests(tokenizer, length):
         "logprobs": Request("Some text", params(logprobs=2, prompt_logprobs=1, seed=2**64 - 1)),
         "min_tokens": Request([3], params(min_tokens=length - 2, logit_bias={EOS: 50}, ignore_eos=False)),
         "allowed": Request([4], params(allowed_token_ids=[70, 71, 72], truncate_prompt_tokens=1)),
-        "several": Request([5], params(n=4, logit_bias={9: 3.5}, stop_token_ids=[9])),
+        "several": Request([5], params(n=4, stop_token_ids=range(1 + 450 // length))),
         "grammar": Request([6], params(structured_outputs={"regex": f"([a-c][0-9]é){{{length}}}"})),
         "budget": Request([5, OPEN], params(thinking_token_budget=half + 3, logit_bias={CLOSE: -100})),
         "held back": recited("日本STO" * (length // 9) + "STOP!", params(stop=["STOP", "\ud800"])),

@@ -118,6 +118,6 @@ def _memory(server: Server, field: str) -> int:
 
 
 def _cpu_seconds(server: Server) -> float:
-    """The CPU time of the server and its grammar mask process. Linux derives a process's clock id from its pid."""
-    pids = [server.pid, *(child.pid for child in psutil.Process(server.pid).children())]
+    """The CPU time of the server, its engine and the mask process. Linux derives a process's clock id from its pid."""
+    pids = [server.pid, *(child.pid for child in psutil.Process(server.pid).children(recursive=True))]
     return sum(time.clock_gettime((~pid << 3) | 2) for pid in pids)

@@ -1,0 +1,138 @@
+"""An answer goes on from its delivered tokens as if nothing had happened, wherever it is cut."""
+
+import logging
+import queue
+import random
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from enfilade import Output, Request, SamplingParams
+from enfilade.runtime.chat.call_formats import TOOL_PARSERS
+from enfilade.runtime.chat.harmony.header import Header
+from enfilade.runtime.chat.harmony.turn import HARMONY_TAGS, HarmonyTurn
+from enfilade.runtime.chat.parser import Syntax
+from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.driver.requests import make_seqs
+from enfilade.runtime.driver.seeds import Seeds
+from enfilade.runtime.errors import GenerationError, PromptTooLong, RankFailure
+from enfilade.runtime.replicas import wire
+from enfilade.runtime.replicas.flights import Flight
+from enfilade.runtime.replicas.hosted import Brief, HostedEngine, Job
+from enfilade.runtime.replicas.identity import Identity
+from enfilade.runtime.replicas.wire_requests import pack_request, unpack_request
+from tests.replicas.streams import Answers, assert_same, varied_requests, with_scripts
+from tests.runtime.chat_models import function
+
+KEYS = count()
+
+
+def as_sent(value):
+    return wire.unpack(wire.pack(value))
+
+
+class Pieces(queue.SimpleQueue):
+    """Stands for an engine's link."""
+
+    def send(self, kind, *arguments):
+        if kind == "turn":
+            for piece in as_sent(arguments[2]):
+                self.put(piece)
+
+
+@pytest.fixture(scope="module")
+def hosted(alone):
+    pieces = Pieces()
+    with closing(HostedEngine(pieces, Brief(Identity.of(alone.config), None, {}, logging.INFO))) as engine:
+        yield engine, pieces
+
+
+def flight_of(engine, request):
+    seqs = make_seqs(request, engine.config, engine.capacity.max_model_len, engine.tokenizer)
+    Seeds(None).assign(seqs, request.params.seed, request.caller)
+    return Flight(request, seqs, print)
+
+
+def test_requests_that_move_after_every_few_pieces(alone, hosted):
+    (engine, pieces), rng = hosted, random.Random(0)
+    requests = varied_requests(alone.tokenizer, 18)
+    wanted = Answers(alone, requests).wait()
+    assert len({len(wanted["several", index].token_ids) for index in range(4)}) > 1
+    assert [wanted[name, 0].stop_reason for name in ("held back", "early stop", "chat")] == ["STOP", "ba", "STOP"]
+    placed, found, moves = {}, {}, 0
+
+    def move(flight):
+        engine.end([answer.key for answer in flight.answers if placed.pop(answer.key, None)], False)
+        for answer in flight.answers:
+            answer.key = next(KEYS) + 1
+            placed[answer.key] = answer
+        engine.run([Job(*as_sent(flight.job(engine.capacity.max_model_len)))])
+
+    for request in with_scripts(requests, wanted):
+        move(flight_of(engine, request))
+    while placed:
+        written = pieces.get(timeout=120)
+        if answer := placed.get(written[0]):
+            piece = answer.receive(written)
+            key = piece.request_id, piece.index
+            assert not (piece.prompt_logprobs and key in found)
+            found.setdefault(key, Output(*key, piece.prompt_tokens)).extend(piece)
+            if piece.finish_reason:
+                answer.flight.answers.remove(placed.pop(answer.key))
+            elif rng.random() < 0.8:
+                move(answer.flight)
+                moves += 1
+    assert_same(found, wanted)
+    assert moves > 100 and sum(answer.accepted_tokens for answer in found.values()) > 20
+    assert not any(answer.cached_tokens for answer in found.values()) and engine.stats().prefix_cache_hits == 0
+
+
+def test_an_answer_that_no_engine_holds_ends_with_the_text_that_was_held_back(alone):
+    (answer,) = flight_of(alone, Request([1], SamplingParams(stop="STOP"))).answers
+    answer.tokens = alone.tokenizer.encode("a ST", False)
+    piece = answer.last_piece(None, alone.tokenizer)
+    assert (piece.text, piece.finish_reason, piece.token_ids, piece.prompt_tokens) == ("ST", "abort", [], 1)
+
+
+def test_a_request_that_the_engine_cannot_take_fails_alone(hosted):
+    engine, pieces = hosted
+    good, bad = (flight_of(engine, Request([1], SamplingParams(max_tokens=1))) for _ in range(2))
+    good.answers[0].key, bad.answers[0].key = -1, -2
+    engine.run([bad.job(1), good.job(2)])
+    ends = {}
+    while len(ends) < 2:
+        if (written := pieces.get(timeout=120))[0] < 0:
+            ends[written[0]] = wire.read_piece(written, "", 0, 1)
+    assert ends[-1].error is None and isinstance(ends[-2].error, GenerationError)
+
+
+def sent(alone, request):
+    return unpack_request(pack_request(request, flight_of(alone, request).answers[0].seq))
+
+
+@pytest.mark.parametrize("name", TOOL_PARSERS)
+def test_every_parser_reaches_the_engine(alone, name):
+    tools = Tools.read([function("f", {"a": {"type": "integer", "maximum": 2**70}})], "auto", False)
+    turn = alone.tokenizer.open_chat([{"role": "user", "content": "hi"}])
+    turn = replace(turn, syntax=replace(turn.syntax, calls=TOOL_PARSERS[name] and TOOL_PARSERS[name](tools)))
+    arrived = sent(alone, Request(turn.ids, turn.params(SamplingParams(stop="x")))).params.reply_parser()._syntax
+    assert replace(arrived, calls=None) == replace(turn.syntax, calls=None)
+    assert type(arrived.calls) is type(turn.syntax.calls)
+    assert not arrived.calls or arrived.calls.tools == replace(tools, declared=())
+
+
+def test_harmonys_parser_reaches_the_engine(alone):
+    tools = Tools.read([function("f")], "auto", True)
+    syntax = Syntax(may_think=True, tags=HARMONY_TAGS)
+    turn = HarmonyTurn([1], syntax, True, False, {}, tools=tools, open_message=Header("reasoning"))
+    parser = sent(alone, Request(turn.ids, turn.params(SamplingParams(stop="x")))).params.reply_parser()
+    reply = parser.feed("Hm<|end|><|start|>assistant<|channel|>commentary to=functions.f<|message|>{}", last=True)
+    assert (reply.reasoning, reply.content, [call.name for call in reply.tool_calls]) == ("Hm", "", ["f"])
+
+
+@pytest.mark.parametrize("error", [RankFailure(3, "died"), PromptTooLong("\ud800 is long")])
+def test_an_error_keeps_its_type_and_its_text(error):
+    arrived = wire.read_error(as_sent(wire.write_error(error)))
+    assert (type(arrived), arrived.args) == (type(error), error.args)
