@@ -64,14 +64,14 @@ class RayRanks(RankGroup):
         self._changing = threading.RLock()
         self._sending = threading.Lock()
 
-    def start(self, spec: WorkerSpec) -> None:
+    def start(self, spec: WorkerSpec, room_timeout: float | None = None) -> None:
         self._spec = spec
         self._ray = connect_ray(self._cluster)
         atexit.register(self.close)  # After Ray's own hook, so that it runs before it.
         self._workers = WorkerHandles(
             self._ray, self._stages, self.size // self._stages, self._ranks_per_gpu, self._closed
         )
-        self._workers.fill(_GPU_TIMEOUT)
+        self._workers.fill(max(room_timeout or 0, _GPU_TIMEOUT), recovering=room_timeout is not None)
         self._open(self._workers)
 
     def begin_serving(self, max_silence: float) -> None:

@@ -88,8 +88,11 @@ class RankGroup(ABC):
         self._closed = threading.Event()
 
     @abstractmethod
-    def start(self, spec: WorkerSpec) -> None:
-        """Start the ranks. They build their workers before they run the first command."""
+    def start(self, spec: WorkerSpec, room_timeout: float | None = None) -> None:
+        """Start the ranks. They build their workers before they run the first command.
+
+        Ranks that replace lost ones get `room_timeout`, and wait that long for free GPUs or nodes.
+        """
 
     @abstractmethod
     def restart(self, timeout: float) -> None:
@@ -174,7 +177,7 @@ class LocalRank(RankGroup):
         self._thread: threading.Thread | None = None
         self._worker: Any = None
 
-    def start(self, spec: WorkerSpec) -> None:
+    def start(self, spec: WorkerSpec, room_timeout: float | None = None) -> None:
         self._spec = spec
         thread = threading.Thread(target=self._serve, args=(spec,), name=RANK_THREAD, daemon=True)
         thread.start()

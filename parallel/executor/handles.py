@@ -45,9 +45,9 @@ class WorkerHandles:
         self._reservations: list[Reservation | None] = [None] * stages
         self._lock = threading.Lock()
 
-    def fill(self, timeout: float) -> None:
+    def fill(self, timeout: float, recovering: bool = False) -> None:
         """Reserve the slots, waiting `timeout` seconds for busy ones, and start every rank's actor."""
-        self._reserve_vacant(timeout, self._pool.nodes(), recovering=False)
+        self._reserve_vacant(timeout, self._pool.nodes(), recovering)
         self._start_missing()
 
     def refill(self, lost: int, avoid_node: bool, timeout: float) -> None:

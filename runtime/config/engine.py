@@ -94,6 +94,11 @@ class EngineConfig:
         return self.options.pipeline_parallel_size * self.options.tensor_parallel_size
 
     @property
+    def uses_ray(self) -> bool:
+        """If not, the single rank is a thread of its engine."""
+        return self.num_ranks > 1 or self.cluster is not None
+
+    @property
     def invariant(self) -> bool:
         return bool(self.options.batch_invariant)
 

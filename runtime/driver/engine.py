@@ -58,7 +58,7 @@ class Engine(Intake[Answer]):
         try:
             with ThreadPoolExecutor(1) as pool:
                 tokenizer = pool.submit(self._load_tokenizer)  # Its imports take as long as Ray's start.
-                self.ranks.start(worker_spec(config))
+                self._start_ranks()
             self.tokenizer = tokenizer.result()
             self.config = config = with_tokenizer_eos(config, self.tokenizer)
             draft_length = draft_length_for(config)
@@ -103,6 +103,9 @@ class Engine(Intake[Answer]):
 
     def _load_tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.config)
+
+    def _start_ranks(self) -> None:
+        self.ranks.start(worker_spec(self.config))
 
     def _bring_up(self) -> tuple[Capacity, SameWeights, SameSums]:
         return bring_up(self.config, self.ranks, self._bar)

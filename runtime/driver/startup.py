@@ -31,7 +31,7 @@ _LOOKUP_SHARE = 0.02
 def make_ranks(
     config: EngineConfig, on_event: Callable[[int, str, Any], None], on_failure: Callable[[RankFailure], None]
 ) -> RankGroup:
-    if config.num_ranks == 1 and not config.cluster:
+    if not config.uses_ray:
         return LocalRank(on_event, on_failure)
     stages = config.options.pipeline_parallel_size
     return RayRanks(config.num_ranks, config.ranks_per_gpu, on_event, on_failure, stages, config.cluster)

@@ -156,7 +156,8 @@ class Stream:
             self._count(size)
             waiter = self._waiter
             self._waiter = None
-        self._waker.on_piece(waiter)
+        if waiter:
+            self._waker.wake(waiter)
         self._backlog.trim(now)
 
     def _pop(self, enough: int) -> list[Output]:

@@ -1,4 +1,4 @@
-"""`python -m enfilade.runtime.replicas.child REPLICA DESCRIPTOR SERVER_PID` is an engine's process."""
+"""`python -m enfilade.runtime.replicas.child DESCRIPTOR SERVER_PID MODULE...` is an engine's process."""
 
 import ctypes
 import gc
@@ -17,19 +17,19 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    replica, descriptor, server_pid = map(int, sys.argv[1:])
-    _end_with(server_pid)
+    descriptor, server_pid, *early_imports = sys.argv[1:]
+    _end_with(int(server_pid))
     for number in (signal.SIGINT, signal.SIGTERM):  # A supervisor may signal every process, while the server drains.
         signal.signal(number, lambda *_: None)
     gc.set_threshold(*gc.get_threshold()[:2], 200)  # Imports would set off full collections that free nothing.
-    link = Link(descriptor)
+    link = Link(int(descriptor))
     serving = threading.Event()
     threading.Thread(target=_beat_until, args=(serving, link), name="enfilade-heartbeat", daemon=True).start()
 
     from enfilade.runtime.replicas.host import Host
 
-    if replica == 0:  # The others must not touch CUDA before their brief, which may give them another GPU.
-        import_module("transformers.models.auto.tokenization_auto")
+    for module in early_imports:
+        import_module(module)
     if not (data := sys.stdin.buffer.read()):
         return
     brief = pickle.loads(data)

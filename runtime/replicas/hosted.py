@@ -15,7 +15,7 @@ from enfilade.runtime.driver.requests import make_seqs
 from enfilade.runtime.driver.same_sums import SameSums
 from enfilade.runtime.driver.same_weights import SameWeights
 from enfilade.runtime.driver.seqs import Capacity
-from enfilade.runtime.driver.startup import bring_up, bring_up_again
+from enfilade.runtime.driver.startup import bring_up, bring_up_again, worker_spec
 from enfilade.runtime.driver.watching import Stats
 from enfilade.runtime.errors import GenerationError, RankFailure
 from enfilade.runtime.replicas import wire
@@ -110,6 +110,10 @@ class HostedEngine(Engine):
 
     def _load_tokenizer(self) -> Tokenizer | None:
         return self._brief.identity.load_tokenizer()
+
+    def _start_ranks(self) -> None:
+        room_timeout = self.config.options.restart_timeout if self._brief.capacity else None
+        self.ranks.start(worker_spec(self.config), room_timeout)
 
     def _bring_up(self) -> tuple[Capacity, SameWeights, SameSums]:
         reads, capacity = self._brief.identity.reads, self._brief.capacity

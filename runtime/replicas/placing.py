@@ -183,7 +183,7 @@ class Placer:
         for excuse in culprit.strikes:
             excuse()
         self._end(culprit, error)
-        for flight in self._suspects:  # They were probably only beside it, so they need no trial yet.
-            del flight.strikes[1:]
-            self._waiting[flight] = None
-        self._suspects.clear()
+        for flight in list(self._suspects):  # Those that were only beside it need no trial, unless it happens again.
+            flight.strikes = [each for each in flight.strikes if each not in culprit.strikes] or flight.strikes[:1]
+            if len(flight.strikes) < STRIKES - 1:
+                self._waiting[flight] = self._suspects.pop(flight)

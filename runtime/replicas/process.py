@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.replicas import wire
 
 _COMMAND = (sys.executable, "-P", "-m", "enfilade.runtime.replicas.child")
@@ -25,7 +26,7 @@ _STATUS_WAIT = 0.2
 class EngineProcess:
     """It imports what an engine needs, and waits for `brief`. No method waits for it, except `kill`."""
 
-    def __init__(self, replica: int) -> None:
+    def __init__(self, options: EngineOptions) -> None:
         self.socket, theirs = socket.socketpair()
         self.socket.setblocking(False)
         self.unsent = bytearray()
@@ -33,7 +34,7 @@ class EngineProcess:
         self._brief: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._ended = threading.Event()
         started: Future[subprocess.Popen[bytes]] = Future()
-        threading.Thread(target=self._keep, args=(replica, theirs, started), name="enfilade-child", daemon=True).start()
+        threading.Thread(target=self._keep, args=(options, theirs, started), name="enfilade-child", daemon=True).start()
         self._child = started.result()
         self.pid = self._child.pid
 
@@ -91,9 +92,9 @@ class EngineProcess:
         self.socket.close()
         self._ended.wait(wait)
 
-    def _keep(self, replica: int, theirs: socket.socket, started: "Future[subprocess.Popen[bytes]]") -> None:
+    def _keep(self, options: EngineOptions, theirs: socket.socket, started: "Future[subprocess.Popen[bytes]]") -> None:
         """Linux kills the child when the thread that started it ends, so this one lives for as long as the child."""
-        command = [*_COMMAND, str(replica), str(theirs.fileno()), str(os.getpid())]
+        command = [*_COMMAND, str(theirs.fileno()), str(os.getpid()), *_early_imports(options)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         try:
             with theirs:
@@ -110,3 +111,12 @@ class EngineProcess:
             child.stdin.write(self._brief.get())
         child.wait()
         self._ended.set()
+
+
+def _early_imports(options: EngineOptions) -> list[str]:
+    """The slow ones that a process can do while its server resolves the config, or starts Ray."""
+    tokenizers = "transformers.models.auto.tokenization_auto"
+    if options.pipeline_parallel_size * options.tensor_parallel_size > 1:
+        return ["ray", tokenizers]
+    # transformers may touch CUDA, after which the brief could not give each of several engines a GPU of its own.
+    return [tokenizers] if options.data_parallel_size == 1 else []

@@ -153,7 +153,7 @@ class Replica:
         return EngineClosed(f"{cause}; {more}")
 
     def restart(self) -> None:
-        self.process = EngineProcess(self.number)
+        self.process = EngineProcess(self._options)
         self.engine_restarts += 1
         self.note_heard()
 

@@ -19,12 +19,12 @@ from enfilade.runtime.driver.watching import ReplicaStatus, Stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed
 from enfilade.runtime.replicas import wire
 from enfilade.runtime.replicas.compiles import Compiles
-from enfilade.runtime.replicas.environments import environments
 from enfilade.runtime.replicas.flights import Flight, RemoteAnswer
 from enfilade.runtime.replicas.identity import Identity
 from enfilade.runtime.replicas.placing import Placer
 from enfilade.runtime.replicas.process import EngineProcess
 from enfilade.runtime.replicas.replica import Replica, Strike, add_stats
+from enfilade.runtime.replicas.sites import Sites
 from enfilade.runtime.replicas.supervisor import Supervisor
 
 _log = logging.getLogger("enfilade")
@@ -49,7 +49,7 @@ class Replicas(Intake[RemoteAnswer]):
         try:
             with ThreadPoolExecutor(1) as pool:
                 tokenizer = pool.submit(identity.load_tokenizer)
-                self._post(partial(self._supervisor.begin, environments(identity.config)))
+                self._post(partial(self._supervisor.begin, Sites(identity.config)))
             self.tokenizer = tokenizer.result()
             self.config = with_tokenizer_eos(identity.config, self.tokenizer)
             while not self._started.wait(0.05):  # A signal to another thread would not end a longer wait.

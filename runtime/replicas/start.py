@@ -19,8 +19,8 @@ class EarlyStart(AbstractContextManager["EarlyStart"]):
     def __init__(self, options: EngineOptions) -> None:
         self._processes: list[EngineProcess] = []
         try:
-            for replica in range(options.data_parallel_size):
-                self._processes.append(EngineProcess(replica))
+            for _ in range(options.data_parallel_size):
+                self._processes.append(EngineProcess(options))
         except BaseException:
             self.__exit__()
             raise

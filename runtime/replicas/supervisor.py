@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from enfilade.runtime.cache_groups import CacheGroups
 from enfilade.runtime.driver.seqs import Capacity
-from enfilade.runtime.errors import EnfiladeError, EngineClosed
+from enfilade.runtime.errors import EnfiladeError, EngineClosed, RankFailure
 from enfilade.runtime.loader.catalog import Stamp
 from enfilade.runtime.loader.tensor_files import FileRead
 from enfilade.runtime.replicas import wire
@@ -19,6 +19,7 @@ from enfilade.runtime.replicas.link import HEARTBEAT_SECONDS
 from enfilade.runtime.replicas.process import EngineProcess
 from enfilade.runtime.replicas.relay import Relay
 from enfilade.runtime.replicas.replica import Replica, Strike
+from enfilade.runtime.replicas.sites import Sites
 
 _LEAVE_TIMEOUT = 10.0
 """The seconds in which an engine that has failed or is closed may end its ranks and exit."""
@@ -40,6 +41,8 @@ class Listener(Protocol):
 class Supervisor:
     """Only `wake` is for any thread. A replica that fails before all have served is not started again."""
 
+    _sites: Sites
+
     def __init__(self, identity: Identity, processes: Sequence[EngineProcess], listener: Listener) -> None:
         options = identity.config.options
         self.identity = identity
@@ -48,7 +51,6 @@ class Supervisor:
         self._relay = Relay(options)
         self._connections = Connections()
         self.wake: Callable[[], None] = self._connections.wake
-        self._environments: Sequence[Mapping[str, str]] = ()
         self._owners = {replica.process: replica for replica in self.replicas}
         """The processes that are listened to."""
         self._leaving: dict[Replica, tuple[EngineProcess, float]] = {}
@@ -56,8 +58,8 @@ class Supervisor:
         self._briefed: set[Replica] = set()
         self._lost_at: dict[Replica, float] = {}
 
-    def begin(self, environments: Sequence[Mapping[str, str]]) -> None:
-        self._environments = environments
+    def begin(self, sites: Sites) -> None:
+        self._sites = sites
         for replica in self.replicas:
             self._brief(replica)
 
@@ -101,7 +103,7 @@ class Supervisor:
             process.kill(_LEAVE_TIMEOUT)
 
     def _brief(self, replica: Replica) -> None:
-        environment = self._environments[replica.number]
+        environment = self._sites.environment(replica.number)
         replica.process.brief(Brief(self.identity, replica.capacity, environment, _log.getEffectiveLevel()))
         self._briefed.add(replica)
 
@@ -167,6 +169,8 @@ class Supervisor:
 
     def _restart(self, replica: Replica, cause: EnfiladeError) -> EnfiladeError | None:
         """The new process imports while the old one leaves. Returns why there is none, if so."""
+        if self._sites.has_lost_ray():
+            return cause if isinstance(cause, RankFailure) else EngineClosed(f"{cause}; Ray has ended on this node")
         self._relay.log(replica.number, logging.ERROR, f"Starting the engine again, because {cause}")
         self._lost_at.setdefault(replica, time.monotonic())
         try:

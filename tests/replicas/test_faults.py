@@ -100,7 +100,9 @@ def test_a_request_that_ends_engines_is_given_up_alone(thinker, work, replicas, 
         error = Answers(engines, [Request([token], request_id="bad")]).wait()["bad", 0].error
         assert isinstance(error, GenerationError) and "failed 3 times" in str(error)
         assert_same(others.wait(), wanted)
-        eventually(lambda: all_serve(engines) and sum(each.engine_restarts for each in engines.replica_status()) == 3, 300)
+        eventually(
+            lambda: all_serve(engines) and sum(each.engine_restarts for each in engines.replica_status()) == 3, 300
+        )
         assert not any(replica._counted for replica in engines._replicas)
 
 

@@ -107,7 +107,9 @@ def test_restarts_are_bounded(replica_with, monkeypatch):
     assert losses_survived(replica_with(max_restarts=0), DEATH) == (0, DEATH)
     assert losses_survived(replica_with(), CheckpointChanged("a file has changed"))[0] == 0
     survived, failure = losses_survived(replica_with(max_restarts=2), RankFailure(1, "died"))
-    assert (survived, type(failure), failure.rank) == (2, RankFailure, 1) and "2 restarts in ten minutes" in str(failure)
+    assert (survived, type(failure), failure.rank) == (2, RankFailure, 1) and "2 restarts in ten minutes" in str(
+        failure
+    )
 
     clock = iter(range(0, 10**6, 400))
     monkeypatch.setattr(replica_module, "time", SimpleNamespace(monotonic=lambda: next(clock)))
