@@ -130,16 +130,19 @@ def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tenso
 def _apply_commit(
     commit: tl.tensor, tokens: tl.tensor, drafts: tl.tensor, lengths: tl.tensor, num_drafts: tl.tensor,
     finishes: tl.tensor, generations: tl.tensor, columns: tl.tensor, max_length: tl.tensor, max_drafts: tl.tensor,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    num_rows: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     record, j = commit + tl.program_id(0) * columns, tl.arange(0, BLOCK)
     await_inputs(PDL)
     row = tl.load(record + ROW).to(tl.int64)
-    if tl.load(record + GENERATION) == tl.load(generations + row):
-        length, count = tl.load(record + LENGTH), tl.load(record + COUNT)
+    length, count, drafted = tl.load(record + LENGTH), tl.load(record + COUNT), tl.load(record + NUM_DRAFTS)
+    # A receive that was aborted leaves any bits at all, and one bad address would cost the rank its CUDA context.
+    sound = (row >= 0) & (row < num_rows) & (drafted >= 0) & (drafted <= max_drafts)
+    sound = sound & (count >= 0) & (count <= max_drafts + 1) & (length >= tl.maximum(count, 1)) & (length <= max_length)
+    if sound & (tl.load(record + GENERATION) == tl.load(generations + row, sound)):
         new_tokens = tl.load(record + HEADER + j, j < count)
         new_drafts = tl.load(record + columns - max_drafts + j, j < max_drafts)
-        finish, drafted = tl.load(record + FINISH), tl.load(record + NUM_DRAFTS)
+        finish = tl.load(record + FINISH)
         tl.store(tokens + row * max_length + length - count + j, new_tokens, j < count)
         tl.store(drafts + row * max_drafts + j, new_drafts, j < max_drafts)
         tl.store(lengths + row, length)
@@ -152,8 +155,8 @@ def apply_commit(rows: Rows, commit: Tensor) -> None:
     max_drafts = rows.drafts.shape[1]
     launch(
         _apply_commit, (num_records,), commit.contiguous(), rows.tokens, rows.drafts, rows.length, rows.num_drafts,
-        rows.finish, rows.generation, columns, rows.tokens.shape[1], max_drafts, power_of_two(max_drafts + 1),
-        num_warps=1,
+        rows.finish, rows.generation, columns, rows.tokens.shape[1], max_drafts, len(rows.tokens),
+        power_of_two(max_drafts + 1), num_warps=1,
     )  # fmt: skip
 
 

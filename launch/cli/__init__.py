@@ -33,6 +33,7 @@ def _commands() -> Any:
     from enfilade.launch.tools.bench.limits.command import limits
     from enfilade.launch.tools.bench.links.command import links
     from enfilade.launch.tools.bench.load.command import bench_load
+    from enfilade.launch.tools.bench.recovery.command import recovery
     from enfilade.launch.tools.bench.serve.command import bench_serve
     from enfilade.launch.tools.bench.shard.command import shard
     from enfilade.launch.tools.bench.suite.command import bench_all
@@ -67,6 +68,7 @@ def _commands() -> Any:
     app.command("bench frontend", cls=Command)(frontend)
     app.command("bench limits", cls=Command)(limits)
     app.command("bench links", cls=Command)(links)
+    app.command("bench recovery", cls=Command)(recovery)
     group = typer.main.get_command(app)
     show_whole_summaries(group)
     return group

@@ -22,6 +22,10 @@ from enfilade.parallel.ray.pools import START_TIMEOUT
 
 _GPU_TIMEOUT = 20
 """Seconds to wait for GPUs, since those of an engine that has just closed take a moment to come free."""
+_STALE_HEARTBEAT = 4 * HEARTBEAT_SECONDS
+_POLL = 0.05
+_DEATH_NOTICE = 0.5
+"""The seconds in which Ray reports a death, after a peer of the dead rank has raised."""
 # Ray's processes may be older than the engine, so ranks are given these afresh.
 _FORWARDED = ("NCCL_", "GLOO_", "HF_", "TRITON_", "TORCH_", "PYTORCH_")
 
@@ -55,6 +59,7 @@ class RayRanks(RankGroup):
         self._silence = [0.0] * size
         self._finished = [0] * size
         self._vitals = [Vitals()] * size
+        self._working = [True] * size
         self._workers: WorkerHandles | None = None
         self._handles: list[WorkerHandle] = []
         self._ended = False
@@ -106,6 +111,9 @@ class RayRanks(RankGroup):
 
     def slowest(self) -> int:
         return self._finished.index(min(self._finished))
+
+    def hosts_working(self) -> bool:
+        return any(self._working) or max(self._silence) > _STALE_HEARTBEAT
 
     def close(self) -> None:
         self._closed.set()  # Set before taking the lock: a start in progress keeps taking it until it sees this.
@@ -194,12 +202,12 @@ class RayRanks(RankGroup):
 
     def _listen(self, channel: DriverEnd) -> None:
         while not self._halted.is_set():
-            if message := channel.receive(HEARTBEAT_SECONDS):
+            if message := channel.receive(_POLL):
                 rank, kind, data = message
                 self._silence[rank] = 0
                 if kind == "beat":
-                    self._finished[rank] = data[0]
-                    self._vitals[rank] = Vitals(*data[1])
+                    self._finished[rank], self._working[rank], measured = data
+                    self._vitals[rank] = Vitals(*measured)
                 elif kind == "store":
                     channel.send(data)
                 elif kind == "printed":
@@ -229,7 +237,7 @@ class RayRanks(RankGroup):
         """Fail the group, naming a dead rank if there is one. Its peers raise too, and may be heard first."""
         raised: dict[int, Any] = {}
         pending = list(runs)
-        while pending and (ended := self._ray.wait(pending, timeout=1)[0]):
+        while pending and (ended := self._ray.wait(pending, timeout=_DEATH_NOTICE)[0]):
             pending.remove(ended[0])
             try:
                 raised[runs.index(ended[0])] = self._ray.get(ended[0])

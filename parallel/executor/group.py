@@ -144,6 +144,10 @@ class RankGroup(ABC):
         """The rank that has finished the fewest commands."""
         return 0
 
+    def hosts_working(self) -> bool:
+        """False only if every rank's process is known to be waiting."""
+        return True
+
     def fail(self, failure: RankFailure) -> None:
         """Mark the group as broken. The first cause is the one reported."""
         with self._failing:

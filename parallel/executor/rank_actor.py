@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from enfilade.parallel.executor.activity import Activity
 from enfilade.parallel.executor.channel import RankEnd, Ticket
 from enfilade.parallel.executor.group import WorkerSpec, describe, run_command, vitals
 from enfilade.parallel.executor.rank_logs import LogFile, print_to
@@ -154,11 +155,12 @@ class RankActor:
 
     def _control_loop(self, rank: int, control: RankEnd, halted: threading.Event) -> None:
         """Send heartbeats and output, and receive the store's entries. At `HALT`, interrupt the worker."""
+        activity = Activity()
         while (message := control.receive(HEARTBEAT_SECONDS)) != HALT:
             if message:
                 self._store.put(*message)
             else:
-                control.send((rank, "beat", (self._finished, vitals(self._worker))))
+                control.send((rank, "beat", (self._finished, activity.is_working(), vitals(self._worker))))
             if self._log and (lines := self._log.new_lines()):
                 control.send((rank, "printed", lines))
         halted.set()

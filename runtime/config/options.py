@@ -24,6 +24,7 @@ ALIASES = {
 }
 _FOREIGN = vllm_options.TUNING | vllm_options.HARMLESS.keys()
 _DTYPE_ALIASES = {"bf16": "bfloat16", "half": "float16", "fp16": "float16", "float": "float32", "fp32": "float32"}
+DEFAULT_STEP_TIMEOUT = 300.0
 _MAX_INT, _MAX_FLOAT = 2**31 - 1, 1e38
 _check = Checks(ConfigError)
 
@@ -210,8 +211,8 @@ class EngineOptions:
     """Seconds in which no rank downloads, loads, compiles or captures anything, after which a start fails."""
     rank_timeout: Annotated[float, Field(ge=1, le=_MAX_FLOAT)] = 8.0
     """Seconds without a heartbeat after which a rank counts as dead."""
-    step_timeout: Annotated[float, Field(gt=0, le=_MAX_FLOAT)] = 300.0
-    """Seconds after which a step counts as hung."""
+    step_timeout: Annotated[float | None, Field(gt=0, le=_MAX_FLOAT)] = None
+    """Seconds after which a step counts as hung. Default: from its expected time, and whether the ranks are busy."""
     max_restarts: Annotated[int, Field(ge=0, le=_MAX_INT)] = 6
     """How often in ten minutes the ranks may be rebuilt after a failure."""
     restart_timeout: Annotated[float, Field(ge=0, le=_MAX_FLOAT)] = 120.0

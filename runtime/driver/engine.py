@@ -29,6 +29,7 @@ from enfilade.runtime.driver.scheduler import Scheduler
 from enfilade.runtime.driver.seqs import Capacity, Seq
 from enfilade.runtime.driver.startup import bring_back, bring_up, draft_length_for, make_ranks, rank_status, worker_spec
 from enfilade.runtime.driver.trace import RoundTrace
+from enfilade.runtime.driver.watchdog import Watchdog
 from enfilade.runtime.driver.watching import RankStatus, ReplicaStatus, Stats, read_stats
 from enfilade.runtime.errors import EnfiladeError, EngineClosed, GenerationError, RankFailure
 from enfilade.runtime.steps import Step, StepResult
@@ -51,6 +52,7 @@ class Engine(Intake[Answer]):
         self._answers: dict[Seq, Answer] = {}
         self._generated = 0
         self._receipts = Receipts(config.num_ranks)
+        self._watchdog = Watchdog(options.step_timeout, on_cpu=config.device == "cpu")
         self._trace = RoundTrace(options.trace_rounds)
 
         self._bar = self._make_bar()
@@ -130,6 +132,7 @@ class Engine(Intake[Answer]):
     def _recover(self, failure: RankFailure) -> None:
         self._rebuilding = failure
         self._receipts.clear()
+        self._watchdog.on_failure()
         restart = self.restarts + 1
         culprit = self._blame.on_failure(restart)
         if culprit:
@@ -176,20 +179,17 @@ class Engine(Intake[Answer]):
     def _loop(self) -> None:
         scheduler = self._scheduler
         settled_step = 0
-        waited = 0.0  # For the result of the oldest step in flight.
         gathering_masks = False
         while not self.failure:
             self._before_waiting()
             oldest = self._oldest_step()
             began = time.monotonic()
             self._run_inbox(GATHERING if gathering_masks else _TICK)
-            if oldest is None or oldest != self._oldest_step():
-                waited = 0.0
-            else:
+            if oldest == self._oldest_step():
                 # A long gap counts as one tick, so that a driver that was suspended blames no rank.
-                waited += min(time.monotonic() - began, _TICK)
-            if waited > self.config.options.step_timeout:
-                self.ranks.fail(RankFailure(self.ranks.slowest(), f"is stuck: a step has taken {waited:.0f} s"))
+                waited = min(time.monotonic() - began, _TICK)
+                if verdict := self._watchdog.verdict_after(waited, self.ranks.hosts_working()):
+                    self.ranks.fail(RankFailure(self.ranks.slowest(), f"is stuck: {verdict}"))
             if not self._rebuilding and (failure := self.ranks.failure):
                 self._recover(failure)
 
@@ -211,6 +211,7 @@ class Engine(Intake[Answer]):
 
     def _send(self, step: Step) -> None:
         self._receipts.expect(step)
+        self._watchdog.on_sent(step, time.monotonic())
         self.ranks.cast("step", step)
         for watcher in self.watchers:
             watcher.on_step(step.size)
@@ -248,6 +249,7 @@ class Engine(Intake[Answer]):
         oldest = self._oldest_step()
         if oldest is None or result.id < oldest:
             return  # The result is from before a failure.
+        self._watchdog.on_result(time.monotonic())
         guided = []
         traced = self.config.options.trace_rounds
         for progress in self._blame.on_progress(self._scheduler.confirm(result)):

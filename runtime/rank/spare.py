@@ -2,6 +2,7 @@
 
 import torch
 
+from enfilade.kernels import ops
 from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.loader.weights import Survey
@@ -11,4 +12,9 @@ from enfilade.runtime.rank.stage import Stage
 def warm_up(config: EngineConfig) -> None:
     """Import what a rank imports only as it goes. Building a stage without weights brings in the model's code."""
     config.choose_backend()
+    ops.backend_name(torch.device(config.device))
+    if config.device == "cuda":
+        from triton.runtime.cache import triton_key
+
+        triton_key()  # It hashes all of Triton, before the first kernel can be taken from the cache.
     Stage.build(config, Mesh(config.parallel_state(config.num_ranks - 1)), Survey(getattr(torch, config.dtype), None))

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, Literal
 
-from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.config.options import DEFAULT_STEP_TIMEOUT, EngineOptions
 from enfilade.runtime.driver.recovery import WINDOW
 from enfilade.runtime.driver.seqs import Capacity
 from enfilade.runtime.driver.watching import RankStatus, ReplicaStatus, Stats
@@ -112,7 +112,8 @@ class Replica:
             return None
         used = self.process.cpu_seconds()
         is_busy = used - used_by_then > _BUSY_SHARE * (self._silence - since)
-        if is_busy and self._silence < self._options.step_timeout:  # Native code may be holding its GIL.
+        longest = self._options.step_timeout or DEFAULT_STEP_TIMEOUT
+        if is_busy and self._silence < longest:  # Native code may be holding its GIL.
             self._watched = self._silence, used
             return None
         return EngineClosed(f"the engine is not responding: no heartbeat for {self._silence:.0f} s")

@@ -58,6 +58,14 @@ def test_verify_and_commit(width):
     reference.apply_commit(expected_rows, commit)
     assert_fields_equal(rows, expected_rows)
 
+    # What an aborted receive may leave.
+    for field in (layouts.ROW, layouts.LENGTH, layouts.COUNT, layouts.NUM_DRAFTS):
+        for wild in (-(2**30), 2**30):
+            garbage = commit[:4].clone()
+            garbage[:, field] = wild
+            tuned.apply_commit(rows, garbage)
+    assert_fields_equal(rows, expected_rows)
+
 
 @pytest.mark.parametrize(("shortest", "longest", "vocabulary"), [(1, 1, 9), (2, 5, 3), (3, 4, 12)])
 def test_ngram_draft(shortest, longest, vocabulary):

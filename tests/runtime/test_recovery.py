@@ -47,10 +47,22 @@ def wanted(plain):
 
 def test_streams_outlive_a_dead_rank_and_its_peer_keeps_its_weights(tiny_qwen3, wanted, spares):
     with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
-        eventually(llm.engine.ranks.spare_pids, 120)
-        (spare,) = llm.engine.ranks.spare_pids()
+        (spare,) = eventually(llm.engine.ranks.spare_pids)
         assert survive(llm, wanted, 1, signal.SIGKILL) == [1] and pids(llm)[1] == spare
         assert all(status.memory_bytes and status.step_seconds for status in llm.engine.rank_status())
+
+
+@pytest.mark.full
+def test_a_dead_spare_is_replaced_and_a_frozen_one_is_passed_over(tiny_qwen3, wanted, spares):
+    with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
+        (first,) = eventually(llm.engine.ranks.spare_pids)
+        os.kill(first, signal.SIGKILL)
+        (second,) = eventually(lambda: set(llm.engine.ranks.spare_pids()) - {first})
+        os.kill(second, signal.SIGSTOP)
+        assert llm.engine.restarts == 0
+        assert survive(llm, wanted, 0, signal.SIGKILL) == [0] and second not in pids(llm)
+        (third,) = eventually(llm.engine.ranks.spare_pids)
+    eventually(lambda: not any(map(psutil.pid_exists, (second, third))))
 
 
 @pytest.mark.full
@@ -72,7 +84,7 @@ def test_a_rank_dies_during_nccl_traffic(tiny_qwen3):
         wanted = llm.run(eight_requests(40))
         for rank in (3, 0):
             print("replaced:", replaced := survive(llm, wanted, rank, signal.SIGKILL))
-            assert rank in replaced and len(replaced) < 4
+            assert replaced == [rank]
 
 
 @torch.no_grad()  # A worker turns gradients off for its thread.

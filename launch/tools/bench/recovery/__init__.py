@@ -1,0 +1,1 @@
+"""`launch bench recovery`: the pause that streams see when a rank is killed."""
