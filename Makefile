@@ -44,6 +44,6 @@ bench: $(READY)
 $(VENV)/.installed: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet $(TORCH)
-	$(PYTHON) -m pip install --quiet $(NVRTC) --editable '.[dev]'
+	$(PYTHON) -m pip install --quiet $(NVRTC) --editable '.[dev,serve,data]'
 	$(PYTHON) -m pip install --quiet --no-deps $(ORACLES)
 	touch $@

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from enfilade.launch.client.client import AccessDenied, Client, Unavailable
     from enfilade.launch.client.completion import Completion
+    from enfilade.launch.on_ray.data import BatchGenerator
+    from enfilade.launch.on_ray.serve import build_serve_app
+    from enfilade.launch.on_ray.start import init_ray
     from enfilade.runtime.chat.reply import Reply, ToolCall
     from enfilade.runtime.driver.requests import Request
     from enfilade.runtime.errors import (
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "AccessDenied",
+    "BatchGenerator",
     "Client",
     "Completion",
     "ConfigError",
@@ -49,9 +53,12 @@ __all__ = [
     "TokensPrompt",
     "ToolCall",
     "Unavailable",
+    "build_serve_app",
+    "init_ray",
 ]
 _HOMES = {
     "AccessDenied": "launch.client.client",
+    "BatchGenerator": "launch.on_ray.data",
     "Client": "launch.client.client",
     "Completion": "launch.client.completion",
     "LLM": "runtime.llm",
@@ -66,6 +73,8 @@ _HOMES = {
     "TokensPrompt": "runtime.prompts",
     "ToolCall": "runtime.chat.reply",
     "Unavailable": "launch.client.client",
+    "build_serve_app": "launch.on_ray.serve",
+    "init_ray": "launch.on_ray.start",
 }
 
 

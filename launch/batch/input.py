@@ -141,6 +141,12 @@ def _spooled(pipe: IO[bytes]) -> IO[bytes]:
     return copy
 
 
+def read_line(text: str) -> Line:
+    """The request in one line of JSON, or a `ValueError`."""
+    _read(text, line := Line())
+    return line
+
+
 def _read(text: str, line: Line) -> None:
     """Fill `line` from `text`, and only then check it, so that the result of a bad line still has its `custom_id`."""
     given = _parse(text)

@@ -17,6 +17,7 @@ _CALL_TIMEOUT = 10
 def reload_settings(ray: Any, multi_node: bool) -> None:
     """Replace what Ray has cached: the program may have imported it, or used another token, before our settings."""
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = multi_node
+    ray._private.auto_init_hook.enable_auto_connect = False
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 

@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from enfilade.parallel.errors import ConfigError, EnfiladeError, first_line, last_line
 from enfilade.parallel.ray import compat
@@ -41,11 +41,18 @@ _log = logging.getLogger("enfilade")
 _lock = threading.Lock()
 
 
-def connect_ray(address: str | None = None) -> Any:
+class HeadSize(NamedTuple):
+    """What a private Ray needs if it runs the program's own tasks and actors. Ranks need neither."""
+
+    cpus: int
+    object_store_bytes: int
+
+
+def connect_ray(address: str | None = None, size: HeadSize | None = None) -> Any:
     """The `ray` module, connected to the cluster at HOST:PORT.
 
     With no address it is connected to the program's own Ray, or the one that its parent process handed over, or else
-    to a new private one.
+    to a new private one, of that `size`.
     """
     with _lock:
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
@@ -60,13 +67,15 @@ def connect_ray(address: str | None = None) -> Any:
         os.environ.update(ray_settings("127.0.0.1", home / "token"))
         os.environ.pop("RAY_AUTH_TOKEN", None)
         port, client_port = _free_ports()
-        keeper = _start_head(home, port, client_port)
+        keeper = _start_head(home, port, client_port, size)
         atexit.register(_stop_head, keeper)
         try:
             import ray
 
             _await_head(keeper, home)
-            _join(ray, f"127.0.0.1:{port}")
+            # Ray's own processes have a private HOME, and the program's workers get the real one.
+            workers = {"runtime_env": {"env_vars": {"HOME": str(Path.home())}}} if size else {}
+            _join(ray, f"127.0.0.1:{port}", None, **workers)
         except BaseException:
             _stop_head(keeper)
             raise
@@ -154,10 +163,12 @@ def _free_ports() -> tuple[int, int]:
         return one.getsockname()[1], other.getsockname()[1]
 
 
-def _start_head(home: Path, port: int, client_port: int) -> subprocess.Popen[bytes]:
+def _start_head(home: Path, port: int, client_port: int, size: HeadSize | None) -> subprocess.Popen[bytes]:
     head = [sys.executable, "-m", compat.CLI_MODULE, "start", "--head", "--block", "--disable-usage-stats"]
     head += [f"--port={port}", f"--temp-dir={home / _TEMP}", "--node-ip-address=127.0.0.1", "--include-dashboard=false"]
     head += ["--num-cpus=0", *NODE_FLAGS]
+    if size:  # The later flags win.
+        head += [f"--num-cpus={size.cpus}", f"--object-store-memory={size.object_store_bytes}"]
     head += [f"--ray-client-server-port={client_port}"]  # That server is unused, but cannot be turned off.
     env = node_environment(home, "127.0.0.1")
     with (home / "head.log").open("wb") as log:

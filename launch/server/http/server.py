@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import uvicorn
+from fastapi import FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -91,8 +92,7 @@ class HttpServer(Listener):
         self.frontend = frontend or Frontend()
         self.metrics = metrics or Metrics(self.frontend)
         app = make_app(self.frontend, self.metrics.registry)
-        routes = {route.path for route in app.routes if isinstance(route, Route)}
-        super().__init__(AccessLog(Guard(app, access, ip, allowed_origins), routes, access_log), ip, port, access)
+        super().__init__(guarded(app, access, ip, allowed_origins, access_log), ip, port, access)
         _log.info("Listening for HTTP on %s", self.url)
         access.warn_if_exposed(ip)
 
@@ -101,6 +101,12 @@ class HttpServer(Listener):
         self.metrics.watch(engine)
         self.frontend.attach(engine, served_model_name)
         _log.info("Serving %s at %s/v1", self.frontend.model_name, self.url)
+
+
+def guarded(app: FastAPI, access: Access, ip: str, origins: Sequence[str], access_log: bool = True) -> ASGIApp:
+    """The routes as a client at `ip` may reach them: behind the keys and the guards, and logged."""
+    routes = {route.path for route in app.routes if isinstance(route, Route)}
+    return AccessLog(Guard(app, access, ip, origins), routes, access_log)
 
 
 def _listen(ip: str, port: int) -> socket.socket:

@@ -1,0 +1,1 @@
+"""Engines inside Ray's libraries: an application for Ray Serve, and a class for Ray Data."""
