@@ -16,6 +16,7 @@ from enfilade.parallel.executor.group import Member, RankGroup, Vitals, WorkerSp
 from enfilade.parallel.executor.handles import WorkerHandle, WorkerHandles
 from enfilade.parallel.executor.rank_actor import ALL_CONNECTED, HALT, HEARTBEAT_SECONDS, JoinInfo, Setup
 from enfilade.parallel.executor.rank_logs import RankLog
+from enfilade.parallel.executor.timeline import DRIVER
 from enfilade.parallel.ray.local_ray import connect_ray
 from enfilade.parallel.ray.placement import Node, shared_gpu_env
 from enfilade.parallel.ray.pools import START_TIMEOUT
@@ -74,7 +75,7 @@ class RayRanks(RankGroup):
         self._ray = connect_ray(self._cluster)
         atexit.register(self.close)  # After Ray's own hook, so that it runs before it.
         self._workers = WorkerHandles(
-            self._ray, self._stages, self.size // self._stages, self._ranks_per_gpu, self._closed
+            self._ray, self._stages, self.size // self._stages, self._ranks_per_gpu, self._closed, self.timeline
         )
         self._workers.fill(max(room_timeout or 0, _GPU_TIMEOUT), recovering=room_timeout is not None)
         self._open(self._workers)
@@ -87,6 +88,7 @@ class RayRanks(RankGroup):
 
     def restart(self, timeout: float) -> None:
         assert self.failure and self._workers
+        self.timeline.enter(DRIVER, "halting the ranks")
         self._halt()
         self._workers.check_own_node()
         # A rank that fails again before it serves may have a broken GPU, or a node that only seems alive.
@@ -98,6 +100,7 @@ class RayRanks(RankGroup):
             self.failure = failure
             raise
         self.max_silence = START_TIMEOUT
+        self.timeline.enter(DRIVER, "opening channels")
         self._open(self._workers)
 
     def members(self) -> list[Member]:

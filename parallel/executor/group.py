@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from enfilade.parallel.errors import EnfiladeError, RankFailure, first_line
 from enfilade.parallel.executor.stalls import PROGRESS, TICK, StallClock
+from enfilade.parallel.executor.timeline import Timeline
 
 Emit = Callable[[str, Any], None]
 """How a worker tells the driver of an event: its kind, and its data."""
@@ -80,6 +81,8 @@ class RankGroup(ABC):
     ) -> None:
         self.size = size
         self.failure: RankFailure | None = None
+        self.timeline = Timeline()
+        """Of the latest rebuild."""
         self._on_event, self._on_failure = on_event, on_failure
         self._replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._stall_clock = StallClock()
@@ -165,8 +168,10 @@ class RankGroup(ABC):
         if self.failure:  # Ranks whose collectives were aborted compute garbage.
             return
         if kind == "reply":
+            self.timeline.enter(rank, None)
             self._replies.put((rank, data))
         elif kind == PROGRESS:
+            self.timeline.enter(rank, data)
             self._stall_clock.note_progress(rank, data)
         else:
             self._on_event(rank, kind, data)

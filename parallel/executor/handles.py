@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from enfilade.parallel.errors import EnfiladeError, RankFailure, last_line
 from enfilade.parallel.executor.group import describe
-from enfilade.parallel.executor.rank_actor import Process, RankActor
+from enfilade.parallel.executor.rank_actor import RELEASE_TIMEOUT, Process, RankActor
 from enfilade.parallel.executor.spares import Spares
+from enfilade.parallel.executor.timeline import DRIVER, Timeline
 from enfilade.parallel.ray.gpus import Gpu
 from enfilade.parallel.ray.placement import Node, choose_nodes, list_nodes, reachable
 from enfilade.parallel.ray.pools import START_TIMEOUT, Reservation, find_pool, is_multi_node, wait_for
 from enfilade.parallel.ray.reserving import claim_all, reserve
 
-_RELEASE_TIMEOUT = 10
 _log = logging.getLogger("enfilade")
 
 
@@ -28,8 +28,11 @@ class WorkerHandle(NamedTuple):
 class WorkerHandles:
     """The handles of `stages` x `shards` workers, with `ranks_per_gpu` on each GPU, or on the CPU if that is zero."""
 
-    def __init__(self, ray: Any, stages: int, shards: int, ranks_per_gpu: int, closed: threading.Event) -> None:
+    def __init__(
+        self, ray: Any, stages: int, shards: int, ranks_per_gpu: int, closed: threading.Event, timeline: Timeline
+    ) -> None:
         self._ray = ray
+        self._timeline = timeline
         self._shards = shards
         self._closed = closed
         self.here = list_nodes(ray, "CPU")[0]
@@ -55,17 +58,23 @@ class WorkerHandles:
 
         A node's stages move if it is gone. With `avoid_node`, those of the lost rank's also move if others have room.
         """
+        predecessor = self.handles.get(lost)
         self._end([lost])
         answers = {rank: handle.actor.release.remote() for rank, handle in list(self.handles.items())}
         nodes = self._pool.nodes()
         living = {node.id for node in nodes}
         for reservation in self._reservations:
             if reservation and reservation.node.id not in living:
+                _log.warning("Ranks %s move, because their node does not answer", self._ranks_of(reservation))
                 self._give_up(reservation)
         if avoid_node and (suspect := self._reservations[lost // self._shards]):
             self._move(suspect, [node for node in nodes if node.id != suspect.node.id])
+        if predecessor:
+            self._start_early(lost, predecessor)
+        self._timeline.enter(DRIVER, "waiting for the survivors")
         self._end_unfit({rank: answer for rank, answer in answers.items() if rank in self.handles})
-        _log.info("%d of the %d ranks keep their weights", len(self.handles), len(self._ranks))
+        _log.info("%d of the %d ranks keep their weights", len(self.handles.keys() - {lost}), len(self._ranks))
+        self._timeline.enter(DRIVER, "starting processes")
         self._reserve_vacant(timeout, nodes, recovering=True)
         self._start_missing()
 
@@ -105,6 +114,7 @@ class WorkerHandles:
         stages = self._stages_of(reservation)
         chosen = choose_nodes(others, len(stages), self._shards, self._pool.share)
         if chosen and (reservations := claim_all(self._pool, chosen)):
+            _log.warning("Ranks %s move, because their node failed again", self._ranks_of(reservation))
             self._give_up(reservation)
             self._assign(stages, reservations)
 
@@ -115,12 +125,14 @@ class WorkerHandles:
         reservation.release()
 
     def _end_unfit(self, releases: dict[int, Any]) -> None:
-        wait_for(self._ray, list(releases.values()), _RELEASE_TIMEOUT, self._closed)
+        wait_for(self._ray, list(releases.values()), RELEASE_TIMEOUT, self._closed)
         for rank, answer in releases.items():
             try:
-                problem = "" if self._ray.get(answer, timeout=0.05) else "it has no intact weights"
+                problem, phases = self._ray.get(answer, timeout=0.05)
+                for phase, seconds in phases.items():
+                    self._timeline.add(rank, phase, seconds)
             except TimeoutError:
-                problem = f"it did not leave its collectives in {_RELEASE_TIMEOUT} s"
+                problem = f"it did not leave its collectives in {RELEASE_TIMEOUT} s"
             except self._ray.exceptions.RayActorError:
                 problem = "its process ended"
             except self._ray.exceptions.RayTaskError as error:
@@ -131,11 +143,19 @@ class WorkerHandles:
                 _log.warning("Rank %d gets a new process too, because %s", rank, problem)
                 self._end([rank])
 
+    def _start_early(self, rank: int, predecessor: WorkerHandle) -> None:
+        """While the survivors leave their collectives, a process can start, and a spare can take over the GPU."""
+        reservation = self._reservations[rank // self._shards]
+        if reservation and reservation.node.id == predecessor.node.id:
+            self._start(rank, reservation).take_over.remote(predecessor.process, predecessor.gpu)
+
     def _start_missing(self) -> None:
         new = {}
         for rank in self._ranks:
-            if rank not in self.handles and (reservation := self._reservations[rank // self._shards]):
-                new[rank] = reservation, self._start(rank, reservation).identify.remote()
+            handle, reservation = self.handles.get(rank), self._reservations[rank // self._shards]
+            if reservation and not (handle and handle.process.pid):
+                actor = handle.actor if handle else self._start(rank, reservation)
+                new[rank] = reservation, actor.identify.remote()
         answers = {each for reservation, answer in new.values() for each in (answer, *reservation.answers)}
         wait_for(self._ray, list(answers), START_TIMEOUT, self._closed)
         for rank, (reservation, answer) in new.items():

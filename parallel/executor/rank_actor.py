@@ -1,6 +1,8 @@
 """The process of one rank. It may outlive a group that fails, and join the next one with its weights."""
 
 import contextlib
+import faulthandler
+import gc
 import os
 import pkgutil
 import sys
@@ -16,6 +18,7 @@ from enfilade.parallel.executor.activity import Activity
 from enfilade.parallel.executor.channel import RankEnd, Ticket
 from enfilade.parallel.executor.group import WorkerSpec, describe, run_command, vitals
 from enfilade.parallel.executor.rank_logs import LogFile, print_to
+from enfilade.parallel.executor.stalls import PROGRESS
 from enfilade.parallel.ray.cluster import is_loopback, restore_home
 from enfilade.parallel.ray.compat import logs_folder
 from enfilade.parallel.ray.gpus import Gpu, show_node_gpus, use_gpu
@@ -35,7 +38,10 @@ TORCH_DEFAULTS = {
     "TORCH_DIST_USE_NCCL2": "0",
 }
 """Default variables of every process that joins other ranks. PyTorch reads some of them when it is imported."""
+RELEASE_TIMEOUT = 10
+"""The seconds in which a survivor must leave its group."""
 _EXIT_TIMEOUT = 30
+_STDERR = 2
 
 
 class Process(NamedTuple):
@@ -78,6 +84,8 @@ class RankActor:
         self._log: LogFile | None = None
         self._ends: list[RankEnd] = []
         self._control: threading.Thread | None = None
+        self._is_warm = False
+        self._halted_at = 0.0
 
     def identify(self) -> Process:
         return Process(os.getpid(), psutil.Process().create_time(), _own_log())
@@ -89,7 +97,16 @@ class RankActor:
         _set_up_process(setup)
         pkgutil.resolve_name(setup.spec.import_path)
         pkgutil.resolve_name(setup.spec.warm_up)(setup.spec.config)
+        gc.collect()
+        gc.freeze()
+        self._is_warm = True
         return self.identify()
+
+    def take_over(self, predecessor: Process, gpu: Gpu | None) -> None:
+        """Ahead of `serve`: end the rank that this one replaces and, as a spare, make a context on its GPU."""
+        _end_process(predecessor)
+        if gpu and self._is_warm:
+            use_gpu(gpu)
 
     def serve(self, info: JoinInfo) -> tuple[str, str] | None:
         """Run the group's commands until it is halted. An error comes back as one line and its traceback."""
@@ -131,10 +148,13 @@ class RankActor:
         self._control.start()
         self._store.wait([ALL_CONNECTED])
         if self._worker is None:
+            emit(PROGRESS, "setting up its process")
             for process in info.predecessors:
                 _end_process(process)
             if info.gpu:
                 use_gpu(info.gpu)
+            pkgutil.resolve_name(spec.import_path)
+            gc.freeze()  # Or every full collection would walk through all that PyTorch has imported.
             self._worker = spec.build(rank, self._store, emit)
         else:
             self._worker.rejoin(self._store, emit)
@@ -145,13 +165,19 @@ class RankActor:
             run_command(self._worker, command, emit)
             self._finished += 1
 
-    def release(self) -> bool:
-        """Leave a halted group, and say whether this rank is fit to join another."""
+    def release(self) -> tuple[str, dict[str, float]]:
+        """Leave a halted group. Returns why this rank is unfit to join another, if so, and its phases' seconds."""
         if self._control:
             self._control.join()
         for end in self._ends:
             end.close()
-        return self._worker is not None and self._worker.release()
+        if self._worker is None:
+            return "it had not connected to the others yet", {}
+        left = time.monotonic()
+        is_intact = self._worker.release()
+        faulthandler.cancel_dump_traceback_later()
+        phases = {"leaving its collectives": left - self._halted_at, "freeing its state": time.monotonic() - left}
+        return "" if is_intact else "its weights are not loaded yet, or fail their checksum", phases
 
     def _control_loop(self, rank: int, control: RankEnd, halted: threading.Event) -> None:
         """Send heartbeats and output, and receive the store's entries. At `HALT`, interrupt the worker."""
@@ -163,6 +189,9 @@ class RankActor:
                 control.send((rank, "beat", (self._finished, activity.is_working(), vitals(self._worker))))
             if self._log and (lines := self._log.new_lines()):
                 control.send((rank, "printed", lines))
+        self._halted_at = time.monotonic()
+        # If it is about to be replaced for taking too long, its log shows where each thread is.
+        faulthandler.dump_traceback_later(RELEASE_TIMEOUT - 1, file=_STDERR)
         halted.set()
         self._store.close()
         if self._worker is not None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from enfilade.parallel.executor.group import RankGroup, describe
+from enfilade.parallel.executor.timeline import DRIVER
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import EnfiladeError, RankFailure
 
@@ -58,7 +59,8 @@ class Recovery:
         _log.debug("The rank's error", exc_info=failure.__cause__)
 
     def _rebuild(self, failure: RankFailure) -> None:
-        began = time.monotonic()
+        timeline = self._ranks.timeline
+        timeline.begin_again()
         try:
             while again := self._attempt():
                 failure = again
@@ -69,7 +71,9 @@ class Recovery:
             cause = str(error) if isinstance(error, EnfiladeError) else f"the driver {describe(error)}"
             self._on_end(_extended(failure, f"the ranks cannot be rebuilt: {cause}"))
         else:
-            _log.warning("The ranks serve again, after %.1f s", time.monotonic() - began)
+            timeline.enter(DRIVER, None)
+            phases = "; ".join(f"{phase} {seconds:.1f}" for phase, seconds in timeline.seconds(DRIVER).items())
+            _log.warning("The ranks serve again, after %.1f s (%s)", time.monotonic() - timeline.began, phases)
             self._on_end(None)
 
     def _attempt(self) -> RankFailure | None:

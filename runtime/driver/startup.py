@@ -6,6 +6,7 @@ from typing import Any
 
 from enfilade.parallel.executor.actors import RayRanks
 from enfilade.parallel.executor.group import LocalRank, RankGroup, WorkerSpec
+from enfilade.parallel.executor.timeline import DRIVER
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.resolve import stage_layers
 from enfilade.runtime.driver.acceptance import Acceptance
@@ -94,8 +95,10 @@ def bring_back(
     config: EngineConfig, ranks: RankGroup, capacity: Capacity, weights: SameWeights, sums: SameSums
 ) -> None:
     """Make the ranks ready again after a restart. Only new ranks load, and none measures its memory."""
+    ranks.timeline.enter(DRIVER, "connecting and loading")
     _load_again(config, ranks, weights)
     sums.restore()
+    ranks.timeline.enter(DRIVER, "allocating, warming up and capturing")
     _start_ranks(config, ranks, capacity)
 
 

@@ -4,6 +4,7 @@ The CUDA driver is a mock, whose GPUs lie on the bus in another order than their
 """
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from enfilade import LLM
 from enfilade.parallel.errors import ConfigError
 from enfilade.parallel.ray import autoscaler, local_ray
 from enfilade.parallel.ray.handover import child_environment
 from enfilade.parallel.ray.pools import find_pool, wait_for
 from enfilade.parallel.ray.reserving import reserve
+from tests.runtime.helpers import greedy_params
 from tests.waiting import eventually
 
 BUS = {"0": 7, "1": 3, "2": 9, "3": 5, "GPU-a": 8, "GPU-b": 6, "GPU-c": 4, "GPU-d": 2}
@@ -104,6 +107,15 @@ class Host:
         self.reservation, gpus = take(*layout, timeout=0)
         return [gpu.name for gpu in gpus]
 
+    def generate_through_a_kill(self, model):
+        """Returns the ids before and after."""
+        self.llm = LLM(model, pp=2, device="cpu", show_progress=False)
+        (before,) = self.llm.generate([[1]], greedy_params(4))
+        os.kill(self.llm.engine.rank_status()[1].pid, signal.SIGKILL)
+        (after,) = self.llm.generate([[1]], greedy_params(4))
+        assert self.llm.engine.restarts == 1
+        return before.token_ids, after.token_ids
+
     def child(self):
         self.process, said = start_child("hold_two")
         return said
@@ -136,6 +148,18 @@ def in_a_given_group(ray):
         all_free(ray)
 
 
+def an_engine_in_a_given_group(ray):
+    group = ray.util.placement_group([{"CPU": 2}])
+    inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0, True)
+    host = ray.remote(num_cpus=0, scheduling_strategy=inside)(Host).remote()
+    before, after = ray.get(host.generate_through_a_kill.remote(os.environ["MODEL"]))
+    assert len(before) == 4 and before == after and len(live_groups(ray)) == 1
+    slots = f"CPU_group_{group.id.hex()}"
+    eventually(lambda: slots not in ray.available_resources())
+    ray.kill(host)
+    eventually(lambda: ray.available_resources().get(slots) == 2)
+
+
 def beyond_the_autoscalers_limit(ray):
     """Ray's own autoscaler runs, with no nodes to add."""
     autoscaler._SILENCE = 10**6
@@ -148,6 +172,6 @@ def beyond_the_autoscalers_limit(ray):
 if __name__ == "__main__":
     from tests.parallel import slots  # Ray's workers then find `Host` by its module.
 
-    local_ray.NODE_FLAGS += ("--num-gpus=4",)
+    local_ray.NODE_FLAGS += ("--num-gpus=4", "--num-cpus=2")
     for name in sys.argv[1:]:
         getattr(slots, name)(local_ray.connect_ray())

@@ -52,5 +52,10 @@ def test_engines_place_at_once_and_in_given_groups_and_their_slots_go_with_them(
 
 
 @pytest.mark.full
+def test_an_engine_recovers_inside_a_given_group(run, tiny_qwen3):
+    run("an_engine_in_a_given_group", MODEL=str(tiny_qwen3))
+
+
+@pytest.mark.full
 def test_a_start_fails_once_the_autoscaler_refuses(run):
     run("beyond_the_autoscalers_limit", **AUTOSCALED)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from enfilade import LLM, EngineClosed, GenerationError, RankFailure, Request
+from enfilade.launch.tools.bench.recovery.run import run_recovery
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.rank.worker import Worker
@@ -66,7 +67,7 @@ def test_a_dead_spare_is_replaced_and_a_frozen_one_is_passed_over(tiny_qwen3, wa
 
 
 @pytest.mark.full
-def test_each_fault_in_turn_at_pp2_tp2(tiny_qwen3, wanted):
+def test_each_fault_in_turn_at_pp2_tp2(tiny_qwen3, wanted, caplog):
     with LLM(tiny_qwen3, pp=2, tp=2, device="cpu", **ALLERGIC) as llm:
         for rank, number in ((0, signal.SIGKILL), (3, signal.SIGKILL), (1, signal.SIGSTOP)):
             assert survive(llm, wanted, rank, number) == [rank]
@@ -75,6 +76,30 @@ def test_each_fault_in_turn_at_pp2_tp2(tiny_qwen3, wanted):
         eventually(lambda: llm.engine.trouble, 30)
         assert ids_of(llm.run(eight_requests(9))) == [result.token_ids[:9] for result in wanted]
         assert [old == new for old, new in zip(before, pids(llm), strict=True)] == [False, True, False, True]
+    assert re.findall(r"Rank (\d) gets a new process too, because .* checksum", caplog.text) == ["0"]
+
+
+@pytest.mark.full
+def test_the_log_shows_where_a_survivor_is_stuck(tiny_qwen3, caplog):
+    with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC) as llm:
+        before = pids(llm)
+        llm.engine.ranks.cast("hang", 0)
+        llm.engine.ranks.cast("throw", 1)
+        assert llm.generate([[1]], greedy_params(2))[0].token_ids and not set(before) & set(pids(llm))
+    assert "Rank 0 gets a new process too, because it did not leave its collectives" in caplog.text
+    assert re.search(r"Rank 0 printed: .*probes.py.* in hang", caplog.text)
+
+
+@pytest.mark.full
+def test_the_benchmark_accounts_for_the_pause(tiny_qwen3, spares, capsys):
+    run_recovery(EngineOptions(tiny_qwen3, pipeline_parallel_size=2, device="cpu", show_progress=False), kills=2)
+    *kills, summary = capsys.readouterr().out.split("\n\n")
+    assert len(kills) == 2 and summary.startswith("Median")
+    for rank, text in enumerate(kills):
+        assert re.match(rf"Rank {rank} killed: .* New processes: {rank}\n", text)
+        assert re.search(r"a test request, and the prefills +\d", text)  # The rest, which must not be negative.
+        loading = re.search(r"loading weights +(\S+) +(\S+)", text).groups()
+        assert float(loading[rank]) >= 0 and loading[1 - rank] == "-"
 
 
 @pytest.mark.gpu
