@@ -110,7 +110,10 @@ class Engine(Intake[Answer]):
         self.ranks.start(worker_spec(self.config))
 
     def _bring_up(self) -> tuple[Capacity, SameWeights, SameSums]:
-        return bring_up(self.config, self.ranks, self._bar)
+        return bring_up(self.config, self.ranks, self._bar, self._settle_sums)
+
+    def _settle_sums(self) -> SameSums:
+        return SameSums(self.ranks, self.config.options.tensor_parallel_size, self.config.options.start_timeout)
 
     def _make_answers(self, request: Request, seqs: list[Seq], sink: Sink) -> list[Answer]:
         guides = self.guides.prepare(request.params, seqs)

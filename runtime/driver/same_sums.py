@@ -1,9 +1,10 @@
-"""Has each stage choose its all-reduce's limits once, and gives rebuilt ranks the same ones.
+"""Has each stage choose its all-reduce's limits once, and gives rebuilt ranks and other engines the same ones.
 
-Other limits would round differently, so a recovery neither times the forms again nor reads their file.
+Other limits would round differently, so these neither time the forms again nor read their file.
 """
 
 import logging
+from collections.abc import Sequence
 
 from enfilade.parallel.custom_all_reduce import SHOTS, Limits
 from enfilade.parallel.executor.group import RankGroup
@@ -12,9 +13,11 @@ _log = logging.getLogger("enfilade")
 
 
 class SameSums:
-    """Make it before any rank runs the model. A stage has `shards` ranks."""
+    """Make it before any rank runs the model. A stage has `shards` ranks. `given` are another engine's `limits`."""
 
-    def __init__(self, ranks: RankGroup, shards: int, timeout: float) -> None:
+    def __init__(
+        self, ranks: RankGroup, shards: int, timeout: float, given: Sequence[Sequence[int]] | None = None
+    ) -> None:
         self._ranks = ranks
         self._shards = shards
         self._timeout = timeout
@@ -22,10 +25,16 @@ class SameSums:
         """Of each stage."""
         if shards == 1:
             return
-        for stage, (limits, origin) in enumerate(ranks.call("choose_all_reduce", timeout=timeout)[::shards]):
+        if given is None:
+            chosen = ranks.call("choose_all_reduce", timeout=timeout)[::shards]
+        else:
+            chosen = [(limits, "as the first engine chose" if any(limits) else "") for limits in given]
+        for stage, (limits, origin) in enumerate(chosen):
             self.limits.append(Limits(*limits))
             if origin:
                 _log.info("All-reduces of stage %d: %s; %s", stage, _describe(self.limits[stage]), origin)
+        if given is not None:
+            self.restore()
 
     def restore(self) -> None:
         if not any(map(any, self.limits)):

@@ -53,7 +53,7 @@ def draft_length_for(config: EngineConfig) -> DraftLength:
 
 
 def bring_up(
-    config: EngineConfig, ranks: RankGroup, bar: Bar, reads: Reads | None = None
+    config: EngineConfig, ranks: RankGroup, bar: Bar, settle_sums: Callable[[], SameSums], reads: Reads | None = None
 ) -> tuple[Capacity, SameWeights, SameSums]:
     """With `reads`, the ranks must load just what those of an earlier engine did."""
     with bar:
@@ -69,7 +69,7 @@ def bring_up(
         _log_invariance(config)
     if config.num_ranks > 1:
         _log_link_speeds(config, ranks)
-    sums = SameSums(ranks, config.options.tensor_parallel_size, config.options.start_timeout)
+    sums = settle_sums()
     budgets = [Budget(*budget) for budget in ranks.call("measure", timeout=config.options.start_timeout)]
     capacity = fit(config, budgets)
     _start_ranks(config, ranks, capacity)
@@ -103,12 +103,12 @@ def bring_back(
 
 
 def bring_up_again(
-    config: EngineConfig, ranks: RankGroup, capacity: Capacity, reads: Reads | None
+    config: EngineConfig, ranks: RankGroup, capacity: Capacity, settle_sums: Callable[[], SameSums], reads: Reads | None
 ) -> tuple[Capacity, SameWeights, SameSums]:
     """For an engine that takes another's place. It keeps that one's sizes, so that every open request still fits."""
     weights = SameWeights(config, ranks, config.options.start_timeout, reads)
     _load_again(config, ranks, weights)
-    sums = SameSums(ranks, config.options.tensor_parallel_size, config.options.start_timeout)
+    sums = settle_sums()
     _start_ranks(config, ranks, capacity)
     return capacity, weights, sums
 

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -29,6 +29,7 @@ class Host:
         self._link = link
         self._brief = brief
         self._is_closing = False
+        self._first_limits: Future[Sequence[Sequence[int]]] = Future()
         self._compiling = ThreadPoolExecutor(32, "enfilade-grammars")
 
     def run(self, serving: threading.Event) -> None:
@@ -42,6 +43,9 @@ class Host:
             self._is_closing = True
         if hasattr(self, "_engine"):
             self._engine.close()
+
+    def on_limits(self, limits: Sequence[Sequence[int]]) -> None:
+        self._first_limits.set_result(limits)
 
     def on_run(self, jobs: Sequence[Sequence[Any]]) -> None:
         self._engine.run(Job(*job) for job in jobs)
@@ -73,7 +77,7 @@ class Host:
         os.environ.clear()
         os.environ.update(self._brief.environment)
         try:
-            self._engine = engine = HostedEngine(self._link, self._brief)
+            self._engine = engine = HostedEngine(self._link, self._brief, self._first_limits)
             if self._brief.capacity:
                 engine.try_ranks()
         except Exception as error:

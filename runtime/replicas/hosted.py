@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Brief(NamedTuple):
     environment: Mapping[str, str]
     """All its variables. Some give it its GPU or its Ray."""
     log_level: int
+    replica: int
 
 
 class Job(NamedTuple):
@@ -52,7 +54,9 @@ class Job(NamedTuple):
 class HostedEngine(Engine):
     """The server has checked each request, and chosen its seeds and its salt. A key names an answer to both."""
 
-    def __init__(self, link: Link, brief: Brief) -> None:
+    def __init__(self, link: Link, brief: Brief, first_limits: Future[Sequence[Sequence[int]]]) -> None:
+        """`first_limits` gets the all-reduce's limits, once replica 0 has chosen them."""
+        self._first_limits = first_limits
         self._link = link
         self._brief = brief
         self.turned = threading.Event()
@@ -118,8 +122,17 @@ class HostedEngine(Engine):
     def _bring_up(self) -> tuple[Capacity, SameWeights, SameSums]:
         reads, capacity = self._brief.identity.reads, self._brief.capacity
         if capacity is None:
-            return bring_up(self.config, self.ranks, self._bar, reads)
-        return bring_up_again(self.config, self.ranks, capacity, reads)
+            return bring_up(self.config, self.ranks, self._bar, self._settle_sums, reads)
+        return bring_up_again(self.config, self.ranks, capacity, self._settle_sums, reads)
+
+    def _settle_sums(self) -> SameSums:
+        options, limits = self.config.options, self._brief.identity.all_reduce_limits
+        if limits is None and self._brief.replica and options.tensor_parallel_size > 1:
+            limits = self._first_limits.result()
+        sums = SameSums(self.ranks, options.tensor_parallel_size, options.start_timeout, limits)
+        if limits is None and sums.limits:
+            self._link.send("limits", sums.limits)
+        return sums
 
     def _answers_of(self, job: Job) -> dict[int, Answer]:
         request = unpack_request(job.request)

@@ -1,6 +1,6 @@
 """What a server serves, as one value. Every engine that is made from it has the same config, tokenizer and weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +23,8 @@ class Identity:
     tokenizer_digests: Mapping[str, str]
     reads: Reads | None = None
     """The digests of the weights. Until an engine has loaded them, the files' stamps in `config` stand for them."""
+    all_reduce_limits: Sequence[Sequence[int]] | None = None
+    """Of each stage, once an engine has chosen them."""
 
     @classmethod
     def of(cls, settings: EngineOptions | EngineConfig) -> "Identity":

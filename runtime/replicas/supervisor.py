@@ -104,7 +104,8 @@ class Supervisor:
 
     def _brief(self, replica: Replica) -> None:
         environment = self._sites.environment(replica.number)
-        replica.process.brief(Brief(self.identity, replica.capacity, environment, _log.getEffectiveLevel()))
+        brief = Brief(self.identity, replica.capacity, environment, _log.getEffectiveLevel(), replica.number)
+        replica.process.brief(brief)
         self._briefed.add(replica)
 
     def _read(self, process: EngineProcess, closing: bool = False) -> None:
@@ -134,10 +135,17 @@ class Supervisor:
             replica.note_beat(*arguments)
         elif kind == "ready":
             self._on_ready(replica, *arguments)
+        elif kind == "limits":
+            self._share_limits(*arguments)
         elif kind == "failed":
             self._lose(replica, wire.read_error(*arguments))
         elif kind != "alive":
             self._listener.on_message(replica, kind, arguments)
+
+    def _share_limits(self, limits: Sequence[Sequence[int]]) -> None:
+        self.identity = replace(self.identity, all_reduce_limits=limits)
+        for replica in self.replicas[1:]:
+            replica.process.send("limits", limits)
 
     def _on_ready(self, replica: Replica, sizes: Sequence[Any], reads: Sequence[Sequence[Any]]) -> None:
         capacity = Capacity(*sizes)

@@ -4,12 +4,15 @@ import json
 import logging
 import os
 import signal
+from contextlib import closing
 
 import pytest
 import torch
 
 from enfilade import LLM, Request, SamplingParams
 from enfilade.parallel.ray.records import state_folder
+from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.replicas.start import start_engines
 from tests.invariant.harness import GPU_BACKENDS, on_gpu
 from tests.invariant.kinds import KINDS
 from tests.oracle import random_ids, reference_model
@@ -67,3 +70,22 @@ def test_a_recovery_keeps_the_limits_although_their_file_is_lost(model, options,
         eventually(lambda: llm.engine.trouble or llm.engine.restarts, 30)
         assert torch.equal(logits(llm), wanted)
         assert llm.engine.ranks.call("all_reduce_limits") == limits and not file.exists()
+
+
+@pytest.mark.full
+def test_every_replica_and_a_restarted_engine_take_the_limits_of_replica_0(tiny_qwen3):
+    layout = {"data_parallel_size": 2, "tensor_parallel_size": 2, "device": "cpu"}
+    options = EngineOptions(str(tiny_qwen3), worker_cls="tests.parallel.workers:Disagreeing", **layout, **SMALL)
+
+    def limits(replicas):
+        pids = [rank.pid for replica in replicas for rank in replica.ranks]
+        return [json.loads((state_folder() / f"limits-{pid}").read_text()) for pid in pids]
+
+    with closing(start_engines(options)) as engines:
+        before = engines.replica_status()
+        wanted = [[before[0].ranks[0].pid, 0]] * 4
+        assert limits(before) == wanted
+        os.kill(before[0].pid, signal.SIGKILL)
+        eventually(lambda: (now := engines.replica_status()[0]).pid != before[0].pid and now.state == "serving", 400)
+        after = engines.replica_status()
+        assert after[0].ranks[0].pid != before[0].ranks[0].pid and limits(after) == wanted
