@@ -1,5 +1,6 @@
 """The tensors that ops share. Integers are int32 and reals float32, unless a field says otherwise."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -97,6 +98,18 @@ class Sampling(NamedTuple):
     """Non-zero: the row rejects every draft."""
     drafted: Distributions | None = None
     """Without it, no row takes the ratio test."""
+
+
+MAX_SHARDED_TOP_K = 256
+"""The largest top-k for which shards can list their best scores to each other."""
+
+
+class VocabShard(NamedTuple):
+    """One of the shards that divide the token ids, in equal runs."""
+
+    first_id: int
+    exchange: Callable[[Tensor], Tensor]
+    """Gives every shard's tensor, stacked, as an all-gather does."""
 
 
 class Plan(NamedTuple):

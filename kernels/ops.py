@@ -32,6 +32,7 @@ from enfilade.kernels.layouts import (
     Sampling,
     Tokens,
     Update,
+    VocabShard,
 )
 
 
@@ -225,6 +226,8 @@ def sample(
     batch: Batch,
     allowed: Tensor | None = None,
     first_draft: int | None = None,
+    *,
+    exact: bool = False,
 ) -> Tensor:
     """Pick the target's token at each position, as if the drafts before it were accepted.
 
@@ -239,8 +242,33 @@ def sample(
     their distributions q are then kept in `sampling.drafted`, if there is one. Where the target, with distribution p,
     verifies such a draft, it picks the draft with probability min(1, p / q), and otherwise draws from max(p - q, 0).
     That ratio test takes its noise from the seed's complement, so that it is independent of the draft's.
+
+    With `exact`, and in an invariant backend, a token within rounding of top-p's cut is judged as `sample_sharded`
+    would judge it. Only a sum in float32 may otherwise tell them apart.
     """
-    return _backend(logits.device).sample(logits, rows, sampling, batch, allowed, first_draft)
+    return _backend(logits.device).sample(logits, rows, sampling, batch, allowed, first_draft, exact=exact)
+
+
+def sample_sharded(
+    logits: Tensor,
+    shard: VocabShard,
+    rows: Rows,
+    sampling: Sampling,
+    batch: Batch,
+    allowed: Tensor | None = None,
+    first_draft: int | None = None,
+) -> Tensor:
+    """`sample`, where each shard has only the logits of its own ids. Every shard calls it, and gets the same picks.
+
+    Logits past the vocabulary's end are ignored. Of `sampling.drafted.scores` a shard writes and reads only its own
+    ids. No row's top-k may be above `MAX_SHARDED_TOP_K`, unless it keeps the whole vocabulary. There are two exchanges,
+    of fixed shapes. The ratio test adds two for a drafter, and three for the target.
+
+    With a probability under 1e-12, a position has too many candidates, and gives -1. The ratio test needs top-p's
+    cut, and a shard lists only 128 unequal scores within 1/4096 of the range that may hold it. With more, the position
+    goes without the test: its pick is a plain draw, from the same distribution.
+    """
+    return _backend(logits.device).sample_sharded(logits, shard, rows, sampling, batch, allowed, first_draft)
 
 
 def verify(picks: Tensor, rows: Rows, sampling: Sampling, batch: Batch) -> Tensor:

@@ -91,6 +91,10 @@ class ParallelState:
         unit = 16 if count % 16 == 0 and count >= 16 * self.tp else 1
         return scaled(split(count // unit, self.tp)[self.shard], unit)
 
+    def vocab_share(self, vocab_size: int) -> int:
+        """How many token ids each shard has. The last shards' are padded to that."""
+        return -(-vocab_size // self.tp)
+
     def experts(self, count: int) -> range:
         if self.invariant:
             return self.part_of(halve(count))

@@ -25,6 +25,7 @@ from enfilade.kernels.reference.drafting import (
 from enfilade.kernels.reference.experts import fused_moe, route
 from enfilade.kernels.reference.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.reference.sampling import sample
+from enfilade.kernels.reference.sharded_sampling import sample_sharded
 from enfilade.kernels.reference.sparse import attend_sparse, compress, extend_ring, indexer_topk, locate, store_window
 from enfilade.kernels.reference.streams import hyper_connection, spread
 
@@ -53,6 +54,7 @@ __all__ = [
     "rope_store",
     "route",
     "sample",
+    "sample_sharded",
     "sandwich_norm",
     "shift_hidden",
     "sigmoid_gate",

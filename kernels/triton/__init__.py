@@ -14,6 +14,7 @@ from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.routing import route
 from enfilade.kernels.triton.sampling import sample
+from enfilade.kernels.triton.sharded_sampling import sample_sharded
 from enfilade.kernels.triton.shifting import shift_hidden
 from enfilade.kernels.triton.sparse_attention import attend_sparse
 from enfilade.kernels.triton.streams import hyper_connection, spread
@@ -45,6 +46,7 @@ __all__ = [
     "rope_store",
     "route",
     "sample",
+    "sample_sharded",
     "sandwich_norm",
     "shift_hidden",
     "sigmoid_gate",

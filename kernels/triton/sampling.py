@@ -13,16 +13,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from enfilade.kernels import backends
 from enfilade.kernels.layouts import Batch, Rows, Sampling
 from enfilade.kernels.reference import sampling as reference
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, on_volta, power_of_two
-from enfilade.kernels.triton.scores import INF, flip, gumbel_noise, load_scores
+from enfilade.kernels.triton.scores import INF, flip, gumbel_noise, load_scores, nucleus_mass, weights_of
 
 BLOCK = tl.constexpr(2048)
 """Tokens for each program of the first pass."""
 GROUP = tl.constexpr(128)
 SWEEP = tl.constexpr(32)
 """Groups that the second pass reads at a time."""
+CLOSE_CALL = tl.constexpr(2e-5)
+"""A share of the mass that is above the rounding of its sums in float32."""
 ADJUSTED = tl.constexpr(reference.ADJUSTED)
 UNMASKED = tl.constexpr(reference.UNMASKED)
 UNSEEDED = tl.constexpr(reference.UNSEEDED)
@@ -33,13 +36,13 @@ TARGET = tl.constexpr(2)
 
 
 @triton.jit
-def _argmax(values: tl.tensor, ids: tl.tensor) -> tl.tuple:
+def argmax(values: tl.tensor, ids: tl.tensor) -> tl.tuple:
     best = tl.max(values)
     return best, tl.min(tl.where(values == best, ids, 2**31 - 1))
 
 
 @triton.jit
-def _shortlist(maxima: tl.tensor, cut: tl.tensor, above: tl.tensor, shortlist: tl.tensor) -> tl.tensor:
+def list_groups(maxima: tl.tensor, cut: tl.tensor, above: tl.tensor, shortlist: tl.tensor) -> tl.tensor:
     """List the groups with a score that reaches `cut` and exceeds `above`, and count them."""
     wanted = ((maxima >= cut) & (maxima > above)).to(tl.int32)
     # The list passes between threads: none may still be reading the last one, or start on this one early.
@@ -50,25 +53,32 @@ def _shortlist(maxima: tl.tensor, cut: tl.tensor, above: tl.tensor, shortlist: t
 
 
 @triton.jit
-def _listed(
+def listed_scores(
     start: tl.tensor, listed: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr, COUNT: tl.constexpr = SWEEP
 ) -> tl.tuple:
-    """The ids and scores of `COUNT` of the listed groups."""
-    shortlist, source, penalties = context
+    """The ids and scores of `COUNT` of the listed groups.
+
+    `context` is the list, and then either `load_scores`'s source and penalties, or scores that were stored.
+    """
     lanes = tl.arange(0, COUNT * GROUP)
     i = start + lanes // GROUP
-    ids = tl.load(shortlist + i, i < listed, 0) * GROUP + lanes % GROUP
-    return ids, load_scores(ids, (i < listed) & (ids < VOCABULARY), source, penalties)
+    ids = tl.load(context[0] + i, i < listed, 0) * GROUP + lanes % GROUP
+    inside = (i < listed) & (ids < VOCABULARY)
+    if len(context) == 2:
+        scores = tl.load(context[1] + ids, inside, -INF)
+    else:
+        scores = load_scores(ids, inside, context[1], context[2])
+    return ids, scores
 
 
 @triton.jit
-def _top_k_cut(
+def top_k_cut(
     maxima: tl.tensor, cut: tl.tensor, top: tl.tensor, k: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     """Raise `cut` as far as leaves k tokens, by bisection: first on the groups' maxima, which is cheap, then on all."""
     for exact in tl.static_range(2):
         if exact:
-            listed = _shortlist(maxima, cut, -INF, context[0])
+            listed = list_groups(maxima, cut, -INF, context[0])
         low = flip(cut.to(tl.int32, bitcast=True)).to(tl.int64)
         high = flip(top.to(tl.int32, bitcast=True)).to(tl.int64) + 1
         while high - low > 1:
@@ -77,7 +87,7 @@ def _top_k_cut(
             if exact:
                 tally = tl.zeros((SWEEP * GROUP,), tl.int32)
                 for start in range(0, listed, SWEEP):
-                    tally += (_listed(start, listed, context, VOCABULARY)[1] >= probe).to(tl.int32)
+                    tally += (listed_scores(start, listed, context, VOCABULARY)[1] >= probe).to(tl.int32)
                 count = tl.sum(tally)
             else:
                 count = tl.sum((maxima >= probe).to(tl.int32))
@@ -92,12 +102,28 @@ def _mass(
     maxima: tl.tensor, cut: tl.tensor, above: tl.tensor, top: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     """The softmax weight, relative to that of `top`, of the scores that reach `cut` and exceed `above`."""
-    listed = _shortlist(maxima, cut, above, context[0])
+    listed = list_groups(maxima, cut, above, context[0])
     weights = tl.zeros((SWEEP * GROUP,), tl.float32)
     for start in range(0, listed, SWEEP):
-        scores = _listed(start, listed, context, VOCABULARY)[1]
+        scores = listed_scores(start, listed, context, VOCABULARY)[1]
         weights += tl.where((scores >= cut) & (scores > above), tl.exp(scores - top), 0.0)
     return tl.sum(weights)
+
+
+@triton.jit
+def _in_nucleus(
+    score: tl.tensor, cut: tl.tensor, top: tl.tensor, top_p: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """Whether top-p keeps `score`, by the integer weights that shards add up. It is slow, and only for close calls."""
+    LANES: tl.constexpr = BLOCK // 4  # More would spill registers.
+    mass, mass_above = tl.zeros((LANES,), tl.int64), tl.zeros((LANES,), tl.int64)
+    for start in range(0, VOCABULARY, LANES):
+        ids = start + tl.arange(0, LANES)
+        scores = load_scores(ids, ids < VOCABULARY, context[1], context[2])
+        weights = tl.where(scores >= cut, weights_of(scores, top), 0)
+        mass += weights
+        mass_above += tl.where(scores > score, weights, 0)
+    return tl.sum(mass_above) < nucleus_mass(top_p, tl.sum(mass))
 
 
 @triton.jit
@@ -109,13 +135,13 @@ def _draw(
     maxima, winners, noisy_winners = groups
     # A group's winner that qualifies rules out every group whose winner it beats.
     to_beat = tl.max(tl.where((winners >= cut) & (winners > above), noisy_winners, -INF))
-    listed = _shortlist(tl.where(noisy_winners >= to_beat, maxima, -INF), cut, above, context[0])
+    listed = list_groups(tl.where(noisy_winners >= to_beat, maxima, -INF), cut, above, context[0])
     best, best_ids = tl.full((SWEEP * GROUP,), -INF, tl.float32), tl.zeros((SWEEP * GROUP,), tl.int32)
     for start in range(0, listed, SWEEP):
-        ids, scores = _listed(start, listed, context, VOCABULARY)
+        ids, scores = listed_scores(start, listed, context, VOCABULARY)
         noisy = tl.where((scores >= cut) & (scores > above), scores + gumbel_noise(seed, position, ids), -INF)
         best, best_ids = tl.maximum(best, noisy), tl.where(noisy > best, ids, best_ids)
-    return _argmax(best, best_ids)[1]
+    return argmax(best, best_ids)[1]
 
 
 @triton.jit
@@ -134,14 +160,18 @@ def _load_groups(by_group: tl.tensor, GROUPS: tl.constexpr, VOCABULARY: tl.const
 @triton.jit
 def _filtered_pick(
     token: tl.tensor, groups: tl.tuple, cut: tl.tensor, top: tl.tensor, top_p: tl.tensor, mass: tl.tensor,
-    seed: tl.tensor, position: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr,
+    seed: tl.tensor, position: tl.tensor, context: tl.tuple, VOCABULARY: tl.constexpr, EXACT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Keep `token` if the filters do, and otherwise draw again among the higher scores."""
     score = _score(token, context)
     while score < top:
         kept = score >= cut
         if kept & (top_p < 1):
-            kept = _mass(groups[0], cut, score, top, context, VOCABULARY) < top_p * mass
+            mass_above = _mass(groups[0], cut, score, top, context, VOCABULARY)
+            kept = mass_above < top_p * mass
+            if EXACT:  # noqa: SIM102
+                if tl.abs(mass_above - top_p * mass) < CLOSE_CALL * mass:
+                    kept = _in_nucleus(score, cut, top, top_p, context, VOCABULARY)
         if kept:
             score = top
         else:
@@ -167,10 +197,10 @@ def _top_p_cut(
     while low < high:
         probe = low + (high - low) / 2
         probe = tl.where(probe > low, probe, high)
-        listed = _shortlist(maxima, probe, -INF, context[0])
+        listed = list_groups(maxima, probe, -INF, context[0])
         weights, least = tl.zeros((SWEEP * GROUP,), tl.float32), tl.full((SWEEP * GROUP,), INF, tl.float32)
         for start in range(0, listed, SWEEP):
-            scores = _listed(start, listed, context, VOCABULARY)[1]
+            scores = listed_scores(start, listed, context, VOCABULARY)[1]
             between = (scores >= probe) & (scores <= high)
             weights += tl.where(between, tl.exp(scores - top), 0.0)
             least = tl.minimum(least, tl.where(between, scores, INF))
@@ -188,7 +218,7 @@ def _top_p_cut(
 
 
 @triton.jit
-def _log_probabilities(scores: tl.tensor, cut: tl.tensor, log_mass: tl.tensor) -> tl.tensor:
+def log_probabilities(scores: tl.tensor, cut: tl.tensor, log_mass: tl.tensor) -> tl.tensor:
     return tl.where(scores >= cut, scores - log_mass, -INF)
 
 
@@ -208,16 +238,22 @@ def _draw_left_over(
     bar = tl.min(tl.max(bounds.reshape(bounds.shape[0] // 8, 8), 0))
     best, token = tl.full((), -INF, tl.float32), -1
     for _attempt in range(2):
-        listed = _shortlist(tl.where(bounds >= bar, bounds, -INF), -INF, -INF, context[0])
+        listed = list_groups(tl.where(bounds >= bar, bounds, -INF), -INF, -INF, context[0])
         for start in range(0, listed, SWEEP // 2):  # A whole sweep would spill registers on Volta.
-            ids, scores = _listed(start, listed, context, VOCABULARY, SWEEP // 2)
-            log_p = _log_probabilities(scores, cut, log_mass)
-            log_q = _log_probabilities(tl.load(draft_scores + ids, log_p > -INF, -INF), draft_cut, draft_log_mass)
+            ids, scores = listed_scores(start, listed, context, VOCABULARY, SWEEP // 2)
+            log_p = log_probabilities(scores, cut, log_mass)
+            log_q = log_probabilities(tl.load(draft_scores + ids, log_p > -INF, -INF), draft_cut, draft_log_mass)
             noisy = scores + gumbel_noise(seed, position, ids) + tl.log(1 - tl.exp(log_q - log_p))
-            highest, winner = _argmax(tl.where(log_p > log_q, noisy, -INF), ids)
+            highest, winner = argmax(tl.where(log_p > log_q, noisy, -INF), ids)
             best, token = tl.maximum(best, highest), tl.where(highest > best, winner, token)
         bounds, bar = tl.where(bounds >= bar, -INF, bounds), best
     return token
+
+
+@triton.jit
+def log_uniform(seed: tl.tensor, position: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    """For the ratio test, from the noise of the first id past the vocabulary."""
+    return -tl.exp(-gumbel_noise(seed, position, tl.full((), VOCABULARY, tl.int32)))
 
 
 @triton.jit
@@ -225,11 +261,10 @@ def _accepts(
     draft: tl.tensor, target: tl.tuple, drafted: tl.tuple, seed: tl.tensor, position: tl.tensor, context: tl.tuple,
     VOCABULARY: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """True with probability min(1, p / q). The noise is that of the first id past the vocabulary."""
-    log_p = _log_probabilities(_score(draft, context), target[0], target[1])
-    log_q = _log_probabilities(tl.load(drafted[0] + draft), drafted[1], drafted[2])
-    log_uniform = -tl.exp(-gumbel_noise(seed, position, tl.full((), VOCABULARY, tl.int32)))
-    return log_uniform + log_q < log_p
+    """True with probability min(1, p / q)."""
+    log_p = log_probabilities(_score(draft, context), target[0], target[1])
+    log_q = log_probabilities(tl.load(drafted[0] + draft), drafted[1], drafted[2])
+    return log_uniform(seed, position, VOCABULARY) + log_q < log_p
 
 
 @kernel("logits", "by_block", "by_group", "marks", "bias", "draft_scores")
@@ -240,7 +275,7 @@ def _sample(
     repetition: tl.tensor, frequency: tl.tensor, presence: tl.tensor, top_ks: tl.tensor, min_lengths: tl.tensor,
     adjusted: tl.tensor, draft_scores: tl.tensor, draft_cuts: tl.tensor, draft_log_masses: tl.tensor,
     first_draft: tl.tensor, masked: tl.tensor, width: tl.tensor, max_drafts: tl.tensor, VOCABULARY: tl.constexpr,
-    BLOCKS: tl.constexpr, ROLE: tl.constexpr, FIRST_PASS: tl.constexpr, PDL: tl.constexpr,
+    BLOCKS: tl.constexpr, ROLE: tl.constexpr, EXACT: tl.constexpr, FIRST_PASS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Both passes, in one kernel since they read the same settings.
 
@@ -294,13 +329,13 @@ def _sample(
                 tl.store(at + 2 * GROUPS, noisy_winners)
                 tl.store(by_block + 2 * BLOCKS + block, top)
                 tl.store(by_block + 3 * BLOCKS + block, tl.sum(tl.where(scores > -INF, tl.exp(scores - top), 0.0)))
-            best, token = _argmax(noisy, ids)
+            best, token = argmax(noisy, ids)
             tl.store(by_block + block, best)
             tl.store(by_block + BLOCKS + block, token.to(tl.float32))
     else:
         blocks = tl.arange(0, BLOCKS)
         used = sampled & (blocks * BLOCK < VOCABULARY)
-        best, token = _argmax(
+        best, token = argmax(
             tl.load(by_block + blocks, used, -INF), tl.load(by_block + BLOCKS + blocks, used, 0.0).to(tl.int32)
         )
         if tl.abs(best) == INF:
@@ -315,7 +350,7 @@ def _sample(
             mass = tl.sum(tl.load(by_block + 3 * BLOCKS + blocks, used, 0.0) * tl.exp(tops - top))
             cut = tl.minimum(top + tl.log(min_p), top)
             if has_top_k:
-                cut = _top_k_cut(maxima, cut, top, top_k, context, VOCABULARY)
+                cut = top_k_cut(maxima, cut, top, top_k, context, VOCABULARY)
             if (top_p < 1) & (cut > -INF):
                 mass = _mass(maxima, cut, -INF, top, context, VOCABULARY)
             if ROLE != NO_TEST:  # noqa: SIM102
@@ -339,14 +374,21 @@ def _sample(
                         verdict = _draw_left_over(groups, target, drafted, seed, position, context, VOCABULARY)
             if verdict < 0:
                 groups = _load_groups(by_group, GROUPS, VOCABULARY)
-                token = _filtered_pick(token, groups, cut, top, top_p, mass, seed, position, context, VOCABULARY)
+                token = _filtered_pick(token, groups, cut, top, top_p, mass, seed, position, context, VOCABULARY, EXACT)
             else:
                 token = verdict
         tl.store(picks + slot, token)
 
 
 def sample(
-    logits: Tensor, rows: Rows, sampling: Sampling, batch: Batch, allowed: Tensor | None, first_draft: int | None = None
+    logits: Tensor,
+    rows: Rows,
+    sampling: Sampling,
+    batch: Batch,
+    allowed: Tensor | None,
+    first_draft: int | None = None,
+    *,
+    exact: bool = False,
 ) -> Tensor:
     sampled, width, vocabulary = logits.shape
     slots = sampled * width
@@ -368,8 +410,9 @@ def sample(
         sampling.presence_penalty, sampling.top_k, sampling.min_length, sampling.adjusted, *drafted, first_draft or 0,
         int(allowed is not None), width, rows.drafts.shape[1], vocabulary, padded, role.value,
     )  # fmt: skip
+    exact = exact or backends.chosen.invariant
     warps = 8 if on_volta(logits.device) else 16  # More would have too few registers each.
     # With no fused multiply-adds, a score has the same bits wherever it is computed.
-    launch(_sample, (slots, blocks), *args, FIRST_PASS=True, num_warps=8, enable_fp_fusion=False)
-    launch(_sample, (slots,), *args, FIRST_PASS=False, num_warps=warps, enable_fp_fusion=False)
+    launch(_sample, (slots, blocks), *args, EXACT=False, FIRST_PASS=True, num_warps=8, enable_fp_fusion=False)
+    launch(_sample, (slots,), *args, EXACT=exact, FIRST_PASS=False, num_warps=warps, enable_fp_fusion=False)
     return picks

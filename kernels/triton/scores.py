@@ -12,6 +12,7 @@ MIX_B = tl.constexpr(reference.MIX_B % 2**64)
 IN_PROMPT = tl.constexpr(layouts.IN_PROMPT)
 IS_STOP = tl.constexpr(layouts.IS_STOP)
 GENERATED = tl.constexpr(layouts.GENERATED)
+TOP_WEIGHT = tl.constexpr(reference.TOP_WEIGHT)
 INF = tl.constexpr(float("inf"))
 
 
@@ -70,3 +71,15 @@ def load_scores(ids: tl.tensor, inside: tl.tensor, source: tl.tuple, penalties: 
     if temperature > 0:
         scores = tl.div_rn(scores, temperature)
     return tl.where((raw < INF) & (scores < INF), scores, INF)
+
+
+@triton.jit
+def weights_of(scores: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """Softmax weights as integers, whose sum has no order."""
+    return (tl.exp(scores - top) * TOP_WEIGHT).to(tl.int64)
+
+
+@triton.jit
+def nucleus_mass(top_p: tl.tensor, mass: tl.tensor) -> tl.tensor:
+    """Top-p keeps a token if the higher scores weigh less than this."""
+    return tl.maximum(tl.ceil(top_p.to(tl.float64) * mass.to(tl.float64)).to(tl.int64), 1)

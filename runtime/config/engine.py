@@ -47,7 +47,7 @@ class SpeculativeConfig:
     autoregressive: bool = False
     """Whether each draft takes a pass of the drafter."""
     has_distributions: bool = False
-    """Whether every draft is the pick of an `ops.sample` that was told its `first_draft`. The ratio test needs that."""
+    """Whether every draft is the pick of a sampler that was told its `first_draft`. The ratio test needs that."""
 
     @property
     def has_weights(self) -> bool:

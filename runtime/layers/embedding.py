@@ -23,7 +23,7 @@ class VocabParallelEmbedding(Layer):
     ) -> None:
         super().__init__(prefix)
         self.mesh, self.vocab_size = build.mesh, vocab_size
-        self.padded_size = -(-vocab_size // build.parallel.tp)
+        self.padded_size = build.parallel.vocab_share(vocab_size)
         self.first_id = self.padded_size * build.parallel.shard
         own_ids = range(min(self.first_id, vocab_size), min(self.first_id + self.padded_size, vocab_size))
         if is_head:
@@ -48,9 +48,17 @@ class VocabParallelEmbedding(Layer):
         return self.table(x, out)[:, : self.num_own_ids]
 
     def logits(self, x: Tensor, out: Tensor) -> Tensor:
-        """Fill the float32 `out` with logits over the whole vocabulary, the same on every rank."""
-        if self.mesh.parallel.tp == 1:
+        """Fill the float32 `out`, which is as wide as the padded share, or else as the whole vocabulary.
+
+        The second takes a gather, and gives every rank the same.
+        """
+        if self.mesh.parallel.tp == 1 or out.shape[1] != self.vocab_size:
             return self.table(x, out)
         own = self.table(x, out.new_empty(len(x), self.padded_size))
-        gathered = self.mesh.all_gather(own).transpose(0, 1).flatten(1)
-        return out.copy_(gathered[:, : self.vocab_size])
+        return out.copy_(self.mesh.all_gather(own).transpose(0, 1).flatten(1)[:, : self.vocab_size])
+
+    def ids_of(self, logits: Tensor) -> range:
+        """The ids in the last dimension of what `logits` filled, without the padding."""
+        if logits.shape[-1] == self.vocab_size:
+            return range(self.vocab_size)
+        return range(self.first_id, self.first_id + self.num_own_ids)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from enfilade.kernels.layouts import Batch, Rows, Tokens
+from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.topology import ParallelState
+from enfilade.runtime.layers.sampler import Sampler
 
 
 class Spec(NamedTuple):
@@ -46,6 +49,8 @@ class Pass(NamedTuple):
     """For a drafter's `absorb`: the target's output for every token, after its final norm."""
     proposes: bool = False
     """For a drafter's `absorb`: whether `propose` follows it in this step."""
+    sampler: Sampler = Sampler(Mesh(ParallelState()))
+    """For a drafter's `propose`: the target's, which also takes a shard's logits."""
 
     def batch_for(self, name: str) -> Batch:
         """The batch whose `page_table` and `slots` address the paged state `name`."""

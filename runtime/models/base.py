@@ -118,5 +118,5 @@ class Model(Stateful, ABC):
         """Run this stage's layers. The last stage returns the input of `logits` for every token."""
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        """Fill `out`, float32 [tokens, vocabulary], the same on every rank."""
+        """Fill the float32 `out` as the head does: with this shard's logits, or with the whole vocabulary's."""
         return self.head.logits(hidden, out)

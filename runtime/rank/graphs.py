@@ -34,6 +34,7 @@ class Graphs:
     def __init__(self, config: EngineConfig, runner: Round, rows: int, parallel: ParallelState) -> None:
         self._runner = runner
         self._receives = not parallel.is_first
+        self._samples_in_shards = parallel.is_last and parallel.tp > 1
         self._drafts = parallel.is_last and config.max_drafts > 0
         self._sizes = {length + 1: graph_sizes(config, rows, length + 1) for length in (0, *config.draft_lengths)}
         """The captured batch sizes, by width."""
@@ -50,7 +51,8 @@ class Graphs:
         self._intermediates = {
             name: spec.zeros(tokens, runner.device) for name, spec in runner.stage.intermediates.items()
         }
-        self._captured: dict[_Shape, tuple[torch.cuda.CUDAGraph, StepOutput]] = {}
+        self._captured: dict[tuple[_Shape, bool], tuple[torch.cuda.CUDAGraph, StepOutput]] = {}
+        """By shape, and by whether the sampler always gathers."""
 
     def __len__(self) -> int:
         return len(self._captured)
@@ -73,11 +75,14 @@ class Graphs:
                 if not self._captured:
                     self._run(shape)  # cuBLAS makes this stream's workspace, which must not be in the pool.
                     stream.synchronize()
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                output = self._run(shape)
-                graph.capture_end()
-                self._captured[shape] = graph, output
+                # A large top-k makes the sampler gather. Steps that also have a prefill then run eagerly.
+                for gathers in (True, False) if self._samples_in_shards and not shape.prefill else (False,):
+                    self._runner.set_gathering(gathers)
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    output = self._run(shape)
+                    graph.capture_end()
+                    self._captured[shape, gathers] = graph, output
         torch.cuda.synchronize()
 
     def forget(self) -> None:
@@ -114,7 +119,7 @@ class Graphs:
     def _replay(self, shape: _Shape, intermediates: dict[str, Tensor]) -> StepOutput:
         for name, tensor in intermediates.items():
             self._intermediates[name][: len(tensor)] = tensor
-        if not (captured := self._captured.get(shape)):
+        if not (captured := self._captured.get((shape, self._runner.sampler.always_gathers))):
             return self._run(shape)
         graph, output = captured
         graph.replay()

@@ -9,6 +9,7 @@ from enfilade.kernels.cuda.all_reduce import INBOX_BYTES
 from enfilade.parallel.pipeline import ring_bytes
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.layers.sampler import MOST_GATHERED
 from enfilade.runtime.models.base import Spec
 from enfilade.runtime.rank.kv_cache import layer_bytes
 from enfilade.runtime.rank.padding import MOST_SAMPLED_CHUNKS, graph_tokens
@@ -50,6 +51,8 @@ def spare_bytes(config: EngineConfig, device: torch.device) -> int:
 def kept_free(config: EngineConfig) -> int:
     logits = 3 * logprobs.SLICE * config.model.vocab_size * 4  # Three copies of a slice's.
     options = config.options
+    if options.tensor_parallel_size > 1:  # The same for what the sampler gathers, in the graphs' pool.
+        logits += 3 * MOST_GATHERED * config.model.vocab_size * 4
     inbox = INBOX_BYTES if options.tensor_parallel_size > 1 and not options.disable_custom_all_reduce else 0
     splits = 2 * _ATTENTION_SPLITS if config.invariant else 0  # Graphs have their own pool.
     return _UNTRACKED + inbox + logits + splits
@@ -66,8 +69,8 @@ def budget(config: EngineConfig, parallel: ParallelState, stage: Stage, spare: i
     scratch = _bytes(stage.scratch)
     snapshot = _bytes(stage.snapshot_state(config.options.saves_features))
     features = snapshot - _bytes(stage.snapshot_state(False))
-    # A position has its logits and its mask, of which two more copies exist while it is uploaded.
-    position = 4 * (config.model.vocab_size + 3 * mask_words(config.model.vocab_size))
+    # A position has this shard's logits and its mask, of which two more copies exist while it is uploaded.
+    position = 4 * (parallel.vocab_share(config.model.vocab_size) + 3 * mask_words(config.model.vocab_size))
     logits = (config.max_drafts + 1) * position if parallel.is_last else 0
     table = RowTable.bytes_per_row(config, parallel.is_last)
     return Budget(

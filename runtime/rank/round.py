@@ -8,8 +8,10 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.layouts import NUM_DRAFTS, Batch, Plan
+from enfilade.parallel.collectives import Mesh
 from enfilade.parallel.topology import ParallelState
 from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.layers.sampler import Sampler
 from enfilade.runtime.layers.state import Pass
 from enfilade.runtime.models.base import FLOORS
 from enfilade.runtime.rank.inputs import StepInputs, prepare_inputs
@@ -28,6 +30,7 @@ class StepOutput(NamedTuple):
     intermediates: dict[str, Tensor]
     hidden: Tensor | None = None
     logits: Tensor | None = None
+    """Of this shard's ids."""
     commit: Tensor | None = None
 
 
@@ -65,8 +68,9 @@ class Round:
         self._taps = dict.fromkeys(stage.drafter.taps, stage.drafter.tap) if stage.drafter else {}
         # One buffer for every graph's logits, which would otherwise each keep their own.
         positions = self.most_sampled * (config.max_drafts + 1) if parallel.is_last else 0
-        self._logits = torch.empty(positions, config.model.vocab_size, device=device)
+        self._logits = torch.empty(positions, parallel.vocab_share(config.model.vocab_size), device=device)
         self.masks = Masks(positions, config.model.vocab_size, device)
+        self.sampler = Sampler(stage.model.head.mesh if parallel.is_last else Mesh(parallel))
 
     def update(self, step: Step) -> list[Fault] | None:
         """Apply a step's changes to the rows. If it has saves or restores, returns those that failed."""
@@ -82,8 +86,13 @@ class Round:
         self.table.add_pages(step.pages, step.bundles)
         if step.masks and self._parallel.is_last:
             self.masks.put(step.masks)
+        self.set_gathering(self._has_wide_top_k(step))
         has_copies = step.saves or any(admission.snapshot_slot for admission in admissions)
         return faults if has_copies else None
+
+    def set_gathering(self, always: bool) -> None:
+        """Whether the next runs gather all their logits, however many there are."""
+        self.sampler = self.sampler._replace(always_gathers=always)
 
     def run(self, inputs: StepInputs, intermediates: dict[str, Tensor]) -> StepOutput:
         """Forward, sample, verify and draft. It never waits for the device, so a CUDA graph can capture it."""
@@ -99,7 +108,7 @@ class Round:
         hidden = self.stage.model.forward(step, self._taps)
         if hidden is None:
             return StepOutput(step.intermediates)
-        step = step._replace(hidden=hidden, proposes=bool(inputs.drafts and plan.num_sampled))
+        step = step._replace(hidden=hidden, proposes=bool(inputs.drafts and plan.num_sampled), sampler=self.sampler)
         if plan.num_sampled == 0:
             if drafter:
                 drafter.absorb(step)
@@ -108,7 +117,7 @@ class Round:
         sampled = hidden if inputs.logits_indices is None else hidden.index_select(0, inputs.logits_indices)
         logits = self.stage.model.logits(sampled, self._logits[: len(sampled)]).view(plan.num_sampled, plan.width, -1)
         masks = self.masks.view(plan.num_sampled, plan.width)
-        picks = ops.sample(logits, rows, self.table.sampling, step.batch, masks)
+        picks = self.sampler(logits, rows, self.table.sampling, step.batch, masks)
         commit = ops.verify(picks, rows, self.table.sampling, step.batch)
         ops.apply_commit(rows, commit)
         if drafter:
@@ -126,6 +135,12 @@ class Round:
         assert self.stage.drafter
         batch, _ = self._prepare(prepare_inputs([], 1, chunks, 0, False, self.device).plan)
         self.stage.drafter.absorb(Pass(batch, {}, self.state, self.table.rows))
+
+    def _has_wide_top_k(self, step: Step) -> bool:
+        if self._parallel.tp == 1 or not self.table.wide_top_k:
+            return False
+        sampled = [*step.rounds, *(row for row, *_ in step.chunks)][: step.num_sampled]
+        return not self.table.wide_top_k.isdisjoint(sampled)
 
     def _prepare(self, plan: Plan) -> tuple[Batch, dict[str, Batch]]:
         """The full group's batch, and that of each cache in a sliding group. One kernel finds all their slots."""

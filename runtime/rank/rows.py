@@ -8,7 +8,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from enfilade.kernels.layouts import AT_LIMIT, GENERATED, IN_PROMPT, IS_STOP, LIVE, Distributions, Rows, Sampling
+from enfilade.kernels.layouts import (
+    AT_LIMIT,
+    GENERATED,
+    IN_PROMPT,
+    IS_STOP,
+    LIVE,
+    MAX_SHARDED_TOP_K,
+    Distributions,
+    Rows,
+    Sampling,
+)
 from enfilade.kernels.reference.sampling import ADJUSTED, UNMASKED, UNSEEDED
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.rank.staging import scatter, staged
@@ -35,6 +45,8 @@ class RowTable:
 
         self._device = device
         self._samples = samples
+        self.wide_top_k: set[int] = set()
+        """The rows whose top-k is too large for shards to sample without a gather."""
         count += 1  # The spare row.
         vocab_size = config.model.vocab_size
         shapes: list[tuple[int, ...]] = [(_PROGRESS_FIELDS, count)]
@@ -89,6 +101,9 @@ class RowTable:
                 self.sampling.marks[row].zero_()
                 self.sampling.bias[row].zero_()
                 words |= self._sampling_words(row, tokens, params)
+                self.wide_top_k.discard(row)
+                if params.temperature > 0 and MAX_SHARDED_TOP_K < params.top_k < self.sampling.marks.shape[1]:
+                    self.wide_top_k.add(row)
         scatter(self._words, words)
 
     def freeze(self, row: int) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from enfilade.kernels.layouts import HEADER
 from enfilade.runtime.config.engine import EngineConfig
+from enfilade.runtime.layers.sampler import gather_logits
 from enfilade.runtime.rank.round import Round, StepOutput
 from enfilade.runtime.rank.staging import upload
 from enfilade.runtime.sampling import logprobs
@@ -38,22 +39,31 @@ def score_prompts(step: Step, hidden: Tensor, runner: Round, config: EngineConfi
 
 
 def score_commits(step: Step, output: StepOutput, runner: Round, mode: str) -> dict[int, list[Tensor]]:
-    """Sequences are scored together if they want as many top logprobs, so that a large request slows no other."""
+    """Sequences are scored together if they want as many top logprobs, so that a large request slows no other.
+
+    Every shard of the last stage must call this too. They gather the logits of these sequences only.
+    """
+
+    def whole_logits(slots: Tensor) -> Tensor:
+        assert output.logits is not None
+        return gather_logits(
+            runner.sampler.mesh, output.logits.flatten(0, 1)[slots], runner.table.sampling.marks.shape[1]
+        )
 
     def score(top: int) -> list[Tensor]:
         assert output.logits is not None and output.commit is not None
         wanted = [i * step.width + j for i, k in step.logprobs if k == top for j in range(step.width)]
         positions = upload(wanted, output.logits.device, np.int64)
-        logits, commit = output.logits.flatten(0, 1), output.commit
+        commit = output.commit
         tokens = commit[:, HEADER : HEADER + step.width].flatten()[positions]
         if mode.startswith("raw"):
-            return logprobs.score(lambda span: logits[positions[span]], tokens, top, mode)
+            return logprobs.score(lambda span: whole_logits(positions[span]), tokens, top, mode)
 
         def processed(span: slice) -> Tensor:
             slots = positions[span]
-            commits, offsets = commit[slots // step.width], slots % step.width
-            return processed_logits(logits[slots], commits, offsets, runner.masks.bits[slots], runner.table.sampling)
+            commits, offsets, masks = commit[slots // step.width], slots % step.width, runner.masks.bits[slots]
+            return processed_logits(whole_logits(slots), commits, offsets, masks, runner.table.sampling)
 
         return logprobs.score(processed, tokens, top, mode, logprobs.PROCESSED_SLICE)
 
-    return {top: score(top) for top in {top for _, top in step.logprobs}}
+    return {top: score(top) for top in sorted({top for _, top in step.logprobs})}

@@ -252,8 +252,8 @@ class Worker:
         if step.prompt_logprobs:
             assert output.hidden is not None
             prompt_scores = score_prompts(step, output.hidden, self.round, self.config)
+        scores = score_commits(step, output, self.round, self.config.options.logprobs_mode)
         if self.reporter:
-            scores = score_commits(step, output, self.round, self.config.options.logprobs_mode)
             self.reporter.report(step, output, scores, prompt_scores)
 
     def _warm_up(self) -> None:

@@ -15,7 +15,7 @@ import torch
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
 from enfilade.kernels.formats import Layout
-from enfilade.kernels.layouts import Distributions
+from enfilade.kernels.layouts import Distributions, VocabShard
 from enfilade.kernels.triton.launching import gpu_info
 from enfilade.kernels.triton.offline import compile_only
 from tests.kernels import (
@@ -53,6 +53,10 @@ def call_every_op(dtype, size):
     for first_draft in 0, None:
         logits = empty(3, 1, 151936, dtype=torch.float32)
         tuned.sample(logits, rows, sampling._replace(drafted=drafted), batch, None, first_draft)
+    shard = VocabShard(0, lambda message: message.expand(4, *message.shape))
+    own_logits, ratio_test = empty(3, 2, 37984, dtype=torch.float32), sampling._replace(drafted=drafted)
+    tuned.sample_sharded(own_logits, shard, rows, ratio_test, batch, None)
+    tuned.sample(logits, rows, sampling, batch, None, exact=True)
     picks = tuned.sample(empty(3, 1, 151936, dtype=torch.float32), rows, sampling, batch, None)
     tuned.apply_commit(rows, tuned.verify(picks, rows, sampling, batch))
     tuned.ngram_draft(rows, plan.rows, 2, 4)

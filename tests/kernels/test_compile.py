@@ -46,7 +46,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     kernels = compile_offline(capability, dtype, shapes, pytestconfig.rootpath)
     names = {kernel["name"] for kernel in kernels}
     only_on_later_gpus = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
-    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24, "families": 15}.get(shapes, 23)
+    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24, "families": 15}.get(shapes, 32)
     assert ("_fp8_tiles" in names) == ((capability, shapes) == (90, "deepseek"))
     assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:

@@ -22,7 +22,8 @@ NEWER_THAN_VOLTA = r"\.bf16|\.e4m3|\.e5m2|\.tf32|cp\.async|ldmatrix|griddepcontr
 FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse combine compress convolve_block embed
 delta_gate delta_mix delta_round dequantize sigmoid_gate sandwich_norm soft_cap sum_squares
 extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
-shift_hidden store_context top_candidates top_entries verify walk"""
+shift_hidden store_context top_candidates top_entries verify walk
+score_blocks merge_fronts weigh pick_from_front weigh_bin list_bin settle offer_left_over judge"""
 ON_TENSOR_CORES = (
     "attend attend_sparse experts_down experts_sorted_down experts_up project_few project_many score_entries"
 )

@@ -1,6 +1,7 @@
 """`launch bench shard`'s arithmetic and output. No test here depends on how fast the machine is."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,6 +46,11 @@ def test_the_ops_floors_add_up_to_the_floor_that_the_model_declares(shard, tmp_p
     assert "Collectives and the traffic between stages are left out" in out
     assert f"{drafted['step_us'] / plain['step_us']:.2f} plain steps" in out
     assert ops.linear is linear
+    # Two sums a layer, and the logits of so small a step are gathered.
+    vocab_size = json.loads((Path(folder) / "config.json").read_text())["vocab_size"]
+    assert plain["collectives"]["all-reduce"]["calls"] == 6 and plain["sent_bytes"] == 0
+    assert plain["collectives"]["all-gather"] == {"calls": 1, "bytes": 8 * -(-vocab_size // 2)}
+    assert "all-reduce: 6 calls" in out
     if torch.device(device).type == "cuda":
         assert plain["launches"] >= sum(op["launches"] for op in plain["ops"]) > 30
 
@@ -52,6 +58,8 @@ def test_the_ops_floors_add_up_to_the_floor_that_the_model_declares(shard, tmp_p
 def test_a_first_stage_of_a_dense_model(shard, tiny_qwen3):
     report, _ = shard(tiny_qwen3, "--pp", "2", "--rank", "0", "--context-len", "300,40", "--device", "cpu")
     assert [result["context_len"] for result in report["results"]] == [40, 300]
+    hidden_size = json.loads((Path(tiny_qwen3) / "config.json").read_text())["hidden_size"]
+    assert (report["results"][0]["collectives"], report["results"][0]["sent_bytes"]) == ({}, 4 * hidden_size)
     wanted = declared_floor(tiny_qwen3, 0, 304, pp=2, device="cpu")
     assert report["results"][1]["floor_us"] == pytest.approx(wanted, rel=0.01)
 

@@ -105,7 +105,10 @@ def _run_steps(config: EngineConfig, rank: int, device: torch.device) -> None:
     for tensor in runner.state.values():
         tensor.zero_()
     prompt = [i * i % 97 * 331 % config.model.vocab_size for i in range(length)]
-    runner.table.admit([Admission(1, 1, prompt, (), 0, (), RowParams(length, longest, temperature=0.5))])
+    params = RowParams(length, longest, temperature=0.5)
+    if mesh.parallel.tp > 1:  # So that shards need all their exchanges.
+        params = params._replace(top_p=0.9, unseeded=True)
+    runner.table.admit([Admission(1, 1, prompt, (), 0, (), params)])
     pages.assign(runner.table, 1)
 
     def run(rows: list[int], width: int, chunks: list[Chunk], sampled: int) -> None:
@@ -119,6 +122,7 @@ def _run_steps(config: EngineConfig, rank: int, device: torch.device) -> None:
         run([], 1, [Chunk(1, 0, _BATCH)], 0)
         start = _BATCH
     run([], 1, [Chunk(1, start, length - start)], 1)
+    runner.sampler = runner.sampler._replace(gathered_per_exchange=0)  # Shards sample as in a large step.
     for width in (1, config.max_drafts + 1):
         run([1], width, [], 1)
 

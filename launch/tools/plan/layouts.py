@@ -146,11 +146,9 @@ def _rank(config: EngineConfig, rank: int, spec: GpuSpec) -> _Rank:
     weights = tensor_bytes(stage)
     working = per_token * config.max_num_batched_tokens + kept_free(config) + pipeline_bytes(config, parallel, stage)
     spare = _allowed(config, spec) - weights - working
-    gathered = 0
-    if parallel.is_last and parallel.tp > 1:
-        # A token's float32 logits: this shard's, and all the shards' once gathered. They count twice too.
-        gathered = 2 * 4 * config.model.vocab_size * (parallel.tp + 1) // parallel.tp
-    per_row = max(per_token, gathered) * (config.max_drafts + 1)
+    # Between its exchanges, a shard's sampler keeps a token's float32 scores. They count twice too.
+    scores = 2 * 4 * parallel.vocab_share(config.model.vocab_size) if parallel.is_last and parallel.tp > 1 else 0
+    per_row = max(per_token, scores) * (config.max_drafts + 1)
     return _Rank(weights, working, budget(config, parallel, stage, spare, per_row), stage, survey)
 
 

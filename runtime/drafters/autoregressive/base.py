@@ -57,7 +57,9 @@ class AutoregressiveDrafter(Drafter, ABC):
     def use_head(self, head: VocabParallelEmbedding, target_ids: Tensor | None = None) -> None:
         """Score drafts with `head`. For a reduced vocabulary, `target_ids` is the target's id of each row, in int64."""
         self.head, self.target_ids = head, target_ids
-        self.scratch = {_LOGITS: Spec((head.vocab_size,), torch.float32)}
+        # With another vocabulary a shard has other ids than the target's, so the logits are gathered.
+        has_targets_ids = target_ids is None and head.vocab_size == self.vocab_size
+        self.scratch = {_LOGITS: Spec((head.padded_size if has_targets_ids else head.vocab_size,), torch.float32)}
         if target_ids is not None:
             self.scratch = {**self.scratch, _WIDENED: Spec((self.vocab_size,), torch.float32)}
 
@@ -96,5 +98,5 @@ class AutoregressiveDrafter(Drafter, ABC):
         return drafting.draw(logits, index)
 
     def logits(self, hidden: Tensor, out: Tensor) -> Tensor:
-        """Fill `out`, float32 [sequences, the head's vocabulary], the same on every shard."""
+        """Fill the float32 `out` as the head does: with this shard's logits, or with its whole vocabulary's."""
         return self.head.logits(hidden, out)

@@ -69,7 +69,8 @@ class Drafting:
     def draw(self, logits: Tensor, index: int) -> Tensor:
         """What the target's sampler would pick for a draft, from float32 `logits`, [sequences, target's vocabulary].
 
-        Padding gives -1, as do logits that are not finite. An embedding looks that up as zeros.
+        They may also be just this shard's. Padding gives -1, as do logits that are not finite. An embedding looks that
+        up as zeros.
         """
         ahead = self.rows._replace(length=self._lengths[index])
-        return ops.sample(logits[:, None], ahead, self.sampling, self.batches[index], first_draft=index)[:, 0]
+        return self.step.sampler(logits[:, None], ahead, self.sampling, self.batches[index], first_draft=index)[:, 0]

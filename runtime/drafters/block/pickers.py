@@ -24,7 +24,9 @@ class Picker(Layer):
         super().__init__(prefix)
         self.block, self.head = block, head
         weights, drafts, vocab_size = build.weights, build.engine.max_drafts, block.backbone.vocab_size
-        self.scratch = {"drafter.logits": Spec((drafts, block.draft_vocab_size), torch.float32)}
+        # With another vocabulary a shard has other ids than the target's, so the logits are gathered.
+        width = head.padded_size if block.draft_vocab_size == vocab_size else block.draft_vocab_size
+        self.scratch = {"drafter.logits": Spec((drafts, width), torch.float32)}
         self.target_ids: Tensor | None = None
         if block.draft_vocab_size < vocab_size:
             offsets = weights.read_integers(f"{prefix}.d2t", (block.draft_vocab_size,))
@@ -53,7 +55,7 @@ class Picker(Layer):
             widened = blocks.state["drafter.widened"].flatten(0, 1)[: count * width].view(count, width, -1)
             logits = widened.fill_(-torch.inf).index_copy_(2, self.target_ids, logits)
         batch = step.batch._replace(depth=torch.full_like(blocks.row_ids, width))
-        return ops.sample(logits, blocks.rows, sampling, batch, first_draft=first_draft).clamp_(min=0)
+        return step.sampler(logits, blocks.rows, sampling, batch, first_draft=first_draft).clamp_(min=0)
 
 
 class SelectorPicker(Picker):
@@ -87,7 +89,7 @@ class SelectorPicker(Picker):
 
 
 class MarkovPicker(Picker):
-    """DSpark's: each draft biases the next one's logits. Every shard holds all of it, so the chain needs no traffic."""
+    """DSpark's: each draft biases the next one's logits. Every shard holds all the weights of that."""
 
     def __init__(self, block: BlockConfig, build: Builder, prefix: str, head: VocabParallelEmbedding) -> None:
         super().__init__(block, build, prefix, head)
@@ -107,14 +109,18 @@ class MarkovPicker(Picker):
         lengths = blocks.rows.length + torch.arange(len(hidden), dtype=torch.int32, device=hidden.device)[:, None]
         bias, tokens = blocks.state["drafter.bias"][: len(anchors)], [anchors]
         memory = hidden.new_zeros(len(anchors), self.embedding.shape[1])
-        for states, logits, length in zip(hidden, self._logits(hidden, blocks), lengths, strict=True):
+        all_logits = self._logits(hidden, blocks)
+        if self.target_ids is None:
+            all_logits = step.sampler.for_chain(all_logits, sampling)
+        ids = self.head.ids_of(all_logits)
+        for states, logits, length in zip(hidden, all_logits, lengths, strict=True):
             latent = self.embedding.index_select(0, tokens[-1])
             if self.kind == "gated":
                 latent = latent * self.mixer(torch.cat([states, latent], 1)).sigmoid()
             elif self.kind == "rnn":
                 gate, candidate, output = self.mixer(torch.cat([memory, latent, states], 1)).chunk(3, 1)
                 memory, latent = torch.lerp(candidate.tanh(), memory, gate.sigmoid()), output.tanh()
-            logits += self.projection(latent, out=bias)
+            logits[:, : len(ids)].add_(self.projection(latent, out=bias)[:, ids.start : ids.stop])
             ahead = blocks._replace(rows=blocks.rows._replace(length=length))
             tokens.append(self._draw(logits[:, None], step, ahead, sampling, len(tokens) - 1)[:, 0])
         return torch.stack(tokens[1:], dim=1)

@@ -1,7 +1,7 @@
 """DSpark: a few layers that draft a whole block in one pass, over a window of the target's features.
 
-Each draft then biases the next one's logits. Every shard holds the whole feature projection and that chain, so neither
-needs any traffic.
+Each draft then biases the next one's logits. Every shard holds the whole feature projection and that chain's weights,
+so only the sampler needs any traffic.
 """
 
 from dataclasses import replace
@@ -57,7 +57,7 @@ class _Blocks:
     """The rows that draft in one step."""
 
     def __init__(self, step: Pass, rows: Rows, sampling: Sampling, row_ids: Tensor, drafts: int) -> None:
-        self._rows, self._sampling, self._ids = rows, sampling, row_ids
+        self._rows, self._sampling, self._ids, self._sampler = rows, sampling, row_ids, step.sampler
         self._batch = step.batch._replace(depth=torch.ones_like(row_ids))
         self._lengths = rows.length + torch.arange(drafts, dtype=torch.int32, device=row_ids.device)[:, None]
         self.live = (rows.finish.index_select(0, row_ids) == LIVE).to(torch.int32)
@@ -73,9 +73,9 @@ class _Blocks:
         return Tokens(rows, positions, before, after, 0)
 
     def draw(self, logits: Tensor, draft: int) -> Tensor:
-        """What the target's sampler would pick from `logits`, [sequences, vocabulary], at that draft's position."""
+        """What the target's sampler would pick from `logits`, [sequences, ids], at that draft's position."""
         ahead = self._rows._replace(length=self._lengths[draft])
-        return ops.sample(logits[:, None], ahead, self._sampling, self._batch, first_draft=draft)[:, 0].clamp_(min=0)
+        return self._sampler(logits[:, None], ahead, self._sampling, self._batch, first_draft=draft)[:, 0].clamp_(min=0)
 
 
 class DSparkHead(DraftHead):
@@ -126,7 +126,7 @@ class DSparkHead(DraftHead):
         self.markov_embedding = weights.read(f"{last}.markov_head.markov_w1.weight", (config.vocab_size, rank))
         self.markov_proj = Linear(build.unquantized(), f"{last}.markov_head.markov_w2", rank, config.vocab_size)
         self.confidence = build.read_decoded(f"{last}.confidence_head.proj", 1, config.hidden_size + rank)
-        self.scratch = {_LOGITS: Spec((self.max_drafts + 1, config.vocab_size), torch.float32)}
+        self.scratch = {_LOGITS: Spec((self.max_drafts, self.head.padded_size), torch.float32)}
 
     def tap(self, step: Pass, layer: int, residual: Tensor) -> None:
         if self.dtype == torch.float16:
@@ -156,12 +156,15 @@ class DSparkHead(DraftHead):
         )
 
         by_draft, scratch = hidden.transpose(0, 1).flatten(0, 1).contiguous(), step.state[_LOGITS].flatten(0, 1)
-        all_logits = self.head.logits(by_draft, scratch[: len(by_draft)])
-        bias = scratch[len(by_draft) :][:sequences]
+        own_logits = self.head.logits(by_draft, scratch[: len(by_draft)]).view(self.max_drafts, sequences, -1)
+        all_logits = step.sampler.for_chain(own_logits, sampling)
+        token_ids = self.head.ids_of(all_logits)
+        markov_proj, bias = self.markov_proj.select_outputs(token_ids), scratch.new_empty(sequences, len(token_ids))
         chain, latents = [drafting.anchors], []
-        for i, logits in enumerate(all_logits.split(sequences)):
+        for i, logits in enumerate(all_logits):
             latents.append(self.markov_embedding.index_select(0, chain[-1]))
-            chain.append(drafting.draw(logits.add_(self.markov_proj(latents[-1], out=bias)), i))
+            logits[:, : len(token_ids)].add_(markov_proj(latents[-1], out=bias))
+            chain.append(drafting.draw(logits, i))
         drafts = torch.stack(chain[1:], dim=1)
         if not self.threshold:
             return drafts, drafting.live * self.max_drafts

@@ -93,7 +93,8 @@ def _check_fit(config: EngineConfig, mesh: Mesh, batch: int, longest: int) -> No
 class _Shard:
     """Its rows commit one token in every round, as under `force_single_token_verify`."""
 
-    def __init__(self, config: EngineConfig, mesh: Mesh, stage: Stage, batch: int, longest: int) -> None:
+    def __init__(self, config: EngineConfig, mesh: Alone, stage: Stage, batch: int, longest: int) -> None:
+        self.mesh = mesh
         self.config, self.parallel, self.device = config, mesh.parallel, torch.device(config.device)
         self.row_ids, self.generator = range(1, batch + 1), torch.Generator(self.device).manual_seed(0)
         pages = fixed_pages(config, mesh.parallel, stage, longest, config.max_num_batched_tokens)
@@ -127,7 +128,7 @@ class _Shard:
         renew(advance=False)
         whole = measure(partial(self.round.run, inputs, intermediates), self.device, renew)
         renew()
-        with recording() as calls:
+        with recording() as calls, self.mesh.counting() as collectives:
             output = self.round.run(inputs, intermediates)
         if rows.finish[1:].any() or not all(tensor.isfinite().all() for tensor in output.intermediates.values()):
             raise ConfigError(f"the random weights gave results that are not finite in {config.dtype}")
@@ -138,7 +139,15 @@ class _Shard:
         floor = sum(op["floor_us"] for op in ops)
         totals = {"step_us": whole.microseconds, "floor_us": floor, "ratio": whole.microseconds / floor}
         about = {"context_len": context, "drafts": width - 1, "prefill_ms": prefill_ms}
-        return {**about, **totals, "launches": whole.launches, "ops": ops}
+        traffic = self._traffic(collectives, inputs.plan.num_tokens)
+        return {**about, **totals, "launches": whole.launches, "ops": ops, **traffic}
+
+    def _traffic(self, collectives: dict[str, list[int]], tokens: int) -> dict[str, Any]:
+        message = self.round.stage.message_layout(self.parallel.tp)
+        return {
+            "collectives": {kind: {"calls": len(sizes), "bytes": sum(sizes)} for kind, sizes in collectives.items()},
+            "sent_bytes": 0 if self.parallel.is_last else message.slice_bytes(tokens),
+        }
 
     def _time_kind(self, kind: str, calls: list[Call], bandwidth: float) -> dict[str, Any]:
         time, launches = measure(lambda: [call.run() for call in calls], self.device)
