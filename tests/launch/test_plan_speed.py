@@ -87,6 +87,22 @@ def test_a_report_gives_the_gpus_and_the_fastest_all_reduce(plan, tmp_path):
     assert (best((custom, "")), best((nccl, ""))) == ((1, 2, 2), (1, 4, 1))
 
 
+def test_the_json_keeps_the_first_releases_keys_types_and_order_of_layouts(plan, tmp_path):
+    def assert_kept(old, new):
+        assert type(new) is type(old)
+        if isinstance(old, dict):
+            for key, value in old.items():
+                assert_kept(value, new[key])
+        elif isinstance(old, list):
+            for pair in zip(old, new, strict=True):
+                assert_kept(*pair)
+
+    plan("--gpus 2 --gpu h100-80gb")
+    old, new = (json.loads((folder / "plan.json").read_text()) for folder in (STORED.with_name("version_1"), tmp_path))
+    assert_kept(old, new)
+    assert (new["format"], new["version"]) == (old["format"], old["version"])
+
+
 def test_a_report_of_version_1_opens(plan):
     assert set(plan(f"--doctor-report {STORED} --gpu-memory 32")[0]) == {(1, 1, 4), (1, 2, 2), (1, 4, 1)}
 
