@@ -12,7 +12,7 @@ from tests.waiting import eventually
 pytestmark = pytest.mark.full
 DELAY_MS, MEGABITS = 100, 2
 MODEL = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 2048, "hidden_size": 512}
-MODEL |= {"num_hidden_layers": 6, "intermediate_size": 2048, "num_attention_heads": 4, "num_key_value_heads": 4}
+MODEL |= {"num_hidden_layers": 3, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 4}
 MODEL |= {"head_dim": 128, "max_position_embeddings": 4096}
 
 
