@@ -22,6 +22,7 @@ spec:
   backoffLimit: 3  # If the driver or the head dies, start again on a new cluster.
   rayClusterSpec:
     rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true  # An engine that lacks GPUs asks for them, with a bundle for each stage.
     authOptions:
       mode: token
     headGroupSpec:
@@ -82,11 +83,11 @@ spec:
             - {name: config, configMap: {name: enfilade}}
             - &cache {name: cache, emptyDir: {}}  # A claim here keeps the weights across restarts.
     workerGroupSpecs:
-      # NCCL takes each pod for a machine of its own, so give a pod all of its node's GPUs. More nodes, more replicas.
+      # NCCL takes each pod for a machine of its own, so give a pod all of its node's GPUs.
       - groupName: nodes
         replicas: 1
         minReplicas: 1
-        maxReplicas: 1
+        maxReplicas: 4
         rayStartParams: {}
         template:
           spec:

@@ -73,6 +73,7 @@ def test_the_kuberay_job_parses_and_fits_its_pods(tmp_path):
     flags = parse(job["spec"]["entrypoint"].removeprefix("launch ").replace(mount, str(tmp_path)))
     cards = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     assert flags["pipeline_parallel_size"] * flags["tensor_parallel_size"] == workers["replicas"] * cards
+    assert cluster["enableInTreeAutoscaling"] and workers["minReplicas"] <= workers["replicas"] < workers["maxReplicas"]
     assert cards % flags["tensor_parallel_size"] == 0
     assert flags["port"] == service["spec"]["ports"][0]["targetPort"]
     assert service["spec"]["selector"] == head["metadata"]["labels"]
