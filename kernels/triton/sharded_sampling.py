@@ -13,6 +13,7 @@ from enfilade.kernels import layouts
 from enfilade.kernels.layouts import Batch, Rows, Sampling, VocabShard
 from enfilade.kernels.reference import sharded_sampling as reference
 from enfilade.kernels.triton.fronts import (
+    FRONT,
     FRONT_LANES,
     FRONT_WORDS,
     as_bits,
@@ -152,6 +153,12 @@ def _messages(received: tl.tensor, shards: tl.tensor, SIZE: tl.constexpr, SHARDS
 
 
 @triton.jit
+def _checked(token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    """An exchange that was aborted leaves any bits at all, and later kernels use a token as an index."""
+    return tl.where((token >= 0) & (token < VOCABULARY), token, -1)
+
+
+@triton.jit
 def _add_up(messages: tl.tensor, real: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.load(messages[:, None] + tl.arange(0, COUNT)[None, :], real[:, None], 0), 0)
 
@@ -279,7 +286,7 @@ def _weigh(
         if _is(job, HAS_TOP_P):
             # The front rises, and ends at the top.
             member, score, highest = 0, as_real(tl.load(front + 2)), tl.max(scores)
-            while score < highest:
+            while (score < highest) & (member < FRONT):
                 tl.atomic_add(sums + 1 + member, tl.sum(tl.where(scores > score, weights, 0)), sem="relaxed")
                 member += 1
                 score = as_real(tl.load(front + 2 + member))
@@ -291,7 +298,7 @@ def _weigh(
 @kernel()
 def _pick_from_front(
     jobs: tl.tensor, fronts: tl.tensor, lists: tl.tensor, masses: tl.tensor, picks: tl.tensor, shards: tl.tensor,
-    SHARDS: tl.constexpr, PDL: tl.constexpr,
+    VOCABULARY: tl.constexpr, SHARDS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first member of the front that the filters keep."""
     slot = tl.program_id(0).to(tl.int64)
@@ -330,7 +337,7 @@ def _pick_from_front(
             tl.store(job + CUT, as_bits(cut))
             tl.store(job + MASS, mass)
             tl.store(job + BIN, tl.where(_is(job, TESTED), found, UNKNOWN))
-        token = argmax(tl.where(kept, -scores, -INF), ids)[1]
+        token = _checked(argmax(tl.where(kept, -scores, -INF), ids)[1], VOCABULARY)
     tl.store(picks + slot, token)
 
 
@@ -441,15 +448,16 @@ def _offer_left_over(
 
 @kernel()
 def _judge(
-    jobs: tl.tensor, offers: tl.tensor, picks: tl.tensor, shards: tl.tensor, SHARDS: tl.constexpr, PDL: tl.constexpr
-) -> None:
+    jobs: tl.tensor, offers: tl.tensor, picks: tl.tensor, shards: tl.tensor, VOCABULARY: tl.constexpr,
+    SHARDS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """With no offer, there is no test, or p and q differ only by rounding. The plain pick then stays."""
     slot = tl.program_id(0).to(tl.int64)
     messages, real = _messages(offers, shards, 2, SHARDS)
     await_inputs(PDL)
     best, accepted = tl.max(tl.load(messages, real, 0)), tl.max(tl.load(messages + 1, real, 0)) != 0
     token = tl.where(accepted, tl.load(jobs + slot * JOB + DRAFT), best & LAST_ID ^ LAST_ID)
-    tl.store(picks + slot, token.to(tl.int32), accepted | (best > 0))
+    tl.store(picks + slot, _checked(token.to(tl.int32), VOCABULARY), accepted | (best > 0))
 
 
 def sample_sharded(
@@ -518,7 +526,7 @@ def sample_sharded(
         shortlists.shape[1],
     )
     second = exchange(1)
-    run(_pick_from_front, (slots,), jobs, fronts, second, second.view(torch.int64), picks, shards, lanes)
+    run(_pick_from_front, (slots,), jobs, fronts, second, second.view(torch.int64), picks, shards, vocabulary, lanes)
     if role == NO_TEST.value:
         return picks
 
@@ -541,5 +549,5 @@ def sample_sharded(
             shard.first_id,
             vocabulary,
         )
-        run(_judge, (slots,), jobs, exchange(4).view(torch.int64), picks, shards, lanes)
+        run(_judge, (slots,), jobs, exchange(4).view(torch.int64), picks, shards, vocabulary, lanes)
     return picks

@@ -8,7 +8,7 @@ from scipy.stats import poisson
 
 from enfilade.kernels import reference
 from enfilade.kernels import triton as tuned
-from enfilade.kernels.layouts import MAX_SHARDED_TOP_K
+from enfilade.kernels.layouts import MAX_SHARDED_TOP_K, VocabShard
 from enfilade.kernels.reference.sampling import ADJUSTED, UNMASKED, UNSEEDED
 from enfilade.kernels.reference.sharded_sampling import FRONT
 from tests.kernels.scenes import DEVICE, make_plan, make_rows, make_sampling, on_gpu, randint, randn
@@ -81,6 +81,18 @@ def test_picks(backend, vocabulary, shards, count):
     sampling = make_sampling(rows, vocabulary, **random_settings(count, vocabulary))
     args = logits, rows, sampling, batch, random_masks(count, 2, vocabulary)
     assert Sharded(backend, shards).sample(*args).tolist() == backend.sample(*args).tolist()
+
+
+@full
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "top_p": 0.5}])
+def test_an_aborted_exchange_gives_no_id_outside_the_vocabulary(settings):
+    def garbage(message):
+        return 2**20 + randint(2**29, 2, *message.shape)  # As scores they are finite, and below the shard's own.
+
+    rows, batch = rounds(4, 2)
+    sampling = make_sampling(rows, 101, **settings)
+    picks = tuned.sample_sharded(randn(4, 2, 51), VocabShard(0, garbage), rows, sampling, batch, None)
+    assert picks.min() == -1 and picks.max() < 101
 
 
 @cases
