@@ -60,6 +60,10 @@ def _handle(request: dict[str, Any]) -> Any:
             if not node.is_running():
                 raise EnfiladeError("the head is not running (`launch cluster up` starts it again)")
             return survey(request["address"])
+        case "jobs":
+            from enfilade.launch.cluster.job_list import list_jobs  # Its HTTP client is slow to import.
+
+            return list_jobs(request["jobs_url"])
     raise EnfiladeError("it has another version of Enfilade")
 
 

@@ -37,10 +37,11 @@ def status(
         str | None, typer.Option(metavar="HOST:PORT", help="Any Ray cluster. Default: `launch cluster up`'s.")
     ] = None,
 ) -> None:
-    """Show the nodes, their slots and how many are in use. The exit code is 1 if a node is gone."""
-    from enfilade.launch.cluster.report import cluster_status, render
+    """Show the nodes, their slots in use, and the jobs. The exit code is 1 if a node is gone."""
+    from enfilade.launch.cluster.report import cluster_status, find_jobs, render
 
     found = cluster_status(ray_address)
+    found["jobs"] = find_jobs(ray_address)
     print(json.dumps(found, indent=2) if as_json else render(found))
     if gone := [node["address"] for node in found["nodes"] if node["state"] != "alive"]:
         _log.warning("Gone: %s. `launch cluster up` restarts what does not rejoin", ", ".join(gone))

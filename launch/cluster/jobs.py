@@ -31,6 +31,7 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=120)
 _QUIET = 10
 """Seconds without a log line, after which the job's status is asked for."""
 _POLL = 2
+_LIST_TIMEOUT = 10
 _PATIENCE = 30
 """Seconds for which the Jobs API may be unreachable while a job is followed."""
 
@@ -78,6 +79,16 @@ class Jobs:
 
     def stop(self, job_id: str) -> None:
         asyncio.run(self._call("POST", f"{job_id}/stop"))
+
+    def current(self) -> list[dict[str, Any]]:
+        """The details of each job that has not ended, with its whole command line."""
+        try:
+            jobs = asyncio.run(asyncio.wait_for(self._call("GET", ""), _LIST_TIMEOUT))
+        except TimeoutError:
+            raise Unreachable(f"the Jobs API at {self.url} did not answer in {_LIST_TIMEOUT} s") from None
+        if not isinstance(jobs, list):
+            raise ConfigError(f"{self.url} is not Ray's Jobs API, which is usually on port {JOBS_PORT}")
+        return [job for job in jobs if job["status"] not in _ENDED]
 
     def follow(self, job_id: str, write: Callable[[str], None]) -> dict[str, Any]:
         """Pass on the job's log as it grows, and return its details once it has ended."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from enfilade.launch.cluster.hostfile import Host, HostFile
 from enfilade.launch.cluster.record import Record, locked, token_path
+from enfilade.launch.cluster.report import describe_job, find_jobs
 from enfilade.launch.cluster.ssh import HostError, ask_all, ask_each
 from enfilade.parallel.errors import ConfigError
 from enfilade.parallel.ray.records import known_clusters, write_private
@@ -64,6 +65,9 @@ def bring_down() -> int:
         if (record := Record.load()) is None:
             _refuse_on_a_node(None)
             return 0
+        if record.hosts:
+            for job in find_jobs(None) or ():
+                _log.info("Ending job %s", describe_job(job))
         record = Record(record.id, leftovers=record.hosts + record.leftovers)
         record.save()
         count = len(record.leftovers)

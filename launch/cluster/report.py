@@ -1,15 +1,22 @@
 """What `launch cluster status` and `up` print."""
 
+import logging
 import os
 import shlex
 from typing import Any
 
+from enfilade.launch.cluster.job_list import list_jobs
+from enfilade.launch.cluster.jobs import find_jobs_url
 from enfilade.launch.cluster.record import Record, token_path
 from enfilade.launch.cluster.ssh import ask_all
 from enfilade.launch.cluster.survey import survey
+from enfilade.launch.console import one_line
 from enfilade.launch.output import table
 from enfilade.parallel.errors import EnfiladeError
 from enfilade.parallel.ray.cluster import find_cluster, recorded_jobs_url
+
+_LONGEST_TEXT = 100
+_log = logging.getLogger("enfilade")
 
 
 def cluster_status(ray_address: str | None) -> dict[str, Any]:
@@ -32,6 +39,28 @@ def cluster_status(ray_address: str | None) -> dict[str, Any]:
     return header | {"address": address, "jobs_url": jobs_url, "nodes": nodes}
 
 
+def find_jobs(ray_address: str | None) -> list[dict[str, Any]] | None:
+    """The cluster's jobs, or None with a warning: the rest of a cluster works without its Jobs API."""
+    record = None if ray_address else Record.load()
+    try:
+        if record and record.hosts:
+            return ask_all(record.hosts[:1], "jobs", id=record.id, jobs_url=record.jobs_url)[0]
+        return list_jobs(find_jobs_url(ray_address))
+    except EnfiladeError as error:
+        _log.warning("Could not list the jobs: %s", error)
+        return None
+
+
+def describe_job(job: dict[str, Any]) -> str:
+    return f"{_as_text(job['id'])} ({job['kind']}, {job['state']}): {_as_text(job['command'])}"
+
+
+def _as_text(text: str) -> str:
+    """A user's text as one short line, which cannot control a terminal."""
+    line = one_line(text)
+    return line if len(line) <= _LONGEST_TEXT else f"{line[: _LONGEST_TEXT - 3]}..."
+
+
 def render(status: dict[str, Any]) -> str:
     rows = [["node", "role", "state", "device", "slots", "used"]]
     for node in status["nodes"]:
@@ -39,7 +68,10 @@ def render(status: dict[str, Any]) -> str:
         device = node["device"] if node["slots"] else "-"
         rows.append([node["address"], role, node["state"], device, str(node["slots"]), f"{node['used']:g}"])
     jobs = f", with its Jobs API at {status['jobs_url']}" if status["jobs_url"] else ""
-    return f"The cluster is at {status['address']}{jobs}.\n{table(rows)}"
+    lines = [f"The cluster is at {status['address']}{jobs}.", table(rows)]
+    if status.get("jobs") is not None:
+        lines += [f"Job {describe_job(job)}" for job in status["jobs"]] or ["No job is running."]
+    return "\n".join(lines)
 
 
 def shell_lines(record: Record) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 CLI_MODULE = "ray.scripts.scripts"
 """`python -m` of this is the `ray` command, for the interpreter in use."""
 READY_FILE = "ray_current_cluster"
@@ -94,6 +96,14 @@ def logs_folder() -> Path:
     return Path(ray._private.worker._global_node.get_logs_dir_path())
 
 
+def runs_method(pid: int, method: str) -> bool:
+    """Whether an actor on this machine is inside `Class.method`. Ray puts that in its process's title."""
+    try:
+        return psutil.Process(pid).cmdline()[:1] == [f"ray::{method}"]
+    except psutil.Error:
+        return False
+
+
 def count_gpus() -> int:
     """The GPUs that `ray start` would find on this machine."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager
@@ -121,6 +131,11 @@ class Gcs:
         """What each node has free, by its id."""
         nodes = self._call("NodeResourceInfo", "GetAllAvailableResources").resources_list
         return {node.node_id: dict(node.resources_available) for node in nodes}
+
+    def ungrouped_actors(self, class_name: str) -> list[int]:
+        """The process ids of a class's living actors that are in no placement group."""
+        actors = self._call("ActorInfo", "GetAllActorInfo", filters={"state": "ALIVE"}).actor_table_data
+        return [actor.pid for actor in actors if actor.class_name == class_name and not actor.placement_group_id]
 
     def value(self, namespace: str, key: str) -> str:
         return self._call("InternalKV", "InternalKVGet", namespace=namespace.encode(), key=key.encode()).value.decode()

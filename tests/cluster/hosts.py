@@ -28,7 +28,9 @@ from tests.waiting import eventually
 
 LAUNCH = [sys.executable, "-P", "-m", "enfilade.launch"]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
-_ROOT = Path(__file__).parents[2]
+_IMPORT_PATH = os.pathsep.join(
+    map(os.path.abspath, filter(None, [Path(__file__).parents[2], *os.environ.get("PYTHONPATH", "").split(os.pathsep)]))
+)
 _PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
 _IP, _SSHD = shutil.which("ip", path=_PATH), shutil.which("sshd", path=_PATH)
 
@@ -42,25 +44,20 @@ def _make_key(path):
     return path.with_suffix(".pub").read_text()
 
 
-class Host:
-    def __init__(self, hosts, index):
-        self.address, self.namespace = f"10.213.0.{index + 1}", f"{hosts.name}-{index}"
-        self.home = hosts.folder / f"host{index}"
-        self.state = self.home / "state"
-        self.env = {
-            "HOME": str(self.home),
-            "ENFILADE_STATE_DIR": str(self.state),
-            "PYTHONPATH": str(_ROOT),
-            "OMP_NUM_THREADS": "1",
-            "CUDA_VISIBLE_DEVICES": "",
-            "HF_HUB_OFFLINE": "1",
-        }
-        self._hosts, self._port, self._children, self._sshd = hosts, f"port{index}", [], None
+class Machine:
+    """Runs commands on this machine's own network, with a state folder of their own under `home`."""
+
+    address = "127.0.0.1"
+
+    def __init__(self, home):
+        self.home, self.state = home, home / "state"
+        self.env = {"ENFILADE_STATE_DIR": str(self.state), "PYTHONPATH": _IMPORT_PATH, "OMP_NUM_THREADS": "1"}
+        self._enter, self._children = [], []
 
     def start(self, *command, env=None, **options):
         """Start a command on this host, as a text-mode Popen whose pid is the command's own."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "SSH_"))}
-        command = [_IP, "netns", "exec", self.namespace, *map(str, command)]
+        command = [*self._enter, *map(str, command)]
         options = {"stdin": subprocess.DEVNULL, "cwd": self.home, "text": True} | options
         self._children.append(subprocess.Popen(command, env=inherited | self.env | (env or {}), **options))
         return self._children[-1]
@@ -74,6 +71,15 @@ class Host:
 
     def launch(self, *arguments, **options):
         return self.run(*LAUNCH, *arguments, **options)
+
+
+class Host(Machine):
+    def __init__(self, hosts, index):
+        super().__init__(hosts.folder / f"host{index}")
+        self.address, self.namespace = f"10.213.0.{index + 1}", f"{hosts.name}-{index}"
+        self.env |= {"HOME": str(self.home), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+        self._enter = [_IP, "netns", "exec", self.namespace]
+        self._hosts, self._port, self._sshd = hosts, f"port{index}", None
 
     def cut_off(self):
         """Drop every packet to and from this host. Its own link stays up, so nothing on it is told."""

@@ -50,6 +50,7 @@ class Fleet:
             "check": {"versions": {"torch": self.torch.get(ip, "2.13.0")}, "running": ip in self.running},
             "ports": [6379, 8265],
             "survey": [{"address": address} for address in self.running],
+            "jobs": [{"id": "night\nly", "kind": "submitted", "state": "running", "command": "launch serve a/b ..."}],
         }.get(action)
 
     def up(self, *addresses):
@@ -162,6 +163,16 @@ def test_down_keeps_the_record_of_a_host_that_it_could_not_reach(fleet):
     fleet.failing = set()
     assert lifecycle.bring_down() == 2 and not fleet.running
     assert lifecycle.bring_down() == 0
+
+
+def test_down_names_the_jobs_and_goes_on_without_the_jobs_api(fleet, caplog):
+    caplog.set_level("INFO", "enfilade")
+    fleet.up(A)
+    lifecycle.bring_down()
+    assert r"Ending job night\nly (submitted, running): launch serve a/b ..." in caplog.messages
+    fleet.up(A)
+    fleet.failing = {("jobs", A)}
+    assert lifecycle.bring_down() == 1 and not fleet.running and "Could not list the jobs" in caplog.text
 
 
 def test_stopping_spares_a_process_that_reused_the_id_and_ends_a_marked_orphan(state):

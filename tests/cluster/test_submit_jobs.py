@@ -81,8 +81,13 @@ def test_ctrl_c_stops_the_job(head, tiny_qwen3):
 
 
 def test_down_ends_a_running_job_and_its_ranks(head, tiny_qwen3):
-    job = head.launch("submit", "--no-wait", "--", "serve", tiny_qwen3, "--pp", "2", "--grpc-port", "0").stdout.strip()
-    eventually(lambda: len(ranks(head)) == 2, 300)
+    serve = ["serve", tiny_qwen3, "--pp", "2", "--grpc-port", "50052"]
+    job = head.launch("submit", "--no-wait", "--", *serve).stdout.strip()
     assert job in head.run(*RAY, "job", "status", job, env=head.exports).stdout
-    head.launch("cluster", "down")
+    eventually(lambda: head.run("ss", "-Hltn", "sport = :50052").stdout, 300)
+    found = json.loads(head.launch("cluster", "status", "--json").stdout)
+    assert [node["used"] for node in found["nodes"]] == [2]
+    command = f"launch serve {tiny_qwen3} ..."
+    assert found["jobs"] == [{"id": job, "kind": "submitted", "state": "running", "command": command}]
+    assert f"Ending job {job} (submitted, running)" in head.launch("cluster", "down").stderr
     assert head.processes() == {}
