@@ -20,7 +20,7 @@ from enfilade.runtime.loader.formats.base import SCALE_TYPES, Format, Grid, Pair
 from enfilade.runtime.loader.limits import check_limits
 from enfilade.runtime.loader.weights import Loader, Weights
 
-_CHUNK = 2**25
+_CHUNK = 2**24
 """The most weights that are unpacked at once. It bounds the memory that loading needs beside the result."""
 _ZERO_CODES = {Layout.INT4: 8, Layout.INT8: 128}
 _UNIT_SCALES = {Layout.MXFP4: 127, Layout.NVFP4: 0x38}
