@@ -12,7 +12,7 @@ from torch import Tensor
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.errors import ConfigError
 from enfilade.runtime.loader.catalog import ON_THE_HUB, Location, Stamp, open_weights
-from enfilade.runtime.loader.download_progress import OnDownload
+from enfilade.runtime.loader.download_progress import OnDownload, watching_cache
 from enfilade.runtime.loader.file_header import read_header
 from enfilade.runtime.loader.folder import PICKLED_FILE
 from enfilade.runtime.loader.hub import download_files, is_from_hub, on_this_machine
@@ -77,7 +77,9 @@ class TensorFiles:
 
     def download(self, prefix: str, files: list[str], on_download: OnDownload | None = None) -> None:
         """The hub's client locks each file, so ranks that share a cache fetch it once."""
-        self._folders[prefix] = download_files(self._names[prefix], self._folders[prefix].name, files, on_download)
+        folder = self._folders[prefix]
+        with watching_cache(folder, self._on_progress):
+            self._folders[prefix] = download_files(self._names[prefix], folder.name, files, on_download)
 
     def is_here(self, name: str) -> bool:
         """Whether a tensor can be read with no request to the hub."""

@@ -30,19 +30,24 @@ class _Progress:
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self._reported = 0.0
+        self._phase = _LOADING
+
+    def begin(self, phase: str) -> None:
+        self._phase = phase
+        self._emit(PROGRESS, phase)
 
     def downloaded(self, done: int, total: int) -> None:
         if self._is_due() or done == total:
             self._emit("downloaded", (done, total))
             self._emit(PROGRESS, _DOWNLOADING)
 
-    def read(self) -> None:
+    def advanced(self) -> None:
         if self._is_due():
-            self._emit(PROGRESS, _LOADING)
+            self._emit(PROGRESS, self._phase)
 
     def loaded(self, size: int) -> None:
         self._emit("loaded", size)
-        self.read()
+        self.advanced()
 
     def _is_due(self) -> bool:
         now = time.monotonic()
@@ -53,13 +58,13 @@ class _Progress:
 
 def load_stage(config: EngineConfig, mesh: Mesh, device: torch.device, emit: Emit) -> Loaded:
     dtype, progress, files = getattr(torch, config.dtype), _Progress(emit), None
-    emit(PROGRESS, _LOADING)
+    progress.begin(_LOADING)
     if config.options.load_format != "dummy":
-        files = TensorFiles(config, on_progress=progress.read)
+        files = TensorFiles(config, on_progress=progress.advanced)
         for prefix, missing in files.missing(config.stage_files.get(mesh.parallel.stage, ())).items():
-            emit(PROGRESS, _DOWNLOADING)
+            progress.begin(_DOWNLOADING)
             files.download(prefix, missing, progress.downloaded)
-            emit(PROGRESS, _LOADING)
+            progress.begin(_LOADING)
     survey = Survey(dtype, files)
     Stage.build(config, Mesh(mesh.parallel), survey)
     emit("to load", survey.bytes)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -22,6 +23,8 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
         """The files that were asked for whole."""
         self.serves_ranges = True
+        self.is_slow = lambda: False
+        """While this is true, a body is sent in small pieces."""
 
     def push(self, folder):
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -68,6 +71,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             with suppress(ConnectionError):  # The client may have wanted only the start.
+                while body and self.server.is_slow():
+                    self.wfile.write(body[:512])
+                    body = body[512:]
+                    time.sleep(0.02)
                 self.wfile.write(body)
 
     def log_message(self, *_):

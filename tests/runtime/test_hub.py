@@ -20,6 +20,7 @@ from enfilade.runtime.rank.loading import load_stage
 from tests.checkpoints import edit_weights
 from tests.deepseek.tiny import write_deepseek
 from tests.runtime.mock_hub import NAME, mock_hub
+from tests.waiting import eventually
 
 
 @pytest.fixture
@@ -154,6 +155,25 @@ def test_a_stages_files_come_in_one_call_and_once_for_all_its_shards(hub, on_clu
     assert len(calls) <= 2 and ("progress", "downloading weights") in events
     sizes = [data for kind, data in events if kind == "downloaded"]
     assert 0 < max(sizes)[0] <= sum((published / file).stat().st_size for file in read)
+
+
+def test_a_rank_advances_while_it_waits_for_another_engines_download(hub, on_cluster, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 512)
+    config, events = on_cluster(), []
+
+    def load(emit):
+        return load_stage(config, Mesh(config.parallel_state(0)), torch.device("cpu"), emit)
+
+    def has_advanced():
+        return events.count(("progress", "downloading weights")) >= 3
+
+    hub.is_slow = lambda: bool(weights_fetched(hub)) and not has_advanced()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(load, lambda *_: None)
+        eventually(lambda: weights_fetched(hub))
+        load(lambda *event: events.append(event))
+        other.result()
+    assert has_advanced() and weights_fetched(hub) == ["model.safetensors"]
 
 
 def test_an_engine_starts_though_its_driver_read_only_headers(hub, on_cluster):
