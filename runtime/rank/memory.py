@@ -40,7 +40,8 @@ def working_bytes(device: torch.device, step: Callable[[], None]) -> int:
 def spare_bytes(config: EngineConfig, device: torch.device) -> int:
     """The bytes that the engine may still take."""
     if device.type == "cpu":
-        return min(_CPU_POOL, psutil.virtual_memory().available // 2) // config.num_ranks
+        one_replica = psutil.virtual_memory().available // 2 // config.options.data_parallel_size
+        return min(_CPU_POOL, one_replica) // config.num_ranks
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     share = int(total * config.options.gpu_memory_utilization) // config.ranks_per_gpu

@@ -14,12 +14,12 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 class Child:
-    """It leads a process group, as a shell's job does."""
+    """It leads a process group, as a shell's job does. `under` is a command that runs it, such as strace."""
 
-    def __init__(self, folder, *arguments, module="enfilade.launch"):
+    def __init__(self, folder, *arguments, module="enfilade.launch", under=()):
         self._log = folder / f"{module}.log"
         with self._log.open("wb") as log:
-            command = [sys.executable, "-m", module, *map(str, arguments)]
+            command = [*under, sys.executable, "-m", module, *map(str, arguments)]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
 
     @property

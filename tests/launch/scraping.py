@@ -31,9 +31,13 @@ def families(address, **settings):
 
 
 def scrape(address, **settings):
-    """Each sample's value, by its name and the values of its own labels: `vllm:request_success_total/stop`."""
+    """Each sample's value, by its name and the values of its own labels: `vllm:request_success_total/stop`.
+
+    Those of several replicas are added up.
+    """
     values = {}
     for sample in (sample for family in families(address, **settings) for sample in family.samples):
         own = [value for label, value in sorted(sample.labels.items()) if label not in ("model_name", "engine")]
-        values["/".join([sample.name, *own])] = sample.value
+        key = "/".join([sample.name, *own])
+        values[key] = values.get(key, 0) + sample.value
     return values

@@ -9,7 +9,7 @@ from tests.checkpoints import EOS
 from tests.oracle import random_ids
 from tests.probes import ORACLE
 from tests.runtime.chat_models import function
-from tests.runtime.helpers import assert_same_logprobs
+from tests.runtime.helpers import assert_same_logprobs, greedy_params
 
 OPEN, CLOSE = EOS + 1, EOS + 2
 _CALL = "<tool_call>\n<function=f>\n<parameter=a>\nSTOP\n</parameter>\n</function>\n</tool_call>"
@@ -52,6 +52,29 @@ def varied_requests(tokenizer, length):
 def with_scripts(requests, wanted):
     """So that the oracle drafter has something to propose."""
     return [each if each.forced else replace(each, script=wanted[each.request_id, 0].token_ids) for each in requests]
+
+
+def sixteen_streams(engine):
+    """Requests with drafts, and their undisturbed answers."""
+    requests = varied_requests(engine.tokenizer, 200)
+    requests += [Request([number], greedy_params(200), str(number)) for number in range(2)]
+    wanted = Answers(engine, requests).wait()
+    assert len(wanted) == 16
+    return with_scripts(requests, wanted), wanted
+
+
+def all_serve(engines):
+    return all(replica.state == "serving" for replica in engines.replica_status())
+
+
+class Seen(list):
+    """A watcher that keeps each piece with its times."""
+
+    def on_step(self, tokens, replica):
+        pass
+
+    def on_piece(self, piece, times):
+        self.append((piece, times))
 
 
 class Answers(dict):

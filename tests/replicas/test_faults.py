@@ -20,7 +20,7 @@ from tests.checkpoints import edit_json, nudge_one_weight, write_tiny
 from tests.launch.children import Child, alive
 from tests.launch.web import COMPLETIONS, ask
 from tests.probes import POISON
-from tests.replicas.streams import Answers, assert_same, once, options_for, varied_requests, with_scripts
+from tests.replicas.streams import Answers, all_serve, assert_same, once, options_for, sixteen_streams
 from tests.replicas.workers import HANG, HOG
 from tests.runtime.helpers import greedy_params
 from tests.runtime.mock_hub import NAME, mock_hub
@@ -37,21 +37,12 @@ def model(thinker, tmp_path):
 
 @pytest.fixture(scope="module")
 def work(alone):
-    """Sixteen streams with drafts, and their undisturbed answers."""
-    requests = varied_requests(alone.tokenizer, 200)
-    requests += [Request([number], greedy_params(200), str(number)) for number in range(2)]
-    wanted = Answers(alone, requests).wait()
-    assert len(wanted) == 16
-    return with_scripts(requests, wanted), wanted
+    return sixteen_streams(alone)
 
 
 def signalling(engines, number, replica=0):
     """Once all the streams are under way."""
     return once(lambda found: len(found) == 16, lambda: os.kill(engines.replica_status()[replica].pid, number))
-
-
-def all_serve(engines):
-    return all(replica.state == "serving" for replica in engines.replica_status())
 
 
 def test_with_one_replica_streams_wait_for_its_restart_and_a_replaced_checkpoint_is_never_served(model, work):

@@ -12,7 +12,7 @@ from enfilade import LLM, InvalidRequest, QueueFull, Request, SamplingParams
 from enfilade.runtime.driver.engine import Engine
 from tests.launch.children import alive
 from tests.probes import ORACLE
-from tests.replicas.streams import Answers, assert_same, once, options_for, varied_requests, with_scripts
+from tests.replicas.streams import Answers, Seen, assert_same, once, options_for, varied_requests, with_scripts
 from tests.runtime.helpers import greedy_params
 from tests.waiting import eventually
 
@@ -25,14 +25,6 @@ def pair(thinker):
         yield llm.engine
         processes = [psutil.Process(replica.pid) for replica in llm.engine.replica_status()]
     assert not any(map(alive, processes))
-
-
-class Seen(list):
-    def on_step(self, tokens, replica):
-        pass
-
-    def on_piece(self, piece, times):
-        self.append((piece, times))
 
 
 def test_the_engines_seed_gives_one_engines_answers_wherever_they_run(pair, thinker):

@@ -136,3 +136,20 @@ def test_harmonys_parser_reaches_the_engine(alone):
 def test_an_error_keeps_its_type_and_its_text(error):
     arrived = wire.read_error(as_sent(wire.write_error(error)))
     assert (type(arrived), arrived.args) == (type(error), error.args)
+
+
+def test_an_unseeded_request_takes_its_seed_along(hosted):
+    engine, pieces = hosted
+    flight = flight_of(engine, Request([1], SamplingParams(max_tokens=12, ignore_eos=True)))
+    (answer,) = flight.answers
+
+    def finish():
+        answer.key = next(KEYS) + 1
+        engine.run([Job(*as_sent(flight.job(engine.capacity.max_model_len)))])
+        while not ((written := pieces.get(timeout=120))[0] == answer.key and answer.receive(written).finished):
+            pass
+        return answer.tokens
+
+    whole = finish()
+    answer.tokens = whole[:5]
+    assert answer.seq.params.unseeded and finish() == whole and len(set(whole)) > 2
