@@ -3,6 +3,7 @@
 import logging
 import queue
 import random
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from itertools import count
@@ -45,7 +46,8 @@ class Pieces(queue.SimpleQueue):
 @pytest.fixture(scope="module")
 def hosted(alone):
     pieces = Pieces()
-    with closing(HostedEngine(pieces, Brief(Identity.of(alone.config), None, {}, logging.INFO))) as engine:
+    brief = Brief(Identity.of(alone.config), None, {}, logging.INFO, 0)
+    with closing(HostedEngine(pieces, brief, Future())) as engine:
         yield engine, pieces
 
 
