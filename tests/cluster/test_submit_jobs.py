@@ -65,7 +65,7 @@ def test_rays_own_commands_reach_it_and_stopping_a_job_frees_its_ranks(head, tin
     assert f"{head.home}\n" in ray("job", "submit", "--", "printenv", "HOME")
     serve = ["launch", "serve", tiny_qwen3, "--pp", "2", "--grpc-port", "50051"]
     ray("job", "submit", "--no-wait", "--submission-id", "server", "--", *serve)
-    eventually(lambda: head.run("ss", "-Hltn", "sport = :50051").stdout and len(ranks(head)) == 2, 300)
+    eventually(lambda: head.run("ss", "-Hltn", "sport = :50051").stdout and len(ranks(head)) >= 2, 300)
     ray("job", "stop", "server")
     eventually(lambda: not ranks(head))
     assert not [command for command in head.processes().values() if "enfilade.launch serve" in command]
@@ -74,17 +74,17 @@ def test_rays_own_commands_reach_it_and_stopping_a_job_frees_its_ranks(head, tin
 def test_ctrl_c_stops_the_job(head, tiny_qwen3):
     serve = ["serve", tiny_qwen3, "--pp", "2", "--grpc-port", "0"]
     submit = head.start(*LAUNCH, "submit", "--", *serve, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    eventually(lambda: len(ranks(head)) == 2, 300)
+    eventually(lambda: len(ranks(head)) >= 2, 300)
     submit.send_signal(signal.SIGINT)
     assert "Traceback" not in submit.communicate(timeout=60)[1] and submit.returncode == 130
     eventually(lambda: not ranks(head))
 
 
 def test_down_ends_a_running_job_and_its_ranks(head, tiny_qwen3):
-    serve = ["serve", tiny_qwen3, "--pp", "2", "--grpc-port", "50052"]
+    serve = ["serve", tiny_qwen3, "--pp", "2", "--grpc-port", "0"]
     job = head.launch("submit", "--no-wait", "--", *serve).stdout.strip()
     assert job in head.run(*RAY, "job", "status", job, env=head.exports).stdout
-    eventually(lambda: head.run("ss", "-Hltn", "sport = :50052").stdout, 300)
+    eventually(lambda: len(ranks(head)) == 2 + 1, 400)  # The spare starts last, and uses no slot.
     found = json.loads(head.launch("cluster", "status", "--json").stdout)
     assert [node["used"] for node in found["nodes"]] == [2]
     command = f"launch serve {tiny_qwen3} ..."
