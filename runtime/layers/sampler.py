@@ -47,14 +47,17 @@ class Sampler(NamedTuple):
         sequences, width, share = logits.shape
         if share == sampling.marks.shape[1]:
             return ops.sample(logits, rows, sampling, batch, allowed, first_draft, exact=self.mesh.parallel.tp > 1)
-        if not (self.always_gathers or self._is_few(sequences * width, sampling, width, first_draft)):
+        tests_drafts = sampling.drafted is not None and first_draft is None and width > 1
+        # The ratio test would have to gather the drafts' scores too.
+        is_few = not tests_drafts and self._is_few(sequences * width, sampling, width, first_draft)
+        if not (self.always_gathers or is_few):
             shard = VocabShard(share * self.mesh.parallel.shard, self.mesh.all_gather)
             return ops.sample_sharded(logits, shard, rows, sampling, batch, allowed, first_draft)
 
         picks, size = [], max(MOST_GATHERED // (2 * width), 1)  # The drafts' scores may come too.
         for span in (slice(start, start + size) for start in range(0, sequences, size)):
             part = batch._replace(plan=batch.plan._replace(rows=batch.plan.rows[span]), depth=batch.depth[span])
-            if sampling.drafted and first_draft is None and width > 1:
+            if sampling.drafted and tests_drafts:
                 whole = self._gather_with_drafts(logits[span], sampling.drafted.scores, part.plan.rows)
             else:
                 whole = gather_logits(self.mesh, logits[span], sampling.marks.shape[1])
@@ -73,7 +76,7 @@ class Sampler(NamedTuple):
         return positions <= self.gathered_per_exchange * len(message_words(sampling, width, first_draft))
 
     def _gather_with_drafts(self, logits: Tensor, draft_scores: Tensor, row_ids: Tensor) -> Tensor:
-        """Also complete the drafts' scores. If a larger step drew them, each shard has only its own ids'."""
+        """Also complete the drafts' scores. If an earlier step drew them, a shard may have only its own ids'."""
         sequences, width, share = logits.shape
         row_ids, first_id = row_ids[:sequences], share * self.mesh.parallel.shard
         draft_scores = draft_scores[:, : width - 1]

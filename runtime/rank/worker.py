@@ -268,6 +268,10 @@ class Worker:
                 shapes.add((rounds, width, 1))
         for rounds, width, chunk in sorted(shapes):
             self._dummy_run(self.round, rounds, width, chunk)
+        if self.parallel.is_last and self.parallel.tp > 1:  # The sampler's kernels for a large top-k.
+            self.round.set_gathering(True)
+            self._dummy_run(self.round, 1, max(widths), 1)
+            self.round.set_gathering(False)
 
     def _dummy_run(self, runner: Round, rounds: int, width: int, chunk: int) -> None:
         """Run the real round on the spare row, where it changes nothing."""

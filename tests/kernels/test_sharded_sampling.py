@@ -160,7 +160,7 @@ def test_a_front_has_room():
     assert poisson.sf(FRONT - 1, mean) < 1e-12
 
 
-def test_a_dspark_round_moves_at_most_two_percent_of_its_logits():
+def test_a_round_of_five_drafts_takes_25_exchanges_of_under_two_percent_of_deepseeks_logits():
     rows, sampling = scene(2, 5, 40, temperature=0.7, top_p=0.9)
     sharded = Sharded(reference, 4)
     play(sharded, rows, sampling, randn(2, 5, 40), randn(2, 6, 40))
