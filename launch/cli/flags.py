@@ -31,6 +31,7 @@ _SHORT = {
     "speculative_config": ("-sc",),
 }
 _SWITCHES = bool, bool | None
+_REALS = float, float | None
 _PANEL = "Engine"
 _LEVELS = "debug", "info", "warning", "error"
 _FIELDS: dict[str, FieldInfo] = EngineOptions.__pydantic_fields__  # type: ignore[attr-defined]
@@ -64,7 +65,7 @@ def bad_option_texts(texts: Mapping[str, str]) -> list[str]:
             values[name] = text
             if _flag_type(_FIELDS[name]) != str | None:
                 with suppress(ValueError):
-                    values[name] = float(text) if _FIELDS[name].annotation is float else int(text)
+                    values[name] = float(text) if _FIELDS[name].annotation in _REALS else int(text)
     kept, _ = without_tuning(None, values)
     return EngineOptions.bad_values(kept) + _bad_chat_flags(texts)
 
@@ -144,7 +145,7 @@ def _option_parameter(name: str) -> inspect.Parameter:
 def _flag_type(field: FieldInfo) -> Any:
     """Typer converts plain numbers and switches. Any other text, such as the size 8k, goes to the option as it is."""
     has_parser = any(isinstance(item, BeforeValidator | PlainValidator) for item in field.metadata)
-    if not has_parser and field.annotation in (*_SWITCHES, int, float, int | None):
+    if not has_parser and field.annotation in (*_SWITCHES, *_REALS, int, int | None):
         return field.annotation
     return str | None
 

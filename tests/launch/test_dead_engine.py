@@ -30,7 +30,7 @@ def last_words(child):
     ("fault", "flags", "cause"),
     [
         ("doom", ["--max-restarts", 1], "planted; there have been 1 restarts"),
-        pytest.param("stall", ["--step-timeout", 2], "rank 0 is stuck", marks=pytest.mark.full),
+        pytest.param("stall", ["--step-timeout", 2, "--max-restarts", 1], "rank 0 is stuck", marks=pytest.mark.full),
     ],
 )
 def test_open_calls_hear_the_cause_and_the_process_ends(copy, tmp_path, monkeypatch, fault, flags, cause):
