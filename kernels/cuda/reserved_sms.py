@@ -19,7 +19,7 @@ def reserve_sms(device: torch.device, count: int) -> None:
     if device.type != "cuda" or count == backends.chosen.reserved_sms:
         return
     backends.chosen.reserved_sms = count
-    for_cublas = count + count % 2  # Its blocks come in pairs.
+    for_cublas = 2 * count  # Its blocks come in pairs, so each SM that is taken may leave another without a partner.
     torch._C._set_sm_carveout_experimental(for_cublas or None)  # For cuBLASLt. PyTorch has no setting for cuBLAS.
     assert torch.version.cuda
     cublas = ctypes.CDLL(f"libcublas.so.{torch.version.cuda.partition('.')[0]}")

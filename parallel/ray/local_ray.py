@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -36,6 +37,8 @@ NODE_FLAGS = (
 """Flags of every `ray start`. Steps bypass the object store, and free ports let a node run beside another Ray."""
 _CLUSTER_VARIABLE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 makes Ray use loopback. It is read when Ray is imported.
 _START_TIMEOUT = 120
+_GRPC_NOTE = re.compile(r"^I\d{4} .*", re.MULTILINE)
+"""What gRPC logs as its connections close, which may follow the error that ended Ray."""
 _TEMP = "ray"
 _log = logging.getLogger("enfilade")
 _lock = threading.Lock()
@@ -180,7 +183,7 @@ def _await_head(keeper: subprocess.Popen[bytes], home: Path) -> None:
     deadline = time.monotonic() + _START_TIMEOUT
     while not (home / _TEMP / compat.READY_FILE).exists():
         if keeper.poll() is not None or time.monotonic() > deadline:
-            last_words = last_line((home / "head.log").read_text(errors="replace"))
+            last_words = last_line(_GRPC_NOTE.sub("", (home / "head.log").read_text(errors="replace")))
             raise EnfiladeError(f"Ray did not start: {last_words or 'it timed out'}")
         time.sleep(0.05)
 
