@@ -36,20 +36,23 @@ from enfilade.kernels.reference.sampling import (
 FRONT = 48
 """Room for a front. Of up to 2**20 ids, a longer one has a probability under 1e-12."""
 BINS = 64
-LISTED = 128
-"""Room for a shard's scores in the bin that holds top-p's cut."""
-MESSAGE_WORDS = (2 * FRONT + 2, MAX_SHARDED_TOP_K + 2, 2 * BINS, LISTED + 4, 4)
-"""For each exchange, the 32-bit words that a shard sends for a position."""
+FRONT_WORDS, SECOND_WORDS = 2 * FRONT + 2, MAX_SHARDED_TOP_K + 2
 
 Exchanges = Generator[Tensor, Tensor, None]
 """Yields a shard's words, and is sent all the shards'."""
 
 
+def room_in_bin(vocabulary: int) -> int:
+    """For a shard's scores in the bin that holds top-p's cut. Flat logits put one id in 2,000 there at TP 2."""
+    return 128 if vocabulary <= 160_000 else 256
+
+
 def message_words(sampling: Sampling, width: int, first_draft: int | None) -> tuple[int, ...]:
-    """Of the exchanges that a call makes. A target that verifies no draft has no ratio test."""
-    if sampling.drafted is None or (first_draft is None and width == 1):
-        return MESSAGE_WORDS[:2]
-    return MESSAGE_WORDS if first_draft is None else MESSAGE_WORDS[:4]
+    """For each exchange of a call, the 32-bit words that a shard sends for a position."""
+    words = FRONT_WORDS, SECOND_WORDS, 2 * BINS, room_in_bin(sampling.marks.shape[1]) + 4, 4
+    if sampling.drafted is None or (first_draft is None and width == 1):  # With no draft there is no ratio test.
+        return words[:2]
+    return words if first_draft is None else words[:4]
 
 
 def _words(*parts: Tensor) -> Tensor:
@@ -184,11 +187,12 @@ class _Position:
         mass += more
 
         inside = self.scores[(bins == coarse * BINS + fine) & (weights > 0)]
+        room = room_in_bin(self.vocabulary)
         count = torch.tensor(len(inside), dtype=torch.int32, device=inside.device)
-        words = yield _words(count, _highest(inside), -_highest(-inside), _padded(inside[:LISTED], LISTED + 1))
+        words = yield _words(count, _highest(inside), -_highest(-inside), _padded(inside[:room], room + 1))
         reals = words.view(torch.float32)
         all_tied = reals[:, 1] == reals[:, 2]
-        if ((words[:, 0] > LISTED) & ~all_tied).any():
+        if ((words[:, 0] > room) & ~all_tied).any():
             return
         scores, counts = reals[:, 3:], torch.ones_like(words[:, 3:]) * ~all_tied[:, None]
         counts[:, 0] += words[:, 0] * all_tied

@@ -13,7 +13,7 @@ from enfilade.kernels.triton.scores import INF, gumbel_noise
 
 FRONT = tl.constexpr(reference.FRONT)
 FRONT_LANES = tl.constexpr(power_of_two(reference.FRONT))
-FRONT_WORDS = tl.constexpr(reference.MESSAGE_WORDS[0])
+FRONT_WORDS = tl.constexpr(reference.FRONT_WORDS)
 
 
 @triton.jit

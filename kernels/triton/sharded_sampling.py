@@ -44,12 +44,10 @@ from enfilade.kernels.triton.scores import INF, TOP_WEIGHT, flip, gumbel_noise, 
 
 MAX_TOP_K = tl.constexpr(layouts.MAX_SHARDED_TOP_K)
 BINS = tl.constexpr(reference.BINS)
-LISTED = tl.constexpr(reference.LISTED)
 # The second message is a count of ties, their score, and the higher scores. Or it is 64-bit masses: the total, those
 # above the front's members, and a histogram.
-SECOND_WORDS = tl.constexpr(reference.MESSAGE_WORDS[1])
+SECOND_WORDS = tl.constexpr(reference.SECOND_WORDS)
 # The fourth is a count, the `_key` of the highest score and of the lowest's negative, a spare word, and the scores.
-FOURTH_WORDS = tl.constexpr(reference.MESSAGE_WORDS[3])
 LAST_ID = tl.constexpr(2**31 - 1)
 
 # A job's 64-bit fields. The last four are what is known of the cut: while top-p's is sought, BIN is the bin that holds
@@ -370,11 +368,11 @@ def _fine_bin(job: tl.tensor, histograms: tl.tensor, shards: tl.tensor, SHARDS: 
 @kernel("own_scores")
 def _list_bin(
     jobs: tl.tensor, own_scores: tl.tensor, fronts: tl.tensor, histograms: tl.tensor, lists: tl.tensor,
-    shards: tl.tensor, VOCABULARY: tl.constexpr, SHARDS: tl.constexpr, PDL: tl.constexpr,
+    shards: tl.tensor, VOCABULARY: tl.constexpr, SHARDS: tl.constexpr, LISTED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the fourth message. The order of its scores may vary, and nothing depends on it."""
     slot = tl.program_id(0).to(tl.int64)
-    job, message = jobs + slot * JOB, lists + slot * FOURTH_WORDS
+    job, message = jobs + slot * JOB, lists + slot * (LISTED + 4)
     await_inputs(PDL)
     if tl.load(job + BIN) >= 0:
         scores = _load_block(own_scores)
@@ -392,7 +390,8 @@ def _list_bin(
 @kernel()
 def _settle(
     jobs: tl.tensor, fronts: tl.tensor, histograms: tl.tensor, lists: tl.tensor, cuts: tl.tensor,
-    log_masses: tl.tensor, role: tl.tensor, shards: tl.tensor, SHARDS: tl.constexpr, PDL: tl.constexpr,
+    log_masses: tl.tensor, role: tl.tensor, shards: tl.tensor, SHARDS: tl.constexpr, LISTED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the cut and the log mass: a drafter's by draft, and the target's by position. Infinity means no test."""
     slot = tl.program_id(0).to(tl.int64)
@@ -404,7 +403,7 @@ def _settle(
         cut, is_known = _real(job, CUT), tl.load(job + BIN) == FOUND
         if not is_known:
             mass = _fine_bin(job, histograms, shards, SHARDS)[1]
-            messages, real = _messages(lists, shards, FOURTH_WORDS, SHARDS)
+            messages, real = _messages(lists, shards, LISTED + 4, SHARDS)
             counts, highest = tl.load(messages, real, 0), _score_of(tl.load(messages + 1, real, 0))
             all_tied = (counts > 0) & (highest == -_score_of(tl.load(messages + 2, real, 0)))
             is_known = tl.max(tl.where(all_tied, 0, counts)) <= LISTED
@@ -532,9 +531,10 @@ def sample_sharded(
 
     run(_weigh_bin, (slots, blocks), jobs, scores, fronts, messages[2].view(torch.int64), vocabulary)
     histograms = exchange(2).view(torch.int64)
-    run(_list_bin, (slots, blocks), jobs, scores, fronts, histograms, messages[3], shards, vocabulary, lanes)
+    room = reference.room_in_bin(vocabulary)
+    run(_list_bin, (slots, blocks), jobs, scores, fronts, histograms, messages[3], shards, vocabulary, lanes, room)
     cuts, log_masses = drafted[1:] if role == DRAFTER.value else logits.new_empty(2, slots)
-    run(_settle, (slots,), jobs, fronts, histograms, exchange(3), cuts, log_masses, role, shards, lanes)
+    run(_settle, (slots,), jobs, fronts, histograms, exchange(3), cuts, log_masses, role, shards, lanes, room)
     if role == TARGET.value:
         offers = messages[4].view(torch.int64)
         run(

@@ -88,7 +88,7 @@ def _log_invariance(config: EngineConfig) -> None:
 def _log_link_speeds(config: EngineConfig, ranks: RankGroup) -> None:
     for rank, speeds in enumerate(ranks.call("link_speeds", timeout=config.options.start_timeout)):
         if speeds:
-            _log.info("Links of rank %d: %s", rank, ", ".join(f"{link} {gbs:.1f} GB/s" for link, gbs in speeds.items()))
+            _log.info("Links of rank %d: %s", rank, ", ".join(f"{link} {gbs:.2f} GB/s" for link, gbs in speeds.items()))
 
 
 def bring_back(

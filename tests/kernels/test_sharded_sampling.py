@@ -154,6 +154,16 @@ def test_a_crowd_at_the_cut_has_the_ratio_test_only_if_it_is_tied(backend):
     assert [each[1].tolist() for each in found] == [each[1].tolist() for each in plain]
 
 
+def test_the_largest_vocabulary_has_room_for_a_flat_distributions_crowd():
+    """Each of two shards has about 140 scores in the bin of top-p's cut."""
+    logits = randn(1, 2, 262144)
+    logits[..., :2] = torch.tensor([5.5, -5.5])
+    rows, sampling = scene(1, 1, 262144, temperature=1.0, top_p=0.84)
+    sharded = Sharded(reference, 2)
+    play(sharded, rows, sampling, logits[:, :1], logits)
+    assert sharded.drafted[0].log_mass[1, 0].isfinite()
+
+
 def test_a_front_has_room():
     """Its length is a sum of independent trials, whose tail is below that of a Poisson variable of the same mean."""
     mean = sum(1 / i for i in range(2, 2**20 + 1))  # The top score is always a member.

@@ -230,4 +230,4 @@ def test_a_recovery_spares_other_threads_sockets_and_no_timeout_is_special(tiny_
         assert llm.generate([[1]], greedy_params(2))[0].token_ids and pids(llm)[0] == survivor
         assert (llm.engine.ranks.call("echo"), moves) == ([b"x", b"x"], [False])
         assert llm.engine.ranks.call("variable", "TORCH_DIST_USE_NCCL2") == ["0", "0"]
-    assert re.search(r"Links of rank 1: from rank 0 \d+\.\d GB/s", caplog.text)
+    assert re.search(r"Links of rank 1: from rank 0 \d+\.\d\d GB/s", caplog.text)
