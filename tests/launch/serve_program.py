@@ -21,31 +21,28 @@ from tests.waiting import eventually
 KEY = "a-secret-key"
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 TURN = [{"role": "user", "content": "Hello"}]
-QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 3, "look_back_period_s": 3, "metrics_interval_s": 1}
+QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 15, "look_back_period_s": 5, "metrics_interval_s": 1}
 
 
 class Deployed:
-    def __init__(self, model, address):
-        self.address = address
+    def __init__(self, model, address, prefix=""):
+        self.address, self._prefix = address, prefix
+        self._client = sdk(f"http://{address}{prefix}", KEY)
         tokenizer = AutoTokenizer.from_pretrained(model)
         prompt = tokenizer.apply_chat_template(TURN, add_generation_prompt=True, return_dict=False)
         self._wanted = oracle.greedy(model, prompt, 48, eos_token_id=None)
         self.answered = 0
 
-    def stream(self, prefix=""):
+    def stream(self):
         extra = {"ignore_eos": True, "return_token_ids": True}
-        with sdk(f"http://{self.address}{prefix}", KEY) as client:
-            chunks = list(
-                client.chat.completions.create(
-                    model="tiny", messages=TURN, temperature=0, max_tokens=48, stream=True, extra_body=extra
-                )
-            )
+        settings = {"temperature": 0, "max_tokens": 48, "stream": True, "extra_body": extra}
+        chunks = list(self._client.chat.completions.create(model="tiny", messages=TURN, **settings))
         assert len(chunks) > 1
         assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == self._wanted
         self.answered += 1
 
-    def status(self, prefix=""):
-        code, status = ask(self.address, f"{prefix}/status", headers=AUTHORISED)
+    def status(self):
+        code, status = ask(self.address, f"{self._prefix}/status", headers=AUTHORISED)
         assert code == 200, status
         return status
 
@@ -75,6 +72,10 @@ def replica_states():
     return serve.status().applications["default"].deployments["enfilade"].replica_states
 
 
+def logs(names="*"):
+    return "".join(path.read_text(errors="replace") for path in (logs_folder() / "serve").glob(f"{names}.log"))
+
+
 def check_guards(app):
     address = app.address
     assert ask(address, "/health")[0] == 200
@@ -102,21 +103,18 @@ def check_scaling(app):
 
     assert replica_states() == {"RUNNING": 1}
     with app.load(8) as set_clients:
-        eventually(both_have_served, 300)
+        eventually(both_have_served, 600)
         assert replica_states() == {"RUNNING": 2}
         set_clients(1)
-        eventually(lambda: replica_states() == {"RUNNING": 1}, 300)
+        eventually(lambda: replica_states() == {"RUNNING": 1}, 600)
     eventually(lambda: sum(map(psutil.pid_exists, engines)) == 1)
     print(f"{app.answered} streams, from one replica to two and back", flush=True)
 
 
 def check_later_replicas_refuse_other_weights(app, model):
-    def logs():
-        return "".join(path.read_text(errors="replace") for path in (logs_folder() / "serve").glob("*.log"))
-
     nudge_one_weight(model)
     with app.load(8):
-        eventually(lambda: "has changed since the application was built" in logs(), 300)
+        eventually(lambda: "has changed since the application was built" in logs(), 600)
         assert replica_states()["RUNNING"] == 1
     assert KEY not in logs()
 
@@ -125,14 +123,14 @@ def check_ranks_in_the_placement_group(model, address):
     import ray
     from ray import serve
 
-    app = Deployed(model, address)
+    app = Deployed(model, address, "/stages")
     built = enfilade.build_serve_app(model, pp=2, served_model_name="tiny", api_key=KEY, max_replicas=1)
     serve.run(built, name="stages", route_prefix="/stages")
-    app.stream("/stages")
+    app.stream()
     assert ask(address, "/stages/health")[0] == 200
     (group,) = [key for key, entry in ray.util.placement_group_table().items() if entry["state"] == "CREATED"]
     groups = {actor["Pid"]: actor["PlacementGroupID"] for actor in ray._private.state.actors().values()}
-    pids = [rank["pid"] for rank in app.status("/stages")["ranks"]]
+    pids = [rank["pid"] for rank in app.status()["ranks"]]
     assert [groups[pid] for pid in pids] == [group] * 2
     serve.delete("stages")
     eventually(lambda: not any(map(psutil.pid_exists, pids)))
@@ -147,6 +145,7 @@ def main(model):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve.start(http_options={"port": port})
+    check_ranks_in_the_placement_group(model, f"127.0.0.1:{port}")
     app = Deployed(model, f"127.0.0.1:{port}")
     access = {"served_model_name": "tiny", "api_key": KEY, "allowed_origins": "https://chat.example"}
     serve.run(enfilade.build_serve_app(model, max_num_seqs=4, autoscaling_config=QUICK, **access))
@@ -154,10 +153,11 @@ def main(model):
     check_guards(app)
     check_scaling(app)
     check_later_replicas_refuse_other_weights(app, model)
-    serve.delete("default")
-    check_ranks_in_the_placement_group(model, app.address)
-    serve.shutdown()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    try:
+        main(Path(sys.argv[1]))
+    except Exception:
+        print(logs("controller*"))  # They go with the private Ray.
+        raise

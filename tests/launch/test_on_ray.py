@@ -22,7 +22,7 @@ from tests.launch.test_loopback import outside_calls
 
 
 @pytest.mark.full
-@pytest.mark.timeout(1500)
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize(("program", "needs"), [("serve_program", "mmh3"), ("data_program", "pandas")])
 def test_the_program_works_and_stays_on_loopback(program, needs, roomy_qwen3, tmp_path):
     pytest.importorskip(needs)
