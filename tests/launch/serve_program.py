@@ -122,6 +122,7 @@ def check_later_replicas_refuse_other_weights(app, model):
 def check_ranks_in_the_placement_group(model, address):
     import ray
     from ray import serve
+    from ray.core.generated.gcs_pb2 import ActorTableData
 
     app = Deployed(model, address, "/stages")
     built = enfilade.build_serve_app(model, pp=2, served_model_name="tiny", api_key=KEY, max_replicas=1)
@@ -129,7 +130,8 @@ def check_ranks_in_the_placement_group(model, address):
     app.stream()
     assert ask(address, "/stages/health")[0] == 200
     (group,) = [key for key, entry in ray.util.placement_group_table().items() if entry["state"] == "CREATED"]
-    groups = {actor["Pid"]: actor["PlacementGroupID"] for actor in ray._private.state.actors().values()}
+    actors = ray._private.state.state._connect_and_get_accessor().get_actor_table(None, "ALIVE")
+    groups = {actor.pid: actor.placement_group_id.hex() for actor in map(ActorTableData.FromString, actors)}
     pids = [rank["pid"] for rank in app.status()["ranks"]]
     assert [groups[pid] for pid in pids] == [group] * 2
     serve.delete("stages")
