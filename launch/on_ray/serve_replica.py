@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from starlette.types import ASGIApp
 
-from enfilade.launch.access import Access
+from enfilade.launch.access import Access, as_host
 from enfilade.launch.console import log_to_stderr
 from enfilade.launch.on_ray.pinning import Pinned
 from enfilade.launch.on_ray.placing import for_this_actor
 from enfilade.launch.on_ray.proxied import ProxiedApp
 from enfilade.launch.server.frontend import Frontend
 from enfilade.launch.server.metrics.collector import Metrics
+from enfilade.parallel.ray.compat import bind_serve_replica
 from enfilade.parallel.ray.local_ray import connect_ray
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.replicas.identity import Identity
@@ -37,7 +38,9 @@ class ServeReplica:
         self._frontend = frontend = Frontend()
         frontend.aliases, frontend.chat_settings = blueprint.model_names[1:], blueprint.chat_settings
         self._metrics = Metrics(frontend)
-        options = for_this_actor(connect_ray(), blueprint.pinned.options)
+        ray = connect_ray()
+        bind_serve_replica(as_host(ray.util.get_node_ip_address()))
+        options = for_this_actor(ray, blueprint.pinned.options)
         with EarlyStart(options) as early:
             identity = Identity.of(options)
             blueprint.pinned.check(identity)

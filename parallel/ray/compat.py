@@ -89,6 +89,14 @@ def node_gpu_names() -> list[str] | None:
     return ray._private.worker.global_worker.original_visible_accelerator_ids["GPU"]
 
 
+def bind_serve_replica(host: str) -> None:
+    """In a Ray Serve replica's constructor. Serve then opens a gRPC port, on every interface unless this is called."""
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    replica.add_port_to_grpc_server = lambda server, address: add_port_to_grpc_server(server, f"{host}:0")
+
+
 def logs_folder() -> Path:
     """Where Ray keeps the logs of this process's node."""
     import ray
