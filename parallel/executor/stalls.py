@@ -7,6 +7,8 @@ from enfilade.parallel.errors import RankFailure
 
 PROGRESS = "progress"
 """The kind of event by which a worker says that it advances. Its data is the phase, as in "loading weights"."""
+STALLED = "stalled while"
+"""How the cause of such a failure begins."""
 TICK = 0.1
 
 
@@ -37,7 +39,7 @@ class StallClock:
         """Blame the rank that stopped first. Its peers go on until they need it."""
         last = {rank: self._phases.get(rank, (0.0, f"running `{method}`")) for rank in unfinished}
         first, *others = sorted(unfinished, key=last.__getitem__)
-        cause = f"stalled while {last[first][1]}: nothing advanced for {timeout:g} s"
+        cause = f"{STALLED} {last[first][1]}: nothing advanced for {timeout:g} s"
         if others:
             cause += f" (also unfinished: {', '.join(f'rank {rank}' for rank in sorted(others))})"
         return RankFailure(first, cause)

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ from enfilade.launch.tools.doctor.measuring import HOST_MEMORY_SWITCH, Outcome
 from enfilade.launch.tools.doctor.probe import Probe, active_rdma_devices
 from enfilade.launch.tools.doctor.report import Finding, read_measurements, write_report
 from enfilade.parallel.collectives import Mesh
+from enfilade.parallel.errors import RankFailure
+from enfilade.parallel.executor.stalls import StallClock
+from enfilade.runtime.config.hardware import Hardware
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.rank.worker import Worker
 from tests.launch.doctor_reports import ETHERNET, PCIE, h100s
@@ -116,6 +120,17 @@ def test_only_a_failure_in_shared_memory_is_tried_again(warning, cured, said, la
     code, out, _ = launch("doctor", "--tp", 2, "--device", "cpu")
     assert code == 1 and HOST_MEMORY_SWITCH not in os.environ
     assert switches == ([None, "0"] if said else [None]) and (said or "rank 0 raised") in out
+
+
+@pytest.mark.parametrize(
+    ("failure", "advises"), [(StallClock().failure("connect", [0, 1], 300), True), (RankFailure(1, "died"), False)]
+)
+def test_only_gpus_that_hang_get_the_advice_to_turn_off_their_direct_links(failure, advises, monkeypatch):
+    monkeypatch.setattr(measuring, "RayRanks", mock.Mock())
+    monkeypatch.setattr(measuring, "_run", mock.Mock(side_effect=failure))
+    hardware = Hardware(None, 1, mock.Mock(has_bf16=True))
+    (finding,) = measuring.measure(EngineOptions("any", tensor_parallel_size=2), hardware).findings
+    assert not finding.fine and ("NCCL_P2P_DISABLE=1" in finding.text) == advises
 
 
 def test_the_small_model_is_wrong_if_its_logprobs_differ():

@@ -13,6 +13,7 @@ from enfilade.launch.tools.doctor.probe import NCCL_WARNINGS, ProbeConfig
 from enfilade.launch.tools.doctor.report import CollectiveTimes, Finding, LinkTimes, Measurements, RankFacts
 from enfilade.parallel.executor.actors import RayRanks
 from enfilade.parallel.executor.group import RankGroup, WorkerSpec
+from enfilade.parallel.executor.stalls import STALLED
 from enfilade.parallel.leaves import LEAVES
 from enfilade.parallel.ray.cluster import find_cluster
 from enfilade.parallel.ray.local_ray import connect_ray
@@ -86,7 +87,7 @@ def _attempt(options: EngineOptions, hardware: Hardware) -> tuple[Outcome, list[
         return _run(ranks, pp, tp, hardware.ranks_per_gpu > 1), []
     except RankFailure as failure:
         lines = [str(failure), *list(dict.fromkeys(warnings))[:3]]
-        if hardware.gpu and "did not finish" in failure.cause:
+        if hardware.gpu and failure.cause.startswith(STALLED):
             lines.append("if NCCL_P2P_DISABLE=1 cures it, the GPUs' direct links fail")
         return Outcome(None, [Finding("ranks", "\n".join(lines), False)]), warnings
     finally:
