@@ -21,12 +21,16 @@ class _Work(NamedTuple):
     tokens: int
     attention: int
     """The pairs of a query and a key in its prefills."""
+    logprobs: int
+    """The positions whose whole logits it scores. Under TP they cross the links, at up to 1 MB each."""
 
     @staticmethod
     def of(step: Step) -> "_Work":
         chunks: list[Chunk] = [*step.chunks, *(chunk for chunks in step.backlog for chunk in chunks)]
         tokens = 1 + len(step.rounds) * step.width + sum(chunk.size for chunk in chunks)
-        return _Work(tokens, tokens + sum(chunk.size * (chunk.start + chunk.size) for chunk in chunks))
+        attention = tokens + sum(chunk.size * (chunk.start + chunk.size) for chunk in chunks)
+        logprobs = 1 + len(step.logprobs) * step.width + sum(positions for _, positions, _ in step.prompt_logprobs)
+        return _Work(tokens, attention, logprobs)
 
 
 class Watchdog:
@@ -36,7 +40,7 @@ class Watchdog:
         self._timeout = timeout
         self._on_cpu = on_cpu
         self._in_flight: deque[tuple[_Work, float]] = deque()
-        self._seen: dict[tuple[int, int], tuple[_Work, float]] = {}
+        self._seen: dict[tuple[int, ...], tuple[_Work, float]] = {}
         """The latest step of each order of magnitude, and its seconds."""
         self._waited = 0.0
         self._idle = 0.0
@@ -47,7 +51,7 @@ class Watchdog:
     def on_result(self, now: float) -> None:
         """Of the oldest step. Its time includes its wait behind other steps, which errs on the safe side."""
         work, sent = self._in_flight.popleft()
-        self._seen[work.tokens.bit_length(), work.attention.bit_length()] = work, now - sent
+        self._seen[tuple(amount.bit_length() for amount in work)] = work, now - sent
         self._waited = self._idle = 0.0
 
     def on_failure(self) -> None:
@@ -75,7 +79,7 @@ class Watchdog:
     def _expected(self, work: _Work) -> float:
         """An upper bound: a step that is n times as large as another in every way takes at most n times as long."""
         bounds = (
-            seconds * max(1, work.tokens / seen.tokens, work.attention / seen.attention)
+            seconds * max(1, *(amount / earlier for amount, earlier in zip(work, seen, strict=True)))
             for seen, seconds in self._seen.values()
         )
         return min(bounds, default=math.inf)

@@ -41,6 +41,15 @@ def test_the_wait_follows_the_expected_time():
     assert (patience(decodes, step(8), timeout=500), patience([], step(8), working=True, timeout=2)) == (501, 3)
 
 
+def test_a_plain_prefill_says_nothing_of_one_that_scores_its_prompt():
+    """At TP 2 that one gathers gigabytes of logits."""
+    plain = step(prefill=8192)
+    scored = plain._replace(prompt_logprobs=[(0, 8191, 1)])
+    assert patience([(plain, 0.3)], scored) == 301
+    assert patience([(plain, 0.3), (scored, 4)], scored) == 81
+    assert patience([(plain, 0.3), (scored, 4)], plain) == 11
+
+
 STEPS = st.builds(step, st.integers(0, 256), st.integers(0, 8192), st.integers(0, 10**5))
 
 
