@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +61,16 @@ class Reservation:
             cause = last_line(str(error))
             raise ConfigError(f"the GPUs that Ray has on {self.node.address} cannot be used: {cause}") from error
 
+    def keep_if(self, is_granted: Callable[[], bool]) -> bool:
+        """Wait for Ray's answer. After a refusal, an error or Ctrl-C, the slots are given back."""
+        granted = False
+        try:
+            granted = is_granted()
+        finally:
+            if not granted:
+                self.release()
+        return granted
+
     def release(self) -> None:
         if not self.ray.is_initialized():
             return
@@ -103,10 +114,8 @@ class Pool(ABC):
         return [ranks] if self.share == 1 else [self.share] * ranks
 
     def _once_held(self, reservation: Reservation, patience: float) -> Reservation | None:
-        if wait_for(self.ray, reservation.answers, patience, self.closed):
-            return reservation
-        reservation.release()
-        return None
+        kept = reservation.keep_if(lambda: wait_for(self.ray, reservation.answers, patience, self.closed))
+        return reservation if kept else None
 
 
 class OneMachine(Pool):
@@ -144,8 +153,7 @@ class Cluster(Pool):
         bundles = [{self.resource: amount} for amount in amounts]
         group = ray.util.placement_group(bundles, bundle_label_selector=[{_NODE_LABEL: node.id}] * len(bundles))
         reservation = Reservation(ray, node, _in_bundle(ray, group, 0), group)
-        if not self._is_granted(group, patience):
-            reservation.release()
+        if not reservation.keep_if(lambda: self._is_granted(group, patience)):
             return None
         if self.resource == "GPU":
             for index, amount in enumerate(amounts):

@@ -3,6 +3,7 @@
 import random
 import time
 from collections import Counter
+from contextlib import ExitStack
 
 from enfilade.parallel.errors import ConfigError
 from enfilade.parallel.ray.autoscaler import GROW_TIMEOUT, Demand
@@ -54,12 +55,13 @@ def reserve(pool: Pool, stages: int, timeout: float, recovering: bool, nodes: li
 
 
 def claim_all(pool: Pool, chosen: list[Node], patience: float = _FIRST_PATIENCE) -> list[Reservation] | None:
-    """A reservation for each of the chosen nodes, or none at all."""
+    """A reservation for each of the chosen nodes, or none at all, even after an error or Ctrl-C."""
     claimed: dict[Node, Reservation] = {}
-    for node, stages in Counter(chosen).items():
-        if not (reservation := pool.claim(node, stages, patience)):
-            for each in claimed.values():
-                each.release()
-            return None
-        claimed[node] = reservation
+    with ExitStack() as undo:
+        for node, stages in Counter(chosen).items():
+            if not (reservation := pool.claim(node, stages, patience)):
+                return None
+            undo.callback(reservation.release)
+            claimed[node] = reservation
+        undo.pop_all()
     return [claimed[node] for node in chosen]
