@@ -16,7 +16,7 @@ from enfilade.parallel.custom_all_reduce import SHOTS, CustomAllReduce, Unavaila
 from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
 from enfilade.parallel.link_sms import COMMIT_SMS, FORWARD_SMS
 from enfilade.parallel.topology import ParallelState
-from enfilade.parallel.torch_compat import abort_all_groups, all_gather_into_tensor, reset_group_names
+from enfilade.parallel.torch_compat import abort_all_groups, all_gather_into_tensor, nccl_options, reset_group_names
 
 # The driver detects dead and stalled ranks and names them, so this timeout must never come first.
 _TIMEOUT = timedelta(hours=2)
@@ -116,7 +116,7 @@ def connect(
 
     # Every rank makes every group, in one order, whether or not it is a member.
     def link(source: int, target: int, sms: int) -> Link | None:
-        options = _nccl_options(sms) if backend == "nccl" else None
+        options = nccl_options(sms, _TIMEOUT) if backend == "nccl" else None
         group = dist.new_group([source, target], timeout=_TIMEOUT, pg_options=options)
         if parallel.rank == source:
             dist.send(probe, target, group)
@@ -151,13 +151,6 @@ def connect(
     if backend == "gloo":
         mesh.sockets = find_peer_sockets(store, parallel.rank, size)
     return mesh
-
-
-def _nccl_options(sms: int) -> "dist.ProcessGroupNCCL.Options":
-    """For a communicator whose kernels take at most `sms` SMs."""
-    options = dist.ProcessGroupNCCL.Options()
-    options.config.min_ctas, options.config.max_ctas = 1, sms
-    return options
 
 
 def sever(mesh: Mesh) -> None:

@@ -5,6 +5,7 @@ import multiprocessing.connection
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -35,6 +36,7 @@ def test_tensors_and_partial_sums_arrive_whole_while_the_rings_are_reused(device
 
 def run_rank(rank, folder, device):
     os.environ.update(shared_gpu_env(rank))
+    warnings.filterwarnings("error", ".*timeout was specified")
     parallel = ParallelState(STAGES, SHARDS, rank)
     mesh = connect(parallel, device, f"{folder}/store")
     if device.type == "cpu":
