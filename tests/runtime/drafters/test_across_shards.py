@@ -112,6 +112,29 @@ def test_shards_give_one_ranks_answers(tmp_path_factory, monkeypatch, kind):
     assert_one_ranks_answers(kind, 4 if kind == "dflash" else 2, "cpu", tmp_path_factory, monkeypatch)
 
 
+@pytest.mark.full
+def test_grammars_penalties_and_processed_logprobs_are_one_ranks_at_pp2_tp2(tiny_qwen3):
+    kinds = [
+        {"structured_outputs": {"regex": "(ab|[x-z]{2}|[0-9]é)+"}, "top_p": 0.8},
+        {"structured_outputs": {"regex": "[a-c]{30}"}, "top_k": 2, "repetition_penalty": 1.3},
+        {"presence_penalty": -2.0, "min_tokens": 8, "stop_token_ids": list(range(100, 200)), "min_p": 0.2},
+    ]
+    params = [SamplingParams(max_tokens=10 + i, seed=i, logprobs=i % 2, **kinds[i % 3]) for i in range(15)]
+    options = {"device": "cpu", "logprobs_mode": "processed_logprobs", "max_num_seqs": 16, "rank_timeout": 120}
+    options |= {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
+    prompts = [f"abcabc {i} abcab" for i in range(15)]
+    with LLM(tiny_qwen3, **SMALL, **options) as llm:
+        wanted = llm.generate(prompts, params)
+    with LLM(tiny_qwen3, pp=2, tp=2, worker_cls=f"{__name__}:CountsSamples", **SMALL, **options) as llm:
+        found = llm.generate(prompts, params)
+        assert llm.engine.ranks.call("counted")[-1]["target"]
+    assert sum(result.accepted_tokens for result in wanted)
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        for a, b in zip(ours.logprobs, theirs.logprobs, strict=True):
+            assert a.top == pytest.approx(b.top, abs=1e-4) and a.logprob == pytest.approx(b.logprob, abs=1e-4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["dspark", "draft_model", "deepseek-dspark"])
 def test_shards_on_one_gpu_give_one_ranks_answers_in_graphs(tmp_path_factory, monkeypatch, kind):
