@@ -14,7 +14,7 @@ from torch import Tensor
 
 from enfilade.parallel.custom_all_reduce import SHOTS, CustomAllReduce, Unavailable
 from enfilade.parallel.gloo_sockets import Socket, find_peer_sockets, shut_down
-from enfilade.parallel.link_sms import COMMIT_SMS, FORWARD_SMS
+from enfilade.parallel.link_sms import SMS_OF_A_LINK
 from enfilade.parallel.topology import ParallelState
 from enfilade.parallel.torch_compat import abort_all_groups, all_gather_into_tensor, nccl_options, reset_group_names
 
@@ -115,8 +115,8 @@ def connect(
     probe = torch.zeros(1, device=device)
 
     # Every rank makes every group, in one order, whether or not it is a member.
-    def link(source: int, target: int, sms: int) -> Link | None:
-        options = nccl_options(sms, _TIMEOUT) if backend == "nccl" else None
+    def link(source: int, target: int) -> Link | None:
+        options = nccl_options(SMS_OF_A_LINK, _TIMEOUT) if backend == "nccl" else None
         group = dist.new_group([source, target], timeout=_TIMEOUT, pg_options=options)
         if parallel.rank == source:
             dist.send(probe, target, group)
@@ -135,13 +135,13 @@ def connect(
                 if parallel.invariant:  # An all-to-all has connections of its own.
                     mesh.all_reduce(probe.new_zeros(_LARGEST_GATHERED))
     for rank in range(size - parallel.tp):
-        if forward := link(rank, rank + parallel.tp, FORWARD_SMS):
+        if forward := link(rank, rank + parallel.tp):
             if rank == parallel.rank:
                 mesh.downstream = forward
             else:
                 mesh.upstream = forward
         same_shard_on_last_stage = size - parallel.tp + rank % parallel.tp
-        if back := link(same_shard_on_last_stage, rank, COMMIT_SMS):
+        if back := link(same_shard_on_last_stage, rank):
             mesh.feedback.append(back)
     if mesh.shards and custom and backend == "nccl":
         try:

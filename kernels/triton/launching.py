@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime.jit import JITCallable
 
 from enfilade.kernels import backends
 
@@ -66,8 +67,21 @@ def _compile(source: Any, target: GPUTarget, options: dict[str, Any]) -> Any:
     return compiled
 
 
+def _hash_callees_first(function: Any) -> None:
+    """In Triton 3.6, a function's cache key depends on which of its callees have been hashed already.
+
+    A replaced rank launches its kernels in another order than the first one did, and would compile them all again.
+    """
+    for name in function.fn.__code__.co_names:
+        callee = function.__globals__.get(name)
+        if isinstance(callee, JITCallable) and callee.hash is None and callee is not function:
+            _hash_callees_first(callee)
+    hash(function)
+
+
 class _Kernel(triton.JITFunction):
     def create_binder(self) -> Any:
+        _hash_callees_first(self)
         binder = super().create_binder()
         self.compile = _compile
         return binder

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+_EXPECTED = "is connected to", "Setting the SM carveout", "An unbatched P2P op"
+"""What Gloo and PyTorch print at every healthy start."""
 _log = logging.getLogger("enfilade")
 
 
@@ -46,5 +48,5 @@ class RankLog(LogFile):
 
     def show(self, lines: Iterable[str]) -> None:
         for line in lines:
-            if line.strip() and "is connected to" not in line:  # Gloo greets each communicator so.
+            if line.strip() and not any(words in line for words in _EXPECTED):
                 _log.warning("Rank %d printed: %s", self._rank, line)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from enfilade.parallel.collectives import connect, disconnect
-from enfilade.parallel.link_sms import COMMIT_SMS, FORWARD_SMS
+from enfilade.parallel.link_sms import SMS_OF_A_LINK
 from enfilade.parallel.pipeline import Pipeline, ring_bytes
 from enfilade.parallel.ray.placement import shared_gpu_env
 from enfilade.parallel.stage_message import MessageLayout
@@ -89,7 +89,7 @@ def check_grids(profile, path):
     with open(path) as trace:
         events = json.load(trace)["traceEvents"]
     blocks = [event["args"]["grid"][0] for event in events if "SendRecv" in event["name"] and event["cat"] == "kernel"]
-    assert blocks and max(blocks) <= max(FORWARD_SMS, COMMIT_SMS), blocks
+    assert blocks and max(blocks) <= SMS_OF_A_LINK, blocks
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from enfilade.runtime.rank.round import Round
 from enfilade.runtime.rank.stage import Stage
 from enfilade.runtime.steps import Admission, Chunk, RowParams
 
-_REPEATS = 15
+_REPEATS = 31
 
 
 def run_links(options: EngineOptions, stage: int, tokens: int) -> str:
