@@ -19,6 +19,8 @@ from enfilade.runtime.replicas.link import HEARTBEAT_SECONDS, Link
 
 _INTERRUPT = signal.SIGUSR1
 _CLOSE_TIMEOUT = 10.0
+_LARGE_BYTES = 2**18
+"""Requests of this size together may take seconds to unpack, so other messages do not wait for them."""
 _log = logging.getLogger("enfilade")
 
 
@@ -31,6 +33,7 @@ class Host:
         self._is_closing = False
         self._first_limits: Future[Sequence[Sequence[int]]] = Future()
         self._compiling = ThreadPoolExecutor(32, "enfilade-grammars")
+        self._unpacking = ThreadPoolExecutor(1, "enfilade-large-requests")
 
     def run(self, serving: threading.Event) -> None:
         """On the main thread. It returns when the engine has ended."""
@@ -47,11 +50,16 @@ class Host:
     def on_limits(self, limits: Sequence[Sequence[int]]) -> None:
         self._first_limits.set_result(limits)
 
-    def on_run(self, jobs: Sequence[Sequence[Any]]) -> None:
-        self._engine.run(Job(*job) for job in jobs)
+    def on_run(self, written: Sequence[Sequence[Any]]) -> None:
+        jobs = [Job(*job) for job in written]
+        if sum(len(job.request) for job in jobs) < _LARGE_BYTES:
+            self._engine.run(jobs)
+        else:
+            self._unpacking.submit(self._engine.run, jobs)
 
     def on_end(self, keys: Sequence[int], excused: bool) -> None:
         self._engine.end(keys, excused)
+        self._unpacking.submit(self._engine.end, keys, excused)  # For those that are still being unpacked.
 
     def on_excuse(self, restart: int) -> None:
         self._engine.excuse(restart)

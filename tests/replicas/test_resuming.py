@@ -3,6 +3,7 @@
 import logging
 import queue
 import random
+import threading
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
@@ -19,8 +20,10 @@ from enfilade.runtime.chat.tools import Tools
 from enfilade.runtime.driver.requests import make_seqs
 from enfilade.runtime.driver.seeds import Seeds
 from enfilade.runtime.errors import GenerationError, PromptTooLong, RankFailure
+from enfilade.runtime.replicas import hosted as hosted_module
 from enfilade.runtime.replicas import wire
 from enfilade.runtime.replicas.flights import Flight
+from enfilade.runtime.replicas.host import Host
 from enfilade.runtime.replicas.hosted import Brief, HostedEngine, Job
 from enfilade.runtime.replicas.identity import Identity
 from enfilade.runtime.replicas.wire_requests import pack_request, unpack_request
@@ -108,6 +111,35 @@ def test_a_request_that_the_engine_cannot_take_fails_alone(hosted):
         if (written := pieces.get(timeout=120))[0] < 0:
             ends[written[0]] = wire.read_piece(written, "", 0, 1)
     assert ends[-1].error is None and isinstance(ends[-2].error, GenerationError)
+
+
+def test_a_large_request_holds_up_no_other_and_can_be_aborted_while_it_is_unpacked(hosted, monkeypatch):
+    (engine, pieces), small_has_ended = hosted, threading.Event()
+    host = Host(pieces, None)
+    host._engine = engine
+
+    def unpack_slowly(data):
+        assert len(data) < 1000 or small_has_ended.wait(60)
+        return unpack_request(data)
+
+    def run(key, params):
+        flight = flight_of(engine, Request([1], params))
+        flight.answers[0].key = key
+        host.on_run(as_sent([flight.job(engine.capacity.max_model_len)]))
+
+    def next_end():
+        while True:
+            written = pieces.get(timeout=120)
+            if written[0] < 0 and (reason := wire.read_piece(written, "", 0, 1).finish_reason):
+                return written[0], reason
+
+    monkeypatch.setattr(hosted_module, "unpack_request", unpack_slowly)
+    run(-3, SamplingParams(max_tokens=None, allowed_token_ids=[5] * 2**18))
+    host.on_end([-3], True)
+    run(-4, SamplingParams(max_tokens=1, ignore_eos=True))
+    assert next_end() == (-4, "length")
+    small_has_ended.set()
+    assert next_end() == (-3, "abort")
 
 
 def sent(alone, request):
