@@ -77,7 +77,8 @@ class Placer:
         if replica := flight.replica:
             del self.answers[answer.key]
             replica.load -= 1
-            if self._router and answer.tokens:
+            # Only a request's last answer is noted, since hashing a long prompt for each would hold up every stream.
+            if self._router and answer.tokens and len(flight.answers) == 1:
                 self._router.note(replica.number, flight.prompt + answer.tokens, flight.salt)
         flight.answers.remove(answer)
         if not flight.answers:
@@ -97,6 +98,8 @@ class Placer:
         culprit = self._on_trial if self._on_trial in struck else None
         for flight in struck:
             flight.strikes.append(strike)
+            if flight.aborted:  # Its client left before the failure was noticed. See `abort`.
+                strike()
             for answer in flight.answers:
                 answer.cleared_beyond = max(answer.cleared_beyond, len(answer.tokens) + self._tokens_in_flight)
         if replica is self._court:

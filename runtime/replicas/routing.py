@@ -50,7 +50,7 @@ class _Cache:
 
 
 class Router:
-    """`choose` a replica for each request, `note` the tokens of each answer that ends, and `forget` a lost cache.
+    """`choose` a replica for each request, `note` its tokens when it ends, and `forget` a lost cache.
 
     A salt is any bytes that are equal only for requests that may share a cached prefix. Every method is safe on any
     thread, and none waits for a replica.

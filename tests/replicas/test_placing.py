@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from enfilade import EngineClosed, GenerationError, RankFailure, Request
+from enfilade import EngineClosed, GenerationError, RankFailure, Request, SamplingParams
 from enfilade.runtime.driver.requests import make_seqs
 from enfilade.runtime.errors import CheckpointChanged
 from enfilade.runtime.replicas import replica as replica_module
 from enfilade.runtime.replicas.flights import Flight
 from enfilade.runtime.replicas.placing import Placer
 from enfilade.runtime.replicas.replica import Replica
+from enfilade.runtime.replicas.routing import Router
 
 ROWS, LENGTH, DEATH = 4, 60, EngineClosed("the engine died")
 
@@ -90,6 +91,35 @@ def test_requests_that_end_engines_are_given_up_alone_and_use_up_no_restart(alon
     assert all(isinstance(ended[flight], GenerationError) for flight in deadly_at)
     assert sum(replica.engine_restarts for replica in replicas) < 4 * len(deadly_at)
     assert not placer.answers and not any(replica.load or replica._counted for replica in replicas)
+
+
+def placed(placer, alone, request):
+    flight = Flight(request, make_seqs(request, alone.config, 99, None), print)
+    placer.add([flight])
+    placer.place()
+    return flight
+
+
+def test_a_request_that_freezes_engines_uses_up_no_restart_though_its_client_leaves_first(alone, replica_with):
+    replica = replica_with(max_restarts=1)
+    placer = Placer(alone.config, alone.capacity, [replica], lambda flight, _: placer.forget(flight.answers[0]))
+    for _ in range(3):
+        flight = placed(placer, alone, Request([1]))
+        placer.abort(flight)
+        placer.evacuate(replica, DEATH, replica.note_lost(DEATH))
+        assert replica.why_not_again(DEATH) is None and not flight.answers
+        replica.restart()
+        replica.note_ready(alone.capacity)
+
+
+def test_the_prompt_of_many_answers_is_hashed_once_when_they_end(alone, replica_with, monkeypatch):
+    noted = []
+    monkeypatch.setattr(Router, "note", lambda _, replica, tokens, salt: noted.append(tokens))
+    placer = Placer(alone.config, alone.capacity, [replica_with(0), replica_with(1)], print)
+    for answer in list(placed(placer, alone, Request([1], SamplingParams(n=8))).answers):
+        answer.tokens.append(answer.index)
+        placer.forget(answer)
+    assert noted == [[1, 7]]
 
 
 def losses_survived(replica, cause, comes_up=True):
