@@ -5,7 +5,7 @@ import queue
 import random
 import threading
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import count
 
@@ -17,6 +17,7 @@ from enfilade.runtime.chat.harmony.header import Header
 from enfilade.runtime.chat.harmony.turn import HARMONY_TAGS, HarmonyTurn
 from enfilade.runtime.chat.parser import Syntax
 from enfilade.runtime.chat.tools import Tools
+from enfilade.runtime.driver.engine import Engine
 from enfilade.runtime.driver.requests import make_seqs
 from enfilade.runtime.driver.seeds import Seeds
 from enfilade.runtime.errors import GenerationError, PromptTooLong, RankFailure
@@ -27,7 +28,9 @@ from enfilade.runtime.replicas.host import Host
 from enfilade.runtime.replicas.hosted import Brief, HostedEngine, Job
 from enfilade.runtime.replicas.identity import Identity
 from enfilade.runtime.replicas.wire_requests import pack_request, unpack_request
-from tests.replicas.streams import Answers, assert_same, varied_requests, with_scripts
+from tests.invariant.kinds import KINDS
+from tests.oracle import random_ids
+from tests.replicas.streams import Answers, assert_same, options_for, varied_requests, with_scripts
 from tests.runtime.chat_models import function
 
 KEYS = count()
@@ -46,12 +49,18 @@ class Pieces(queue.SimpleQueue):
                 self.put(piece)
 
 
+@contextmanager
+def hosted_like(engine):
+    pieces = Pieces()
+    brief = Brief(Identity.of(engine.config), None, {}, logging.INFO, 0)
+    with closing(HostedEngine(pieces, brief, Future())) as twin:
+        yield twin, pieces
+
+
 @pytest.fixture(scope="module")
 def hosted(alone):
-    pieces = Pieces()
-    brief = Brief(Identity.of(alone.config), None, {}, logging.INFO, 0)
-    with closing(HostedEngine(pieces, brief, Future())) as engine:
-        yield engine, pieces
+    with hosted_like(alone) as made:
+        yield made
 
 
 def flight_of(engine, request):
@@ -60,13 +69,9 @@ def flight_of(engine, request):
     return Flight(request, seqs, print)
 
 
-def test_requests_that_move_after_every_few_pieces(alone, hosted):
-    (engine, pieces), rng = hosted, random.Random(0)
-    requests = varied_requests(alone.tokenizer, 18)
-    wanted = Answers(alone, requests).wait()
-    assert len({len(wanted["several", index].token_ids) for index in range(4)}) > 1
-    assert [wanted[name, 0].stop_reason for name in ("held back", "early stop", "chat")] == ["STOP", "ba", "STOP"]
-    placed, found, moves = {}, {}, 0
+def keep_moving(engine, pieces, requests, chance):
+    """Returns the answers, and how often they moved. After each piece, its request moves with this chance."""
+    placed, found, moves, rng = {}, {}, 0, random.Random(0)
 
     def move(flight):
         engine.end([answer.key for answer in flight.answers if placed.pop(answer.key, None)], False)
@@ -75,7 +80,7 @@ def test_requests_that_move_after_every_few_pieces(alone, hosted):
             placed[answer.key] = answer
         engine.run([Job(*as_sent(flight.job(engine.capacity.max_model_len)))])
 
-    for request in with_scripts(requests, wanted):
+    for request in requests:
         move(flight_of(engine, request))
     while placed:
         written = pieces.get(timeout=120)
@@ -86,12 +91,35 @@ def test_requests_that_move_after_every_few_pieces(alone, hosted):
             found.setdefault(key, Output(*key, piece.prompt_tokens)).extend(piece)
             if piece.finish_reason:
                 answer.flight.answers.remove(placed.pop(answer.key))
-            elif rng.random() < 0.8:
+            elif rng.random() < chance:
                 move(answer.flight)
                 moves += 1
+    return found, moves
+
+
+def test_requests_that_move_after_every_few_pieces(alone, hosted):
+    engine, pieces = hosted
+    requests = varied_requests(alone.tokenizer, 18)
+    wanted = Answers(alone, requests).wait()
+    assert len({len(wanted["several", index].token_ids) for index in range(4)}) > 1
+    assert [wanted[name, 0].stop_reason for name in ("held back", "early stop", "chat")] == ["STOP", "ba", "STOP"]
+    found, moves = keep_moving(engine, pieces, with_scripts(requests, wanted), 0.8)
     assert_same(found, wanted)
     assert moves > 100 and sum(answer.accepted_tokens for answer in found.values()) > 20
     assert not any(answer.cached_tokens for answer in found.values()) and engine.stats().prefix_cache_hits == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["windows", "deltanet", "deepseek unquantised"])
+def test_models_with_windows_or_recurrent_state_move_too(tmp_path, name):
+    kind = KINDS[name]
+    options = options_for(kind.write(tmp_path, False), speculative_config=kind.drafter, **kind.options)
+    params = SamplingParams(n=2, seed=5, max_tokens=40, ignore_eos=True, repetition_penalty=1.2, logprobs=1)
+    requests = [Request(random_ids(length, length), params, str(length)) for length in (3, 30, 140)]
+    with closing(Engine(options)) as alone, hosted_like(alone) as (engine, pieces):
+        found, moves = keep_moving(engine, pieces, requests, 0.1)
+        assert_same(found, Answers(alone, requests).wait())
+    assert moves > 10
 
 
 def test_an_answer_that_no_engine_holds_ends_with_the_text_that_was_held_back(alone):
