@@ -12,13 +12,15 @@ from enfilade.launch.batch.input import CHAT_FIELDS
 from enfilade.launch.batch.prompter import Prompter
 from enfilade.launch.batch.results import error_line
 from enfilade.launch.console import log_to_stderr
+from enfilade.launch.on_ray.pinning import pin, start_pinned
 from enfilade.launch.on_ray.placing import for_this_actor, refuse_replicas
 from enfilade.launch.on_ray.rows import INPUT_COLUMNS, output_columns, row_to_line
+from enfilade.parallel.ray.compat import agree_in_dataset
 from enfilade.parallel.ray.local_ray import connect_ray
 from enfilade.runtime.chat.settings import ChatSettings
 from enfilade.runtime.config.options import EngineOptions
-from enfilade.runtime.errors import ConfigError, InvalidRequest
-from enfilade.runtime.replicas.start import start_engines
+from enfilade.runtime.errors import CheckpointChanged, ConfigError, InvalidRequest
+from enfilade.runtime.replicas.replicas import Replicas
 from enfilade.runtime.results import Output
 from enfilade.runtime.sampling.params import SamplingParams
 
@@ -50,7 +52,7 @@ class BatchGenerator:
         SamplingParams.from_mapping({"max_tokens": None} | own)  # A bad value is refused once, not on every row.
         chat = ChatSettings(chat_template, tool_call_parser, reasoning_parser, default_chat_template_kwargs)
         log_to_stderr()
-        self._engine = start_engines(for_this_actor(connect_ray(), options))
+        self._engine = _start_like_the_first_actor(options)
         self._prompter = Prompter(self._engine, {}, chat=False, settings=chat)
 
     def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -58,6 +60,8 @@ class BatchGenerator:
             raise ConfigError(f"batch_format must be numpy, the default, but the batch is a {type(batch).__name__}")
         if "prompt" not in batch and "messages" not in batch:
             raise ConfigError(f"the rows need a column prompt or messages, and have {', '.join(batch)}")
+        if taken := [name for name in output_columns([]) if name in batch]:
+            raise ConfigError(f"the answers would replace the rows' column {taken[0]}, so rename or drop it first")
         names = [name for name in INPUT_COLUMNS if name in batch]
         rows = [dict(zip(names, values, strict=True)) for values in zip(*(batch[name] for name in names), strict=True)]
         started = list(map(self._start, rows))
@@ -81,6 +85,15 @@ class BatchGenerator:
             return error_line(str(error)) if error else make_result(answers)
 
         return finish
+
+
+def _start_like_the_first_actor(options: EngineOptions) -> Replicas:
+    """Ray Data adds and restarts actors during a run, whose rows must all come from the same weights."""
+    ray, pinned = connect_ray(), pin(options)
+    checkpoints = ascii((options.model, options.revision, options.tokenizer, options.speculative_config))
+    if agree_in_dataset(ray, checkpoints, pinned.fingerprint) != pinned.fingerprint:
+        raise CheckpointChanged(f"{options.model}, its drafter or its tokenizer has changed since this dataset began")
+    return start_pinned(pinned, for_this_actor(ray, pinned.options))
 
 
 def _gather(pieces: queue.SimpleQueue[Output], unfinished: int) -> list[Output]:

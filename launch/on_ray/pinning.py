@@ -1,5 +1,6 @@
 """Fixes an application's checkpoints when it is built, for replicas that start later, elsewhere and on other GPUs."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,6 +16,8 @@ from enfilade.runtime.loader.folder import HEAD_FILES, INDEX, hash_file, weight_
 from enfilade.runtime.loader.hub import is_from_hub, locate
 from enfilade.runtime.loader.model_info import model_info_for
 from enfilade.runtime.replicas.identity import Identity
+from enfilade.runtime.replicas.replicas import Replicas
+from enfilade.runtime.replicas.start import EarlyStart
 
 _OTHER_FILES = "*config.json", INDEX, "mask_embedding.pt", *HEAD_FILES
 _THREADS = 8
@@ -28,6 +31,13 @@ class Pinned(NamedTuple):
     stamps: Mapping[Path, Stamp]
     digests: Mapping[Path, str]
     tokenizer_digests: Mapping[str, str]
+
+    @property
+    def fingerprint(self) -> bytes:
+        """The same on every node that has these checkpoints."""
+        names = self.options.model, self.options.revision, self.options.speculative_config
+        contents = sorted(self.digests.items()), sorted(self.tokenizer_digests.items())
+        return hashlib.sha256(ascii((names, contents)).encode()).digest()
 
     def check(self, identity: Identity) -> None:
         """Raise a `CheckpointChanged` unless it is of these checkpoints. Its engine notices any later change."""
@@ -60,6 +70,14 @@ def pin(options: EngineOptions) -> Pinned:
     stamps = {path: Stamp.of(path) for path in _files(folders)}
     digests = _hash(list(stamps))
     return Pinned(replace(options, **changes), folders, stamps, digests, tokenizer_digests(tokenizer, model.folder))
+
+
+def start_pinned(pinned: Pinned, options: EngineOptions) -> Replicas:
+    """Start an engine with `options`, which name the pinned checkpoints, or raise a `CheckpointChanged`."""
+    with EarlyStart(options) as early:
+        identity = Identity.of(options)
+        pinned.check(identity)
+        return early.start(identity)
 
 
 def _fixed_name(name: str, folder: Path) -> dict[str, str]:

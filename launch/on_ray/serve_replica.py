@@ -9,7 +9,7 @@ from starlette.types import ASGIApp
 
 from enfilade.launch.access import Access, as_host
 from enfilade.launch.console import log_to_stderr
-from enfilade.launch.on_ray.pinning import Pinned
+from enfilade.launch.on_ray.pinning import Pinned, start_pinned
 from enfilade.launch.on_ray.placing import for_this_actor
 from enfilade.launch.on_ray.proxied import ProxiedApp
 from enfilade.launch.server.frontend import Frontend
@@ -17,8 +17,6 @@ from enfilade.launch.server.metrics.collector import Metrics
 from enfilade.parallel.ray.compat import bind_serve_replica
 from enfilade.parallel.ray.local_ray import connect_ray
 from enfilade.runtime.chat.settings import ChatSettings
-from enfilade.runtime.replicas.identity import Identity
-from enfilade.runtime.replicas.start import EarlyStart
 
 
 class Blueprint(NamedTuple):
@@ -40,11 +38,7 @@ class ServeReplica:
         self._metrics = Metrics(frontend)
         ray = connect_ray()
         bind_serve_replica(as_host(ray.util.get_node_ip_address()))
-        options = for_this_actor(ray, blueprint.pinned.options)
-        with EarlyStart(options) as early:
-            identity = Identity.of(options)
-            blueprint.pinned.check(identity)
-            engine = early.start(identity)
+        engine = start_pinned(blueprint.pinned, for_this_actor(ray, blueprint.pinned.options))
         self._metrics.watch(engine)
         frontend.attach(engine, blueprint.model_names[0])
         gc.freeze()  # Otherwise each full collection would pause every stream while it walks the imported modules.

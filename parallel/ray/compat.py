@@ -153,3 +153,15 @@ class Gcs:
         call = self._channel.unary_unary(f"/ray.rpc.{service}GcsService/{method}")
         reply = call(request, metadata=self._headers, timeout=_CALL_TIMEOUT)
         return getattr(self._messages, f"{method}Reply").FromString(reply)
+
+
+def agree_in_dataset(ray: Any, name: str, value: bytes) -> bytes:
+    """In an actor of Ray Data: the value that the first actor of this run of its dataset gave for `name`."""
+    from ray.data import DataContext
+    from ray.experimental import internal_kv
+
+    if (run := DataContext.get_current().dataset_logger_id) is None:
+        return value
+    key = f"enfilade {ray.get_runtime_context().get_job_id()} {run} {name}"
+    internal_kv._internal_kv_put(key, value, overwrite=False)
+    return internal_kv._internal_kv_get(key)

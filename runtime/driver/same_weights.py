@@ -81,14 +81,6 @@ class SameWeights:
                 raise CheckpointChanged(f"{path} on {node} {problem}")
 
 
-def expected_reads(config: EngineConfig) -> Reads:
-    """What the ranks will have to read, found without any. Checkpoints from the hub are not read."""
-    ranks = range(config.num_ranks)
-    if all(_is_named_by_commit(config, prefix) for prefix in config.catalogs):
-        return [[] for _ in ranks]
-    return _read_own_copies(config, ranks)
-
-
 def _is_named_by_commit(config: EngineConfig, prefix: str) -> bool:
     """A hub model's commit stands for its content."""
     return is_from_hub(config.checkpoint_names[prefix], config.folders[prefix])

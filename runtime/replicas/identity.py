@@ -8,7 +8,7 @@ from enfilade.runtime.chat.tokenizer import Tokenizer, has_tokenizer, tokenizer_
 from enfilade.runtime.config.engine import EngineConfig
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
-from enfilade.runtime.driver.same_weights import Reads, expected_reads
+from enfilade.runtime.driver.same_weights import Reads
 from enfilade.runtime.errors import CheckpointChanged
 from enfilade.runtime.loader.hub import is_from_hub, locate
 
@@ -51,15 +51,6 @@ class Identity:
             if found.get(file) != self.tokenizer_digests.get(file):
                 raise CheckpointChanged(f"{folder / file} has changed since the engine started")
         return tokenizer
-
-
-def identify(settings: EngineOptions | EngineConfig) -> Identity:
-    """An identity for engines that start later or elsewhere, found without starting one. It reads local weights once.
-
-    Engines that are running have theirs already, in `Replicas.identity`.
-    """
-    identity = Identity.of(settings)
-    return replace(identity, reads=expected_reads(identity.config))
 
 
 def _here(name: str, folder: Path) -> Path:

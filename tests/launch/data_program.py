@@ -4,11 +4,13 @@ import json
 import os
 import sys
 
+import pytest
 import ray
 from transformers import AutoTokenizer
 
 import enfilade
 from tests import oracle
+from tests.checkpoints import nudge_one_weight
 
 TEXTS = [f"Text number {number}: " for number in range(10)]
 BAD = {
@@ -24,6 +26,25 @@ BAD = {
 class NamingItsActor(enfilade.BatchGenerator):
     def __call__(self, batch):
         return super().__call__(batch) | {"actor": [os.getpid()] * len(batch["id"])}
+
+
+class ReplacingItsWeights(enfilade.BatchGenerator):
+    def __call__(self, batch):
+        nudge_one_weight(self._engine.config.model.folder)
+        os._exit(1)  # Ray Data starts the actor again.
+
+
+def check_refusals(model):
+    def answer(generator, row):
+        settings = {"model": model, "sampling_params": {"max_tokens": 1}}
+        pool = ray.data.ActorPoolStrategy(size=1)
+        rows = ray.data.from_items([row])
+        return rows.map_batches(generator, fn_constructor_kwargs=settings, batch_size=1, compute=pool).take_all()
+
+    with pytest.raises(Exception, match="has changed since this dataset began"):
+        answer(ReplacingItsWeights, {"prompt": "a"})
+    with pytest.raises(Exception, match="would replace the rows' column error"):  # A new dataset takes the new weights.
+        answer(enfilade.BatchGenerator, {"prompt": "a", "error": 0.5})
 
 
 def row(number):
@@ -78,6 +99,7 @@ def main(model):
         compute=ray.data.ActorPoolStrategy(size=1),
     )
     assert [list(each["generated_tokens"]) for each in stages.take_all()] == [wanted[TEXTS[0], False][:1]]
+    check_refusals(model)
     assert not ray._private.auto_init_hook.enable_auto_connect, "a stray call would start a Ray that calls out"
     print("1000 rows on two engines")
 

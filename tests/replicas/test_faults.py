@@ -14,7 +14,6 @@ import pytest
 
 from enfilade import LLM, ConfigError, EngineClosed, GenerationError, Request
 from enfilade.runtime.errors import CheckpointChanged
-from enfilade.runtime.replicas.identity import identify
 from enfilade.runtime.replicas.start import start_engines
 from tests.checkpoints import edit_json, nudge_one_weight, write_tiny
 from tests.launch.children import Child, alive
@@ -114,7 +113,8 @@ def test_with_no_restarts_the_others_go_on_until_none_is_left(thinker, work):
 
 
 def test_an_identity_holds_for_engines_that_start_later(model, alone):
-    identity = pickle.loads(pickle.dumps(identify(options_for(model))))
+    with closing(start_engines(options_for(model))) as first:
+        identity = pickle.loads(pickle.dumps(first.identity))
     request = Request([1], greedy_params(8), "a")
     (model / "model.safetensors").touch()
     with closing(start_engines(identity)) as engines:
