@@ -24,7 +24,7 @@ _CALL_BYTES = 2**16
 """About what an open call holds, whatever its request."""
 _REQUEST_GROWTH = 16
 """How much a request grows when it is parsed. A token id takes two or three bytes on the wire, and 40 in a list."""
-_LARGE = 2**18
+_SMALL, _LARGE = 2**14, 2**18
 _large_work = ThreadPoolExecutor(2, "enfilade-large")
 """Work on large requests and responses takes turns here, so that a small one always finds a free thread."""
 _T = TypeVar("_T")
@@ -151,6 +151,7 @@ class Call:
         self.caller = caller
         self._frontend = frontend
         self._executor = _large_work if request_bytes > _LARGE else None
+        self._request_bytes = request_bytes
         self._base = _CALL_BYTES + _REQUEST_GROWTH * request_bytes
         self._kept: Iterable[Output] = ()
 
@@ -168,8 +169,14 @@ class Call:
         return Stream(self.engine, own, self._frontend.backlog, self._executor)
 
     async def run(self, work: Callable[[], _T], outputs: Iterable[Output] = ()) -> _T:
-        """Run `work` on another thread, so that other streams go on. The size of `outputs` picks the pool."""
-        executor = _large_work if sum(map(size_of, outputs)) > _LARGE else self._executor
+        """Run `work` on another thread, so that other streams go on. The size of `outputs` picks the pool.
+
+        A small call that is alone holds up nobody, and saves two wake-ups of a thread by doing it here.
+        """
+        output_bytes = sum(map(size_of, outputs))
+        if self._frontend.open_calls == 1 and max(self._request_bytes, output_bytes) <= _SMALL:
+            return work()
+        executor = _large_work if output_bytes > _LARGE else self._executor
         return await asyncio.get_running_loop().run_in_executor(executor, work)
 
     async def send(self, writing: Awaitable[object], kept: Iterable[Output] = ()) -> None:

@@ -13,8 +13,10 @@ from enfilade.runtime.driver.waking import Waker
 from enfilade.runtime.errors import QueueFull
 from enfilade.runtime.replicas.client import EngineClient
 from enfilade.runtime.results import Output
+from enfilade.runtime.sampling.params import SamplingParams
 
 _TRIM_EVERY = 0.05
+_QUICK_IDS = 4096
 _compiling = ThreadPoolExecutor(32, "enfilade-grammars")
 """Constrained requests wait here for their grammars, so that they take no thread from any other."""
 
@@ -30,6 +32,16 @@ def size_of(piece: Output) -> int:
         if entries:
             size += len(entries) * (300 + 100 * len(entries[-1].top))
     return size
+
+
+def _is_quick(request: Request) -> bool:
+    """Whether submitting it takes about as long as waking another thread would."""
+    params = request.params
+    if not (type(request.prompt) is list and isinstance(params, SamplingParams)):
+        return False
+    is_constrained = params.structured_outputs or params.logit_bias or params.allowed_token_ids
+    is_plain = params.n == 1 and not is_constrained and params.thinking_token_budget is None
+    return is_plain and len(request.prompt) <= _QUICK_IDS
 
 
 class Backlog:
@@ -63,7 +75,7 @@ class Backlog:
 class Stream:
     """The pieces of some requests, on their way from the engine's thread to a reader on an event loop.
 
-    Entering it submits them all, or raises, on `executor`: tokenising a long prompt would hold up other streams.
+    Entering it submits them all, or raises. Unless that is quick it runs on `executor`, so that other streams go on.
     Leaving it early aborts them. The engine never waits for a reader, and only a `backlog` bounds what is unread.
     """
 
@@ -94,7 +106,10 @@ class Stream:
         with self._backlog.lock:
             self._backlog.streams.add(self)
         try:
-            await self._loop.run_in_executor(self._executor, self._submit)
+            if self._executor is None and len(self._requests) == 1 and _is_quick(self._requests[0]):
+                self._submit()
+            else:
+                await self._loop.run_in_executor(self._executor, self._submit)
         except BaseException:
             self.close()
             raise

@@ -66,6 +66,7 @@ class HostedEngine(Engine):
         self._by_key: dict[int, Answer] = {}
         self._keys: dict[Answer, int] = {}
         self._pieces: list[Sequence[Any]] = []
+        self._admitted: list[int] = []
         self._reported: RankFailure | None = None
         self._steps: list[int] = []
         """The sizes of those that the server has not heard of."""
@@ -179,27 +180,30 @@ class HostedEngine(Engine):
 
     def _send(self, step: Step) -> None:
         self._steps.append(step.size)
-        if step.admissions:  # The server hears of them first, so that it knows whom to suspect if this process ends.
+        if step.admissions:
             rows = {admission.row for admission in step.admissions}
             admitted = [self._answers.get(seq) for seq in self._scheduler.running if seq.row in rows]
-            self._report([self._keys[answer] for answer in admitted if answer])
+            self._admitted += [self._keys[answer] for answer in admitted if answer]
+            # If this process ends, the server suspects the answers that it knows to have begun, or else all of them.
+            if self._pieces or len(self._admitted) < len(self._answers):
+                self._report()
         super()._send(step)
 
     def _before_waiting(self) -> None:
         if self._pieces or self._steps or self.stats() != self._stats_sent:
-            self._report([])
+            self._report()
         if self._rebuilding is not self._reported:
             self._reported = self._rebuilding
             self._link.send("trouble", wire.write_error(self._rebuilding), self.restarts)
         self.turned.set()
 
     def _before_closing(self) -> None:
-        self._report([])
+        self._report()
         self._link.send("failed", wire.write_error(self.failure))
 
-    def _report(self, admitted: list[int]) -> None:
+    def _report(self) -> None:
         """One message has all the pieces of a step."""
-        pieces, steps = self._pieces, self._steps
-        self._pieces, self._steps = [], []
+        pieces, admitted, steps = self._pieces, self._admitted, self._steps
+        self._pieces, self._admitted, self._steps = [], [], []
         self._stats_sent = self.stats()
         self._link.send("turn", time.monotonic(), self._stats_sent, pieces, admitted, steps)

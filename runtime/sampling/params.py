@@ -142,13 +142,14 @@ class SamplingParams:
         return cls(**values)
 
     def __post_init__(self) -> None:
-        given = {each.name: _plain_number(getattr(self, each.name)) for each in fields(self)}
-        checked = vars(validated(_field_validator(), given, InvalidRequest))
+        values = ((name, getattr(self, name), default) for name, default in _defaults())
+        given = {name: _plain_number(value) for name, value, default in values if value is not default}
+        checked = validated(_field_validator(), given, InvalidRequest)
+        for name in given:
+            setattr(self, name, getattr(checked, name))
         for name in ("seed", "thinking_token_budget"):
-            if checked[name] == -1:
-                checked[name] = None
-        for name, value in checked.items():
-            setattr(self, name, value)
+            if getattr(self, name) == -1:
+                setattr(self, name, None)
         if self.truncate_prompt_tokens == 0:
             _check.refuse("truncate_prompt_tokens", "positive or -1", 0)
         if self.allowed_token_ids and self.structured_outputs:
@@ -168,9 +169,15 @@ class SamplingParams:
 
 
 @cache
+def _defaults() -> list[tuple[str, Any]]:
+    """A field that has its default needs no check."""
+    return [(each.name, each.default) for each in fields(SamplingParams)]
+
+
+@cache
 def _field_validator() -> type[BaseModel]:
     """A model with the fields of `SamplingParams`, which stays a plain dataclass so as to raise our own errors."""
-    declared: dict[str, Any] = {each.name: (each.type, ...) for each in fields(SamplingParams)}
+    declared: dict[str, Any] = {each.name: (each.type, each.default) for each in fields(SamplingParams)}
     return create_model("SamplingFields", __config__=ConfigDict(strict=True), **declared)
 
 

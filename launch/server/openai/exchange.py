@@ -58,7 +58,8 @@ class Exchange(ABC):
         engine_id = f"{self.id}-{unique}" if given_id else self.id  # A caller may use one id for several requests.
         self.stream = body.stream
         self._prompts = prompts
-        self._params = replace(params, truncate_prompt_tokens=None)  # The prompts are truncated already.
+        # The prompts are truncated already.
+        self._params = replace(params, truncate_prompt_tokens=None) if params.truncate_prompt_tokens else params
         self.requests = [
             Request(ids, self._params, f"{engine_id}-{number}", priority=body.priority)
             for number, ids in enumerate(prompts)

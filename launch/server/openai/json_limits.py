@@ -51,8 +51,9 @@ def _count_values(data: bytes, longest_list: int) -> None:
 def check_nesting(body: dict[str, Any]) -> None:
     containers: list[Any] = [body]
     for _ in range(MAX_NESTING):
-        children = chain.from_iterable(each.values() if type(each) is dict else each for each in containers)
-        containers = [child for child in children if type(child) in _CONTAINERS]
+        families = (each.values() if type(each) is dict else each for each in containers)
+        nested = (family for family in families if not _CONTAINERS.isdisjoint(map(type, family)))  # Not lists of ids.
+        containers = [child for child in chain.from_iterable(nested) if type(child) in _CONTAINERS]
         if not containers:
             return
     raise InvalidRequest(_TOO_DEEP)
