@@ -342,18 +342,24 @@ class DeltaNet(NamedTuple):
     eps: float
 
 
+DELTA_LAG = 4
+"""A head of Gated DeltaNet stores its state once in this many one-token steps."""
+
+
 class DeltaState(NamedTuple):
     """What a Gated DeltaNet layer keeps. Fields may have any stride between rows, and zeros are an empty sequence.
 
     A round's tokens stay pending, and the row's next step replays those before its own first position. So rejected
-    drafts need no undoing, and a copy of a row can go on from any position of its last round.
+    drafts need no undoing, and a copy of a row can go on from any position of its last round. A backend may also leave
+    the tokens of earlier rounds pending, while there is room.
     """
 
     matrix: Tensor
     """[rows, heads, key size, value size]: the state S after the tokens before `position`. Sizes are 128 at most."""
     position: Tensor
-    """[rows, heads]: the same for every head, so that each can move its own."""
+    """[rows, heads]"""
     pending: Tensor
-    """[rows, heads, widest round, key size + value size + 1]: from `position` on, each token's key, delta and decay."""
+    """[rows, heads, widest round or more, key size + value size + 1]: from `position` on, each token's key, delta and
+    decay."""
     ring: Tensor
     """[rows, taps - 1 + widest round, channels], in the activations' type: the convolution's inputs."""

@@ -26,6 +26,14 @@ def _advance(matrix: Tensor, record: Tensor) -> Tensor:
     return matrix * decay[:, None] + key[:, :, None] * delta[:, None]
 
 
+def replay(state: DeltaState, row: int, first: int) -> Tensor:
+    """A row's S after the tokens before `first`."""
+    matrix, behind = state.matrix[row], first - state.position[row]
+    for t, record in enumerate(state.pending[row, :, : int(behind.max())].unbind(1)):
+        matrix = torch.where((t < behind)[:, None, None], _advance(matrix, record), matrix)
+    return matrix
+
+
 def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch, math: Arithmetic = PYTORCH) -> Tensor:
     _, heads, key_size, size = state.matrix.shape
     channels = net.taps.shape[1]
@@ -44,10 +52,7 @@ def gated_delta(x: Tensor, net: DeltaNet, state: DeltaState, batch: Batch, math:
         beta = math.sigmoid(b.float())[..., None]
         decay = torch.exp(-net.rates * math.softplus(a.float() + net.step_bias))[..., None]
 
-        matrix = state.matrix[row]
-        for record in state.pending[row, :, : first - int(state.position[row, 0])].unbind(1):
-            matrix = _advance(matrix, record)
-        replayed = matrix
+        replayed = matrix = replay(state, row, first)
         records = []
         mixed = []
         for t in range(count):

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from enfilade.kernels.cuda.kernel import Kernel
 from enfilade.kernels.layouts import Batch, DeltaNet, DeltaState
-from enfilade.kernels.triton.delta import Scratch, gated_delta_with
+from enfilade.kernels.triton.delta import gated_delta_with
+from enfilade.kernels.triton.delta_parts import Scratch
 from enfilade.kernels.triton.launching import cdiv
 
 DELTA_RECUR = Kernel("sm70/delta_recur.cu")

@@ -19,7 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Batch, DeltaNet, DeltaState
-from enfilade.kernels.triton.delta import Scratch, find_sequence, gated_delta_with, replay
+from enfilade.kernels.triton.delta import gated_delta_with
+from enfilade.kernels.triton.delta_parts import Scratch, find_sequence, replay
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 
 

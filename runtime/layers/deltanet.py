@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from enfilade.kernels import ops
-from enfilade.kernels.layouts import DeltaNet, DeltaState
+from enfilade.kernels.layouts import DELTA_LAG, DeltaNet, DeltaState
 from enfilade.parallel.leaves import halve_heads
 from enfilade.parallel.topology import scaled
 from enfilade.runtime.config.model import ModelConfig
@@ -88,6 +88,6 @@ def _state_specs(build: Builder, sizes: DeltaNetSizes, count: int, heads: int, c
     return (
         Spec((count, heads, sizes.key_size, sizes.value_size), torch.float32),
         Spec((count, heads), torch.int32),
-        Spec((count, heads, round_size, sizes.key_size + sizes.value_size + 1), torch.float32),
+        Spec((count, heads, max(round_size, DELTA_LAG), sizes.key_size + sizes.value_size + 1), torch.float32),
         Spec((count, sizes.conv_size - 1 + round_size, channels), build.dtype),
     )

@@ -10,6 +10,7 @@ import pytest
 from enfilade.kernels.triton.offline import GPUS
 
 READ_WEIGHTS_FIRST = {
+    "_delta_step",
     *("_one_row", "_add_norm", "_rope_store", "_store_context", "_rotate_block", "_convolve_block"),
     *("_store_window", "_compress", "_attend_sparse", "_collapse"),
     *("_project_few", "_dequantize", "_norm_rows", "_router_splits", "_sandwich_norm"),
@@ -46,7 +47,7 @@ def test_kernels_compile(capability, dtype, shapes, pytestconfig):
     kernels = compile_offline(capability, dtype, shapes, pytestconfig.rootpath)
     names = {kernel["name"] for kernel in kernels}
     only_on_later_gpus = {"_gated_tiles", "_fp8_tiles", "_round_to_fp8"}
-    assert len(names - only_on_later_gpus) == {"hybrid": 8, "deepseek": 24, "families": 15}.get(shapes, 32)
+    assert len(names - only_on_later_gpus) == {"hybrid": 9, "deepseek": 24, "families": 15}.get(shapes, 32)
     assert ("_fp8_tiles" in names) == ((capability, shapes) == (90, "deepseek"))
     assert ("_gated_tiles" in names) == ((capability, shapes) == (90, 128))
     for kernel in kernels:

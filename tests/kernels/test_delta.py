@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from enfilade.kernels import reference
-from enfilade.kernels.layouts import STOPPED, DeltaNet, DeltaState
+from enfilade.kernels.layouts import DELTA_LAG, STOPPED, DeltaNet, DeltaState
+from enfilade.kernels.reference.delta import replay
 from tests.kernels.scenes import DEVICE, assert_rows_close, clone, make_plan, make_rotation, make_rows, on_gpu, randn
 from tests.kernels.test_attention import BACKENDS, each_backend
 from tests.kernels.test_windows import full
@@ -75,9 +76,15 @@ def check_step(route, x, net, state, batch):
     wanted = clone(state)
     out = route.gated_delta(x, net, state, batch)
     assert_rows_close(out, reference.gated_delta(x, net, wanted, batch))
-    assert torch.equal(state.position, wanted.position)
-    assert_rows_close(state.matrix.flatten(1), wanted.matrix.flatten(1), x.dtype)
-    assert_rows_close(*(s.pending.nan_to_num(0).flatten(1) for s in (state, wanted)), x.dtype)
+    # A backend may store S later than the reference does, so compare where the next step may start.
+    for row, first, count in zip(batch.plan.rows.tolist(), batch.first.tolist(), batch.counts.tolist(), strict=True):
+        if count == 0:
+            for found, kept in zip(state, wanted, strict=True):
+                assert torch.equal(found[row].nan_to_num(9), kept[row].nan_to_num(9))
+            continue
+        for start in range(int(wanted.position[row, 0]), first + count + 1):
+            assert (state.position[row] <= start).all()
+            assert_rows_close(*(replay(s, row, start).flatten()[None] for s in (state, wanted)), x.dtype)
     assert torch.equal(state.ring.nan_to_num(9), wanted.ring.nan_to_num(9))
 
 
@@ -101,6 +108,32 @@ def test_steps_of_every_kind(route, dtype, shape):
     # One of a round's tokens is kept, or all. A chunk follows a round that was cut. Finished rows stay as they are.
     step({1: 2, 4: 8, 2: long + 10}, 3, [(5, 0, 2), (3, 5, 3)])
     step({3: 8, 1: 4}, 1)
+
+
+@each_backend([BACKENDS[0], BACKENDS[2], on_gpu(*BACKENDS[3])])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_steps_of_one_token_store_a_share_of_the_heads(route, dtype, shape):
+    """Then a round and a chunk go on from heads that lag, each by its own number of tokens."""
+    net, state, rows = (
+        make_net(shape, dtype),
+        make_state(3, shape, DELTA_LAG, dtype),
+        make_rows([1, 1], 3, max_length=32),
+    )
+
+    def step(plan):
+        check_step(route, make_inputs(plan.num_tokens, net, dtype), net, state, reference.prepare(rows, plan, 16))
+
+    step(make_plan(chunks=[(1, 0, 3), (2, 0, 3)]))
+    stores = torch.zeros_like(state.position)
+    for first in range(3, 3 + 2 * DELTA_LAG):
+        rows.length[1:], before = first + 1, state.matrix.clone()
+        step(make_plan([1, 2], 1))
+        stored = (state.matrix != before).flatten(2).any(2)
+        assert stored[1].sum() <= -(-shape[1] // DELTA_LAG)
+        stores += stored
+    assert stores[1:].min() >= 1 and stores.max() == 2
+    rows.length[1] = first + 2
+    step(make_plan([1], 4, [(2, first + 1, 2)]))
 
 
 @each_backend([("triton", torch.float16), on_gpu("triton", torch.bfloat16), ("sm70", torch.float16)])

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not find_nvrtc(70), reason="needs NVRTC 12")
 SHARED_BYTES, REGISTERS = 96 * 1024, 64 * 1024
 NEWER_THAN_VOLTA = r"\.bf16|\.e4m3|\.e5m2|\.tf32|cp\.async|ldmatrix|griddepcontrol|mma\.sync\.aligned\.m16|\bredux\."
 FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse combine compress convolve_block embed
-delta_gate delta_mix delta_round dequantize sigmoid_gate sandwich_norm soft_cap sum_squares
+delta_gate delta_mix delta_round delta_step dequantize sigmoid_gate sandwich_norm soft_cap sum_squares
 extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
 shift_hidden store_context top_candidates top_entries verify walk
 score_blocks merge_fronts weigh pick_from_front weigh_bin list_bin settle offer_left_over judge"""

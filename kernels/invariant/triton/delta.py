@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Batch, DeltaNet, DeltaState
-from enfilade.kernels.triton.delta import Scratch, find_sequence, gated_delta_with, replay, run_token
+from enfilade.kernels.triton.delta import gated_delta_with
+from enfilade.kernels.triton.delta_parts import Scratch, find_sequence, replay, run_token
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 
 COLUMNS = 16
