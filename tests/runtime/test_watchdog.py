@@ -4,6 +4,7 @@ import subprocess
 import threading
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -68,6 +69,10 @@ class Dawdler(ProbeWorker):
         while rank == self.parallel.rank and not done.is_set():
             pass
 
+    def jam_gpu(self, rank):
+        if rank == self.parallel.rank:
+            torch.cuda._sleep(10**12)  # In cycles: about ten minutes.
+
     def await_a_compiler(self, rank, seconds):
         if rank == self.parallel.rank:
             subprocess.run(["sleep", str(seconds)], check=True)
@@ -84,3 +89,14 @@ def test_a_busy_rank_is_spared_and_a_hung_one_is_replaced(tiny_qwen3, monkeypatc
             assert llm.generate([[1]], greedy_params(4))[0].token_ids == wanted
             assert llm.engine.restarts == restarts
     assert "rank 1 is stuck" in caplog.text and "was expected" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_rank_whose_gpu_is_stuck_is_replaced(tiny_qwen3, caplog):
+    options = {"share_gpus": True, "max_num_seqs": 8, "num_gpu_blocks_override": 200, "max_num_batched_tokens": 64}
+    with LLM(tiny_qwen3, pp=2, worker_cls=f"{__name__}:Dawdler", show_progress=False, **options) as llm:
+        wanted = llm.generate([[1]], greedy_params(4))[0].token_ids
+        llm.engine.ranks.cast("jam_gpu", 0)
+        assert llm.generate([[1]], greedy_params(4))[0].token_ids == wanted
+        assert llm.engine.restarts == 1
+    assert "is stuck" in caplog.text and "was expected" in caplog.text
