@@ -71,7 +71,7 @@ class Dawdler(ProbeWorker):
 
     def jam_gpu(self, rank):
         if rank == self.parallel.rank:
-            torch.cuda._sleep(10**12)  # In cycles: about ten minutes.
+            torch.cuda._sleep(2 * 10**11)  # In cycles: about 100 s.
 
     def await_a_compiler(self, rank, seconds):
         if rank == self.parallel.rank:
