@@ -39,7 +39,8 @@ def make_stage(last, recurrent):
     drafter = SimpleNamespace(
         features=tuple(features), feature_span=SPAN, taps=(), tap=None, lookahead=0, may_fall_behind=False
     )
-    return Stage(None, drafter, {}, {"kv": Spec((PAGE,), torch.int64)}, state | features, {})
+    model = SimpleNamespace(head=SimpleNamespace(mesh=None))  # Nothing is sampled.
+    return Stage(model, drafter, {}, {"kv": Spec((PAGE,), torch.int64)}, state | features, {})
 
 
 @cache
