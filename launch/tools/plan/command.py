@@ -100,7 +100,8 @@ def plan(
         if measured.shared_gpus:
             _log.warning("The report's ranks shared GPUs, so its times are not those of real links")
     if gpus_per_node is not None:
-        fabric = replace(fabric, nodes=fill_nodes([_check.integer("--gpus-per-node", gpus_per_node, 1)], gpus))
+        nodes = fill_nodes([_check.integer("--gpus-per-node", gpus_per_node, 1)], gpus)
+        fabric = replace(fabric, nodes=nodes, nodes_are_guessed=False)
     if link is not None:
         fabric = replace(fabric, inside=gpu_link(spec, _check.choice("--link", link.lower(), LINK_KINDS)), timed={})
     if network is not None:

@@ -44,6 +44,13 @@ class Fabric:
     """Between two nodes. The shards of a stage share it."""
     timed: Mapping[tuple[str, int], Curve] = field(default_factory=dict)
     """By collective and number of shards."""
+    nodes_are_guessed: bool = False
+
+    def with_room_for(self, shards: int) -> "Fabric":
+        """A guess must not rule a layout out, so nodes that would split a stage give way to some that do not."""
+        if not self.nodes_are_guessed or all(gpus % shards == 0 for gpus in self.nodes):
+            return self
+        return replace(self, nodes=fill_nodes([max(_USUAL_NODE // shards, 1) * shards], sum(self.nodes)))
 
     def all_reduce(self, shards: int, size: float) -> float:
         """Unless it was timed, a reduce-scatter and an all-gather."""
@@ -92,7 +99,7 @@ def usual_fabric(spec: GpuSpec, gpus: int, shards: int | None = None) -> Fabric:
     unit = shards if shards and gpus % shards == 0 else 1
     per_node = max(size for size in range(unit, max(_USUAL_NODE, unit) + 1, unit) if gpus % size == 0)
     inside = gpu_link(spec, "nvlink" if spec.nvlink else "pcie")
-    return Fabric(fill_nodes([per_node], gpus), inside, network_link(NETWORK_GIGABITS))
+    return Fabric(fill_nodes([per_node], gpus), inside, network_link(NETWORK_GIGABITS), nodes_are_guessed=True)
 
 
 def gpu_link(spec: GpuSpec, kind: str) -> Link:
@@ -121,6 +128,7 @@ def with_measurements(fabric: Fabric, measured: Measurements, custom_all_reduce:
     return replace(
         fabric,
         nodes=fill_nodes(sizes, sum(fabric.nodes)),
+        nodes_are_guessed=False,
         inside=inside or fabric.inside,
         across=across or fabric.across,
         timed=_curves(measured, custom_all_reduce),

@@ -81,7 +81,7 @@ def make_plan(
             try:
                 own = replace(options, **sizes, expert_parallel_size=ep if ep > 1 else None)
                 config = replace(base, options=replace(own, block_size=base.options.block_size), tail_layers=0)
-                found = _assess(config, spec, fabric)
+                found = _assess(config, spec, fabric.with_room_for(tp))
             except ConfigError as error:
                 found = {"refused": str(error)}
             if "longest_context" in found:
