@@ -58,6 +58,7 @@ def streams_through(engine, requests, draw):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(3600)
 def test_no_token_is_lost_or_repeated(tiny_qwen3, plain, spares, monkeypatch):
     monkeypatch.setattr(watchdog, "_SHORTEST_WAIT", 2)
     monkeypatch.setattr(watchdog, "_MARGIN", 1)
