@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -18,15 +18,13 @@ from enfilade.runtime.driver.requests import Request
 from enfilade.runtime.driver.seqs import Seq
 from enfilade.runtime.errors import InvalidRequest
 from enfilade.runtime.replicas import wire
-from enfilade.runtime.sampling.params import SamplingParams
+from enfilade.runtime.sampling.params import DEFAULTS, SamplingParams
 from enfilade.runtime.sampling.structured import StructuredOutputs
-
-_DEFAULTS = {field.name: field.default for field in fields(SamplingParams)}
 
 
 def pack_request(request: Request, seq: Seq) -> bytes:
     """`seq` is one that `make_seqs` made of it, so its prompt is ids, and is cut already."""
-    params = {name: value for name, default in _DEFAULTS.items() if (value := getattr(request.params, name)) != default}
+    params = {name: value for name, default in DEFAULTS.items() if (value := getattr(request.params, name)) != default}
     params.pop("truncate_prompt_tokens", None)
     if tags := params.get("reasoning_tags"):
         params["reasoning_tags"] = vars(tags)

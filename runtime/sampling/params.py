@@ -142,7 +142,7 @@ class SamplingParams:
         return cls(**values)
 
     def __post_init__(self) -> None:
-        values = ((name, getattr(self, name), default) for name, default in _defaults())
+        values = ((name, getattr(self, name), default) for name, default in DEFAULTS.items())
         given = {name: _plain_number(value) for name, value, default in values if value is not default}
         checked = validated(_field_validator(), given, InvalidRequest)
         for name in given:
@@ -168,10 +168,8 @@ class SamplingParams:
         return ids[-kept:] if self.truncation_side == "left" else ids[:kept]
 
 
-@cache
-def _defaults() -> list[tuple[str, Any]]:
-    """A field that has its default needs no check."""
-    return [(each.name, each.default) for each in fields(SamplingParams)]
+DEFAULTS: Mapping[str, Any] = {each.name: each.default for each in fields(SamplingParams)}
+"""A field that has its default needs no check, and need not be sent to an engine."""
 
 
 @cache

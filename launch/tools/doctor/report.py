@@ -9,9 +9,8 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from enfilade.launch.output import write_atomically
-from enfilade.runtime.checks import Checks
+from enfilade.launch.tools.stored import read_stored
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.loader.folder import read_json
 from enfilade.runtime.validation import validated
 
 FORMAT, VERSION = "enfilade-doctor", 1
@@ -141,13 +140,9 @@ def write_report(
 
 
 def read_measurements(path: Path) -> Measurements:
-    if path.exists() and not path.is_file():
-        raise ConfigError(f"cannot read {path}: it is not a regular file")
-    content = read_json(path)
-    if content.get("format") != FORMAT:
-        raise ConfigError(f"{path} is not a doctor's report; `launch doctor --json FILE` writes one")
-    if (version := Checks(ConfigError).integer(f"the version of {path}", content.get("version"), 1)) > VERSION:
-        raise ConfigError(f"{path} is a version {version} report, and this release reads up to version {VERSION}")
+    content = read_stored(
+        path, FORMAT, VERSION, noun="report", not_ours="a doctor's report; `launch doctor --json FILE` writes one"
+    )
     try:
         measurements = validated(Report, content, ValueError).measurements
     except ValueError as error:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from enfilade.launch.output import write_atomically
 from enfilade.launch.tools.gate.fingerprint import digest
 from enfilade.launch.tools.gate.judge import Figures, Top
+from enfilade.launch.tools.stored import read_stored
 from enfilade.runtime.checks import Checks
 from enfilade.runtime.errors import ConfigError
-from enfilade.runtime.loader.folder import read_json
 
 FORMAT, VERSION = "enfilade-golden", 1
 SEQUENCES, LONGEST_PROMPT, FORCED_STEPS = 48, 256, 16
@@ -74,13 +74,7 @@ def write_golden(path: Path, golden: Golden) -> None:
 
 
 def read_golden(path: Path) -> Golden:
-    if path.exists() and not path.is_file():
-        raise ConfigError(f"cannot read {path}: it is not a regular file")
-    content = read_json(path)
-    if content.get("format") != FORMAT:
-        raise ConfigError(f"{path} is not a golden; `launch gate --record` makes one")
-    if (version := Checks(ConfigError).integer(f"the version of {path}", content.get("version"), 1)) > VERSION:
-        raise ConfigError(f"{path} is a version {version} golden, and this release reads up to version {VERSION}")
+    content = read_stored(path, FORMAT, VERSION, noun="golden", not_ours="a golden; `launch gate --record` makes one")
     try:
         if content.pop("sha256") != digest(content):
             raise ValueError("its checksum does not match")
