@@ -1,1 +1,1 @@
-"""`launch bench all`: every figure of the performance page, each beside its floor or baseline."""
+"""`launch bench all`: every figure of the performance page, each beside vLLM, its floor or a baseline."""

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from enfilade.launch.tools.bench.suite.versus.matchups import MATCHUPS
 from enfilade.launch.tools.shapes import SHAPES
 from enfilade.runtime.config.options import EngineOptions
 
-PARTS = ("dense", "drafts", "moe", "deepseek", "start", "stages", "pipeline", "throughput", "idle")
-"""In the order in which they run. `idle` is last, because its trace slows what follows."""
+PARTS = (*MATCHUPS, "dense", "drafts", "moe", "deepseek", "start", "stages", "pipeline", "throughput", "idle")
+"""In the order in which they run. The comparisons with vLLM are first, while this process holds no GPU memory. `idle`
+is last, because its trace slows what follows."""
 
 
 class Model(NamedTuple):
@@ -63,13 +65,17 @@ class Figure(NamedTuple):
         return f"at {'least' if self.at_least else 'most'} {bar}"
 
     def amount(self, value: float) -> str:
-        if value >= 100:
-            digits = 0
-        elif value >= 10 or self.unit != "ms":
-            digits = 1
-        else:
-            digits = 2
-        return f"{value:,.{digits}f} {self.unit}".replace(" %", "%")
+        return amount(value, self.unit)
+
+
+def amount(value: float, unit: str) -> str:
+    if value >= 100:
+        digits = 0
+    elif value >= 10 or unit != "ms":
+        digits = 1
+    else:
+        digits = 2
+    return f"{value:,.{digits}f} {unit}".replace(" %", "%")
 
 
 Measured = tuple[list[Figure], dict[str, Any]]

@@ -1,4 +1,4 @@
-"""The suite's results: their file, and the table and plots of the performance page."""
+"""The suite's results: their file, and the tables and plots of the performance page and the README."""
 
 import json
 import os
@@ -8,6 +8,8 @@ from typing import Any
 from enfilade.launch.output import write_atomically
 from enfilade.launch.tools.bench.suite.figures import PARTS, Figure
 from enfilade.launch.tools.bench.suite.plots import draw_bars, draw_batches
+from enfilade.launch.tools.bench.suite.versus.matchups import MATCHUPS
+from enfilade.launch.tools.bench.suite.versus.table import comparison
 from enfilade.runtime.errors import ConfigError
 
 FORMAT, VERSION = "enfilade-bench-all", 1
@@ -25,13 +27,21 @@ def read_results(file: Path) -> Results:
         table(results)
     except FileNotFoundError:
         return {"format": FORMAT, "version": VERSION, "parts": {}}
-    except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise ConfigError(f"cannot add to {file} ({type(error).__name__}: {error}); choose another --out") from None
     return results
 
 
 def table(results: Results, targets: bool = True) -> str:
-    """The figures and their machines, in Markdown. The targets are the last column."""
+    """The comparison with vLLM and then the other figures, in Markdown. It is empty if there are none."""
+    tables = [comparison(compared)] if (compared := _compared(results)) else []
+    if _figures(results):
+        tables.append(_own_table(results, targets))
+    return "\n\n".join(tables)
+
+
+def _own_table(results: Results, targets: bool) -> str:
+    """The figures and their machines. The targets are the last column."""
     rows = [["Work", "Measured", "Against", "Ratio", "Target"], ["---"] * 5]
     rows += [_cells(figure) for figure in _figures(results)]
     if not targets:
@@ -46,7 +56,9 @@ def table(results: Results, targets: bool = True) -> str:
 
 def write_plots(results: Results, folder: Path) -> dict[str, Path]:
     """Returns each one's file, by what it shows."""
-    plots = {"Each figure beside its target": (_TARGETS_PLOT, draw_bars(_figures(results)))}
+    plots = {}
+    if figures := _figures(results):
+        plots["Each figure beside its target"] = _TARGETS_PLOT, draw_bars(figures)
     if dense := results["parts"].get("dense"):
         plots["A step's time by batch size"] = "batches.svg", draw_batches(dense["details"]["batches"])
     for name, picture in plots.values():
@@ -67,14 +79,27 @@ def split_page(page: Path) -> tuple[str, str]:
 
 def write_page(page: Path, results: Results, plots: dict[str, Path]) -> None:
     """The page is for users, so it leaves out the targets, with which developers spot regressions."""
-    before, after = split_page(page)
     shown = {title: file for title, file in plots.items() if file.name != _TARGETS_PLOT}
     images = [f"![{title}](<{os.path.relpath(file, page.parent)}>)" for title, file in shown.items()]
-    write_atomically(page, before + "\n\n".join([BEGIN, table(results, targets=False), *images, END]) + after)
+    _fill(page, table(results, targets=False), *images)
+
+
+def write_headline(page: Path, results: Results) -> None:
+    if compared := _compared(results):
+        _fill(page, comparison(compared, headline=True))
+
+
+def _fill(page: Path, *paragraphs: str) -> None:
+    before, after = split_page(page)
+    write_atomically(page, before + "\n\n".join([BEGIN, *paragraphs, END]) + after)
+
+
+def _compared(results: Results) -> dict[str, dict[str, Any]]:
+    return {name: results["parts"][name] for name in MATCHUPS if name in results["parts"]}
 
 
 def _parts(results: Results) -> list[tuple[str, dict[str, Any]]]:
-    return [(name, results["parts"][name]) for name in PARTS if name in results["parts"]]
+    return [(name, results["parts"][name]) for name in PARTS if name in results["parts"] and name not in MATCHUPS]
 
 
 def _figures(results: Results) -> list[Figure]:

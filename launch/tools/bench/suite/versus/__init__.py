@@ -1,0 +1,1 @@
+"""The parts that time Enfilade and vLLM on the same work."""
