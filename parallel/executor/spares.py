@@ -1,11 +1,13 @@
 """A spare process on each of an engine's nodes, with its imports done, to take the place of a rank that fails."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from enfilade.parallel.executor.group import describe
 from enfilade.parallel.executor.rank_actor import Setup
 from enfilade.parallel.ray.placement import Node
 from enfilade.parallel.ray.pools import on_node
@@ -14,6 +16,7 @@ _CHECK_SECONDS = 1
 _ANSWER_TIMEOUT = 2
 _RETRY_SECONDS = 30
 """The pause after a spare that died before it was warm, since the next may too."""
+_log = logging.getLogger("enfilade")
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Spares:
         self._actors = actors
         self._spares: dict[str, _Spare] = {}
         self._next_check: dict[str, float] = {}
+        self._failing: set[str] = set()
+        """The nodes whose latest spare did not warm up. The log has said so."""
         self._lock = threading.Lock()
 
     def keep(self, nodes: Iterable[Node], setup_for: Callable[[Node], Setup]) -> None:
@@ -50,7 +55,7 @@ class Spares:
                     continue
                 self._next_check[node.id] = time.monotonic() + _CHECK_SECONDS
                 if node.id in self._spares:
-                    self._check(node.id)
+                    self._check(node)
                 else:
                     actor = self._actors.options(scheduling_strategy=on_node(self._ray, node)).remote()
                     self._spares[node.id] = _Spare(actor, actor.warm_up.remote(setup_for(node)))
@@ -80,14 +85,25 @@ class Spares:
             while self._spares and self._ray.is_initialized():
                 self._ray.kill(self._spares.popitem()[1].actor)
 
-    def _check(self, node_id: str) -> None:
-        spare = self._spares[node_id]
+    def _check(self, node: Node) -> None:
+        spare = self._spares[node.id]
         if not self._ray.wait([spare.answer], timeout=0)[0]:
             return
         try:
             spare.pid = self._ray.get(spare.answer).pid
-        except self._ray.exceptions.RayError:
-            self._ray.kill(self._spares.pop(node_id).actor)
-            self._next_check[node_id] = time.monotonic() + (0 if spare.warm else _RETRY_SECONDS)
+        except self._ray.exceptions.RayError as error:
+            self._ray.kill(self._spares.pop(node.id).actor)
+            self._next_check[node.id] = time.monotonic() + (0 if spare.warm else _RETRY_SECONDS)
+            if not spare.warm and node.id not in self._failing:
+                self._failing.add(node.id)
+                cause = error.cause if isinstance(error, self._ray.exceptions.RayTaskError) else error
+                _log.warning(
+                    "The spare process on %s did not warm up: it %s. Until one does, a failed rank there takes longer "
+                    "to replace. Trying again every %d s",
+                    node.address,
+                    describe(cause),
+                    _RETRY_SECONDS,
+                )
         else:
+            self._failing.discard(node.id)
             spare.answer = spare.actor.identify.remote()

@@ -6,6 +6,7 @@ import signal
 import time
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -13,8 +14,10 @@ import torch
 
 from enfilade import LLM, EngineClosed, GenerationError, RankFailure, Request
 from enfilade.launch.tools.bench.recovery.run import run_recovery
+from enfilade.parallel.ray.pools import on_node
 from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
+from enfilade.runtime.driver import startup
 from enfilade.runtime.rank.worker import Worker
 from tests.oracle import random_ids
 from tests.probes import ORACLE, POISON
@@ -64,6 +67,17 @@ def test_a_dead_spare_is_replaced_and_a_frozen_one_is_passed_over(tiny_qwen3, wa
         assert survive(llm, wanted, 0, signal.SIGKILL) == [0] and second not in pids(llm)
         (third,) = eventually(llm.engine.ranks.spare_pids)
     eventually(lambda: not any(map(psutil.pid_exists, (second, third))))
+
+
+@pytest.mark.full
+def test_a_spare_that_cannot_warm_up_is_logged_once(tiny_qwen3, monkeypatch, caplog):
+    monkeypatch.setattr(startup, "_SPARE_WARM_UP", "no_such_module:warm_up")
+    monkeypatch.setattr("enfilade.parallel.executor.spares._RETRY_SECONDS", 0)
+    monkeypatch.setattr("enfilade.parallel.executor.spares.on_node", placed := Mock(wraps=on_node))
+    with LLM(tiny_qwen3, pp=2, device="cpu", **ALLERGIC):
+        eventually(lambda: placed.call_count >= 3, 180)  # So two have failed.
+    (warning,) = [message for message in caplog.messages if "did not warm up" in message]
+    assert "raised ModuleNotFoundError: No module named 'no_such_module'" in warning
 
 
 @pytest.mark.full
