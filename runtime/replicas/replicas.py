@@ -62,11 +62,6 @@ class Replicas(Intake[RemoteAnswer]):
         atexit.register(self.close)  # After Ray's hooks, so that it runs before them.
 
     @property
-    def identity(self) -> Identity:
-        """What they serve. `start_engines` makes more of the same from it, in any process."""
-        return self._supervisor.identity
-
-    @property
     def trouble(self) -> EnfiladeError | None:
         troubles = [replica.trouble for replica in self._replicas]
         return self.failure or (troubles[0] if all(troubles) else None)

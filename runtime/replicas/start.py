@@ -39,10 +39,10 @@ class EarlyStart(AbstractContextManager["EarlyStart"]):
             process.kill(wait=1.0)
 
 
-def start_engines(settings: "EngineOptions | EngineConfig | Identity") -> "Replicas":
-    """Returns once they serve. With an `Identity`, they serve just that checkpoint, or raise `CheckpointChanged`."""
-    with EarlyStart(settings if isinstance(settings, EngineOptions) else settings.options) as early:
-        return early.start(settings)
+def start_engines(options: EngineOptions) -> "Replicas":
+    """Returns once they serve."""
+    with EarlyStart(options) as early:
+        return early.start(options)
 
 
 def start_engines_here(options: EngineOptions) -> "EngineClient":

@@ -1,7 +1,6 @@
 """Real engines that are killed, frozen or poisoned, and checkpoints that change under them."""
 
 import os
-import pickle
 import re
 import shutil
 import signal
@@ -14,7 +13,8 @@ import pytest
 
 from enfilade import LLM, ConfigError, EngineClosed, GenerationError, Request
 from enfilade.runtime.errors import CheckpointChanged
-from enfilade.runtime.replicas.start import start_engines
+from enfilade.runtime.replicas.identity import Identity
+from enfilade.runtime.replicas.start import EarlyStart, start_engines
 from tests.checkpoints import edit_json, nudge_one_weight, write_tiny
 from tests.launch.children import Child, alive
 from tests.launch.web import COMPLETIONS, ask
@@ -112,19 +112,11 @@ def test_with_no_restarts_the_others_go_on_until_none_is_left(thinker, work):
         assert str(eventually(lambda: engines.failure, 60)).startswith("the engine died")
 
 
-def test_an_identity_holds_for_engines_that_start_later(model, alone):
-    with closing(start_engines(options_for(model))) as first:
-        identity = pickle.loads(pickle.dumps(first.identity))
-    request = Request([1], greedy_params(8), "a")
-    (model / "model.safetensors").touch()
-    with closing(start_engines(identity)) as engines:
-        assert_same(Answers(engines, [request]).wait(), Answers(alone, [request]).wait())
-    nudge_one_weight(model)
-    with pytest.raises(CheckpointChanged, match=r"model\.safetensors on 127\.0\.0\.1 has changed"):
-        start_engines(identity)
+def test_a_template_that_changes_during_the_start_is_refused(model):
+    identity = Identity.of(options := options_for(model))
     (model / "chat_template.jinja").write_text("{{ messages }}")
-    with pytest.raises(CheckpointChanged, match=r"chat_template\.jinja has changed"):
-        start_engines(identity)
+    with pytest.raises(CheckpointChanged, match=r"chat_template\.jinja has changed"), EarlyStart(options) as early:
+        early.start(identity)
     assert not [child for child in psutil.Process().children() if alive(child) and "replicas" in str(child.cmdline())]
 
 
