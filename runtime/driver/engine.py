@@ -17,6 +17,7 @@ from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import resolve
 from enfilade.runtime.driver.answers import Answer, Sink
 from enfilade.runtime.driver.blame import STRIKES, CrashBlame
+from enfilade.runtime.driver.garbage import collect_less_often
 from enfilade.runtime.driver.guides import GATHERING, Guides
 from enfilade.runtime.driver.intake import Intake
 from enfilade.runtime.driver.loading_bar import Bar, LoadingBar
@@ -69,6 +70,7 @@ class Engine(Intake[Answer]):
             self.ranks.close()
             self._trace.close()
             raise
+        collect_less_often(self.capacity.max_num_seqs)
         self._scheduler = Scheduler(self.capacity, options.pipeline_parallel_size, draft_length)
         self._blame = CrashBlame(self._scheduler)
         self.guides = Guides(config.model, self.tokenizer, self._scheduler.masks, self._inbox.put)

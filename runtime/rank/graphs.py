@@ -47,6 +47,8 @@ class Graphs:
         }
         largest_first = sorted(shapes, key=lambda shape: (shape.tokens, shape), reverse=True)
         self._inputs = {shape: self._padding_inputs(shape) for shape in largest_first}
+        self._uploaded_rows: dict[_Shape, list[int]] = {}
+        """What each decode graph's inputs hold. Most steps repeat their rows, and so need no copy before the graph."""
         tokens = max((shape.tokens for shape in shapes), default=0)
         self._intermediates = {
             name: spec.zeros(tokens, runner.device) for name, spec in runner.stage.intermediates.items()
@@ -92,7 +94,9 @@ class Graphs:
     def run(self, rows: list[int], width: int, drafts: bool, intermediates: dict[str, Tensor]) -> StepOutput:
         """Run the rounds that `padded` returned. The output is valid until the next run."""
         shape = self._shape(len(rows), width, drafts, 0)
-        self._inputs[shape].plan.rows.copy_(staged(rows, self._runner.device), non_blocking=True)
+        if rows != self._uploaded_rows.get(shape):
+            self._inputs[shape].plan.rows.copy_(staged(rows, self._runner.device), non_blocking=True)
+            self._uploaded_rows[shape] = list(rows)
         return self._replay(shape, intermediates)
 
     def run_prefill(self, step: Step, intermediates: dict[str, Tensor]) -> StepOutput:
