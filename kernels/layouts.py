@@ -1,6 +1,6 @@
 """The tensors that ops share. Integers are int32 and reals float32, unless a field says otherwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -155,6 +155,9 @@ class Batch(NamedTuple):
     """[tokens]: page * page size + offset in the page. Padding is the spare page's first slot."""
     first_key: int = 0
     """0 or 1. Attention reads no position before this one, and a token there gets zeros."""
+    schedules: dict[Hashable, Tensor] | None = None
+    """Where attention may keep how it divides the keys, so that only the first layer works it out. From then on, no
+    tensor above may be written, nor any cache before `first`: later layers read those early."""
 
 
 class HeadOptions(NamedTuple):
@@ -221,6 +224,22 @@ class Compressor(NamedTuple):
     eps: float
     indexes: bool
     """Whether it makes index keys."""
+
+
+class Compression(NamedTuple):
+    """A compressor's work in one step: write the entries that the tokens complete, and keep the tokens in `tail`.
+
+    An entry pools its tokens' values by a softmax for each channel. Where groups overlap it takes the first half of the
+    channels from the group before, and the second half from its own. It is then normed, and rotated as its first token.
+    A packed index key also passes through the Hadamard matrix.
+    """
+
+    projected: Tensor
+    """[tokens, 2 * width], with any stride between tokens: values, then scores."""
+    compressor: Compressor
+    tail: Tensor
+    """A ring of the same."""
+    entries: Entries
 
 
 class HyperConnection(NamedTuple):

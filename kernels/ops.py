@@ -3,6 +3,7 @@
 On a GPU no op waits for the device, and the same inputs always give the same bits.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -16,7 +17,7 @@ from enfilade.kernels.layouts import (
     PLAIN_HEADS,
     Activation,
     Batch,
-    Compressor,
+    Compression,
     DeltaNet,
     DeltaState,
     Entries,
@@ -111,6 +112,16 @@ def linear(
     if out is None:
         out = x.new_empty(len(x), weight.shape[0], dtype=torch.float32 if float32 else x.dtype)
     return backend.project(x, weight, bias, out, groups)
+
+
+def linear_pair(x: Tensor, weight: Matrix, plain: Tensor) -> tuple[Tensor, Tensor]:
+    """`linear` with each of two weights, in one launch if the tokens are few. The second result is float32."""
+    out, wide = x.new_empty(len(x), weight.shape[0]), x.new_empty(len(x), len(plain), dtype=torch.float32)
+    backend = _backend(x.device)
+    if not backend.try_pair(x, weight, plain, out, wide):
+        backend.project(x, weight, None, out, 1)
+        backend.project(x, plain, None, wide, 1)
+    return out, wide
 
 
 def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
@@ -419,7 +430,14 @@ def locate(batch: Batch) -> Tokens:
 
 
 def store_window(
-    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
+    q: Tensor | None,
+    kv: Tensor,
+    norm: Tensor,
+    eps: float,
+    ring: Tensor,
+    tokens: Tokens,
+    cos_sin_cache: Tensor,
+    compressions: Sequence[Compression] = (),
 ) -> tuple[Tensor | None, Tensor]:
     """Norm and rotate queries and keys, and put the direct tokens' keys in the ring. Returns queries and keys.
 
@@ -427,27 +445,16 @@ def store_window(
     [tokens, heads, size], and their norm has no gain. The keys come back in the ring's format. Of a sequence that is
     longer than the ring only the end is stored. `cos_sin_cache` is float32 [positions, 64]: the cosines, then the
     sines, of the angles by which the last 64 channels turn, in adjacent pairs.
+
+    It also does up to two `compressions`. They depend on nothing else here, so a few tokens need only one launch.
     """
-    return _backend(kv.device).store_window(q, kv, norm, eps, ring, tokens, cos_sin_cache)
+    return _backend(kv.device).store_window(q, kv, norm, eps, ring, tokens, cos_sin_cache, compressions)
 
 
 def extend_ring(ring: Tensor, values: Tensor, tokens: Tokens) -> None:
     """Store the values of the tokens that are not direct, once nothing needs what they replace."""
     if tokens.direct < len(values):
         _backend(ring.device).extend_ring(ring, values, tokens)
-
-
-def compress(
-    projected: Tensor, compressor: Compressor, tail: Tensor, entries: Entries, tokens: Tokens, cos_sin_cache: Tensor
-) -> None:
-    """Write the entries that these tokens complete, and keep the tokens in the ring `tail`.
-
-    `projected` is float32 [tokens, 2 * width], with any stride between tokens: values, then scores. `tail` holds the
-    same. An entry pools its tokens' values by a softmax for each channel. Where groups overlap it takes the first half
-    of the channels from the group before, and the second half from its own. It is then normed, and rotated as its first
-    token. A packed index key also passes through the Hadamard matrix.
-    """
-    _backend(projected.device).compress(projected, compressor, tail, entries, tokens, cos_sin_cache)
 
 
 def indexer_topk(

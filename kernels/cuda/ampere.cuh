@@ -54,6 +54,9 @@ DEVICE void start_copy(unsigned target, const void* source, int64 policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
                ::"r"(target), "l"(source), "l"(policy) : "memory");
 }
+DEVICE void start_word_copy(unsigned target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
 DEVICE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int LATER> DEVICE void await_copies_but() { asm volatile("cp.async.wait_group %0;" ::"n"(LATER) : "memory"); }
 

@@ -4,7 +4,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from enfilade.kernels.errors import KernelError
 
@@ -12,10 +12,20 @@ _MAX_DYNAMIC_SHARED_SIZE = 8
 _UINT16 = 1
 _SWIZZLE_128 = 3
 _PROMOTE_128 = 2
+_CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6
 _LAUNCH_CONFIG = struct.Struct("7IPPI0P")
 """`CUlaunchConfig`: the grid, the block, its shared memory, the stream, and the address and number of attributes."""
-_OVERLAP = (ctypes.c_uint64 * 9)(6, 1)
-"""A `CUlaunchAttribute` that turns programmatic stream serialization on."""
+_ATTRIBUTE = struct.Struct("Q3I52x")
+"""`CUlaunchAttribute`: its id and its value."""
+
+
+class Block(NamedTuple):
+    """What each block of a launch gets."""
+
+    threads: int
+    shared_bytes: int
+    cluster: tuple[int, int] = (1, 1)
+    """On Hopper: the blocks along x and y that run together, and can reach each other's shared memory."""
 
 
 @cache
@@ -79,9 +89,18 @@ def describe_tensor(address: int, sizes: Sequence[int], strides: Sequence[int], 
     return ctypes.string_at(aligned, 128)
 
 
+@cache
+def _attributes(overlaps: bool, cluster: tuple[int, int]) -> tuple[Any, int]:
+    """An array of them, and its length."""
+    packed = [_ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0)] if overlaps else []
+    if cluster != (1, 1):
+        packed.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *cluster, 1))
+    return ctypes.create_string_buffer(b"".join(packed), 2 * _ATTRIBUTE.size), len(packed)
+
+
 def launch(
-    function: ctypes.c_void_p, grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int,
-    parameters: bytes | list[bytes], overlaps: bool,
+    function: ctypes.c_void_p, grid: tuple[int, ...], block: Block, stream: int, parameters: bytes | list[bytes],
+    overlaps: bool,
 ) -> None:  # fmt: skip
     """`parameters` are packed together, or one by one. `overlaps` makes it a programmatic dependent launch."""
     each = extra = None
@@ -91,6 +110,7 @@ def launch(
         size = ctypes.c_size_t(len(parameters))
         # The buffer, its size and the end.
         extra = (ctypes.c_char_p * 5)(1, parameters, 2, ctypes.addressof(size), None)  # type: ignore[misc]
-    sizes = *(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes
-    config = _LAUNCH_CONFIG.pack(*sizes, stream, ctypes.addressof(_OVERLAP), overlaps)
+    sizes = *(*grid, 1, 1)[:3], block.threads, 1, 1, block.shared_bytes
+    attributes, count = _attributes(overlaps, block.cluster)
+    config = _LAUNCH_CONFIG.pack(*sizes, stream, ctypes.addressof(attributes), count)
     call("cuLaunchKernelEx", config, function, each, extra)

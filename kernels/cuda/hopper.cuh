@@ -51,6 +51,9 @@ DEVICE void store_shared(unsigned target, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                ::"r"(target), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }
+DEVICE void store_shared(unsigned target, float x) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(target), "f"(x) : "memory");
+}
 DEVICE uint4 load_shared(unsigned source) {
   uint4 x;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -64,6 +67,20 @@ DEVICE void fence_for_engines() { asm volatile("fence.proxy.async.shared::cta;" 
 DEVICE void load_operand(unsigned* a, unsigned source) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(source) : "memory");
+}
+
+// The same four tiles of 8 x 8, each transposed.
+DEVICE uint4 load_transposed(unsigned source) {
+  uint4 x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(source) : "memory");
+  return x;
+}
+
+// A warp's 8 x 8 values, of which lane l has the pair from column 2 * (l % 4) on of row l / 4.
+DEVICE unsigned transposed(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // A right operand, in atoms of 8 rows of 128 bytes, in which 16-byte piece p of row r lies at place p ^ r. The next

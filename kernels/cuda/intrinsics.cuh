@@ -100,6 +100,8 @@ DEVICE uint4 load_fresh(const uint4* source) {
   return x;
 }
 
+DEVICE int load_fresh(const int* source) { return *static_cast<const volatile int*>(source); }
+
 DEVICE long long nanoseconds() {
   long long now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -10,7 +10,6 @@ import struct
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -29,8 +28,11 @@ KERNELS: list["Kernel"] = []
 HOPPER = 90
 """A kernel with this target may use the instructions that neither earlier nor later GPUs have."""
 
+KINDS = {torch.float16: 1, torch.bfloat16: 2}
+"""The macro `KIND` of `ampere.cuh`."""
+
 Variant = tuple[int, ...]
-Launcher = Callable[[tuple[int, ...], Sequence[Any]], None]
+Launcher = Callable[[tuple[int, ...], Sequence[Any], driver.Block | None], None]
 _OPTIONS = "--std=c++17", "--generate-line-info"
 _PACKING = {"u64": "q", "u32": "i", "f32": "f"}
 
@@ -55,22 +57,34 @@ class Kernel:
         self.overlaps = overlaps
         self.macros = tuple(choices)
         self.name = self.source.stem
-        every = product(*choices.values())
-        self.variants = [v for v in every if where is None or where(**dict(zip(choices, v, strict=True)))]
+        self._choices = [tuple(values) for values in choices.values()]
+        self._where = where
         self._launchers: dict[tuple[torch.device, Variant], Launcher] = {}
         KERNELS.append(self)
 
+    @property
+    def variants(self) -> list[Variant]:
+        return list(filter(self._has, product(*self._choices)))
+
+    def _has(self, variant: Variant) -> bool:
+        is_listed = all(value in values for value, values in zip(variant, self._choices, strict=True))
+        return is_listed and (self._where is None or self._where(**dict(zip(self.macros, variant, strict=True))))
+
     def __call__(self, grid: tuple[int, ...], *args: Any, **macros: int) -> None:
         """Start on the current stream. The first argument is a tensor, and None is a null pointer."""
+        self.with_block(None, grid, *args, **macros)
+
+    def with_block(self, block: driver.Block | None, grid: tuple[int, ...], *args: Any, **macros: int) -> None:
+        """The same, where a block may have fewer threads and less shared memory than the source declares."""
         key = args[0].device, tuple(macros[name] for name in self.macros)
         if args[0].is_meta:
             return
         if key not in self._launchers:
-            if key[1] not in self.variants:
+            if not self._has(key[1]):
                 raise ValueError(f"{self.name} has no variant {macros}")
             self._launchers[key] = self.load(*key)
         if all(grid):
-            self._launchers[key](grid, args)
+            self._launchers[key](grid, args, block)
 
     def defines(self, variant: Variant) -> list[str]:
         return [f"-D{name}={int(value)}" for name, value in zip(self.macros, variant, strict=True)]
@@ -111,22 +125,13 @@ class Kernel:
         driver.use_device(index := device.index)
         function = driver.load_function(cubin if target // 10 == major else ptx, self.name, shared_bytes)
 
-        def launch(grid: tuple[int, ...], args: Sequence[Any]) -> None:
+        declared, overlaps = driver.Block(threads, shared_bytes), self.overlaps and major >= 9
+
+        def launch(grid: tuple[int, ...], args: Sequence[Any], block: driver.Block | None) -> None:
             stream = torch._C._cuda_getCurrentRawStream(index)
-            driver.launch(
-                function, grid, threads, shared_bytes, stream, pack(*addresses(args)), self.overlaps and major >= 9
-            )
+            driver.launch(function, grid, block or declared, stream, pack(*addresses(args)), overlaps)
 
         return launch
-
-
-@cache
-def can_build(device: torch.device) -> bool:
-    """Whether a kernel with no target can be compiled for this device. PyTorch's wheels bring the compiler."""
-    if device.type != "cuda":
-        return False
-    major, minor = torch.cuda.get_device_capability(device)
-    return find_nvrtc(10 * major + minor) is not None
 
 
 def addresses(args: Sequence[Any]) -> list[Any]:

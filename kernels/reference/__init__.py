@@ -13,6 +13,7 @@ from enfilade.kernels.reference.dense import (
     sandwich_norm,
     sigmoid_gate,
     soft_cap,
+    try_pair,
 )
 from enfilade.kernels.reference.drafting import (
     attend_block,
@@ -26,7 +27,7 @@ from enfilade.kernels.reference.experts import fused_moe, route
 from enfilade.kernels.reference.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.reference.sampling import sample
 from enfilade.kernels.reference.sharded_sampling import sample_sharded
-from enfilade.kernels.reference.sparse import attend_sparse, compress, extend_ring, indexer_topk, locate, store_window
+from enfilade.kernels.reference.sparse import attend_sparse, extend_ring, indexer_topk, locate, store_window
 from enfilade.kernels.reference.streams import hyper_connection, spread
 
 __all__ = [
@@ -35,7 +36,6 @@ __all__ = [
     "apply_commit",
     "attend_block",
     "attend_sparse",
-    "compress",
     "convolve_block",
     "embed",
     "extend_ring",
@@ -64,6 +64,7 @@ __all__ = [
     "store_window",
     "sum_squares",
     "top_candidates",
+    "try_pair",
     "verify",
     "walk_candidates",
 ]

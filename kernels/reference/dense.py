@@ -96,6 +96,11 @@ def project(
     return out.copy_(_matmul(x, weight, bias, groups, math))
 
 
+def try_pair(x: Tensor, weight: Matrix, plain: Tensor, out: Tensor, wide: Tensor) -> bool:
+    """Whether one kernel has filled both results of `linear_pair`. This backend has none."""
+    return False
+
+
 def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix, math: Arithmetic = PYTORCH) -> Tensor:
     return _matmul(rms_norm(x.float(), norm, eps, math).to(x.dtype), weight, math=math).to(x.dtype)
 

@@ -1,13 +1,13 @@
 """Attention over a window and compressed entries: the rings, the compressor, the indexer and the softmax."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from enfilade.kernels.formats import ROTARY
-from enfilade.kernels.layouts import SPARE_ROW, Batch, Compressor, Entries, Tokens
+from enfilade.kernels.layouts import SPARE_ROW, Batch, Compression, Compressor, Entries, Tokens
 from enfilade.kernels.reference.arithmetic import PYTORCH, Arithmetic
 from enfilade.kernels.reference.dense import rms, rms_norm
 from enfilade.kernels.reference.packing import hadamard, pack_index_keys, pack_keys, unpack_index_keys, unpack_keys
@@ -87,8 +87,11 @@ def store_window(
     ring: Tensor,
     tokens: Tokens,
     cos_sin_cache: Tensor,
+    compressions: Sequence[Compression] = (),
     math: Arithmetic = PYTORCH,
 ) -> tuple[Tensor | None, Tensor]:
+    for compression in compressions:
+        compress(*compression, tokens, cos_sin_cache, math)
     angles = cos_sin_cache[tokens.positions]
     keys = _make_keys(kv, norm, eps, angles, math)
     keys = pack_keys(keys) if ring.dtype == torch.uint8 else keys

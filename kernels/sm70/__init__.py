@@ -4,16 +4,16 @@ from enfilade.kernels.sm70.attention import attend_block, paged_attention
 from enfilade.kernels.sm70.delta import gated_delta
 from enfilade.kernels.sm70.experts import fused_moe
 from enfilade.kernels.sm70.indexer import indexer_topk
-from enfilade.kernels.sm70.matmul import add_linear, gated_linear, linear, norm_project, project, route
-from enfilade.kernels.sm70.sparse import attend_sparse, store_window
+from enfilade.kernels.sm70.matmul import add_linear, gated_linear, linear, norm_project, project, route, try_pair
+from enfilade.kernels.sm70.sparse import attend_sparse
 from enfilade.kernels.triton.candidates import top_candidates, walk_candidates
-from enfilade.kernels.triton.compressor import compress
 from enfilade.kernels.triton.norms import add_norm, sandwich_norm, sum_squares
 from enfilade.kernels.triton.rope import rope_store, store_context
 from enfilade.kernels.triton.rounds import apply_commit, ngram_draft, prepare, verify
 from enfilade.kernels.triton.sampling import sample
 from enfilade.kernels.triton.sharded_sampling import sample_sharded
 from enfilade.kernels.triton.shifting import shift_hidden
+from enfilade.kernels.triton.storing import store_window
 from enfilade.kernels.triton.streams import hyper_connection, spread
 from enfilade.kernels.triton.tokenwise import convolve_block, embed, sigmoid_gate, soft_cap
 from enfilade.kernels.triton.windows import extend_ring, locate
@@ -24,7 +24,6 @@ __all__ = [
     "apply_commit",
     "attend_block",
     "attend_sparse",
-    "compress",
     "convolve_block",
     "embed",
     "extend_ring",
@@ -53,6 +52,7 @@ __all__ = [
     "store_window",
     "sum_squares",
     "top_candidates",
+    "try_pair",
     "verify",
     "walk_candidates",
 ]

@@ -6,6 +6,7 @@
 //
 // In the matmuls a warp has 64 channels, and if keys are short the last warps have none. Between the matmuls a thread
 // has one head and one key. Scores are in base 2.
+#include "cuda/relay.cuh"
 #include "sm70/keys.cuh"
 
 constexpr int HEADS = 16, TILE = 16, THREADS = HEADS * TILE, WARPS = THREADS / 32;
@@ -82,19 +83,60 @@ DEVICE void stage_output(const Acc& acc, Tile& tile, const float* angles, int si
   }
 }
 
+// Merge the splits of one head of one token. `lse` and `outputs` are its first split's, and a split with no keys has no
+// output. A thread takes eight channels of every WAYS-th split.
+DEVICE void merge_head(const half* outputs, const float* lse, half* out, int num_splits, int heads, int size) {
+  constexpr int EIGHTS = LARGEST_KEY / 8, WAYS = THREADS / EIGHTS, EACH = 64 / WAYS;
+  int channel = threadIdx.x % EIGHTS * 8, way = threadIdx.x / EIGHTS;
+  uint4 parts[EACH];
+#pragma unroll
+  for (int i = 0, split = way; i < EACH; i++, split += WAYS)
+    parts[i] = split < num_splits && channel < size ? load<uint4>(outputs + split * heads * size + channel) : uint4{};
+  float weights[2], sums[8] = {};
+#pragma unroll
+  for (int i = 0, split = lane_id(); i < 2; i++, split += 32)
+    weights[i] = split < num_splits ? lse[split * heads] : -INF;
+  float most = warp_max(fmaxf(weights[0], weights[1]));
+  for (float& weight : weights) weight = fast_exp2(weight - most);
+  float factor = 1 / warp_sum(weights[0] + weights[1]);
+#pragma unroll
+  for (int i = 0; i < EACH; i++) {
+    float weight = shuffle(weights[i * WAYS / 32], i * WAYS % 32 + way);
+    half2 pairs[] = {parts[i].x, parts[i].y, parts[i].z, parts[i].w};
+#pragma unroll
+    for (int j = 0; j < 4 && weight != 0; j++)
+      sums[2 * j] += weight * to_floats(pairs[j]).x, sums[2 * j + 1] += weight * to_floats(pairs[j]).y;
+  }
+  auto& by_way = reinterpret_cast<float(&)[WAYS][LARGEST_KEY]>(shared().scores);
+  for (int j = 0; j < 8; j++) by_way[way][channel + j] = sums[j];
+  __syncthreads();
+  float2 total = {};
+  for (auto& row : by_way) total.x += row[2 * threadIdx.x], total.y += row[2 * threadIdx.x + 1];
+  if (2 * threadIdx.x < size) store(out + 2 * threadIdx.x, to_halves(total.x * factor, total.y * factor));
+}
+
 // Stores a split's output and, if there are several splits, its log-sum-exp. The first split has the sink. `count`
 // is the most entries that a token has. Strides of rings and pages are in bytes. If `HAS_FIRST_VALID`, a window starts
-// no earlier than its request's position in `first_valid`.
+// no earlier than its request's position in `first_valid`. With a `counter`, HEADS more blocks along z merge the splits
+// into `out`.
 KERNEL(THREADS, 2) attend_sparse(
     const half* q, const byte* fresh, const byte* ring, const byte* cache, const int* page_table, const int* chosen,
     const float* sinks, const float* cos_sin_cache, const int* rows, const int* positions, const int* befores,
     const int* afters, half* split_out, float* split_lse, int64 ring_stride, int64 page_stride, int64 table_stride,
     int ring_size, int page_size, int ratio, int count, int window, int in_block, int heads, int size, float scale,
-    const int* first_valid) {
+    const int* first_valid, int* counter, half* out) {
   Shared& s = shared();
   int64 token = blockIdx.x;
   // A thread's `tile_row` is its head in the softmax, and the key that it helps to unpack.
-  int split = blockIdx.z, num_splits = gridDim.z, tile_row = threadIdx.x / 16, lane = threadIdx.x % 16;
+  int split = blockIdx.z, num_splits = gridDim.z - (counter ? HEADS : 0);
+  int tile_row = threadIdx.x / 16, lane = threadIdx.x % 16;
+  if (split >= num_splits) {
+    int merged = HEADS * blockIdx.y + split - num_splits, first = token * num_splits * heads + merged;
+    half* target = out + (token * heads + merged) * size;
+    await_hand_overs(counter, gridDim.x * gridDim.y * num_splits);
+    if (merged < heads) merge_head(split_out + first * size, split_lse + first, target, num_splits, heads, size);
+    return leave(counter);
+  }
   int head = HEADS * blockIdx.y + tile_row, query_head = HEADS * blockIdx.y + first_head() + mma_index();
   int result = (token * num_splits + split) * heads + head;
   bool has_channels = 64 * warp_id() < size;
@@ -116,6 +158,7 @@ KERNEL(THREADS, 2) attend_sparse(
   int tiles = cdiv(cdiv(read_list().length, TILE) - split, num_splits), width = key_bytes(size, PACKED);
   if (split > 0 && tiles == 0) {
     if (lane == 0 && head < heads) split_lse[result] = -INF;
+    if (counter) hand_over(counter);
     return;
   }
   auto look_up = [&](int index) -> const byte* {
@@ -170,4 +213,5 @@ KERNEL(THREADS, 2) attend_sparse(
   __syncthreads();
   for (int channel = 8 * lane; channel < size && head < heads; channel += 128)
     store(split_out + int64(result) * size + channel, load<uint4>(&s.tiles[0][tile_row][channel]));
+  if (counter) hand_over(counter);
 }

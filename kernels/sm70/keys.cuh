@@ -10,40 +10,6 @@ DEVICE int rotary_offset(int size) { return size - ROTARY; }
 DEVICE int scales_offset(int size) { return size + ROTARY; }
 DEVICE int key_bytes(int size, bool packed) { return packed ? scales_offset(size) + 16 : 2 * size; }
 
-// The exponent of the least power of two that brings a group within 448. Eight neighbouring lanes hold the group.
-DEVICE unsigned choose_scale(const float (&x)[8]) {
-  int top = __float_as_int(1e-4f);  // As integers, NaN is above every number.
-#pragma unroll
-  for (int i = 0; i < 8; i++) top = max(top, __float_as_int(x[i]) & 0x7FFFFFFF);
-#pragma unroll
-  for (int mask = 4; mask; mask /= 2) top = max(top, shuffle_xor(top, mask));
-  int bits = __float_as_int(__int_as_float(top) * float(1.0 / 448));
-  return min((bits >> 23) + (bits % 0x800000 != 0), int(NAN_SCALE));
-}
-
-// Adding a power of two whose last place is e4m3's does the rounding.
-DEVICE unsigned to_fp8(float x, unsigned scale) {
-  float size = __fmul_rn(fabsf(x), scale_value(254 - scale));
-  int exponent = max(__float_as_int(size) >> 23, 127 - 6);
-  unsigned code = (__float_as_uint(size + scale_value(exponent + 20)) & 255) + 8 * (exponent - (127 - 6));
-  return scale == NAN_SCALE ? 0x7F : code | (__float_as_uint(x) >> 24 & 0x80);
-}
-
-// Store the channels from `channel` on. A group's first lane adds its scale, and the rotary lanes the padding.
-DEVICE void store_packed(byte* key, int size, int channel, const float (&x)[8], unsigned scale) {
-  int plain = rotary_offset(size);
-  byte* scales = key + scales_offset(size);
-  if (channel < plain) {
-    auto pair = [&](int i) { return to_fp8(x[i], scale) | to_fp8(x[i + 1], scale) << 8; };
-    store(key + channel, uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16});
-    if (channel % KEY_GROUP == 0) scales[channel / KEY_GROUP] = scale;
-  } else {
-    auto pair = [&](int i) { return to_bfloat16(x[i]) | to_bfloat16(x[i + 1]) << 16; };
-    store(key + plain + 2 * (channel - plain), uint4{pair(0), pair(2), pair(4), pair(6)});
-    for (int i = plain / KEY_GROUP + (channel - plain) / 8; i < 16; i += 8) scales[i] = 0;
-  }
-}
-
 // Halves pack with scales from 2 ** -22 to 2 ** 8. Each is a half itself, but not once it is joined with the shortfall.
 DEVICE uint4 from_fp8(uint2 codes, unsigned scale) {
   constexpr half2 SHORTFALL = (15 + FP8_SHORTFALL) * 0x04000400;

@@ -15,17 +15,17 @@ from enfilade.kernels.layouts import Activation, Router, Routes
 from enfilade.kernels.triton import dequantize, matmul
 from enfilade.kernels.triton.launching import cdiv, gpu_info, power_of_two
 from enfilade.kernels.triton.norms import add_norm
-from enfilade.kernels.triton.routing import choose_experts
+from enfilade.kernels.triton.routing import choose_experts, route_one
 
 SLAB = 1024
 """Tokens whose float32 gate and up values are in memory at a time."""
-_WITH_NORM = Layout.PLAIN, Layout.FP8
-"""The layouts whose kernels can norm their input. Only DeepSeek-V4 asks for that."""
+_DEEPSEEKS = Layout.PLAIN, Layout.FP8
+"""The layouts whose kernels can norm their input, or take a second weight. Only DeepSeek-V4 asks for those."""
 _MANY_TOKENS, _MANY_CHANNELS = 64, 128
 
 
-def _has_one(LAYOUT: Layout, NORM: int) -> bool:
-    return not NORM or LAYOUT in _WITH_NORM
+def _has_one(LAYOUT: Layout, NORM: int, PAIRED: int = 0) -> bool:
+    return (LAYOUT in _DEEPSEEKS) >= NORM + PAIRED
 
 
 def _has_few(LAYOUT: Layout, NORM: int, BATCH: int, HEIGHT: int) -> bool:
@@ -34,7 +34,7 @@ def _has_few(LAYOUT: Layout, NORM: int, BATCH: int, HEIGHT: int) -> bool:
     return LAYOUT is Layout.PLAIN and not NORM and (BATCH, HEIGHT) in [(8, 8), (32, 32)]
 
 
-ONE = Kernel("sm70/project_one.cu", where=_has_one, LAYOUT=Layout, NORM=(0, 1))
+ONE = Kernel("sm70/project_one.cu", where=_has_one, LAYOUT=Layout, NORM=(0, 1), PAIRED=(0, 1))
 FEW = Kernel("sm70/project_few.cu", where=_has_few, LAYOUT=Layout, NORM=(0, 1), BATCH=(8, 16, 32), HEIGHT=(8, 32))
 MANY = Kernel("sm70/project_many.cu", LAYOUT=[layout for layout in Layout if layout is not Layout.PLAIN])
 
@@ -103,7 +103,7 @@ def _multiply(
     num_sms = gpu_info(x.device).num_sms
     if tokens == 1:
         height, power = _one_row_blocks(groups * channels, columns, layout, num_sms)
-        ONE((cdiv(channels, height), 1, groups), *args, power, **kind)
+        ONE((cdiv(channels, height), 1, groups), *args, power, None, None, 0, **kind, PAIRED=False)
     elif _are_many(x, weight):
         MANY((cdiv(tokens, _MANY_TOKENS), cdiv(channels, _MANY_CHANNELS), groups), *args, LAYOUT=layout)
     else:
@@ -144,6 +144,17 @@ def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups:
     return _multiply(x, weight, out, groups=groups, bias=bias)
 
 
+def try_pair(x: Tensor, weight: Matrix, plain: Tensor, out: Tensor, wide: Tensor) -> bool:
+    layout, (channels, columns) = layout_of(weight), weight.shape
+    if len(x) != 1 or layout not in _DEEPSEEKS or columns % 8 or plain.dtype != torch.float16:
+        return False
+    args = matmul_arguments(x, weight, out, 1, None, Activation.NONE, None, 0.0)
+    height, power = _one_row_blocks(channels, columns, layout, gpu_info(x.device).num_sms)
+    second = aligned(as_packed(plain).codes), wide, len(plain)
+    ONE((cdiv(channels, height) + cdiv(len(plain), 4),), *args, power, *second, LAYOUT=layout, NORM=False, PAIRED=True)
+    return True
+
+
 def add_linear(residual: Tensor, x: Tensor, weight: Matrix) -> None:
     if isinstance(weight, Tensor) or _for_cublas(x, weight):
         matmul.add_linear(residual, x, _in_float16(weight, x))
@@ -165,11 +176,13 @@ def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, activation: Act
 
 def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
     out = x.new_empty(len(x), weight.shape[0])
-    if x.shape[1] % 8 or layout_of(weight) not in _WITH_NORM or _for_cublas(x, weight) or _are_many(x, weight):
+    if x.shape[1] % 8 or layout_of(weight) not in _DEEPSEEKS or _for_cublas(x, weight) or _are_many(x, weight):
         return project(add_norm(x.float().contiguous(), None, norm, eps), weight, None, out, 1)
     return _multiply(x, weight, out, norm=aligned(norm[None]), eps=eps)
 
 
 def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
+    if len(x) == 1:
+        return route_one(x, router, ids)
     logits = x.new_empty(len(x), len(router.weight), dtype=torch.float32)
     return choose_experts(linear(x, router.weight, None, logits)[:, None], router, ids)

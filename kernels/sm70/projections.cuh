@@ -29,7 +29,7 @@ struct NormedRow {
   }
 };
 
-struct Matmul {
+template <class Format> struct MatmulOf {
   const half *x, *norm;
   Stored weight;
   const half* bias;
@@ -82,3 +82,4 @@ struct Matmul {
     if (i + 1 < channels) put(at + 1, acc.y);
   }
 };
+using Matmul = MatmulOf<Format>;

@@ -1,20 +1,21 @@
-"""DeepSeek-V4's queries and keys on their way into attention, and the attention over a window and entries."""
+"""DeepSeek-V4's attention over a window and entries."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from enfilade.kernels.cuda import relay
 from enfilade.kernels.cuda.kernel import Kernel
 from enfilade.kernels.layouts import Entries, Tokens
 from enfilade.kernels.triton.launching import cdiv, gpu_info
 from enfilade.kernels.triton.sparse_attention import MAX_SPLITS, check_size, merge_splits
 
-STORE_WINDOW = Kernel("sm70/store_window.cu", PACKED=(0, 1))
 ATTEND_SPARSE = Kernel("sm70/attend_sparse.cu", PACKED=(0, 1), HAS_FIRST_VALID=(0, 1))
-BLOCK_ROWS = 4
 BLOCK_HEADS = 16
 TILE = 16
+FEW_TOKENS = 8
+"""For up to this many, the splits are merged in the same launch."""
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -29,32 +30,10 @@ def _stride_bytes(pool: Tensor) -> int:
     return pool.stride(0) * pool.element_size()
 
 
-def store_window(
-    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
-) -> tuple[Tensor | None, Tensor]:
-    count, size = kv.shape
-    _, ring_size, width = ring.shape
-    check_size(size)
-    kv = _aligned(kv)
-    keys = ring.new_empty(count, width)
-    queries = None
-    heads = 0
-    q_stride = 0
-    if q is not None:
-        q, heads = _aligned(q), q.shape[1] // size
-        queries = q.new_empty(count, heads, size)
-        q_stride = q.stride(0)
-    STORE_WINDOW(
-        (count, cdiv(1 + heads, BLOCK_ROWS)), kv, q, _aligned(norm), cos_sin_cache.contiguous(), tokens.rows,
-        tokens.positions, tokens.after, keys, queries, ring, kv.stride(0), q_stride, _stride_bytes(ring), ring_size,
-        heads, size, tokens.direct, eps, PACKED=ring.dtype == torch.uint8,
-    )  # fmt: skip
-    return queries, keys
-
-
 def attend_in_splits(
     q: Tensor, keys: Tensor, ring: Tensor, window: int, sinks: Tensor, tokens: Tokens, cos_sin_cache: Tensor,
     entries: Entries | None, chosen: Tensor | None, block: bool, floors: Tensor | None, max_splits: int,
+    may_relay: bool = False,
 ) -> Tensor:  # fmt: skip
     num_tokens, heads, size = q.shape
     check_size(size)
@@ -78,14 +57,16 @@ def attend_in_splits(
     num_splits = min(max_splits, cdiv(window + block + count, TILE))
     split_out = q.new_empty(num_tokens, num_splits, heads, size) if num_splits > 1 else out
     split_lse = q.new_empty(num_tokens, num_splits, heads, dtype=torch.float32) if num_splits > 1 else None
+    counter = relay.counter(q.device) if may_relay and num_splits > 1 else None
+    merging = 0 if counter is None else BLOCK_HEADS  # Further blocks, which merge a head each.
     ATTEND_SPARSE(
-        (num_tokens, groups, num_splits), _aligned(q.contiguous()), keys.contiguous(), ring, cache, table, chosen,
-        sinks, cos_sin_cache.contiguous(), tokens.rows, tokens.positions, tokens.before, tokens.after, split_out,
-        split_lse, _stride_bytes(ring), page_stride, table_stride, ring.shape[1], page_size, ratio, count, window,
-        block, heads, size, math.log2(math.e) * size**-0.5, floors, PACKED=ring.dtype == torch.uint8,
-        HAS_FIRST_VALID=floors is not None,
+        (num_tokens, groups, num_splits + merging), _aligned(q.contiguous()), keys.contiguous(), ring, cache, table,
+        chosen, sinks, cos_sin_cache.contiguous(), tokens.rows, tokens.positions, tokens.before, tokens.after,
+        split_out, split_lse, _stride_bytes(ring), page_stride, table_stride, ring.shape[1], page_size, ratio, count,
+        window, block, heads, size, math.log2(math.e) * size**-0.5, floors, counter, out,
+        PACKED=ring.dtype == torch.uint8, HAS_FIRST_VALID=floors is not None,
     )  # fmt: skip
-    if split_lse is not None:
+    if split_lse is not None and counter is None:
         merge_splits(split_out, split_lse, out)
     return out
 
@@ -97,4 +78,5 @@ def attend_sparse(
     # Split the lists of keys until every SM has two blocks.
     room = max(2 * gpu_info(q.device).num_sms // (len(q) * cdiv(q.shape[1], BLOCK_HEADS)), 1)
     seen = entries, chosen, block, floors
-    return attend_in_splits(q, keys, ring, window, sinks, tokens, cos_sin_cache, *seen, min(room, MAX_SPLITS))
+    splits, is_few = min(room, MAX_SPLITS), len(q) <= FEW_TOKENS
+    return attend_in_splits(q, keys, ring, window, sinks, tokens, cos_sin_cache, *seen, splits, may_relay=is_few)

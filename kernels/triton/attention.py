@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from enfilade.kernels.cuda import attend_chunks
+from enfilade.kernels.cuda import attend_chunks, attend_rounds
 from enfilade.kernels.layouts import Batch, Plan
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two
 from enfilade.kernels.triton.online_softmax import (
@@ -167,9 +167,15 @@ def store_split(
     tl.store(split_out + at[:, None] * HEAD_SIZE + dims, acc / l_i[:, None], valid[:, None] & (dims < HEAD_SIZE))
 
 
-@kernel("q", "cache", "split_out", "split_lse")
+@triton.jit
+def store_whole(state: tl.tuple, targets: tl.tensor, inside: tl.tensor, valid: tl.tensor) -> None:
+    """The output of a sequence that has only one split, and so needs no merging."""
+    tl.store(targets, tl.where(valid[:, None], normalised(state, None, None), 0.0), inside)
+
+
+@kernel("q", "cache", "out", "split_out", "split_lse")
 def _attend_split(
-    q: tl.tensor, cache: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor,
+    q: tl.tensor, cache: tl.tensor, out: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor,
     page_table: tl.tensor, row_ids: tl.tensor, offsets: tl.tensor, firsts: tl.tensor, counts: tl.tensor,
     max_pages: tl.tensor, first_sequence: tl.tensor, sequences: tl.tensor, target_splits: tl.tensor,
     max_rows: tl.tensor, scale: tl.tensor, cache_scales: tl.tensor, WINDOW: tl.constexpr, FIRST_KEY: tl.constexpr,
@@ -177,7 +183,7 @@ def _attend_split(
     PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile of query rows through one split of their keys."""
+    """A program takes one tile of query rows through one split of their keys. `out` is for those with only one."""
     head, tile = tl.program_id(0), tl.program_id(1)
     q_rows, dims = tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     i = tl.arange(0, SEQUENCES)
@@ -205,7 +211,11 @@ def _attend_split(
             pages, begin, end, row_scale, KV_HEADS, KEY_SIZE, PAGE_SIZE, PAGE_STRIDE, BLOCK_N,
         )  # fmt: skip
         state = finish_softmax(state, cache_scales, KV_HEADS + head)
-        store_split(state, split_out, split_lse, q_rows, valid, max_rows, KV_HEADS, HEAD_SIZE)
+        if out is not None and num_splits == 1:
+            slots = tl.load(offsets + sequence + 1) - offset
+            store_whole(state, out + offs, (q_rows < slots * GROUP)[:, None] & (dims < HEAD_SIZE), valid)
+        else:
+            store_split(state, split_out, split_lse, q_rows, valid, max_rows, KV_HEADS, HEAD_SIZE)
 
 
 @kernel("split_out", "split_lse", "out")
@@ -213,7 +223,7 @@ def _combine(
     split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor, out: tl.tensor, offsets: tl.tensor,
     counts: tl.tensor, first_sequence: tl.tensor, max_rows: tl.tensor, sinks: tl.tensor, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-    BLOCK_M: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_M: tl.constexpr, SKIPS_WHOLE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge the splits' outputs, weighted by their log-sum-exp. A program takes a part of a wide head."""
     PARTS: tl.constexpr = (HEAD_SIZE - 1) // BLOCK_D + 1
@@ -222,6 +232,8 @@ def _combine(
     dims = tl.program_id(0) % PARTS * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     await_inputs(PDL)
     begin, end = tl.load(bounds + 2 * i), tl.load(bounds + 2 * i + 1)
+    if SKIPS_WHOLE and end - begin == 1:
+        return
     offset, count = tl.load(offsets + first_sequence + i), tl.load(counts + first_sequence + i)
     slots = tl.load(offsets + first_sequence + i + 1) - offset
     acc, m_i, l_i = empty_softmax(BLOCK_M, BLOCK_D)
@@ -262,8 +274,16 @@ class SplitKV:
         self.scratch = split_out, split_lse, bounds
 
     def combine(
-        self, out: Tensor, offsets: Tensor, counts: Tensor, first_sequence: int, sinks: Tensor | None = None
+        self,
+        out: Tensor,
+        offsets: Tensor,
+        counts: Tensor,
+        first_sequence: int,
+        sinks: Tensor | None = None,
+        *,
+        skips_whole: bool = False,
     ) -> None:
+        """With `skips_whole`, the sequences that have only one split are in `out` already."""
         split_out, _, bounds = self.scratch
         _, kv_heads, q_rows, size = split_out.shape
         sequences = bounds.shape[0]
@@ -272,7 +292,7 @@ class SplitKV:
         launch(
             _combine, (kv_heads * cdiv(size, dims), cdiv(q_rows, block_rows), sequences), *self.scratch, out, offsets,
             counts, first_sequence, q_rows, sinks, kv_heads, out.shape[1] // (kv_heads * size), size, dims,
-            block_splits, block_rows, num_warps=warps, num_stages=1,
+            block_splits, block_rows, skips_whole, num_warps=warps, num_stages=1,
         )  # fmt: skip
 
 
@@ -312,8 +332,12 @@ def _attend(
     q: Tensor, cache: Tensor, cache_scales: Tensor | None, out: Tensor, batch: Batch, scale: float, sequences: range,
     longest: int, split: bool, window: int, sinks: Tensor | None,
 ) -> None:  # fmt: skip
-    if not split and not window and sinks is None and attend_chunks.takes(q, cache):
-        attend_chunks.attend_chunks(q, cache, cache_scales, out, batch, scale, sequences, gpu_info(q.device).num_sms)
+    is_plain, num_sms = not window and sinks is None, gpu_info(q.device).num_sms
+    if is_plain and not split and attend_chunks.takes(q, cache):
+        attend_chunks.attend_chunks(q, cache, cache_scales, out, batch, scale, sequences, num_sms)
+        return
+    if is_plain and sequences.start < batch.plan.num_rounds and attend_rounds.takes(q, cache, batch):
+        attend_rounds.attend_rounds(q, cache, out, batch, scale, num_sms)
         return
     fp8 = cache_scales is not None
     cache, sizes = cache_operand(q, cache, fp8)
@@ -335,11 +359,12 @@ def _attend(
 
     max_splits = min(cdiv(window, tiles.keys) * count, MAX_SPLITS) if window else MAX_SPLITS
     splits = SplitKV(q, kv_heads, count, q_rows, tiles, max_splits=max_splits)
+    whole = None if splits.few or sinks is not None else out
     launch(
-        _attend_split, splits.grid, q, cache, *splits.scratch, *metadata, count, splits.target_splits, q_rows, scale,
-        cache_scales, *shape, splits.padded_sequences, **options,
+        _attend_split, splits.grid, q, cache, whole, *splits.scratch, *metadata, count, splits.target_splits, q_rows,
+        scale, cache_scales, *shape, splits.padded_sequences, **options,
     )  # fmt: skip
-    splits.combine(out, batch.plan.offsets, batch.counts, sequences.start, sinks)
+    splits.combine(out, batch.plan.offsets, batch.counts, sequences.start, sinks, skips_whole=whole is not None)
 
 
 def paged_attention(

@@ -11,7 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from enfilade.kernels.layouts import Rows
-from enfilade.kernels.triton.attention import FEW_SEQUENCES, NO_WINDOW, SplitKV, choose_tiles, find_split, store_split
+from enfilade.kernels.triton.attention import (
+    FEW_SEQUENCES,
+    NO_WINDOW,
+    SplitKV,
+    choose_tiles,
+    find_split,
+    store_split,
+    store_whole,
+)
 from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
 from enfilade.kernels.triton.online_softmax import attend_keys, empty_softmax, row_offsets
 from enfilade.kernels.triton.rope import rotate_block
@@ -22,14 +30,15 @@ def _count_key_tiles(context: tl.tensor, window: tl.tensor, BLOCK_N: tl.constexp
     return tl.cdiv(tl.minimum(context, window - 1), BLOCK_N) + 1
 
 
-@kernel("q", "own", "cache", "split_out", "split_lse")
+@kernel("q", "own", "cache", "out", "split_out", "split_lse")
 def _attend_block(
-    q: tl.tensor, own: tl.tensor, cache: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, bounds: tl.tensor,
-    page_table: tl.tensor, row_ids: tl.tensor, anchors: tl.tensor, counts: tl.tensor, first_valid_ptr: tl.tensor,
-    max_pages: tl.tensor, sequences: tl.tensor, target_splits: tl.tensor, window: tl.tensor, ahead: tl.tensor,
-    scale: tl.tensor, RING: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OWN_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
+    q: tl.tensor, own: tl.tensor, cache: tl.tensor, out: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor,
+    bounds: tl.tensor, page_table: tl.tensor, row_ids: tl.tensor, anchors: tl.tensor, counts: tl.tensor,
+    first_valid_ptr: tl.tensor, max_pages: tl.tensor, sequences: tl.tensor, target_splits: tl.tensor, window: tl.tensor,
+    ahead: tl.tensor, scale: tl.tensor, RING: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OWN_KEYS: tl.constexpr,
+    SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token sees `window - 1` positions before its own, and `ahead` after it."""
     head, i = tl.program_id(0), tl.arange(0, SEQUENCES)
@@ -64,7 +73,10 @@ def _attend_block(
                 state, queries, j - window + 1, tl.minimum(j + ahead, BLOCK - 1), keys, None, 0, BLOCK, scale, KV_HEADS,
                 HEAD_SIZE, BLOCK, 0, OWN_KEYS,
             )  # fmt: skip
-        store_split(state, split_out, split_lse, q_rows, valid, BLOCK * GROUP, KV_HEADS, HEAD_SIZE)
+        if out is not None and num_splits == 1:
+            store_whole(state, out + offs, valid[:, None] & (dims < HEAD_SIZE), valid)
+        else:
+            store_split(state, split_out, split_lse, q_rows, valid, BLOCK * GROUP, KV_HEADS, HEAD_SIZE)
 
 
 def attend_block(
@@ -91,13 +103,14 @@ def attend_block(
     splits = SplitKV(q, kv_heads, sequences, block * group, tiles)
     # Page lookups use half of Triton's pipeline stages. A ring has no pages, so it needs only the other half.
     stages = tiles.stages // 2 + 1 if window else tiles.stages
-    launch(
-        _attend_block, splits.grid, q, own, cache, *splits.scratch, rows.page_table, row_ids, anchors, counts, floors,
-        rows.page_table.stride(0), sequences, splits.target_splits, reach, 0 if causal else reach - 1,
-        math.log2(math.e) / math.sqrt(size), window > 0, kv_heads, group, size, page_size, cache.stride(0), block,
-        max(power_of_two(size), 16), tiles.q_rows, tiles.keys, min(max(power_of_two(block), 16), tiles.keys),
-        splits.padded_sequences, num_warps=tiles.warps, num_stages=stages,
-    )  # fmt: skip
     out = q.new_empty(q.shape[0], q.shape[1] * size)
-    splits.combine(out, offsets, counts, 0)
+    launch(
+        _attend_block, splits.grid, q, own, cache, None if splits.few else out, *splits.scratch, rows.page_table,
+        row_ids, anchors, counts, floors, rows.page_table.stride(0), sequences, splits.target_splits, reach,
+        0 if causal else reach - 1, math.log2(math.e) / math.sqrt(size), window > 0, kv_heads, group, size, page_size,
+        cache.stride(0), block, max(power_of_two(size), 16), tiles.q_rows, tiles.keys,
+        min(max(power_of_two(block), 16), tiles.keys), splits.padded_sequences, num_warps=tiles.warps,
+        num_stages=stages,
+    )  # fmt: skip
+    splits.combine(out, offsets, counts, 0, skips_whole=not splits.few)
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from enfilade.kernels.cuda import stream_experts
 from enfilade.kernels.formats import layout_of
 from enfilade.kernels.layouts import Experts, Routes
 from enfilade.kernels.triton.fragments import (
@@ -20,7 +21,15 @@ from enfilade.kernels.triton.fragments import (
     multiply_chunks,
 )
 from enfilade.kernels.triton.gating import activate, expert_operands, paired, widths
-from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
+from enfilade.kernels.triton.launching import (
+    await_inputs,
+    await_inputs_first,
+    cdiv,
+    gpu_info,
+    kernel,
+    launch,
+    power_of_two,
+)
 from enfilade.kernels.triton.sorted_experts import sorted_moe
 from enfilade.kernels.triton.unpacking import Weight, row_factors
 
@@ -66,7 +75,7 @@ def _experts_up(
             inside = (rows[None, :] < tokens) & (outputs[:, None] < SHARED_WIDTH)
             tl.store(hidden + rows[None, :] * STRIDE + TOP_K * WIDTH + outputs[:, None], shared, inside)
     else:
-        await_inputs(PDL)
+        await_inputs_first(PDL)  # `_experts_down` reads the routes before it waits.
         choices = tl.arange(0, BLOCK_TOP_K)[None, :]
         routes, real = rows[:, None] * TOP_K + choices, (rows[:, None] < tokens) & (choices < TOP_K)
         expert_id = tl.load(topk_ids + route, route >= 0, -1)
@@ -92,9 +101,10 @@ def _by_warp(acc: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
 def _add_wide_routes(
     total: tl.tensor, hidden: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, first_expert: tl.tensor,
     num_experts: tl.tensor, w: Weight, channels: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr,
-    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
+    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, AWAIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Add one route after another, and skip those whose expert is on another rank."""
+    await_inputs(AWAIT)
     rows = tl.arange(0, BLOCK_M)
     for choice in range(TOP_K):
         expert = tl.load(topk_ids + choice) - first_expert
@@ -111,16 +121,19 @@ def _add_wide_routes(
 def _add_narrow_routes(
     total: tl.tensor, hidden: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, first_expert: tl.tensor,
     num_experts: tl.tensor, w: Weight, channels: tl.tensor, HIDDEN: tl.constexpr, TOP_K: tl.constexpr,
-    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr,
+    CHUNKS: tl.constexpr, WARPS: tl.constexpr, AHEAD: tl.constexpr, AWAIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Treat the chunks of all routes as one long K dimension, and mask those whose expert is on another rank."""
+    """Treat the chunks of all routes as one long K dimension, and mask those whose expert is on another rank.
+
+    With `AWAIT` it waits for the hidden values only once it has loaded its first tiles. So it reads the routes past L1.
+    """
     EACH: tl.constexpr = (w.COLUMNS - 1) // CHUNK + 1
     STEPS: tl.constexpr = (TOP_K * EACH - 1) // CHUNKS + 1
     steps: tl.tuple = ()
     for step in tl.static_range(STEPS):
         i = step * CHUNKS + tl.arange(0, CHUNKS)[:, None]
         choices = tl.minimum(i // EACH, TOP_K - 1)
-        expert = tl.load(topk_ids + choices) - first_expert
+        expert = tl.load(topk_ids + choices, cache_modifier=".cg") - first_expert
         steps += ((choices, i % EACH, expert, (i < TOP_K * EACH) & (expert >= 0) & (expert < num_experts)),)
     tiles: tl.tuple = ()
     for step in tl.static_range(-AHEAD, STEPS):
@@ -130,6 +143,7 @@ def _add_narrow_routes(
             factors = row_factors(w, own[:, :, None], hidden.dtype.element_ty)
             tiles += ((load_weights(w, own, chunks, is_local, WARPS), factors),)
         if step >= 0:
+            await_inputs(AWAIT and step == 0)
             choices, chunks, expert, is_local = steps[step]
             rows = choices + tl.zeros((1, BLOCK_M), tl.int32)
             inputs = load_inputs(w, hidden, rows, chunks, is_local, w.COLUMNS, WARPS)
@@ -153,6 +167,17 @@ def _weighted_biases(
     return total
 
 
+@triton.jit
+def _shared_output(
+    w: Weight, tile: tl.tuple, factors: tl.tensor, hidden: tl.tensor, weight: tl.tensor, chunks: tl.tensor,
+    live: tl.tensor, WARPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if weight is not None:
+        factors *= tl.load(weight)
+    inputs = load_inputs(w, hidden, tl.zeros((1, BLOCK_M), tl.int32), chunks, live, 0, WARPS)
+    return _by_warp(multiply_chunks(w, tile, inputs), WARPS) * factors
+
+
 @kernel("hidden", "w", "shared_w", "out")
 def _experts_down(
     hidden: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, shared_weights: tl.tensor, out: tl.tensor,
@@ -174,24 +199,22 @@ def _experts_down(
         chunks, live = chunks_from(0, SHARED_WIDTH, SHARED_CHUNKS)
         tile = load_weights(shared_w, channels[None, :], chunks, live, WARPS)
         factors = row_factors(shared_w, channels[None, :, None], hidden.dtype.element_ty)
-    await_inputs(PDL)
+        shared_hidden = hidden + TOP_K * WIDTH
+        shared_weight = None if shared_weights is None else shared_weights + token
     topk_ids, topk_weights = topk_ids + token * TOP_K, topk_weights + token * TOP_K
+    WAITS_FIRST: tl.constexpr = (SHARED_WIDTH > 0 and SHARED_FIRST) or bias is not None
+    await_inputs(PDL and WAITS_FIRST)
     if bias is not None:
         biases = _weighted_biases(bias, topk_ids, topk_weights, first_expert, num_experts, channels, HIDDEN, TOP_K)
-    if SHARED_WIDTH > 0:
-        if shared_weights is not None:
-            factors *= tl.load(shared_weights + token)
-        rows = tl.zeros((1, BLOCK_M), tl.int32)
-        inputs = load_inputs(shared_w, hidden + TOP_K * WIDTH, rows, chunks, live, 0, WARPS)
-        if SHARED_FIRST:
-            total += _by_warp(multiply_chunks(shared_w, tile, inputs), WARPS) * factors
+    if SHARED_WIDTH > 0 and SHARED_FIRST:
+        total += _shared_output(shared_w, tile, factors, shared_hidden, shared_weight, chunks, live, WARPS)
     add_routes: tl.constexpr = _add_wide_routes if WIDTH // CHUNK >= 2 * CHUNKS else _add_narrow_routes
     total = add_routes(
         total, hidden, topk_ids, topk_weights, first_expert, num_experts, w, channels, HIDDEN, TOP_K, CHUNKS, WARPS,
-        AHEAD,
+        AHEAD, PDL and not WAITS_FIRST,
     )  # fmt: skip
     if SHARED_WIDTH > 0 and not SHARED_FIRST:
-        total += _by_warp(multiply_chunks(shared_w, tile, inputs), WARPS) * factors
+        total += _shared_output(shared_w, tile, factors, shared_hidden, shared_weight, chunks, live, WARPS)
     result = tl.sum(tl.sum(tl.where(tl.arange(0, BLOCK_M)[None, None, :] == 0, total, 0.0), 2), 0)
     if bias is not None:
         result += biases
@@ -201,6 +224,8 @@ def _experts_down(
 def _shapes(experts: Experts, tokens: int) -> tuple[Shape, Shape, bool]:
     """For W13 and W2, and whether W2 takes the shared expert first."""
     up = Shape(16, 8, 4, ahead=0) if layout_of(experts.w13).bits == 4 else Shape(16, 8, 4, registers=128)
+    if tokens == 1 and isinstance(experts.w2, Tensor) and not experts.shared and experts.w2.shape[2] <= 1024:
+        return up, Shape(16, 16, 16), False  # More warps load more of the weight before they wait.
     # Several tokens make more programs than the GPU holds at once, so programs with few registers do better.
     small = tokens > 2 and layout_of(experts.w2).bits == 4 and max(widths(experts)) <= 512
     return up, Shape(16, 4, 4, ahead=2, registers=64) if small else Shape(16, 8, 4), small
@@ -214,6 +239,8 @@ def fused_moe(x: Tensor, routes: Routes, experts: Experts, *, float32: bool = Fa
     out = torch.empty_like(x, dtype=torch.float32 if float32 else x.dtype)
     if not tokens:
         return out
+    if stream_experts.takes(x, routes, experts):
+        return stream_experts.stream_experts(x, routes, experts, out, gpu_info(x.device).num_sms)
     if tokens > BLOCK_M.value or x.dtype == torch.float32:
         return sorted_moe(x, routes, experts, out)
     w13, w2 = expert_operands(experts)

@@ -114,6 +114,12 @@ def launch(function: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> 
     function[grid](*args, PDL=pdl, launch_pdl=pdl, **options)
 
 
+@cache
+def constants(*values: int) -> tuple[tl.constexpr, ...]:
+    """For the fields of a tuple argument. Triton finds a compiled kernel much sooner if they are the same objects."""
+    return tuple(map(tl.constexpr, values))
+
+
 # Triton's own versions of these two cost microseconds a call on the host.
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
@@ -130,6 +136,14 @@ def await_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def await_inputs_first(PDL: tl.constexpr) -> None:
+    """The other way round. The next kernel may then read this one's inputs before it waits, if it does so past L1."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

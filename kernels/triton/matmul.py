@@ -12,11 +12,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from enfilade.kernels.cuda import stream_boxes
 from enfilade.kernels.layouts import Activation
 from enfilade.kernels.triton.gating import gate_times_up
 from enfilade.kernels.triton.launching import await_inputs, cdiv, gpu_info, kernel, launch, power_of_two, prefetch
 
 MAX_ROWS = 64
+SMALL_BYTES = 24 * 2**20
+"""The registers of an H200 hold half of such a weight."""
 SLOW_ROW_COLUMNS = 5120
 """With this many columns, a tall weight meets one row 5 to 10% sooner on an H200's tensor cores than in `_one_row`."""
 
@@ -30,14 +33,24 @@ class Tiles(NamedTuple):
     stages: int = 1
     splits: int = 1
     """Split-K: the programs that share the columns of the same output channels."""
+    early: int = 1
+    """For one row: the steps that a program loads before it waits for x."""
+
+
+def _one_row_tiles(channels: int, columns: int, size: int) -> Tiles:
+    if columns > 8192:
+        return Tiles(2, 2048, 2)
+    if columns >= 4096 and channels * columns * size <= SMALL_BYTES:  # Such as the matmul that waits for attention.
+        return Tiles(2, 1024, 2, early=2)
+    step = min(power_of_two(columns), 1024)
+    return Tiles(min(4096 // step, 16), step, 1 if step == 256 else 2)
 
 
 def _tiles(block_rows: int, weight: Tensor) -> Tiles:
     channels, columns = weight.shape
     size = weight.element_size()
     if block_rows == 1:
-        step = min(power_of_two(columns), 1024)
-        return Tiles(2, 2048, 2) if columns > 8192 else Tiles(min(4096 // step, 16), step, 2)
+        return _one_row_tiles(channels, columns, size)
     num_sms, shared_bytes, _ = gpu_info(weight.device)
     if channels <= 128 * num_sms:
         tile = 64
@@ -85,16 +98,24 @@ def _store(
 @kernel("x", "weight")
 def _one_row(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, outputs: tl.tensor, COLUMNS: tl.constexpr,
-    ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, EARLY: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A matrix-vector product in many small programs. Each loads its first tile of the weight before it waits for x."""
+    """A matrix-vector product in many small programs. Each loads EARLY tiles of the weight before it waits for x."""
     starts = weight + _channels(outputs, BLOCK_N, ACTIVATION).to(tl.int64)[:, None] * COLUMNS
     acc = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    if PDL and EARLY > 1:
+        gdc_launch_dependents()
+    tiles: tl.tuple = ()
+    for first in tl.static_range(0, min(EARLY * BLOCK_K, COLUMNS), BLOCK_K):
+        k = first + tl.arange(0, BLOCK_K)[None, :]
+        tiles += (tl.load(starts + k, k < COLUMNS, 0.0, eviction_policy="evict_first"),)
+    await_inputs(PDL)
     for first in tl.static_range(0, COLUMNS, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)[None, :]
-        w = tl.load(starts + k, k < COLUMNS, 0.0, eviction_policy="evict_first")
-        if first == 0:
-            await_inputs(PDL)
+        if first < EARLY * BLOCK_K:
+            w = tiles[first // BLOCK_K]
+        else:
+            w = tl.load(starts + k, k < COLUMNS, 0.0, eviction_policy="evict_first")
         acc += w.to(tl.float32) * tl.load(x + k, k < COLUMNS, 0.0).to(tl.float32)
     _store(tl.sum(acc, 1)[None, :], bias, out, 1, outputs, 0, ACTIVATION)
 
@@ -166,23 +187,10 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, activ
     grid = (cdiv(channels, tiles.channels), tiles.splits)
     options = {"BLOCK_N": tiles.channels, "BLOCK_K": tiles.step, "num_warps": tiles.warps, "num_stages": tiles.stages}
     if block == 1:
-        launch(_one_row, grid, x, weight, bias, out, outputs, columns, activation.value, **options)
+        launch(_one_row, grid, x, weight, bias, out, outputs, columns, activation.value, tiles.early, **options)
     elif tiles.splits == 1:
-        launch(
-            _few_rows,
-            grid,
-            x,
-            weight,
-            bias,
-            out,
-            rows,
-            outputs,
-            columns,
-            out.stride(0),
-            activation.value,
-            block,
-            **options,
-        )
+        sizes = rows, outputs, columns, out.stride(0)
+        launch(_few_rows, grid, x, weight, bias, out, *sizes, activation.value, block, **options)
     else:
         partials = x.new_empty(tiles.splits, rows, channels, dtype=torch.float32)
         launch(_few_rows, grid, x, weight, None, partials, rows, channels, columns, channels, 0, block, **options)
@@ -190,9 +198,19 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, activ
     return out
 
 
+def try_on_hopper(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, activation: Activation) -> bool:
+    if not stream_boxes.takes(x, weight, out):
+        return False
+    if tiles := stream_boxes.tiles_for(len(x), *weight.shape, bool(activation), gpu_info(x.device).num_sms):
+        stream_boxes.stream_boxes(x, weight, None if bias is None else bias.contiguous(), out, activation, tiles)
+    return tiles is not None
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if out is None:
         out = x.new_empty(x.shape[0], weight.shape[0])
+    if try_on_hopper(x, weight, bias, out, Activation.NONE):
+        return out
     if 0 < x.shape[0] <= MAX_ROWS:
         return _multiply(x, weight, bias, out, Activation.NONE)
     return cublas(x, weight, bias, out)
@@ -221,6 +239,8 @@ def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> None:
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     out = x.new_empty(x.shape[0], weight.shape[0] // 2)
+    if try_on_hopper(x, weight, bias, out, activation):
+        return out
     if 0 < x.shape[0] <= MAX_ROWS:
         return _multiply(x, weight, bias, out, activation)
     return finish_into(out, torch.mm(x, weight.T)[None], bias, activation)

@@ -223,6 +223,13 @@ def project(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, groups:
     return _multiply(x, weight, bias, out, groups=groups)
 
 
+def try_pair(x: Tensor, weight: Matrix, plain: Tensor, out: Tensor, wide: Tensor) -> bool:
+    if not (_are_few(x) and isinstance(weight, Packed) and stream_weight.takes_pair(x, weight, plain)):
+        return False
+    stream_weight.stream_weight(x, weight, None, out, 1, Activation.NONE, stream_weight.IN_A_PAIR, second=(plain, wide))
+    return True
+
+
 def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, activation: Activation = Activation.SILU) -> Tensor:
     if isinstance(weight, Packed) and _for_cublas(x, weight):
         weight = dequantize.dequantized(weight, x)
@@ -255,6 +262,10 @@ def norm_project(x: Tensor, norm: Tensor, eps: float, weight: Matrix) -> Tensor:
     channels, columns = weight.shape
     x = x if x.stride(1) == 1 else x.contiguous()
     out = x.new_empty(tokens, channels)
+    if _are_few(x) and isinstance(weight, Packed) and stream_weight.takes_with_norm(x, norm, weight):
+        blocks = stream_weight.WITH_NORM
+        stream_weight.stream_weight(x, weight, None, out, 1, Activation.NONE, blocks, norm=norm, eps=eps)
+        return out
     if _are_few(x) and count_chunks(columns) <= _NORM_SHAPE.chunks:
         return _few(x, weight, None, out, _NORM_SHAPE.within(columns), norm=norm, eps=eps)
     return project(norm_rows(x, norm, eps), weight, None, out, 1)

@@ -71,7 +71,7 @@ def prepare(rows: Rows, plan: Plan, page_size: int) -> Batch:
         rows.num_drafts, rows.finish, plan.rows, plan.offsets, plan.starts, *outputs, rows.tokens.shape[1], max_pages,
         rows.drafts.shape[1], plan.num_tokens, plan.num_rounds, plan.num_sampled, plan.width, num_rows, page_size, 512,
     )  # fmt: skip
-    return Batch(plan, rows.page_table, *outputs)
+    return Batch(plan, rows.page_table, *outputs, schedules={})
 
 
 @kernel()

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from enfilade.kernels.cuda import relay
+from enfilade.kernels.formats import as_packed
 from enfilade.kernels.layouts import Router, Routes, Scoring
 from enfilade.kernels.triton.fragments import (
     BLOCK_M,
@@ -17,9 +19,12 @@ from enfilade.kernels.triton.fragments import (
 )
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
 from enfilade.kernels.triton.projections import project
+from enfilade.kernels.triton.relay import hand_over
 from enfilade.kernels.triton.unpacking import Weight, operand
 
 FEW_TOKENS = 64
+ONE_ROWS, ONE_COLUMNS = tl.constexpr(4), tl.constexpr(1024)
+"""What a program of `route_one` takes of the weight."""
 SOFTMAX, SIGMOID = tl.constexpr(Scoring.SOFTMAX.value), tl.constexpr(Scoring.SIGMOID.value)
 LOWEST = tl.constexpr(-(2**31))
 """The key of what cannot be chosen."""
@@ -41,6 +46,20 @@ def _router_splits(
     acc = tl.sum(multiply_chunks(w, tile, inputs), 0)
     at = (rows * splits + split) * EXPERTS + channels[:, None]
     tl.store(split_logits + at, acc, (rows < tokens) & (channels[:, None] < EXPERTS))
+
+
+@triton.jit
+def _add_logits(
+    x: tl.tensor, weight: tl.tensor, split_logits: tl.tensor, ROWS: tl.constexpr, HIDDEN: tl.constexpr,
+    SPLITS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One token times one split of a few rows, with no tensor cores."""
+    split, rows = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS * ONE_ROWS + tl.arange(0, ONE_ROWS)
+    k = split * ONE_COLUMNS + tl.arange(0, ONE_COLUMNS)[None, :]
+    tile = tl.load(weight + tl.minimum(rows, ROWS - 1)[:, None] * HIDDEN + k, k < HIDDEN, 0.0)
+    await_inputs(PDL)
+    sums = tl.sum(tile.to(tl.float32) * tl.load(x + k, k < HIDDEN, 0.0).to(tl.float32), 1)
+    tl.store(split_logits + split * ROWS + rows, sums, rows < ROWS)
 
 
 @triton.jit
@@ -92,23 +111,31 @@ def _in_best_groups(
     return (keys == LOWEST) & (i < EXPERTS)
 
 
-@kernel("split_logits", "bias")
+@kernel("split_logits", "bias", "x", "weight")
 def _choose_experts(
-    split_logits: tl.tensor, bias: tl.tensor, table: tl.tensor, ids: tl.tensor, topk_ids: tl.tensor,
-    topk_weights: tl.tensor, shared_weights: tl.tensor, logit_bias: tl.tensor, expert_scales: tl.tensor,
-    scale: tl.tensor, vocabulary: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SPLITS: tl.constexpr,
-    SCORING: tl.constexpr, NORMALISE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCK_TOP_K: tl.constexpr, PDL: tl.constexpr,
+    split_logits: tl.tensor, x: tl.tensor, weight: tl.tensor, counter: tl.tensor, bias: tl.tensor, table: tl.tensor,
+    ids: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, shared_weights: tl.tensor, logit_bias: tl.tensor,
+    expert_scales: tl.tensor, scale: tl.tensor, vocabulary: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    SPLITS: tl.constexpr, SCORING: tl.constexpr, NORMALISE: tl.constexpr, GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_TOP_K: tl.constexpr, HIDDEN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program takes a token. With a `weight` there is one token, and the last program to add its logits takes it."""
     STRIDE: tl.constexpr = EXPERTS if shared_weights is None else EXPERTS + 1
-    token, i, choices = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, BLOCK_TOP_K)
+    token = tl.program_id(0).to(tl.int64) if weight is None else 0
+    i, choices = tl.arange(0, BLOCK), tl.arange(0, BLOCK_TOP_K)
     offsets = 0.0 if bias is None else tl.load(bias + i, i < EXPERTS, 0.0)
     logits = tl.zeros((BLOCK,), tl.float32)
     if logit_bias is not None:
         logits += tl.load(logit_bias + i, i < EXPERTS, 0.0)
     if expert_scales is not None:
         factors = tl.load(expert_scales + i, i < EXPERTS, 0.0)
-    await_inputs(PDL)
+    if weight is None:
+        await_inputs(PDL)
+    else:
+        _add_logits(x, weight, split_logits, STRIDE, HIDDEN, SPLITS, PDL)
+        if hand_over(counter) < tl.num_programs(0) - 1:
+            return
+        tl.store(counter, 0)
     if table is not None:
         token_id = tl.minimum(tl.maximum(tl.load(ids + token), 0), vocabulary - 1).to(tl.int64)
         chosen = tl.load(table + token_id * TOP_K + choices, choices < TOP_K, 0).to(tl.int32)
@@ -154,9 +181,9 @@ def _logits(x: Tensor, weight: Tensor) -> Tensor:
     return split_logits
 
 
-def choose_experts(split_logits: Tensor, router: Router, ids: Tensor | None) -> Routes:
-    """`route` from its logits, which are float32 [tokens, splits, rows of the weight]."""
-    tokens = len(split_logits)
+def choose_experts(split_logits: Tensor, router: Router, ids: Tensor | None, x: Tensor | None = None) -> Routes:
+    """`route` from its logits, which are float32 [tokens, splits, rows of the weight]. Given x, it makes them first."""
+    tokens, splits, rows = split_logits.shape
     count = router.num_experts
     top_k = router.top_k
     table = router.table
@@ -169,13 +196,22 @@ def choose_experts(split_logits: Tensor, router: Router, ids: Tensor | None) -> 
         if ids is None:
             raise ValueError("a router with a table needs the tokens' ids")
         choice = (None, table.contiguous(), ids.contiguous())
+    programs = tokens if x is None else splits * cdiv(rows, ONE_ROWS.value)
+    matmul = (None, None, None) if x is None else (x, as_packed(router.weight).codes, relay.counter(x.device))
     launch(
-        _choose_experts, (tokens,), split_logits, *choice, *routes, router.logit_bias, router.expert_scales,
-        float(router.scale), 0 if table is None else len(table), count, top_k, split_logits.shape[1],
+        _choose_experts, (programs,), split_logits, *matmul, *choice, *routes, router.logit_bias, router.expert_scales,
+        float(router.scale), 0 if table is None else len(table), count, top_k, splits,
         router.scoring.value, router.normalise, router.groups, router.top_groups, power_of_two(count),
-        power_of_two(top_k), num_warps=1,
+        power_of_two(top_k), router.weight.shape[1], num_warps=1,
     )  # fmt: skip
     return routes
+
+
+def route_one(x: Tensor, router: Router, ids: Tensor | None) -> Routes:
+    """`route` of one token, in one launch."""
+    rows, hidden = router.weight.shape
+    split_logits = x.new_empty(1, cdiv(hidden, ONE_COLUMNS.value), rows, dtype=torch.float32)
+    return choose_experts(split_logits, router, ids, x.contiguous())
 
 
 def route(x: Tensor, router: Router, ids: Tensor | None) -> Routes:

@@ -17,7 +17,7 @@ from enfilade.kernels import backends
 from enfilade.kernels.layouts import Batch, Rows, Sampling
 from enfilade.kernels.reference import sampling as reference
 from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, on_volta, power_of_two
-from enfilade.kernels.triton.scores import INF, flip, gumbel_noise, load_scores, nucleus_mass, weights_of
+from enfilade.kernels.triton.scores import INF, flip, gumbel_noise, load_scores, nucleus_mass, scores_of, weights_of
 
 BLOCK = tl.constexpr(2048)
 """Tokens for each program of the first pass."""
@@ -288,6 +288,10 @@ def _sample(
     by_block += slot * 4 * BLOCKS
     by_group += slot * 4 * GROUPS
     await_inputs(PDL)
+    if FIRST_PASS:  # The logits are on their way while the settings are looked up.
+        block = tl.program_id(1)
+        ids = block * BLOCK + tl.arange(0, BLOCK)
+        raw = tl.load(logits + slot * VOCABULARY + ids, ids < VOCABULARY, -INF)
     row, depth = tl.load(rows + i).to(tl.int64), tl.load(depths + i)
     sampled = j < depth
     position, seed, temperature = tl.load(lengths + row) + j, tl.load(seeds + row), tl.load(temperatures + row)
@@ -311,9 +315,7 @@ def _sample(
 
     if FIRST_PASS:
         if sampled:
-            block = tl.program_id(1)
-            ids = block * BLOCK + tl.arange(0, BLOCK)
-            scores = load_scores(ids, ids < VOCABULARY, source, penalties)
+            scores = scores_of(raw, ids, ids < VOCABULARY, source, penalties)
             if ROLE == DRAFTER:
                 tl.store(draft_scores + draft * VOCABULARY + ids, scores, tested & (ids < VOCABULARY))
             noisy = scores
@@ -412,7 +414,9 @@ def sample(
     )  # fmt: skip
     exact = exact or backends.chosen.invariant
     warps = 8 if on_volta(logits.device) else 16  # More would have too few registers each.
+    # Small programs keep more loads on their way. An exact pick has one variant, whatever the batch.
+    first_warps = 8 if slots <= 16 or exact or on_volta(logits.device) else 2
     # With no fused multiply-adds, a score has the same bits wherever it is computed.
-    launch(_sample, (slots, blocks), *args, EXACT=False, FIRST_PASS=True, num_warps=8, enable_fp_fusion=False)
+    launch(_sample, (slots, blocks), *args, EXACT=False, FIRST_PASS=True, num_warps=first_warps, enable_fp_fusion=False)
     launch(_sample, (slots,), *args, EXACT=exact, FIRST_PASS=False, num_warps=warps, enable_fp_fusion=False)
     return picks

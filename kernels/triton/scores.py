@@ -61,8 +61,13 @@ def _adjust(scores: tl.tensor, ids: tl.tensor, inside: tl.tensor, penalties: tl.
 @triton.jit
 def load_scores(ids: tl.tensor, inside: tl.tensor, source: tl.tuple, penalties: tl.tuple) -> tl.tensor:
     """Logits after bias, penalties, masks and temperature: -inf outside, and +inf where one is not a number."""
-    logits, allowed, masked, adjusted, temperature = source
-    raw = tl.load(logits + ids, inside, -INF)
+    return scores_of(tl.load(source[0] + ids, inside, -INF), ids, inside, source, penalties)
+
+
+@triton.jit
+def scores_of(raw: tl.tensor, ids: tl.tensor, inside: tl.tensor, source: tl.tuple, penalties: tl.tuple) -> tl.tensor:
+    """The same, from logits that have been loaded."""
+    _, allowed, masked, adjusted, temperature = source
     scores = raw
     if adjusted:
         scores = _adjust(scores, ids, inside, penalties)

@@ -11,12 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from enfilade.kernels.cuda import relay
 from enfilade.kernels.layouts import HyperConnection, Update
 from enfilade.kernels.triton.launching import INTERPRETED, await_inputs, cdiv, kernel, launch, on_volta, power_of_two
+from enfilade.kernels.triton.relay import await_hand_overs, hand_over, leave
 from enfilade.kernels.triton.sums import folded_sum, row_sum
 
 STREAMS = tl.constexpr(4)
 MAX_SLICES = 64
+FEW_TOKENS = 8
+"""For up to this many, Volta needs only one launch. Where kernels overlap, two are faster."""
 UPPER_HALVES = tl.constexpr("prmt.b32 $0, $1, $2, 0x7632;")
 
 
@@ -96,8 +100,8 @@ def _multiply_stored(
     return tl.trans(total)
 
 
-@kernel("streams", "values", "gates", "fn", "partials", "stride")
-def _spread(
+@triton.jit
+def _spread_slice(
     streams: tl.tensor, values: tl.tensor, gates: tl.tensor, fn: tl.tensor, partials: tl.tensor, stride: tl.tensor,
     count: tl.tensor, HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, TOKENS: tl.constexpr,
     STEP: tl.constexpr, STEPS: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
@@ -238,16 +242,25 @@ def _store_gates(gates: tl.tensor, real: tl.tensor, logits: tl.tuple, eps: tl.te
             tl.store(gates + i * STREAMS + j, matrix[i * STREAMS + j] * row_factors[i] * column_factors[j], real)
 
 
-@kernel("streams", "partials", "norm", "normed", "extra", "stride")
-def _collapse(
+@triton.jit
+def _await_sums(counter: tl.tensor, earlier: tl.tensor, PDL: tl.constexpr) -> None:
+    await_inputs(PDL)
+    if counter is not None:
+        await_hand_overs(counter, earlier)
+
+
+@triton.jit
+def _collapse_or_gate(
     streams: tl.tensor, partials: tl.tensor, base: tl.tensor, scale: tl.tensor, norm: tl.tensor, normed: tl.tensor,
     extra: tl.tensor, stride: tl.tensor, count: tl.tensor, eps: tl.tensor, gate_eps: tl.tensor, iterations: tl.tensor,
-    HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, SLICES: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, GATED: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
+    counter: tl.tensor, earlier: tl.tensor, HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr,
+    SLICES: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, INVARIANT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first programs write the gates to `extra`. The others collapse a token each.
 
-    They start from the last token, since the latest tokens are still in L2.
+    They start from the last token, since the latest tokens are still in L2. With a `counter`, so many `earlier`
+    programs of the same launch make the sums.
     """
     bases: tl.tuple = ()
     for i in tl.static_range(MIXES):
@@ -260,7 +273,7 @@ def _collapse(
         columns = tl.max_contiguous(tl.arange(0, BLOCK), 4)
         inside = columns < HIDDEN
         gain = tl.load(norm + columns, inside, 0.0)
-        await_inputs(PDL)
+        _await_sums(counter, earlier, PDL)
         x = _load_streams(streams + token * stride + columns, inside, HIDDEN)
         own = token + tl.arange(0, 1)
         logits = _logits(partials, own, bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED, INVARIANT)
@@ -272,33 +285,83 @@ def _collapse(
         factor = tl.rsqrt(row_sum(collapsed * collapsed, INVARIANT) * (1 / HIDDEN) + eps)
         tl.store(normed + token * HIDDEN + columns, collapsed * factor * gain.to(tl.float32), inside)
     elif MIXES > STREAMS:
-        tile = (tl.program_id(0) * GATED + tl.arange(0, GATED)).to(tl.int64)
-        await_inputs(PDL)
+        tile = ((tl.program_id(0) - earlier) * GATED + tl.arange(0, GATED)).to(tl.int64)
+        _await_sums(counter, earlier, PDL)
         clamped = tl.minimum(tile, count - 1)
         every = _logits(partials, clamped, bases, scales, eps, HIDDEN, MIXES, SUMS, SLICES, PADDED, INVARIANT)
         _store_gates(extra + tile * (STREAMS + 1) * STREAMS, tile < count, every, gate_eps, iterations)
 
 
-def _launch_spread(streams: Tensor, update: Update | None, fn: Tensor | None, tiles: Tiles) -> Tensor:
-    """Returns the partial sums, [tokens, slices, a power of two]."""
-    count, n, hidden = streams.shape
-    if STREAMS.value != n or streams.stride()[1:] != (hidden, 1):
-        raise ValueError(f"a token needs {STREAMS.value} contiguous streams")
-    steps = cdiv(hidden, tiles.step * MAX_SLICES)
-    mixes = 0 if fn is None else len(fn)
-    slices = cdiv(hidden, tiles.step * steps)
-    sums = max(power_of_two(mixes + 1), 16)
-    partials = streams.new_empty(count, slices if mixes else 0, sums)
-    values, gates = (update.values.contiguous(), update.gates.contiguous()) if update else (None, None)
-    launch(
-        _spread, (slices * cdiv(count, tiles.tokens),), streams, values, gates, fn, partials, streams.stride(0), count,
-        hidden, mixes, sums, tiles.tokens, tiles.step, steps, num_stages=1,
+@kernel("streams", "values", "gates", "fn", "partials", "stride")
+def _spread(
+    streams: tl.tensor, values: tl.tensor, gates: tl.tensor, fn: tl.tensor, partials: tl.tensor, stride: tl.tensor,
+    count: tl.tensor, HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, TOKENS: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    _spread_slice(
+        streams, values, gates, fn, partials, stride, count, HIDDEN, MIXES, SUMS, TOKENS, STEP, STEPS, INVARIANT, PDL
+    )
+
+
+@kernel("streams", "partials", "norm", "normed", "extra", "stride")
+def _collapse(
+    streams: tl.tensor, partials: tl.tensor, stride: tl.tensor, count: tl.tensor, base: tl.tensor, scale: tl.tensor,
+    norm: tl.tensor, normed: tl.tensor, extra: tl.tensor, eps: tl.tensor, gate_eps: tl.tensor, iterations: tl.tensor,
+    HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, SLICES: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, GATED: tl.constexpr, INVARIANT: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    _collapse_or_gate(
+        streams, partials, base, scale, norm, normed, extra, stride, count, eps, gate_eps, iterations, None, 0, HIDDEN,
+        MIXES, SUMS, SLICES, PADDED, BLOCK, GATED, INVARIANT, PDL,
     )  # fmt: skip
-    return partials
+
+
+@kernel("streams", "values", "gates", "fn", "partials", "norm", "normed", "extra", "stride")
+def _spread_and_collapse(
+    streams: tl.tensor, values: tl.tensor, gates: tl.tensor, fn: tl.tensor, partials: tl.tensor, stride: tl.tensor,
+    count: tl.tensor, base: tl.tensor, scale: tl.tensor, norm: tl.tensor, normed: tl.tensor, extra: tl.tensor,
+    eps: tl.tensor, gate_eps: tl.tensor, iterations: tl.tensor, counter: tl.tensor, spreading: tl.tensor,
+    HIDDEN: tl.constexpr, MIXES: tl.constexpr, SUMS: tl.constexpr, TOKENS: tl.constexpr, STEP: tl.constexpr,
+    STEPS: tl.constexpr, SLICES: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr,
+    INVARIANT: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    if tl.program_id(0) < spreading:
+        _spread_slice(
+            streams, values, gates, fn, partials, stride, count, HIDDEN, MIXES, SUMS, TOKENS, STEP, STEPS, INVARIANT,
+            PDL,
+        )  # fmt: skip
+        hand_over(counter)
+    else:
+        _collapse_or_gate(
+            streams, partials, base, scale, norm, normed, extra, stride, count, eps, gate_eps, iterations, counter,
+            spreading, HIDDEN, MIXES, SUMS, SLICES, PADDED, BLOCK, GATED, INVARIANT, PDL,
+        )  # fmt: skip
+        leave(counter)
+
+
+class _Spreading:
+    """The first kernel's work. Its partial sums are [tokens, slices, a power of two]."""
+
+    def __init__(self, streams: Tensor, update: Update | None, fn: Tensor | None, tiles: Tiles) -> None:
+        count, n, hidden = streams.shape
+        if STREAMS.value != n or streams.stride()[1:] != (hidden, 1):
+            raise ValueError(f"a token needs {STREAMS.value} contiguous streams")
+        steps = cdiv(hidden, tiles.step * MAX_SLICES)
+        mixes = 0 if fn is None else len(fn)
+        slices = cdiv(hidden, tiles.step * steps)
+        sums = max(power_of_two(mixes + 1), 16)
+        self.partials = streams.new_empty(count, slices if mixes else 0, sums)
+        values, gates = (update.values.contiguous(), update.gates.contiguous()) if update else (None, None)
+        self.programs = slices * cdiv(count, tiles.tokens)
+        self.operands = streams, values, gates, fn, self.partials, streams.stride(0), count
+        self.sizes = hidden, mixes, sums, tiles.tokens, tiles.step, steps
+
+    def launch(self) -> None:
+        launch(_spread, (self.programs,), *self.operands, *self.sizes, num_stages=1)
 
 
 def spread(streams: Tensor, update: Update) -> None:
-    _launch_spread(streams, update, None, Tiles(1, 512))
+    _Spreading(streams, update, None, Tiles(1, 512)).launch()
 
 
 def hyper_connection_with(
@@ -306,15 +369,22 @@ def hyper_connection_with(
 ) -> tuple[Tensor, Tensor]:
     count, n, hidden = streams.shape
     mixes = len(hyper.base)
-    partials = _launch_spread(streams, update, hyper.fn, tiles)
-    _, slices, sums = partials.shape
+    first = _Spreading(streams, update, hyper.fn, tiles)
+    _, slices, sums = first.partials.shape
     normed = hyper.norm.new_empty(count, hidden)
     extra = streams.new_empty((count, hidden) if mixes == n else (count, n + 1, n))
-    launch(
-        _collapse, (count if mixes == n else count + cdiv(count, tiles.gated),), streams, partials, hyper.base,
-        hyper.scale, hyper.norm, normed, extra, streams.stride(0), count, hyper.eps, hyper.gate_eps, hyper.iterations,
-        hidden, mixes, sums, slices, power_of_two(slices), power_of_two(hidden), tiles.gated,
-    )  # fmt: skip
+    programs = count if mixes == n else count + cdiv(count, tiles.gated)
+    operands = hyper.base, hyper.scale, hyper.norm, normed, extra, hyper.eps, hyper.gate_eps, hyper.iterations
+    sizes = slices, power_of_two(slices), power_of_two(hidden), tiles.gated
+    if count <= FEW_TOKENS and on_volta(streams.device):
+        launch(
+            _spread_and_collapse, (first.programs + programs,), *first.operands, *operands,
+            relay.counter(streams.device), first.programs, *first.sizes, *sizes, num_stages=1,
+        )  # fmt: skip
+    else:
+        first.launch()
+        sources = streams, first.partials, streams.stride(0), count
+        launch(_collapse, (programs,), *sources, *operands, hidden, mixes, sums, *sizes)
     return normed, extra
 
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's ring buffers: each token's position in its sequence, the norm and RoPE, and the writes."""
+"""DeepSeek-V4's ring buffers: each token's position in its sequence, the norm and RoPE, and a prefill's writes."""
 
 import triton
 import triton.language as tl
@@ -6,12 +6,11 @@ from torch import Tensor
 
 from enfilade.kernels import layouts
 from enfilade.kernels.layouts import Batch, Tokens
-from enfilade.kernels.triton.launching import await_inputs, cdiv, kernel, launch, power_of_two
-from enfilade.kernels.triton.packing import ROTARY, pack_key, store_packed_key
+from enfilade.kernels.triton.launching import await_inputs, kernel, launch, power_of_two
+from enfilade.kernels.triton.packing import ROTARY
 from enfilade.kernels.triton.sums import row_sum
 
 SPARE_ROW = tl.constexpr(layouts.SPARE_ROW)
-BLOCK_HEADS = 4
 
 
 @kernel()
@@ -53,14 +52,14 @@ def rotate(x: tl.tensor, angles: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _rms(x: tl.tensor, eps: tl.tensor, INVARIANT: tl.constexpr) -> tl.tensor:
+def rms(x: tl.tensor, eps: tl.tensor, INVARIANT: tl.constexpr) -> tl.tensor:
     return x * tl.rsqrt(row_sum(x * x, INVARIANT)[:, None] / x.shape[1] + eps)
 
 
 @triton.jit
 def make_key(x: tl.tensor, gains: tl.tensor, eps: tl.tensor, angles: tl.tuple, INVARIANT: tl.constexpr) -> tl.tensor:
     """Norm and rotate [1, size], and round to the gains' type after each."""
-    normed = (_rms(x.to(tl.float32), eps, INVARIANT) * gains.to(tl.float32)).to(gains.dtype)
+    normed = (rms(x.to(tl.float32), eps, INVARIANT) * gains.to(tl.float32)).to(gains.dtype)
     return rotate(normed.to(tl.float32), angles).to(gains.dtype)
 
 
@@ -69,59 +68,6 @@ def ring_slot(
     ring: tl.tensor, row: tl.tensor, position: tl.tensor, RING: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     return ring + row.to(tl.int64) * STRIDE + position % RING * WIDTH
-
-
-@kernel("kv", "q", "keys", "queries", "ring", "norm", "cos_sin_cache", "kv_stride", "q_stride")
-def _store_window(
-    kv: tl.tensor, q: tl.tensor, keys: tl.tensor, queries: tl.tensor, ring: tl.tensor, norm: tl.tensor,
-    cos_sin_cache: tl.tensor, rows: tl.tensor, positions: tl.tensor, after: tl.tensor, kv_stride: tl.tensor,
-    q_stride: tl.tensor, direct: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, RING: tl.constexpr,
-    RING_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK_HEADS: tl.constexpr, INVARIANT: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """A token's first program takes its key, and the others a few query heads each."""
-    PARTS: tl.constexpr = 1 + (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
-    channels = tl.arange(0, SIZE)[None, :]
-    gains = tl.load(norm + channels)
-    await_inputs(PDL)
-    position = tl.load(positions + token)
-    if part == 0:
-        row, later, raw = tl.load(rows + token), tl.load(after + token), tl.load(kv + token * kv_stride + channels)
-        key = make_key(raw, gains, eps, load_angles(cos_sin_cache, position, 1, SIZE), INVARIANT)
-        # Tokens that later ones would overwrite are left out, as programs run in no order.
-        kept = (token < direct) & (row != SPARE_ROW) & (later < RING)
-        entry = ring_slot(ring, row, position, RING, RING_STRIDE, WIDTH)
-        if ring.dtype.element_ty == tl.uint8:
-            packed = pack_key(key.to(tl.float32))
-            store_packed_key(keys + token * WIDTH, packed)
-            if kept:
-                store_packed_key(entry, packed)
-        else:
-            tl.store(keys + token * WIDTH + channels, key)
-            tl.store(entry + channels, key, kept)
-    elif HEADS > 0:
-        heads = (part - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-        x = tl.load(q + token * q_stride + heads * SIZE + channels, heads < HEADS, 0.0).to(tl.float32)
-        angles = load_angles(cos_sin_cache, position, BLOCK_HEADS, SIZE)
-        rotated = rotate(_rms(x, eps, INVARIANT), angles)
-        tl.store(queries + (token * HEADS + heads) * SIZE + channels, rotated, heads < HEADS)
-
-
-def store_window(
-    q: Tensor | None, kv: Tensor, norm: Tensor, eps: float, ring: Tensor, tokens: Tokens, cos_sin_cache: Tensor
-) -> tuple[Tensor | None, Tensor]:
-    count, size = kv.shape
-    _, ring_size, width = ring.shape
-    heads, q_stride = (0, 0) if q is None else (q.shape[1] // size, q.stride(0))
-    keys = ring.new_empty(count, width)
-    queries = None if q is None else q.new_empty(count, heads, size)
-    launch(
-        _store_window, (count * (1 + cdiv(heads, BLOCK_HEADS)),), kv, q, keys, queries, ring, norm,
-        cos_sin_cache.contiguous(), tokens.rows, tokens.positions, tokens.after, kv.stride(0), q_stride, tokens.direct,
-        eps, heads, size, ring_size, ring.stride(0), width, BLOCK_HEADS,
-    )  # fmt: skip
-    return queries, keys
 
 
 @kernel("values", "ring", "stride")

@@ -88,9 +88,15 @@ class Linear(Layer):
 
     def after_norm(self, x: Tensor, norm: Tensor, eps: float) -> Tensor:
         """The layer's output for the RMS norm of x."""
-        if len(self.matrices) == 1 and self.bias is None and not any(self.padding):
-            return ops.norm_linear(x, norm, eps, self.matrices[0])
+        if self._is_one_matmul():
+            return ops.norm_linear(x, norm, eps, self.weight)
         return self(ops.add_norm(x.float().contiguous(), None, norm, eps))
+
+    def beside(self, other: "Linear", x: Tensor) -> tuple[Tensor, Tensor]:
+        """This layer's output, and in float32 the other's."""
+        if self._is_one_matmul() and other._is_one_matmul() and isinstance(other.weight, Tensor):
+            return ops.linear_pair(x, self.weight, other.weight)
+        return self(x), other(x, float32=True)
 
     def select_outputs(self, outputs: range) -> Self:
         """A layer that computes only some of this one's projections, from the same memory."""
@@ -128,6 +134,9 @@ class Linear(Layer):
         self.matrices = [load_matrix(build.weights, list(run), held, cuts) for _, run in runs]
         self.padding = margins(own, held)
         self.bias = _read_bias(build, shards) if bias else None
+
+    def _is_one_matmul(self) -> bool:
+        return len(self.matrices) == 1 and self.bias is None and not any(self.padding)
 
     def _padded(self, x: Tensor, groups: int = 1) -> Tensor:
         return F.pad(x.unflatten(1, (groups, -1)), self.padding).flatten(1) if any(self.padding) else x

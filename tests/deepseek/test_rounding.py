@@ -85,7 +85,7 @@ def test_entries_depend_on_neither_the_chunks_nor_rejected_drafts(kind, random):
             tokens = Tokens(
                 torch.ones_like(before), first + before, before, before.flip(0), len(before) if rejected else 0
             )
-            reference.compress(projected, compressor, tail, entries, tokens, cos_sin_cache)
+            reference.sparse.compress(projected, compressor, tail, entries, tokens, cos_sin_cache)
         return cache[[2, 3, 1]].flatten(0, 1)[: length // ratio]
 
     steps, first = [], 0

@@ -50,3 +50,9 @@ def poisoned_scratch(monkeypatch):
         return x.fill_(torch.nan) if x.is_floating_point() else x
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")

@@ -11,8 +11,8 @@ import triton
 
 from enfilade.kernels import backends, reference
 from enfilade.kernels import triton as tuned
-from enfilade.kernels.cuda import attend_chunks
-from enfilade.kernels.cuda.kernel import HOPPER, read_entry
+from enfilade.kernels.cuda import attend_chunks, probe
+from enfilade.kernels.cuda.kernel import HOPPER, Kernel, read_entry
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
 from enfilade.kernels.errors import KernelError
 from enfilade.kernels.layouts import STOPPED
@@ -25,10 +25,8 @@ in_16_bits = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 
 
 @pytest.fixture
-def attend(poisoned_scratch, monkeypatch):
+def attend(hopper, poisoned_scratch, monkeypatch):
     """The route's op, with no other kernel to fall back on."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
     monkeypatch.setattr("enfilade.kernels.triton.attention._attend_whole", None)
     return tuned.paged_attention
 
@@ -129,13 +127,23 @@ def test_one_graph_serves_every_start(attend):
 
 
 @pytest.mark.gpu
-def test_small_pages_and_a_compiler_that_fails_are_left_to_triton(monkeypatch, caplog):
+def test_small_pages_are_left_to_triton():
+    args = scene([(3, 200)], torch.bfloat16, page_size=8, rounds=2)
+    check(tuned.paged_attention(*args), *args)
+
+
+@pytest.mark.gpu
+def test_with_a_compiler_that_fails_triton_does_all_the_work(monkeypatch, caplog, request):
     def fail(*_, **__):
         raise KernelError("no builtins")
 
-    monkeypatch.setattr(attend_chunks, "ATTEND_CHUNKS", fail)
-    monkeypatch.setattr(attend_chunks, "_serves", attend_chunks._serves.__wrapped__)
-    for page_size in 8, 16:
-        args = scene([(3, 200)], torch.bfloat16, page_size=page_size)
-        check(tuned.paged_attention(*args), *args)
-        assert ("no builtins" in caplog.text) == (page_size == 16 and torch.cuda.get_device_capability() == (9, 0))
+    monkeypatch.setattr(Kernel, "build", fail)
+    monkeypatch.setattr(Kernel, "with_block", None)
+    for remembered in probe.can_build, probe.can_build_for_hopper:
+        remembered.cache_clear()
+        request.addfinalizer(remembered.cache_clear)
+    args = scene([(3, 200)], torch.bfloat16, rounds=2)
+    check(tuned.paged_attention(*args), *args)
+    x, weight = randn(8, 4096, dtype=torch.bfloat16), randn(4096, 4096, dtype=torch.bfloat16)
+    assert_rows_close(tuned.linear(x, weight, None, None), x.double() @ weight.double().T)
+    assert caplog.text.count("no builtins") == 1

@@ -17,7 +17,7 @@ from enfilade.kernels.triton import indexer
 from enfilade.kernels.triton.sums import folded_sum
 from tests.kernels import emulator, test_delta, test_indexer, test_sparse_attention, test_streams
 from tests.kernels.scenes import DEVICE, assert_rows_close, ints, make_plan, make_rotation, make_rows, on_gpu, randn
-from tests.kernels.test_windows import assert_keys_close, full, poisoned, same_bits
+from tests.kernels.test_windows import assert_keys_close, compress, full, poisoned, same_bits
 
 pytestmark = [pytest.mark.usefixtures("poisoned_scratch"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 WIDEST = 5
@@ -201,7 +201,7 @@ def test_compressed_entries(twin, dtype, ratio, size, packed, length):
                 among_others(projected[first : first + kept], batch, slots),
                 Entries(cache, batch.page_table, ratio),
             )
-            ops.compress(x, weights, tail, entries, reference.locate(batch), rotation)
+            compress(ops, x, weights, tail, entries, reference.locate(batch), rotation)
         return cache[batch.page_table[1]].flatten(0, 1)[: length // ratio]
 
     whole = [(one_chunk(length), slice(None), 0, length)]

@@ -148,6 +148,26 @@ def test_norm_project(route, dtype, tokens, outputs, columns, scheme):
     assert_rows_close(route.norm_project(x, norm, 1e4, weight), reference.norm_project(x, norm, 1e4, weight))
 
 
+@pytest.mark.parametrize(
+    ("route", "dtype", "tokens", "outputs", "others", "columns"),
+    [
+        ("sm70", torch.float16, 1, 128, 7, 256),
+        on_gpu("sm70", torch.float16, 1, 1536, 2624, 4096),
+        on_gpu("triton", torch.float16, 3, 128, 7, 384),
+        *(on_gpu("triton", torch.bfloat16, tokens, 1536, 2624, 4096) for tokens in (1, 8)),
+    ],
+    indirect=["route"],
+)
+def test_a_packed_and_a_plain_weight_share_a_launch(route, dtype, tokens, outputs, others, columns):
+    x, weight = randn(tokens, columns, dtype=dtype), make_weight("fp8-block", outputs, columns, dtype=dtype)
+    plain, out = randn(others, columns, dtype=dtype), x.new_empty(tokens, outputs)
+    buffer = torch.full((tokens + 2, others), torch.nan, device=DEVICE)
+    assert route.try_pair(x, weight, plain, out, buffer[1:-1])
+    assert_rows_close(out, project(reference, x, weight))
+    assert_rows_close(buffer[1:-1], x.double() @ plain.double().T)
+    assert buffer[[0, -1]].isnan().all()
+
+
 def every_code(layout):
     """Rows that take every code through scales whose products with it every 16-bit type holds."""
     i, k = torch.arange(256, device=DEVICE)[:, None], torch.arange(128, device=DEVICE)

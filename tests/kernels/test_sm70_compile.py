@@ -11,7 +11,6 @@ import triton
 
 from enfilade.kernels import backends
 from enfilade.kernels.cuda import kernel as cuda
-from enfilade.kernels.cuda.attend_chunks import ATTEND_CHUNKS
 from enfilade.kernels.cuda.hold_sms import HOLD_SMS
 from enfilade.kernels.cuda.nvrtc import find_nvrtc
 from enfilade.kernels.cuda.stream_weight import STREAM_WEIGHT
@@ -22,7 +21,7 @@ NEWER_THAN_VOLTA = r"\.bf16|\.e4m3|\.e5m2|\.tf32|cp\.async|ldmatrix|griddepcontr
 FROM_TRITON = """add_norm apply_commit choose_experts choose_successors collapse combine compress convolve_block embed
 delta_gate delta_mix delta_round delta_step dequantize sigmoid_gate sandwich_norm soft_cap sum_squares
 extend_ring finish group_maxima index_queries locate merge ngram_draft prepare rope_store rotate_block sample spread
-shift_hidden store_context top_candidates top_entries verify walk
+spread_and_collapse shift_hidden store_context store_window top_candidates top_entries verify walk
 score_blocks merge_fronts weigh pick_from_front weigh_bin list_bin settle offer_left_over judge"""
 ON_TENSOR_CORES = (
     "attend attend_sparse experts_down experts_sorted_down experts_up project_few project_many score_entries"
@@ -66,11 +65,12 @@ def test_it_writes_every_kernel_so_that_no_compiler_is_needed(out, invariant, mo
     import_module("enfilade.kernels.cuda.all_reduce")
     monkeypatch.setattr(cuda, "find_nvrtc", lambda _: None)
     with backends.choosing(backends.VOLTA, str(out)):
-        kernels = [kernel for kernel in cuda.KERNELS if kernel not in (ATTEND_CHUNKS, STREAM_WEIGHT, HOLD_SMS)]
+        later = [STREAM_WEIGHT, HOLD_SMS, *(kernel for kernel in cuda.KERNELS if kernel.target == cuda.HOPPER)]
+        kernels = [kernel for kernel in cuda.KERNELS if kernel not in later]
         kernels = [kernel for kernel in kernels if invariant or not only_for_invariance(kernel)]
         assert all(kernel.build(variant, 70) for kernel in kernels for variant in kernel.variants)
     sources = {path.stem for path in cuda.ROOT.rglob("*.cu") if invariant or not is_invariant(path)}
-    assert set(map(name_of, out.glob("*.cubin"))) == sources - {ATTEND_CHUNKS.name, STREAM_WEIGHT.name, HOLD_SMS.name}
+    assert set(map(name_of, out.glob("*.cubin"))) == sources - {kernel.name for kernel in later}
     if not invariant:
         assert set(map(name_of, out.glob("triton/*.cubin"))) == set(FROM_TRITON.split())
 

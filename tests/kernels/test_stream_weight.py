@@ -26,21 +26,23 @@ def multiply(x, weight, blocks, *, bias=None, groups=1, gated=False):
 
 
 def test_every_weight_gets_blocks_that_have_a_variant():
-    tiles, warps, stages = (set(values) for values in list(zip(*STREAM_WEIGHT.variants, strict=True))[-3:])
+    variants = {variant[-5:] for variant in STREAM_WEIGHT.variants}
     for channels in 1, 7, 576, 2560, 6336, 6337, 19456, 34816, 248320:
         for row_bytes, bits, num_sms in (64, 4, 28), (1280, 4, 132), (17408, 8, 108):
             blocks = blocks_for(channels, row_bytes, bits, num_sms)
             height = max(-(-blocks.height // 8), 2)
-            assert blocks.height % 2 == 0 and height in tiles and blocks.warps in warps and blocks.stages in stages
+            assert blocks.height % 2 == 0 and (0, 0, height, blocks.warps, blocks.stages) in variants
             assert 512 * height * blocks.warps * blocks.stages <= 99 * 1024  # All that an RTX 3090 gives a block.
 
 
 @pytest.mark.parametrize(
     ("target", "variant"),
     [
-        (80, (1, Layout.INT4, 2, 1, 4, 4, 2)),
-        (86, (2, Layout.FP8, 3, 0, 6, 16, 2)),
-        (90, (2, Layout.NVFP4, 0, 0, 5, 4, 2)),
+        (80, (1, Layout.INT4, 2, 1, 0, 0, 4, 4, 2)),
+        (86, (2, Layout.FP8, 3, 0, 0, 0, 6, 16, 2)),
+        (86, (2, Layout.FP8, 3, 0, 1, 0, 8, 8, 2)),
+        (90, (1, Layout.FP8, 3, 0, 0, 1, 2, 16, 4)),
+        (90, (2, Layout.NVFP4, 0, 0, 0, 0, 5, 4, 2)),
     ],
 )
 def test_it_builds_without_spilling(target, variant, tmp_path):

@@ -1,5 +1,7 @@
 """The tuned routes' packing, rings and compressor against the references."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import triton
@@ -7,7 +9,7 @@ import triton.language as tl
 
 from enfilade.kernels import reference
 from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
-from enfilade.kernels.layouts import SPARE_ROW, STOPPED, Compressor, Entries, Tokens
+from enfilade.kernels.layouts import SPARE_ROW, STOPPED, Compression, Compressor, Entries, Tokens
 from enfilade.kernels.reference import packing as formats
 from enfilade.kernels.triton import packing
 from tests.kernels.scenes import (
@@ -220,6 +222,41 @@ def test_sm70_stores_misaligned_lines_and_keeps_an_infinity_to_its_token(volta, 
     assert formats.unpack_keys(keys, 128)[1].isnan().any()
 
 
+def compress(route, projected, weights, tail, entries, tokens, cos_sin_cache):
+    """A compression, beside keys that nobody reads."""
+    kv, ring = weights.norm.new_ones(len(projected), 128), weights.norm.new_empty(len(tail), 1, 128)
+    compression = Compression(projected, weights, tail, entries)
+    route.store_window(None, kv, kv[0], 0.1, ring, tokens, cos_sin_cache, [compression])
+
+
+def make_compression(batch, dtype, packed, ratio, size, indexes):
+    """The tail holds only what the tokens may read."""
+    slots = 8 if ratio == 4 else ratio
+    channels = slots // ratio * size
+    tail = poisoned(8, slots + batch.plan.width - 1, 2 * channels, dtype=torch.float32)
+    for row, first, count in zip(batch.plan.rows.tolist(), batch.first.tolist(), batch.counts.tolist(), strict=True):
+        at = torch.arange(max((first // ratio + 1) * ratio - slots, 0), first if count else 0, device=DEVICE)
+        tail[row, at % tail.shape[1]] = randn(len(at), 2 * channels, scale=3)
+    key = (index_key_bytes if indexes else key_bytes)(size) if packed else size
+    cache = poisoned(batch.page_table.numel() + 1, 128 // ratio, key, dtype=torch.uint8 if packed else dtype)
+    weights = Compressor(randn(ratio, channels), randn(size, dtype=dtype), 0.1, indexes)
+    projected = columns(batch.plan.num_tokens, 2 * channels, scale=3)
+    return Compression(projected, weights, tail, Entries(cache, batch.page_table, ratio))
+
+
+def check_compressions(route, dtype, packed, width, chunk, kinds):
+    batch = mixed_batch(width, chunk, 128, end=769)
+    tokens, cos_sin_cache = reference.locate(batch), make_rotation(800, ROTARY)
+    actual = [make_compression(batch, dtype, packed, *kind) for kind in kinds]
+    expected = deepcopy(actual)
+    kv, ring = randn(len(tokens.rows), 128, dtype=dtype), poisoned(8, 1, 128, dtype=dtype)
+    for ops, compressions in (route, actual), (reference, expected):
+        ops.store_window(None, kv, kv[0], 0.1, ring, tokens, cos_sin_cache, compressions)
+    for found, right, (_, size, indexes) in zip(actual, expected, kinds, strict=True):
+        assert same_bits(found.tail, right.tail).all()
+        assert_keys_close(found.entries[0], right.entries[0], size, indexes)
+
+
 @pytest.mark.parametrize(
     ("route", "dtype", "packed", "ratio", "size", "indexes", "width", "chunk"),
     [
@@ -238,22 +275,20 @@ def test_sm70_stores_misaligned_lines_and_keeps_an_infinity_to_its_token(volta, 
     indirect=["route"],
 )
 def test_compress(route, dtype, packed, ratio, size, indexes, width, chunk):
-    batch, slots = mixed_batch(width, chunk, 128, end=769), 8 if ratio == 4 else ratio
-    tokens, channels = reference.locate(batch), slots // ratio * size
-    tails = [poisoned(8, slots + width - 1, 2 * channels, dtype=torch.float32) for _ in range(2)]
-    for row, first, count in zip(batch.plan.rows.tolist(), batch.first.tolist(), batch.counts.tolist(), strict=True):
-        at = torch.arange(max((first // ratio + 1) * ratio - slots, 0), first if count else 0, device=DEVICE)
-        tails[0][row, at % tails[0].shape[1]] = randn(len(at), 2 * channels, scale=3)
-    tails[1].copy_(tails[0])
-    key = (index_key_bytes if indexes else key_bytes)(size) if packed else size
-    shape = (batch.page_table.numel() + 1, 128 // ratio, key)
-    caches = [poisoned(*shape, dtype=torch.uint8 if packed else dtype) for _ in range(2)]
-    weights = Compressor(randn(ratio, channels), randn(size, dtype=dtype), 0.1, indexes)
-    projected, cos_sin_cache = columns(len(tokens.rows), 2 * channels, scale=3), make_rotation(800, ROTARY)
-    for each, tail, cache in zip((route, reference), tails, caches, strict=True):
-        each.compress(projected, weights, tail, Entries(cache, batch.page_table, ratio), tokens, cos_sin_cache)
-    assert same_bits(*tails).all()
-    assert_keys_close(*caches, size, indexes)
+    check_compressions(route, dtype, packed, width, chunk, [(ratio, size, indexes)])
+
+
+@pytest.mark.parametrize(
+    ("route", "dtype", "size", "chunk"),
+    [
+        full("triton", torch.float16, 128, 6),
+        *(on_gpu(route, dtype, 512, chunk) for route, dtype in REAL_TYPES for chunk in (6, 100)),
+    ],
+    indirect=["route"],
+)
+def test_keys_and_index_keys_are_compressed_in_one_call(route, dtype, size, chunk):
+    """With a short chunk they share the launch that stores the window."""
+    check_compressions(route, dtype, True, 6, chunk, [(4, size, False), (4, 128, True)])
 
 
 @pytest.mark.gpu
@@ -268,5 +303,5 @@ def test_rings_and_pages_past_two_to_the_31_elements(route, dtype):
     assert torch.equal(ring[1, 3], keys[0])
     entries = Entries(cache, torch.ones_like(rows.page_table), 4)
     weights = Compressor(randn(4, 1024), norm, 0.1, False)
-    route.compress(randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, cos_sin_cache)
+    compress(route, randn(1, 2048), weights, randn(2, 13, 2048), entries, tokens, cos_sin_cache)
     assert cache[1, 0].any()

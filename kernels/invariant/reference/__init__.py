@@ -20,13 +20,13 @@ from enfilade.kernels.reference import (
     soft_cap,
     store_context,
     top_candidates,
+    try_pair,
     verify,
     walk_candidates,
 )
 
 add_norm = partial(reference.add_norm, math=INVARIANT)
 attend_sparse = partial(reference.attend_sparse, math=INVARIANT)
-compress = partial(reference.compress, math=INVARIANT)
 gated_delta = partial(reference.gated_delta, math=INVARIANT)
 hyper_connection = partial(reference.hyper_connection, math=INVARIANT)
 indexer_topk = partial(reference.indexer_topk, math=INVARIANT)
@@ -45,7 +45,6 @@ __all__ = [
     "apply_commit",
     "attend_block",
     "attend_sparse",
-    "compress",
     "convolve_block",
     "embed",
     "extend_ring",
@@ -75,6 +74,7 @@ __all__ = [
     "top_candidates",
     "tree_linear",
     "tree_squares",
+    "try_pair",
     "verify",
     "walk_candidates",
 ]

@@ -7,11 +7,11 @@ from enfilade.kernels.invariant.sm70.sparse import attend_sparse, indexer_topk
 from enfilade.kernels.invariant.triton.delta import gated_delta
 from enfilade.kernels.invariant.triton.squares import tree_squares
 from enfilade.kernels.invariant.triton.streams import hyper_connection
+from enfilade.kernels.reference import try_pair
 from enfilade.kernels.sm70 import (
     add_norm,
     apply_commit,
     attend_block,
-    compress,
     convolve_block,
     embed,
     extend_ring,
@@ -38,7 +38,6 @@ __all__ = [
     "apply_commit",
     "attend_block",
     "attend_sparse",
-    "compress",
     "convolve_block",
     "embed",
     "extend_ring",
@@ -68,6 +67,7 @@ __all__ = [
     "top_candidates",
     "tree_linear",
     "tree_squares",
+    "try_pair",
     "verify",
     "walk_candidates",
 ]

@@ -7,11 +7,11 @@ from enfilade.kernels.invariant.triton.matmul import gated_linear, linear, norm_
 from enfilade.kernels.invariant.triton.sparse import attend_sparse
 from enfilade.kernels.invariant.triton.squares import tree_squares
 from enfilade.kernels.invariant.triton.streams import hyper_connection
+from enfilade.kernels.reference import try_pair
 from enfilade.kernels.triton import (
     add_norm,
     apply_commit,
     attend_block,
-    compress,
     convolve_block,
     embed,
     extend_ring,
@@ -39,7 +39,6 @@ __all__ = [
     "apply_commit",
     "attend_block",
     "attend_sparse",
-    "compress",
     "convolve_block",
     "embed",
     "extend_ring",
@@ -69,6 +68,7 @@ __all__ = [
     "top_candidates",
     "tree_linear",
     "tree_squares",
+    "try_pair",
     "verify",
     "walk_candidates",
 ]

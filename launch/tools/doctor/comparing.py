@@ -24,6 +24,8 @@ def compare_ops(device: torch.device, dtype: str, trial: Trial | None = None) ->
     errors: dict[str, float] = defaultdict(float)
 
     def compare(name: str, given: dict[str, Any]) -> Any:
+        if "batch" in given:  # A schedule is one backend's own, so there is nothing to compare it with.
+            given = given | {"batch": given["batch"]._replace(schedules=None)}
         before, twin = deepcopy(given), deepcopy(given)
         result = OPS[name](**given)
         with backends.choosing("reference", invariant=name in _ONLY_INVARIANT):

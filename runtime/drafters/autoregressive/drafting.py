@@ -39,7 +39,7 @@ class Drafting:
         plan = round_plan._replace(offsets=offsets, num_tokens=sequences, width=1)
 
         self.batches = [
-            Batch(plan, rows.page_table, at, real, real, ids[0], at, slot, first_key)
+            Batch(plan, rows.page_table, at, real, real, ids[0], at, slot, first_key, schedules={})
             for at, real, slot in zip(positions, is_real, slots, strict=True)
         ]
         """Each pass's batch. Until `pass_for` gives it its own ids, it has the anchors."""

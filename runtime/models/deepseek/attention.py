@@ -10,7 +10,7 @@ from torch import Tensor
 
 from enfilade.kernels import ops
 from enfilade.kernels.formats import ROTARY, index_key_bytes, key_bytes
-from enfilade.kernels.layouts import Compressor, Entries, Tokens
+from enfilade.kernels.layouts import Compression, Compressor, Entries, Tokens
 from enfilade.kernels.reference.weights import dequantize
 from enfilade.parallel.leaves import halve
 from enfilade.parallel.topology import scaled
@@ -38,7 +38,6 @@ class KVCompressor(Layer):
         overlap = 2 if ratio == INDEXED_RATIO else 1
         self.ratio, self.tail, self.width = ratio, f"{prefix}.tail", 2 * overlap * size
         self.most_read = config.index_topk if ratio == INDEXED_RATIO and not indexes else None
-        self.cos_sin_cache = build.cos_sin_cache(config.rope, ROTARY, _EXTRA_POSITIONS)
         self.projections = [Projection(f"{prefix}.{name}", overlap * size) for name in ("wkv", "wgate")]
         """Its attention layer computes them, in one matmul with others."""
         position_bias = build.weights.read_float32(f"{prefix}.ape", (ratio, overlap * size))
@@ -47,10 +46,9 @@ class KVCompressor(Layer):
         self.paged_state = {prefix: _key_spec(build, build.page_size // ratio, size, indexes)}
         self.row_state = {self.tail: Spec((_ring_size(build, overlap * ratio), self.width), torch.float32)}
 
-    def __call__(self, projected: Tensor, step: Pass, tokens: Tokens) -> Entries:
+    def compression(self, projected: Tensor, step: Pass) -> Compression:
         entries = Entries(step.state[self.prefix], step.batch.page_table, self.ratio)
-        ops.compress(projected, self.weights, step.state[self.tail], entries, tokens, self.cos_sin_cache)
-        return entries
+        return Compression(projected, self.weights, step.state[self.tail], entries)
 
     def state_bytes_read(self, context: float, page_size: int) -> float:
         """All entries, or as many as the indexer picks. The tail is read once for each new entry."""
@@ -111,12 +109,16 @@ class SparseAttention(Layer):
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         config, ring, tokens, cos_sin = self.config, step.state[self.prefix], step.tokens, self.cos_sin_cache
         assert tokens is not None
-        q_latent, kv = self.wqkv_a(x).split([config.q_lora_rank, config.head_dim], dim=1)
+        latents, compressions, head_weights = self._project_input(x, step)
+        q_latent, kv = latents.split([config.q_lora_rank, config.head_dim], dim=1)
         all_queries = self.wq_b.after_norm(q_latent, self.q_norm, config.rms_norm_eps)
         queries, index_queries = all_queries[:, : self.q_size], all_queries[:, self.q_size :]
-        q, keys = ops.store_window(queries, kv, self.kv_norm, config.rms_norm_eps, ring, tokens, cos_sin)
+        q, keys = ops.store_window(queries, kv, self.kv_norm, config.rms_norm_eps, ring, tokens, cos_sin, compressions)
         assert q is not None
-        entries, chosen = self._compressed_entries(x, index_queries, step, tokens)
+        entries, chosen = compressions[0].entries if compressions else None, None
+        if head_weights is not None:
+            index_keys, top_k = compressions[1].entries, config.index_topk
+            chosen = ops.indexer_topk(index_queries, head_weights, index_keys, top_k, step.batch, tokens, cos_sin)
 
         is_block = self.role == "draft block"
         first_valid = None if self.role == "target" else step.state.get(FLOORS)
@@ -157,23 +159,17 @@ class SparseAttention(Layer):
             if most > _FLOAT16_MAX:
                 raise ConfigError(f"the {kind} of {self.prefix}.indexer could reach {most:.0f}; that needs bfloat16")
 
-    def _compressed_entries(
-        self, x: Tensor, index_queries: Tensor, step: Pass, tokens: Tokens
-    ) -> tuple[Entries | None, Tensor | None]:
-        """Write the entries that these tokens complete. Returns the cache, and the indexer's choice for each token."""
+    def _project_input(self, x: Tensor, step: Pass) -> tuple[Tensor, list[Compression], Tensor | None]:
+        """The latents, the work of the compressor and of the indexer's, and the weights of the indexer's heads."""
         if not self.compressor:
-            return None, None
-        projected, width = self.compressor_proj(x, float32=True), self.compressor.width
-        entries = self.compressor(projected[:, :width], step, tokens)
+            return self.wqkv_a(x), [], None
+        latents, projected = self.wqkv_a.beside(self.compressor_proj, x)
+        width, index_heads = self.compressor.width, self.config.index_n_heads
+        keys = self.compressor.compression(projected[:, :width], step)
         if not self.indexer:
-            return entries, None
-        index_heads, top_k = self.config.index_n_heads, self.config.index_topk
-        index_keys = self.indexer(projected[:, width:-index_heads], step, tokens)
-        head_weights = projected[:, -index_heads:]
-        chosen = ops.indexer_topk(
-            index_queries, head_weights, index_keys, top_k, step.batch, tokens, self.cos_sin_cache
-        )
-        return entries, chosen
+            return latents, [keys], None
+        index_keys = self.indexer.compression(projected[:, width:-index_heads], step)
+        return latents, [keys, index_keys], projected[:, -index_heads:]
 
 
 def _decoded(layer: Linear) -> Tensor:

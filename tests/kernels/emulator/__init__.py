@@ -58,7 +58,8 @@ def load(kernel, device, variant):
     emulate = _library(kernel.stem(variant, 70), "entry.cpp", "-O1", "-fno-gnu-unique", *WATCHING, *names).emulate
     emulate.restype = ctypes.c_char_p
 
-    def launch(grid, args):
+    def launch(grid, args, block):
+        assert block is None
         values, stores = addresses(args), [x.untyped_storage() for x in args if isinstance(x, Tensor)]
         words = (Word * len(args))(*(Word(x if isinstance(x, int) else 0, x) for x in values))
         ends = [end for store in stores for end in (store.data_ptr(), store.data_ptr() + store.nbytes())]

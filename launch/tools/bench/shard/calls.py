@@ -12,7 +12,7 @@ from enfilade.kernels.layouts import SPARE_ROW, Entries, Tokens
 from enfilade.launch.tools.intercept import OPS, intercepting
 from enfilade.runtime.inventory import contents
 
-_MATMULS = "linear", "gated_linear", "norm_linear", "tree_linear"
+_MATMULS = "linear", "linear_pair", "gated_linear", "norm_linear", "tree_linear"
 
 
 class Call(NamedTuple):
@@ -61,7 +61,7 @@ def _entry_bytes(entries: Entries | None, tokens: Tokens, chosen: Tensor | None 
 
 def _bytes(name: str, given: dict[str, Any]) -> float:
     if name in _MATMULS:
-        return _size(given["weight"], given.get("bias"))
+        return _size(given["weight"], given.get("bias"), given.get("plain"))
     if name == "route":
         return _size(given["router"].weight)
     if name == "hyper_connection":

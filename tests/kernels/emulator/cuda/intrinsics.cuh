@@ -79,4 +79,6 @@ inline void mma_rows(float (&c)[8], uint2 a, uint2 b) { warp_mma(c, {a.x, a.y, b
 inline void prefetch(const void*) {}
 inline void __threadfence_system() {}
 inline uint4 load_fresh(const uint4* source) { return *source; }
+inline void __threadfence() {}
+inline int load_fresh(const int* source) { return *source; }
 inline long long nanoseconds() { return clock() * (1000000000 / CLOCKS_PER_SEC); }
