@@ -39,8 +39,7 @@ lint: $(READY)
 	$(dir $(shell command -v $(PYTHON)))lint-imports --no-logo --no-cache
 
 bench: $(READY)
-	$(PYTHON) -m enfilade.launch bench all --out docs/figures --page docs/performance.md \
-		$(addprefix --headline ,$(shell grep -l 'writes from here -->' README.md)) $(ARGS)
+	$(PYTHON) -m enfilade.launch bench all --out docs/figures --page docs/performance.md --headline README.md $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	python3 -m venv $(VENV)
