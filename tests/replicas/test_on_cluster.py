@@ -21,7 +21,8 @@ def hosts():
 
 
 def used_slots(hosts):
-    status = json.loads(hosts[0].launch("cluster", "status", "--json").stdout)
+    """The command exits with 1 for as long as the node that was cut off has not rejoined."""
+    status = json.loads(hosts[0].launch("cluster", "status", "--json", check=False).stdout)
     return sum(node["used"] for node in status["nodes"])
 
 
