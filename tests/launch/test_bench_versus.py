@@ -72,6 +72,7 @@ def test_both_engines_are_timed_and_vllm_stays_on_this_machine(tiny, stand_in, m
     assert start["options"] == tiny.options | {"skip_tokenizer_init": True} and redrawn == {"redrawn": True}
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
     assert {name: start["environment"][name] for name in quiet} == quiet
+    assert start["listening"] == ["127.0.0.1"]
     assert calls[0]["prompts"][0] == random.Random("step_2x20").choices(range(10, 300), k=20)
     assert "vLLM logs" in (printed := capfd.readouterr()).err and not printed.out
     eventually(lambda: not psutil.pid_exists(start["core"]) or not alive(psutil.Process(start["core"])))

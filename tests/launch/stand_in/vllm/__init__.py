@@ -12,6 +12,9 @@ import time
 from dataclasses import asdict, dataclass
 from types import SimpleNamespace
 
+import psutil
+import torch
+
 __version__ = "0.0.7"
 _FAULT = os.environ.get("STAND_IN_FAULT", "")
 
@@ -19,6 +22,13 @@ _FAULT = os.environ.get("STAND_IN_FAULT", "")
 def _note(**entry):
     with open(os.environ["STAND_IN_NOTES"], "a") as notes:
         print(json.dumps(entry), file=notes)
+
+
+def _join_group(executor):
+    """With the real PyTorch. Returns the addresses on which this process then listens."""
+    method, rank, _ = executor._distributed_args()
+    torch.distributed.init_process_group("gloo", init_method=method, rank=rank, world_size=1)
+    return sorted({each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN})
 
 
 @dataclass(kw_only=True)
@@ -30,12 +40,13 @@ class SamplingParams:
 
 
 class LLM:
-    def __init__(self, model, *, worker_extension_cls, **options):
+    def __init__(self, model, *, worker_extension_cls, distributed_executor_backend, **options):
         print("INFO vLLM logs to standard output")
         if _FAULT == "start":
             raise RuntimeError("no room for the KV cache")
         core = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
-        _note(model=model, options=options, environment=dict(os.environ), core=core.pid)
+        listening = _join_group(pkgutil.resolve_name(distributed_executor_backend)())
+        _note(model=model, options=options, environment=dict(os.environ), core=core.pid, listening=listening)
         self._worker = type("Worker", (_Worker, pkgutil.resolve_name(worker_extension_cls)), {})()
         self._cached, self._now = set(), 0.0
         time.perf_counter = lambda: self._now

@@ -20,6 +20,8 @@ VLLM_ENVIRONMENT = {
     # No line uses top-k or top-p, and without this vLLM starts only where FlashInfer is installed.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
+RENDEZVOUS_VARIABLE = "ENFILADE_VLLM_RENDEZVOUS"
+"""It names a file that does not exist yet, through which vLLM's process group meets."""
 
 
 class Started(NamedTuple):
@@ -51,7 +53,7 @@ def start_enfilade(matchup: Matchup) -> Started:
 
 
 def start_vllm(matchup: Matchup) -> Started:
-    """The process must have begun with `VLLM_ENVIRONMENT`."""
+    """The process must have begun with `VLLM_ENVIRONMENT` and `RENDEZVOUS_VARIABLE`."""
     from vllm import LLM, SamplingParams
 
     options = matchup.options | matchup.vllm_options
@@ -63,6 +65,7 @@ def start_vllm(matchup: Matchup) -> Started:
             "rejection_sample_method": "synthetic",
             "synthetic_acceptance_length": 1.0,
         }
+    options["distributed_executor_backend"] = f"{__package__}.vllm_executor.FileRendezvousExecutor"
     extension = f"{__name__}.{RandomWeights.__name__}"
     llm = LLM(str(matchup.folder), skip_tokenizer_init=True, worker_extension_cls=extension, **options)
     llm.collective_rpc(RandomWeights.draw_like_enfilade.__name__)

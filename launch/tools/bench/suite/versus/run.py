@@ -19,7 +19,7 @@ from typing import Any
 
 from enfilade.launch.tools.bench.suite.versus import child
 from enfilade.launch.tools.bench.suite.versus.child import Report
-from enfilade.launch.tools.bench.suite.versus.engines import VLLM_ENVIRONMENT
+from enfilade.launch.tools.bench.suite.versus.engines import RENDEZVOUS_VARIABLE, VLLM_ENVIRONMENT
 from enfilade.launch.tools.bench.suite.versus.matchups import Matchup
 from enfilade.launch.tools.bench.suite.versus.table import Line
 
@@ -66,7 +66,8 @@ def _run(engine: str, matchup: Matchup, on_report: Callable[[str, Report], None]
 def _process(engine: str, matchup: Matchup, file: Path) -> Iterator[subprocess.Popen[bytes]]:
     """Whatever it started ends with it, so that the next engine has the whole GPU. It prints to standard error."""
     command = [sys.executable, "-m", child.__name__, engine, str(file)]
-    environment = os.environ | (VLLM_ENVIRONMENT if engine == "vllm" else {})
+    for_vllm = VLLM_ENVIRONMENT | {RENDEZVOUS_VARIABLE: str(file.with_name("rendezvous"))}
+    environment = os.environ | (for_vllm if engine == "vllm" else {})
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=environment, start_new_session=True) as process:
         try:
             assert process.stdin
