@@ -9,6 +9,8 @@ from enfilade.runtime.steps import CHUNKS_IN_GRAPH, PREFILL_SIZES, Chunk, Step
 _SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, 513, 32))
 _ROUND_TOKENS = (32, 128, 256, 512, 1024)
 """The sizes of the rounds beside a prefill. They are few, since each multiplies the graphs."""
+_TOKENS_WITHOUT_ROUNDS = (160, 192)
+"""More sizes for a prefill with no rounds beside it. From here on, a matmul's time grows with its padding."""
 _MOST_TOKENS = 1536
 _AT_HIDDEN_SIZE = 2560
 """At this hidden size, an H100 computes `_MOST_TOKENS` in the time that its host needs to launch the layers."""
@@ -69,7 +71,9 @@ class PrefillPadding:
         for width in (length + 1 for length in config.draft_lengths):
             if sizes := graph_sizes(config, rows, width):
                 rounds |= {(min(-(-tokens // width), sizes[-1]), width) for tokens in _ROUND_TOKENS}
-        shapes = [(count, width, tokens) for count, width in sorted(rounds) for tokens in PREFILL_SIZES]
+        shapes = [(count, width, tokens) for count, width in rounds for tokens in PREFILL_SIZES]
+        shapes += [(0, 1, tokens) for tokens in _TOKENS_WITHOUT_ROUNDS]
+        shapes.sort()
         self.shapes = [(count, width, tokens) for count, width, tokens in shapes if count * width + tokens <= most]
         """(rounds, their width, prefill tokens)"""
 

@@ -60,6 +60,13 @@ def test_a_padded_step_has_its_graphs_shape_and_means_the_same(config, rounds, s
     ]
 
 
+def test_a_prompt_alone_grows_by_about_half_at_most_from_128_tokens_on(config):
+    pad = PrefillPadding(config, 8)
+    for size in range(128, 1000):
+        padded = pad(Step(1, 0, [], [], [], 1, False, [], [Chunk(1, 0, size)], 1, [], []))
+        assert not padded.rounds and size < padded.size < 1.54 * size
+
+
 def test_what_no_graph_holds_is_left_alone(config):
     step = Step(1, 0, [], [], [], 1, False, [], [Chunk(1, 0, 9)], 1, [], [])
     assert PrefillPadding(config, 8)(step)
