@@ -23,6 +23,8 @@ class Drafter(Stateful, ABC):
     """The keys that it reads from the speculative config."""
     taps: Collection[int] = ()
     """The target's layers whose output it reads."""
+    tapped_bytes: int = 0
+    """For `launch plan`: what `tap` keeps for each token on this stage, while the model's later layers run."""
     features: Collection[str] = ()
     """The names in its `row_state` that a prefix snapshot may leave out, such as a sliding window of keys.
 

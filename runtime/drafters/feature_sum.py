@@ -39,6 +39,7 @@ class FeatureSum(Layer):
         self.mesh, self.dtype, self.taps, self.norm, self.eps = build.mesh, build.dtype, taps, norm, eps
         self.columns, inputs = build.parallel.columns(width), len(taps) * width
         self.intermediates = {_SUM: Spec((outputs,), torch.float32, partial_sum=True)}
+        self.token_bytes = torch.float32.itemsize * outputs
         if norm == "joined":
             self.intermediates[_MEAN_SQUARE] = Spec((1,), torch.float32)
 

@@ -63,6 +63,12 @@ def test_a_checkpoint_counts_the_drafters_features_unless_they_are_off(plan):
     assert on["checkpoints"] == 2 * GIB // whole < off["checkpoints"]
 
 
+def test_the_stage_whose_layers_dspark_reads_has_room_for_their_features(plan):
+    line = """--gpus 8 --gpu v100-32gb --pp 2 --ep 1 -sc '{"method": "dspark", "num_speculative_tokens": 5}'"""
+    first, last = (stage["working_bytes"] for stage in plan(FLASH, line)[0][2, 4, 1]["stages"])
+    assert last - first == 2 * 8192 * 4096 * 4  # A step's float32 features, and again in the graphs' pool.
+
+
 def test_each_stages_layers_are_given(plan):
     line = f"""--gpus 2 --gpu h100-80gb -sc '{{"model": "{SHAPES / "qwen3-4b-dflash"}"}}'"""
     layouts, out = plan(SHAPES / "qwen3-4b", line)

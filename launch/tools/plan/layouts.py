@@ -141,6 +141,8 @@ def _rank(config: EngineConfig, rank: int, spec: GpuSpec) -> _Rank:
     stage = Stage.build(config, Mesh(parallel), survey)
     # Twice the peak, as the engine keeps: graphs have a pool of their own.
     per_token = 2 * max(owner.token_bytes for owner in (stage.model, stage.drafter) if owner)
+    if stage.drafter:
+        per_token += 2 * stage.drafter.tapped_bytes
     if config.invariant:
         per_token += 2 * _invariant_token_bytes(config, stage)
     weights = tensor_bytes(stage)

@@ -67,6 +67,7 @@ class BlockDrafter(Drafter):
         build = Builder(config, mesh, weights, Quantization.read(raw, asked, config.fp8_activations, f"{_PREFIX}."))
         self.fc = FeatureSum(build, _PREFIX, target, block.taps, block.backbone.hidden_size)
         self.taps, self.intermediates = block.taps, self.fc.intermediates
+        self.tapped_bytes = self.fc.token_bytes
         if mesh.parallel.is_last:
             self._build_last_stage(build, _PREFIX, target)
 

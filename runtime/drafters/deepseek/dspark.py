@@ -106,6 +106,7 @@ class DSparkHead(DraftHead):
                 name = f"{prefix}.0.main_proj"
                 self.projections[layer] = Linear(build, name, inputs, hidden_size, part=columns, dim=1)
         last_stage = engine.parallel_state(engine.num_ranks - 1).layers(config.num_hidden_layers)
+        self.tapped_bytes = torch.float32.itemsize * hidden_size if self.projections else 0
         if min(self.taps) < last_stage.start:
             self.intermediates = {_FEATURES: Spec((hidden_size,), torch.float32)}
         if build.parallel.is_last:

@@ -56,6 +56,7 @@ class Eagle3(ShiftedHead):
         hidden_size, eps = eagle.backbone.hidden_size, eagle.backbone.rms_norm_eps
         self.fc = FeatureSum(build, _PREFIX, target, eagle.taps, hidden_size, eagle.tap_norm, eps)
         self.taps, self.intermediates = eagle.taps, self.fc.intermediates
+        self.tapped_bytes = self.fc.token_bytes
         if mesh.parallel.is_last:
             self._build_layers(build)
             self._build_tables(build, target)
