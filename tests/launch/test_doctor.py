@@ -9,9 +9,13 @@ from enfilade.kernels import backends, ops, reference
 from enfilade.launch.cli import run
 from enfilade.launch.tools.doctor import comparing, examination, machine
 from enfilade.launch.tools.doctor.machine import Gpu, Machine
-from enfilade.launch.tools.doctor.trial import model_trial
+from enfilade.launch.tools.doctor.trial import model_trial, run_trial
+from enfilade.parallel.collectives import Mesh
 from enfilade.runtime.config.hardware import unfit
 from enfilade.runtime.config.options import EngineOptions
+from enfilade.runtime.inventory import tensor_bytes
+from enfilade.runtime.loader.weights import Survey
+from enfilade.runtime.rank.stage import Stage
 from tests.families.tiny import write_family
 
 CU126, CU130 = (
@@ -116,6 +120,18 @@ def test_a_model_with_windows_is_tried_with_a_page_table_for_each_group(tmp_path
     errors = comparing.compare_ops(torch.device("cpu"), "float32", trial)
     assert tables == {(), (2,)}
     assert errors["prepare"] == errors["paged_attention"] == 0
+
+
+def test_the_built_in_models_are_small_enough_for_any_gpu(monkeypatch):
+    """The comparison holds three copies of an op's operands, and the reference a fourth in float32."""
+    sizes = []
+
+    def weigh(config, rank, _):
+        sizes.append(tensor_bytes(Stage.build(config, Mesh(config.parallel_state(rank)), Survey(torch.float16))))
+
+    monkeypatch.setattr("enfilade.launch.tools.doctor.trial._run_steps", weigh)
+    run_trial(torch.device("meta"), "float16")
+    assert 0 < max(sizes) < 2**31
 
 
 ABSENT_OPS = {

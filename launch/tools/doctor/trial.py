@@ -143,7 +143,8 @@ def _configs(dtype: str) -> Iterator[EngineConfig]:
         def folder(name: str, **changes: Any) -> str:
             path = Path(tempfile.mkdtemp(dir=scratch))
             raw = json.loads((SHAPES / name / "config.json").read_text())
-            (path / "config.json").write_text(json.dumps(raw | changes))
+            raw.get("text_config", raw).update(changes)
+            (path / "config.json").write_text(json.dumps(raw))
             return str(path)
 
         qwen3 = EngineOptions(folder("qwen3-4b", num_hidden_layers=2), max_model_len=_SHORT, batch_invariant=False)
