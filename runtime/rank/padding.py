@@ -10,7 +10,7 @@ _SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, 513, 32))
 _ROUND_TOKENS = (32, 128, 256, 512, 1024)
 """The sizes of the rounds beside a prefill. They are few, since each multiplies the graphs."""
 _TOKENS_WITHOUT_ROUNDS = (160, 192)
-"""More sizes for a prefill with no rounds beside it. From here on, a matmul's time grows with its padding."""
+"""More sizes for a prefill with no rounds beside it. Past 128 rows, padding makes a matmul slower."""
 _MOST_TOKENS = 1536
 _AT_HIDDEN_SIZE = 2560
 """At this hidden size, an H100 computes `_MOST_TOKENS` in the time that its host needs to launch the layers."""

@@ -69,6 +69,16 @@ def test_the_stage_whose_layers_dspark_reads_has_room_for_their_features(plan):
     assert last - first == 2 * 8192 * 4096 * 4  # A step's float32 features, and again in the graphs' pool.
 
 
+@pytest.mark.parametrize("drafter", ["qwen3-4b-dflash", "qwen3-4b-eagle3"])
+def test_other_drafters_features_count_too(plan, drafter):
+    line = "--gpus 1 --gpu h100-80gb"
+    plain, drafted = (
+        plan(SHAPES / "qwen3-4b", line + more)[0][1, 1, 1]["stages"][0]["working_bytes"]
+        for more in ("", f" -sc '{json.dumps({'model': str(SHAPES / drafter)})}'")
+    )
+    assert drafted - plain == 2 * 8192 * 2560 * 4
+
+
 def test_each_stages_layers_are_given(plan):
     line = f"""--gpus 2 --gpu h100-80gb -sc '{{"model": "{SHAPES / "qwen3-4b-dflash"}"}}'"""
     layouts, out = plan(SHAPES / "qwen3-4b", line)

@@ -106,9 +106,10 @@ class DSparkHead(DraftHead):
                 name = f"{prefix}.0.main_proj"
                 self.projections[layer] = Linear(build, name, inputs, hidden_size, part=columns, dim=1)
         last_stage = engine.parallel_state(engine.num_ranks - 1).layers(config.num_hidden_layers)
-        self.tapped_bytes = torch.float32.itemsize * hidden_size if self.projections else 0
         if min(self.taps) < last_stage.start:
             self.intermediates = {_FEATURES: Spec((hidden_size,), torch.float32)}
+        if self.projections or self.intermediates:
+            self.tapped_bytes = torch.float32.itemsize * hidden_size
         if build.parallel.is_last:
             self._build_block(config, build, prefix)
 

@@ -1,11 +1,13 @@
 """vLLM's executor for one GPU, without its open port. Only vLLM's own processes import this."""
 
 import os
-from pathlib import Path
 
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 from enfilade.launch.tools.bench.suite.versus.engines import RENDEZVOUS_VARIABLE
+
+if not hasattr(UniProcExecutor, "_distributed_args"):
+    raise RuntimeError("this version of vLLM would open a port to other hosts; use vLLM 0.26")
 
 
 class FileRendezvousExecutor(UniProcExecutor):
@@ -13,4 +15,4 @@ class FileRendezvousExecutor(UniProcExecutor):
 
     def _distributed_args(self) -> tuple[str, int, int]:
         _, rank, local_rank = super()._distributed_args()
-        return Path(os.environ[RENDEZVOUS_VARIABLE]).as_uri(), rank, local_rank
+        return f"file://{os.environ[RENDEZVOUS_VARIABLE]}", rank, local_rank  # PyTorch does not unquote the path.
