@@ -19,6 +19,7 @@ from enfilade.runtime.config.options import EngineOptions
 from enfilade.runtime.config.resolve import configure
 from enfilade.runtime.inventory import contents
 from enfilade.runtime.loader.model_info import read_model_info
+from enfilade.runtime.loader.overrides import with_overrides
 from enfilade.runtime.loader.weights import Loader, Survey
 from enfilade.runtime.models import model_class
 from enfilade.runtime.rank.inputs import prepare_inputs
@@ -143,8 +144,7 @@ def _configs(dtype: str) -> Iterator[EngineConfig]:
         def folder(name: str, **changes: Any) -> str:
             path = Path(tempfile.mkdtemp(dir=scratch))
             raw = json.loads((SHAPES / name / "config.json").read_text())
-            raw.get("text_config", raw).update(changes)
-            (path / "config.json").write_text(json.dumps(raw))
+            (path / "config.json").write_text(json.dumps(with_overrides(raw, changes)))
             return str(path)
 
         qwen3 = EngineOptions(folder("qwen3-4b", num_hidden_layers=2), max_model_len=_SHORT, batch_invariant=False)
