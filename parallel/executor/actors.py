@@ -26,7 +26,9 @@ _GPU_TIMEOUT = 20
 _STALE_HEARTBEAT = 4 * HEARTBEAT_SECONDS
 _POLL = 0.05
 _DEATH_NOTICE = 0.5
-"""The seconds in which Ray reports a death, after a peer of the dead rank has raised."""
+"""The seconds in which Ray usually reports a death, after a peer of the dead rank has raised."""
+_LATE_DEATH_NOTICE = 5
+"""The same on a busy machine. The wait is this long only while some rank sends no heartbeat."""
 # Ray's processes may be older than the engine, so ranks are given these afresh.
 _FORWARDED = ("NCCL_", "GLOO_", "HF_", "TRITON_", "TORCH_", "PYTORCH_")
 
@@ -239,16 +241,27 @@ class RayRanks(RankGroup):
     def _report_failure(self, runs: list[Any]) -> None:
         """Fail the group, naming a dead rank if there is one. Its peers raise too, and may be heard first."""
         raised: dict[int, Any] = {}
-        pending = list(runs)
-        while pending and (ended := self._ray.wait(pending, timeout=_DEATH_NOTICE)[0]):
-            pending.remove(ended[0])
+        pending = {run: rank for rank, run in enumerate(runs)}
+        while pending and (ended := self._next_to_end(pending)):
+            rank = pending.pop(ended)
             try:
-                raised[runs.index(ended[0])] = self._ray.get(ended[0])
+                raised[rank] = self._ray.get(ended)
             except self._ray.exceptions.RayError as error:
-                return self._fail(runs.index(ended[0]), "died: its process ended", error)
+                return self._fail(rank, "died: its process ended", error)
         for rank, report in raised.items():
             if report:
                 self._fail(rank, report[0], RuntimeError(report[1]))
+
+    def _next_to_end(self, pending: dict[Any, int]) -> Any:
+        """One of these ranks' runs that ends, or None once every rank has shown that it lives, or the time is up."""
+        for _ in range(round(_LATE_DEATH_NOTICE / _DEATH_NOTICE)):
+            for rank in pending.values():
+                self._silence[rank] += _DEATH_NOTICE  # Its next message resets this.
+            if ended := self._ray.wait(list(pending), timeout=_DEATH_NOTICE)[0]:
+                return ended[0]
+            if self._halted.is_set() or not any(self._silence[rank] for rank in pending.values()):
+                break
+        return None
 
     def _fail(self, rank: int, cause: str, error: Exception | None = None) -> None:
         handle = self._handles[rank]

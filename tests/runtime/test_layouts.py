@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -125,3 +126,17 @@ def test_a_rank_that_raises_is_named_with_its_error(tiny_qwen3, pp):
     with LLM(tiny_qwen3, pp=pp, **PROBE) as llm, pytest.raises(RankFailure) as raised:
         llm.engine.ranks.call("throw", pp - 1)
     assert str(raised.value) == f"rank {pp - 1} raised ZeroDivisionError: planted"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("then_dies", "cause"), [(True, "rank 0 died"), (False, "rank 1 raised")])
+def test_a_peers_error_is_not_taken_for_the_cause_while_a_silent_rank_may_be_dead(tiny_qwen3, then_dies, cause):
+    """A process that ends slowly closes its sockets, and so makes its peers raise, well before Ray reports it."""
+    with LLM(tiny_qwen3, pp=2, rank_timeout=60, max_restarts=0, **PROBE) as llm:
+        silent = psutil.Process(llm.engine.ranks.call("pid")[0])
+        silent.suspend()
+        llm.engine.ranks.cast("throw", 1)
+        if then_dies:
+            time.sleep(2)
+            silent.kill()
+        assert str(eventually(lambda: llm.engine.failure, 30)).startswith(cause)
