@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from enfilade.parallel.errors import RankFailure
 from enfilade.parallel.executor.channel import DriverEnd
@@ -25,12 +25,18 @@ _GPU_TIMEOUT = 20
 """Seconds to wait for GPUs, since those of an engine that has just closed take a moment to come free."""
 _STALE_HEARTBEAT = 4 * HEARTBEAT_SECONDS
 _POLL = 0.05
-_DEATH_NOTICE = 0.5
-"""The seconds in which Ray usually reports a death, after a peer of the dead rank has raised."""
-_LATE_DEATH_NOTICE = 5
-"""The same on a busy machine. The wait is this long only while some rank sends no heartbeat."""
+_DEATH_NOTICE = 5
+"""The seconds in which Ray reports a death on a busy machine, after a peer of the dead rank has raised."""
+_LAST_WORDS = 0.5
+"""The seconds after a peer's error in which a dead rank may still be heard. A later message shows that it lives."""
 # Ray's processes may be older than the engine, so ranks are given these afresh.
 _FORWARDED = ("NCCL_", "GLOO_", "HF_", "TRITON_", "TORCH_", "PYTORCH_")
+
+
+class _Raised(NamedTuple):
+    rank: int
+    cause: str
+    traceback: str
 
 
 class RayRanks(RankGroup):
@@ -221,47 +227,53 @@ class RayRanks(RankGroup):
                     self._deliver(rank, kind, data)
 
     def _watch(self, runs: list[Any]) -> None:
+        """Fail the group when a rank dies, falls silent or raises.
+
+        A dead rank's peers raise too, and may be heard first. So an error is held back until it is clearly the cause.
+        """
+        running = {run: rank for rank, run in enumerate(runs)}
+        errors: list[_Raised] = []
+        held_for = 0.0
         while not self.failure and not self._halted.wait(HEARTBEAT_SECONDS):
             for log in self._logs:
                 log.relay()
             if not self._ray.is_initialized():
                 self.fail(RankFailure(0, "died: Ray was shut down"))
-            elif self._ray.wait(runs, timeout=0)[0] and not self._halted.is_set():
-                self._report_failure(runs)
-            elif self._workers and self._spec.warm_up and not self._rebuilding:  # They would slow a rebuild down.
+                break
+            errors += self._collect_ended(running)
+            self._count_silence()
+            if errors:
+                held_for += HEARTBEAT_SECONDS
+                all_live = all(self._silence[rank] < held_for - _LAST_WORDS for rank in running.values())
+                if all_live or held_for > _DEATH_NOTICE:
+                    self._fail(errors[0].rank, errors[0].cause, RuntimeError(errors[0].traceback))
+            elif self._workers and self._spec.warm_up and not (self._rebuilding or self.failure):
+                # Not during a rebuild, which spares would slow down.
                 self._workers.spares.keep((handle.node for handle in self._handles), self._setup)
-            # Silence is counted in ticks, not by the clock, so that a driver that was suspended blames nobody.
-            for rank in range(self.size):
-                self._silence[rank] += HEARTBEAT_SECONDS
-            if (longest := max(self._silence)) > self.max_silence:
-                self._fail(self._silence.index(longest), f"is not responding: no heartbeat for {self.max_silence:g} s")
         for log in self._logs:
             log.relay()
 
-    def _report_failure(self, runs: list[Any]) -> None:
-        """Fail the group, naming a dead rank if there is one. Its peers raise too, and may be heard first."""
-        raised: dict[int, Any] = {}
-        pending = {run: rank for rank, run in enumerate(runs)}
-        while pending and (ended := self._next_to_end(pending)):
-            rank = pending.pop(ended)
+    def _collect_ended(self, running: dict[Any, int]) -> list[_Raised]:
+        """Take the ranks that have ended out of `running`, and return their errors. A dead one fails the group."""
+        ended, _ = self._ray.wait(list(running), num_returns=len(running), timeout=0)
+        if self._halted.is_set():
+            return []
+        errors = []
+        for run in ended:
+            rank = running.pop(run)
             try:
-                raised[rank] = self._ray.get(ended)
+                if report := self._ray.get(run):
+                    errors.append(_Raised(rank, *report))
             except self._ray.exceptions.RayError as error:
-                return self._fail(rank, "died: its process ended", error)
-        for rank, report in raised.items():
-            if report:
-                self._fail(rank, report[0], RuntimeError(report[1]))
+                self._fail(rank, "died: its process ended", error)
+        return errors
 
-    def _next_to_end(self, pending: dict[Any, int]) -> Any:
-        """One of these ranks' runs that ends, or None once every rank has shown that it lives, or the time is up."""
-        for _ in range(round(_LATE_DEATH_NOTICE / _DEATH_NOTICE)):
-            for rank in pending.values():
-                self._silence[rank] += _DEATH_NOTICE  # Its next message resets this.
-            if ended := self._ray.wait(list(pending), timeout=_DEATH_NOTICE)[0]:
-                return ended[0]
-            if self._halted.is_set() or not any(self._silence[rank] for rank in pending.values()):
-                break
-        return None
+    def _count_silence(self) -> None:
+        """It is counted in ticks, not by the clock, so that a driver that was suspended blames nobody."""
+        for rank in range(self.size):
+            self._silence[rank] += HEARTBEAT_SECONDS
+        if (longest := max(self._silence)) > self.max_silence:
+            self._fail(self._silence.index(longest), f"is not responding: no heartbeat for {self.max_silence:g} s")
 
     def _fail(self, rank: int, cause: str, error: Exception | None = None) -> None:
         handle = self._handles[rank]

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from enfilade import LLM, RankFailure, Request, SamplingParams
+from enfilade.parallel.executor import actors
 from tests.checkpoints import write_tiny
 from tests.oracle import greedy, random_ids
 from tests.probes import CYCLE, ORACLE, PROBE
@@ -122,21 +123,27 @@ def test_shards_share_one_kv_head_and_a_hung_one_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("pp", [1, pytest.param(2, marks=pytest.mark.full)])
-def test_a_rank_that_raises_is_named_with_its_error(tiny_qwen3, pp):
+def test_a_rank_that_raises_is_named_with_its_error(tiny_qwen3, pp, monkeypatch):
+    """Its peers' heartbeats show that none is dead, so no notice of a death is waited for."""
+    monkeypatch.setattr(actors, "_DEATH_NOTICE", 600)
     with LLM(tiny_qwen3, pp=pp, **PROBE) as llm, pytest.raises(RankFailure) as raised:
-        llm.engine.ranks.call("throw", pp - 1)
+        llm.engine.ranks.call("throw", pp - 1, timeout=60)
     assert str(raised.value) == f"rank {pp - 1} raised ZeroDivisionError: planted"
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("then_dies", "cause"), [(True, "rank 0 died"), (False, "rank 1 raised")])
-def test_a_peers_error_is_not_taken_for_the_cause_while_a_silent_rank_may_be_dead(tiny_qwen3, then_dies, cause):
+@pytest.mark.parametrize(
+    ("notice", "rank_timeout", "cause"),
+    [(600, 600, "rank 0 died"), (600, 8, "rank 0 is not responding"), (1, 600, "rank 1 raised")],
+)
+def test_an_error_is_held_back_while_a_silent_rank_may_be_dead(tiny_qwen3, notice, rank_timeout, cause, monkeypatch):
     """A process that ends slowly closes its sockets, and so makes its peers raise, well before Ray reports it."""
-    with LLM(tiny_qwen3, pp=2, rank_timeout=60, max_restarts=0, **PROBE) as llm:
+    monkeypatch.setattr(actors, "_DEATH_NOTICE", notice)
+    with LLM(tiny_qwen3, pp=2, rank_timeout=rank_timeout, max_restarts=0, **PROBE) as llm:
         silent = psutil.Process(llm.engine.ranks.call("pid")[0])
         silent.suspend()
         llm.engine.ranks.cast("throw", 1)
-        if then_dies:
-            time.sleep(2)
+        if cause == "rank 0 died":
+            time.sleep(3)
             silent.kill()
-        assert str(eventually(lambda: llm.engine.failure, 30)).startswith(cause)
+        assert str(eventually(lambda: llm.engine.failure, 60)).startswith(cause)
