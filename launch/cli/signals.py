@@ -10,6 +10,7 @@ Wrappers such as `timeout` and `make` pass on a signal that the whole group got,
 import os
 import select
 import signal
+import sys
 import threading
 import time
 from typing import ClassVar
@@ -33,6 +34,7 @@ class StopSignals:
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         threading.Thread(target=self._watch, name="enfilade-signals", daemon=True).start()
+        sys.unraisablehook = _hide_lost_interrupt
         self._take_over()
         StopSignals.installed = self
 
@@ -67,3 +69,9 @@ class StopSignals:
                 self._number = signal.SIGINT
         time.sleep(_GRACE)
         os._exit(128 + self._number)
+
+
+def _hide_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python would print a stack trace for one that comes where nothing can be raised, as in a finaliser."""
+    if lost.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(lost)

@@ -102,6 +102,23 @@ time.sleep(60)
     assert subprocess.run([sys.executable, "-c", program]).returncode == 128 + TERM
 
 
+def test_an_interrupt_that_cannot_be_raised_prints_no_stack_trace():
+    """Python prints what a finaliser raises, as it does for parts of a Cython module's import. Other errors show."""
+    program = """
+import signal, time, weakref
+from enfilade.launch.cli import signals
+signals._GRACE = 0.1
+signals.StopSignals()
+doomed = set()
+references = weakref.ref(doomed, lambda _: signal.raise_signal(signal.SIGTERM)), weakref.ref(doomed, lambda _: 1 / 0)
+del doomed
+time.sleep(60)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.returncode == 128 + TERM
+    assert "ZeroDivisionError" in ended.stderr and "KeyboardInterrupt" not in ended.stderr
+
+
 def test_a_drain_that_hangs_still_ends_the_process():
     program = """
 import signal, time
